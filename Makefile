@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
+
+.PHONY: run test lint format protos bench learning
+
+run: .venv/.installed  ## Train SAC on Pendulum
+	$(BIN)/paceline train sac-pendulum
+
+test: lint  ## Everything that CI runs
+	$(BIN)/pytest
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/buf lint protos
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: .venv/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# The last line proves that the stubs load on the oldest runtime that the package accepts.
+protos: .venv-protos/.installed  ## Write the stubs again after a change to a .proto file
+	PATH="$(CURDIR)/.venv-protos/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+		--python_out=protos --grpc_python_out=protos \
+		--mypy_out=quiet:protos --mypy_grpc_out=quiet:protos $(PROTOS)
+	cd protos && ../.venv-protos/bin/python -c \
+		"from paceline_protos.v1 import learner_pb2_grpc, replay_pb2_grpc"
+
+bench: .venv/.installed .venv-sb3/.installed  ## Speed beside Stable-Baselines3
+	$(BIN)/python benchmarks/sac_pendulum.py --sb3-python .venv-sb3/bin/python
+
+learning: .venv/.installed  ## Train every preset on three seeds
+	$(BIN)/python benchmarks/learning.py
+
+.venv/.installed: pyproject.toml constraints.txt
+	@echo "Setting up .venv; the first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-protos/.installed: protos/requirements.txt
+	$(PYTHON) -m venv .venv-protos
+	.venv-protos/bin/python $(PIP) -r $<
+	touch $@
+
+.venv-sb3/.installed: benchmarks/requirements-sb3.txt constraints.txt
+	$(PYTHON) -m venv .venv-sb3
+	.venv-sb3/bin/python $(PIP) -c constraints.txt -r $<
+	touch $@

@@ -1,0 +1,1 @@
+"""Rollout workers: step envs, act, cut fragments, evaluate."""

@@ -1,0 +1,1 @@
+"""The ledger, the training loop and the algorithms."""

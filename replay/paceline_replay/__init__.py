@@ -1,0 +1,1 @@
+"""One replay shard, and the client that makes many of them act as one buffer."""
