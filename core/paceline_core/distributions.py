@@ -1,0 +1,20 @@
+"""Action distributions as plain functions, which cost far less than `torch.distributions`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_LOG_NORMALISER = 0.5 * math.log(2 * math.pi)
+
+
+def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """A reparameterised draw of tanh(Normal(mean, std)), and its log-density.
+
+    All arguments are [B, A], and `noise` is standard normal. Returns [B, A] and [B].
+    """
+    raw = torch.addcmul(mean, log_std.exp(), noise)
+    # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
+    log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))
+    log_density = -0.5 * noise.square() - _LOG_NORMALISER - log_std - log_slope
+    return raw.tanh(), log_density.sum(dim=1)

@@ -1,0 +1,107 @@
+"""Fragments: the one format in which experience travels and is stored."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+
+from paceline_core.columns import Array, Columns, ColumnType, Layout
+from paceline_core.spaces import Spaces
+
+REWARD = "reward"
+TERMINATED = "terminated"
+NEXT = "next_"
+
+
+class Ending(IntEnum):
+    """How a slice ends. An episode that both terminates and is truncated has terminated."""
+
+    UNFINISHED = 0
+    TERMINATED = 1
+    TRUNCATED = 2
+
+
+SLICE_LAYOUT: Layout = {
+    "episode_id": ColumnType("int64"),
+    "first_step": ColumnType("int64"),
+    "length": ColumnType("int64"),
+    "context": ColumnType("int64"),
+    "ending": ColumnType("uint8"),
+    "episode_return": ColumnType("float64"),
+}
+
+
+@dataclass(frozen=True)
+class Slices:
+    """The slice table: one row for each stretch of consecutive steps of one episode."""
+
+    episode_id: Array
+    first_step: Array  # the place in its episode of the slice's first step after the context
+    length: Array  # its own steps, which are counted
+    context: Array  # earlier steps repeated in front of them, which are not
+    ending: Array
+    episode_return: Array  # from the episode's start to the slice's end
+
+    @property
+    def step_rows(self) -> Array:
+        """The rows that each slice has in a step column; it has one more of observations."""
+        rows: Array = self.context + self.length
+        return rows
+
+    def observation_rows(self) -> Array:
+        """For each row of the step columns, the row of the observation it was taken from.
+
+        The observation that it led to is always in the row after that.
+        """
+        slice_of_row = np.repeat(np.arange(len(self.length)), self.step_rows)
+        return np.arange(len(slice_of_row)) + slice_of_row
+
+    def own_steps(self) -> Array:
+        """For each row of the step columns, True unless it is context."""
+        runs = np.stack([self.context, self.length], axis=1).ravel()
+        return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Episode slices, raw: the env's own observations and rewards, and the actions it received."""
+
+    slices: Slices
+    observations: Columns
+    steps: Columns
+
+    @property
+    def num_steps(self) -> int:
+        return int(self.slices.length.sum())
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """What one worker collected under one permit."""
+
+    worker: int
+    unroll_id: int
+    serial: int
+    weights_version: int
+    experience: Experience
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns of every fragment of a run."""
+
+    observations: Layout
+    steps: Layout
+
+    @classmethod
+    def of(cls, spaces: Spaces) -> Self:
+        # float64 holds any reward exactly, whichever type the env gave it.
+        steps = {**spaces.action.layout, REWARD: ColumnType("float64")}
+        return cls(spaces.observation.layout, steps)
+
+    @property
+    def transitions(self) -> Layout:
+        """The columns of the rows that are drawn from replay."""
+        following = {NEXT + name: kind for name, kind in self.observations.items()}
+        return {**self.observations, **following, **self.steps, TERMINATED: ColumnType("bool")}

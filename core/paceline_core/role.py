@@ -1,0 +1,29 @@
+"""What a learner, a shard and a worker have in common, so that any launcher can run them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Where a run's servers listen."""
+
+    learner: str
+    shards: tuple[str, ...]
+
+
+class Role(Protocol):
+    """Building one does all slow set-up and binds its port, so that roles start side by side."""
+
+    @property
+    def address(self) -> str | None:
+        """Where it serves, if it does."""
+
+    def run(self, peers: Peers) -> None:
+        """Works until `stop`, and only then returns. Raises if the role fails."""
+
+    def stop(self) -> None:
+        """Makes `run` return soon. May be called from any thread, at any time, more than once."""
+
+    def close(self) -> None:
+        """Frees what the role holds. Called once, after `run` or in its place."""

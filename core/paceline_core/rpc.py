@@ -1,0 +1,123 @@
+"""gRPC channels and servers, set up alike for every role."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+LOOPBACK = "127.0.0.1"
+MAX_MESSAGE_BYTES = 1 << 30
+DEADLINE_S = 120.0  # for every call but the one for a permit, which waits as long as it must
+
+_TOKEN_KEY = "paceline-token"
+_HEALTH_PREFIX = "/grpc.health.v1.Health/"
+_SERVER_THREADS = 32
+
+_SIZE_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+_CHANNEL_OPTIONS = (
+    *_SIZE_OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
+    ("grpc.enable_retries", 0),
+    # Pings end the wait for a permit if the learner's machine vanishes.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.ping_timeout_ms", 120_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_SERVER_OPTIONS = (
+    *_SIZE_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or two runs could share a port unawares
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Connection:
+    """A channel to one role. Closing it cancels the calls under way."""
+
+    def __init__(self, address: str, token: str) -> None:
+        self.channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self.metadata = ((_TOKEN_KEY, token),)
+
+    def close(self) -> None:
+        self.channel.close()
+
+
+def serve(host: str, token: str, register: Callable[[grpc.Server], str]) -> tuple[grpc.Server, str]:
+    """Starts a threaded server on a free port. `register` adds a service and returns its name."""
+    server = grpc.server(
+        ThreadPoolExecutor(_SERVER_THREADS, "grpc"),
+        interceptors=[_TokenCheck(token)],
+        options=_SERVER_OPTIONS,
+    )
+    checks = health.HealthServicer()
+    checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    port = server.add_insecure_port(join_address(host, 0))
+    server.start()
+    return server, join_address(host, port)
+
+
+async def serve_async(
+    host: str, token: str, register: Callable[[grpc.aio.Server], str]
+) -> tuple[grpc.aio.Server, str]:
+    """As `serve`, on the running event loop, where a call that waits holds no thread."""
+    server = grpc.aio.server(interceptors=[_AsyncTokenCheck(token)], options=_SERVER_OPTIONS)
+    checks = health.aio.HealthServicer()
+    await checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    port = server.add_insecure_port(join_address(host, 0))
+    await server.start()
+    return server, join_address(host, port)
+
+
+def _admitted(call: grpc.HandlerCallDetails, token: str) -> bool:
+    # Standard health probes cannot send a token, and learn nothing but that the server is up.
+    if call.method.startswith(_HEALTH_PREFIX):
+        return True
+    offered = dict(call.invocation_metadata or ()).get(_TOKEN_KEY, "")
+    return hmac.compare_digest(str(offered).encode(), token.encode())
+
+
+def _refuse(_request: Any, context: grpc.ServicerContext) -> NoReturn:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "this call needs the run's token")
+
+
+async def _refuse_async(_request: Any, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this call needs the run's token")
+
+
+class _TokenCheck(grpc.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def intercept_service(
+        self, continuation: Callable[..., Any], handler_call_details: grpc.HandlerCallDetails
+    ) -> Any:
+        if _admitted(handler_call_details, self._token):
+            return continuation(handler_call_details)
+        return grpc.unary_unary_rpc_method_handler(_refuse)
+
+
+class _AsyncTokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    async def intercept_service(
+        self,
+        continuation: Callable[..., Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if _admitted(handler_call_details, self._token):
+            return await continuation(handler_call_details)
+        return grpc.unary_unary_rpc_method_handler(_refuse_async)

@@ -1,0 +1,166 @@
+"""The settings that every algorithm takes. A field's docstring is its entry in the manual."""
+
+import re
+import secrets
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from paceline_core.settings.values import (
+    ANY_CASE,
+    READ_AUTO,
+    WRITE_AUTO,
+    Count,
+    Intensity,
+    Positive,
+    Real,
+    Text,
+    Whole,
+)
+
+MAX_WORKERS = 10_000
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class EnvSettings(Group):
+    env: Text
+    """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. Modules in the current directory
+    are found."""
+
+    env_config: dict[str, Any] = {}
+    """Keyword arguments for the env."""
+
+    @field_validator("env_config", mode="before")
+    @classmethod
+    def _empty_if_left_blank(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class StopSettings(Group):
+    total_steps: Count | None = None
+    """Stop once this many env steps are sampled and all that they earned is trained."""
+
+    stop_return: Real | None = None
+    """Stop once the mean return of the last `metrics_num_episodes_for_smoothing` episodes reaches
+    this. That many episodes must have finished."""
+
+    max_time_s: Positive | None = None
+    """Stop after this many seconds of training, start-up not counted."""
+
+    metrics_num_episodes_for_smoothing: Annotated[Count, Field(le=1_000_000)] = 100
+    """How many of the latest episodes the mean return and length cover."""
+
+
+class PacingSettings(Group):
+    training_intensity: Intensity = Fraction(256)
+    """Rows trained on per env step sampled after warm-up. `natural` or null: one update per round.
+    `free`: measured, but not held."""
+
+    train_batch_size: Count = 256
+    """Rows in one update."""
+
+    num_steps_sampled_before_learning_starts: Whole = 1000
+    """Warm-up: steps of uniformly random actions, which earn no updates."""
+
+    max_lead_steps: Annotated[Whole | None, READ_AUTO, WRITE_AUTO] = None
+    """How many steps sampling may run ahead of training. 0 is lockstep. `auto` is two rounds."""
+
+
+class RolloutSettings(Group):
+    num_workers: Annotated[Whole, Field(le=MAX_WORKERS)] = 1
+    """Rollout workers. 0 runs one worker and the other roles as threads of this process."""
+
+    num_envs_per_worker: Annotated[Count, Field(le=1_000_000)] = 1
+    """Envs that each worker steps together, with one forward pass for all."""
+
+    rollout_fragment_length: Count = 16
+    """Steps that each env takes for one fragment."""
+
+    @property
+    def worker_count(self) -> int:
+        return max(1, self.num_workers)
+
+    @property
+    def steps_per_fragment(self) -> int:
+        return self.num_envs_per_worker * self.rollout_fragment_length
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.worker_count * self.steps_per_fragment
+
+
+class ReplaySettings(Group):
+    num_replay_shards: Annotated[Count, Field(le=1000)] = 1
+    """Replay shards. They act as one buffer."""
+
+    replay_capacity: Count = 1_000_000
+    """Steps kept, over all shards. The oldest go first."""
+
+    @property
+    def shard_capacities(self) -> list[int]:
+        share, spare = divmod(self.replay_capacity, self.num_replay_shards)
+        return [share + (shard < spare) for shard in range(self.num_replay_shards)]
+
+
+class ComputeSettings(Group):
+    seed: Whole = Field(default_factory=lambda: secrets.randbelow(2**31))
+    """Seeds the envs, networks, exploration and replay. If null, one is drawn and written to
+    `config.yaml`."""
+
+    device: Annotated[Text, ANY_CASE] = "auto"
+    """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is one."""
+
+    num_threads: Annotated[Annotated[Count, Field(le=1024)] | None, READ_AUTO, WRITE_AUTO] = None
+    """The learner's torch threads. `auto` is the cores that the workers leave, from 1 to 4."""
+
+    @field_validator("seed", mode="before")
+    @classmethod
+    def _drawn_if_null(cls, value: Any) -> Any:
+        return cls().seed if value is None else value
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", value):
+            raise ValueError("must be auto, cpu, cuda or cuda:N")
+        return value
+
+
+class LaunchSettings(Group):
+    launcher: Annotated[Literal["local", "ray"], ANY_CASE] = "local"
+    """What runs the roles: `local` processes, or `ray` actors."""
+
+    ray_address: Text | None = None
+    """The Ray cluster to join: `host:port` or `auto`. Implies `launcher: ray`. Without it, that
+    launcher starts a private Ray on loopback."""
+
+    @field_validator("ray_address")
+    @classmethod
+    def _existing_cluster(cls, value: str | None) -> str | None:
+        # Ray takes "local" to mean: start a head, with none of the launcher's precautions.
+        if value is not None and not re.fullmatch(r"auto|[\w.\[\]:-]+:\d{1,5}", value):
+            raise ValueError("must be host:port or auto; launcher=ray alone starts a private Ray")
+        return value
+
+
+class ReportSettings(Group):
+    name: Text | None = None
+    """Names the run in the progress display, in metrics and in its default directory."""
+
+    min_time_s_per_iteration: Annotated[Real, Field(ge=0)] = 2.0
+    """The least time between reports. It never changes what is sampled or trained."""
+
+    min_sample_timesteps_per_iteration: Whole = 0
+    """The fewest env steps between reports. It never changes what is sampled or trained."""
+
+    metrics_host: Text = "127.0.0.1"
+    """The address on which `/metrics` is served."""
+
+    metrics_port: Annotated[Whole, Field(le=65535)] = 0
+    """Its port. 0 takes a free one, which `run.json` then names."""

@@ -1,0 +1,42 @@
+"""A policy as safetensors bytes: what the learner sends to workers, and what a run stores."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import torch
+
+from paceline_core.errors import InputError, RunError
+from paceline_core.policy import Policy
+from paceline_core.policy_spec import PolicySpec
+
+POLICY_FORMAT = "1"
+
+
+def dump_policy(policy: Policy) -> bytes:
+    arrays = {name: tensor.cpu().numpy() for name, tensor in policy.state_dict().items()}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise RunError("training diverged: the weights are no longer finite; try a lower lr")
+    metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec.model_dump_json()}
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def load_weights(policy: Policy, data: bytes) -> None:
+    arrays = safetensors.numpy.load(data)
+    policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+def read_policy(path: Path) -> Policy:
+    """The policy in a file that holds the bytes of `dump_policy`."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+        version = metadata.get("paceline_policy_format")
+        if version != POLICY_FORMAT:
+            raise ValueError(f"its format is {version}, and this Paceline reads {POLICY_FORMAT}")
+        policy = Policy(PolicySpec.model_validate_json(metadata.get("spec", "")))
+        load_weights(policy, path.read_bytes())
+    except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path}: not a readable Paceline policy: {error}") from error
+    return policy
