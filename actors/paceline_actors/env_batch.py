@@ -1,0 +1,122 @@
+"""Many envs stepped as one, whether they are plain envs or a native vector env."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from paceline_actors.envs import Env, EnvSource, NativeEnv, spaces_of
+from paceline_core.columns import Array, Columns, allocate, put, take
+from paceline_core.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One step of N envs. Every array is [N, ...], and valid only until the next step."""
+
+    obs: Columns  # what to act on next
+    final_obs: Columns  # where an episode ended, its true last observation
+    reward: Array
+    terminated: Array
+    truncated: Array
+    real: Array  # False where the env spent this step on a reset and ignored its action
+
+
+class EnvBatch(Protocol):
+    def reset(self, seeds: Sequence[int]) -> Columns:
+        """Starts a new episode in each env, with one seed for each."""
+
+    def step(self, actions: Columns) -> Outcome:
+        """Steps every env. Ended episodes restart by themselves."""
+
+    def close(self) -> None: ...
+
+
+class PlainEnvs:
+    """Resets each env as soon as its episode ends, so every step is a real one."""
+
+    def __init__(self, envs: Sequence[Env], spaces: Spaces) -> None:
+        self._envs = envs
+        self._spaces = spaces
+        count = len(envs)
+        self._outcome = Outcome(
+            obs=allocate(spaces.observation.layout, count),
+            final_obs=allocate(spaces.observation.layout, count),
+            reward=np.zeros(count),
+            terminated=np.zeros(count, bool),
+            truncated=np.zeros(count, bool),
+            real=np.ones(count, bool),
+        )
+
+    def reset(self, seeds: Sequence[int]) -> Columns:
+        codec = self._spaces.observation
+        for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
+            obs, _ = env.reset(seed=seed)
+            codec.check_shape(obs)
+            put(self._outcome.obs, index, codec.flatten(obs))
+        return self._outcome.obs
+
+    def step(self, actions: Columns) -> Outcome:
+        out, flatten = self._outcome, self._spaces.observation.flatten
+        unflatten = self._spaces.action.unflatten
+        for index, env in enumerate(self._envs):
+            obs, reward, terminated, truncated, _ = env.step(unflatten(take(actions, index)))
+            # Some envs return their reward as an array of one number.
+            out.reward[index] = reward.item() if isinstance(reward, np.ndarray) else reward
+            out.terminated[index], out.truncated[index] = terminated, truncated
+            if terminated or truncated:
+                # Copied before the reset, which may write over the same array.
+                put(out.final_obs, index, flatten(obs))
+                obs, _ = env.reset()
+            put(out.obs, index, flatten(obs))
+        return out
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+class NativeEnvs:
+    """A vector env that spends the step after an episode's end on the reset."""
+
+    def __init__(self, env: NativeEnv, spaces: Spaces) -> None:
+        self._env = env
+        self._spaces = spaces
+        self._obs = allocate(spaces.observation.layout, env.num_envs)
+        self._resetting = np.zeros(env.num_envs, bool)
+
+    def reset(self, seeds: Sequence[int]) -> Columns:
+        obs, _ = self._env.reset(seed=seeds[0])  # native forms take one seed for all
+        self._spaces.observation.check_shape(obs, self._env.num_envs)
+        put(self._obs, ..., self._spaces.observation.flatten(obs))
+        self._resetting[:] = False
+        return self._obs
+
+    def step(self, actions: Columns) -> Outcome:
+        obs, *results, _ = self._env.step(self._spaces.action.unflatten(actions))
+        reward, terminated, truncated = (np.asarray(result) for result in results)
+        put(self._obs, ..., self._spaces.observation.flatten(obs))
+        real = ~self._resetting
+        self._resetting = np.logical_or(terminated, truncated) & real
+        return Outcome(self._obs, self._obs, reward, terminated, truncated, real)
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def open_envs(
+    source: EnvSource, spaces: Spaces, count: int, worker_index: int = 0, native: bool = True
+) -> EnvBatch:
+    """`count` envs. With `native`, in their own vector form if it is the same env as the plain."""
+    if (native or not source.has_plain_form) and (vector := source.make_native(count)):
+        # Some vector forms add preprocessing of their own, which shows in their spaces.
+        if spaces_of(vector) == spaces:
+            return NativeEnvs(vector, spaces)
+        vector.close()
+    envs = [source.make(worker_index, index) for index in range(count)]
+    batch = PlainEnvs(envs, spaces)
+    if any(spaces_of(env) != spaces for env in envs):
+        batch.close()
+        raise ValueError("the env's spaces are not those that the policy was built for")
+    return batch

@@ -1,0 +1,115 @@
+"""From the `env` setting to gymnasium envs."""
+
+import contextlib
+import copy
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from paceline_core.errors import InputError
+from paceline_core.settings.groups import EnvSettings
+from paceline_core.spaces import Spaces
+
+Env = gymnasium.Env[Any, Any]
+NativeEnv = VectorEnv[Any, Any, Any]
+
+
+class EnvSource:
+    """Makes the envs that the settings name. Raises `InputError` if they name none."""
+
+    def __init__(self, settings: EnvSettings) -> None:
+        self._config = settings.env_config
+        module_name, _, name = settings.env.rpartition(":")
+        module = _import_from_here(module_name) if module_name else None
+        self._factory: Callable[..., Any] | None = getattr(module, name, None)
+        self._spec = None if self._factory else _find_spec(name, module)
+
+    @property
+    def has_plain_form(self) -> bool:
+        return self._spec is None or self._spec.entry_point is not None
+
+    def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
+        config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given
+        if self._factory is None:
+            assert self._spec is not None
+            return gymnasium.make(self._spec.id, **{"disable_env_checker": True, **config})
+        declared = inspect.signature(self._factory).parameters
+        place = {"worker_index": worker_index, "env_index": env_index}
+        env = self._factory(**{key: place[key] for key in place if key in declared} | config)
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(f"it gives a {type(env).__name__}, not a gymnasium.Env")
+        return env
+
+    def make_native(self, count: int) -> NativeEnv | None:
+        """The env's own vector form, if it has one that takes this config and resets next-step."""
+        spec = self._spec
+        if spec is None or spec.vector_entry_point is None or spec.additional_wrappers:
+            return None
+        try:
+            config = copy.deepcopy(self._config)
+            env = gymnasium.make_vec(spec.id, count, "vector_entry_point", **config)
+        except TypeError:
+            if not self.has_plain_form:
+                raise
+            return None  # vector forms often take fewer arguments than their plain ones
+        # The attribute comes first, since several envs may share one metadata dict.
+        mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        if AutoresetMode(mode or AutoresetMode.NEXT_STEP) is AutoresetMode.NEXT_STEP:
+            return env
+        env.close()
+        if not self.has_plain_form:
+            raise InputError("it has only a vector form, and that must use NEXT_STEP autoreset")
+        return None
+
+    def spaces(self) -> Spaces:
+        """Makes one env, to ask it."""
+        if not self.has_plain_form and (native := self.make_native(1)):
+            with contextlib.closing(native):
+                return spaces_of(native)
+        with contextlib.closing(self.make()) as env:
+            return spaces_of(env)
+
+
+def spaces_of(env: Env | NativeEnv) -> Spaces:
+    if isinstance(env, VectorEnv):
+        return Spaces.of(env.single_observation_space, env.single_action_space)
+    return Spaces.of(env.observation_space, env.action_space)
+
+
+def _import_from_here(name: str) -> ModuleType:
+    """Imports a module, looking first in the current directory.
+
+    Afterwards that directory stays last on the path: the module can still import its neighbours,
+    but they cannot stand in for a library that is imported later.
+    """
+    here = str(Path.cwd())
+    sys.path.insert(0, here)
+    try:
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        advice = "it must be installed, or lie in the current directory"
+        raise InputError(f"cannot import {name}: {error}; {advice}") from error
+    finally:
+        sys.path.remove(here)
+        if here not in sys.path:
+            sys.path.append(here)
+
+
+def _find_spec(env_id: str, module: ModuleType | None) -> gymnasium.envs.registration.EnvSpec:
+    try:
+        return gymnasium.spec(env_id)
+    except gymnasium.error.Error as error:
+        if module is not None:
+            raise InputError(f"{module.__name__} neither defines nor registers {env_id}") from error
+        raise InputError(
+            f"{error} Each worker must be able to find the env, so name your own as module:Id-v0, "
+            "where importing the module registers it, or as module:ClassOrFactory."
+        ) from error
