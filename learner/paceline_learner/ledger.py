@@ -1,0 +1,215 @@
+"""The ledger: one ratio of training to sampling for the whole run, in exact fractions.
+
+It has no threads, clock or I/O. With `earned` the sum of the intensity over counted steps past
+warm-up, it keeps
+
+    steps_trained <= earned                 at every instant, and
+    updates == floor(earned / batch_rows)   once it has finished,
+
+and it can always go on until then. docs/architecture.md gives the rules and their reasons.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+from enum import Enum, auto
+from fractions import Fraction
+
+
+@dataclass(frozen=True)
+class Terms:
+    intensity: Fraction | None  # rows earned per step; None is `free`
+    batch_rows: int
+    fragment_steps: int  # what a permit reserves; the fragment may come out shorter or longer
+    warmup_steps: int = 0
+    lead_steps: int = 0
+    total_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Permit:
+    serial: int
+    worker: int
+    unroll_id: int
+    warming_up: bool
+
+
+@dataclass(frozen=True)
+class Receipt:
+    serial: int
+    steps: int
+    rows: int  # how many rows can be drawn from the fragment
+
+
+class Verdict(Enum):
+    COUNTED = auto()
+    REFUSED = auto()  # it names no open permit
+    EARLY = auto()  # an earlier fragment of its worker is still out; present it again after that
+
+
+class ReplacedError(Exception):
+    """The caller is not the newest worker with its index."""
+
+
+@dataclass
+class Waits:
+    """Who waited for whom, in seconds. The learner's three add up to the time gone by."""
+
+    learner_updating_s: float = 0.0
+    learner_for_workers_s: float = 0.0
+    learner_for_replay_s: float = 0.0
+    workers_for_learner_s: float = 0.0  # the mean over workers
+
+    @property
+    def bottleneck(self) -> str | None:
+        if self.learner_for_workers_s > self.workers_for_learner_s:
+            return "workers"
+        if not self.workers_for_learner_s:
+            return None
+        return "replay" if self.learner_for_replay_s > self.learner_updating_s else "learner"
+
+
+class Ledger:
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.steps_sampled = 0
+        self.earned = Fraction(0)
+        self.credit = Fraction(0)  # rows earned and not yet spent
+        self.updates = 0
+        self.updates_skipped = 0
+        self.restarts = 0
+        self.waits = Waits()
+        self.open_permits: dict[int, Permit] = {}  # by serial
+        self.queue: deque[int] = deque()  # workers that wait for a permit, first come first
+        self._generations: dict[int, int] = {}
+        self._permitted: Counter[int] = Counter()  # by worker, the next unroll_id to give out
+        self._counted: Counter[int] = Counter()  # by worker, the next unroll_id to count
+        self._last_serial = 0
+        self._drawable = False
+        self._updating = False
+
+    # Sampling
+
+    def join(self, worker: int, generation: int) -> None:
+        """Admits a worker. The requests and permits of any that it replaces become void."""
+        current = self._generations.get(worker)
+        if current is not None:
+            if generation <= current:
+                raise ReplacedError(f"worker {worker} has reached generation {current}")
+            self.restarts += 1
+            self.queue = deque(waiting for waiting in self.queue if waiting != worker)
+            self.open_permits = {s: p for s, p in self.open_permits.items() if p.worker != worker}
+            self._permitted[worker] = self._counted[worker]
+        self._generations[worker] = generation
+
+    def ask(self, worker: int, generation: int) -> None:
+        """Queues a request for one permit."""
+        if self._generations.get(worker) != generation:
+            raise ReplacedError(f"worker {worker} is not at generation {generation}")
+        self.queue.append(worker)
+
+    @property
+    def may_permit(self) -> bool:
+        terms = self.terms
+        # Credit cannot be spent before a row can be drawn, so holding sampling back would deadlock.
+        if self.credit >= terms.batch_rows and not (self._drawable or self.open_permits):
+            return True
+        if self._reaches_total(self.steps_sampled + self._reserved_steps):
+            return False
+        if terms.intensity is None:
+            return True
+        warmup_missing = max(0, terms.warmup_steps - self.steps_sampled)
+        ahead = self._reserved_steps - terms.lead_steps - warmup_missing
+        return self.credit + terms.intensity * ahead < terms.batch_rows
+
+    def grant(self) -> Permit | None:
+        """A permit for the worker that has waited longest, if one may be given now."""
+        if not (self.queue and self.may_permit):
+            return None
+        worker = self.queue.popleft()
+        warming_up = self.steps_sampled + self._reserved_steps < self.terms.warmup_steps
+        self._last_serial += 1
+        permit = Permit(self._last_serial, worker, self._permitted[worker], warming_up)
+        self._permitted[worker] += 1
+        self.open_permits[permit.serial] = permit
+        return permit
+
+    def settle(self, receipt: Receipt) -> Verdict:
+        """Counts a fragment's real steps, and closes its whole permit."""
+        permit = self.open_permits.get(receipt.serial)
+        if permit is None:
+            return Verdict.REFUSED
+        if permit.unroll_id != self._counted[permit.worker]:
+            return Verdict.EARLY
+        del self.open_permits[receipt.serial]
+        self._counted[permit.worker] += 1
+        before = self.steps_past_warmup
+        self.steps_sampled += receipt.steps
+        rows = (self.terms.intensity or 0) * (self.steps_past_warmup - before)
+        self.earned += rows
+        self.credit += rows
+        self._drawable |= receipt.rows > 0
+        return Verdict.COUNTED
+
+    # Training
+
+    def updates_due(self, most: int) -> int:
+        """How many updates may follow, `most` at the most. One under way is among them."""
+        if not self._drawable:
+            return 0
+        if self.terms.intensity is None:
+            warm = self.steps_sampled >= self.terms.warmup_steps
+            return most if warm and not self._reaches_total(self.steps_sampled) else 0
+        return min(most, self.credit // self.terms.batch_rows)
+
+    def begin_update(self) -> bool:
+        """Starts an update, if one is due."""
+        self._updating = self.updates_due(1) == 1
+        return self._updating
+
+    def finish_update(self, skipped: bool = False) -> None:
+        """Pays for the update that was begun, also if it was left out on purpose."""
+        assert self._updating
+        self._updating = False
+        self.updates += 1
+        self.updates_skipped += skipped
+        if self.terms.intensity is not None:
+            self.credit -= self.terms.batch_rows
+
+    # Accounts
+
+    @property
+    def finished(self) -> bool:
+        return (
+            self._reaches_total(self.steps_sampled)
+            and not (self.open_permits or self._updating)
+            and self.credit < self.terms.batch_rows
+        )
+
+    @property
+    def steps_trained(self) -> int:
+        return self.updates * self.terms.batch_rows
+
+    @property
+    def steps_past_warmup(self) -> int:
+        return max(0, self.steps_sampled - self.terms.warmup_steps)
+
+    def elapse(self, seconds: float) -> None:
+        """Books time that was spent in the present state. Call it before each change."""
+        if not (self._last_serial or self.queue):
+            return  # still starting up
+        if self._updating:
+            self.waits.learner_updating_s += seconds
+        elif self.updates_due(1):
+            self.waits.learner_for_replay_s += seconds
+        else:
+            self.waits.learner_for_workers_s += seconds
+        # With no update due, a queued worker waits for other workers and not for the learner.
+        if self.queue and self.credit >= self.terms.batch_rows:
+            self.waits.workers_for_learner_s += seconds * len(self.queue) / len(self._generations)
+
+    @property
+    def _reserved_steps(self) -> int:
+        return len(self.open_permits) * self.terms.fragment_steps
+
+    def _reaches_total(self, steps: int) -> bool:
+        return self.terms.total_steps is not None and steps >= self.terms.total_steps

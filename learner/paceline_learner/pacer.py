@@ -1,0 +1,179 @@
+"""Shares the ledger among the learner's threads, and turns its answers into waits and wake-ups."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Verdict
+from paceline_learner.tally import Tally
+from paceline_protos.v1 import learner_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    data: bytes
+
+
+Grant = tuple[Permit, Weights]
+
+
+class Pacer:
+    """Calls from gRPC never block: they get a future. Only `wait_for_updates` waits."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        tally: Tally,
+        dump_weights: Callable[[], bytes],
+        stop_return: float | None,
+    ) -> None:
+        self._ledger = ledger
+        self._tally = tally
+        self._dump_weights = dump_weights
+        self._stop_return = stop_return
+        self._due = threading.Condition()
+        self._booked_until = time.monotonic()
+        self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
+        self._receipts: list[tuple[pb.SettleRequest, Future[bool]]] = []
+        self._weights = Weights(1, dump_weights())
+        self._weights_taken = False
+        self._end_reason = ""
+
+    # For workers and shards
+
+    def join(self, worker: int, generation: int) -> None:
+        with self._turn():
+            self._ledger.join(worker, generation)
+            for request in self._requests.pop(worker, ()):
+                request.set_exception(ReplacedError(f"worker {worker} was replaced"))
+            self._settle_receipts()
+
+    def request_permit(self, worker: int, generation: int) -> Future[Grant]:
+        request: Future[Grant] = Future()
+        request.set_running_or_notify_cancel()  # the ledger's queue knows no cancelling
+        with self._turn():
+            self._ledger.ask(worker, generation)
+            self._requests[worker].append(request)
+        return request
+
+    def settle(self, receipt: pb.SettleRequest) -> Future[bool]:
+        """Whether the receipt was counted. An early one waits for its turn."""
+        verdict: Future[bool] = Future()
+        verdict.set_running_or_notify_cancel()
+        with self._turn():
+            self._receipts.append((receipt, verdict))
+            self._settle_receipts()
+        return verdict
+
+    # For the prefetching thread
+
+    def wait_for_updates(self, fetched: int, most: int) -> tuple[int, list[int]]:
+        """Waits until updates are due beyond the `fetched` ones, which count from the run's start.
+
+        Returns how many, at most `most`, and the rows counted by shard. None are due after the end.
+        """
+
+        def unfetched() -> int:
+            in_hand = fetched - self._ledger.updates
+            return self._ledger.updates_due(in_hand + most) - in_hand
+
+        with self._due:
+            self._due.wait_for(lambda: self._end_reason or unfetched() > 0)
+            return 0 if self._end_reason else unfetched(), list(self._tally.shard_rows)
+
+    # For the training thread
+
+    def begin_update(self) -> bool:
+        with self._turn():
+            return not self._end_reason and self._ledger.begin_update()
+
+    def finish_update(self) -> None:
+        with self._turn():
+            ledger = self._ledger
+            ledger.finish_update()
+            # Serialise only weights that a worker may well get: when a permit is about to go out,
+            # or when no further update is in sight to do it later.
+            wanted = (ledger.queue or self._weights_taken) and ledger.may_permit
+            if wanted or not ledger.updates_due(1):
+                self._weights = Weights(self._weights.version + 1, self._dump_weights())
+                self._weights_taken = False
+
+    # For the driver
+
+    def halt(self) -> None:
+        with self._turn():
+            self._end("halted")
+
+    def status(self) -> pb.Status:
+        with self._turn():
+            return _status(self._ledger, self._tally, self._end_reason)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One change: books the time since the last, and then does what the change allows."""
+        with self._due:
+            now = time.monotonic()
+            if not self._end_reason:
+                self._ledger.elapse(now - self._booked_until)
+            self._booked_until = now
+            yield
+            if self._ledger.finished:
+                self._end("total_steps")
+            while not self._end_reason and (permit := self._ledger.grant()):
+                self._weights_taken = True
+                self._requests[permit.worker].popleft().set_result((permit, self._weights))
+
+    def _settle_receipts(self) -> None:
+        # A worker's serials rise with its unroll_ids, so one pass in their order settles all.
+        waiting, self._receipts = sorted(self._receipts, key=lambda item: item[0].serial), []
+        for receipt, future in waiting:
+            verdict = self._count(receipt)
+            if verdict is Verdict.EARLY:
+                self._receipts.append((receipt, future))
+            else:
+                future.set_result(verdict is Verdict.COUNTED)
+
+    def _count(self, receipt: pb.SettleRequest) -> Verdict:
+        if self._end_reason:
+            return Verdict.REFUSED  # the numbers that ended the run are its final ones
+        permit = self._ledger.open_permits.get(receipt.serial)
+        verdict = self._ledger.settle(Receipt(receipt.serial, receipt.steps, receipt.rows))
+        if permit and verdict is Verdict.COUNTED:
+            self._tally.add(permit.worker, receipt)
+            self._due.notify_all()
+            stop = self._stop_return
+            if stop is not None and receipt.episode_returns and self._tally.reached(stop):
+                self._end("stop_return")
+        return verdict
+
+    def _end(self, reason: str) -> None:
+        self._end_reason = self._end_reason or reason
+        self._due.notify_all()
+
+
+def _status(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
+    target, past_warmup = ledger.terms.intensity, ledger.steps_past_warmup
+    return pb.Status(
+        end_reason=end_reason,
+        steps_sampled=ledger.steps_sampled,
+        steps_trained=ledger.steps_trained,
+        updates=ledger.updates,
+        updates_skipped=ledger.updates_skipped,
+        training_intensity=ledger.steps_trained / past_warmup if past_warmup else None,
+        target_intensity=None if target is None else float(target),
+        credit_rows=float(ledger.credit),
+        episodes=tally.episodes,
+        episode_return_mean=tally.return_mean,
+        episode_length_mean=tally.length_mean,
+        reward_sum=tally.reward_sum,
+        restarts=ledger.restarts,
+        worker_steps=tally.worker_steps,
+        shard_sizes=tally.shard_sizes,
+        waits=pb.Waits(**vars(ledger.waits)),
+        bottleneck=ledger.waits.bottleneck or "",
+    )

@@ -1,0 +1,109 @@
+"""The learner's gRPC face. It shares the training thread's GIL, so handlers do next to nothing."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+import grpc
+
+from paceline_core import rpc
+from paceline_learner.ledger import ReplacedError
+from paceline_learner.pacer import Pacer
+from paceline_protos.v1 import learner_pb2 as pb
+from paceline_protos.v1 import learner_pb2_grpc
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
+    def __init__(
+        self,
+        pacer: Pacer,
+        welcome: pb.JoinResponse,
+        losses: Callable[[], dict[str, float]],
+        final_policy: Future[bytes],
+    ) -> None:
+        self._pacer = pacer
+        self._welcome = welcome
+        self._losses = losses
+        self._final_policy = final_policy
+
+    async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
+        try:
+            self._pacer.join(request.worker.index, request.worker.generation)
+        except ReplacedError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return self._welcome
+
+    async def AcquirePermit(
+        self, request: pb.AcquirePermitRequest, context: Context
+    ) -> pb.AcquirePermitResponse:
+        try:
+            grant = self._pacer.request_permit(request.worker.index, request.worker.generation)
+            permit, weights = await _result(grant)
+        except ReplacedError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return pb.AcquirePermitResponse(
+            serial=permit.serial,
+            unroll_id=permit.unroll_id,
+            exploration=pb.Exploration(uniform=permit.warming_up),
+            weights_version=weights.version,
+            weights=b"" if weights.version == request.weights_version else weights.data,
+        )
+
+    async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.SettleResponse:
+        return pb.SettleResponse(counted=await _result(self._pacer.settle(request)))
+
+    async def GetStatus(
+        self, request: pb.GetStatusRequest, context: Context
+    ) -> pb.GetStatusResponse:
+        return pb.GetStatusResponse(status=self._status())
+
+    async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
+        self._pacer.halt()
+        policy = await _result(self._final_policy)
+        return pb.HaltResponse(status=self._status(), policy=policy)
+
+    def _status(self) -> pb.Status:
+        status = self._pacer.status()
+        status.losses.update(self._losses())
+        return status
+
+
+async def _result(future: Future[Any]) -> Any:
+    # Most are done at once, and wrapping one costs a trip through the event loop.
+    return future.result() if future.done() else await asyncio.wrap_future(future)
+
+
+class Server:
+    """Serves the learner from one event loop on one thread, however many workers wait."""
+
+    def __init__(self, service: LearnerService, host: str, token: str) -> None:
+        self._service = service
+        self._closing: Future[None] = Future()
+        bound: Future[str] = Future()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(host, token, bound)), name="grpc", daemon=True
+        )
+        self._thread.start()
+        self.address = bound.result()
+
+    def close(self) -> None:
+        self._closing.set_result(None)
+        self._thread.join()
+
+    async def _serve(self, host: str, token: str, bound: Future[str]) -> None:
+        try:
+            server, address = await rpc.serve_async(host, token, self._register)
+        except Exception as error:
+            bound.set_exception(error)
+            return
+        bound.set_result(address)
+        await asyncio.wrap_future(self._closing)
+        await server.stop(grace=None)
+
+    def _register(self, server: grpc.aio.Server) -> str:
+        learner_pb2_grpc.add_LearnerServiceServicer_to_server(self._service, server)
+        return str(pb.DESCRIPTOR.services_by_name["LearnerService"].full_name)

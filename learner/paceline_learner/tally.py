@@ -1,0 +1,46 @@
+"""What counted receipts say beyond steps: episodes, rewards, and who holds what."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from paceline_protos.v1.learner_pb2 import SettleRequest
+
+
+class Tally:
+    def __init__(self, workers: int, shard_capacities: Sequence[int], window: int) -> None:
+        self.worker_steps = [0] * workers
+        self.shard_rows = [0] * len(shard_capacities)  # since the run began
+        self.episodes = 0
+        self.reward_sum = 0.0
+        self._capacities = shard_capacities
+        self._returns: deque[float] = deque(maxlen=window)
+        self._lengths: deque[float] = deque(maxlen=window)
+
+    def add(self, worker: int, receipt: SettleRequest) -> None:
+        self.worker_steps[worker] += receipt.steps
+        self.shard_rows[receipt.shard] += receipt.rows
+        self.episodes += len(receipt.episode_returns)
+        self.reward_sum += receipt.reward_sum
+        self._returns.extend(receipt.episode_returns)
+        self._lengths.extend(receipt.episode_lengths)
+
+    @property
+    def shard_sizes(self) -> list[int]:
+        return list(map(min, self.shard_rows, self._capacities))
+
+    @property
+    def return_mean(self) -> float | None:
+        return _mean(self._returns)
+
+    @property
+    def length_mean(self) -> float | None:
+        return _mean(self._lengths)
+
+    def reached(self, stop_return: float) -> bool:
+        """Only a full window counts, or one lucky episode could end the run."""
+        mean = self.return_mean if len(self._returns) == self._returns.maxlen else None
+        return mean is not None and mean >= stop_return
+
+
+def _mean(values: deque[float]) -> float | None:
+    return sum(values) / len(values) if values else None
