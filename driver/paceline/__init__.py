@@ -1,0 +1,7 @@
+"""Paceline: actor-learner reinforcement learning at an exact training intensity."""
+
+from paceline.inference import TrainedPolicy, load_policy
+from paceline.training import Result, train
+from paceline_core.errors import InputError, RunError
+
+__all__ = ["InputError", "Result", "RunError", "TrainedPolicy", "load_policy", "train"]

@@ -1,0 +1,120 @@
+"""The `paceline` command."""
+
+import contextlib
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from paceline import config
+from paceline.display import Display
+from paceline.explain import describe_settings, explain_plan
+from paceline.inference import evaluate_run
+from paceline.plan import make_plan
+from paceline.training import run_settings
+from paceline_core.errors import InputError, RunError
+from paceline_core.settings.resolve import algorithm_named
+
+app = typer.Typer(
+    help="Actor-learner reinforcement learning at an exact training intensity.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[PRESET or FILE] [key=value ...]",
+        help="A preset, or a YAML or JSON file; then settings that override it, read as YAML.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        for line in error.faults:
+            print(f"error: {line}", file=sys.stderr)
+        sys.exit(2)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+@app.command()
+def train(
+    arguments: Arguments = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run directory. Default: a new one under runs/.")
+    ] = None,
+) -> None:
+    """Train a policy."""
+    settings, console = config.settings_from_arguments(arguments or []), _console()
+    with contextlib.closing(Display(console)) as display:
+        result, interrupt = run_settings(settings, out, display)
+    if result.summary["status"] == "interrupted":
+        console.print("Interrupted.")
+        raise typer.Exit(128 + (interrupt or 0))
+    console.print(f"Finished: reached {result.summary['stopped_by']}.")
+    console.print(f"Try it: paceline evaluate {shlex.quote(str(result.path))}", soft_wrap=True)
+
+
+@app.command()
+def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
+    """Say what the settings mean, without starting a run."""
+    with contextlib.redirect_stdout(sys.stderr):  # the env may print
+        planned = make_plan(config.settings_from_arguments(arguments or []))
+    print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
+
+
+@app.command()
+def presets() -> None:
+    """List the presets."""
+    for name, path in config.presets().items():
+        print(f"{name}  {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+@app.command()
+def settings(algorithm: str) -> None:
+    """List an algorithm's settings, with their defaults and meanings."""
+    rows = list(describe_settings(algorithm_named(algorithm)))
+    table = Table(box=None, pad_edge=False)
+    table.add_column("key", style="cyan", no_wrap=True)
+    table.add_column("default", no_wrap=True)
+    table.add_column("meaning", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = _console()
+    if not console.is_terminal:
+        console.width = 400  # a line to a setting, for grep
+    console.print(table)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")],
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
+    checkpoint: Annotated[str, typer.Option(help="latest, or a checkpoint's path.")] = "latest",
+    as_json: AsJson = False,
+) -> None:
+    """Play episodes with a run's greedy policy."""
+    with contextlib.redirect_stdout(sys.stderr):  # the env may print
+        result = evaluate_run(run, checkpoint, episodes, seed)
+    mean, std = result["return_mean"], result["return_std"]
+    words = f"Return over {episodes} episodes: mean {mean:,.2f}, standard deviation {std:,.2f}"
+    print(json.dumps(result) if as_json else words)
+
+
+def _console() -> Console:
+    # Users' text stays text: no markup, emoji codes or highlighting.
+    return Console(markup=False, emoji=False, highlight=False)

@@ -1,0 +1,127 @@
+"""Where settings come from: presets, YAML and JSON files, mappings, and `key=value` arguments."""
+
+import io
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from paceline_core.errors import InputError
+from paceline_core.settings.resolve import Settings, fault, resolve
+
+MAX_FILE_BYTES = 256 << 10
+
+_PRESETS = Path(__file__).parent / "presets"
+# Besides YAMLError, the loader lets these out: for a date such as 2026-13-01, a mapping used as a
+# key, and brackets nested thousands deep.
+_PARSE_ERRORS = (YAMLError, ValueError, TypeError, RecursionError)
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def presets() -> dict[str, Path]:
+    """Each preset's file, by name. Its first line is a comment that describes it."""
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
+
+
+def settings_from(config: Config, *overrides: Mapping[str, Any]) -> Settings:
+    """The settings of a mapping, a preset or a file. Raises `InputError`."""
+    if isinstance(config, Mapping):
+        return _with_plain_env_config(resolve(config, *overrides))
+    path = presets().get(config) if isinstance(config, str) else None
+    if path is None and not Path(config).exists():
+        raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
+    path = path or Path(config)
+    return settings_from({"name": path.stem, **read_file(path)}, *overrides)
+
+
+def settings_from_arguments(arguments: Sequence[str]) -> Settings:
+    """The settings of `[PRESET or FILE] [key=value ...]`."""
+    config: Config = {}
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
+        config, *arguments = arguments
+    overrides, faults = [], []
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key.strip():
+            faults.append(f"{argument}: expected key=value")
+            continue
+        try:
+            # A name is text whatever it looks like: 007, 1.10, [a] or "run #2".
+            literal = key.strip() == "name" and text not in ("", "null")
+            overrides.append({key.strip(): text if literal else _yaml().load(text)})
+        except _PARSE_ERRORS as error:
+            faults.append(fault(key, text, f"not a YAML value: {_describe(error)}"))
+    try:
+        settings = settings_from(config, *overrides)
+    except InputError as error:
+        faults += error.faults
+    if faults:
+        raise InputError(*faults)
+    return settings
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"a config may have at most {MAX_FILE_BYTES >> 10} KiB")
+        if path.suffix.lower() == ".json":
+            loaded = json.loads(data, object_pairs_hook=_without_duplicates)
+        else:
+            loaded = _yaml().load(data)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except _PARSE_ERRORS as error:
+        raise InputError(f"{path}: {_describe(error)}") from error
+    if not isinstance(loaded, dict | None):
+        raise InputError(f"{path}: expected settings, one `key: value` to a line")
+    return loaded or {}
+
+
+def to_yaml(mapping: Mapping[str, Any]) -> str:
+    text = io.StringIO()
+    _yaml().dump(mapping, text)
+    return text.getvalue()
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)  # YAML 1.2, in which 1e-3 is a number and `no` is not false
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.add_multi_representer(
+        np.generic, lambda representer, number: representer.represent_data(number.item())
+    )
+    return yaml
+
+
+def _with_plain_env_config(settings: Settings) -> Settings:
+    """Gives the env just what `config.yaml` will hold, so that the file repeats the run."""
+    given = settings.env.env_config
+    try:
+        plain = _yaml().load(to_yaml(given))
+    except _PARSE_ERRORS as error:
+        problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
+        raise InputError(fault("env_config", given, problem)) from error
+    return replace(settings, env=settings.env.model_copy(update={"env_config": plain}))
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'found duplicate key "{key}"')
+    return dict(pairs)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return " ".join(str(error).split())

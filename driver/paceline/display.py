@@ -1,0 +1,82 @@
+"""Progress for people: a live panel in a terminal, and plain lines anywhere else."""
+
+import contextlib
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from paceline.plan import Plan
+from paceline.reports import Report
+
+_SPARKS = "▁▂▃▄▅▆▇█"
+_CURVE_POINTS = 40
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
+        self._total_steps: int | None = None
+        self._returns: list[float] = []
+
+    def begin(self, plan: Plan, path: Path, metrics_url: str) -> None:
+        settings = plan.settings
+        self._total_steps = plan.total_steps_sampled
+        name = f"{settings.report.name}: " if settings.report.name else ""
+        self._console.print(f"{name}{settings.algorithm} on {settings.env.env}", style="bold")
+        self._console.print(f"Run directory: {path}\nMetrics: {metrics_url}", soft_wrap=True)
+        if self._console.is_interactive:
+            self._live.start(refresh=True)
+
+    def show(self, report: Report) -> None:
+        rows = _rows(report, self._total_steps)
+        with contextlib.suppress(OSError):  # a closed terminal must not cost the run its summary
+            if self._live.is_started:
+                self._live.update(self._panel(report, rows), refresh=True)
+            else:
+                line = " | ".join(f"{label} {value}" for label, value in rows.items())
+                self._console.print(line, soft_wrap=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _panel(self, report: Report, rows: dict[str, str]) -> RenderableType:
+        if report["episode_return_mean"] is not None:
+            self._returns.append(report["episode_return_mean"])
+            rows["return"] += f"  {_sparkline(self._returns)}"
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="cyan")
+        for label, value in rows.items():
+            table.add_row(label, value)
+        if self._total_steps is None:
+            return table
+        return Group(ProgressBar(self._total_steps, report["steps_sampled"], width=60), table)
+
+
+def _rows(report: Report, total_steps: int | None) -> dict[str, str]:
+    def shown(field: str, style: str = ",") -> str:
+        return "-" if report[field] is None else format(report[field], style)
+
+    of_total = f" of {total_steps:,}" if total_steps else ""
+    target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
+    return {
+        "time": str(timedelta(seconds=round(report["wall_s"]))),
+        "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
+        "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
+        "intensity": f"{shown('training_intensity', ',.6g')} (target {target})",
+        "episodes": shown("episodes"),
+        "return": shown("episode_return_mean", ",.2f"),
+        "bottleneck": shown("bottleneck", ""),
+    }
+
+
+def _sparkline(values: list[float]) -> str:
+    """The whole history, thinned to a fixed width."""
+    points = values[:: -(1 + len(values) // _CURVE_POINTS)][::-1]
+    low, span = min(points), max(points) - min(points) or 1.0
+    return "".join(_SPARKS[round((point - low) / span * (len(_SPARKS) - 1))] for point in points)

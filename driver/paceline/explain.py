@@ -1,0 +1,83 @@
+"""Plans and settings in plain words."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+
+from rich.filesize import decimal
+
+from paceline.plan import Plan
+from paceline_core.settings.resolve import ALIASES, groups_of
+
+
+def explain_plan(plan: Plan) -> Iterator[str]:
+    """One paragraph at a time."""
+    settings = plan.settings
+    rollout, pacing, replay = settings.rollout, settings.pacing, settings.replay
+    yield (
+        f"A round is {_count(rollout.worker_count, 'worker')} x "
+        f"{_count(rollout.num_envs_per_worker, 'env')} x "
+        f"{_count(rollout.rollout_fragment_length, 'step')} = "
+        f"{_count(rollout.steps_per_round, 'step')}. One update of "
+        f"{_count(pacing.train_batch_size, 'row')} per round would be the natural intensity, "
+        f"{_number(settings.natural_intensity)}."
+    )
+    if warmup := pacing.num_steps_sampled_before_learning_starts:
+        yield f"Warm-up is {_count(warmup, 'step')} of random actions, which earn no updates."
+    yield _explain_ratio(plan)
+    yield _explain_end(plan)
+    yield (
+        f"Replay keeps the last {_count(replay.replay_capacity, 'step')} in "
+        f"{_count(replay.num_replay_shards, 'shard')}: {decimal(plan.replay_bytes)} when full."
+    )
+
+
+def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
+    """The key, default and meaning of each setting that an algorithm takes."""
+    yield "algorithm", "required", "The algorithm, in any letter case."
+    for group in groups_of(algorithm).values():
+        defaults = group.model_construct().model_dump(mode="json")
+        for key, field in group.model_fields.items():
+            meaning = " ".join((field.description or "").split())
+            if aliases := [f"`{alias}`" for alias, meant in ALIASES.items() if meant == key]:
+                meaning += f" Also accepted: {', '.join(aliases)}."
+            default = None if field.default_factory else defaults.get(key, "required")
+            yield key, "null" if default is None else str(default), meaning
+
+
+def _explain_ratio(plan: Plan) -> str:
+    intensity, per_step, per_round = (
+        plan.settings.intensity,
+        plan.updates_per_step,
+        plan.updates_per_round,
+    )
+    if intensity is None or per_step is None or per_round is None:
+        return "The intensity is free: neither side waits for the other, and it is only measured."
+    carried = " What is left of an update carries over." if per_round.denominator > 1 else ""
+    lead = plan.settings.lead_steps
+    return (
+        f"At intensity {_number(intensity)}, a round earns {_count(per_round, 'update')}, "
+        f"which is {_number(per_step)} per step.{carried} "
+        + (f"Sampling may run {_count(lead, 'step')} ahead." if lead else "It runs in lockstep.")
+    )
+
+
+def _explain_end(plan: Plan) -> str:
+    stop, ends = plan.settings.stop, []
+    if plan.total_steps_sampled is not None:
+        updates = plan.total_updates
+        trained = "" if updates is None else f" and {_count(updates, 'update')}"
+        ends.append(f"after {_count(plan.total_steps_sampled, 'step')}{trained}")
+    if stop.stop_return is not None:
+        window = _count(stop.metrics_num_episodes_for_smoothing, "episode")
+        ends.append(f"when the mean return of {window} reaches {stop.stop_return:g}")
+    if stop.max_time_s is not None:
+        ends.append(f"after {stop.max_time_s:g} s")
+    return f"The run ends {', or '.join(ends) or 'only when it is interrupted'}."
+
+
+def _number(value: Fraction | int) -> str:
+    return f"{value.numerator:,}" if value.denominator == 1 else f"{float(value):,.6g}"
+
+
+def _count(value: Fraction | int, noun: str) -> str:
+    return f"{_number(value)} {noun}{'' if value == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Launchers put roles somewhere and end them again. They carry no training data."""

@@ -1,0 +1,70 @@
+"""The life of one role, the same under every launcher."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TextIO
+
+import grpc
+
+from paceline.launchers.protocol import Event, Failed, Ready
+from paceline.roles import RoleSpec, build_role
+from paceline_core.errors import InputError, RunError
+from paceline_core.role import Peers, Role
+
+
+class RoleHost:
+    """`live` takes one thread from start to end; `connect` and `stop` come from any other."""
+
+    def __init__(self, spec: RoleSpec, host: str, log: TextIO, tell: Callable[[Event], None]):
+        self._spec = spec
+        self._host = host
+        self._log = log
+        self._tell = tell
+        self._role: Role | None = None
+        self._peers: Peers | None = None
+        self._told = threading.Event()  # to connect, or to stop
+        self._stopped = threading.Event()
+
+    def live(self) -> None:
+        self._guarded(self._build_and_run)
+        # A failed role stays up until it is stopped, so the learner can still give its policy.
+        self._stopped.wait()
+        if self._role is not None:
+            self._guarded(self._role.close)
+        self._note("stopped")
+
+    def connect(self, peers: Peers) -> None:
+        self._peers = peers
+        self._told.set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._told.set()
+        if self._role is not None:
+            self._role.stop()
+
+    def _build_and_run(self) -> None:
+        self._note(f"starting on {self._host} in process {os.getpid()}")
+        self._role = role = build_role(self._spec, self._host)
+        self._tell(Ready(self._spec.name, self._host, os.getpid(), role.address))
+        self._told.wait()
+        if self._peers is not None and not self._stopped.is_set():
+            self._note(f"running, and serving on {role.address}" if role.address else "running")
+            role.run(self._peers)
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except BaseException as error:  # an env may even call sys.exit
+            trace = traceback.format_exc().rstrip()
+            self._note(f"failed\n{trace}")
+            # Paceline's own errors say all there is to say; for any other, where it arose matters.
+            cause = str(error) if isinstance(error, InputError | RunError) else f"\n{trace}"
+            self._tell(Failed(self._spec.name, cause, isinstance(error, grpc.RpcError)))
+
+    def _note(self, text: str) -> None:
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        print(stamp, self._spec.name, text, file=self._log, flush=True)

@@ -1,0 +1,63 @@
+"""The learner's numbers as reports: the lines of progress.jsonl."""
+
+import math
+from typing import Any
+
+from paceline_core.settings.groups import ReportSettings
+from paceline_protos.v1.learner_pb2 import Status
+
+Report = dict[str, Any]
+
+
+class Reporter:
+    """Decides when a report is due, and works out rates since the one before."""
+
+    def __init__(self, settings: ReportSettings) -> None:
+        self._settings = settings
+        self._last = Status()
+        self._last_wall_s = 0.0
+
+    def is_due(self, status: Status, wall_s: float) -> bool:
+        steps = status.steps_sampled - self._last.steps_sampled
+        return (
+            wall_s - self._last_wall_s >= self._settings.min_time_s_per_iteration
+            and steps >= self._settings.min_sample_timesteps_per_iteration
+        )
+
+    def report(self, status: Status, wall_s: float) -> Report:
+        last, seconds = self._last, wall_s - self._last_wall_s
+        self._last, self._last_wall_s = status, wall_s
+        steps = status.steps_sampled - last.steps_sampled
+        report = {
+            "steps_sampled": status.steps_sampled,
+            "steps_trained": status.steps_trained,
+            "updates": status.updates,
+            "updates_skipped": status.updates_skipped,
+            "episodes": status.episodes,
+            "episode_return_mean": optional(status, "episode_return_mean"),
+            "episode_length_mean": optional(status, "episode_length_mean"),
+            "step_reward_mean": _ratio(status.reward_sum - last.reward_sum, steps),
+            "training_intensity": optional(status, "training_intensity"),
+            "target_intensity": optional(status, "target_intensity"),
+            "replay_size": sum(status.shard_sizes),
+            "restarts": status.restarts,
+            "bottleneck": status.bottleneck or None,
+            "wall_s": wall_s,
+            "steps_per_s": _ratio(steps, seconds),
+            "updates_per_s": _ratio(status.updates - last.updates, seconds),
+            **dict(sorted(status.losses.items())),
+        }
+        return {name: _finite_or_null(value) for name, value in report.items()}
+
+
+def optional(status: Status, field: Any) -> float | None:
+    """An optional field of the status; None, and not 0, while it is unset."""
+    return getattr(status, field) if status.HasField(field) else None
+
+
+def _ratio(amount: float, per: float) -> float | None:
+    return amount / per if per else None
+
+
+def _finite_or_null(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
