@@ -66,6 +66,7 @@ class Worker:
             if not self._stopped.is_set():  # stopping cancels the calls under way
                 replay.flush()  # if a send failed, that is the cause to report
                 raise
+        self._stopped.wait()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -92,8 +93,7 @@ class Worker:
         )
 
         version = 0
-        while True:
-            permit = learner.acquire_permit(identity, version)
+        while not (permit := learner.acquire_permit(identity, version)).training_ended:
             if permit.weights_version != version:
                 load_weights(policy, permit.weights)
                 version = permit.weights_version

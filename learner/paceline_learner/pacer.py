@@ -19,7 +19,7 @@ class Weights:
     data: bytes
 
 
-Grant = tuple[Permit, Weights]
+Grant = tuple[Permit, Weights] | None  # None once training has ended
 
 
 class Pacer:
@@ -124,9 +124,17 @@ class Pacer:
             yield
             if self._ledger.finished:
                 self._end("total_steps")
-            while not self._end_reason and (permit := self._ledger.grant()):
-                self._weights_taken = True
-                self._requests[permit.worker].popleft().set_result((permit, self._weights))
+            self._answer_requests()
+
+    def _answer_requests(self) -> None:
+        if self._end_reason:
+            while self._requests:
+                for request in self._requests.popitem()[1]:
+                    request.set_result(None)
+            return
+        while permit := self._ledger.grant():
+            self._weights_taken = True
+            self._requests[permit.worker].popleft().set_result((permit, self._weights))
 
     def _settle_receipts(self) -> None:
         # A worker's serials rise with its unroll_ids, so one pass in their order settles all.

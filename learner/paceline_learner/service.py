@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
@@ -14,6 +14,7 @@ from paceline_learner.pacer import Pacer
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
+T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
@@ -41,10 +42,13 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self, request: pb.AcquirePermitRequest, context: Context
     ) -> pb.AcquirePermitResponse:
         try:
-            grant = self._pacer.request_permit(request.worker.index, request.worker.generation)
-            permit, weights = await _result(grant)
+            worker = request.worker
+            grant = await _result(self._pacer.request_permit(worker.index, worker.generation))
         except ReplacedError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        if grant is None:
+            return pb.AcquirePermitResponse(training_ended=True)
+        permit, weights = grant
         return pb.AcquirePermitResponse(
             serial=permit.serial,
             unroll_id=permit.unroll_id,
@@ -72,7 +76,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return status
 
 
-async def _result(future: Future[Any]) -> Any:
+async def _result(future: Future[T]) -> T:
     # Most are done at once, and wrapping one costs a trip through the event loop.
     return future.result() if future.done() else await asyncio.wrap_future(future)
 
@@ -102,7 +106,7 @@ class Server:
             return
         bound.set_result(address)
         await asyncio.wrap_future(self._closing)
-        await server.stop(grace=None)
+        await server.stop(grace=1.0)
 
     def _register(self, server: grpc.aio.Server) -> str:
         learner_pb2_grpc.add_LearnerServiceServicer_to_server(self._service, server)

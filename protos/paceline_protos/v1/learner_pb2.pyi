@@ -131,6 +131,7 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     EXPLORATION_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
+    TRAINING_ENDED_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Names this permit, and no other in the run."""
     unroll_id: builtins.int
@@ -139,6 +140,8 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     """The version of the weights to act with."""
     weights: builtins.bytes
     """Those weights, as safetensors. Empty if the worker already holds them."""
+    training_ended: builtins.bool
+    """True, with no other field set, if training has ended and there will be no more permits."""
     @property
     def exploration(self) -> global___Exploration:
         """How to choose actions."""
@@ -151,9 +154,10 @@ class AcquirePermitResponse(google.protobuf.message.Message):
         exploration: global___Exploration | None = ...,
         weights_version: builtins.int = ...,
         weights: builtins.bytes = ...,
+        training_ended: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exploration", b"exploration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exploration", b"exploration", "serial", b"serial", "unroll_id", b"unroll_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exploration", b"exploration", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
 
 global___AcquirePermitResponse = AcquirePermitResponse
 
