@@ -1,0 +1,53 @@
+"""Calls Paceline's SAC `update`, and nothing else, until it is killed.
+
+Usage: bare_sac.py CASE_JSON. Prints the count of updates and the time, as JSON lines.
+"""
+
+import itertools
+import json
+import sys
+import time
+
+import numpy as np
+import torch
+
+from paceline_actors.env_batch import open_envs
+from paceline_actors.envs import EnvSource
+from paceline_actors.tape import Tape
+from paceline_core.fragment import Schema
+from paceline_core.settings.resolve import resolve
+from paceline_learner.algorithms import build_algorithm
+from paceline_learner.batch import make_batches
+from paceline_replay.store import Store
+
+STEPS = 2000
+BATCHES = 500
+
+
+def main() -> None:
+    settings = resolve(json.loads(sys.argv[1]))
+    torch.set_num_threads(settings.compute.num_threads)
+    torch.set_flush_denormal(True)
+
+    source, rng = EnvSource(settings.env), np.random.default_rng(0)
+    spaces = source.spaces()
+    envs, schema = open_envs(source, spaces, count=1), Schema.of(spaces)
+    tape = Tape(schema, envs.reset([0]), STEPS, context=0, first_episode_id=0)
+    while not tape.full:
+        tape.record_actions(actions := spaces.action.uniform(rng, 1))
+        tape.record_outcome(envs.step(actions))
+    store = Store(schema, capacity=STEPS, slots=2 * STEPS)
+    store.add(tape.cut())
+
+    size, device = settings.pacing.train_batch_size, torch.device(settings.compute.device)
+    rows = store.draw(BATCHES * size, rng)
+    batches = make_batches(rows, size, spaces, settings.training.gamma, device)
+    algorithm = build_algorithm(settings.training, spaces, device, settings.compute.seed)
+    for updates, batch in enumerate(itertools.cycle(batches)):
+        if updates % 16 == 0:
+            print(json.dumps({"updates": updates, "wall_s": time.monotonic()}), flush=True)
+        algorithm.update(batch)
+
+
+if __name__ == "__main__":
+    main()
