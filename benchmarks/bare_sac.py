@@ -44,7 +44,7 @@ def main() -> None:
     batches = make_batches(rows, size, spaces, settings.training.gamma, device)
     algorithm = build_algorithm(settings.training, spaces, device, settings.compute.seed)
     for updates, batch in enumerate(itertools.cycle(batches)):
-        if updates % 16 == 0:
+        if updates % 25 == 0:
             print(json.dumps({"updates": updates, "wall_s": time.monotonic()}), flush=True)
         algorithm.update(batch)
 

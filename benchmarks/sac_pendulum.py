@@ -26,7 +26,7 @@ CASE = {
     "seed": 0,
 }
 # Torch threads, and steps between bouts of training. The first is Paceline's default on two cores.
-LAYOUTS = [(1, 16), (2, 16), (1, 1)]
+LAYOUTS = [(1, 25), (2, 25), (1, 1)]
 TARGETS = {"sb3": 1.2, "bare": 0.85}  # for the default fragment length
 TURN_S = 2.0
 

@@ -79,8 +79,9 @@ class RolloutSettings(Group):
     num_envs_per_worker: Annotated[Count, Field(le=1_000_000)] = 1
     """Envs that each worker steps together, with one forward pass for all."""
 
-    rollout_fragment_length: Count = 16
-    """Steps that each env takes for one fragment."""
+    rollout_fragment_length: Count = 25
+    """Steps that each env takes for one fragment. Each fragment costs three calls, so very short
+    ones slow the learner down."""
 
     @property
     def worker_count(self) -> int:
