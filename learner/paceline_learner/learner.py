@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from torch import Tensor
 
 from paceline_core.columns import row_bytes
+from paceline_core.errors import RunError
 from paceline_core.fragment import Schema
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
@@ -56,7 +57,7 @@ class Learner:
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()
-            self._final_policy.set_result(dump_policy(self._algorithm.policy))
+            self._hand_over_policy()
         self._stopped.wait()
 
     def stop(self) -> None:
@@ -81,6 +82,13 @@ class Learner:
                 if self._pacer.begin_update():
                     self._losses = self._algorithm.update(batch)
                     self._pacer.finish_update()
+
+    def _hand_over_policy(self) -> None:
+        try:
+            self._final_policy.set_result(dump_policy(self._algorithm.policy))
+        except Exception as error:
+            self._final_policy.set_exception(RunError(str(error)))
+            raise
 
     def _read_losses(self) -> dict[str, float]:
         # Read on demand, so that no update waits for the device.

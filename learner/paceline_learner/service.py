@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 
 from paceline_core import rpc
+from paceline_core.errors import RunError
 from paceline_learner.ledger import ReplacedError
 from paceline_learner.pacer import Pacer
 from paceline_protos.v1 import learner_pb2 as pb
@@ -67,7 +68,10 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
 
     async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
         self._pacer.halt()
-        policy = await _result(self._final_policy)
+        try:
+            policy = await _result(self._final_policy)
+        except RunError as error:
+            await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         return pb.HaltResponse(status=self._status(), policy=policy)
 
     def _status(self) -> pb.Status:
