@@ -1,0 +1,64 @@
+import sys
+
+import pytest
+
+from collecting import collect
+from paceline_actors.env_batch import NativeEnvs, PlainEnvs, open_envs
+from paceline_actors.envs import EnvSource
+from paceline_core.errors import InputError
+from paceline_core.settings.groups import EnvSettings
+
+
+def source(env, **config):
+    return EnvSource(EnvSettings(env=env, env_config=config))
+
+
+@pytest.mark.parametrize("name", ["toy_envs:Counter", "toy_envs:Counter-v0"])
+def test_a_class_or_an_id_gets_the_config(name):
+    assert source(name, lengths=[7]).make().unwrapped.lengths == [7]
+
+
+def test_a_factory_in_the_current_directory_is_found_and_told_its_place(tmp_path, monkeypatch):
+    (tmp_path / "my_own_env.py").write_text(
+        "from toy_envs import Counter\n"
+        "def make(worker_index, env_index, extra):\n"
+        "    return Counter([worker_index, env_index, extra])\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert source("my_own_env:make", extra=9).make(worker_index=2, env_index=3).lengths == [2, 3, 9]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "form"),
+    [
+        ("CartPole-v1", {}, NativeEnvs),
+        ("CartPole-v1", {"disable_env_checker": False}, PlainEnvs),  # the vector form refuses it
+        ("Pendulum-v1", {}, PlainEnvs),
+        ("toy_envs:OnlyNativeCounter-v0", {}, NativeEnvs),
+        ("toy_envs:SameStepCounter-v0", {}, PlainEnvs),
+        ("toy_envs:OtherSpacesCounter-v0", {}, PlainEnvs),
+    ],
+)
+def test_the_native_form_is_used_where_it_is_the_same_env(name, config, form):
+    envs = source(name, **config)
+    assert isinstance(open_envs(envs, envs.spaces(), 2), form)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Pendulm-v1", "Did you mean: `Pendulum`.*module:Id-v0"),
+        ("no_such_module:Env", "cannot import no_such_module"),
+        ("toy_envs:Nothing", "toy_envs neither defines nor registers Nothing"),
+        ("fractions:Fraction", "gives a Fraction, not a gymnasium.Env"),
+    ],
+)
+def test_a_name_that_is_no_env_is_explained(name, message):
+    with pytest.raises(InputError, match=message):
+        source(name).spaces()
+
+
+def test_an_observation_of_the_wrong_shape_is_not_broadcast():
+    with pytest.raises(ValueError, match=r"shape \(3,\), but the env declares \(2, 3\)"):
+        next(collect("toy_envs:with_spaces", kind="misdeclared"))

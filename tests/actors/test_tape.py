@@ -1,0 +1,104 @@
+import itertools
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collecting import action_for, collect
+from paceline_actors.checks import check_finite
+from paceline_core.errors import RunError
+from paceline_core.fragment import Ending
+from paceline_core.spaces import SpaceCodec
+from toy_envs import Offsets
+
+
+def split(experience):
+    """Each slice, read row by row without the help of the code under test."""
+    table, step_row = vars(experience.slices), 0
+    for index in range(len(table["length"])):
+        piece = {name: column[index] for name, column in table.items()}
+        rows = piece["context"] + piece["length"]
+        piece["obs"] = experience.observations["obs"][step_row + index :][: rows + 1]
+        piece |= {name: column[step_row:][:rows] for name, column in experience.steps.items()}
+        step_row += rows
+        yield piece
+    assert len(experience.steps["reward"]) == step_row
+    assert len(experience.observations["obs"]) == step_row + len(table["length"])
+
+
+@settings(max_examples=150)
+@given(
+    native=st.booleans(),
+    envs=st.integers(1, 3),
+    length=st.integers(1, 7),
+    context=st.integers(0, 4),
+    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=3),
+)
+def test_slices_hold_exactly_what_the_envs_produced(native, envs, length, context, lengths):
+    env_name = "toy_envs:NativeCounter-v0" if native else "toy_envs:Counter"
+    fragments = list(
+        itertools.islice(collect(env_name, envs, length, context, lengths=lengths), 12)
+    )
+    steps_seen, ids, ended = defaultdict(int), {}, []
+    for piece in itertools.chain.from_iterable(map(split, fragments)):
+        env, episode = map(int, piece["obs"][0, :2])
+        first, end = piece["first_step"], piece["first_step"] + piece["length"]
+        assert first == steps_seen[env, episode]  # no step is lost or repeated
+        steps_seen[env, episode] = end
+        assert ids.setdefault((env, episode), piece["episode_id"]) == piece["episode_id"]
+        assert piece["context"] == min(first, context)
+
+        times = range(first - piece["context"], end + 1)
+        assert piece["obs"].tolist() == [[env, episode, t] for t in times]
+        np.testing.assert_allclose(piece["action"], action_for(piece["obs"][:-1]), atol=1e-6)
+        assert piece["reward"].tolist() == [t / 10 for t in times[1:]]
+        assert piece["episode_return"] == pytest.approx(sum(range(end + 1)) / 10)
+        if end == lengths[(env + episode) % len(lengths)]:
+            assert piece["ending"] == (Ending.TRUNCATED if episode % 2 else Ending.TERMINATED)
+            ended.append((env, episode))
+        else:
+            assert piece["ending"] == Ending.UNFINISHED
+
+    assert sorted(ids.values()) == list(range(100, 100 + len(ids)))
+    assert all((env, episode - 1) in ended for env, episode in ids if episode)
+    if native:  # every call is a step, or the reset after an episode
+        resets = 12 * envs * length - sum(fragment.num_steps for fragment in fragments)
+        assert len(ended) - envs <= resets <= len(ended)
+    else:
+        assert {fragment.num_steps for fragment in fragments} == {envs * length}
+
+
+def test_native_cartpole_yields_no_reset_rows():
+    push_right = lambda obs: np.ones(len(obs), np.int64)  # noqa: E731
+    experience = next(collect("CartPole-v1", envs=4, length=40, choose=push_right))
+    assert 4 * 35 <= experience.num_steps < 4 * 40
+    assert (experience.steps["reward"] == 1).all()
+    for piece in split(experience):
+        assert (np.diff(piece["obs"][:, 1]) > 0).all()  # the cart only ever speeds up
+
+
+def test_offsets_stay_in_raw_data():
+    codec, rng = SpaceCodec.of(Offsets.action_space, "action"), np.random.default_rng(0)
+    choose = lambda obs: codec.uniform(rng, len(obs))["action"]  # noqa: E731
+    experience = next(collect("toy_envs:Offsets", length=50, choose=choose))
+    assert set(experience.steps["action"]) == {-1, 0, 1}
+    np.testing.assert_array_equal(experience.steps["action"], experience.steps["reward"])
+    assert experience.observations["obs"][:2].tolist() == [2, 20]
+
+
+@pytest.mark.parametrize(
+    ("field", "row", "where"),
+    [
+        ("obs", 3, "step 3 of episode 100"),
+        ("obs", 4, "step 0 of episode 101"),
+        ("reward", 4, "step 1 of episode 101"),
+    ],
+)
+def test_a_non_finite_value_is_located(field, row, where):
+    experience = next(collect(length=6))
+    check_finite(experience)
+    (experience.observations | experience.steps)[field][row] = np.inf
+    with pytest.raises(RunError, match=f"{field} is not finite at {where}"):
+        check_finite(experience)

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+from paceline_core.distributions import squashed_gaussian
+from paceline_core.errors import InputError, RunError
+from paceline_core.networks import ActionBounds, Features, Mlp
+from paceline_core.policy import Policy
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.spaces import SpaceCodec, Spaces
+from paceline_core.weights import dump_policy, read_policy
+
+WIDEST = np.finfo(np.float32).max
+ACTION_BOXES = [
+    Box(np.float32([0, -100]), np.float32([10, -99])),
+    Box(np.float64([0.1, 3]), np.float64([0.7, 3]), dtype=np.float64),
+    Box(-0.3, 0.9, (2, 2), np.float16),
+    Box(-WIDEST, WIDEST, (1,)),
+    Box(1, 2, ()),
+]
+
+
+def make_policy(action, observation=None):
+    spaces = Spaces.of(observation or Box(-np.inf, np.inf, (2, 3), np.float64), action)
+    spec = PolicySpec(spaces=spaces, hidden_sizes=(5,), head="squashed_gaussian")
+    return Policy(spec, torch.Generator().manual_seed(0))
+
+
+def test_squashed_gaussian_equals_torch_distributions():
+    mean, log_std, noise = torch.randn(
+        3, 50, 4, generator=torch.Generator().manual_seed(0)
+    ).double()
+    action, log_prob = squashed_gaussian(mean, log_std / 4, noise)
+    slow = TransformedDistribution(Normal(mean, (log_std / 4).exp()), TanhTransform())
+    torch.testing.assert_close(log_prob, slow.log_prob(action).sum(dim=1))
+
+
+def test_log_density_is_finite_where_tanh_saturates():
+    action, log_prob = squashed_gaussian(torch.tensor([[-80.0, 80.0]]), *torch.zeros(2, 1, 2))
+    assert action.tolist() == [[-1, 1]]
+    assert log_prob.isfinite().all()
+
+
+def test_batched_copies_equal_separate_networks():
+    generator = torch.Generator().manual_seed(0)
+    twins, x = Mlp([3, 4, 2], generator, copies=2), torch.randn(5, 3, generator=generator)
+    (w1, w2), (b1, b2) = twins.weights, twins.biases
+    separate = [(x @ w1[i] + b1[i]).relu() @ w2[i] + b2[i] for i in range(2)]
+    torch.testing.assert_close(twins(x), torch.stack(separate))
+    assert not torch.equal(*separate)
+
+
+def test_discrete_observations_lose_their_offset():
+    features = Features(SpaceCodec.of(Discrete(19, start=2), "obs"))
+    assert torch.equal(features({"obs": torch.arange(2, 21)}), torch.eye(19))
+
+
+def test_each_axis_has_its_own_bounds():
+    bounds = ActionBounds(SpaceCodec.of(ACTION_BOXES[0], "action").leaves["action"])
+    unit = torch.tensor([[-1.0, 1.0], [0.5, 0.0]])
+    assert bounds.to_env(unit).tolist() == [[0, -99], [7.5, -99.5]]
+    assert torch.equal(bounds.to_unit(bounds.to_env(unit)), unit)
+
+
+@pytest.mark.parametrize("box", ACTION_BOXES)
+def test_every_action_is_a_member_of_its_space(box):
+    policy, rng = make_policy(box), np.random.default_rng(0)
+    obs = {"obs": rng.normal(size=(200, 2, 3)) * np.logspace(-1, 3, 200)[:, None, None]}
+    for actions in (
+        policy.act(obs),
+        policy.explore(obs, torch.Generator().manual_seed(0)),
+        policy.spec.spaces.action.uniform(rng, 200),
+    ):
+        assert actions["action"].dtype == box.dtype
+        assert all(box.contains(np.asarray(action)) for action in actions["action"])
+        unit = policy.bounds.to_unit(torch.from_numpy(actions["action"]))
+        assert 0.9 < unit.abs().max() < 1.001
+
+
+def test_exploration_draws_from_the_distribution_that_is_trained():
+    policy, obs = make_policy(ACTION_BOXES[0]), np.ones((7, 2, 3))
+    explored = policy.explore({"obs": obs}, torch.Generator().manual_seed(1))["action"]
+    noise = torch.randn(7, 2, generator=torch.Generator().manual_seed(1))
+    trained, _ = squashed_gaussian(*policy.gaussian(torch.ones(7, 6)), noise)
+    torch.testing.assert_close(torch.tensor(explored), policy.bounds.to_env(trained))
+
+
+def test_a_policy_file_gives_the_same_policy(tmp_path):
+    policy, obs = make_policy(ACTION_BOXES[1]), {"obs": np.arange(6.0).reshape(1, 2, 3)}
+    (tmp_path / "policy").write_bytes(dump_policy(policy))
+    loaded = read_policy(tmp_path / "policy")
+    assert loaded.spec == policy.spec
+    np.testing.assert_equal(loaded.act(obs), policy.act(obs))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        dump_policy(make_policy(ACTION_BOXES[0]))[:-1],
+        safetensors.numpy.save({"x": np.zeros(1)}, {"paceline_policy_format": "999"}),
+    ],
+    ids=["empty", "cut short", "newer"],
+)
+def test_an_unreadable_policy_file_is_named(tmp_path, data):
+    (tmp_path / "broken").write_bytes(data)
+    with pytest.raises(InputError, match="broken: not a readable Paceline policy"):
+        read_policy(tmp_path / "broken")
+
+
+def test_non_finite_weights_are_never_sent_or_saved():
+    policy = make_policy(ACTION_BOXES[0])
+    policy.network.biases[0].data[0, 1] = float("nan")
+    with pytest.raises(RunError, match="diverged"):
+        dump_policy(policy)

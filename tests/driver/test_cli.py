@@ -1,0 +1,161 @@
+import json
+import socket
+import statistics
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+
+import paceline
+from paceline import cli
+from paceline_core.seeds import Stream, derive_seed
+from paceline_core.settings.resolve import resolve
+from running import ROOT, TINY, Process, as_arguments
+
+FIXTURE = ROOT / "tests/fixtures/format-1"
+SAC = ["algorithm=sac", "env=Pendulum-v1"]
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_plan_gives_the_figures(command):
+    layout = ["num_workers=3", "num_envs_per_worker=2", "rollout_fragment_length=5"]
+    ratio = [
+        "training_intensity=100",
+        "train_batch_size=64",
+        "learning_starts=25",
+        "total_steps=101",
+    ]
+    code, out, _ = command("plan", *SAC, *layout, *ratio, "replay_capacity=1e3", "--json")
+    assert code == 0
+    assert json.loads(out) == {
+        "steps_per_round": 30,
+        "natural_intensity": 64 / 30,
+        "training_intensity": 100,
+        "updates_per_round": 46.875,
+        "updates_per_step": 1.5625,
+        "max_lead_steps": 60,
+        "total_steps_sampled": 110,
+        "total_updates": 132,  # 85 steps past warm-up earn 8,500 rows
+        "replay_bytes": 1251 * (12 + 4 + 8 + 1) + 1000 * 8,
+    }
+
+
+def test_plan_under_free_promises_no_updates(command):
+    code, out, _ = command("plan", "sac-pendulum", "training_intensity=free", "--json")
+    assert (code, json.loads(out)["total_updates"]) == (0, None)
+    assert "only measured" in command("plan", "sac-pendulum", "training_intensity=free")[1]
+
+
+def test_a_run_does_what_plan_said(command, tmp_path):
+    arguments = as_arguments(
+        TINY | {"num_workers": 0, "total_steps": 50, "training_intensity": 3.3}
+    )
+    planned = json.loads(command("plan", *arguments, "--json")[1])
+    code, out, _ = command("train", *arguments, "--out", "run")
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (code, summary["updates"]) == (0, planned["total_updates"])
+    assert "steps 52 of 52" in out
+
+
+def test_presets_are_listed_and_all_valid(command):
+    names = [line.split()[0] for line in command("presets")[1].splitlines()]
+    assert "sac-pendulum" in names
+    assert all(command("plan", name)[0] == 0 for name in names)
+
+
+def test_settings_lists_every_key(command):
+    code, out, _ = command("settings", "SAC")
+    assert code == 0
+    assert [line.split()[0] for line in out.splitlines()[1:]] == list(resolve(TINY).flat())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["train", "sac-pendulum", "lrr=1", "gamma=7", "tau=["], ["lrr=1", "gamma=7", "tau='['"]),
+        (["train", "sac-pendulum", "lr"], ["lr: expected key=value"]),
+        (["train"], ["algorithm: missing", "env: missing"]),
+        (["train", "sac-pendulm"], ["sac-pendulm: no such file or preset", "sac-pendulum"]),
+        (["train", "."], [".: Is a directory"]),
+        (["train", "sac-pendulum", "env=Nope-v0"], ["env='Nope-v0'"]),
+        (
+            ["train", "sac-pendulum", "env_config={mass: 2}"],
+            ["env_config={'mass': 2}", "TypeError"],
+        ),
+        (["train", "sac-pendulum", "env=CartPole-v1"], ["algorithm='sac'", "continuous"]),
+        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: dict}"], ["is a Dict"]),
+        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}"], ["finite"]),
+        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: integer}"], ["int64"]),
+        (["train", *SAC, "train_batch_size=1e9"], ["train_batch_size=1000000000", "1,024 MiB"]),
+        (["train", *SAC, "rollout_fragment_length=1e9"], ["rollout_fragment_length=1000000000"]),
+        (["train", *SAC, "device=cuda:63"], ["device='cuda:63'"]),
+        (["train", *SAC, "--out", "/dev/null/run"], ["/dev/null/run: cannot hold a run"]),
+        (["settings", "ppo2"], ["algorithm='ppo2'"]),
+        (["evaluate", "nowhere"], ["nowhere: not a run directory"]),
+        (["evaluate", FIXTURE, "--checkpoint", "newest"], ["checkpoint=newest"]),
+        (["evaluate", FIXTURE, "--episodes", "0"], ["--episodes"]),
+    ],
+)
+def test_bad_input_exits_2_names_the_cause_and_leaves_nothing(command, tmp_path, arguments, named):
+    code, out, err = command(*arguments)
+    assert (code, out) == (2, "")
+    assert all(text in err for text in named), err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_busy_metrics_port_is_bad_input(command, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        setting = f"metrics_port={busy.getsockname()[1]}"
+        code, _, err = command("train", "sac-pendulum", setting)
+    assert (code, setting in err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_planning_and_refusing_import_neither_torch_nor_ray(tmp_path):
+    script = "import sys; sys.modules.update(torch=None, ray=None); import paceline.__main__"
+    for arguments, code in [(["plan", "sac-pendulum"], 0), (["train", "sac-pendulum", "x=1"], 2)]:
+        with Process("-c", script, *arguments, cwd=tmp_path) as process:
+            assert process.wait() == code, process.stderr
+
+
+def test_evaluate_plays_what_load_policy_would(command):
+    code, out, _ = command("evaluate", FIXTURE, "--episodes", 3, "--seed", 5, "--json")
+    policy, env, returns = paceline.load_policy(FIXTURE), gymnasium.make("Pendulum-v1"), []
+    for episode in range(3):
+        obs, _ = env.reset(seed=derive_seed(5, Stream.EVALUATION, episode))
+        returns.append(0.0)
+        for _ in range(200):
+            obs, reward, *_ = env.step(policy.act(obs))
+            returns[-1] += reward
+    result = json.loads(out)
+    assert (code, len(set(returns))) == (0, 3)
+    assert result["returns"] == pytest.approx(returns)
+    assert result["return_mean"] == pytest.approx(statistics.mean(returns))
+    assert result["return_std"] == pytest.approx(np.std(returns))
+
+
+def test_json_is_alone_on_standard_output_though_the_env_prints(command, tmp_path):
+    command(
+        "train",
+        *as_arguments(TINY),
+        "env=toy_envs:Aim",
+        "num_workers=0",
+        "total_steps=1",
+        "--out=r",
+    )
+    (checkpoint,) = (tmp_path / "r/checkpoints").iterdir()
+    _, out, err = command("evaluate", "r", "--checkpoint", checkpoint, "--json")
+    assert len(json.loads(out)["returns"]) == err.count("an env that prints") == 10

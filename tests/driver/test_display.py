@@ -1,0 +1,40 @@
+import io
+
+from rich.console import Console
+
+from paceline.display import Display
+from paceline.plan import make_plan
+from paceline.reports import Reporter
+from paceline_core.settings.resolve import resolve
+from paceline_protos.v1.learner_pb2 import Status
+from running import TINY
+
+
+def shown(terminal):
+    settings, screen = resolve(TINY, {"total_steps": 2000}), io.StringIO()
+    console = Console(file=screen, force_terminal=terminal, force_interactive=terminal, _environ={})
+    display, reporter = Display(console), Reporter(settings.report)
+    display.begin(make_plan(settings), "runs/a", "http://127.0.0.1:1/metrics")
+    for second, mean in enumerate([None, -9.0, -1.0], start=1):
+        status = Status(steps_sampled=500 * second, episode_return_mean=mean)
+        display.show(reporter.report(status, second))
+    display.close()
+    return screen.getvalue()
+
+
+def test_a_terminal_gets_a_live_panel_with_a_curve():
+    screen = shown(terminal=True)
+    assert "1,500 of 2,000 (500/s)" in screen
+    assert "-1.00  ▁█" in screen
+
+
+def test_a_log_file_gets_a_plain_line_for_each_report():
+    lines = shown(terminal=False).splitlines()[3:]
+    assert [line.split(" | ")[5] for line in lines] == ["return -", "return -9.00", "return -1.00"]
+    assert "\x1b" not in "".join(lines)
+
+
+def test_a_report_holds_null_and_never_nan():
+    status = Status(losses={"critic_loss": float("nan"), "actor_loss": float("inf")})
+    report = Reporter(resolve(TINY).report).report(status, 0.0)
+    assert report["critic_loss"] is report["actor_loss"] is report["steps_per_s"] is None

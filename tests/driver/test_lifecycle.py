@@ -1,0 +1,151 @@
+"""However a run ends, it says how, keeps what it learned, and leaves no process behind."""
+
+import os
+import signal
+import urllib.request
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import paceline
+from running import TINY, Process, read_json, read_reports, start_training, wait_for
+
+BOTH = pytest.mark.parametrize("launcher", ["local", "ray"])
+
+
+def faulty(fault):
+    return TINY | {"env": "toy_envs:Faulty", "env_config": {"fault": fault}}
+
+
+def wait_until_training(driver, run):
+    driver.wait_for(lambda: any(report["steps_sampled"] > 100 for report in read_reports(run)))
+    return read_json(run / "run.json")
+
+
+def assert_ended(driver, run, code, status):
+    assert driver.wait() == code, driver.stderr
+    wait_for(lambda: not driver.family())  # a killed process takes a moment to go
+    summary = read_json(run / "summary.json")
+    assert summary["status"] == status
+    assert summary.items() >= read_reports(run)[-1].items()
+    assert not (run / "run.json").exists()
+    return summary
+
+
+def scrape(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+@BOTH
+def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
+    run, name = tmp_path / "run", '[bold]a "name"\\ :smile:'
+    settings = faulty("spawn") | {"launcher": launcher, "num_workers": 2, "num_replay_shards": 2}
+    with start_training(settings | {"name": name}, tmp_path) as driver:
+        live = wait_until_training(driver, run)
+        roles = [(role["role"], role["index"]) for role in live["roles"]]
+        assert roles == [("learner", 0), ("shard", 0), ("shard", 1), ("worker", 0), ("worker", 1)]
+        family = {process.pid: process for process in driver.family()}
+        assert len({role["pid"] for role in live["roles"]} & set(family)) == 5
+        for process in family.values():
+            for socket in process.net_connections():
+                ends = {
+                    end.ip.removeprefix("::ffff:") for end in (socket.laddr, socket.raddr) if end
+                }
+                assert ends <= {"127.0.0.1", "::1"}, process.name()
+        for role in live["roles"]:
+            libraries = "".join(mapped.path for mapped in family[role["pid"]].memory_maps())
+            assert ("libtorch" in libraries) == (role["role"] != "shard")
+            assert ("_raylet" in libraries) == (launcher == "ray")
+
+        metrics = scrape(live["metrics_url"])
+        steps, updates = (
+            metrics["paceline_steps_sampled_total",],
+            metrics["paceline_updates_total",],
+        )
+        assert 0 < metrics["paceline_steps_trained_total",] == 8 * updates <= 2 * (steps - 8)
+        assert sum(metrics["paceline_worker_steps_total", worker] for worker in "01") == steps
+        assert metrics["paceline_target_intensity",] == 2
+        assert metrics["paceline_replay_steps", "1"] > 0
+        assert metrics["paceline_run_info", "sac", "toy_envs:Faulty", name] == 1
+
+        os.killpg(driver.popen.pid, signal.SIGINT)  # as a terminal does
+        summary = assert_ended(driver, run, 130, "interrupted")
+        assert summary["steps_sampled"] >= steps
+        assert name in driver.stdout
+        assert "Traceback" not in driver.stderr
+    assert paceline.load_policy(run).act([0, 0, 0]).shape == (1,)
+
+
+@BOTH
+def test_sigterm_ends_a_run_whose_env_hangs(tmp_path, launcher):
+    log = tmp_path / "run/logs/worker-0.log"
+    with start_training(faulty("hang") | {"launcher": launcher}, tmp_path) as driver:
+        driver.wait_for(lambda: log.exists() and "hanging" in log.read_text())
+        driver.popen.terminate()
+        assert_ended(driver, tmp_path / "run", 143, "interrupted")
+
+
+def test_ctrl_c_during_start_up(tmp_path):
+    with start_training(TINY, tmp_path) as driver:
+        driver.wait_for((tmp_path / "run/logs/worker-0.log").exists)
+        driver.popen.send_signal(signal.SIGINT)
+        assert_ended(driver, tmp_path / "run", 130, "interrupted")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "cause"),
+    [
+        ("local", "raise", "ZeroDivisionError: the simulator broke"),
+        ("local", "exit", "its process exited with status 7"),
+        ("ray", "raise", "ZeroDivisionError: the simulator broke"),
+    ],
+)
+def test_a_broken_env_fails_the_run_with_its_cause(tmp_path, launcher, fault, cause):
+    with start_training(faulty(fault) | {"launcher": launcher}, tmp_path) as driver:
+        summary = assert_ended(driver, tmp_path / "run", 1, "failed")
+        assert "error: worker-0 failed" in driver.stderr
+        assert cause in driver.stderr
+        assert cause in summary["error"]
+    assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "victim", "name"),
+    [("local", 0, "learner"), ("local", 1, "shard-0"), ("ray", 1, "shard-0")],
+)
+def test_a_killed_role_is_blamed_and_not_those_who_miss_it(tmp_path, launcher, victim, name):
+    with start_training(TINY | {"launcher": launcher}, tmp_path) as driver:
+        live = wait_until_training(driver, tmp_path / "run")
+        psutil.Process(live["roles"][victim]["pid"]).kill()
+        summary = assert_ended(driver, tmp_path / "run", 1, "failed")
+    assert summary["error"].startswith(f"{name} failed: its ")
+
+
+def test_roles_do_not_outlive_a_killed_driver(tmp_path):
+    with start_training(faulty("spawn"), tmp_path) as driver:
+        wait_until_training(driver, tmp_path / "run")
+        assert len(driver.family()) == 5  # with the env's own process
+        driver.popen.kill()
+        wait_for(lambda: not driver.family())
+
+
+def test_a_script_needs_no_main_guard_nor_ray_and_sees_ctrl_c(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys; sys.modules['ray'] = None\n"
+        "import paceline\n"
+        "print('started', flush=True)\n"
+        "try:\n"
+        f"    paceline.train({TINY!r}, out='run')\n"
+        "except KeyboardInterrupt:\n"
+        "    sys.exit(42)\n"
+    )
+    (tmp_path / "numpy.py").write_text("raise SystemExit('a user file stood in for a library')")
+    with Process(script, cwd=tmp_path) as driver:
+        wait_until_training(driver, tmp_path / "run")
+        driver.popen.send_signal(signal.SIGINT)
+        assert_ended(driver, tmp_path / "run", 42, "interrupted")
+        assert driver.stdout == "started\n"

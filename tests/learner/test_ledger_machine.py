@@ -1,0 +1,160 @@
+"""Drives the real ledger through arbitrary interleavings, and then on to its end.
+
+The machine keeps books of its own, and asks the ledger only what its callers do.
+"""
+
+from collections import Counter
+from fractions import Fraction
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+
+INTENSITIES = [None, *map(Fraction, ["0.01", "0.3", "1", "7/3", "12.5", "1000"])]
+PICK = st.integers(0, 50)
+
+
+class Run(RuleBasedStateMachine):
+    @initialize(
+        intensity=st.sampled_from(INTENSITIES),
+        batch_rows=st.sampled_from([1, 2, 3, 32, 200]),
+        fragment_steps=st.integers(1, 6),
+        warmup_steps=st.integers(0, 20),
+        lead_steps=st.sampled_from([0, 0, 1, 5, 60]),
+        total_steps=st.integers(1, 60),
+        workers=st.integers(1, 4),
+        depth=st.integers(1, 2),  # permits that a worker may hold or await
+        undrawable=st.integers(0, 5),  # a worker's first steps, as while an n-step window fills
+        sizes=st.sampled_from(["exact", "short", "long"]),
+    )
+    def start(self, workers, depth, undrawable, sizes, **terms):
+        if terms["intensity"] == 1000:
+            terms["batch_rows"] = 200  # keeps the number of updates small
+        self.terms, self.ledger = Terms(**terms), Ledger(Terms(**terms))
+        self.depth, self.undrawable, self.sizes = depth, undrawable, sizes
+        self.generations = dict.fromkeys(range(workers), 0)
+        for worker in self.generations:
+            self.ledger.join(worker, 0)
+        self.asking, self.held, self.void = [], [], []
+        self.serials, self.counted, self.age = set(), Counter(), Counter()
+        self.steps = self.rows = self.updates = 0
+        self.updating = self.starved = False
+
+    @rule(pick=PICK)
+    def ask(self, pick):
+        worker = pick % len(self.generations)
+        holding = sum(permit.worker == worker for permit in self.held)
+        if self.asking.count(worker) + holding < self.depth:
+            self.ledger.ask(worker, self.generations[worker])
+            self.asking.append(worker)
+
+    @rule()
+    def grant(self):
+        if (permit := self.ledger.grant()) is None:
+            return
+        assert permit.worker == self.asking.pop(0)
+        assert permit.serial not in self.serials
+        self.check_gate()
+        self.serials.add(permit.serial)
+        self.held.append(permit)
+
+    def check_gate(self):
+        terms = self.terms
+        credit = self.earned - self.updates * terms.batch_rows
+        promised = self.steps + len(self.held) * terms.fragment_steps
+        if not self.rows and not self.held and credit >= terms.batch_rows:
+            self.starved = True
+            return
+        assert promised < terms.total_steps
+        if terms.intensity:
+            paid_for = terms.warmup_steps + (self.updates + 1) * terms.batch_rows / terms.intensity
+            assert promised < paid_for + terms.lead_steps
+
+    @precondition(lambda self: self.held)
+    @rule(pick=PICK, size=PICK)
+    def deliver(self, pick, size):
+        permit, nominal = self.held[pick % len(self.held)], self.terms.fragment_steps
+        steps = {"exact": nominal, "short": nominal - size % (nominal + 1), "long": nominal + size}[
+            self.sizes
+        ]
+        rows = max(0, min(steps, self.age[permit.worker] + steps - self.undrawable))
+        verdict = self.ledger.settle(Receipt(permit.serial, steps, rows))
+        if next(held for held in self.held if held.worker == permit.worker) is not permit:
+            assert verdict is Verdict.EARLY
+            return
+        assert verdict is Verdict.COUNTED
+        assert permit.unroll_id == self.counted[permit.worker]
+        self.held.remove(permit)
+        self.void.append(permit)
+        self.counted[permit.worker] += 1
+        self.age[permit.worker] += steps
+        self.steps, self.rows = self.steps + steps, self.rows + rows
+
+    @precondition(lambda self: self.void)
+    @rule(pick=PICK)
+    def deliver_again_or_too_late(self, pick):
+        serial = self.void[pick % len(self.void)].serial
+        assert self.ledger.settle(Receipt(serial, 5, 5)) is Verdict.REFUSED
+
+    @rule(pick=PICK)
+    def replace_worker(self, pick):
+        worker = pick % len(self.generations)
+        self.generations[worker] += 1
+        self.ledger.join(worker, self.generations[worker])
+        self.void += [permit for permit in self.held if permit.worker == worker]
+        self.held = [permit for permit in self.held if permit.worker != worker]
+        self.asking = [other for other in self.asking if other != worker]
+        self.age[worker] = 0
+        with pytest.raises(ReplacedError):
+            self.ledger.ask(worker, self.generations[worker] - 1)
+
+    @rule()
+    def begin_or_finish_update(self):
+        if self.updating:
+            self.ledger.finish_update()
+            self.updating, self.updates = False, self.updates + 1
+        else:
+            self.updating = self.ledger.begin_update()
+            assert self.rows or not self.updating
+
+    @property
+    def earned(self):
+        return (self.terms.intensity or 0) * max(0, self.steps - self.terms.warmup_steps)
+
+    @invariant()
+    def training_never_outruns_what_was_earned(self):
+        assert (self.ledger.steps_sampled, self.ledger.updates) == (self.steps, self.updates)
+        if self.terms.intensity:
+            assert (self.updates + self.updating) * self.terms.batch_rows <= self.earned
+
+    def progress(self):
+        return len(self.serials), len(self.held), self.updates, self.updating
+
+    def teardown(self):
+        if not hasattr(self, "ledger"):
+            return
+        while not self.ledger.finished:
+            before = self.progress()
+            for worker in self.generations:
+                self.ask(worker)
+            self.grant()
+            self.begin_or_finish_update()
+            if self.held:
+                self.deliver(pick=0, size=0)
+            assert self.progress() != before, "deadlock"
+            self.training_never_outruns_what_was_earned()
+
+        terms = self.terms
+        assert self.steps >= terms.total_steps
+        assert not self.held
+        if terms.intensity:
+            assert self.updates == self.earned // terms.batch_rows
+        if self.sizes != "long" and not self.starved:
+            assert self.steps < terms.total_steps + terms.fragment_steps
+
+
+TestRun = Run.TestCase
+TestRun.settings = settings(max_examples=300, stateful_step_count=80)

@@ -1,0 +1,109 @@
+"""The ledger as the learner's threads and callers meet it."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import grpc
+import pytest
+
+from paceline_core.rpc import Connection
+from paceline_learner.ledger import Terms
+from paceline_learner.prefetch import prefetched
+from paceline_protos.v1 import learner_pb2 as pb
+from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
+from running import wait_for
+from serving import TOKEN, serving
+
+WORKER = pb.WorkerId(index=0)
+
+
+def terms(intensity=1, **others):
+    return Terms(Fraction(intensity), batch_rows=1, fragment_steps=1, **others)
+
+
+def receipt(permit):
+    return pb.SettleRequest(serial=permit.serial, steps=1, rows=1)
+
+
+def update(pacer):
+    assert pacer.begin_update()
+    pacer.finish_update()
+
+
+def test_weights_are_fresh_serialised_once_and_sent_only_to_those_who_lack_them():
+    dumps = itertools.count(1)
+    with serving(terms(5, warmup_steps=1), dump_weights=lambda: b"%d" % next(dumps)) as served:
+        learner = served.learner
+        learner.join(WORKER)
+        first = learner.acquire_permit(WORKER, 0)
+        learner.settle(receipt(first))
+        second = learner.acquire_permit(WORKER, first.weights_version)
+        learner.settle(receipt(second))
+        for _ in range(5):
+            update(served.pacer)
+        third = learner.acquire_permit(WORKER, second.weights_version)
+    assert [(p.unroll_id, p.weights, p.exploration.uniform) for p in (first, second, third)] == [
+        (0, b"1", True),
+        (1, b"", False),
+        (2, b"2", False),
+    ]
+
+
+def test_a_waiting_worker_holds_no_thread():
+    with serving(terms(), workers=200) as served:
+        connection = Connection(served.peers.learner, TOKEN)
+        stub, calls = LearnerServiceStub(connection.channel), []
+        threads = threading.active_count()
+        for index in range(200):
+            served.learner.join(worker := pb.WorkerId(index=index))
+            request = pb.AcquirePermitRequest(worker=worker)
+            calls.append(stub.AcquirePermit.future(request, metadata=connection.metadata))
+        wait_for(lambda: len(served.ledger.queue) == 199)
+        assert threading.active_count() <= threads + 2  # gRPC's own, for this client's futures
+
+        served.pacer.halt()
+        assert sum(call.result().training_ended for call in calls) == 199
+        connection.close()
+
+
+def test_an_early_receipt_waits_for_its_turn():
+    with serving(terms(lead_steps=5)) as served:
+        served.learner.join(WORKER)
+        permits = [served.learner.acquire_permit(WORKER, 0) for _ in range(3)]
+        early = [served.pacer.settle(receipt(permit)) for permit in permits[:0:-1]]
+        assert not any(verdict.done() for verdict in early)
+        assert served.learner.settle(receipt(permits[0]))
+        assert [verdict.result(0) for verdict in early] == [True, True]
+
+
+def test_a_replaced_worker_is_refused_while_it_waits():
+    with serving(terms()) as served, ThreadPoolExecutor() as pool:
+        served.learner.join(WORKER)
+        served.learner.acquire_permit(WORKER, 0)
+        waiting = pool.submit(served.learner.acquire_permit, WORKER, 0)
+        wait_for(lambda: served.ledger.queue)
+        served.learner.join(successor := pb.WorkerId(index=0, generation=1))
+        with pytest.raises(grpc.RpcError, match="FAILED_PRECONDITION"):
+            waiting.result()
+        assert served.learner.acquire_permit(successor, 0).unroll_id == 0
+
+
+@pytest.mark.parametrize(("batch_bytes", "calls"), [(1, [32, 32, 32, 4]), (1 << 30, [1] * 100)])
+def test_prefetch_is_bounded_and_draws_only_what_is_earned(batch_bytes, calls):
+    with serving(terms(100, total_steps=1)) as served:
+        served.learner.join(WORKER)
+        served.learner.settle(receipt(served.learner.acquire_permit(WORKER, 0)))
+        fetched = []
+
+        def fetch(count, rows_counted):
+            fetched.append(count)
+            assert sum(fetched) - served.ledger.updates <= 2 * calls[0]
+            return [rows_counted] * count
+
+        for batch in prefetched(served.pacer, fetch, batch_bytes):
+            assert batch == [1]
+            update(served.pacer)
+        assert fetched == calls
+        assert served.pacer.status().end_reason == "total_steps"

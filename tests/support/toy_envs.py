@@ -1,0 +1,160 @@
+"""Small envs whose every step can be predicted."""
+
+import itertools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+
+def add_byte(path):
+    with Path(path).open("ab") as file:
+        file.write(b".")
+
+
+def counted_pendulum(step_file):
+    """Pendulum-v1, adding a byte to a file at each step."""
+    env = gymnasium.make("Pendulum-v1")
+    return gymnasium.wrappers.TransformReward(env, lambda reward: add_byte(step_file) or reward)
+
+
+class Counter(gymnasium.Env):
+    """Observes [env, episode, step], in one array that it changes in place.
+
+    Episodes take the given lengths in turn. Odd ones are truncated, and even ones terminate.
+    """
+
+    observation_space = Box(0, np.inf, (3,), np.float32)
+    action_space = Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, lengths=(3, 5), env_index=0, step_file=None, sleep_s=0):
+        self.lengths, self.step_file, self.sleep_s = lengths, step_file, sleep_s
+        self.obs = np.array([env_index, -1, 0], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs[1:] = self.obs[1] + 1, 0
+        return self.obs, {}
+
+    def step(self, action):
+        time.sleep(self.sleep_s)
+        if self.step_file:
+            add_byte(self.step_file)
+        action[:] = 99  # which must not reach the record
+        self.obs[2] += 1
+        env, episode, step = map(int, self.obs)
+        ended = step == self.lengths[(env + episode) % len(self.lengths)]
+        return self.obs, step / 10, ended and episode % 2 == 0, ended and episode % 2 == 1, {}
+
+
+def vector_form(env_class, mode=AutoresetMode.NEXT_STEP):
+    def make(num_envs, **config):
+        makers = [lambda i=i: env_class(env_index=i, **config) for i in range(num_envs)]
+        return SyncVectorEnv(makers, autoreset_mode=mode)
+
+    return make
+
+
+class KnownValues(gymnasium.Env):
+    """One-step episodes from a random state, whatever the action.
+
+    10 pays 1 and terminates, showing 10. 11 pays 0 and is truncated, showing 10. 12 pays -1 and
+    terminates, showing 10. So the values are 1, gamma and -1.
+    """
+
+    observation_space = Discrete(3, start=10)
+    action_space = Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, env_index=0):
+        self.state = 10
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(10, 13))
+        return self.state, {}
+
+    def step(self, action):
+        return 10, 11.0 - self.state, self.state != 11, self.state == 11, {}
+
+
+class Aim(gymnasium.Env):
+    """Pays for hitting a point in a lopsided Box, and raises on any action outside it."""
+
+    observation_space = Discrete(19, start=2)
+    action_space = Box(np.array([0, -100, 3.0]), np.array([10, -99, 3.0]), dtype=np.float64)
+    target = np.array([7.0, -99.75, 3.0])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return int(self.np_random.integers(2, 21)), {}
+
+    def step(self, action):
+        assert action.dtype == np.float64
+        assert self.action_space.contains(action), action
+        print("an env that prints")
+        return 2, -float(np.abs((action - self.target) / [10, 1, 1]).sum()), True, False, {}
+
+
+class Faulty(Counter):
+    """Starts a process of its own, like a simulator, and goes wrong at step `at`."""
+
+    def __init__(self, fault, at=30):
+        super().__init__()
+        self.fault, self.at, self.steps = fault, at, itertools.count(1)
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        if next(self.steps) == self.at:
+            if self.fault == "nan":
+                return obs, float("nan"), *rest
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+            if self.fault == "raise":
+                raise ZeroDivisionError("the simulator broke")
+            if self.fault == "exit":
+                os._exit(7)
+            if self.fault == "hang":
+                print("hanging")
+                time.sleep(600)
+        return obs, reward, *rest
+
+
+class Offsets(gymnasium.Env):
+    """Observes 2 to 20, and takes the actions -1, 0 and 1, which it pays back as rewards."""
+
+    observation_space = Discrete(19, start=2)
+    action_space = Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        return 2, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return 20, np.array([action]), False, False, {}
+
+
+def with_spaces(kind):
+    env = Counter()
+    if kind == "dict":
+        env.observation_space = Dict({"a": Discrete(2)})
+    elif kind == "unbounded":
+        env.action_space = Box(-np.inf, np.inf, (1,))
+    elif kind == "integer":
+        env.action_space = Box(0, 5, (1,), np.int64)
+    elif kind == "misdeclared":
+        env.observation_space = Box(0, 1, (2, 3))
+    return env
+
+
+gymnasium.register("Counter-v0", Counter)
+gymnasium.register("NativeCounter-v0", Counter, vector_entry_point=vector_form(Counter))
+gymnasium.register("OnlyNativeCounter-v0", vector_entry_point=vector_form(Counter))
+gymnasium.register(
+    "SameStepCounter-v0", Counter, vector_entry_point=vector_form(Counter, AutoresetMode.SAME_STEP)
+)
+gymnasium.register("OtherSpacesCounter-v0", Counter, vector_entry_point=vector_form(KnownValues))
+gymnasium.register("NativeKnownValues-v0", KnownValues, vector_entry_point=vector_form(KnownValues))

@@ -1,0 +1,61 @@
+"""The manual's worked numbers, names and snippets are those of the product."""
+
+import re
+import shlex
+from fractions import Fraction
+
+import pytest
+
+from paceline.config import settings_from_arguments
+from paceline.explain import explain_plan
+from paceline.metrics import MetricsServer
+from paceline.plan import make_plan
+from paceline.reports import Reporter
+from paceline_core.settings.resolve import resolve
+from paceline_protos.v1.learner_pb2 import Status
+from running import ROOT, TINY, Process
+
+INTENSITY = (ROOT / "docs/training-intensity.md").read_text()
+RUNNING = (ROOT / "docs/running.md").read_text()
+
+
+def test_the_plan_shown_is_the_plan_printed():
+    command, shown = re.search(r"\$ paceline plan (.*?)\n(.*?)\n```", INTENSITY, re.S).groups()
+    plan = make_plan(settings_from_arguments(shlex.split(command)))
+    assert list(explain_plan(plan)) == shown.splitlines()
+
+
+def test_the_table_of_rounds():
+    rows = re.findall(r"^\|" + r" ([\d.]+|natural) \|" * 7 + "$", INTENSITY, re.M)
+    keys = ["num_workers", "num_envs_per_worker", "rollout_fragment_length"]
+    keys += ["training_intensity", "train_batch_size"]
+    assert len(rows) == 6
+    for *values, steps, updates in rows:
+        plan = make_plan(resolve(TINY, dict(zip(keys, values, strict=True))))
+        assert plan.settings.rollout.steps_per_round == int(steps)
+        assert plan.updates_per_round == Fraction(updates)
+
+
+def test_every_metric_and_report_field_is_documented():
+    settings = resolve(TINY)
+    server = MetricsServer(settings)
+    server.close()
+    suffixes = {"counter": "_total", "info": "_info", "gauge": ""}
+    names = {family.name + suffixes[family.type] for family in server.collect()}
+    assert names == set(re.findall(r"`(paceline_\w+)`", RUNNING.partition("## Metrics")[2]))
+    assert all(f"`{field}`" in RUNNING for field in Reporter(settings.report).report(Status(), 1))
+
+
+def test_the_python_example_runs(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", RUNNING, re.S)
+    with Process("-c", example, cwd=tmp_path) as process:
+        assert process.wait() == 0, process.stderr
+        assert process.stdout.endswith("runs/a 100\n")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
