@@ -26,7 +26,7 @@ class Run(RuleBasedStateMachine):
         lead_steps=st.sampled_from([0, 0, 1, 5, 60]),
         total_steps=st.integers(1, 60),
         workers=st.integers(1, 4),
-        depth=st.integers(1, 2),  # permits that a worker may hold or await
+        depth=st.integers(1, 3),  # permits that a worker may hold or await
         undrawable=st.integers(0, 5),  # a worker's first steps, as while an n-step window fills
         sizes=st.sampled_from(["exact", "short", "long"]),
     )
@@ -60,6 +60,13 @@ class Run(RuleBasedStateMachine):
         self.check_gate()
         self.serials.add(permit.serial)
         self.held.append(permit)
+
+    @rule()
+    def all_ask_for_all_they_can_hold(self):
+        """Single asks and grants would seldom put two of one worker's fragments in flight."""
+        for worker in list(self.generations) * self.depth:
+            self.ask(worker)
+            self.grant()
 
     def check_gate(self):
         terms = self.terms
