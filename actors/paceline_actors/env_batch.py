@@ -1,6 +1,7 @@
 """Many envs stepped as one, whether they are plain envs or a native vector env."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -39,6 +40,7 @@ class PlainEnvs:
     def __init__(self, envs: Sequence[Env], spaces: Spaces) -> None:
         self._envs = envs
         self._spaces = spaces
+        self._has_stepped = False
         count = len(envs)
         self._outcome = Outcome(
             obs=allocate(spaces.observation.layout, count),
@@ -62,6 +64,8 @@ class PlainEnvs:
         unflatten = self._spaces.action.unflatten
         for index, env in enumerate(self._envs):
             obs, reward, terminated, truncated, _ = env.step(unflatten(take(actions, index)))
+            if not self._has_stepped:  # once is enough to catch a mistake, and costs nothing later
+                self._spaces.observation.check_shape(obs)
             # Some envs return their reward as an array of one number.
             out.reward[index] = reward.item() if isinstance(reward, np.ndarray) else reward
             out.terminated[index], out.truncated[index] = terminated, truncated
@@ -70,11 +74,13 @@ class PlainEnvs:
                 put(out.final_obs, index, flatten(obs))
                 obs, _ = env.reset()
             put(out.obs, index, flatten(obs))
+        self._has_stepped = True
         return out
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with ExitStack() as closing:  # all of them, even if one raises
+            for env in self._envs:
+                closing.callback(env.close)
 
 
 class NativeEnvs:
@@ -95,6 +101,7 @@ class NativeEnvs:
 
     def step(self, actions: Columns) -> Outcome:
         obs, *results, _ = self._env.step(self._spaces.action.unflatten(actions))
+        self._spaces.observation.check_shape(obs, self._env.num_envs)
         reward, terminated, truncated = (np.asarray(result) for result in results)
         put(self._obs, ..., self._spaces.observation.flatten(obs))
         real = ~self._resetting
@@ -114,9 +121,12 @@ def open_envs(
         if spaces_of(vector) == spaces:
             return NativeEnvs(vector, spaces)
         vector.close()
-    envs = [source.make(worker_index, index) for index in range(count)]
-    batch = PlainEnvs(envs, spaces)
-    if any(spaces_of(env) != spaces for env in envs):
-        batch.close()
-        raise ValueError("the env's spaces are not those that the policy was built for")
-    return batch
+    with ExitStack() as unless_all_are_made:
+        envs = []
+        for index in range(count):
+            envs.append(env := source.make(worker_index, index))
+            unless_all_are_made.callback(env.close)
+            if spaces_of(env) != spaces:
+                raise ValueError("the env's spaces are not those that the policy was built for")
+        unless_all_are_made.pop_all()
+    return PlainEnvs(envs, spaces)

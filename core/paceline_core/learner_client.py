@@ -26,8 +26,8 @@ class LearnerClient:
         """Whether the fragment was counted."""
         return self._stub.Settle(receipt, DEADLINE_S, self._metadata).counted
 
-    def status(self) -> pb.Status:
-        return self._stub.GetStatus(pb.GetStatusRequest(), DEADLINE_S, self._metadata).status
+    def status(self, deadline_s: float = DEADLINE_S) -> pb.Status:
+        return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status
 
     def halt(self, deadline_s: float) -> pb.HaltResponse:
         return self._stub.Halt(pb.HaltRequest(), deadline_s, self._metadata)

@@ -17,7 +17,7 @@ class Features(nn.Module):
     def __init__(self, observation: SpaceCodec) -> None:
         super().__init__()
         self._leaves = observation.leaves
-        self.size = sum(leaf.size for leaf in self._leaves.values())
+        self.size = observation.size
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] in their own dtypes -> float32 [B, size]."""

@@ -53,25 +53,30 @@ class Connection:
         self.channel.close()
 
 
-def serve(host: str, token: str, register: Callable[[grpc.Server], str]) -> tuple[grpc.Server, str]:
-    """Starts a threaded server on a free port. `register` adds a service and returns its name."""
-    server = grpc.server(
-        ThreadPoolExecutor(_SERVER_THREADS, "grpc"),
-        interceptors=[_TokenCheck(token)],
-        options=_SERVER_OPTIONS,
-    )
-    checks = health.HealthServicer()
-    checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    port = server.add_insecure_port(join_address(host, 0))
-    server.start()
-    return server, join_address(host, port)
+class Server:
+    """A threaded server on a free port. `register` adds a service and returns its name."""
+
+    def __init__(self, host: str, token: str, register: Callable[[grpc.Server], str]) -> None:
+        self._threads = ThreadPoolExecutor(_SERVER_THREADS, "grpc")
+        self._server = grpc.server(
+            self._threads, interceptors=[_TokenCheck(token)], options=_SERVER_OPTIONS
+        )
+        checks = health.HealthServicer()
+        checks.set(register(self._server), health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
+        self.address = join_address(host, self._server.add_insecure_port(join_address(host, 0)))
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(grace=None).wait()
+        self._threads.shutdown(wait=False)
+        del self._server  # it and its service refer to each other, and a shard's memory with them
 
 
 async def serve_async(
     host: str, token: str, register: Callable[[grpc.aio.Server], str]
 ) -> tuple[grpc.aio.Server, str]:
-    """As `serve`, on the running event loop, where a call that waits holds no thread."""
+    """As `Server`, on the running event loop, where a call that waits holds no thread."""
     server = grpc.aio.server(interceptors=[_AsyncTokenCheck(token)], options=_SERVER_OPTIONS)
     checks = health.aio.HealthServicer()
     await checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)

@@ -76,6 +76,11 @@ class SpaceCodec(PlainData):
     def layout(self) -> dict[str, ColumnType]:
         return {name: ColumnType(leaf.dtype, leaf.shape) for name, leaf in self.leaves.items()}
 
+    @property
+    def size(self) -> int:
+        """How many numbers a network needs for one value, with a Discrete as one-hot."""
+        return sum(leaf.size for leaf in self.leaves.values())
+
     def flatten(self, value: Any) -> dict[str, Any]:
         """The leaves of one value, or of a batch of values."""
         (name,) = self.leaves

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from paceline import config
-from paceline.display import Display
+from paceline.display import Display, PlainConsole
 from paceline.explain import describe_settings, explain_plan
 from paceline.inference import evaluate_run
 from paceline.plan import make_plan
@@ -58,14 +57,14 @@ def train(
     ] = None,
 ) -> None:
     """Train a policy."""
-    settings, console = config.settings_from_arguments(arguments or []), _console()
-    with contextlib.closing(Display(console)) as display:
+    settings = config.settings_from_arguments(arguments or [])
+    with contextlib.closing(Display(PlainConsole())) as display:
         result, interrupt = run_settings(settings, out, display)
-    if result.summary["status"] == "interrupted":
-        console.print("Interrupted.")
-        raise typer.Exit(128 + (interrupt or 0))
-    console.print(f"Finished: reached {result.summary['stopped_by']}.")
-    console.print(f"Try it: paceline evaluate {shlex.quote(str(result.path))}", soft_wrap=True)
+    if interrupt and result.summary["status"] == "interrupted":
+        display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
+        raise typer.Exit(128 + interrupt)
+    display.say(f"Finished: reached {result.summary['stopped_by']}.")
+    display.say(f"Try it: paceline evaluate {shlex.quote(str(result.path))}")
 
 
 @app.command()
@@ -93,7 +92,7 @@ def settings(algorithm: str) -> None:
     table.add_column("meaning", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console = _console()
+    console = PlainConsole()
     if not console.is_terminal:
         console.width = 400  # a line to a setting, for grep
     console.print(table)
@@ -113,8 +112,3 @@ def evaluate(
     mean, std = result["return_mean"], result["return_std"]
     words = f"Return over {episodes} episodes: mean {mean:,.2f}, standard deviation {std:,.2f}"
     print(json.dumps(result) if as_json else words)
-
-
-def _console() -> Console:
-    # Users' text stays text: no markup, emoji codes or highlighting.
-    return Console(markup=False, emoji=False, highlight=False)

@@ -47,7 +47,7 @@ def settings_from_arguments(arguments: Sequence[str]) -> Settings:
     config: Config = {}
     if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
         config, *arguments = arguments
-    overrides, faults = [], []
+    overrides, faults = {}, []
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals or not key.strip():
@@ -56,11 +56,11 @@ def settings_from_arguments(arguments: Sequence[str]) -> Settings:
         try:
             # A name is text whatever it looks like: 007, 1.10, [a] or "run #2".
             literal = key.strip() == "name" and text not in ("", "null")
-            overrides.append({key.strip(): text if literal else _yaml().load(text)})
+            overrides[key.strip()] = text if literal else _yaml().load(text)
         except _PARSE_ERRORS as error:
             faults.append(fault(key, text, f"not a YAML value: {_describe(error)}"))
     try:
-        settings = settings_from(config, *overrides)
+        settings = settings_from(config, overrides)
     except InputError as error:
         faults += error.faults
     if faults:

@@ -17,7 +17,20 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 _CURVE_POINTS = 40
 
 
+class PlainConsole(Console):
+    """Prints users' text as it is, and outlives a pipe whose reader has gone."""
+
+    def __init__(self) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False)
+
+    def on_broken_pipe(self) -> None:
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()  # which also silences all further output
+
+
 class Display:
+    """A terminal that was closed raises OSError, and that must not cost a run its results."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
@@ -28,22 +41,26 @@ class Display:
         settings = plan.settings
         self._total_steps = plan.total_steps_sampled
         name = f"{settings.report.name}: " if settings.report.name else ""
-        self._console.print(f"{name}{settings.algorithm} on {settings.env.env}", style="bold")
-        self._console.print(f"Run directory: {path}\nMetrics: {metrics_url}", soft_wrap=True)
+        self.say(f"{name}{settings.algorithm} on {settings.env.env}")
+        self.say(f"Run directory: {path}\nMetrics: {metrics_url}")
         if self._console.is_interactive:
             self._live.start(refresh=True)
 
     def show(self, report: Report) -> None:
         rows = _rows(report, self._total_steps)
-        with contextlib.suppress(OSError):  # a closed terminal must not cost the run its summary
-            if self._live.is_started:
+        if self._live.is_started:
+            with contextlib.suppress(OSError):
                 self._live.update(self._panel(report, rows), refresh=True)
-            else:
-                line = " | ".join(f"{label} {value}" for label, value in rows.items())
-                self._console.print(line, soft_wrap=True)
+        else:
+            self.say(" | ".join(f"{label} {value}" for label, value in rows.items()))
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._console.print(text, soft_wrap=True)
 
     def close(self) -> None:
-        self._live.stop()
+        with contextlib.suppress(OSError):
+            self._live.stop()
 
     def _panel(self, report: Report, rows: dict[str, str]) -> RenderableType:
         if report["episode_return_mean"] is not None:

@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGTERM into a flag, so that a run ends at a moment of its own choosing."""
+"""Turns the signals to stop into a flag, so that a run ends at a moment of its own choosing."""
 
 import signal
 import threading
@@ -31,6 +31,8 @@ def restored_handlers() -> Iterator[list[signal.Signals]]:
     """Puts the present handlers back afterwards. Yields the signals that this thread may handle."""
     main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM] if main else []
+    if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has its way
+        numbers.append(signal.SIGHUP)
     before = [signal.getsignal(number) or signal.SIG_DFL for number in numbers]
     try:
         yield numbers

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 from paceline_actors.envs import EnvSource
@@ -71,7 +72,7 @@ class Plan:
 def make_plan(settings: Settings) -> Plan:
     """Builds one env to read its spaces. Raises `InputError` if the settings do not fit it."""
     spaces = read_spaces(settings)
-    faults = _oversized_messages(settings, Schema.of(spaces))
+    faults = _oversized_messages(settings, spaces)
     if misfit := settings.training.misfit(spaces):
         faults.append(fault("algorithm", settings.algorithm, f"{settings.env.env}: {misfit}"))
     if faults:
@@ -92,12 +93,15 @@ def read_spaces(settings: Settings) -> Spaces:
         raise InputError(fault("env", env.env, problem)) from error
 
 
-def _oversized_messages(settings: Settings, schema: Schema) -> list[str]:
-    rollout = settings.rollout
+def _oversized_messages(settings: Settings, spaces: Spaces) -> list[str]:
+    rollout, schema, hidden = settings.rollout, Schema.of(spaces), settings.training.hidden_sizes
+    layers = pairwise([spaces.observation.size, *hidden, 2 * spaces.action.size])
+    weights = 4 * sum((inputs + 1) * outputs for inputs, outputs in layers)
     # At worst every step ends an episode, and so brings a second observation and a slice.
     step = 2 * row_bytes(schema.observations) + row_bytes(schema.steps) + row_bytes(SLICE_LAYOUT)
     batch_rows = settings.pacing.train_batch_size
     messages = {
+        "hidden_sizes": (list(hidden), "set of weights", weights),
         "train_batch_size": (batch_rows, "batch", batch_rows * row_bytes(schema.transitions)),
         "rollout_fragment_length": (
             rollout.rollout_fragment_length,

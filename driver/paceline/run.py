@@ -23,7 +23,8 @@ from paceline_core.settings.resolve import Settings
 
 # The learner is asked for its status this often, within these bounds as the reports need it.
 _POLL_BOUNDS_S = (0.01, 0.25)
-_RESCUE_DEADLINE_S = 10.0
+_STATUS_DEADLINE_S = 2.0  # short, so that a silent learner does not hold up Ctrl-C
+_HURRIED_DEADLINE_S = 20.0  # for the policy, when the run has failed or is interrupted
 
 
 class Run:
@@ -48,10 +49,12 @@ class Run:
             with contextlib.closing(_launcher(self._plan.settings, self._directory)) as launcher:
                 reason = self._train(launcher, interrupts)
         except Exception as error:
-            if not interrupts.first:
-                self._summarise({"status": "failed", "error": str(error)})
-                raise
-            reason = None  # a signal to the whole process group takes some roles down first
+            # A signal to the whole process group may take some roles down first.
+            status = "interrupted" if interrupts.first else "failed"
+            summary = self._summarise({"status": status, "error": str(error)})
+            if interrupts.first:
+                return summary
+            raise
         if reason is None:
             return self._summarise({"status": "interrupted"})
         return self._summarise({"status": "finished", "stopped_by": reason})
@@ -66,16 +69,15 @@ class Run:
         self._directory.write_live({"metrics_url": self._metrics.url, "roles": supervisor.roles})
         with contextlib.closing(LearnerClient(peers.learner, token)) as learner:
             try:
-                try:
-                    reason = self._follow(learner, supervisor, interrupts)
-                    self._save(learner, DEADLINE_S)
-                except grpc.RpcError as error:
-                    cause = f"the driver cannot reach it: {error.details()}"
-                    supervisor.blame(Failed("learner", cause, lost_peer=True))
+                reason = self._follow(learner, supervisor, interrupts)
             except Exception:
                 with contextlib.suppress(grpc.RpcError, OSError):
-                    self._save(learner, _RESCUE_DEADLINE_S)
+                    self._save(learner, _HURRIED_DEADLINE_S)
                 raise
+            try:
+                self._save(learner, DEADLINE_S if reason else _HURRIED_DEADLINE_S)
+            except grpc.RpcError as error:
+                supervisor.blame(_lost_learner(f"it gave no policy to save: {error.details()}"))
         return reason
 
     def _follow(
@@ -84,17 +86,26 @@ class Run:
         settings = self._plan.settings
         least, most = _POLL_BOUNDS_S
         poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
+        unanswered = 0
         while not interrupts.first:
             supervisor.watch(poll_s)
-            self._metrics.status = status = learner.status()
+            try:
+                self._metrics.status = learner.status(_STATUS_DEADLINE_S)
+                unanswered = 0
+            except grpc.RpcError as error:
+                unanswered += 1
+                late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+                if not late or unanswered * _STATUS_DEADLINE_S >= DEADLINE_S:
+                    supervisor.blame(_lost_learner(f"it does not answer: {error.details()}"))
             self._read_clock()
+            status = self._metrics.status
             if status.end_reason == "halted":  # not by the driver, so its loop has failed
-                supervisor.blame(Failed("learner", "it stopped training", lost_peer=True))
+                supervisor.blame(_lost_learner("it stopped training"))
             if status.end_reason:
                 return status.end_reason
             if settings.stop.max_time_s and self._wall_s >= settings.stop.max_time_s:
                 return "max_time_s"
-            if self._reporter.is_due(status, self._wall_s):
+            if not unanswered and self._reporter.is_due(status, self._wall_s):
                 self._report()
         return None
 
@@ -118,6 +129,10 @@ class Run:
         summary = self._report() | outcome
         self._directory.write_summary(summary)
         return summary
+
+
+def _lost_learner(cause: str) -> Failed:
+    return Failed("learner", cause, lost_peer=True)
 
 
 def _launcher(settings: Settings, directory: RunDirectory) -> Launcher:

@@ -59,14 +59,6 @@ class Waits:
     learner_for_replay_s: float = 0.0
     workers_for_learner_s: float = 0.0  # the mean over workers
 
-    @property
-    def bottleneck(self) -> str | None:
-        if self.learner_for_workers_s > self.workers_for_learner_s:
-            return "workers"
-        if not self.workers_for_learner_s:
-            return None
-        return "replay" if self.learner_for_replay_s > self.learner_updating_s else "learner"
-
 
 class Ledger:
     def __init__(self, terms: Terms) -> None:
@@ -192,6 +184,18 @@ class Ledger:
     @property
     def steps_past_warmup(self) -> int:
         return max(0, self.steps_sampled - self.terms.warmup_steps)
+
+    @property
+    def bottleneck(self) -> str | None:
+        """The side that was waited for most. None under `free`, where no side is held back."""
+        waits = self.waits
+        if self.terms.intensity is None:
+            return None
+        if waits.learner_for_workers_s > waits.workers_for_learner_s:
+            return "workers"
+        if not waits.workers_for_learner_s:
+            return None
+        return "replay" if waits.learner_for_replay_s > waits.learner_updating_s else "learner"
 
     def elapse(self, seconds: float) -> None:
         """Books time that was spent in the present state. Call it before each change."""

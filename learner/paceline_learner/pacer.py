@@ -43,6 +43,7 @@ class Pacer:
         self._weights = Weights(1, dump_weights())
         self._weights_taken = False
         self._end_reason = ""
+        self.ended: Future[None] = Future()
 
     # For workers and shards
 
@@ -160,8 +161,10 @@ class Pacer:
         return verdict
 
     def _end(self, reason: str) -> None:
-        self._end_reason = self._end_reason or reason
-        self._due.notify_all()
+        if not self._end_reason:
+            self._end_reason = reason
+            self._due.notify_all()
+            self.ended.set_result(None)
 
 
 def _status(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
@@ -183,5 +186,5 @@ def _status(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         worker_steps=tally.worker_steps,
         shard_sizes=tally.shard_sizes,
         waits=pb.Waits(**vars(ledger.waits)),
-        bottleneck=ledger.waits.bottleneck or "",
+        bottleneck=ledger.bottleneck or "",
     )

@@ -1,7 +1,8 @@
 """Fetches batches while the learner trains on earlier ones."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from paceline_learner.batch import Batch
 from paceline_learner.pacer import Pacer
@@ -25,14 +26,19 @@ def prefetched(pacer: Pacer, fetch: Fetch, batch_bytes: int) -> Iterator[Batch]:
         count, rows_counted = pacer.wait_for_updates(fetched, per_call)
         return fetch(count, rows_counted) if count else []
 
+    def unless_ended(coming: Future[list[Batch]]) -> list[Batch]:
+        """A shard that does not answer must not hold up the end of the run."""
+        either: list[Future[Any]] = [coming, pacer.ended]
+        wait(either, return_when=FIRST_COMPLETED)
+        return [] if pacer.ended.done() else coming.result()
+
     fetcher = ThreadPoolExecutor(1, "prefetch")
     try:
         fetched = 0
-        batches = next_batches(fetched)
-        while batches:
+        coming = fetcher.submit(next_batches, fetched)
+        while batches := unless_ended(coming):
             fetched += len(batches)
             coming = fetcher.submit(next_batches, fetched)
             yield from batches
-            batches = coming.result()
     finally:
         fetcher.shutdown(wait=False)  # its thread ends once the pacer has

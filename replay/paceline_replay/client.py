@@ -18,9 +18,9 @@ class _ShardClient:
         self.connection = Connection(address, token)
         self._stub = ReplayServiceStub(self.connection.channel)
 
-    def insert(self, fragment: Fragment) -> bool:
+    def insert(self, fragment: Fragment) -> None:
         request = replay_pb2.InsertRequest(fragment=encode_fragment(fragment))
-        return self._stub.Insert(request, DEADLINE_S, self.connection.metadata).stored
+        self._stub.Insert(request, DEADLINE_S, self.connection.metadata)
 
     def sample(self, request: replay_pb2.SampleRequest) -> replay_pb2.SampleResponse:
         return self._stub.Sample(request, DEADLINE_S, self.connection.metadata)
@@ -32,7 +32,7 @@ class ReplayWriter:
     def __init__(self, addresses: Sequence[str], token: str, on_error: Callable[[], None]) -> None:
         self._shards = [_ShardClient(address, token) for address in addresses]
         self._sender = ThreadPoolExecutor(1, "replay-writer")
-        self._sending: Future[bool] | None = None
+        self._sending: Future[None] | None = None
         self._on_error = on_error
 
     def send(self, fragment: Fragment) -> None:
@@ -53,7 +53,7 @@ class ReplayWriter:
             shard.connection.close()
         self._sender.shutdown(wait=False)
 
-    def _tell_if_failed(self, sent: Future[bool]) -> None:
+    def _tell_if_failed(self, sent: Future[None]) -> None:
         if sent.exception() is not None:
             self._on_error()
 

@@ -27,7 +27,8 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._store_changed = threading.Condition()
         self._stopped = threading.Event()
         self._learner: Future[LearnerClient] = Future()  # a fragment may arrive before `run`
-        self._server, self.address = rpc.serve(host, token, self._register)
+        self._server = rpc.Server(host, token, self._register)
+        self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
         self._learner.set_result(LearnerClient(peers.learner, self._token))
@@ -41,7 +42,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def close(self) -> None:
         if not self._learner.cancel():
             self._learner.result().close()
-        self._server.stop(grace=None).wait()
+        self._server.close()
 
     def Insert(
         self, request: replay_pb2.InsertRequest, context: grpc.ServicerContext
@@ -58,7 +59,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             with self._store_changed:
                 self._store.add(fragment.experience)
                 self._store_changed.notify_all()
-        return replay_pb2.InsertResponse(stored=counted)
+        return replay_pb2.InsertResponse()
 
     def Sample(
         self, request: replay_pb2.SampleRequest, context: grpc.ServicerContext

@@ -29,10 +29,6 @@ class Store:
     def __len__(self) -> int:
         return min(self.rows_added, len(self._rows))
 
-    @property
-    def nbytes(self) -> int:
-        return self._rows.nbytes + sum(column.nbytes for column in self._columns.values())
-
     def add(self, experience: Experience) -> None:
         slices = experience.slices
         if not len(slices.length):

@@ -2,11 +2,12 @@ import sys
 
 import pytest
 
-from collecting import collect
+from collecting import COUNTER_SPACES, collect
 from paceline_actors.env_batch import NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs import EnvSource
 from paceline_core.errors import InputError
 from paceline_core.settings.groups import EnvSettings
+from toy_envs import Counter
 
 
 def source(env, **config):
@@ -59,6 +60,17 @@ def test_a_name_that_is_no_env_is_explained(name, message):
         source(name).spaces()
 
 
-def test_an_observation_of_the_wrong_shape_is_not_broadcast():
-    with pytest.raises(ValueError, match=r"shape \(3,\), but the env declares \(2, 3\)"):
-        next(collect("toy_envs:with_spaces", kind="misdeclared"))
+@pytest.mark.parametrize("kind", ["misdeclared", "scalar steps"])
+def test_an_observation_of_the_wrong_shape_is_not_broadcast(kind):
+    with pytest.raises(ValueError, match=r"obs has shape .*, but the env declares"):
+        next(collect("toy_envs:with_spaces", kind=kind))
+
+
+def test_envs_are_closed_when_a_later_one_cannot_be_made(monkeypatch):
+    envs, closed = source("toy_envs:Counter"), []
+    make = envs.make
+    monkeypatch.setattr(envs, "make", lambda worker, index: make(worker, index // (2 - index)))
+    monkeypatch.setattr(Counter, "close", lambda env: closed.append(env.obs[0]))
+    with pytest.raises(ZeroDivisionError):
+        open_envs(envs, COUNTER_SPACES, 3)
+    assert sorted(closed) == [0, 1]

@@ -1,5 +1,6 @@
 """However a run ends, it says how, keeps what it learned, and leaves no process behind."""
 
+import contextlib
 import os
 import signal
 import urllib.request
@@ -9,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import paceline
-from running import TINY, Process, read_json, read_reports, start_training, wait_for
+from running import TINY, Process, as_arguments, read_json, read_reports, start_training, wait_for
 
 BOTH = pytest.mark.parametrize("launcher", ["local", "ray"])
 
@@ -33,6 +34,15 @@ def assert_ended(driver, run, code, status):
     return summary
 
 
+def addresses_in_use(processes):
+    sockets = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
+    assert sockets
+    return {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
+
+
 def scrape(url):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
         families = text_string_to_metric_families(response.read().decode())
@@ -49,12 +59,7 @@ def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
         assert roles == [("learner", 0), ("shard", 0), ("shard", 1), ("worker", 0), ("worker", 1)]
         family = {process.pid: process for process in driver.family()}
         assert len({role["pid"] for role in live["roles"]} & set(family)) == 5
-        for process in family.values():
-            for socket in process.net_connections():
-                ends = {
-                    end.ip.removeprefix("::ffff:") for end in (socket.laddr, socket.raddr) if end
-                }
-                assert ends <= {"127.0.0.1", "::1"}, process.name()
+        assert addresses_in_use(family.values()) <= {"127.0.0.1", "::1"}
         for role in live["roles"]:
             libraries = "".join(mapped.path for mapped in family[role["pid"]].memory_maps())
             assert ("libtorch" in libraries) == (role["role"] != "shard")
@@ -84,6 +89,31 @@ def test_sigterm_ends_a_run_whose_env_hangs(tmp_path, launcher):
     log = tmp_path / "run/logs/worker-0.log"
     with start_training(faulty("hang") | {"launcher": launcher}, tmp_path) as driver:
         driver.wait_for(lambda: log.exists() and "hanging" in log.read_text())
+        driver.popen.terminate()
+        assert_ended(driver, tmp_path / "run", 143, "interrupted")
+
+
+def test_a_hangup_saves_the_policy_though_a_shard_is_frozen(tmp_path):
+    with start_training(TINY, tmp_path) as driver:
+        live = wait_until_training(driver, tmp_path / "run")
+        psutil.Process(live["roles"][1]["pid"]).suspend()
+        seen = len(read_reports(tmp_path / "run"))
+        driver.wait_for(lambda: len(read_reports(tmp_path / "run")) > seen + 20)
+        driver.popen.send_signal(signal.SIGHUP)
+        assert "error" not in assert_ended(driver, tmp_path / "run", 129, "interrupted")
+    assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
+
+
+def test_a_run_outlives_the_reader_of_its_output(tmp_path):
+    script = "import os; r, w = os.pipe(); os.dup2(w, 1); os.close(r); import paceline.__main__"
+    arguments = as_arguments(TINY | {"num_workers": 0, "total_steps": 40})
+    with Process("-c", script, "train", *arguments, "--out=run", cwd=tmp_path) as driver:
+        assert_ended(driver, tmp_path / "run", 0, "finished")
+
+
+def test_sigterm_while_ray_starts(tmp_path):
+    with start_training(TINY | {"launcher": "ray"}, tmp_path) as driver:
+        driver.wait_for(lambda: len(driver.family()) > 2)
         driver.popen.terminate()
         assert_ended(driver, tmp_path / "run", 143, "interrupted")
 

@@ -48,7 +48,7 @@ def test_the_run_directory(tmp_path):
         "progress.jsonl",
         "summary.json",
     ]
-    wait_for(lambda: not [t for t in set(threading.enumerate()) - threads if not t.daemon])
+    wait_for(lambda: not set(threading.enumerate()) - threads)
 
 
 def test_a_run_is_never_overwritten(tmp_path):

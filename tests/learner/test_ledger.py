@@ -162,10 +162,11 @@ def test_free_holds_nobody_back():
     permits = [request(ledger) for _ in range(50)]
     due = []
     for permit in permits:
+        ledger.elapse(1)
         deliver(ledger, permit)
         due.append(ledger.updates_due(1000))
     assert due == [0, *[1000] * 48, 0]
-    assert (ledger.earned, ledger.finished) == (0, True)
+    assert (ledger.earned, ledger.finished, ledger.bottleneck) == (0, True, None)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,7 @@ def test_free_holds_nobody_back():
 def test_the_ledger_names_the_bottleneck(sampling_s, fetching_s, updating_s, bottleneck):
     ledger = make()
     ledger.elapse(1000)  # start-up is nobody's fault
-    assert ledger.waits.bottleneck is None
+    assert ledger.bottleneck is None
     permit = request(ledger)
     ledger.elapse(sampling_s)
     deliver(ledger, permit)
@@ -189,4 +190,4 @@ def test_the_ledger_names_the_bottleneck(sampling_s, fetching_s, updating_s, bot
         "learner_updating_s": updating_s,
         "workers_for_learner_s": fetching_s + updating_s,
     }
-    assert ledger.waits.bottleneck == bottleneck
+    assert ledger.bottleneck == bottleneck

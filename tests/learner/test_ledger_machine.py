@@ -27,7 +27,9 @@ class Run(RuleBasedStateMachine):
         total_steps=st.integers(1, 60),
         workers=st.integers(1, 4),
         depth=st.integers(1, 3),  # permits that a worker may hold or await
-        undrawable=st.integers(0, 5),  # a worker's first steps, as while an n-step window fills
+        undrawable=st.sampled_from(
+            [0, 2, 30]
+        ),  # a worker's first steps, as while an n-step window fills
         sizes=st.sampled_from(["exact", "short", "long"]),
     )
     def start(self, workers, depth, undrawable, sizes, **terms):

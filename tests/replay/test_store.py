@@ -51,6 +51,7 @@ def test_memory_is_what_was_planned_and_stays_so(length):
     store = Store(COUNTER_SCHEMA, 500, expected_slots(500, length))
     for experience in collect(length=length, lengths=[200]):
         store.add(experience)
-        assert store.nbytes == expected_bytes(COUNTER_SCHEMA, 500, length)
+        held = sum(array.nbytes for array in (store._rows, *store._columns.values()))
+        assert held == expected_bytes(COUNTER_SCHEMA, 500, length)
         if store.rows_added > 2000:
             break

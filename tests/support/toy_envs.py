@@ -118,7 +118,7 @@ class Faulty(Counter):
             if self.fault == "exit":
                 os._exit(7)
             if self.fault == "hang":
-                print("hanging")
+                os.write(1, b"hanging, as C code would print it")
                 time.sleep(600)
         return obs, reward, *rest
 
@@ -147,6 +147,8 @@ def with_spaces(kind):
         env.action_space = Box(0, 5, (1,), np.int64)
     elif kind == "misdeclared":
         env.observation_space = Box(0, 1, (2, 3))
+    elif kind == "scalar steps":
+        env.step = lambda action: (1.0, 0.0, False, False, {})
     return env
 
 

@@ -71,7 +71,7 @@ class RayLauncher:
     def _take_news(self, name: str, call: Any) -> list[Event]:
         events, log = ray.get(call)
         if log:
-            with self._log_path(name).open("a", encoding="utf-8", errors="replace") as file:
+            with self._log_path(name).open("ab") as file:
                 file.write(log)
         return list(events)
 

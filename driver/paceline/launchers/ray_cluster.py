@@ -1,6 +1,7 @@
 """Connects this process to Ray: a private one that it starts, or a cluster that is there."""
 
 import logging
+import signal
 import socket
 import sys
 import tempfile
@@ -20,7 +21,10 @@ _CONNECT_TIMEOUT_S = 10.0
 @contextmanager
 def ray_session(address: str | None, roles: int) -> Iterator[bool]:
     """Yields whether the Ray is a private one. A connection that the caller made is used as is."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if "ray" in sys.modules and (ray := sys.modules["ray"]).is_initialized():
+        joined = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto", joined):
+            raise RunError(f"ray_address={address}: this process has already joined {joined}")
         yield False
     elif address is None:
         with _private_ray(roles):
@@ -60,11 +64,14 @@ def _connection(**options: Any) -> Iterator[None]:
     import ray
 
     try:
-        with restored_handlers():  # ray.init takes SIGTERM for itself
-            try:
+        try:
+            with restored_handlers():  # ray.init takes SIGTERM for itself, and exits on it
                 ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
-            except Exception as error:
-                raise RunError(f"cannot start or join Ray: {error}") from error
+        except SystemExit as stop:
+            signal.raise_signal(signal.SIGTERM)
+            raise RunError("Ray was stopped while it started") from stop
+        except Exception as error:
+            raise RunError(f"cannot start or join Ray: {error}") from error
         yield
     finally:
         ray.shutdown(wait_for_processes=True)

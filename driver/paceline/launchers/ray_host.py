@@ -1,14 +1,12 @@
 """The class of which each Ray actor is an instance."""
 
 import contextlib
-import io
 import os
 import queue
 import sys
+import tempfile
 import threading
-from collections import deque
 from collections.abc import Mapping
-from typing import TextIO, cast
 
 import ray
 
@@ -18,9 +16,9 @@ from paceline.roles import RoleSpec
 from paceline_core.role import Peers
 
 _NEWS_INTERVAL_S = 2.0
-_MOST_UNSENT_WRITES = 100_000
+_MOST_LOG_BYTES_PER_CALL = 16 << 20
 
-News = tuple[list[Event], str]  # events, and what was written to the log
+News = tuple[list[Event], bytes]  # events, and what was written to the log
 
 
 class RayHost:
@@ -29,10 +27,8 @@ class RayHost:
     def __init__(self, spec: RoleSpec, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._log = _Log()
-        # Only the driver touches disk, so all that the role and its envs print goes to it.
-        sys.stdout = sys.stderr = log = cast(TextIO, self._log)
-        self._host = RoleHost(spec, ray.util.get_node_ip_address(), log, self._events.put)
+        self._log = _Output()
+        self._host = RoleHost(spec, ray.util.get_node_ip_address(), sys.stderr, self._events.put)
         self._thread = threading.Thread(target=self._host.live, name=spec.name, daemon=True)
         self._thread.start()
 
@@ -53,13 +49,22 @@ class RayHost:
         return [], self._log.drain()
 
 
-class _Log(io.TextIOBase):
+class _Output:
+    """Catches all that this process prints, in Python or in C, for the driver to put in the log.
+
+    It uses a nameless file: a full pipe would block a simulator that prints while it holds the GIL.
+    """
+
     def __init__(self) -> None:
-        self._unsent: deque[str] = deque(maxlen=_MOST_UNSENT_WRITES)
+        self._file = tempfile.TemporaryFile("ab+")  # noqa: SIM115 (it lasts as long as the actor)
+        self._sent = 0
+        self._lock = threading.Lock()
+        for descriptor in (1, 2):
+            os.dup2(self._file.fileno(), descriptor)
 
-    def write(self, text: str) -> int:
-        self._unsent.append(text)
-        return len(text)
-
-    def drain(self) -> str:
-        return "".join(self._unsent.popleft() for _ in range(len(self._unsent)))
+    def drain(self) -> bytes:
+        with self._lock:
+            unsent = os.fstat(self._file.fileno()).st_size - self._sent
+            data = os.pread(self._file.fileno(), min(unsent, _MOST_LOG_BYTES_PER_CALL), self._sent)
+            self._sent += len(data)
+            return data

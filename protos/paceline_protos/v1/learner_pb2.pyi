@@ -322,7 +322,7 @@ class Status(google.protobuf.message.Message):
     restarts: builtins.int
     """Workers that were replaced."""
     bottleneck: builtins.str
-    """The side that limits the run: "workers", "replay" or "learner". Empty if none has waited."""
+    """The side that limits the run: "workers", "replay" or "learner". Empty if none is known."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""

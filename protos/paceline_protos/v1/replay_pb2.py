@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from paceline_protos.v1 import fragment_pb2 as paceline__protos_dot_v1_dot_fragment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpaceline_protos/v1/replay.proto\x12\x0bpaceline.v1\x1a!paceline_protos/v1/fragment.proto\"8\n\rInsertRequest\x12\'\n\x08\x66ragment\x18\x01 \x01(\x0b\x32\x15.paceline.v1.Fragment\" \n\x0eInsertResponse\x12\x0e\n\x06stored\x18\x01 \x01(\x08\"3\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\"6\n\x0eSampleResponse\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column2\x95\x01\n\rReplayService\x12\x41\n\x06Insert\x12\x1a.paceline.v1.InsertRequest\x1a\x1b.paceline.v1.InsertResponse\x12\x41\n\x06Sample\x12\x1a.paceline.v1.SampleRequest\x1a\x1b.paceline.v1.SampleResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpaceline_protos/v1/replay.proto\x12\x0bpaceline.v1\x1a!paceline_protos/v1/fragment.proto\"8\n\rInsertRequest\x12\'\n\x08\x66ragment\x18\x01 \x01(\x0b\x32\x15.paceline.v1.Fragment\"\x10\n\x0eInsertResponse\"3\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\"6\n\x0eSampleResponse\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column2\x95\x01\n\rReplayService\x12\x41\n\x06Insert\x12\x1a.paceline.v1.InsertRequest\x1a\x1b.paceline.v1.InsertResponse\x12\x41\n\x06Sample\x12\x1a.paceline.v1.SampleRequest\x1a\x1b.paceline.v1.SampleResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,11 +25,11 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_INSERTREQUEST']._serialized_start=83
   _globals['_INSERTREQUEST']._serialized_end=139
   _globals['_INSERTRESPONSE']._serialized_start=141
-  _globals['_INSERTRESPONSE']._serialized_end=173
-  _globals['_SAMPLEREQUEST']._serialized_start=175
-  _globals['_SAMPLEREQUEST']._serialized_end=226
-  _globals['_SAMPLERESPONSE']._serialized_start=228
-  _globals['_SAMPLERESPONSE']._serialized_end=282
-  _globals['_REPLAYSERVICE']._serialized_start=285
-  _globals['_REPLAYSERVICE']._serialized_end=434
+  _globals['_INSERTRESPONSE']._serialized_end=157
+  _globals['_SAMPLEREQUEST']._serialized_start=159
+  _globals['_SAMPLEREQUEST']._serialized_end=210
+  _globals['_SAMPLERESPONSE']._serialized_start=212
+  _globals['_SAMPLERESPONSE']._serialized_end=266
+  _globals['_REPLAYSERVICE']._serialized_start=269
+  _globals['_REPLAYSERVICE']._serialized_end=418
 # @@protoc_insertion_point(module_scope)

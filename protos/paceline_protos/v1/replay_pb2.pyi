@@ -36,19 +36,13 @@ global___InsertRequest = InsertRequest
 
 @typing.final
 class InsertResponse(google.protobuf.message.Message):
-    """The acknowledgement of a fragment."""
+    """The acknowledgement: the fragment is stored, or the learner has refused it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    STORED_FIELD_NUMBER: builtins.int
-    stored: builtins.bool
-    """False if the learner did not count the fragment, so that the shard dropped it."""
     def __init__(
         self,
-        *,
-        stored: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["stored", b"stored"]) -> None: ...
 
 global___InsertResponse = InsertResponse
 
