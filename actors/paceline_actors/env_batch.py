@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline_actors.envs import Env, EnvSource, NativeEnv, spaces_of
 from paceline_core.columns import Array, Columns, allocate, put, take
+from paceline_core.errors import RunError
 from paceline_core.spaces import Spaces
 
 
@@ -55,7 +56,7 @@ class PlainEnvs:
         codec = self._spaces.observation
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             obs, _ = env.reset(seed=seed)
-            codec.check_shape(obs)
+            codec.check(obs)
             put(self._outcome.obs, index, codec.flatten(obs))
         return self._outcome.obs
 
@@ -63,9 +64,10 @@ class PlainEnvs:
         out, flatten = self._outcome, self._spaces.observation.flatten
         unflatten = self._spaces.action.unflatten
         for index, env in enumerate(self._envs):
-            obs, reward, terminated, truncated, _ = env.step(unflatten(take(actions, index)))
+            result = env.step(unflatten(take(actions, index)))
             if not self._has_stepped:  # once is enough to catch a mistake, and costs nothing later
-                self._spaces.observation.check_shape(obs)
+                self._check_step(result)
+            obs, reward, terminated, truncated, _ = result
             # Some envs return their reward as an array of one number.
             out.reward[index] = reward.item() if isinstance(reward, np.ndarray) else reward
             out.terminated[index], out.truncated[index] = terminated, truncated
@@ -82,6 +84,14 @@ class PlainEnvs:
             for env in self._envs:
                 closing.callback(env.close)
 
+    def _check_step(self, result: Sequence[object]) -> None:
+        if len(result) != 5:
+            raise RunError(
+                f"the env's step returns {len(result)} values, not gymnasium's "
+                "(obs, reward, terminated, truncated, info)"
+            )
+        self._spaces.observation.check(result[0])
+
 
 class NativeEnvs:
     """A vector env that spends the step after an episode's end on the reset."""
@@ -94,14 +104,14 @@ class NativeEnvs:
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         obs, _ = self._env.reset(seed=seeds[0])  # native forms take one seed for all
-        self._spaces.observation.check_shape(obs, self._env.num_envs)
+        self._spaces.observation.check(obs, self._env.num_envs)
         put(self._obs, ..., self._spaces.observation.flatten(obs))
         self._resetting[:] = False
         return self._obs
 
     def step(self, actions: Columns) -> Outcome:
         obs, *results, _ = self._env.step(self._spaces.action.unflatten(actions))
-        self._spaces.observation.check_shape(obs, self._env.num_envs)
+        self._spaces.observation.check(obs, self._env.num_envs)
         reward, terminated, truncated = (np.asarray(result) for result in results)
         put(self._obs, ..., self._spaces.observation.flatten(obs))
         real = ~self._resetting

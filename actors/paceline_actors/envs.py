@@ -95,8 +95,12 @@ def _import_from_here(name: str) -> ModuleType:
         importlib.invalidate_caches()
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        advice = "it must be installed, or lie in the current directory"
-        raise InputError(f"cannot import {name}: {error}; {advice}") from error
+        if f"{name}.".startswith(f"{error.name}."):  # the module itself, not one that it imports
+            raise InputError(
+                f"cannot import {name}; name a module that is installed or lies in the current "
+                "directory, as an import statement would: envs/maze.py is envs.maze"
+            ) from error
+        raise
     finally:
         sys.path.remove(here)
         if here not in sys.path:
@@ -108,8 +112,12 @@ def _find_spec(env_id: str, module: ModuleType | None) -> gymnasium.envs.registr
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
         if module is not None:
-            raise InputError(f"{module.__name__} neither defines nor registers {env_id}") from error
+            problem = f"{module.__name__} neither defines nor registers {env_id}"
+            if module.__name__ == "__main__":
+                problem = "workers do not run your script; move the env into a module of its own"
+            raise InputError(problem) from error
         raise InputError(
-            f"{error} Each worker must be able to find the env, so name your own as module:Id-v0, "
+            f"{str(error).rstrip('.')}. Ids have a version, as in Pendulum-v1. Each worker must be "
+            "able to find the env, so name your own as module:Id-v0, "
             "where importing the module registers it, or as module:ClassOrFactory."
         ) from error

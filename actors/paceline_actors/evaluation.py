@@ -1,9 +1,11 @@
 """Greedy episodes, outside the ledger and replay."""
 
 import contextlib
+import math
 
 from paceline_actors.env_batch import EnvBatch, open_envs
 from paceline_actors.envs import EnvSource
+from paceline_core.errors import RunError
 from paceline_core.policy import Policy
 from paceline_core.seeds import Stream, derive_seed
 
@@ -21,5 +23,7 @@ def _play(policy: Policy, envs: EnvBatch, seed: int) -> float:
     while True:
         outcome = envs.step(policy.act(obs))
         obs, total = outcome.obs, total + float(outcome.reward[0])
+        if not math.isfinite(total):
+            raise RunError(f"reward is not finite in the episode with env seed {seed}")
         if outcome.terminated[0] or outcome.truncated[0]:
             return total

@@ -1,5 +1,7 @@
 """The two ways in which Paceline says no."""
 
+import traceback
+
 
 class InputError(ValueError):
     """A setting, file or argument is wrong. Nothing was started. One fault to a line."""
@@ -11,3 +13,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The run started, and then failed."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Paceline's own errors say all there is to say. For any other, where it arose matters."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return "\n" + "".join(traceback.format_exception(error)).rstrip()

@@ -91,12 +91,15 @@ class SpaceCodec(PlainData):
         (name,) = self.leaves
         return columns[name]
 
-    def check_shape(self, value: Any, *leading: int) -> None:
-        """Refuses what numpy would otherwise broadcast into a column without a word."""
+    def check(self, value: Any, *leading: int) -> None:
+        """Refuses what numpy would broadcast, round or wrap into a column without a word."""
         for name, leaf_value in self.flatten(value).items():
-            expected, found = (*leading, *self.leaves[name].shape), np.shape(leaf_value)
-            if found != expected:
-                raise ValueError(f"{name} has shape {found}, but the env declares {expected}")
+            leaf, array = self.leaves[name], np.asarray(leaf_value)
+            if array.shape != (declared := (*leading, *leaf.shape)):
+                raise ValueError(f"{name} has shape {array.shape}, but the env declares {declared}")
+            converted = array.dtype != leaf.dtype and not leaf.dtype.startswith("float")
+            if converted and (array.astype(leaf.dtype) != array).any():
+                raise ValueError(f"{name} does not fit the {leaf.dtype} that the env declares")
 
     def uniform(self, rng: np.random.Generator, count: int) -> Columns:
         return {name: leaf.uniform(rng, count) for name, leaf in self.leaves.items()}

@@ -1,9 +1,12 @@
 """The `paceline` command."""
 
 import contextlib
+import ctypes
 import json
+import os
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +26,7 @@ app = typer.Typer(
     help="Actor-learner reinforcement learning at an exact training intensity.",
     add_completion=False,
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -70,7 +74,7 @@ def train(
 @app.command()
 def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Say what the settings mean, without starting a run."""
-    with contextlib.redirect_stdout(sys.stderr):  # the env may print
+    with _stdout_reserved():
         planned = make_plan(config.settings_from_arguments(arguments or []))
     print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
 
@@ -107,8 +111,22 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's greedy policy."""
-    with contextlib.redirect_stdout(sys.stderr):  # the env may print
+    with _stdout_reserved():
         result = evaluate_run(run, checkpoint, episodes, seed)
     mean, std = result["return_mean"], result["return_std"]
     words = f"Return over {episodes} episodes: mean {mean:,.2f}, standard deviation {std:,.2f}"
     print(json.dumps(result) if as_json else words)
+
+
+@contextlib.contextmanager
+def _stdout_reserved() -> Iterator[None]:
+    """Sends whatever an env prints, in Python or in C, to standard error."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)  # C holds its output back until a flush
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -39,6 +39,8 @@ def settings_from(config: Config, *overrides: Mapping[str, Any]) -> Settings:
     if path is None and not Path(config).exists():
         raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
     path = path or Path(config)
+    if path.is_dir():
+        raise InputError(f"{path}: is a directory; to repeat a run, name its config.yaml")
     return settings_from({"name": path.stem, **read_file(path)}, *overrides)
 
 

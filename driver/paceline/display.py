@@ -4,7 +4,7 @@ import contextlib
 from datetime import timedelta
 from pathlib import Path
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -62,17 +62,17 @@ class Display:
         with contextlib.suppress(OSError):
             self._live.stop()
 
-    def _panel(self, report: Report, rows: dict[str, str]) -> RenderableType:
+    def _panel(self, report: Report, rows: dict[str, str]) -> Table:
         if report["episode_return_mean"] is not None:
             self._returns.append(report["episode_return_mean"])
             rows["return"] += f"  {_sparkline(self._returns)}"
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan")
+        if self._total_steps:
+            table.add_row("progress", ProgressBar(self._total_steps, report["steps_sampled"], 40))
         for label, value in rows.items():
             table.add_row(label, value)
-        if self._total_steps is None:
-            return table
-        return Group(ProgressBar(self._total_steps, report["steps_sampled"], width=60), table)
+        return table
 
 
 def _rows(report: Report, total_steps: int | None) -> dict[str, str]:

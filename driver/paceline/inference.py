@@ -8,7 +8,7 @@ from paceline.plan import read_spaces
 from paceline.run_directory import RunDirectory
 from paceline_actors.envs import EnvSource
 from paceline_core.columns import allocate, put, take
-from paceline_core.errors import InputError
+from paceline_core.errors import InputError, RunError, cause_of
 from paceline_core.settings.resolve import fault
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class TrainedPolicy:
     def act(self, obs: Any) -> Any:
         """One raw observation -> one greedy action, ready for `env.step`."""
         spaces = self._policy.spec.spaces
-        spaces.observation.check_shape(obs)
+        spaces.observation.check(obs)
         batch = allocate(spaces.observation.layout, 1)
         put(batch, 0, spaces.observation.flatten(obs))
         return spaces.action.unflatten(take(self._policy.act(batch), 0))
@@ -50,7 +50,10 @@ def evaluate_run(run: PathLike, checkpoint: PathLike, episodes: int, seed: int) 
 
     from paceline_actors.evaluation import evaluate
 
-    returns = evaluate(policy, EnvSource(settings.env), episodes, seed)
+    try:
+        returns = evaluate(policy, EnvSource(settings.env), episodes, seed)
+    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
+        raise RunError(f"evaluation failed: {cause_of(error)}") from error
     return {
         "returns": returns,
         "return_mean": statistics.fmean(returns),

@@ -38,6 +38,7 @@ class MetricsServer:
             "env": settings.env.env,
         }
         self.status = Status(
+            target_intensity=None if settings.intensity is None else float(settings.intensity),
             worker_steps=[0] * settings.rollout.worker_count,
             shard_sizes=[0] * settings.replay.num_replay_shards,
         )

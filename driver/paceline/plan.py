@@ -86,7 +86,7 @@ def read_spaces(settings: Settings) -> Spaces:
         return EnvSource(env).spaces()
     except InputError as error:
         raise InputError(fault("env", env.env, str(error))) from error
-    except Exception as error:  # the user's own code, which may raise anything
+    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
         problem = f"cannot be built: {type(error).__name__}: {error}"
         if env.env_config:
             problem = f"with {fault('env_config', env.env_config, problem)}"

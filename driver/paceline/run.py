@@ -72,6 +72,7 @@ class Run:
                 reason = self._follow(learner, supervisor, interrupts)
             except Exception:
                 with contextlib.suppress(grpc.RpcError, OSError):
+                    self._metrics.status = learner.status(_HURRIED_DEADLINE_S)
                     self._save(learner, _HURRIED_DEADLINE_S)
                 raise
             try:

@@ -70,7 +70,11 @@ class RunDirectory:
     def read_settings(self) -> Settings:
         if not (self.path / _CONFIG).is_file():
             raise InputError(f"{self.path}: not a run directory: it has no {_CONFIG}")
-        return resolve(read_file(self.path / _CONFIG))
+        mapping = read_file(self.path / _CONFIG)
+        try:
+            return resolve(mapping)
+        except InputError as error:
+            raise InputError(*(f"{self.path / _CONFIG}: {line}" for line in error.faults)) from None
 
     def policy_path(self, checkpoint: str | os.PathLike[str]) -> Path:
         """The policy file of `latest`, of a checkpoint's directory, or the file itself."""

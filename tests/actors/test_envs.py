@@ -5,7 +5,7 @@ import pytest
 from collecting import COUNTER_SPACES, collect
 from paceline_actors.env_batch import NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs import EnvSource
-from paceline_core.errors import InputError
+from paceline_core.errors import InputError, RunError
 from paceline_core.settings.groups import EnvSettings
 from toy_envs import Counter
 
@@ -60,9 +60,17 @@ def test_a_name_that_is_no_env_is_explained(name, message):
         source(name).spaces()
 
 
-@pytest.mark.parametrize("kind", ["misdeclared", "scalar steps"])
-def test_an_observation_of_the_wrong_shape_is_not_broadcast(kind):
-    with pytest.raises(ValueError, match=r"obs has shape .*, but the env declares"):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("misdeclared", r"shape \(3,\), but the env declares \(2, 3\)"),
+        ("scalar steps", r"shape \(\), but the env declares \(3,\)"),
+        ("fractions as bytes", "does not fit the uint8"),
+        ("old gym", "returns 4 values"),
+    ],
+)
+def test_an_env_that_breaks_its_word_is_not_silently_mended(kind, message):
+    with pytest.raises((ValueError, RunError), match=message):
         next(collect("toy_envs:with_spaces", kind=kind))
 
 

@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
 from paceline_core.errors import InputError
@@ -13,6 +14,7 @@ BASE = {"algorithm": "sac", "env": "Pendulum-v1", "seed": 0}
     [
         (0.3, Fraction(3, 10)),
         ("0.01", Fraction(1, 100)),
+        (np.float32(0.3), Fraction(3, 10)),
         (1e3, 1000),
         ("7/3", Fraction(7, 3)),
         (Fraction(1, 3), Fraction(1, 3)),

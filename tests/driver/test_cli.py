@@ -90,7 +90,7 @@ def test_settings_lists_every_key(command):
         (["train", "sac-pendulum", "lr"], ["lr: expected key=value"]),
         (["train"], ["algorithm: missing", "env: missing"]),
         (["train", "sac-pendulm"], ["sac-pendulm: no such file or preset", "sac-pendulum"]),
-        (["train", "."], [".: Is a directory"]),
+        (["train", "."], [".: is a directory"]),
         (["train", "sac-pendulum", "env=Nope-v0"], ["env='Nope-v0'"]),
         (
             ["train", "sac-pendulum", "env_config={mass: 2}"],
@@ -104,6 +104,9 @@ def test_settings_lists_every_key(command):
         (["train", *SAC, "rollout_fragment_length=1e9"], ["rollout_fragment_length=1000000000"]),
         (["train", *SAC, "hidden_sizes=[2e4, 2e4]"], ["hidden_sizes=[20000, 20000]"]),
         (["train", *SAC, "launcher=local", "ray_address=auto"], ["ray_address='auto'"]),
+        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: exits}"], ["SystemExit"]),
+        (["train", *SAC, "env=envs/maze.py:Maze"], ["envs/maze.py is envs.maze"]),
+        (["train", *SAC, "learning_rate=1e-3"], ["did you mean lr?"]),
         (["train", *SAC, "device=cuda:63"], ["device='cuda:63'"]),
         (["train", *SAC, "--out", "/dev/null/run"], ["/dev/null/run: cannot hold a run"]),
         (["settings", "ppo2"], ["algorithm='ppo2'"]),
@@ -161,3 +164,19 @@ def test_json_is_alone_on_standard_output_though_the_env_prints(command, tmp_pat
     (checkpoint,) = (tmp_path / "r/checkpoints").iterdir()
     _, out, err = command("evaluate", "r", "--checkpoint", checkpoint, "--json")
     assert len(json.loads(out)["returns"]) == err.count("an env that prints") == 10
+
+
+def test_json_is_alone_on_standard_output_though_the_env_prints_in_c(tmp_path):
+    env = ["env=toy_envs:with_spaces", "env_config={kind: prints in C}"]
+    with Process("-m", "paceline", "plan", *SAC, *env, "--json", cwd=tmp_path) as process:
+        assert process.wait() == 0
+        assert json.loads(process.stdout)["updates_per_step"] == 1
+        assert "simulator 1.0" in process.stderr
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("nan", "not finite"), ("sys.exit", "SystemExit")])
+def test_evaluate_fails_when_the_env_does(command, fault, cause):
+    env = {"env": "toy_envs:Faulty", "env_config": {"fault": fault, "at": 10}}
+    command("train", *as_arguments(TINY | env), "num_workers=0", "total_steps=1", "--out=r")
+    code, out, err = command("evaluate", "r")
+    assert (code, out, cause in err) == (1, "", True)

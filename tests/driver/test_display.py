@@ -26,6 +26,7 @@ def test_a_terminal_gets_a_live_panel_with_a_curve():
     screen = shown(terminal=True)
     assert "1,500 of 2,000 (500/s)" in screen
     assert "-1.00  ▁█" in screen
+    assert not any("━" in line and "time" in line for line in screen.splitlines())
 
 
 def test_a_log_file_gets_a_plain_line_for_each_report():

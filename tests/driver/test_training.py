@@ -141,6 +141,8 @@ def test_divergence_fails_the_run_and_saves_no_policy(tmp_path):
     with pytest.raises(paceline.RunError, match="learner failed: training diverged"):
         paceline.train(THREADS | {"lr": 1e30}, tmp_path)
     assert not (tmp_path / "checkpoints").exists()
+    summary = read_json(tmp_path / "summary.json")
+    assert (summary["target_intensity"], summary["updates"] > 0) == (2, True)
 
 
 def test_the_policy_learns_within_lopsided_bounds(tmp_path):

@@ -1,5 +1,6 @@
 """Small envs whose every step can be predicted."""
 
+import ctypes
 import itertools
 import os
 import subprocess
@@ -112,6 +113,8 @@ class Faulty(Counter):
         if next(self.steps) == self.at:
             if self.fault == "nan":
                 return obs, float("nan"), *rest
+            if self.fault == "sys.exit":
+                sys.exit(0)
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
             if self.fault == "raise":
                 raise ZeroDivisionError("the simulator broke")
@@ -149,6 +152,15 @@ def with_spaces(kind):
         env.observation_space = Box(0, 1, (2, 3))
     elif kind == "scalar steps":
         env.step = lambda action: (1.0, 0.0, False, False, {})
+    elif kind == "old gym":
+        env.step = lambda action: (env.obs, 0.0, False, {})
+    elif kind == "fractions as bytes":
+        env.observation_space = Box(0, 255, (3,), np.uint8)
+        env.step = lambda action: (env.obs + 0.5, 0.0, False, False, {})
+    elif kind == "exits":
+        sys.exit(0)
+    elif kind == "prints in C":
+        ctypes.CDLL(None).puts(b"simulator 1.0")
     return env
 
 

@@ -35,6 +35,21 @@ _ON_POLICY_KEYS = {
     "num_epochs": "training_intensity",
     "num_sgd_iter": "training_intensity",
 }
+# What Stable-Baselines3 and RLlib call things. Refused, since the meanings differ in places.
+_FOREIGN_KEYS = {
+    "learning_rate": "lr",
+    "actor_lr": "lr",
+    "critic_lr": "lr",
+    "buffer_size": "replay_capacity",
+    "batch_size": "train_batch_size",
+    "net_arch": "hidden_sizes",
+    "model": "hidden_sizes",
+    "n_envs": "num_envs_per_worker",
+    "train_freq": "rollout_fragment_length",
+    "gradient_steps": "training_intensity",
+    "total_timesteps": "total_steps",
+    "num_gpus": "device",
+}
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 2
@@ -178,7 +193,8 @@ def _why_unknown(key: object, algorithm: str) -> str:
     if (parent := str(key).partition(".")[0]) == "env_config":
         return f"give the whole mapping, as in {parent}='{{size: 3}}'"
     close = difflib.get_close_matches(str(key)[:200].lower(), known, n=1, cutoff=0.7)
-    advice = f"did you mean {close[0]}?" if close else f"`paceline settings {algorithm}` lists them"
+    meant = _FOREIGN_KEYS.get(str(key)) or next(iter(close), None)
+    advice = f"did you mean {meant}?" if meant else f"`paceline settings {algorithm}` lists them"
     return f"not a setting of {algorithm}; {advice}"
 
 

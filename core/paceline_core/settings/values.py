@@ -35,7 +35,7 @@ def _intensity(value: Any) -> Fraction | Literal["natural", "free"]:
             exact = Fraction(int(ratio[1]), int(ratio[2]))
         else:
             # The shortest decimal that names the float is what was typed: 0.3 becomes 3/10.
-            exact = Fraction(repr(float(_number(value))))
+            exact = Fraction(repr(float(str(_number(value)))))
         if exact > 0 and math.isfinite(exact):
             return exact
     except (TypeError, ValueError, OverflowError):

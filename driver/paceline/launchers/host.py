@@ -11,7 +11,7 @@ import grpc
 
 from paceline.launchers.protocol import Event, Failed, Ready
 from paceline.roles import RoleSpec, build_role
-from paceline_core.errors import InputError, RunError
+from paceline_core.errors import cause_of
 from paceline_core.role import Peers, Role
 
 
@@ -59,11 +59,8 @@ class RoleHost:
         try:
             action()
         except BaseException as error:  # an env may even call sys.exit
-            trace = traceback.format_exc().rstrip()
-            self._note(f"failed\n{trace}")
-            # Paceline's own errors say all there is to say; for any other, where it arose matters.
-            cause = str(error) if isinstance(error, InputError | RunError) else f"\n{trace}"
-            self._tell(Failed(self._spec.name, cause, isinstance(error, grpc.RpcError)))
+            self._note(f"failed\n{traceback.format_exc().rstrip()}")
+            self._tell(Failed(self._spec.name, cause_of(error), isinstance(error, grpc.RpcError)))
 
     def _note(self, text: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
