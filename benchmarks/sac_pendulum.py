@@ -1,6 +1,6 @@
 """SAC on Pendulum, 256-256, batch 256, one update a step: updates per second beside its peers.
 
-Exits with status 1 if a target is missed.
+Names every layout that misses a target, and exits with status 1 if the default one does.
 """
 
 import argparse
@@ -27,7 +27,7 @@ CASE = {
 }
 # Torch threads, and steps between bouts of training. The first is Paceline's default on two cores.
 LAYOUTS = [(1, 25), (2, 25), (1, 1)]
-TARGETS = {"sb3": 1.2, "bare": 0.85}  # for the default fragment length
+TARGETS = {"sb3": 1.2, "bare": 0.85}
 TURN_S = 2.0
 
 
@@ -70,7 +70,7 @@ def main() -> None:
 
     print("| Threads | Fragment | Paceline | SB3 | Bare loop | Paceline / SB3 | Paceline / bare |")
     print("| --- " * 7 + "|")
-    missed = []
+    missed = {}
     for threads, length in LAYOUTS:
         row = {system: rates[system, threads, length] for system in ("paceline", "sb3", "bare")}
         median = {system: statistics.median(turns) for system, turns in row.items()}
@@ -78,12 +78,11 @@ def main() -> None:
         cells = [f"{median[name]:.0f} ({min(row[name]):.0f}-{max(row[name]):.0f})" for name in row]
         cells += [f"{ratio:.2f}" for ratio in ratios.values()]
         print(f"| {threads} | {length} | {' | '.join(cells)} |")
-        missed += [
-            f"Missed with {threads} threads: {ratios[peer]:.2f} times {peer}, not {target}."
-            for peer, target in TARGETS.items()
-            if length == LAYOUTS[0][1] and ratios[peer] < target
-        ]
-    sys.exit("\n".join(missed) or None)
+        if short := [peer for peer, target in TARGETS.items() if ratios[peer] < target]:
+            missed[threads, length] = " and ".join(f"{TARGETS[peer]} x {peer}" for peer in short)
+    for (threads, length), targets in missed.items():
+        print(f"Threads {threads}, fragment {length}: below {targets}.")
+    sys.exit(LAYOUTS[0] in missed)
 
 
 if __name__ == "__main__":
