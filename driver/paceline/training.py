@@ -37,8 +37,8 @@ def train(config: Config, out: str | os.PathLike[str] | None = None) -> Result:
     `config` is a mapping of settings, a preset's name, or a YAML or JSON file. `out` is the run
     directory; by default, a new one under runs/.
 
-    Raises `InputError` before anything starts, and `RunError` if the run fails. On SIGINT or
-    SIGTERM the policy is saved and the roles are ended; then the signal takes its usual course.
+    Raises `InputError` before anything starts, and `RunError` if the run fails. On SIGINT,
+    SIGTERM or SIGHUP it saves the policy and ends the roles; then the signal takes its course.
     """
     result, interrupt = run_settings(settings_from(config), out, watcher=None)
     if interrupt:
