@@ -19,23 +19,14 @@ class Interrupts:
 @contextmanager
 def caught_interrupts() -> Iterator[Interrupts]:
     """Off the main thread, where Python delivers no signals, the flag is never set."""
-    interrupts = Interrupts()
-    with restored_handlers() as numbers:
-        for number in numbers:
-            signal.signal(number, interrupts._note)
-        yield interrupts
-
-
-@contextmanager
-def restored_handlers() -> Iterator[list[signal.Signals]]:
-    """Puts the present handlers back afterwards. Yields the signals that this thread may handle."""
     main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM] if main else []
     if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has its way
         numbers.append(signal.SIGHUP)
-    before = [signal.getsignal(number) or signal.SIG_DFL for number in numbers]
+    interrupts = Interrupts()
+    before = {number: signal.signal(number, interrupts._note) for number in numbers}
     try:
-        yield numbers
+        yield interrupts
     finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

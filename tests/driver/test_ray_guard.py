@@ -16,7 +16,7 @@ from running import TINY, Process
 # Stands in for ray.init, and runs what a head would run in the environment that it is given.
 # Every way out is replaced by a recorder first, so nothing is sent even if the guard is broken.
 SCRIPT = """
-import asyncio, json, os, sys, types
+import asyncio, json, os, signal, sys, types
 import ray, requests
 from ray._private import services
 from ray.dashboard.modules.usage_stats.usage_stats_head import UsageStatsHead
@@ -37,6 +37,8 @@ def start_head(**options):
         usage_stats_enabled=False, _report_disabled_usage_async=lambda: asyncio.sleep(0)
     )
     asyncio.run(UsageStatsHead.run(head))
+    ray._private.utils.set_sigterm_handler(print)
+    seen["sigterm_taken"] = signal.getsignal(signal.SIGTERM) is print
     seen["node"] = services.get_node_ip_address()
     seen["address"] = options.get("address")
     seen["usage_stats"] = ray._common.usage.usage_lib.usage_stats_enabled()
@@ -77,13 +79,14 @@ def test_a_private_ray_asks_no_cloud_and_stays_on_loopback(tmp_path):
         "address": "local",
         "usage_stats": False,
         "token": True,
+        "sigterm_taken": False,
         "environment_restored": True,
     }
 
 
-def test_without_the_guard_the_recorders_see_both(tmp_path):
+def test_without_the_guard_the_recorders_see_it_all(tmp_path):
     seen = what_a_head_would_do(tmp_path, "unguarded")
-    assert (len(seen["urls"]), seen["probes"]) == (3, 1)
+    assert (len(seen["urls"]), seen["probes"], seen["sigterm_taken"]) == (3, 1, True)
 
 
 def test_an_address_where_nothing_listens_fails_at_once():

@@ -5,12 +5,13 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from paceline.interrupts import restored_handlers
 from paceline.launchers.ray_guard import environment, private_ray_variables
 from paceline_core.errors import RunError
 
@@ -46,8 +47,7 @@ def _private_ray(roles: int) -> Iterator[None]:
 
             # Ray reads these two on import, and the caller may have imported it already.
             for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-                stack.callback(setattr, ray_constants, name, getattr(ray_constants, name))
-                setattr(ray_constants, name, False)
+                stack.enter_context(_replaced(ray_constants, name, False))
             connection = _connection(
                 address="local",  # never a cluster that RAY_ADDRESS names or that is left over
                 num_cpus=roles,  # bookkeeping only; with fewer, an actor would wait for ever
@@ -65,16 +65,40 @@ def _connection(**options: Any) -> Iterator[None]:
 
     try:
         try:
-            with restored_handlers():  # ray.init takes SIGTERM for itself, and exits on it
+            with _sigterm_kept():
                 ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
-        except SystemExit as stop:
-            signal.raise_signal(signal.SIGTERM)
-            raise RunError("Ray was stopped while it started") from stop
         except Exception as error:
             raise RunError(f"cannot start or join Ray: {error}") from error
         yield
     finally:
         ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """`ray.init` takes SIGTERM twice: in Python, to raise an exit that can get lost, and in C++."""
+    from ray._private import ray_constants, utils
+
+    ours = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+    try:
+        with (
+            _replaced(utils, "set_sigterm_handler", lambda _handler: None),
+            _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        ):
+            yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, ours)
+
+
+@contextmanager
+def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 def _check_reachable(address: str) -> None:
