@@ -9,7 +9,7 @@ run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
 
 test: lint  ## Everything that CI runs
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -28,12 +28,13 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 		--python_out=protos --grpc_python_out=protos \
 		--mypy_out=quiet:protos --mypy_grpc_out=quiet:protos $(PROTOS)
 	cd protos && ../.venv-protos/bin/python -c \
-		"from paceline_protos.v1 import learner_pb2_grpc, replay_pb2_grpc"
+		"from paceline_protos.v1 import evaluator_pb2_grpc, learner_pb2_grpc, replay_pb2_grpc"
 
 bench: .venv/.installed .venv-sb3/.installed  ## Speed beside Stable-Baselines3
 	$(BIN)/python benchmarks/sac_pendulum.py --sb3-python .venv-sb3/bin/python
 
-learning: .venv/.installed  ## Train every preset on three seeds
+learning: .venv/.installed  ## Train every preset on three seeds, and write the results into docs/
+	$(BIN)/python $(PIP) -c constraints.txt matplotlib
 	$(BIN)/python benchmarks/learning.py
 
 .venv/.installed: pyproject.toml constraints.txt

@@ -19,6 +19,7 @@ from paceline_core.settings.resolve import resolve
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.batch import make_batches
 from paceline_replay.store import Store
+from paceline_replay.windows import Horizon
 
 STEPS = 2000
 BATCHES = 500
@@ -31,22 +32,24 @@ def main() -> None:
 
     source, rng = EnvSource(settings.env), np.random.default_rng(0)
     spaces = source.spaces()
-    envs, schema = open_envs(source, spaces, count=1), Schema.of(spaces)
+    envs, schema = open_envs(source, spaces, range(1)), Schema.of(spaces)
     tape = Tape(schema, envs.reset([0]), STEPS, context=0, first_episode_id=0)
     while not tape.full:
         tape.record_actions(actions := spaces.action.uniform(rng, 1))
         tape.record_outcome(envs.step(actions))
-    store = Store(schema, capacity=STEPS, slots=2 * STEPS)
-    store.add(tape.cut())
+    experience, horizon = tape.cut(), Horizon(1, settings.training.gamma)
+    store = Store(schema, STEPS, 2 * STEPS, horizon)
+    store.add(experience, horizon.windows(experience.slices))
 
     size, device = settings.pacing.train_batch_size, torch.device(settings.compute.device)
     rows = store.draw(BATCHES * size, rng)
-    batches = make_batches(rows, size, spaces, settings.training.gamma, device)
-    algorithm = build_algorithm(settings.training, spaces, device, settings.compute.seed)
+    batches = make_batches(rows, size, spaces, device)
+    spec = settings.policy_spec(spaces)
+    algorithm = build_algorithm(settings.training, spec, device, settings.compute.seed)
     for updates, batch in enumerate(itertools.cycle(batches)):
         if updates % 25 == 0:
             print(json.dumps({"updates": updates, "wall_s": time.monotonic()}), flush=True)
-        algorithm.update(batch)
+        algorithm.update(batch, step=updates)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Many envs stepped as one, whether they are plain envs or a native vector env."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from gymnasium import Wrapper
+from gymnasium.wrappers import TimeLimit
 
 from paceline_actors.envs import Env, EnvSource, NativeEnv, spaces_of
 from paceline_core.columns import Array, Columns, allocate, put, take
@@ -22,21 +25,26 @@ class Outcome:
     reward: Array
     terminated: Array
     truncated: Array
-    real: Array  # False where the env spent this step on a reset and ignored its action
+    real: (
+        Array  # False where the env ignored its action: it was paused, or spent the step on a reset
+    )
 
 
 class EnvBatch(Protocol):
     def reset(self, seeds: Sequence[int]) -> Columns:
         """Starts a new episode in each env, with one seed for each."""
 
-    def step(self, actions: Columns) -> Outcome:
-        """Steps every env. Ended episodes restart by themselves."""
+    def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
+        """Steps every env but the paused ones. Ended episodes restart by themselves."""
+
+    @property
+    def has_time_limit(self) -> bool: ...
 
     def close(self) -> None: ...
 
 
 class PlainEnvs:
-    """Resets each env as soon as its episode ends, so every step is a real one."""
+    """Resets each env as soon as its episode ends, so no step is spent on that."""
 
     def __init__(self, envs: Sequence[Env], spaces: Spaces) -> None:
         self._envs = envs
@@ -60,10 +68,11 @@ class PlainEnvs:
             put(self._outcome.obs, index, codec.flatten(obs))
         return self._outcome.obs
 
-    def step(self, actions: Columns) -> Outcome:
+    def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
         out, flatten = self._outcome, self._spaces.observation.flatten
         unflatten = self._spaces.action.unflatten
-        for index, env in enumerate(self._envs):
+        out.real[:] = True if paused is None else ~paused
+        for index, env in itertools.compress(enumerate(self._envs), out.real.tolist()):
             result = env.step(unflatten(take(actions, index)))
             if not self._has_stepped:  # once is enough to catch a mistake, and costs nothing later
                 self._check_step(result)
@@ -78,6 +87,13 @@ class PlainEnvs:
             put(out.obs, index, flatten(obs))
         self._has_stepped = True
         return out
+
+    @property
+    def has_time_limit(self) -> bool:
+        env = self._envs[0]
+        while isinstance(env, Wrapper) and not isinstance(env, TimeLimit):
+            env = env.env
+        return isinstance(env, TimeLimit)
 
     def close(self) -> None:
         with ExitStack() as closing:  # all of them, even if one raises
@@ -109,7 +125,8 @@ class NativeEnvs:
         self._resetting[:] = False
         return self._obs
 
-    def step(self, actions: Columns) -> Outcome:
+    def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
+        assert paused is None, "the envs of a vector env cannot pause"
         obs, *results, _ = self._env.step(self._spaces.action.unflatten(actions))
         self._spaces.observation.check(obs, self._env.num_envs)
         reward, terminated, truncated = (np.asarray(result) for result in results)
@@ -118,22 +135,26 @@ class NativeEnvs:
         self._resetting = np.logical_or(terminated, truncated) & real
         return Outcome(self._obs, self._obs, reward, terminated, truncated, real)
 
+    @property
+    def has_time_limit(self) -> bool:
+        return self._env.spec is not None and self._env.spec.max_episode_steps is not None
+
     def close(self) -> None:
         self._env.close()
 
 
 def open_envs(
-    source: EnvSource, spaces: Spaces, count: int, worker_index: int = 0, native: bool = True
+    source: EnvSource, spaces: Spaces, indices: range, worker_index: int = 0, native: bool = True
 ) -> EnvBatch:
-    """`count` envs. With `native`, in their own vector form if it is the same env as the plain."""
-    if (native or not source.has_plain_form) and (vector := source.make_native(count)):
+    """An env for each index. With `native`, in their vector form if that is the same env."""
+    if (native or not source.has_plain_form) and (vector := source.make_native(len(indices))):
         # Some vector forms add preprocessing of their own, which shows in their spaces.
         if spaces_of(vector) == spaces:
             return NativeEnvs(vector, spaces)
         vector.close()
     with ExitStack() as unless_all_are_made:
         envs = []
-        for index in range(count):
+        for index in indices:
             envs.append(env := source.make(worker_index, index))
             unless_all_are_made.callback(env.close)
             if spaces_of(env) != spaces:

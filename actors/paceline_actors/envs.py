@@ -2,11 +2,8 @@
 
 import contextlib
 import copy
-import importlib
 import inspect
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from paceline_core.errors import InputError
 from paceline_core.settings.groups import EnvSettings
 from paceline_core.spaces import Spaces
+from paceline_core.user_modules import import_from_here
 
 Env = gymnasium.Env[Any, Any]
 NativeEnv = VectorEnv[Any, Any, Any]
@@ -27,7 +25,7 @@ class EnvSource:
     def __init__(self, settings: EnvSettings) -> None:
         self._config = settings.env_config
         module_name, _, name = settings.env.rpartition(":")
-        module = _import_from_here(module_name) if module_name else None
+        module = import_from_here(module_name) if module_name else None
         self._factory: Callable[..., Any] | None = getattr(module, name, None)
         self._spec = None if self._factory else _find_spec(name, module)
 
@@ -81,30 +79,6 @@ def spaces_of(env: Env | NativeEnv) -> Spaces:
     if isinstance(env, VectorEnv):
         return Spaces.of(env.single_observation_space, env.single_action_space)
     return Spaces.of(env.observation_space, env.action_space)
-
-
-def _import_from_here(name: str) -> ModuleType:
-    """Imports a module, looking first in the current directory.
-
-    Afterwards that directory stays last on the path: the module can still import its neighbours,
-    but they cannot stand in for a library that is imported later.
-    """
-    here = str(Path.cwd())
-    sys.path.insert(0, here)
-    try:
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):  # the module itself, not one that it imports
-            raise InputError(
-                f"cannot import {name}; name a module that is installed or lies in the current "
-                "directory, as an import statement would: envs/maze.py is envs.maze"
-            ) from error
-        raise
-    finally:
-        sys.path.remove(here)
-        if here not in sys.path:
-            sys.path.append(here)
 
 
 def _find_spec(env_id: str, module: ModuleType | None) -> gymnasium.envs.registration.EnvSpec:

@@ -2,28 +2,69 @@
 
 import contextlib
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from paceline_actors.env_batch import EnvBatch, open_envs
 from paceline_actors.envs import EnvSource
+from paceline_core.columns import allocate, put, take
 from paceline_core.errors import RunError
 from paceline_core.policy import Policy
-from paceline_core.seeds import Stream, derive_seed
+from paceline_core.settings.groups import UNLIMITED_ENV_STEP_CAP
+from paceline_core.spaces import Spaces
 
 
-def evaluate(policy: Policy, source: EnvSource, episodes: int, seed: int) -> list[float]:
-    """The return of each episode. Each has a seed of its own and runs to its end."""
-    envs = open_envs(source, policy.spec.spaces, count=1, native=False)
-    with contextlib.closing(envs):
-        seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]
-        return [_play(policy, envs, episode_seed) for episode_seed in seeds]
+@dataclass
+class Episode:
+    seed: int
+    total_reward: float = 0.0
+    length: int = 0
+    capped: bool = False
 
 
-def _play(policy: Policy, envs: EnvBatch, seed: int) -> float:
-    obs, total = envs.reset([seed]), 0.0
-    while True:
-        outcome = envs.step(policy.act(obs))
-        obs, total = outcome.obs, total + float(outcome.reward[0])
-        if not math.isfinite(total):
-            raise RunError(f"reward is not finite in the episode with env seed {seed}")
-        if outcome.terminated[0] or outcome.truncated[0]:
-            return total
+class Arena:
+    """Envs that play the episodes they are given, side by side, and no others."""
+
+    def __init__(
+        self, source: EnvSource, spaces: Spaces, count: int, worker_index: int, cap: int | None
+    ) -> None:
+        """With no `cap`, only an env that has no time limit gets one."""
+        self._spaces = spaces
+        self._envs: list[EnvBatch] = []
+        with contextlib.ExitStack() as unless_all_are_made:
+            for index in range(count):  # one by one, since each episode needs a seed of its own
+                env = open_envs(source, spaces, range(index, index + 1), worker_index, native=False)
+                self._envs.append(unless_all_are_made.enter_context(contextlib.closing(env)))
+            self._closing = unless_all_are_made.pop_all()
+        self._cap = cap or (math.inf if self._envs[0].has_time_limit else UNLIMITED_ENV_STEP_CAP)
+
+    def play(
+        self, policy: Policy, seeds: Sequence[int], stopped: Callable[[], bool] = bool
+    ) -> list[Episode]:
+        """An episode for each seed. All run to their end, so short ones are not favoured."""
+        episodes = [Episode(seed) for seed in seeds]
+        waiting = episodes[::-1]
+        playing: dict[int, Episode] = {}  # by env
+        obs = allocate(self._spaces.observation.layout, len(self._envs))
+        while (waiting or playing) and not stopped():
+            for index, env in enumerate(self._envs):
+                if waiting and index not in playing:
+                    playing[index] = waiting.pop()
+                    put(obs, index, take(env.reset([playing[index].seed]), 0))
+            actions = policy.act(obs)
+            for index, episode in list(playing.items()):
+                outcome = self._envs[index].step(take(actions, slice(index, index + 1)))
+                put(obs, index, take(outcome.obs, 0))
+                episode.total_reward += float(outcome.reward[0])
+                episode.length += 1
+                if not math.isfinite(episode.total_reward):
+                    where = f"in the episode with env seed {episode.seed}"
+                    raise RunError(f"reward is not finite {where}")
+                ended = outcome.terminated[0] or outcome.truncated[0]
+                episode.capped = not ended and episode.length >= self._cap
+                if ended or episode.capped:
+                    del playing[index]
+        return episodes
+
+    def close(self) -> None:
+        self._closing.close()

@@ -3,12 +3,17 @@
 import numpy as np
 
 from paceline_actors.env_batch import Outcome
-from paceline_core.columns import Array, Columns, allocate, put, take
+from paceline_core.columns import Array, Columns, ColumnType, allocate, put, take
 from paceline_core.fragment import REWARD, Ending, Experience, Schema, Slices
+
+_FLAGS = dict.fromkeys(["terminated", "truncated", "real"], ColumnType("bool"))
 
 
 class Tape:
-    """Time-major buffers, [context + length, N]. The leading rows keep the steps before a cut."""
+    """Time-major buffers, [context + length, N]. The leading rows keep the steps before a cut.
+
+    It grows if it is recorded on past its length.
+    """
 
     def __init__(
         self, schema: Schema, first_obs: Columns, length: int, context: int, first_episode_id: int
@@ -16,14 +21,13 @@ class Tape:
         envs = len(next(iter(first_obs.values())))
         rows = context + length
         self._schema = schema
+        self._length = length
         self._context = context
         self._row = context
         self._obs = allocate(schema.observations, rows + 1, envs)
         self._final_obs = allocate(schema.observations, rows, envs)
         self._steps = allocate(schema.steps, rows, envs)
-        self._terminated = np.zeros((rows, envs), bool)
-        self._ended = np.zeros((rows, envs), bool)
-        self._real = np.zeros((rows, envs), bool)
+        self._flags = allocate(_FLAGS, rows, envs)
         put(self._obs, context, first_obs)
 
         # The episode under way in each env, as of the last cut. An id is given with its first step.
@@ -34,7 +38,7 @@ class Tape:
 
     @property
     def full(self) -> bool:
-        return self._row == len(self._real)
+        return self._row >= self._context + self._length
 
     @property
     def obs(self) -> Columns:
@@ -43,14 +47,15 @@ class Tape:
 
     def record_actions(self, actions: Columns) -> None:
         """Call this before the envs step, since an env may change the array that it is given."""
+        if self._row == len(self._steps[REWARD]):
+            self._grow()
         put(self._steps, self._row, actions)
 
     def record_outcome(self, outcome: Outcome) -> None:
         row = self._row
         self._steps[REWARD][row] = outcome.reward
-        self._terminated[row] = outcome.terminated
-        self._real[row] = outcome.real
-        ended = np.logical_or(outcome.terminated, outcome.truncated, out=self._ended[row])
+        put(self._flags, row, {name: getattr(outcome, name) for name in _FLAGS})
+        ended = np.logical_or(outcome.terminated, outcome.truncated)
         if ended.any():
             put(self._final_obs, (row, ended), take(outcome.final_obs, ended))
         put(self._obs, row + 1, outcome.obs)
@@ -59,11 +64,16 @@ class Tape:
     def cut(self) -> Experience:
         """Empties a full tape into slices, ordered by env and then by time."""
         context = np.minimum(self._episode_steps, self._context)
-        self._real[: self._context] = np.arange(self._context, 0, -1)[:, None] <= context
-        env, row = np.nonzero(self._real.T)
-        last = np.flatnonzero(self._ended[row, env] | (row == len(self._real) - 1))
+        real, terminated, truncated = (
+            self._flags[name][: self._row] for name in ("real", "terminated", "truncated")
+        )
+        real[: self._context] = np.arange(self._context, 0, -1)[:, None] <= context
+        env, row = np.nonzero(real.T)
+        endings = terminated[row, env] * np.uint8(Ending.TERMINATED)
+        endings |= truncated[row, env] * np.uint8(Ending.TRUNCATED)
+        last = np.flatnonzero((endings != 0) | (row == self._row - 1))
         steps = take(self._steps, (row, env))
-        slices = self._slices(env, row, last, steps[REWARD], context)
+        slices = self._slices(env, row, last, steps[REWARD], context, endings[last])
 
         observations = allocate(self._schema.observations, len(row) + len(last))
         put(observations, slices.observation_rows(), take(self._obs, (row, env)))
@@ -71,15 +81,17 @@ class Tape:
         ended = slices.ending != Ending.UNFINISHED
         finals, cuts = last[ended], last[~ended]
         put(observations, closing[ended], take(self._final_obs, (row[finals], env[finals])))
-        put(observations, closing[~ended], take(self._obs, (-1, env[cuts])))
+        put(observations, closing[~ended], take(self._obs, (self._row, env[cuts])))
 
         self._carry_over(slices, env[last], ~ended)
         return Experience(slices, observations, steps)
 
-    def _slices(self, env: Array, row: Array, last: Array, reward: Array, context: Array) -> Slices:
+    def _slices(
+        self, env: Array, row: Array, last: Array, reward: Array, context: Array, ending: Array
+    ) -> Slices:
         """The slice table. `env`, `row` and `reward` have one entry for each recorded step.
 
-        `last` indexes the step that ends each slice, and `context` is by env.
+        `last` indexes the step that ends each slice, `ending` says how, and `context` is by env.
         """
         step_rows = np.diff(last, prepend=-1)
         first = last - step_rows + 1
@@ -92,9 +104,6 @@ class Tape:
             goes_on, self._episode_id[owner], self._next_episode_id + np.cumsum(~goes_on) - 1
         )
         own_reward = np.add.reduceat(np.where(row >= self._context, reward, 0.0), first)
-        ending = np.full(len(last), Ending.UNFINISHED, np.uint8)
-        ending[self._ended[row[last], owner]] = Ending.TRUNCATED
-        ending[self._terminated[row[last], owner]] = Ending.TERMINATED
         return Slices(
             episode_id=episode_id,
             first_step=np.where(goes_on, self._episode_steps[owner], 0),
@@ -113,7 +122,14 @@ class Tape:
         self._episode_steps[envs] = (slices.first_step + slices.length)[unfinished]
         self._episode_return[envs] = slices.episode_return[unfinished]
 
-        newest = slice(len(self._real) - self._context, None)
-        put(self._obs, slice(self._context + 1), take(self._obs, newest))
-        put(self._steps, slice(self._context), take(self._steps, newest))
+        first = self._row - self._context
+        put(self._obs, slice(self._context + 1), take(self._obs, slice(first, self._row + 1)))
+        put(self._steps, slice(self._context), take(self._steps, slice(first, self._row)))
         self._row = self._context
+
+    def _grow(self) -> None:
+        for columns in (self._obs, self._final_obs, self._steps, self._flags):
+            for name, column in columns.items():
+                # Fresh zeros take no memory until they are written.
+                columns[name] = np.zeros((len(column) + self._row, *column.shape[1:]), column.dtype)
+                columns[name][: len(column)] = column

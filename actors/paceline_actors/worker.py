@@ -2,16 +2,19 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from paceline_actors.checks import check_finite
+from paceline_actors.collector import Choose, Collector
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
-from paceline_core.columns import Columns
+from paceline_core.callbacks import ON_SAMPLE_END, Callbacks
 from paceline_core.fragment import Fragment, Schema
 from paceline_core.learner_client import LearnerClient
 from paceline_core.policy import Policy
@@ -20,9 +23,10 @@ from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.groups import MAX_WORKERS, EnvSettings, RolloutSettings
 from paceline_core.spaces import Spaces
+from paceline_core.transitions import steps_of
 from paceline_core.weights import load_weights
-from paceline_protos.v1.learner_pb2 import WorkerId
-from paceline_replay.client import ReplayWriter
+from paceline_protos.v1.learner_pb2 import Exploration, WorkerId
+from paceline_replay.client.writer import ReplayWriter
 
 # Each life of each worker numbers its episodes in a range of its own.
 _EPISODE_IDS_PER_LIFE = 10**11
@@ -38,19 +42,24 @@ class Worker:
         identity: WorkerId,
         env: EnvSettings,
         rollout: RolloutSettings,
+        callbacks: Sequence[str],
         spaces: Spaces,
         seed: int,
         token: str,
     ) -> None:
         self._identity = identity
         self._rollout = rollout
+        self._callbacks = callbacks
         self._spaces = spaces
         self._token = token
         life = (identity.index, identity.generation)
         count = rollout.num_envs_per_worker
         self._env_seeds = [derive_seed(seed, Stream.ENVS, *life, env) for env in range(count)]
-        self._action_seed = derive_seed(seed, Stream.ACTIONS, *life)
-        self._envs = open_envs(EnvSource(env), spaces, count, identity.index)
+        action_seed = derive_seed(seed, Stream.ACTIONS, *life)
+        self._rng = np.random.default_rng(action_seed)
+        self._generator = torch.Generator().manual_seed(action_seed)
+        native = not rollout.whole_episodes  # only plain envs can pause
+        self._envs = open_envs(EnvSource(env), spaces, range(count), identity.index, native)
         self._stopped = threading.Event()
         self._connections: list[LearnerClient | ReplayWriter] = []
 
@@ -78,39 +87,47 @@ class Worker:
             self.stop()
 
     def _work(self, learner: LearnerClient, replay: ReplayWriter) -> None:
-        identity, count = self._identity, self._rollout.num_envs_per_worker
+        identity = self._identity
+        callbacks = Callbacks(self._callbacks, [ON_SAMPLE_END])
         welcome = learner.join(identity)
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
-        rng = np.random.default_rng(self._action_seed)
-        generator = torch.Generator().manual_seed(self._action_seed)
-        life = identity.generation * MAX_WORKERS + identity.index
-        tape = Tape(
-            Schema.of(self._spaces),
-            self._envs.reset(self._env_seeds),
-            self._rollout.rollout_fragment_length,
-            welcome.context_steps,
-            first_episode_id=life * _EPISODE_IDS_PER_LIFE,
-        )
+        collector = self._collector(policy.spec, welcome.context_steps)
 
         version = 0
         while not (permit := learner.acquire_permit(identity, version)).training_ended:
             if permit.weights_version != version:
                 load_weights(policy, permit.weights)
                 version = permit.weights_version
-            if permit.exploration.uniform:
-                self._fill(tape, lambda _: self._spaces.action.uniform(rng, count))
-            else:
-                self._fill(tape, lambda obs: policy.explore(obs, generator))
-            if self._stopped.is_set():
+            if (experience := collector.collect(self._chooser(policy, permit.exploration))) is None:
                 return
-            experience = tape.cut()
             check_finite(experience)
-            replay.send(
-                Fragment(identity.index, permit.unroll_id, permit.serial, version, experience)
+            fragment = Fragment(
+                identity.index, permit.unroll_id, permit.serial, version, experience
             )
+            callbacks.call(ON_SAMPLE_END, partial(steps_of, fragment, self._spaces))
+            if policy.spec.estimates_values:
+                fragment = replace(fragment, experience=policy.with_values(experience))
+            replay.send(fragment)
+            if self._rollout.whole_episodes:
+                replay.flush()  # it may far outrun its permit, which the ledger must hear first
 
-    def _fill(self, tape: Tape, choose: Callable[[Columns], Columns]) -> None:
-        while not (tape.full or self._stopped.is_set()):
-            actions = choose(tape.obs)
-            tape.record_actions(actions)
-            tape.record_outcome(self._envs.step(actions))
+    def _collector(self, spec: PolicySpec, context_steps: int) -> Collector:
+        life = self._identity.generation * MAX_WORKERS + self._identity.index
+        tape = Tape(
+            Schema.of(self._spaces),
+            self._envs.reset(self._env_seeds),
+            self._rollout.rollout_fragment_length,
+            context_steps,
+            first_episode_id=life * _EPISODE_IDS_PER_LIFE,
+        )
+        sent = Schema.of(self._spaces, spec.estimates_values)
+        return Collector(self._envs, tape, sent, self._rollout.whole_episodes, self._stopped.is_set)
+
+    def _chooser(self, policy: Policy, exploration: Exploration) -> Choose:
+        count = self._rollout.num_envs_per_worker
+        if exploration.uniform:
+            return lambda _: self._spaces.action.uniform(self._rng, count)
+        exponents = torch.linspace(exploration.first_exponent, exploration.last_exponent, count)
+        return partial(
+            policy.explore, levels=exploration.level**exponents, generator=self._generator
+        )

@@ -1,21 +1,25 @@
 """Fragments: the one format in which experience travels and is stored."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntFlag
 from typing import Self
 
 import numpy as np
 
-from paceline_core.columns import Array, Columns, ColumnType, Layout
+from paceline_core.columns import Array, Columns, ColumnType, Layout, row_bytes
 from paceline_core.spaces import Spaces
 
 REWARD = "reward"
-TERMINATED = "terminated"
+DISCOUNT = "discount"
+WEIGHT = "weight"
 NEXT = "next_"
+# A worker's own estimates, from which a shard works out first priorities.
+VALUE = "value"
+ACTION_VALUE = "action_value"
 
 
-class Ending(IntEnum):
-    """How a slice ends. An episode that both terminates and is truncated has terminated."""
+class Ending(IntFlag):
+    """How a slice ends. An env may set both flags; for learning, that episode has terminated."""
 
     UNFINISHED = 0
     TERMINATED = 1
@@ -48,6 +52,11 @@ class Slices:
         """The rows that each slice has in a step column; it has one more of observations."""
         rows: Array = self.context + self.length
         return rows
+
+    def ended_by(self, flags: Ending) -> Array:
+        """For each slice, whether its last step has any of these flags."""
+        ended: Array = self.ending & flags.value != 0
+        return ended
 
     def observation_rows(self) -> Array:
         """For each row of the step columns, the row of the observation it was taken from.
@@ -95,13 +104,22 @@ class Schema:
     steps: Layout
 
     @classmethod
-    def of(cls, spaces: Spaces) -> Self:
+    def of(cls, spaces: Spaces, with_values: bool = False) -> Self:
         # float64 holds any reward exactly, whichever type the env gave it.
         steps = {**spaces.action.layout, REWARD: ColumnType("float64")}
-        return cls(spaces.observation.layout, steps)
+        if not with_values:
+            return cls(spaces.observation.layout, steps)
+        estimate = ColumnType("float32")
+        return cls(spaces.observation.layout | {VALUE: estimate}, steps | {ACTION_VALUE: estimate})
 
     @property
     def transitions(self) -> Layout:
         """The columns of the rows that are drawn from replay."""
         following = {NEXT + name: kind for name, kind in self.observations.items()}
-        return {**self.observations, **following, **self.steps, TERMINATED: ColumnType("bool")}
+        return {**self.observations, **following, **self.steps, DISCOUNT: ColumnType("float64")}
+
+    def experience_bytes(self, steps: int, slices: int) -> int:
+        """The size of the columns of this many steps, context included, in this many slices."""
+        observation = row_bytes(self.observations)
+        per_step = observation + row_bytes(self.steps)
+        return steps * per_step + slices * (observation + row_bytes(SLICE_LAYOUT))

@@ -22,9 +22,13 @@ class LearnerClient:
         request = pb.AcquirePermitRequest(worker=worker, weights_version=weights_version)
         return self._stub.AcquirePermit(request, None, self._metadata)
 
-    def settle(self, receipt: pb.SettleRequest) -> bool:
-        """Whether the fragment was counted."""
-        return self._stub.Settle(receipt, DEADLINE_S, self._metadata).counted
+    def settle(self, receipt: pb.SettleRequest) -> int:
+        """The fragment's place among those counted, from 1; or 0 if it was not counted."""
+        return self._stub.Settle(receipt, DEADLINE_S, self._metadata).number
+
+    def take_snapshot(self) -> pb.TakeSnapshotResponse:
+        """Waits until a policy is due for evaluation, training has ended, or `close` is called."""
+        return self._stub.TakeSnapshot(pb.TakeSnapshotRequest(), None, self._metadata)
 
     def status(self, deadline_s: float = DEADLINE_S) -> pb.Status:
         return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status

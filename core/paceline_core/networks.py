@@ -8,27 +8,58 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline_core.moments import Moments
 from paceline_core.spaces import Box, Discrete, SpaceCodec
+
+_STD_FLOOR = 1e-8
+_MOST_DEVIATIONS = 10.0  # a number that has hardly varied so far would otherwise come out huge
+
+
+class MeanStdFilter(nn.Module):
+    """Standardises each number of a vector. Its statistics are weights: acting never moves them."""
+
+    count: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("std", torch.ones(size, dtype=torch.float64))
+
+    def adopt(self, moments: Moments) -> None:
+        self.count.fill_(moments.count)
+        self.mean.copy_(torch.tensor(moments.mean))
+        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)))
+
+    def forward(self, values: Tensor) -> Tensor:
+        """[B, size] of any dtype -> float32 [B, size], rounded only once the mean is gone."""
+        standard = (values - self.mean) / (self.std + _STD_FLOOR)
+        return standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).float()
 
 
 class Features(nn.Module):
     """Raw observations as one float vector: Boxes flattened, Discretes one-hot."""
 
-    def __init__(self, observation: SpaceCodec) -> None:
+    def __init__(self, observation: SpaceCodec, filtered: bool = False) -> None:
         super().__init__()
         self._leaves = observation.leaves
         self.size = observation.size
+        self.filter = MeanStdFilter(self.size) if filtered else None
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] in their own dtypes -> float32 [B, size]."""
-        parts = [_leaf_features(leaf, obs[name]) for name, leaf in self._leaves.items()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        dtype = torch.float32 if self.filter is None else torch.float64
+        parts = [_flatten(leaf, obs[name]).to(dtype) for name, leaf in self._leaves.items()]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return features if self.filter is None else self.filter.forward(features)
 
 
-def _leaf_features(leaf: Box | Discrete, values: Tensor) -> Tensor:
+def _flatten(leaf: Box | Discrete, values: Tensor) -> Tensor:
     if isinstance(leaf, Discrete):
-        return nn.functional.one_hot(values.long() - leaf.start, leaf.size).float()
-    return values.reshape(-1, leaf.size).float()
+        return nn.functional.one_hot(values.long() - leaf.start, leaf.size)
+    return values.reshape(-1, leaf.size)
 
 
 class Mlp(nn.Module):
@@ -64,35 +95,22 @@ class Mlp(nn.Module):
         return affine(bias, x, weight)
 
 
-class ActionBounds(nn.Module):
-    """Maps each axis of a bounded Box to [-1, 1] and back."""
+class DuelingMlp(Mlp):
+    """Its first output is a state's value, and the rest are advantages (Wang et al. 2016)."""
 
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, inputs] -> action values, [B, outputs - 1]."""
+        out = super().forward(x)
+        value, advantages = out[:, :1], out[:, 1:]
+        return value + advantages - advantages.mean(dim=1, keepdim=True)
 
-    def __init__(self, box: Box) -> None:
-        super().__init__()
-        low, high = box.bounds()
-        # Halving first keeps the widest bounds from overflowing.
-        centre, radius = low / 2 + high / 2, high / 2 - low / 2
-        precision = np.promote_types(box.dtype, np.float32)
-        for name, values in {
-            "centre": centre.astype(precision),
-            "radius": radius.astype(precision),
-            "low": low.astype(box.dtype),
-            "high": high.astype(box.dtype),
-        }.items():
-            self.register_buffer(name, torch.from_numpy(values), persistent=False)
-        self._shape, self.size = box.shape, box.size
 
-    def to_env(self, unit: Tensor) -> Tensor:
-        """[B, size] in [-1, 1] -> [B, *shape] in the Box's dtype, inside it despite rounding."""
-        scaled = torch.addcmul(self.centre, self.radius, unit).to(self.low.dtype)
-        return scaled.clamp(self.low, self.high).reshape(-1, *self._shape)
+def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
+    """[B, F] and [B, A] in [-1, 1] -> each critic's value of the pair, [copies, B]."""
+    values: Tensor = critics(torch.cat([features, action], dim=1))
+    return values.squeeze(2)
 
-    def to_unit(self, action: Tensor) -> Tensor:
-        """[B, *shape] as the env received it -> float32 [B, size] in [-1, 1]."""
-        unit = (action.reshape(-1, self.size) - self.centre) / self.radius
-        return unit.nan_to_num(0.0).float()  # 0 / 0 on an axis whose bounds are equal
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """[..., B, n] and [B] -> each row's value at its index, [..., B]."""
+    return values.gather(-1, index.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)

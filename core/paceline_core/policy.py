@@ -8,36 +8,31 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from paceline_core.actions import ActionBounds, ActionIndex
 from paceline_core.columns import Columns
-from paceline_core.networks import ActionBounds, Features, Mlp
+from paceline_core.fragment import ACTION_VALUE, VALUE, Experience
+from paceline_core.heads import HEADS
+from paceline_core.networks import DuelingMlp, Features, Mlp, critic_values, pick
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.spaces import ACTION, Box
 
-_LOG_STD_RANGE = (-20.0, 2.0)
-
 
 class Policy(nn.Module):
-    """A Gaussian, squashed by tanh and stretched to the bounds of each action axis."""
+    """Features, a network, a head, and the way back to the env's action space."""
 
     def __init__(self, spec: PolicySpec, generator: torch.Generator | None = None) -> None:
         super().__init__()
         action = spec.spaces.action.leaves[ACTION]
-        if not isinstance(action, Box):
-            raise ValueError(f"a {spec.head} head needs Box actions")
         self.spec = spec
-        self.features = Features(spec.spaces.observation)
-        self.network = Mlp([self.features.size, *spec.hidden_sizes, 2 * action.size], generator)
-        self.bounds = ActionBounds(action)
-
-    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, F] -> mean and log standard deviation before squashing, [B, A] each."""
-        mean, log_std = self.network(features).chunk(2, dim=1)
-        return mean, log_std.clamp(*_LOG_STD_RANGE)
+        self.features = Features(spec.spaces.observation, spec.filtered)
+        self.network = (DuelingMlp if spec.dueling else Mlp)(spec.layer_sizes, generator)
+        self.actions = ActionBounds(action) if isinstance(action, Box) else ActionIndex(action)
+        self.critics = Mlp(spec.critic_sizes, generator, spec.critics) if spec.critics else None
+        self._head = HEADS[spec.head]
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         """Raw observations [B, ...] -> greedy, env-ready actions [B, ...]."""
-        mean, _ = self.gaussian(self.features(obs))
-        return self.bounds.to_env(mean.tanh())
+        return self.actions.to_env(self._head.greedy(self.network(self.features(obs))))
 
     @torch.inference_mode()
     def act(self, obs: Columns) -> Columns:
@@ -45,12 +40,28 @@ class Policy(nn.Module):
         return {ACTION: self(_as_tensors(obs)).numpy()}
 
     @torch.inference_mode()
-    def explore(self, obs: Columns, generator: torch.Generator) -> Columns:
-        """As `act`, but each action is drawn from the policy's distribution."""
-        mean, log_std = self.gaussian(self.features(_as_tensors(obs)))
-        noise = torch.randn(mean.shape, generator=generator)
-        unit = torch.addcmul(mean, log_std.exp(), noise).tanh()
-        return {ACTION: self.bounds.to_env(unit).numpy()}
+    def explore(self, obs: Columns, levels: Tensor, generator: torch.Generator) -> Columns:
+        """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
+        out = self.network(self.features(_as_tensors(obs)))
+        return {ACTION: self.actions.to_env(self._head.explore(out, levels, generator)).numpy()}
+
+    @torch.inference_mode()
+    def with_values(self, experience: Experience) -> Experience:
+        """Adds the greedy value of each observation, and the value of each action taken."""
+        features = self.features(_as_tensors(experience.observations))
+        acted_on = torch.from_numpy(experience.slices.observation_rows())
+        taken = self.actions.from_env(torch.from_numpy(experience.steps[ACTION]))
+        out = self.network(features)
+        if self.critics is None:
+            value, action_value = out.amax(dim=1), pick(out[acted_on], taken)
+        else:
+            value = critic_values(self.critics, features, self._head.greedy(out)).amin(dim=0)
+            action_value = critic_values(self.critics, features[acted_on], taken).mean(dim=0)
+        return Experience(
+            experience.slices,
+            experience.observations | {VALUE: value.numpy()},
+            experience.steps | {ACTION_VALUE: action_value.numpy()},
+        )
 
 
 def _as_tensors(columns: Columns) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ class Peers:
 
     learner: str
     shards: tuple[str, ...]
+    evaluator: str | None = None
 
 
 class Role(Protocol):

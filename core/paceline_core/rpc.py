@@ -10,7 +10,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 LOOPBACK = "127.0.0.1"
 MAX_MESSAGE_BYTES = 1 << 30
-DEADLINE_S = 120.0  # for every call but the one for a permit, which waits as long as it must
+MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - (1 << 16)  # leaves room for names and shapes
+DEADLINE_S = 120.0  # for all calls but those for a permit, a snapshot or an evaluation
 
 _TOKEN_KEY = "paceline-token"
 _HEALTH_PREFIX = "/grpc.health.v1.Health/"

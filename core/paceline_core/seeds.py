@@ -12,6 +12,7 @@ class Stream(IntEnum):
     SHARD_SPLIT = 3
     LEARNER = 4
     EVALUATION = 5
+    SELECTION = 6  # the episodes that choose the best policy, so that `evaluate` plays fresh ones
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

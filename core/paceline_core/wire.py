@@ -36,6 +36,12 @@ def decode_columns(messages: Sequence[fragment_pb2.Column], layout: Layout, rows
     return columns
 
 
+def decode_table(messages: Sequence[fragment_pb2.Column], layout: Layout) -> Columns:
+    """As `decode_columns`, with as many rows as the first column says."""
+    rows = messages[0].shape[0] if messages and messages[0].shape else 0
+    return decode_columns(messages, layout, rows)
+
+
 def encode_fragment(fragment: Fragment) -> fragment_pb2.Fragment:
     return fragment_pb2.Fragment(
         worker=fragment.worker,
@@ -49,7 +55,7 @@ def encode_fragment(fragment: Fragment) -> fragment_pb2.Fragment:
 
 
 def decode_fragment(message: fragment_pb2.Fragment, schema: Schema) -> Fragment:
-    slices = _decode_slices(message.slices)
+    slices = decode_slices(message.slices)
     steps = sum(slices.length.tolist()) + sum(slices.context.tolist())  # Python's cannot overflow
     experience = Experience(
         slices,
@@ -61,15 +67,15 @@ def decode_fragment(message: fragment_pb2.Fragment, schema: Schema) -> Fragment:
     )
 
 
-def _decode_slices(messages: Sequence[fragment_pb2.Column]) -> Slices:
+def decode_slices(messages: Sequence[fragment_pb2.Column]) -> Slices:
     if not messages or not messages[0].shape:
         raise MalformedError("the slice table is missing")
-    slices = Slices(**decode_columns(messages, SLICE_LAYOUT, messages[0].shape[0]))
+    slices = Slices(**decode_table(messages, SLICE_LAYOUT))
     sound = (
         (slices.length > 0)
         & (slices.context >= 0)
         & (slices.context <= slices.first_step)
-        & (slices.ending < len(Ending))
+        & (slices.ending <= Ending.TERMINATED | Ending.TRUNCATED)
     )
     if not sound.all():
         raise MalformedError(f"slice {sound.argmin()} has an impossible length, context or ending")

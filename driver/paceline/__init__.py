@@ -1,7 +1,16 @@
 """Paceline: actor-learner reinforcement learning at an exact training intensity."""
 
 from paceline.inference import TrainedPolicy, load_policy
+from paceline.recording import read_transitions
 from paceline.training import Result, train
 from paceline_core.errors import InputError, RunError
 
-__all__ = ["InputError", "Result", "RunError", "TrainedPolicy", "load_policy", "train"]
+__all__ = [
+    "InputError",
+    "Result",
+    "RunError",
+    "TrainedPolicy",
+    "load_policy",
+    "read_transitions",
+    "train",
+]

@@ -68,7 +68,8 @@ def train(
         display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
         raise typer.Exit(128 + interrupt)
     display.say(f"Finished: reached {result.summary['stopped_by']}.")
-    display.say(f"Try it: paceline evaluate {shlex.quote(str(result.path))}")
+    best = " --checkpoint best" if result.summary["evaluations"] else ""
+    display.say(f"Try it: paceline evaluate {shlex.quote(str(result.path))}{best}")
 
 
 @app.command()
@@ -82,8 +83,9 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
 @app.command()
 def presets() -> None:
     """List the presets."""
+    width = max(map(len, config.presets()))
     for name, path in config.presets().items():
-        print(f"{name}  {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"{name:{width}}  {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 @app.command()
@@ -107,7 +109,9 @@ def evaluate(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")],
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
-    checkpoint: Annotated[str, typer.Option(help="latest, or a checkpoint's path.")] = "latest",
+    checkpoint: Annotated[
+        str, typer.Option(help="latest, best, or a checkpoint's path.")
+    ] = "latest",
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's greedy policy."""
@@ -115,6 +119,8 @@ def evaluate(
         result = evaluate_run(run, checkpoint, episodes, seed)
     mean, std = result["return_mean"], result["return_std"]
     words = f"Return over {episodes} episodes: mean {mean:,.2f}, standard deviation {std:,.2f}"
+    if capped := result["episodes_capped"]:
+        words += f". {capped} of them reached evaluation_max_episode_steps and were cut short."
     print(json.dumps(result) if as_json else words)
 
 

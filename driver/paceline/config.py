@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from paceline_core.errors import InputError
+from paceline_core.settings.groups import Group
 from paceline_core.settings.resolve import Settings, fault, resolve
 
 MAX_FILE_BYTES = 256 << 10
@@ -24,6 +25,7 @@ _PRESETS = Path(__file__).parent / "presets"
 _PARSE_ERRORS = (YAMLError, ValueError, TypeError, RecursionError)
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
+G = TypeVar("G", bound=Group)
 
 
 def presets() -> dict[str, Path]:
@@ -34,7 +36,7 @@ def presets() -> dict[str, Path]:
 def settings_from(config: Config, *overrides: Mapping[str, Any]) -> Settings:
     """The settings of a mapping, a preset or a file. Raises `InputError`."""
     if isinstance(config, Mapping):
-        return _with_plain_env_config(resolve(config, *overrides))
+        return _with_plain_env_configs(resolve(config, *overrides))
     path = presets().get(config) if isinstance(config, str) else None
     if path is None and not Path(config).exists():
         raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
@@ -105,15 +107,22 @@ def _yaml() -> YAML:
     return yaml
 
 
-def _with_plain_env_config(settings: Settings) -> Settings:
-    """Gives the env just what `config.yaml` will hold, so that the file repeats the run."""
-    given = settings.env.env_config
+def _with_plain_env_configs(settings: Settings) -> Settings:
+    """Gives the envs just what `config.yaml` will hold, so that the file repeats the run."""
+    return replace(
+        settings,
+        env=_with_plain(settings.env, "env_config"),
+        evaluation=_with_plain(settings.evaluation, "evaluation_env_config"),
+    )
+
+
+def _with_plain(group: G, key: str) -> G:
+    given = getattr(group, key)
     try:
-        plain = _yaml().load(to_yaml(given))
+        return group.model_copy(update={key: _yaml().load(to_yaml(given))})
     except _PARSE_ERRORS as error:
         problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
-        raise InputError(fault("env_config", given, problem)) from error
-    return replace(settings, env=settings.env.model_copy(update={"env_config": plain}))
+        raise InputError(fault(key, given, problem)) from error
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

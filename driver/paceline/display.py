@@ -81,7 +81,7 @@ def _rows(report: Report, total_steps: int | None) -> dict[str, str]:
 
     of_total = f" of {total_steps:,}" if total_steps else ""
     target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
-    return {
+    rows = {
         "time": str(timedelta(seconds=round(report["wall_s"]))),
         "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
         "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
@@ -90,6 +90,10 @@ def _rows(report: Report, total_steps: int | None) -> dict[str, str]:
         "return": shown("episode_return_mean", ",.2f"),
         "bottleneck": shown("bottleneck", ""),
     }
+    if report["evaluations"]:
+        best = shown("best_return_mean", ",.2f")
+        rows["greedy"] = f"{shown('evaluation_return_mean', ',.2f')} (best {best})"
+    return rows
 
 
 def _sparkline(values: list[float]) -> str:

@@ -1,12 +1,15 @@
 """Plans and settings in plain words."""
 
+import json
 from collections.abc import Iterator
 from fractions import Fraction
 
 from rich.filesize import decimal
 
 from paceline.plan import Plan
-from paceline_core.settings.resolve import ALIASES, groups_of
+from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.hints import ALIASES
+from paceline_core.settings.resolve import groups_of
 
 
 def explain_plan(plan: Plan) -> Iterator[str]:
@@ -21,10 +24,15 @@ def explain_plan(plan: Plan) -> Iterator[str]:
         f"{_count(pacing.train_batch_size, 'row')} per round would be the natural intensity, "
         f"{_number(settings.natural_intensity)}."
     )
+    if rollout.whole_episodes:
+        yield "Each env goes on to the end of its episode, so rounds and totals may be larger."
     if warmup := pacing.num_steps_sampled_before_learning_starts:
         yield f"Warm-up is {_count(warmup, 'step')} of random actions, which earn no updates."
     yield _explain_ratio(plan)
     yield _explain_end(plan)
+    if interval := settings.evaluation.evaluation_interval_steps:
+        episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
+        yield f"Every {_count(interval, 'step')} the policy plays {episodes}, and the best is kept."
     yield (
         f"Replay keeps the last {_count(replay.replay_capacity, 'step')} in "
         f"{_count(replay.num_replay_shards, 'shard')}: {decimal(plan.replay_bytes)} when full."
@@ -36,12 +44,13 @@ def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
     yield "algorithm", "required", "The algorithm, in any letter case."
     for group in groups_of(algorithm).values():
         defaults = group.model_construct().model_dump(mode="json")
+        defaults |= ALGORITHMS[algorithm].defaults
         for key, field in group.model_fields.items():
             meaning = " ".join((field.description or "").split())
             if aliases := [f"`{alias}`" for alias, meant in ALIASES.items() if meant == key]:
                 meaning += f" Also accepted: {', '.join(aliases)}."
             default = None if field.default_factory else defaults.get(key, "required")
-            yield key, "null" if default is None else str(default), meaning
+            yield key, default if isinstance(default, str) else json.dumps(default), meaning
 
 
 def _explain_ratio(plan: Plan) -> str:

@@ -1,14 +1,16 @@
 """Using the policy that a run saved. Torch is imported only when one is loaded."""
 
+import contextlib
 import os
-import statistics
 from typing import TYPE_CHECKING, Any
 
+from paceline.evaluations import describe_episodes
 from paceline.plan import read_spaces
 from paceline.run_directory import RunDirectory
 from paceline_actors.envs import EnvSource
 from paceline_core.columns import allocate, put, take
 from paceline_core.errors import InputError, RunError, cause_of
+from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolve import fault
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class TrainedPolicy:
 
 
 def load_policy(run: PathLike, checkpoint: PathLike = "latest") -> TrainedPolicy:
-    """The policy of a run directory. `checkpoint` is `latest`, or the path of a checkpoint."""
+    """The policy of a run directory. `checkpoint` is `latest`, `best`, or a checkpoint's path."""
     return TrainedPolicy(_read(RunDirectory(run), checkpoint))
 
 
@@ -45,20 +47,21 @@ def evaluate_run(run: PathLike, checkpoint: PathLike, episodes: int, seed: int) 
     directory = RunDirectory(run)
     settings = directory.read_settings()
     policy = _read(directory, checkpoint)
-    if read_spaces(settings) != policy.spec.spaces:
-        raise InputError(fault("env", settings.env.env, "its spaces are not those of the policy"))
+    env, spaces = settings.evaluation.env_settings(settings.env), policy.spec.spaces
+    if read_spaces(env) != spaces:
+        raise InputError(fault("env", env.env, "its spaces are not those of the policy"))
 
-    from paceline_actors.evaluation import evaluate
+    from paceline_actors.evaluation import Arena
 
+    seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]
+    cap = settings.evaluation.evaluation_max_episode_steps
     try:
-        returns = evaluate(policy, EnvSource(settings.env), episodes, seed)
+        with contextlib.closing(Arena(EnvSource(env), spaces, 1, 0, cap)) as arena:
+            played = arena.play(policy, seeds)
     except (Exception, SystemExit) as error:  # the user's own code, which may do anything
         raise RunError(f"evaluation failed: {cause_of(error)}") from error
-    return {
-        "returns": returns,
-        "return_mean": statistics.fmean(returns),
-        "return_std": statistics.pstdev(returns),
-    }
+    returns, lengths = [each.total_reward for each in played], [each.length for each in played]
+    return describe_episodes(returns, lengths, sum(each.capped for each in played))
 
 
 def _read(directory: RunDirectory, checkpoint: PathLike) -> "Policy":

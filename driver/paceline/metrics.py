@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 
-from paceline.reports import optional
+from paceline.reports import Scores, optional, status_at_start
 from paceline_core.errors import InputError
 from paceline_core.rpc import join_address
 from paceline_core.settings.resolve import Settings
@@ -18,6 +18,8 @@ _COUNTERS = {
     "updates_skipped": "Updates that were left out on purpose.",
     "episodes": "Episodes finished.",
     "restarts": "Workers that were replaced.",
+    "priorities_refused": "Errors that were refused as priorities, for not being finite.",
+    "evaluations_skipped": "Evaluations that were dropped because the evaluator was behind.",
 }
 _GAUGES = {
     "training_intensity": "Rows trained per step sampled after warm-up.",
@@ -37,11 +39,7 @@ class MetricsServer:
             "algorithm": settings.algorithm,
             "env": settings.env.env,
         }
-        self.status = Status(
-            target_intensity=None if settings.intensity is None else float(settings.intensity),
-            worker_steps=[0] * settings.rollout.worker_count,
-            shard_sizes=[0] * settings.replay.num_replay_shards,
-        )
+        self.show(status_at_start(settings), Scores())
         registry = CollectorRegistry()
         registry.register(self)
         try:
@@ -51,9 +49,14 @@ class MetricsServer:
             raise InputError(f"{where}: cannot listen there: {error}") from error
         self.url = f"http://{join_address(report.metrics_host, self._server.server_port)}/metrics"
 
+    def show(self, status: Status, scores: Scores) -> None:
+        self._shown = status, scores
+
     def collect(self) -> Iterator[Metric]:
         yield InfoMetricFamily("paceline_run", "What is being trained.", self._info)
-        yield from _metrics(self.status)
+        status, scores = self._shown
+        yield from _metrics(status)
+        yield from _evaluation_metrics(scores)
 
     def close(self) -> None:
         self._server.shutdown()
@@ -97,6 +100,20 @@ def _metrics(status: Status) -> Iterator[Metric]:
             labels=["name"],
         ),
         {(name,): value for name, value in sorted(status.losses.items())},
+    )
+
+
+def _evaluation_metrics(scores: Scores) -> Iterator[Metric]:
+    yield CounterMetricFamily("paceline_evaluations", "Evaluations finished.", scores.evaluations)
+    yield GaugeMetricFamily(
+        "paceline_evaluation_return_mean",
+        "The mean greedy return in the latest evaluation.",
+        scores.evaluation_return_mean,
+    )
+    yield GaugeMetricFamily(
+        "paceline_best_return_mean",
+        "The mean greedy return in the best evaluation.",
+        scores.best_return_mean,
     )
 
 

@@ -1,27 +1,40 @@
 """What settings mean for a given env, worked out before any role starts."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
 from typing import Any
 
 from paceline_actors.envs import EnvSource
+from paceline_core.callbacks import ON_EPISODE_END, find_callback
 from paceline_core.columns import row_bytes
 from paceline_core.errors import InputError
-from paceline_core.fragment import SLICE_LAYOUT, Schema
-from paceline_core.rpc import MAX_MESSAGE_BYTES
+from paceline_core.fragment import Schema
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from paceline_core.settings.groups import EnvSettings
 from paceline_core.settings.resolve import Settings, fault
-from paceline_core.spaces import Spaces
-from paceline_replay.sizing import expected_bytes
-
-_MESSAGE_HEADROOM = 1 << 16
+from paceline_core.spaces import OBS, Discrete, Spaces
+from paceline_replay.client.protocol import PRIORITY_LAYOUT
+from paceline_replay.sizing import PRIORITY_BYTES_PER_ROW, expected_bytes, expected_slots
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     spaces: Spaces
+    feeds_driver: bool = (
+        False  # whether shards pass counted fragments on, to record or to call back
+    )
+
+    @property
+    def policy_spec(self) -> PolicySpec:
+        return self.settings.policy_spec(self.spaces)
+
+    @property
+    def fragment_schema(self) -> Schema:
+        return Schema.of(self.spaces, self.policy_spec.estimates_values)
 
     @property
     def updates_per_step(self) -> Fraction | None:
@@ -49,9 +62,17 @@ class Plan:
 
     @property
     def replay_bytes(self) -> int:
-        schema, length = Schema.of(self.spaces), self.settings.rollout.rollout_fragment_length
-        capacities = self.settings.replay.shard_capacities
-        return sum(expected_bytes(schema, capacity, length) for capacity in capacities)
+        schema, replay = Schema.of(self.spaces), self.settings.replay
+        stores = [
+            expected_bytes(schema, each, self.slots(each)) for each in replay.shard_capacities
+        ]
+        prioritized = replay.replay_capacity * self.settings.priorities.prioritized_replay
+        return sum(stores) + prioritized * PRIORITY_BYTES_PER_ROW
+
+    def slots(self, capacity: int) -> int:
+        """What a shard of that capacity starts with."""
+        length = self.settings.rollout.rollout_fragment_length
+        return expected_slots(capacity, length, self.settings.context_steps)
 
     def figures(self) -> dict[str, Any]:
         """What `paceline plan --json` prints."""
@@ -71,17 +92,19 @@ class Plan:
 
 def make_plan(settings: Settings) -> Plan:
     """Builds one env to read its spaces. Raises `InputError` if the settings do not fit it."""
-    spaces = read_spaces(settings)
-    faults = _oversized_messages(settings, spaces)
-    if misfit := settings.training.misfit(spaces):
-        faults.append(fault("algorithm", settings.algorithm, f"{settings.env.env}: {misfit}"))
+    hooks, faults = _callback_hooks(settings.observers.callbacks)
+    try:
+        spaces = read_spaces(settings.env)
+    except InputError as error:
+        raise InputError(*error.faults, *faults) from error
+    plan = Plan(settings, spaces, settings.observers.record_transitions or ON_EPISODE_END in hooks)
+    faults += [*_oversized_messages(plan), *_misfits(settings, spaces)]
     if faults:
         raise InputError(*faults)
-    return Plan(settings, spaces)
+    return plan
 
 
-def read_spaces(settings: Settings) -> Spaces:
-    env = settings.env
+def read_spaces(env: EnvSettings) -> Spaces:
     try:
         return EnvSource(env).spaces()
     except InputError as error:
@@ -93,27 +116,65 @@ def read_spaces(settings: Settings) -> Spaces:
         raise InputError(fault("env", env.env, problem)) from error
 
 
-def _oversized_messages(settings: Settings, spaces: Spaces) -> list[str]:
-    rollout, schema, hidden = settings.rollout, Schema.of(spaces), settings.training.hidden_sizes
-    layers = pairwise([spaces.observation.size, *hidden, 2 * spaces.action.size])
-    weights = 4 * sum((inputs + 1) * outputs for inputs, outputs in layers)
-    # At worst every step ends an episode, and so brings a second observation and a slice.
-    step = 2 * row_bytes(schema.observations) + row_bytes(schema.steps) + row_bytes(SLICE_LAYOUT)
-    batch_rows = settings.pacing.train_batch_size
+def _callback_hooks(names: Sequence[str]) -> tuple[set[str], list[str]]:
+    """The attributes of all the callback classes, and the faults of those that are none."""
+    hooks, faults = set[str](), []
+    for name in names:
+        try:
+            hooks.update(dir(find_callback(name)))
+        except InputError as error:
+            faults.append(fault("callbacks", name, str(error)))
+        except (Exception, SystemExit) as error:  # the user's own code, which may do anything
+            problem = f"cannot be imported: {type(error).__name__}: {error}"
+            faults.append(fault("callbacks", name, problem))
+    return hooks, faults
+
+
+def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
+    env, training = settings.env.env, settings.training
+    if misfit := training.misfit(spaces):
+        yield fault("algorithm", settings.algorithm, f"{env}: {misfit}")
+    discrete = isinstance(spaces.observation.leaves[OBS], Discrete)
+    if discrete and settings.policy_spec(spaces).filtered:
+        problem = f"has no effect on the Discrete observations of {env}, which are one-hot"
+        yield fault("observation_filter", training.observation_filter, problem)
+    if settings.rollout.whole_episodes and not EnvSource(settings.env).has_plain_form:
+        problem = f"needs envs that can pause one by one, and {env} has only a vector form"
+        yield fault("batch_mode", settings.rollout.batch_mode, problem)
+    if config := settings.evaluation.evaluation_env_config:
+        try:
+            if read_spaces(settings.evaluation.env_settings(settings.env)) != spaces:
+                raise InputError("it changes the env's spaces")
+        except InputError as error:
+            yield fault("evaluation_env_config", config, str(error))
+
+
+def _oversized_messages(plan: Plan) -> list[str]:
+    settings, rollout = plan.settings, plan.settings.rollout
+    batch_rows, steps = settings.pacing.train_batch_size, rollout.steps_per_fragment
+    batch = batch_rows * row_bytes({**Schema.of(plan.spaces).transitions, **PRIORITY_LAYOUT})
+    context = rollout.num_envs_per_worker * settings.context_steps
+    # At worst every step ends an episode, and so brings a slice of its own.
+    fragment = plan.fragment_schema.experience_bytes(steps + context, slices=steps)
+    envs = f"num_envs_per_worker={rollout.num_envs_per_worker} envs"
     messages = {
-        "hidden_sizes": (list(hidden), "set of weights", weights),
-        "train_batch_size": (batch_rows, "batch", batch_rows * row_bytes(schema.transitions)),
+        "hidden_sizes": (
+            list(settings.training.hidden_sizes),
+            "set of weights",
+            plan.policy_spec.weight_bytes,
+        ),
+        "train_batch_size": (batch_rows, "batch", batch),
         "rollout_fragment_length": (
             rollout.rollout_fragment_length,
-            f"fragment of num_envs_per_worker={rollout.num_envs_per_worker} envs",
-            rollout.steps_per_fragment * step,
+            f"fragment of {envs}" + (f" with n_step={settings.replay.n_step}" if context else ""),
+            fragment,
         ),
     }
     limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
     return [
         fault(key, value, f"one {what} can take {size >> 20:,} MiB, and {limit}")
         for key, (value, what, size) in messages.items()
-        if size + _MESSAGE_HEADROOM > MAX_MESSAGE_BYTES
+        if size > MAX_PAYLOAD_BYTES
     ]
 
 

@@ -1,12 +1,31 @@
 """The learner's numbers as reports: the lines of progress.jsonl."""
 
 import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline_core.settings.groups import ReportSettings
+from paceline_core.settings.resolve import Settings
 from paceline_protos.v1.learner_pb2 import Status
 
 Report = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What evaluation during training has found so far."""
+
+    evaluations: int = 0
+    evaluation_step: int | None = None
+    evaluation_return_mean: float | None = None
+    best_step: int | None = None
+    best_return_mean: float | None = None
+
+    def after(self, step: int, return_mean: float) -> "Scores":
+        """A tie goes to the later policy, which has had more training."""
+        beaten = self.best_return_mean is None or return_mean >= self.best_return_mean
+        best = (step, return_mean) if beaten else (self.best_step, self.best_return_mean)
+        return Scores(self.evaluations + 1, step, return_mean, *best)
 
 
 class Reporter:
@@ -24,7 +43,7 @@ class Reporter:
             and steps >= self._settings.min_sample_timesteps_per_iteration
         )
 
-    def report(self, status: Status, wall_s: float) -> Report:
+    def report(self, status: Status, scores: Scores, wall_s: float) -> Report:
         last, seconds = self._last, wall_s - self._last_wall_s
         self._last, self._last_wall_s = status, wall_s
         steps = status.steps_sampled - last.steps_sampled
@@ -40,6 +59,9 @@ class Reporter:
             "training_intensity": optional(status, "training_intensity"),
             "target_intensity": optional(status, "target_intensity"),
             "replay_size": sum(status.shard_sizes),
+            "priorities_refused": status.priorities_refused,
+            **asdict(scores),
+            "evaluations_skipped": status.evaluations_skipped,
             "restarts": status.restarts,
             "bottleneck": status.bottleneck or None,
             "wall_s": wall_s,
@@ -48,6 +70,14 @@ class Reporter:
             **dict(sorted(status.losses.items())),
         }
         return {name: _finite_or_null(value) for name, value in report.items()}
+
+
+def status_at_start(settings: Settings) -> Status:
+    return Status(
+        target_intensity=None if settings.intensity is None else float(settings.intensity),
+        worker_steps=[0] * settings.rollout.worker_count,
+        shard_sizes=[0] * settings.replay.num_replay_shards,
+    )
 
 
 def optional(status: Status, field: Any) -> float | None:

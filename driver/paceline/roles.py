@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Literal
 
 from paceline.plan import Plan
+from paceline_actors.envs import EnvSource
 from paceline_core.fragment import Schema
 from paceline_core.role import Role
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolve import Settings
 from paceline_protos.v1.learner_pb2 import WorkerId
-from paceline_replay.shard import Shard
-from paceline_replay.sizing import expected_slots
+from paceline_replay.buffer import Buffer
+from paceline_replay.outbox import Outbox
+from paceline_replay.priorities import Priorities
+from paceline_replay.shard import Intake, Shard
 from paceline_replay.store import Store
+from paceline_replay.windows import Horizon
 
 # More than this slows down the small matrix products that most updates consist of.
 _MOST_AUTO_THREADS = 4
@@ -24,7 +28,7 @@ _MOST_AUTO_THREADS = 4
 class RoleSpec:
     """All that a launcher hands to a role."""
 
-    kind: Literal["learner", "shard", "worker"]
+    kind: Literal["learner", "shard", "worker", "evaluator"]
     index: int
     plan: Plan
     token: str = field(repr=False)
@@ -33,25 +37,27 @@ class RoleSpec:
 
     @property
     def name(self) -> str:
-        return self.kind if self.kind == "learner" else f"{self.kind}-{self.index}"
+        return f"{self.kind}-{self.index}" if self.kind in ("shard", "worker") else self.kind
 
 
 def role_specs(plan: Plan, token: str) -> list[RoleSpec]:
-    """The learner first, then shards, then workers."""
+    """The learner first, then shards, then workers, then the evaluator if there is one."""
     paths = tuple(str(Path(path).absolute()) for path in sys.path)
     shards, workers = plan.settings.replay.num_replay_shards, plan.settings.rollout.worker_count
+    evaluates = plan.settings.evaluation.evaluation_interval_steps is not None
     return [
         RoleSpec("learner", 0, plan, token, paths),
         *(RoleSpec("shard", index, plan, token, paths) for index in range(shards)),
         *(RoleSpec("worker", index, plan, token, paths) for index in range(workers)),
+        *([RoleSpec("evaluator", 0, plan, token, paths)] if evaluates else []),
     ]
 
 
 def build_role(spec: RoleSpec, host: str) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
-    build = {"learner": _learner, "shard": _shard, "worker": _worker}[spec.kind]
-    return build(spec, host)
+    build = {"learner": _learner, "shard": _shard, "worker": _worker, "evaluator": _evaluator}
+    return build[spec.kind](spec, host)
 
 
 def _learner(spec: RoleSpec, host: str) -> Role:
@@ -67,24 +73,57 @@ def _learner(spec: RoleSpec, host: str) -> Role:
 
 
 def _shard(spec: RoleSpec, host: str) -> Role:
-    settings, schema = spec.plan.settings, Schema.of(spec.plan.spaces)
-    capacity = settings.replay.shard_capacities[spec.index]
-    slots = expected_slots(capacity, settings.rollout.rollout_fragment_length)
-    seed = derive_seed(settings.compute.seed, Stream.SHARD, spec.index)
-    return Shard(spec.index, schema, Store(schema, capacity, slots), seed, host, spec.token)
+    plan, settings = spec.plan, spec.plan.settings
+    capacity, by_error = settings.replay.shard_capacities[spec.index], settings.priorities
+    horizon = Horizon(settings.replay.n_step, settings.training.gamma)
+    store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), horizon)
+    alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
+    priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
+    buffer = Buffer(store, priorities, derive_seed(settings.compute.seed, Stream.SHARD, spec.index))
+    outbox = Outbox(whole=settings.observers.record_transitions) if plan.feeds_driver else None
+    intake = Intake(plan.fragment_schema, plan.policy_spec.filtered, outbox)
+    return Shard(spec.index, intake, buffer, host, spec.token)
 
 
 def _worker(spec: RoleSpec, _host: str) -> Role:
-    import torch
-
     from paceline_actors.worker import Worker
 
     settings = spec.plan.settings
+    _act_on_one_thread(settings)
+    return Worker(
+        WorkerId(index=spec.index, generation=spec.generation),
+        settings.env,
+        settings.rollout,
+        settings.observers.callbacks,
+        spec.plan.spaces,
+        settings.compute.seed,
+        spec.token,
+    )
+
+
+def _evaluator(spec: RoleSpec, host: str) -> Role:
+    from paceline_actors.evaluation import Arena
+    from paceline_actors.evaluator import Evaluator
+
+    settings, evaluation = spec.plan.settings, spec.plan.settings.evaluation
+    _act_on_one_thread(settings)
+    episodes = range(evaluation.evaluation_episodes)
+    seeds = [derive_seed(settings.compute.seed, Stream.SELECTION, index) for index in episodes]
+    arena = Arena(
+        EnvSource(evaluation.env_settings(settings.env)),
+        spec.plan.spaces,
+        count=min(len(seeds), settings.rollout.num_envs_per_worker),
+        worker_index=settings.rollout.worker_count,  # envs may choose a port or a file by it
+        cap=evaluation.evaluation_max_episode_steps,
+    )
+    return Evaluator(arena, spec.plan.policy_spec, seeds, host, spec.token)
+
+
+def _act_on_one_thread(settings: Settings) -> None:
+    import torch
+
     if settings.rollout.num_workers:  # otherwise it shares the learner's process, and its setting
         torch.set_num_threads(1)
-    identity = WorkerId(index=spec.index, generation=spec.generation)
-    seed = settings.compute.seed
-    return Worker(identity, settings.env, settings.rollout, spec.plan.spaces, seed, spec.token)
 
 
 def _learner_threads(settings: Settings) -> int:

@@ -3,28 +3,34 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import grpc
 
+from paceline.evaluations import Evaluations
+from paceline.fragment_log import LogWriter
 from paceline.interrupts import Interrupts
 from paceline.launchers.local import LocalLauncher
 from paceline.launchers.protocol import Failed, Launcher
 from paceline.launchers.threads import ThreadLauncher
 from paceline.metrics import MetricsServer
+from paceline.observers import Observers
 from paceline.plan import Plan
-from paceline.reports import Report, Reporter
+from paceline.reports import Report, Reporter, Scores, status_at_start
 from paceline.roles import role_specs
 from paceline.run_directory import RunDirectory
 from paceline.supervisor import Supervisor
+from paceline_core.callbacks import ON_EPISODE_END, ON_REPORT, Callbacks
 from paceline_core.learner_client import LearnerClient
+from paceline_core.role import Peers
 from paceline_core.rpc import DEADLINE_S
 from paceline_core.settings.resolve import Settings
+from paceline_protos.v1.learner_pb2 import Status
 
 # The learner is asked for its status this often, within these bounds as the reports need it.
 _POLL_BOUNDS_S = (0.01, 0.25)
 _STATUS_DEADLINE_S = 2.0  # short, so that a silent learner does not hold up Ctrl-C
-_HURRIED_DEADLINE_S = 20.0  # for the policy, when the run has failed or is interrupted
+_HURRIED_DEADLINE_S = 20.0  # for what can be saved, when the run has failed or is interrupted
 
 
 class Run:
@@ -33,31 +39,42 @@ class Run:
         plan: Plan,
         directory: RunDirectory,
         metrics: MetricsServer,
-        on_report: Callable[[Report], None],
+        show: Callable[[Report], None],
     ) -> None:
         self._plan = plan
         self._directory = directory
         self._metrics = metrics
-        self._on_report = on_report
+        self._show = show
         self._reporter = Reporter(plan.settings.report)
+        self._status = status_at_start(plan.settings)
+        self._callbacks = Callbacks([], [])
+        self._observers: Observers | None = None
+        self._evaluations: Evaluations | None = None
         self._began: float | None = None
         self._wall_s = 0.0
 
     def execute(self, interrupts: Interrupts) -> Report:
         """Returns the summary, or raises. Either way it is written, and no role is left."""
+        settings, last = self._plan.settings, None
         try:
-            with contextlib.closing(_launcher(self._plan.settings, self._directory)) as launcher:
+            self._callbacks = Callbacks(settings.observers.callbacks, [ON_EPISODE_END, ON_REPORT])
+            with contextlib.closing(_launcher(settings, self._directory)) as launcher:
                 reason = self._train(launcher, interrupts)
+            last = self._report()
+            self._callbacks.call(ON_REPORT, last.copy)
         except Exception as error:
             # A signal to the whole process group may take some roles down first.
             status = "interrupted" if interrupts.first else "failed"
-            summary = self._summarise({"status": status, "error": str(error)})
+            summary = (last or self._report()) | {"status": status, "error": str(error)}
+            self._directory.write_summary(summary)
             if interrupts.first:
                 return summary
             raise
-        if reason is None:
-            return self._summarise({"status": "interrupted"})
-        return self._summarise({"status": "finished", "stopped_by": reason})
+        outcome = (
+            {"status": "finished", "stopped_by": reason} if reason else {"status": "interrupted"}
+        )
+        self._directory.write_summary(last | outcome)
+        return last | outcome
 
     def _train(self, launcher: Launcher, interrupts: Interrupts) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""
@@ -67,19 +84,38 @@ class Run:
             return None
         self._began = time.monotonic()
         self._directory.write_live({"metrics_url": self._metrics.url, "roles": supervisor.roles})
-        with contextlib.closing(LearnerClient(peers.learner, token)) as learner:
+        with self._connected(peers, token) as learner:
             try:
                 reason = self._follow(learner, supervisor, interrupts)
             except Exception:
-                with contextlib.suppress(grpc.RpcError, OSError):
-                    self._metrics.status = learner.status(_HURRIED_DEADLINE_S)
-                    self._save(learner, _HURRIED_DEADLINE_S)
+                self._salvage(learner)
                 raise
             try:
                 self._save(learner, DEADLINE_S if reason else _HURRIED_DEADLINE_S)
             except grpc.RpcError as error:
-                supervisor.blame(_lost_learner(f"it gave no policy to save: {error.details()}"))
-        return reason
+                supervisor.blame(_lost("learner", f"it gave no policy to save: {error.details()}"))
+            while reason and not interrupts.first:
+                if self._attend(supervisor):
+                    return reason
+                supervisor.watch(_POLL_BOUNDS_S[0])
+            self._observe_the_rest()
+        return None
+
+    @contextlib.contextmanager
+    def _connected(self, peers: Peers, token: str) -> Iterator[LearnerClient]:
+        plan, directory = self._plan, self._directory
+        with contextlib.ExitStack() as stack:
+            if plan.feeds_driver:
+                log = None
+                if plan.settings.observers.record_transitions:
+                    with_values = plan.policy_spec.estimates_values
+                    log = LogWriter(directory.fragments, plan.spaces, with_values)
+                self._observers = Observers(peers.shards, token, log, self._callbacks)
+                stack.callback(self._observers.close)
+            if peers.evaluator:
+                self._evaluations = Evaluations(peers.learner, peers.evaluator, token, directory)
+                stack.callback(self._evaluations.close)
+            yield stack.enter_context(contextlib.closing(LearnerClient(peers.learner, token)))
 
     def _follow(
         self, learner: LearnerClient, supervisor: Supervisor, interrupts: Interrupts
@@ -90,50 +126,77 @@ class Run:
         unanswered = 0
         while not interrupts.first:
             supervisor.watch(poll_s)
+            self._attend(supervisor)
             try:
-                self._metrics.status = learner.status(_STATUS_DEADLINE_S)
+                self._take_status(learner.status(_STATUS_DEADLINE_S))
                 unanswered = 0
             except grpc.RpcError as error:
                 unanswered += 1
                 late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
                 if not late or unanswered * _STATUS_DEADLINE_S >= DEADLINE_S:
-                    supervisor.blame(_lost_learner(f"it does not answer: {error.details()}"))
-            self._read_clock()
-            status = self._metrics.status
-            if status.end_reason == "halted":  # not by the driver, so its loop has failed
-                supervisor.blame(_lost_learner("it stopped training"))
-            if status.end_reason:
-                return status.end_reason
+                    supervisor.blame(_lost("learner", f"it does not answer: {error.details()}"))
+                self._take_status(self._status)  # for the clock
+            if self._status.end_reason == "halted":  # not by the driver, so its loop has failed
+                supervisor.blame(_lost("learner", "it stopped training"))
+            if self._status.end_reason:
+                return self._status.end_reason
             if settings.stop.max_time_s and self._wall_s >= settings.stop.max_time_s:
                 return "max_time_s"
-            if not unanswered and self._reporter.is_due(status, self._wall_s):
-                self._report()
+            if not unanswered and self._reporter.is_due(self._status, self._wall_s):
+                self._callbacks.call(ON_REPORT, self._report().copy)
         return None
+
+    def _attend(self, supervisor: Supervisor) -> bool:
+        """Serves the recording, callbacks and evaluation. Whether nothing is left for them."""
+        try:
+            observed = not self._observers or self._observers.caught_up(self._status.fragments)
+        except grpc.RpcError as error:
+            supervisor.blame(_lost("a shard", f"it does not answer: {error.details()}"))
+        try:
+            return (not self._evaluations or self._evaluations.finished()) and observed
+        except grpc.RpcError as error:
+            supervisor.blame(_lost("evaluation", f"a role does not answer: {error.details()}"))
 
     def _save(self, learner: LearnerClient, deadline_s: float) -> None:
         final = learner.halt(deadline_s)
-        self._metrics.status = final.status
-        self._read_clock()
+        self._take_status(final.status)
         self._directory.write_policy(final.status.steps_sampled, final.policy)
 
-    def _read_clock(self) -> None:
+    def _salvage(self, learner: LearnerClient) -> None:
+        """Keeps what it can of a failed run, and lets no further failure hide the cause."""
+        with contextlib.suppress(grpc.RpcError, OSError):
+            self._take_status(learner.status(_HURRIED_DEADLINE_S))
+            self._save(learner, _HURRIED_DEADLINE_S)
+        self._callbacks.dismiss()
+        with contextlib.suppress(grpc.RpcError, OSError):
+            self._observe_the_rest()
+
+    def _observe_the_rest(self) -> None:
+        deadline = time.monotonic() + _HURRIED_DEADLINE_S
+        while self._observers and time.monotonic() < deadline:
+            if self._observers.caught_up(self._status.fragments):
+                return
+            time.sleep(_POLL_BOUNDS_S[0])
+
+    def _take_status(self, status: Status) -> None:
+        self._status = status
+        self._metrics.show(status, self._scores)
         if self._began is not None:
             self._wall_s = time.monotonic() - self._began
 
+    @property
+    def _scores(self) -> Scores:
+        return self._evaluations.scores if self._evaluations else Scores()
+
     def _report(self) -> Report:
-        report = self._reporter.report(self._metrics.status, self._wall_s)
+        report = self._reporter.report(self._status, self._scores, self._wall_s)
         self._directory.append_report(report)
-        self._on_report(report)
+        self._show(report)
         return report
 
-    def _summarise(self, outcome: Report) -> Report:
-        summary = self._report() | outcome
-        self._directory.write_summary(summary)
-        return summary
 
-
-def _lost_learner(cause: str) -> Failed:
-    return Failed("learner", cause, lost_peer=True)
+def _lost(name: str, cause: str) -> Failed:
+    return Failed(name, cause, lost_peer=True)
 
 
 def _launcher(settings: Settings, directory: RunDirectory) -> Launcher:

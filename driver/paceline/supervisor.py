@@ -34,7 +34,7 @@ class Supervisor:
                 raise RunError(f"{', '.join(missing)} did not start in {START_DEADLINE_S:g} s")
             self.watch(_POLL_S)
         (learner,) = self._addresses("learner")
-        peers = Peers(learner, self._addresses("shard"))
+        peers = Peers(learner, self._addresses("shard"), *self._addresses("evaluator"))
         for spec in self._specs:
             self._launcher.connect(spec.name, peers)
         return peers

@@ -1,4 +1,4 @@
-"""What an off-policy algorithm trains on, and how it is made from raw rows."""
+"""What an off-policy algorithm trains on, and how it is made from the rows of replay."""
 
 from dataclasses import dataclass
 
@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 
 from paceline_core.columns import Array, Columns
-from paceline_core.fragment import NEXT, REWARD, TERMINATED
+from paceline_core.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
 from paceline_core.spaces import ACTION, Spaces
 
 
 @dataclass(frozen=True)
 class Batch:
-    """B transitions on the learner's device. Observations and actions are raw."""
+    """B n-step transitions on the learner's device. Observations and actions are raw."""
 
     obs: dict[str, Tensor]  # [B, ...] for each leaf
     action: Tensor  # [B, ...]
-    reward: Tensor  # [B]
-    discount: Tensor  # [B]; 0 where the episode terminated, but not where it was truncated
-    next_obs: dict[str, Tensor]  # at an episode's end, its true last observation
+    reward: Tensor  # [B]; the discounted sum over the window
+    discount: Tensor  # [B]; gamma to the window's length, or 0 if it ends in termination
+    next_obs: dict[str, Tensor]  # after the window; at an episode's end, its true last observation
+    weight: Tensor  # [B]; importance weights, which are 1 in uniform replay
 
 
 def make_batches(
-    rows: Columns, batch_rows: int, spaces: Spaces, gamma: float, device: torch.device
+    rows: Columns, batch_rows: int, spaces: Spaces, device: torch.device
 ) -> list[Batch]:
     """Moves the rows of several batches to the device in one go, and splits them there."""
 
@@ -35,7 +36,7 @@ def make_batches(
         parts = zip(*(split(rows[prefix + name]) for name in names), strict=True)
         return [dict(zip(names, part, strict=True)) for part in parts]
 
-    reward = rows[REWARD].astype(np.float32)
-    discount = np.where(rows[TERMINATED], np.float32(0), np.float32(gamma))
-    fields = split_leaves(""), split(rows[ACTION]), split(reward), split(discount)
-    return list(map(Batch, *fields, split_leaves(NEXT)))
+    numbers = rows[REWARD], rows[DISCOUNT], rows.get(WEIGHT, np.ones(len(rows[REWARD])))
+    reward, discount, weight = (split(column.astype(np.float32)) for column in numbers)
+    obs, next_obs = split_leaves(""), split_leaves(NEXT)
+    return list(map(Batch, obs, split(rows[ACTION]), reward, discount, next_obs, weight))

@@ -30,6 +30,7 @@ class Permit:
     serial: int
     worker: int
     unroll_id: int
+    first_step: int  # the steps that were counted or permitted before it
     warming_up: bool
 
 
@@ -118,9 +119,10 @@ class Ledger:
         if not (self.queue and self.may_permit):
             return None
         worker = self.queue.popleft()
-        warming_up = self.steps_sampled + self._reserved_steps < self.terms.warmup_steps
+        first_step = self.steps_sampled + self._reserved_steps
+        warming_up = first_step < self.terms.warmup_steps
         self._last_serial += 1
-        permit = Permit(self._last_serial, worker, self._permitted[worker], warming_up)
+        permit = Permit(self._last_serial, worker, self._permitted[worker], first_step, warming_up)
         self._permitted[worker] += 1
         self.open_permits[permit.serial] = permit
         return permit
@@ -152,6 +154,13 @@ class Ledger:
             warm = self.steps_sampled >= self.terms.warmup_steps
             return most if warm and not self._reaches_total(self.steps_sampled) else 0
         return min(most, self.credit // self.terms.batch_rows)
+
+    @property
+    def earning_step(self) -> int:
+        """The env step whose credit completes the next update, however far sampling is ahead."""
+        if self.terms.intensity is None:
+            return self.steps_sampled
+        return self.steps_sampled - (self.credit - self.terms.batch_rows) // self.terms.intensity
 
     def begin_update(self) -> bool:
         """Starts an update, if one is due."""

@@ -1,27 +1,43 @@
 """The one place where weights change."""
 
+import copy
 from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from paceline_core.settings.algorithms import AlgorithmSettings
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 class Optimiser:
     """Adam over one set of parameters."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, grad_clip: float | None) -> None:
+    def __init__(self, parameters: Iterable[Tensor], settings: AlgorithmSettings) -> None:
         self._parameters = list(parameters)
-        self._grad_clip = grad_clip
-        self._adam = torch.optim.Adam(self._parameters, lr, fused=True)
+        self._lr = settings.lr
+        self._grad_clip = settings.grad_clip
+        self._adam = torch.optim.Adam(self._parameters, fused=True)
 
-    def minimise(self, loss: Tensor) -> None:
-        """One step. Other networks that `loss` runs through get no gradient, and cost none."""
+    def minimise(self, loss: Tensor, step: int) -> None:
+        """One change, at the learning rate of that env step.
+
+        Other networks that `loss` runs through get no gradient, and cost none.
+        """
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward(inputs=self._parameters)
         if self._grad_clip is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._grad_clip, foreach=True)
+        self._adam.param_groups[0]["lr"] = self._lr.at(step)
         self._adam.step()
+
+
+def target_of(network: Network) -> Network:
+    """A copy that changes only through `move_towards`."""
+    return copy.deepcopy(network).requires_grad_(False)
 
 
 @torch.no_grad()

@@ -19,6 +19,15 @@ class Weights:
     data: bytes
 
 
+@dataclass(frozen=True)
+class Due:
+    """Updates that are earned and have no batch yet, and what replay holds for them."""
+
+    updates: int
+    rows_counted: list[int]  # by shard, since the run began
+    steps_sampled: int
+
+
 Grant = tuple[Permit, Weights] | None  # None once training has ended
 
 
@@ -39,7 +48,7 @@ class Pacer:
         self._due = threading.Condition()
         self._booked_until = time.monotonic()
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
-        self._receipts: list[tuple[pb.SettleRequest, Future[bool]]] = []
+        self._receipts: list[tuple[pb.SettleRequest, Future[int]]] = []
         self._weights = Weights(1, dump_weights())
         self._weights_taken = False
         self._end_reason = ""
@@ -62,9 +71,9 @@ class Pacer:
             self._requests[worker].append(request)
         return request
 
-    def settle(self, receipt: pb.SettleRequest) -> Future[bool]:
-        """Whether the receipt was counted. An early one waits for its turn."""
-        verdict: Future[bool] = Future()
+    def settle(self, receipt: pb.SettleRequest) -> Future[int]:
+        """The fragment's number among those counted, or 0. An early receipt waits for its turn."""
+        verdict: Future[int] = Future()
         verdict.set_running_or_notify_cancel()
         with self._turn():
             self._receipts.append((receipt, verdict))
@@ -73,10 +82,10 @@ class Pacer:
 
     # For the prefetching thread
 
-    def wait_for_updates(self, fetched: int, most: int) -> tuple[int, list[int]]:
+    def wait_for_updates(self, fetched: int, most: int) -> Due:
         """Waits until updates are due beyond the `fetched` ones, which count from the run's start.
 
-        Returns how many, at most `most`, and the rows counted by shard. None are due after the end.
+        Returns `most` of them at the most. None are due after the end.
         """
 
         def unfetched() -> int:
@@ -85,13 +94,16 @@ class Pacer:
 
         with self._due:
             self._due.wait_for(lambda: self._end_reason or unfetched() > 0)
-            return 0 if self._end_reason else unfetched(), list(self._tally.shard_rows)
+            updates = 0 if self._end_reason else unfetched()
+            return Due(updates, list(self._tally.shard_rows), self._ledger.steps_sampled)
 
     # For the training thread
 
-    def begin_update(self) -> bool:
+    def begin_update(self) -> int | None:
+        """The env step that earned the update; None if there is to be none."""
         with self._turn():
-            return not self._end_reason and self._ledger.begin_update()
+            begun = not self._end_reason and self._ledger.begin_update()
+            return self._ledger.earning_step if begun else None
 
     def finish_update(self) -> None:
         with self._turn():
@@ -145,7 +157,7 @@ class Pacer:
             if verdict is Verdict.EARLY:
                 self._receipts.append((receipt, future))
             else:
-                future.set_result(verdict is Verdict.COUNTED)
+                future.set_result(self._tally.fragments if verdict is Verdict.COUNTED else 0)
 
     def _count(self, receipt: pb.SettleRequest) -> Verdict:
         if self._end_reason:
@@ -178,6 +190,7 @@ def _status(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         training_intensity=ledger.steps_trained / past_warmup if past_warmup else None,
         target_intensity=None if target is None else float(target),
         credit_rows=float(ledger.credit),
+        fragments=tally.fragments,
         episodes=tally.episodes,
         episode_return_mean=tally.return_mean,
         episode_length_mean=tally.length_mean,

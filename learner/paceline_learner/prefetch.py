@@ -1,30 +1,31 @@
 """Fetches batches while the learner trains on earlier ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from torch import Tensor
+
 from paceline_learner.batch import Batch
-from paceline_learner.pacer import Pacer
+from paceline_learner.pacer import Due, Pacer
 
-_MOST_BATCHES_PER_CALL = 32
-_MOST_BYTES_PER_CALL = 16 << 20
+# Draws the batches that are due, and passes on the errors that earlier ones gave.
+Fetch = Callable[[Due, Sequence[Tensor]], list[Batch]]
+# Makes one update and returns its errors; or None, once the run has ended.
+Train = Callable[[Batch], Tensor | None]
 
-# Given a number of batches and the rows counted by shard, draws those batches.
-Fetch = Callable[[int, Sequence[int]], list[Batch]]
 
-
-def prefetched(pacer: Pacer, fetch: Fetch, batch_bytes: int) -> Iterator[Batch]:
-    """One batch for each update, until the pacer ends the run.
+def train_on_prefetched(pacer: Pacer, fetch: Fetch, per_call: int, train: Train) -> None:
+    """Gives `train` one batch for each update, until the pacer ends the run.
 
     Only batches that are already earned are drawn, so each can hold the steps that earned it.
-    At most two calls' worth are in memory: the one being trained on, and the next.
+    At most two calls' worth are in memory: the one being trained on, and the next. The errors
+    of one call's batches ride on the call after the next, whatever the timing.
     """
-    per_call = max(1, min(_MOST_BATCHES_PER_CALL, _MOST_BYTES_PER_CALL // batch_bytes))
 
-    def next_batches(fetched: int) -> list[Batch]:
-        count, rows_counted = pacer.wait_for_updates(fetched, per_call)
-        return fetch(count, rows_counted) if count else []
+    def next_batches(fetched: int, errors: Sequence[Tensor]) -> list[Batch]:
+        due = pacer.wait_for_updates(fetched, per_call)
+        return fetch(due, errors) if due.updates else []
 
     def unless_ended(coming: Future[list[Batch]]) -> list[Batch]:
         """A shard that does not answer must not hold up the end of the run."""
@@ -35,10 +36,11 @@ def prefetched(pacer: Pacer, fetch: Fetch, batch_bytes: int) -> Iterator[Batch]:
     fetcher = ThreadPoolExecutor(1, "prefetch")
     try:
         fetched = 0
-        coming = fetcher.submit(next_batches, fetched)
+        errors: list[Tensor] = []
+        coming = fetcher.submit(next_batches, fetched, errors)
         while batches := unless_ended(coming):
             fetched += len(batches)
-            coming = fetcher.submit(next_batches, fetched)
-            yield from batches
+            coming = fetcher.submit(next_batches, fetched, errors)
+            errors = [found for found in map(train, batches) if found is not None]
     finally:
         fetcher.shutdown(wait=False)  # its thread ends once the pacer has

@@ -4,14 +4,16 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
 from paceline_core import rpc
 from paceline_core.errors import RunError
-from paceline_learner.ledger import ReplacedError
+from paceline_learner.ledger import Permit, ReplacedError
 from paceline_learner.pacer import Pacer
+from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
@@ -19,17 +21,27 @@ T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
+@dataclass(frozen=True)
+class Briefing:
+    """All that workers are told of the algorithm."""
+
+    welcome: pb.JoinResponse
+    exploration: Callable[[Permit], pb.Exploration]
+
+
 class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     def __init__(
         self,
         pacer: Pacer,
-        welcome: pb.JoinResponse,
-        losses: Callable[[], dict[str, float]],
+        briefing: Briefing,
+        status: Callable[[], pb.Status],
+        snapshots: Snapshots,
         final_policy: Future[bytes],
     ) -> None:
         self._pacer = pacer
-        self._welcome = welcome
-        self._losses = losses
+        self._briefing = briefing
+        self._status = status
+        self._snapshots = snapshots
         self._final_policy = final_policy
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
@@ -37,7 +49,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             self._pacer.join(request.worker.index, request.worker.generation)
         except ReplacedError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        return self._welcome
+        return self._briefing.welcome
 
     async def AcquirePermit(
         self, request: pb.AcquirePermitRequest, context: Context
@@ -53,18 +65,23 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return pb.AcquirePermitResponse(
             serial=permit.serial,
             unroll_id=permit.unroll_id,
-            exploration=pb.Exploration(uniform=permit.warming_up),
+            exploration=self._briefing.exploration(permit),
             weights_version=weights.version,
             weights=b"" if weights.version == request.weights_version else weights.data,
         )
 
     async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.SettleResponse:
-        return pb.SettleResponse(counted=await _result(self._pacer.settle(request)))
+        return pb.SettleResponse(number=await _result(self._pacer.settle(request)))
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(status=self._status())
+
+    async def TakeSnapshot(
+        self, request: pb.TakeSnapshotRequest, context: Context
+    ) -> pb.TakeSnapshotResponse:
+        return await _result(self._snapshots.take())
 
     async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
         self._pacer.halt()
@@ -73,11 +90,6 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         except RunError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         return pb.HaltResponse(status=self._status(), policy=policy)
-
-    def _status(self) -> pb.Status:
-        status = self._pacer.status()
-        status.losses.update(self._losses())
-        return status
 
 
 async def _result(future: Future[T]) -> T:

@@ -1,8 +1,9 @@
-"""What counted receipts say beyond steps: episodes, rewards, and who holds what."""
+"""What counted receipts say beyond steps: episodes, rewards, observations, and who holds what."""
 
 from collections import deque
 from collections.abc import Sequence
 
+from paceline_core.moments import Moments
 from paceline_protos.v1.learner_pb2 import SettleRequest
 
 
@@ -10,8 +11,10 @@ class Tally:
     def __init__(self, workers: int, shard_capacities: Sequence[int], window: int) -> None:
         self.worker_steps = [0] * workers
         self.shard_rows = [0] * len(shard_capacities)  # since the run began
+        self.fragments = 0
         self.episodes = 0
         self.reward_sum = 0.0
+        self.moments: Moments | None = None  # replaced and never changed, so any thread may read it
         self._capacities = shard_capacities
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[float] = deque(maxlen=window)
@@ -19,10 +22,14 @@ class Tally:
     def add(self, worker: int, receipt: SettleRequest) -> None:
         self.worker_steps[worker] += receipt.steps
         self.shard_rows[receipt.shard] += receipt.rows
+        self.fragments += 1
         self.episodes += len(receipt.episode_returns)
         self.reward_sum += receipt.reward_sum
         self._returns.extend(receipt.episode_returns)
         self._lengths.extend(receipt.episode_lengths)
+        if data := receipt.observation_moments:
+            new = Moments.from_bytes(receipt.steps, data)
+            self.moments = new if self.moments is None else self.moments.merged(new)
 
     @property
     def shard_sizes(self) -> list[int]:

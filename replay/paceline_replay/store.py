@@ -1,10 +1,11 @@
-"""One shard's storage: the newest `capacity` steps, in preallocated columns."""
+"""One shard's storage: the newest `capacity` steps, raw, in preallocated columns."""
 
 import numpy as np
 
 from paceline_core.columns import Array, Columns, allocate, put, take
-from paceline_core.fragment import NEXT, TERMINATED, Ending, Experience, Schema
-from paceline_replay.sizing import slot_layout
+from paceline_core.fragment import DISCOUNT, NEXT, REWARD, Experience, Schema
+from paceline_replay.sizing import ROW_LAYOUT, slot_layout
+from paceline_replay.windows import Horizon, Windows
 
 _GROWTH = 1.25
 
@@ -12,64 +13,75 @@ _GROWTH = 1.25
 class Store:
     """Two rings. Not thread-safe.
 
-    Slices lie whole in a ring of *slots*, one to an observation, so a step's next observation is
-    in the next slot and is not stored twice. A ring of *rows* points at the slots that can be
-    drawn: not context, nor closing observations. Slots are numbered from the start of the run,
-    and wrap only when they index a column.
+    Slices lie whole in a ring of *slots*, one to an observation, so the steps of a window and the
+    observation that it ends in are neighbours. A ring of *rows* lists the windows, which are what
+    is drawn. Slots and rows are numbered from the start of the run, and wrap only when they index
+    a column.
     """
 
-    def __init__(self, schema: Schema, capacity: int, slots: int) -> None:
+    def __init__(self, schema: Schema, capacity: int, slots: int, horizon: Horizon) -> None:
+        self.capacity = capacity
+        self.horizon = horizon
+        self.rows_added = 0
         self._schema = schema
         self._columns = allocate(slot_layout(schema), slots)
         self._slots = slots
         self._slots_written = 0
-        self._rows = np.zeros(capacity, np.int64)
-        self.rows_added = 0
+        self._rows = allocate(ROW_LAYOUT, capacity)
 
     def __len__(self) -> int:
-        return min(self.rows_added, len(self._rows))
+        return min(self.rows_added, self.capacity)
 
-    def add(self, experience: Experience) -> None:
-        slices = experience.slices
-        if not len(slices.length):
-            return
-        step_slots = self._slots_written + slices.observation_rows()
+    def add(self, experience: Experience, windows: Windows) -> None:
+        """Keeps the columns of its schema. `windows` are those of its horizon."""
+        if not len(windows.length):
+            return  # these steps will come again, as context
+        step_slots = self._slots_written + experience.slices.observation_rows()
         end = int(step_slots[-1]) + 2
-        self._add_rows(step_slots[slices.own_steps()])
+        self._add_rows(windows)
         self._make_room(end)
 
-        terminated = np.zeros(len(step_slots), bool)
-        terminated[np.cumsum(slices.step_rows) - 1] = slices.ending == Ending.TERMINATED
-        observation_slots = np.arange(self._slots_written, end)
-        put(self._columns, observation_slots % self._slots, experience.observations)
-        put(self._columns, step_slots % self._slots, {**experience.steps, TERMINATED: terminated})
+        observation_slots = np.arange(self._slots_written, end) % self._slots
+        for name in self._schema.observations:
+            self._columns[name][observation_slots] = experience.observations[name]
+        for name in self._schema.steps:
+            self._columns[name][step_slots % self._slots] = experience.steps[name]
         self._slots_written = end
 
     def draw(self, count: int, rng: np.random.Generator) -> Columns:
         """`count` transitions, uniformly and with replacement."""
         return self.transitions(rng.integers(len(self), size=count))
 
-    def transitions(self, rows: Array) -> Columns:
-        """The transitions in these places, each below `len(self)`."""
-        slots = self._rows[rows] % self._slots
-        following = (slots + 1) % self._slots
-        drawn = {name: column.take(slots, axis=0) for name, column in self._columns.items()}
+    def transitions(self, places: Array) -> Columns:
+        """The n-step transitions in these places of the row ring, each below `len(self)`."""
+        rows = take(self._rows, places)
+        first, length = rows["slot"] % self._slots, rows["length"]
+        last = (first + length) % self._slots
+        drawn = {name: column.take(first, axis=0) for name, column in self._columns.items()}
         for name in self._schema.observations:
-            drawn[NEXT + name] = self._columns[name].take(following, axis=0)
+            drawn[NEXT + name] = self._columns[name].take(last, axis=0)
+        drawn[REWARD] = self.horizon.reward(self._columns[REWARD], first, length)
+        drawn[DISCOUNT] = self.horizon.discount(length, rows["terminated"])
         return drawn
 
-    def _add_rows(self, slots: Array) -> None:
-        self.rows_added += len(slots)
-        kept = slots[-len(self._rows) :]
-        self._rows[np.arange(self.rows_added - len(kept), self.rows_added) % len(self._rows)] = kept
+    def _add_rows(self, windows: Windows) -> None:
+        rows = {
+            "slot": self._slots_written + windows.observation_row,
+            "length": windows.length,
+            "terminated": windows.terminated,
+        }
+        places = np.arange(self.rows_added, self.rows_added + len(windows.length)) % self.capacity
+        kept = slice(-self.capacity, None)
+        put(self._rows, places[kept], take(rows, kept))
+        self.rows_added += len(places)
 
     def _make_room(self, end: int) -> None:
         """Grows the slot ring if writing up to slot `end` would reach one that a row still needs.
 
         Short slices take more slots for the same steps, and capacity is promised in steps.
         """
-        oldest_row = (self.rows_added - len(self)) % len(self._rows)
-        first = min(int(self._rows[oldest_row]), self._slots_written)
+        oldest_row = (self.rows_added - len(self)) % self.capacity
+        first = min(int(self._rows["slot"][oldest_row]), self._slots_written)
         if end - first <= self._slots:
             return
         slots = max(end - first, int(self._slots * _GROWTH))

@@ -43,7 +43,7 @@ def test_a_factory_in_the_current_directory_is_found_and_told_its_place(tmp_path
 )
 def test_the_native_form_is_used_where_it_is_the_same_env(name, config, form):
     envs = source(name, **config)
-    assert isinstance(open_envs(envs, envs.spaces(), 2), form)
+    assert isinstance(open_envs(envs, envs.spaces(), range(2)), form)
 
 
 @pytest.mark.parametrize(
@@ -80,5 +80,5 @@ def test_envs_are_closed_when_a_later_one_cannot_be_made(monkeypatch):
     monkeypatch.setattr(envs, "make", lambda worker, index: make(worker, index // (2 - index)))
     monkeypatch.setattr(Counter, "close", lambda env: closed.append(env.obs[0]))
     with pytest.raises(ZeroDivisionError):
-        open_envs(envs, COUNTER_SPACES, 3)
+        open_envs(envs, COUNTER_SPACES, range(3))
     assert sorted(closed) == [0, 1]

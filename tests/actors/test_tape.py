@@ -3,10 +3,10 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collecting import action_for, collect
+from collecting import action_for, collect, layouts
+from paceline_actors import collector
 from paceline_actors.checks import check_finite
 from paceline_core.errors import RunError
 from paceline_core.fragment import Ending
@@ -28,19 +28,12 @@ def split(experience):
     assert len(experience.observations["obs"]) == step_row + len(table["length"])
 
 
-@settings(max_examples=150)
-@given(
-    native=st.booleans(),
-    envs=st.integers(1, 3),
-    length=st.integers(1, 7),
-    context=st.integers(0, 4),
-    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=3),
-)
-def test_slices_hold_exactly_what_the_envs_produced(native, envs, length, context, lengths):
-    env_name = "toy_envs:NativeCounter-v0" if native else "toy_envs:Counter"
-    fragments = list(
-        itertools.islice(collect(env_name, envs, length, context, lengths=lengths), 12)
-    )
+@layouts
+def test_slices_hold_exactly_what_the_envs_produced(env, envs, length, lengths, data):
+    native, context = "Native" in env, data.draw(st.integers(0, 4))
+    whole = not native and data.draw(st.booleans())
+    collected = collect(env, envs, length, context, whole=whole, lengths=lengths)
+    fragments = list(itertools.islice(collected, 12))
     steps_seen, ids, ended = defaultdict(int), {}, []
     for piece in itertools.chain.from_iterable(map(split, fragments)):
         env, episode = map(int, piece["obs"][0, :2])
@@ -63,11 +56,28 @@ def test_slices_hold_exactly_what_the_envs_produced(native, envs, length, contex
 
     assert sorted(ids.values()) == list(range(100, 100 + len(ids)))
     assert all((env, episode - 1) in ended for env, episode in ids if episode)
-    if native:  # every call is a step, or the reset after an episode
-        resets = 12 * envs * length - sum(fragment.num_steps for fragment in fragments)
-        assert len(ended) - envs <= resets <= len(ended)
+    if whole:
+        for fragment in fragments:
+            assert_each_env_paused_at_its_first_end_past(length, envs, fragment)
+    elif native:  # a call is a step, or the reset after an episode
+        assert all(0 < fragment.num_steps <= envs * length for fragment in fragments)
+        assert envs * length * 12 - sum(fragment.num_steps for fragment in fragments) <= len(ended)
     else:
         assert {fragment.num_steps for fragment in fragments} == {envs * length}
+
+
+def assert_each_env_paused_at_its_first_end_past(quota, envs, experience):
+    assert experience.slices.ending.all()
+    for env in range(envs):
+        own = [piece["length"] for piece in split(experience) if piece["obs"][0, 0] == env]
+        assert sum(own[:-1]) < quota <= sum(own)
+
+
+def test_an_episode_that_outgrows_a_message_fails_clearly(monkeypatch):
+    monkeypatch.setattr(collector, "MAX_PAYLOAD_BYTES", 2500)  # a step takes 24, and a slice 53
+    assert next(collect(whole=True, lengths=[101])).num_steps == 101
+    with pytest.raises(RunError, match=r"outgrown the 1,024 MiB .* use truncate_episodes"):
+        next(collect(whole=True, lengths=[102]))
 
 
 def test_native_cartpole_yields_no_reset_rows():

@@ -5,9 +5,11 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from paceline_core.distributions import squashed_gaussian
+from paceline_core.actions import ActionBounds
+from paceline_core.distributions import mean_and_log_std, squashed_gaussian
 from paceline_core.errors import InputError, RunError
-from paceline_core.networks import ActionBounds, Features, Mlp
+from paceline_core.moments import Moments
+from paceline_core.networks import Features, Mlp
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.spaces import SpaceCodec, Spaces
@@ -23,9 +25,9 @@ ACTION_BOXES = [
 ]
 
 
-def make_policy(action, observation=None):
+def make_policy(action, observation=None, head="squashed_gaussian", **others):
     spaces = Spaces.of(observation or Box(-np.inf, np.inf, (2, 3), np.float64), action)
-    spec = PolicySpec(spaces=spaces, hidden_sizes=(5,), head="squashed_gaussian")
+    spec = PolicySpec(spaces=spaces, hidden_sizes=(5,), head=head, **others)
     return Policy(spec, torch.Generator().manual_seed(0))
 
 
@@ -62,34 +64,88 @@ def test_each_axis_has_its_own_bounds():
     bounds = ActionBounds(SpaceCodec.of(ACTION_BOXES[0], "action").leaves["action"])
     unit = torch.tensor([[-1.0, 1.0], [0.5, 0.0]])
     assert bounds.to_env(unit).tolist() == [[0, -99], [7.5, -99.5]]
-    assert torch.equal(bounds.to_unit(bounds.to_env(unit)), unit)
+    assert torch.equal(bounds.from_env(bounds.to_env(unit)), unit)
 
 
+@pytest.mark.parametrize("head", ["squashed_gaussian", "deterministic"])
 @pytest.mark.parametrize("box", ACTION_BOXES)
-def test_every_action_is_a_member_of_its_space(box):
-    policy, rng = make_policy(box), np.random.default_rng(0)
+def test_every_action_is_a_member_of_its_space(box, head):
+    policy, rng = make_policy(box, head=head), np.random.default_rng(0)
     obs = {"obs": rng.normal(size=(200, 2, 3)) * np.logspace(-1, 3, 200)[:, None, None]}
     for actions in (
         policy.act(obs),
-        policy.explore(obs, torch.Generator().manual_seed(0)),
+        policy.explore(obs, torch.ones(200), torch.Generator().manual_seed(0)),
         policy.spec.spaces.action.uniform(rng, 200),
     ):
         assert actions["action"].dtype == box.dtype
         assert all(box.contains(np.asarray(action)) for action in actions["action"])
-        unit = policy.bounds.to_unit(torch.from_numpy(actions["action"]))
+        unit = policy.actions.from_env(torch.from_numpy(actions["action"]))
         assert 0.9 < unit.abs().max() < 1.001
 
 
 def test_exploration_draws_from_the_distribution_that_is_trained():
     policy, obs = make_policy(ACTION_BOXES[0]), np.ones((7, 2, 3))
-    explored = policy.explore({"obs": obs}, torch.Generator().manual_seed(1))["action"]
+    explored = policy.explore({"obs": obs}, torch.ones(7), torch.Generator().manual_seed(1))[
+        "action"
+    ]
     noise = torch.randn(7, 2, generator=torch.Generator().manual_seed(1))
-    trained, _ = squashed_gaussian(*policy.gaussian(torch.ones(7, 6)), noise)
-    torch.testing.assert_close(torch.tensor(explored), policy.bounds.to_env(trained))
+    trained, _ = squashed_gaussian(*mean_and_log_std(policy.network(torch.ones(7, 6))), noise)
+    torch.testing.assert_close(torch.tensor(explored), policy.actions.to_env(trained))
+
+
+def explored(policy, levels):
+    """For one observation: 20,000 actions at each level, and the greedy one."""
+    obs = {"obs": np.ones((20_000 * len(levels), 2, 3))}
+    each = torch.tensor(levels).repeat_interleave(20_000)
+    actions = policy.explore(obs, each, torch.Generator().manual_seed(0))["action"]
+    return np.split(actions, len(levels)), policy.act(obs)["action"][0]
+
+
+def test_each_env_is_epsilon_greedy_at_its_own_level():
+    space, levels = Discrete(4, start=-1, dtype=np.int8), [0.0, 0.2, 1.0]
+    drawn, greedy = explored(make_policy(space, head="q_values"), levels)
+    assert greedy.dtype == np.int8
+    for actions, epsilon in zip(drawn, levels, strict=True):
+        expected = [epsilon / 4 + (1 - epsilon) * (action == greedy) for action in range(-1, 3)]
+        assert np.bincount(actions + 1, minlength=4) / 20_000 == pytest.approx(expected, abs=0.01)
+
+
+def test_each_env_has_noise_of_its_own_scale():
+    drawn, greedy = explored(make_policy(ACTION_BOXES[0], head="deterministic"), [0.0, 0.1])
+    np.testing.assert_allclose(drawn[0] - greedy, 0, atol=1e-5)
+    np.testing.assert_allclose((drawn[1] - greedy).mean(0), 0, atol=0.01)
+    np.testing.assert_allclose((drawn[1] - greedy).std(0), [0.5, 0.05], rtol=0.03)
+
+
+def test_a_categorical_policy_draws_by_its_softmax():
+    policy = make_policy(Discrete(3), head="categorical")
+    policy.network.biases[-1].data += torch.tensor([1.0, -1.0, 0.0])
+    (actions,), greedy = explored(policy, [0.0])
+    expected = policy.network(torch.ones(1, 6))[0].softmax(0).tolist()
+    assert np.bincount(actions) / 20_000 == pytest.approx(expected, abs=0.01)
+    assert greedy == np.argmax(expected)
+
+
+def test_the_filter_standardises_values_that_float32_could_not_tell_apart():
+    rows = np.random.default_rng(0).normal([1e9, 0, 5], [1, 1e-4, 0], (1000, 3))
+    moments = Moments.of(rows[:1])
+    for piece in np.split(rows[1:], [1, 7, 500]):
+        moments = moments.merged(Moments.from_bytes(len(piece), Moments.of(piece).to_bytes()))
+    np.testing.assert_allclose(moments.variance, rows.var(0), rtol=1e-6)
+
+    features = Features(SpaceCodec.of(Box(-np.inf, np.inf, (3,), np.float64), "obs"), True)
+    features.filter.adopt(moments)
+    standard = features({"obs": torch.tensor(rows)}).numpy()
+    np.testing.assert_allclose([standard.mean(0), standard.std(0)], [[0] * 3, [1, 1, 0]], atol=1e-3)
+    assert features({"obs": torch.tensor([[0, 1, 5.0]])}).tolist() == [[-10, 10, 0]]
 
 
 def test_a_policy_file_gives_the_same_policy(tmp_path):
-    policy, obs = make_policy(ACTION_BOXES[1]), {"obs": np.arange(6.0).reshape(1, 2, 3)}
+    policy, obs = (
+        make_policy(ACTION_BOXES[1], filtered=True),
+        {"obs": np.arange(6.0).reshape(1, 2, 3)},
+    )
+    policy.features.filter.adopt(Moments(9, np.full(6, 2.0), np.full(6, 4.0)))
     (tmp_path / "policy").write_bytes(dump_policy(policy))
     loaded = read_policy(tmp_path / "policy")
     assert loaded.spec == policy.spec

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from paceline_core.errors import InputError
+from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 
 BASE = {"algorithm": "sac", "env": "Pendulum-v1", "seed": 0}
@@ -66,6 +67,30 @@ def test_a_missing_seed_is_drawn_and_kept():
     assert resolve(drawn[0].flat()) == drawn[0]
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithms_settings_are_written_back_exactly(algorithm):
+    given = {"algorithm": algorithm, "lr": [["1e3", "1e-3"], (2000, 0)], "callbacks": "a.b:C"}
+    settings = resolve(BASE, given)
+    assert resolve(settings.flat()) == settings
+    assert (settings.flat()["lr"], settings.observers.callbacks) == (
+        [[1000, 1e-3], [2000, 0]],
+        ("a.b:C",),
+    )
+
+
+def test_a_schedule_is_linear_between_its_points_and_level_outside():
+    points = [[10, 1.0], [20, 0.0], [120, 0.5]]
+    schedule = resolve(BASE, {"lr": points}).training.lr
+    expected = np.interp(range(130), *zip(*points, strict=True))
+    assert [schedule.at(step) for step in range(130)] == pytest.approx(expected)
+
+
+def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
+    tuned = {"prioritized_replay": True, "prioritized_replay_alpha": 0.5}
+    assert resolve(BASE, tuned, {"prioritized_replay": False}) == resolve(BASE)
+    assert resolve(BASE, tuned).priorities.prioritized_replay_alpha == 0.5
+
+
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
@@ -96,6 +121,26 @@ def test_a_missing_seed_is_drawn_and_kept():
         ({"ray_address": "local"}, "ray_address='local'"),
         ({"training_intensity": "free", "max_lead_steps": 5}, "max_lead_steps=5: has no effect"),
         ({"replay_capacity": 2, "num_replay_shards": 3}, "replay_capacity=2"),
+        ({"epsilon": 0.1}, "epsilon=0.1: not a setting of sac, .* only of dqn, apex_dqn"),
+        ({"algorithm": "dqn", "tau": 0.1}, "tau=0.1: not a setting of dqn"),
+        ({"algorithm": "dqm", "epsilon": 0.1}, "algorithm='dqm'"),
+        ({"algorithm": "dqn", "epsilon": [[0, 1], [9, 2]]}, "epsilon=.*from 0 to 1"),
+        ({"lr": 0}, "lr=0: must be a number greater than 0"),
+        ({"lr": []}, r"lr=\[\]: must be"),
+        ({"lr": [0.1, 0.01]}, "lr=.*schedule of them like"),
+        ({"lr": [[0, 0.1], [9, -0.1]]}, "lr=.*greater than 0"),
+        ({"lr": [[0.1, 0], [0.01, 9]]}, "lr=.*schedule of them like"),
+        ({"lr": [[9, 0.1], [9, 0.2]]}, "lr=.*must rise"),
+        ({"n_step": 0}, "n_step=0"),
+        ({"batch_mode": "episodes"}, "batch_mode='episodes'.*complete_episodes"),
+        ({"observation_filter": "Running"}, "observation_filter='Running'.*MeanStdFilter"),
+        ({"callbacks": ["my_module"]}, "callbacks=.*module:Class"),
+        ({"callbacks": [{"my_module": "Class"}]}, "callbacks=.*no space"),
+        ({"prioritized_replay_alpha": 0.5}, "prioritized_replay_alpha=0.5: has no effect without"),
+        ({"evaluation_episodes": 3}, "evaluation_episodes=3: has no effect without"),
+        ({"algorithm": "ddpg", "target_noise_clip": 1}, "target_noise_clip=1: has no effect"),
+        ({"algorithm": "dqn", "exploration_spread": 7}, "exploration_spread=7: has no effect"),
+        ({"algorithm": "dqn", "worker_side_prioritization": True}, "prioritization=True: has no"),
         ({7: 1}, "7=1: not a setting"),
     ],
 )

@@ -55,7 +55,7 @@ def set_slices(message, name, value):
         lambda m: set_slices(m, "length", 2**62),
         lambda m: set_slices(m, "context", -1),
         lambda m: set_slices(m, "first_step", 0),
-        lambda m: set_slices(m, "ending", 3),
+        lambda m: set_slices(m, "ending", 4),
     ],
 )
 def test_a_damaged_fragment_is_refused(damage):

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import statistics
 import sys
@@ -9,12 +10,15 @@ import pytest
 
 import paceline
 from paceline import cli
+from paceline.config import settings_from_arguments
 from paceline_core.seeds import Stream, derive_seed
+from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from running import ROOT, TINY, Process, as_arguments
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
 SAC = ["algorithm=sac", "env=Pendulum-v1"]
+TD3 = "algorithm=td3"
 
 
 @pytest.fixture
@@ -50,7 +54,7 @@ def test_plan_gives_the_figures(command):
         "max_lead_steps": 60,
         "total_steps_sampled": 110,
         "total_updates": 132,  # 85 steps past warm-up earn 8,500 rows
-        "replay_bytes": 1251 * (12 + 4 + 8 + 1) + 1000 * 8,
+        "replay_bytes": 1251 * (12 + 4 + 8) + 1000 * 11,
     }
 
 
@@ -77,10 +81,16 @@ def test_presets_are_listed_and_all_valid(command):
     assert all(command("plan", name)[0] == 0 for name in names)
 
 
-def test_settings_lists_every_key(command):
-    code, out, _ = command("settings", "SAC")
-    assert code == 0
-    assert [line.split()[0] for line in out.splitlines()[1:]] == list(resolve(TINY).flat())
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_settings_lists_every_key_with_that_algorithms_default(command, algorithm):
+    code, out, _ = command("settings", algorithm.upper())
+    listed = dict(re.split(r"  +", line)[:2] for line in out.splitlines()[3:])
+    defaults = resolve({"algorithm": algorithm, "env": "any", "seed": 0})
+    assert (code, ["algorithm", "env", *listed]) == (0, list(defaults.flat()))
+    typed = [f"{key}={default}" for key, default in listed.items()]
+    assert (
+        settings_from_arguments([f"algorithm={algorithm}", "env=any", *typed, "seed=0"]) == defaults
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,7 +106,31 @@ def test_settings_lists_every_key(command):
             ["train", "sac-pendulum", "env_config={mass: 2}"],
             ["env_config={'mass': 2}", "TypeError"],
         ),
-        (["train", "sac-pendulum", "env=CartPole-v1"], ["algorithm='sac'", "continuous"]),
+        (["train", "td3-pendulum", "env=CartPole-v1"], ["algorithm='td3'", "continuous"]),
+        (["train", "dqn-cartpole", "env=Pendulum-v1"], ["algorithm='dqn'", "Discrete"]),
+        (["train", "sac-cartpole", "target_entropy=-1"], ["target_entropy=-1", "0 to 0.6931"]),
+        (["train", "dqn-acrobot", "env=FrozenLake-v1"], ["observation_filter=", "no effect"]),
+        (
+            ["train", *SAC, "env=toy_envs:OnlyNativeCounter-v0", "batch_mode=complete_episodes"],
+            ["batch_mode='complete_episodes'", "only a vector form"],
+        ),
+        (["train", *SAC, "evaluation_env_config={m: 2}"], ["evaluation_env_config={'m': 2}"]),
+        (
+            ["train", "dqn-cartpole", "env=FrozenLake-v1", "evaluation_env_config={map_name: 8x8}"],
+            ["evaluation_env_config=", "changes the env's spaces"],
+        ),
+        (
+            [
+                "train",
+                *SAC,
+                "callbacks=[no:Such, toy_callbacks:Misspelt, toy_envs:Counter, os:sep]",
+            ],
+            ["cannot import no", "on_episode_step would never", "none of the methods", "no class"],
+        ),
+        (
+            ["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}", TD3],
+            ["algorithm='td3'", "finite"],
+        ),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: dict}"], ["is a Dict"]),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}"], ["finite"]),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: integer}"], ["int64"]),
@@ -112,6 +146,7 @@ def test_settings_lists_every_key(command):
         (["settings", "ppo2"], ["algorithm='ppo2'"]),
         (["evaluate", "nowhere"], ["nowhere: not a run directory"]),
         (["evaluate", FIXTURE, "--checkpoint", "newest"], ["checkpoint=newest"]),
+        (["evaluate", FIXTURE, "--checkpoint", "best"], ["only with evaluation_interval_steps"]),
         (["evaluate", FIXTURE, "--episodes", "0"], ["--episodes"]),
     ],
 )

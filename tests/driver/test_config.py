@@ -68,7 +68,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, data, message):
 def test_overrides_are_yaml_and_the_last_wins():
     arguments = ["sac-pendulum", "lr=1", "lr=3e-4", "total_steps=null", "env_config={g: 9.8}"]
     settings = settings_from_arguments(arguments)
-    assert (settings.training.lr, settings.stop.total_steps) == (0.0003, None)
+    assert (settings.flat()["lr"], settings.stop.total_steps) == (0.0003, None)
     assert settings.env.env_config == {"g": 9.8}
 
 

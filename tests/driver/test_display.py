@@ -4,7 +4,7 @@ from rich.console import Console
 
 from paceline.display import Display
 from paceline.plan import make_plan
-from paceline.reports import Reporter
+from paceline.reports import Reporter, Scores
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
 from running import TINY
@@ -17,7 +17,7 @@ def shown(terminal):
     display.begin(make_plan(settings), "runs/a", "http://127.0.0.1:1/metrics")
     for second, mean in enumerate([None, -9.0, -1.0], start=1):
         status = Status(steps_sampled=500 * second, episode_return_mean=mean)
-        display.show(reporter.report(status, second))
+        display.show(reporter.report(status, Scores(), second))
     display.close()
     return screen.getvalue()
 
@@ -37,5 +37,5 @@ def test_a_log_file_gets_a_plain_line_for_each_report():
 
 def test_a_report_holds_null_and_never_nan():
     status = Status(losses={"critic_loss": float("nan"), "actor_loss": float("inf")})
-    report = Reporter(resolve(TINY).report).report(status, 0.0)
+    report = Reporter(resolve(TINY).report).report(status, Scores(), 0.0)
     assert report["critic_loss"] is report["actor_loss"] is report["steps_per_s"] is None

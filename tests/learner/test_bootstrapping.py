@@ -8,18 +8,14 @@ import torch
 
 import paceline
 from paceline_actors.tape import Tape
-from paceline_learner import learner
-from paceline_learner.algorithms.sac import q_values
+from paceline_core.networks import critic_values
 
 GAMMA = 0.8
 TRUE_VALUES = pytest.approx([1, GAMMA, -1], abs=0.05)
 
 
 @pytest.fixture
-def learned_values(tmp_path, monkeypatch):
-    built, build = [], learner.build_algorithm
-    monkeypatch.setattr(learner, "build_algorithm", lambda *a: built.append(build(*a)) or built[0])
-
+def learned_values(tmp_path, built):
     def train(env="toy_envs:KnownValues"):
         settings = {
             "algorithm": "sac",
@@ -41,7 +37,8 @@ def learned_values(tmp_path, monkeypatch):
         }
         paceline.train(settings, tmp_path)
         with torch.no_grad():
-            return q_values(built[0].critics, torch.eye(3), torch.zeros(3, 1)).mean(0).tolist()
+            values = critic_values(built[0].critics, torch.eye(3), torch.zeros(3, 1))
+        return values.mean(0).tolist()
 
     return train
 
@@ -81,3 +78,45 @@ def test_the_values_are_missed_when_that_is_broken(
     values = learned_values()
     assert values != TRUE_VALUES
     assert values == pytest.approx(wrong_values, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "discrete", "others"),
+    [
+        ("dqn", True, {"target_network_update_freq": 10}),
+        ("apex_dqn", True, {"target_network_update_freq": 10, "n_step": 2}),
+        ("sac", True, {"tau": 0.2, "initial_alpha": 1e-8, "prioritized_replay": True}),
+        ("td3", False, {"tau": 0.2, "n_step": 2}),
+        ("apex_ddpg", False, {"tau": 0.2, "n_step": 5}),
+    ],
+)
+def test_a_chain_that_pays_at_its_end_is_worth_gamma_squared_gamma_and_1(
+    tmp_path, built, algorithm, discrete, others
+):
+    settings = {
+        "algorithm": algorithm,
+        "env": "toy_envs:Chain",
+        "env_config": {"discrete": discrete},
+        "num_workers": 0,
+        "rollout_fragment_length": 20,
+        "max_lead_steps": 0,
+        "learning_starts": 100,
+        "total_steps": 300,
+        "train_batch_size": 32,
+        "training_intensity": 32,
+        "hidden_sizes": [32],
+        "gamma": GAMMA,
+        "lr": [[100, 0.02], [300, 0]],
+        "device": "cpu",
+        "seed": 0,
+    }
+    paceline.train(settings | others, tmp_path)
+    states, networks = torch.eye(4)[:3], built[0]
+    if not discrete:
+        values = critic_values(networks.critics, states, networks.actor(states).tanh()).mean(0)
+    else:
+        values = (
+            networks.critics(states).mean(0) if algorithm == "sac" else networks.network(states)
+        )
+        values = values.amax(1)
+    assert values.tolist() == pytest.approx([GAMMA**2, GAMMA, 1], abs=0.04)

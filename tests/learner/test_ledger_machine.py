@@ -3,6 +3,7 @@
 The machine keeps books of its own, and asks the ledger only what its callers do.
 """
 
+import math
 from collections import Counter
 from fractions import Fraction
 
@@ -59,6 +60,7 @@ class Run(RuleBasedStateMachine):
             return
         assert permit.worker == self.asking.pop(0)
         assert permit.serial not in self.serials
+        assert permit.first_step == self.steps + len(self.held) * self.terms.fragment_steps
         self.check_gate()
         self.serials.add(permit.serial)
         self.held.append(permit)
@@ -128,6 +130,9 @@ class Run(RuleBasedStateMachine):
         else:
             self.updating = self.ledger.begin_update()
             assert self.rows or not self.updating
+            if self.updating and self.terms.intensity:
+                steps = (self.updates + 1) * self.terms.batch_rows / self.terms.intensity
+                assert self.ledger.earning_step == self.terms.warmup_steps + math.ceil(steps)
 
     @property
     def earned(self):

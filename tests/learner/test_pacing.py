@@ -10,13 +10,11 @@ import pytest
 
 from paceline_core.rpc import Connection
 from paceline_learner.ledger import Terms
-from paceline_learner.prefetch import prefetched
+from paceline_learner.prefetch import train_on_prefetched
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 from running import wait_for
-from serving import TOKEN, serving
-
-WORKER = pb.WorkerId(index=0)
+from serving import TOKEN, WORKER, serving
 
 
 def terms(intensity=1, **others):
@@ -75,7 +73,7 @@ def test_an_early_receipt_waits_for_its_turn():
         early = [served.pacer.settle(receipt(permit)) for permit in permits[:0:-1]]
         assert not any(verdict.done() for verdict in early)
         assert served.learner.settle(receipt(permits[0]))
-        assert [verdict.result(0) for verdict in early] == [True, True]
+        assert [verdict.result(0) for verdict in early] == [3, 2]
 
 
 def test_a_replaced_worker_is_refused_while_it_waits():
@@ -90,20 +88,21 @@ def test_a_replaced_worker_is_refused_while_it_waits():
         assert served.learner.acquire_permit(successor, 0).unroll_id == 0
 
 
-@pytest.mark.parametrize(("batch_bytes", "calls"), [(1, [32, 32, 32, 4]), (1 << 30, [1] * 100)])
-def test_prefetch_is_bounded_and_draws_only_what_is_earned(batch_bytes, calls):
+@pytest.mark.parametrize(("per_call", "calls"), [(32, [32, 32, 32, 4]), (1, [1] * 100)])
+def test_prefetch_is_bounded_draws_only_what_is_earned_and_returns_errors(per_call, calls):
     with serving(terms(100, total_steps=1)) as served:
         served.learner.join(WORKER)
         served.learner.settle(receipt(served.learner.acquire_permit(WORKER, 0)))
-        fetched = []
+        fetched, returned, numbers = [], [], itertools.count()
 
-        def fetch(count, rows_counted):
-            fetched.append(count)
-            assert sum(fetched) - served.ledger.updates <= 2 * calls[0]
-            return [rows_counted] * count
+        def fetch(due, errors):
+            returned.extend(errors)
+            assert returned == list(range(sum(fetched[:-1])))
+            fetched.append(due.updates)
+            assert due.rows_counted == [1]
+            assert sum(fetched) - served.ledger.updates <= 2 * per_call
+            return list(itertools.islice(numbers, due.updates))
 
-        for batch in prefetched(served.pacer, fetch, batch_bytes):
-            assert batch == [1]
-            update(served.pacer)
+        train_on_prefetched(served.pacer, fetch, per_call, lambda n: update(served.pacer) or n)
         assert fetched == calls
         assert served.pacer.status().end_reason == "total_steps"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,34 +13,21 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from collecting import COUNTER_SCHEMA, collect
 from paceline_core.columns import ColumnType
-from paceline_core.fragment import Fragment, Schema
+from paceline_core.fragment import Schema
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
-from paceline_learner.ledger import Terms
+from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
-from paceline_replay.client import ReplayReader, ReplayWriter
-from serving import TOKEN, serving
-
-FREE = Terms(intensity=None, batch_rows=1, fragment_steps=1)
-WORKER = WorkerId(index=0)
-
-
-def permitted(served, experience, worker=WORKER):
-    permit = served.learner.acquire_permit(worker, 0)
-    return Fragment(worker.index, permit.unroll_id, permit.serial, 1, experience)
-
-
-def send(served, *fragments, token=TOKEN, on_error=lambda: None):
-    with contextlib.closing(ReplayWriter(served.peers.shards, token, on_error)) as writer:
-        for fragment in fragments:
-            writer.send(fragment)
-        writer.flush()
+from paceline_replay import outbox
+from paceline_replay.client.feed import Feed
+from paceline_replay.client.readers import UniformReader
+from running import wait_for
+from serving import FREE, TOKEN, WORKER, permitted, send, serving
 
 
 def draw(served, count, capacities, schema=COUNTER_SCHEMA, counted=None):
-    reader = ReplayReader(served.peers.shards, TOKEN, schema, capacities, seed=0)
-    with contextlib.closing(reader):
-        return reader.draw(count, counted or served.tally.shard_rows)
+    reader = UniformReader(served.shards, schema.transitions, capacities, seed=0)
+    return reader.draw(count, counted or served.tally.shard_rows)
 
 
 def test_draws_are_uniform_over_shards_of_very_unequal_size():
@@ -102,6 +90,27 @@ def test_a_malformed_fragment_is_neither_counted_nor_stored():
             send(served, permitted(served, experience), on_error=told.set)
         assert told.wait(60)
         assert len(served.stores[0]) == served.ledger.steps_sampled == 0
+
+
+def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(monkeypatch):
+    monkeypatch.setattr(outbox, "_MOST_FRAGMENTS", 2)
+    with (
+        serving(FREE, COUNTER_SCHEMA, [99] * 3, outbox=lambda: outbox.Outbox(True)) as served,
+        ThreadPoolExecutor() as pool,
+    ):
+        served.learner.join(WORKER)
+        fragments = [permitted(served, each) for each in itertools.islice(collect(), 20)]
+        sending = pool.submit(send, served, fragments[0], *fragments)  # one is refused as a repeat
+        wait_for(lambda: served.tally.fragments == 6)
+        with pytest.raises(TimeoutError):
+            sending.result(timeout=0.5)
+        assert served.tally.fragments == 6
+
+        got = []
+        with contextlib.closing(Feed(served.peers.shards, TOKEN)) as feed:
+            wait_for(lambda: got.extend(feed.arrivals()) or len(got) >= 20)
+        sending.result()
+    assert [Fragment.FromString(data).unroll_id for data in got] == list(range(20))
 
 
 def test_large_messages_arrive_intact():

@@ -1,7 +1,10 @@
 """Real fragments, made without a run."""
 
 import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from paceline_actors.collector import Collector
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
@@ -19,15 +22,27 @@ def action_for(obs):
     return np.sin(obs @ [[1], [0.1], [0.01]]).astype(np.float32)
 
 
-def collect(env="toy_envs:Counter", envs=1, length=4, context=0, choose=action_for, **config):
+def collect(
+    env="toy_envs:Counter", envs=1, length=4, context=0, choose=action_for, whole=False, **config
+):
     """Yields the experience of one fragment after another."""
     source = EnvSource(EnvSettings(env=env, env_config=config))
     spaces = source.spaces()
-    batch = open_envs(source, spaces, envs)
-    tape = Tape(Schema.of(spaces), batch.reset(range(envs)), length, context, first_episode_id=100)
+    batch, schema = open_envs(source, spaces, range(envs)), Schema.of(spaces)
+    tape = Tape(schema, batch.reset(range(envs)), length, context, first_episode_id=100)
+    collector = Collector(batch, tape, schema, whole, stopped=lambda: False)
     while True:
-        while not tape.full:
-            actions = {"action": choose(tape.obs["obs"])}
-            tape.record_actions(actions)
-            tape.record_outcome(batch.step(actions))
-        yield tape.cut()
+        yield collector.collect(lambda obs: {"action": choose(obs["obs"])})
+
+
+def layouts(test):
+    """Runs a test on many ways in which episodes can fall into fragments."""
+    return settings(max_examples=150)(
+        given(
+            env=st.sampled_from(["toy_envs:Counter", "toy_envs:NativeCounter-v0"]),
+            envs=st.integers(1, 3),
+            length=st.integers(1, 7),
+            lengths=st.lists(st.integers(1, 9), min_size=1, max_size=3),
+            data=st.data(),
+        )(test)
+    )

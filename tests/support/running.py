@@ -8,8 +8,12 @@ import sys
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import psutil
+
+import paceline
+from paceline.launchers.threads import ThreadLauncher
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
@@ -135,3 +139,9 @@ def start_training(settings, directory, variables=None):
     """`paceline train`, into `directory`/run."""
     arguments = ["-m", "paceline", "train", *as_arguments(settings), "--out", "run"]
     return Process(*arguments, cwd=directory, variables=variables)
+
+
+def train_in_threads(settings, out):
+    """`paceline.train`, with the roles of any layout as threads, which start far sooner."""
+    with mock.patch("paceline.run.LocalLauncher", ThreadLauncher):
+        return paceline.train(settings, out)

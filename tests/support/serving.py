@@ -5,18 +5,29 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from paceline_core.fragment import Fragment
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
 from paceline_core.rpc import LOOPBACK
-from paceline_learner.ledger import Ledger
+from paceline_learner.ledger import Ledger, Terms
 from paceline_learner.pacer import Pacer
-from paceline_learner.service import LearnerService, Server
+from paceline_learner.service import Briefing, LearnerService, Server
+from paceline_learner.snapshots import Snapshots
 from paceline_learner.tally import Tally
-from paceline_protos.v1.learner_pb2 import JoinResponse
-from paceline_replay.shard import Shard
+from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
+from paceline_replay.buffer import Buffer
+from paceline_replay.client.readers import Shards
+from paceline_replay.client.writer import ReplayWriter
+from paceline_replay.priorities import Priorities
+from paceline_replay.shard import Intake, Shard
 from paceline_replay.store import Store
+from paceline_replay.windows import Horizon
 
 TOKEN = "the token"
+FREE = Terms(intensity=None, batch_rows=1, fragment_steps=1)
+WORKER = WorkerId(index=0)
+ONE_STEP = Horizon(n_step=1, gamma=0.9)
+EPS = 1e-6
 
 
 @dataclass
@@ -27,18 +38,35 @@ class Served:
     stores: list[Store]
     peers: Peers
     learner: LearnerClient
+    shards: Shards
 
 
 @contextlib.contextmanager
-def serving(terms, schema=None, capacities=(), workers=1, dump_weights=lambda: b"weights"):
+def serving(
+    terms,
+    schema=None,
+    capacities=(),
+    workers=1,
+    dump_weights=lambda: b"weights",
+    horizon=ONE_STEP,
+    alpha=None,
+    sent=None,
+    outbox=lambda: None,
+):
+    """With `alpha`, replay is prioritized. `sent` is the fragments' schema, if it has values."""
     with contextlib.ExitStack() as stack:
         ledger, tally = Ledger(terms), Tally(workers, capacities or [1], window=10)
         pacer = Pacer(ledger, tally, dump_weights, stop_return=None)
-        server = Server(LearnerService(pacer, JoinResponse(), dict, Future()), LOOPBACK, TOKEN)
+        briefing = Briefing(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
+        service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future())
+        server = Server(service, LOOPBACK, TOKEN)
         stack.callback(server.close)
         stack.callback(pacer.halt)
-        stores = [Store(schema, capacity, capacity) for capacity in capacities]
-        shards = [Shard(i, schema, store, i, LOOPBACK, TOKEN) for i, store in enumerate(stores)]
+        stores, shards = [Store(schema, size, size, horizon) for size in capacities], []
+        for index, store in enumerate(stores):
+            priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
+            intake = Intake(sent or schema, outbox=outbox())
+            shards.append(Shard(index, intake, Buffer(store, priorities, index), LOOPBACK, TOKEN))
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:
             thread = threading.Thread(target=shard.run, args=[peers])
@@ -46,4 +74,17 @@ def serving(terms, schema=None, capacities=(), workers=1, dump_weights=lambda: b
             for step in (shard.close, thread.join, shard.stop):
                 stack.callback(step)
         learner = stack.enter_context(contextlib.closing(LearnerClient(server.address, TOKEN)))
-        yield Served(ledger, tally, pacer, stores, peers, learner)
+        clients = shards and stack.enter_context(contextlib.closing(Shards(peers.shards, TOKEN)))
+        yield Served(ledger, tally, pacer, stores, peers, learner, clients)
+
+
+def permitted(served, experience, worker=WORKER):
+    permit = served.learner.acquire_permit(worker, 0)
+    return Fragment(worker.index, permit.unroll_id, permit.serial, 1, experience)
+
+
+def send(served, *fragments, token=TOKEN, on_error=lambda: None):
+    with contextlib.closing(ReplayWriter(served.peers.shards, token, on_error)) as writer:
+        for fragment in fragments:
+            writer.send(fragment)
+        writer.flush()

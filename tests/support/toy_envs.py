@@ -140,6 +140,97 @@ class Offsets(gymnasium.Env):
         return 20, np.array([action]), False, False, {}
 
 
+class Diary(gymnasium.Wrapper):
+    """Writes each step of another env to a file of its own, as the bytes of float64 numbers:
+    obs, action, reward, next_obs, terminated, truncated."""
+
+    def __init__(self, directory, inner="Pendulum-v1", worker_index=0, env_index=0, **config):
+        super().__init__(gymnasium.make(inner, disable_env_checker=True, **config))
+        self.path = Path(directory, f"env-{worker_index}-{env_index}")
+
+    def reset(self, **arguments):
+        obs, info = self.env.reset(**arguments)
+        self.before = np.array(obs)
+        return obs, info
+
+    def step(self, action):
+        given = np.array(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        with self.path.open("ab") as file:
+            row = np.hstack([self.before, given, reward, obs, terminated, truncated], dtype=float)
+            file.write(row.tobytes())
+        self.before = np.array(obs)
+        return obs, reward, terminated, truncated, info
+
+
+class Chain(gymnasium.Env):
+    """Three steps, whatever the action. The last pays 1 and terminates."""
+
+    observation_space = Discrete(4)
+
+    def __init__(self, discrete):
+        self.action_space = Discrete(2, start=5) if discrete else Counter.action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 0
+        return self.state, {}
+
+    def step(self, action):
+        self.state += 1
+        return self.state, float(self.state == 3), self.state == 3, False, {}
+
+
+class Match(gymnasium.Env):
+    """Pays 1 for the action -1, 0 or 1 that is nearest to (obs - 100) x 100."""
+
+    observation_space = Box(99, 101, (1,))
+    action_space = Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.wanted = int(self.np_random.integers(-1, 2))
+        return np.float32([100 + self.wanted / 100]), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return np.float32([100]), float(action == self.wanted), True, False, {}
+
+
+class Lean(gymnasium.Env):
+    """One-step episodes that pay the action, times `side`."""
+
+    observation_space = Discrete(1)
+    action_space = Counter.action_space
+
+    def __init__(self, side=1):
+        self.side = side
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.side * float(action[0]), True, False, {}
+
+
+class ShortOrLong(gymnasium.Env):
+    """Episodes last 10 or `long` steps with equal chance, and each step pays `pay`."""
+
+    observation_space = Discrete(1)
+    action_space = Discrete(2)
+
+    def __init__(self, long=1000, pay=1.0):
+        self.long, self.pay = long, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.choice([10, self.long])
+        return 0, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 0, self.pay, self.left == 0, False, {}
+
+
 def with_spaces(kind):
     env = Counter()
     if kind == "dict":
@@ -172,3 +263,5 @@ gymnasium.register(
 )
 gymnasium.register("OtherSpacesCounter-v0", Counter, vector_entry_point=vector_form(KnownValues))
 gymnasium.register("NativeKnownValues-v0", KnownValues, vector_entry_point=vector_form(KnownValues))
+gymnasium.register("LimitedShortOrLong-v0", ShortOrLong, max_episode_steps=10_500)
+gymnasium.register("Chain-v0", Chain)

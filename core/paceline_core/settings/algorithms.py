@@ -1,12 +1,19 @@
 """Each algorithm's own settings. They live here so that reading them imports no torch."""
 
-from typing import Annotated
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.groups import Group
+from paceline_core.settings.schedules import Rate, Schedule, Share
 from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
-from paceline_core.spaces import ACTION, Box, Spaces
+from paceline_core.spaces import ACTION, Box, Discrete, Spaces
+
+Tau = Annotated[Positive, Field(le=1)]
+_FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
 
 
 class AlgorithmSettings(Group):
@@ -15,11 +22,18 @@ class AlgorithmSettings(Group):
     ] = (256, 256)
     """The hidden layers of each network."""
 
+    observation_filter: Annotated[
+        Literal["NoFilter", "MeanStdFilter"],
+        BeforeValidator(lambda name: _FILTERS.get(str(name).lower(), name)),
+    ] = "NoFilter"
+    """`MeanStdFilter` standardises Box observations inside the policy, with one set of statistics
+    for the whole run. Stored steps stay raw."""
+
     gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
     """The discount."""
 
-    lr: Positive = 3e-4
-    """Adam's learning rate, for every network."""
+    lr: Rate = Schedule.constant(3e-4)
+    """Adam's learning rate, for every network. May be a schedule: `[[step, value], ...]`."""
 
     grad_clip: Positive | None = None
     """The largest gradient norm that an optimiser step may use. Null is no limit."""
@@ -28,9 +42,16 @@ class AlgorithmSettings(Group):
         """Why the algorithm cannot train an env with these spaces, if it cannot."""
         raise NotImplementedError
 
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        raise NotImplementedError
+
+    def _spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
+        filtered = self.observation_filter == "MeanStdFilter"
+        return PolicySpec(spaces=spaces, hidden_sizes=self.hidden_sizes, filtered=filtered, **own)
+
 
 class SacSettings(AlgorithmSettings):
-    tau: Annotated[Positive, Field(le=1)] = 0.005
+    tau: Tau = 0.005
     """How far the target critics move towards the critics after each update."""
 
     initial_alpha: Positive = 1.0
@@ -38,16 +59,146 @@ class SacSettings(AlgorithmSettings):
 
     target_entropy: Annotated[Real | None, READ_AUTO, WRITE_AUTO] = None
     """The entropy that the temperature steers for, with each action axis scaled to [-1, 1].
-    `auto` is minus the number of axes."""
+    `auto` is minus the number of axes; for Discrete actions, half the entropy of uniform ones."""
+
+    def misfit(self, spaces: Spaces) -> str | None:
+        action, target = spaces.action.leaves[ACTION], self.target_entropy
+        if isinstance(action, Box):
+            return _not_continuous(action)
+        most = math.log(action.size)
+        if target is not None and not 0 <= target <= most:
+            return f"target_entropy={target:g} is out of its actions' reach, 0 to {most:.4g}"
+        return None
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        discrete = isinstance(spaces.action.leaves[ACTION], Discrete)
+        return self._spec(spaces, head="categorical" if discrete else "squashed_gaussian")
+
+
+class ApexSettings(AlgorithmSettings):
+    """For algorithms whose policy is greedy, so that exploration is added from outside."""
+
+    exploration_spread: Annotated[Real, Field(ge=0, le=100)] = 0.0
+    """Makes envs explore differently. Of the run's N envs, env i raises the level of exploration
+    to the power 1 + `exploration_spread` x i / (N - 1)."""
+
+    worker_side_prioritization: bool = False
+    """New rows get their first priority from the worker's own value estimates, and not the highest
+    priority so far."""
+
+    @property
+    def exploration(self) -> tuple[str, Schedule]:
+        """The key and value of the setting that gives the level of exploration."""
+        raise NotImplementedError
+
+
+class Td3Settings(ApexSettings):
+    exploration_noise: Share = Schedule.constant(0.1)
+    """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
+    schedule."""
+
+    tau: Tau = 0.005
+    """How far the target networks move towards the trained ones after each update of the actor."""
+
+    twin_q: bool = True
+    """Trains two critics, and bootstraps from the lower."""
+
+    policy_delay: Count = 2
+    """The actor and the target networks change in one of this many updates."""
+
+    target_noise: Annotated[Real, Field(ge=0)] = 0.2
+    """The standard deviation of the noise on the action that a target bootstraps from."""
+
+    target_noise_clip: Positive = 0.5
+    """The largest that this noise may be."""
+
+    @property
+    def exploration(self) -> tuple[str, Schedule]:
+        return "exploration_noise", self.exploration_noise
+
+    @property
+    def critic_count(self) -> int:
+        return 2 if self.twin_q else 1
 
     def misfit(self, spaces: Spaces) -> str | None:
         action = spaces.action.leaves[ACTION]
-        if not isinstance(action, Box) or not action.dtype.startswith("float"):
-            found = f"a Box of {action.dtype}" if isinstance(action, Box) else "Discrete"
-            return f"it needs continuous actions, a Box of floats, and the env's are {found}"
-        if not all(abs(bound) < float("inf") for bound in action.low + action.high):
-            return "the env's action Box is unbounded; give each axis a finite low and high"
-        return None
+        if isinstance(action, Discrete):
+            return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
+        return _not_continuous(action)
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        estimates = prioritized and self.worker_side_prioritization
+        critics = self.critic_count if estimates else 0
+        return self._spec(spaces, head="deterministic", estimates_values=estimates, critics=critics)
 
 
-ALGORITHMS: dict[str, type[AlgorithmSettings]] = {"sac": SacSettings}
+class DqnSettings(ApexSettings):
+    epsilon: Share = Schedule((0, 10_000), (1.0, 0.05))
+    """The chance of a random action. May be a schedule, over the steps of all workers together."""
+
+    target_network_update_freq: Count = 500
+    """Env steps, of all workers together, between copies to the target network."""
+
+    double_q: bool = True
+    """The trained network chooses the action that a target bootstraps from."""
+
+    dueling: bool = True
+    """The last layer gives a state's value and each action's advantage, which are then added."""
+
+    @property
+    def exploration(self) -> tuple[str, Schedule]:
+        return "epsilon", self.epsilon
+
+    def misfit(self, spaces: Spaces) -> str | None:
+        if isinstance(spaces.action.leaves[ACTION], Discrete):
+            return None
+        return "it needs Discrete actions, and the env's are a Box; use sac or td3"
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        estimates = prioritized and self.worker_side_prioritization
+        return self._spec(spaces, head="q_values", dueling=self.dueling, estimates_values=estimates)
+
+
+def _not_continuous(action: Box) -> str | None:
+    if not action.dtype.startswith("float"):
+        return f"it needs a Box of floats for actions, and the env's are a Box of {action.dtype}"
+    if not all(map(math.isfinite, action.low + action.high)):
+        return "the env's action Box is unbounded; give each axis a finite low and high"
+    return None
+
+
+class Variant(NamedTuple):
+    """What the name of an algorithm stands for."""
+
+    settings: type[AlgorithmSettings]
+    defaults: Mapping[str, Any]  # where they differ from those of the groups
+
+
+_DDPG = {"twin_q": False, "policy_delay": 1, "target_noise": 0}
+_DQN = {"training_intensity": 8, "train_batch_size": 32, "lr": 5e-4}
+_APEX = {
+    "training_intensity": 1,
+    "num_workers": 2,
+    "rollout_fragment_length": 50,
+    "num_replay_shards": 2,
+    "n_step": 3,
+    "prioritized_replay": True,
+    "worker_side_prioritization": True,
+}
+_APEX_DQN = {
+    "train_batch_size": 512,
+    "epsilon": 0.4,
+    "exploration_spread": 7,
+    "target_network_update_freq": 50_000,
+}
+
+ALGORITHMS = {
+    "sac": Variant(SacSettings, {}),
+    "td3": Variant(Td3Settings, {}),
+    "ddpg": Variant(Td3Settings, _DDPG),
+    "dqn": Variant(DqnSettings, _DQN),
+    "apex_dqn": Variant(DqnSettings, _DQN | _APEX | _APEX_DQN),
+    "apex_ddpg": Variant(
+        Td3Settings, _DDPG | _APEX | {"exploration_noise": 0.4, "exploration_spread": 2}
+    ),
+}

@@ -5,8 +5,9 @@ import secrets
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from paceline_core.settings.schedules import AutoShare, Schedule
 from paceline_core.settings.values import (
     ANY_CASE,
     READ_AUTO,
@@ -20,6 +21,12 @@ from paceline_core.settings.values import (
 )
 
 MAX_WORKERS = 10_000
+UNLIMITED_ENV_STEP_CAP = 10_000
+
+_FIRST_BETA = 0.4
+_BETA_STEPS_WITHOUT_TOTAL = 1_000_000
+
+Keywords = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
 class Group(BaseModel):
@@ -33,13 +40,8 @@ class EnvSettings(Group):
     """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. Modules in the current directory
     are found."""
 
-    env_config: dict[str, Any] = {}
+    env_config: Keywords = {}
     """Keyword arguments for the env."""
-
-    @field_validator("env_config", mode="before")
-    @classmethod
-    def _empty_if_left_blank(cls, value: Any) -> Any:
-        return {} if value is None else value
 
 
 class StopSettings(Group):
@@ -83,6 +85,16 @@ class RolloutSettings(Group):
     """Steps that each env takes for one fragment. Each fragment costs three calls, so very short
     ones slow the learner down."""
 
+    batch_mode: Annotated[Literal["truncate_episodes", "complete_episodes"], ANY_CASE] = (
+        "truncate_episodes"
+    )
+    """`truncate_episodes` cuts fragments at exactly that length. Under `complete_episodes` each
+    env goes on to the end of the episode in which it reaches that length."""
+
+    @property
+    def whole_episodes(self) -> bool:
+        return self.batch_mode == "complete_episodes"
+
     @property
     def worker_count(self) -> int:
         return max(1, self.num_workers)
@@ -103,10 +115,69 @@ class ReplaySettings(Group):
     replay_capacity: Count = 1_000_000
     """Steps kept, over all shards. The oldest go first."""
 
+    n_step: Annotated[Count, Field(le=1000)] = 1
+    """Rewards that a row sums before it bootstraps. Only an episode's end makes it fewer."""
+
     @property
     def shard_capacities(self) -> list[int]:
         share, spare = divmod(self.replay_capacity, self.num_replay_shards)
         return [share + (shard < spare) for shard in range(self.num_replay_shards)]
+
+
+class PrioritySettings(Group):
+    prioritized_replay: bool = False
+    """Draws rows by the size of their last error, from all shards as one distribution."""
+
+    prioritized_replay_alpha: Annotated[Real, Field(ge=0, le=1)] = 0.6
+    """A row's priority is its absolute error, plus `prioritized_replay_eps`, to this power."""
+
+    prioritized_replay_beta: AutoShare = None
+    """How much of that bias the importance weights undo, from 0 to 1; may be a schedule. `auto`
+    rises from 0.4 to 1 at `total_steps`, or at 1,000,000 steps if there is no total."""
+
+    prioritized_replay_eps: Annotated[Real, Field(ge=1e-30, le=1e30)] = 1e-6
+    """Added to each error, so that every row can be drawn."""
+
+    def beta(self, total_steps: int | None) -> Schedule:
+        end = total_steps or _BETA_STEPS_WITHOUT_TOTAL
+        return self.prioritized_replay_beta or Schedule((0, end), (_FIRST_BETA, 1.0))
+
+
+class EvaluationSettings(Group):
+    evaluation_interval_steps: Count | None = None
+    """Plays the greedy policy every this many env steps and at the end, in a worker of its own,
+    and keeps the best. Null is never."""
+
+    evaluation_episodes: Annotated[Count, Field(le=1_000_000)] = 10
+    """Episodes in each of those evaluations. They have the same seeds every time."""
+
+    evaluation_env_config: Keywords = {}
+    """Laid over `env_config` in those episodes, and in `paceline evaluate`."""
+
+    evaluation_max_episode_steps: Annotated[Count | None, READ_AUTO, WRITE_AUTO] = None
+    """Cuts a greedy episode short, also in `paceline evaluate`. `auto` is no cap for an env with
+    a time limit, and 10,000 steps for one without."""
+
+    def env_settings(self, training: EnvSettings) -> EnvSettings:
+        config = training.env_config | self.evaluation_env_config
+        return EnvSettings(env=training.env, env_config=config)
+
+
+class ObserverSettings(Group):
+    record_transitions: bool = False
+    """Writes every step to the run directory, for `paceline.read_transitions`."""
+
+    callbacks: Annotated[tuple[Text, ...], Field(max_length=100)] = ()
+    """Classes, each as `module:Class`, with any of the methods `on_sample_end(steps)`,
+    `on_episode_end(episode)` and `on_report(report)`."""
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _as_names(cls, value: Any) -> Any:
+        listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+:\w+", name) for name in listed):
+            raise ValueError("must name each class as module:Class, with no space after the colon")
+        return listed
 
 
 class ComputeSettings(Group):

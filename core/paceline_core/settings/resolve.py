@@ -1,55 +1,34 @@
 """From the flat mappings that users write to typed groups, with every fault named at once."""
 
-import difflib
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from paceline_core.errors import InputError
+from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.algorithms import ALGORITHMS, AlgorithmSettings
 from paceline_core.settings.groups import (
     ComputeSettings,
     EnvSettings,
+    EvaluationSettings,
     Group,
     LaunchSettings,
+    ObserverSettings,
     PacingSettings,
+    PrioritySettings,
     ReplaySettings,
     ReportSettings,
     RolloutSettings,
     StopSettings,
 )
+from paceline_core.settings.hints import ALIASES, why_unknown
+from paceline_core.settings.inert import inert_settings
+from paceline_core.spaces import Spaces
 
-ALIASES = {
-    "num_rollout_workers": "num_workers",
-    "num_env_runners": "num_workers",
-    "num_envs_per_env_runner": "num_envs_per_worker",
-    "learning_starts": "num_steps_sampled_before_learning_starts",
-}
-_ON_POLICY_KEYS = {
-    "minibatch_size": "train_batch_size",
-    "sgd_minibatch_size": "train_batch_size",
-    "num_epochs": "training_intensity",
-    "num_sgd_iter": "training_intensity",
-}
-# What Stable-Baselines3 and RLlib call things. Refused, since the meanings differ in places.
-_FOREIGN_KEYS = {
-    "learning_rate": "lr",
-    "actor_lr": "lr",
-    "critic_lr": "lr",
-    "buffer_size": "replay_capacity",
-    "batch_size": "train_batch_size",
-    "net_arch": "hidden_sizes",
-    "model": "hidden_sizes",
-    "n_envs": "num_envs_per_worker",
-    "train_freq": "rollout_fragment_length",
-    "gradient_steps": "training_intensity",
-    "total_timesteps": "total_steps",
-    "num_gpus": "device",
-}
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 2
@@ -63,7 +42,10 @@ class Settings:
     pacing: PacingSettings
     rollout: RolloutSettings
     replay: ReplaySettings
+    priorities: PrioritySettings
     training: AlgorithmSettings
+    evaluation: EvaluationSettings
+    observers: ObserverSettings
     compute: ComputeSettings
     launch: LaunchSettings
     report: ReportSettings
@@ -86,6 +68,14 @@ class Settings:
         chosen = self.pacing.max_lead_steps
         return 2 * self.rollout.steps_per_round if chosen is None else chosen
 
+    @property
+    def context_steps(self) -> int:
+        """How many earlier steps of its episode a slice must repeat."""
+        return 0 if self.rollout.whole_episodes else self.replay.n_step - 1
+
+    def policy_spec(self, spaces: Spaces) -> PolicySpec:
+        return self.training.policy_spec(spaces, self.priorities.prioritized_replay)
+
     def flat(self) -> dict[str, Any]:
         """Every setting, as a mapping that resolves to these settings again."""
         flat = {"algorithm": self.algorithm}
@@ -102,7 +92,10 @@ def groups_of(algorithm: str) -> dict[str, type[Group]]:
         "pacing": PacingSettings,
         "rollout": RolloutSettings,
         "replay": ReplaySettings,
-        "training": ALGORITHMS[algorithm],
+        "priorities": PrioritySettings,
+        "training": ALGORITHMS[algorithm].settings,
+        "evaluation": EvaluationSettings,
+        "observers": ObserverSettings,
         "compute": ComputeSettings,
         "launch": LaunchSettings,
         "report": ReportSettings,
@@ -125,51 +118,90 @@ def algorithm_named(name: object) -> str:
 
 def resolve(*sources: Mapping[str, Any]) -> Settings:
     """The settings that these sources give, later ones winning. Raises `InputError`."""
-    values, typed_as, faults = _merge(sources)
+    given, faults = _merge(sources)
+    values = {key: entry.value for key, entry in given.items()}
     try:
         algorithm = algorithm_named(values.pop("algorithm", None))
     except InputError as error:
         faults += error.faults
-        algorithm = next(iter(ALGORITHMS))  # a stand-in, so that the other keys are checked too
+        algorithm = _stand_in(values)
     if (framework := values.pop("framework", "torch")) != "torch":
         faults.append(fault("framework", framework, "Paceline uses torch only"))
 
-    groups: dict[str, Any] = {}
-    for name, group in groups_of(algorithm).items():
-        own = {key: values.pop(key) for key in group.model_fields if key in values}
-        try:
-            groups[name] = group(**own)
-        except ValidationError as error:
-            faults += _explain(error, own, typed_as)
-    faults += [fault(key, value, _why_unknown(key, algorithm)) for key, value in values.items()]
+    groups, errors = _build(algorithm, values)
+    faults += [line for error in errors for line in _explain(error, given)]
+    known = [key for group in groups_of(algorithm).values() for key in group.model_fields]
+    for key in values:
+        if key not in known:
+            faults.append(fault(key, values[key], why_unknown(str(key), algorithm, known)))
+
+    chosen = _chosen(groups)
+    for key, switches, why in inert_settings(chosen):
+        if key not in given:
+            continue
+        value = values.pop(key)
+        groups, _ = _build(algorithm, values)
+        # A later source may turn a feature off, and config.yaml lists even unused defaults.
+        overruled = any(
+            given[each].source > given[key].source for each in switches if each in given
+        )
+        if not overruled and chosen[key] != _chosen(groups)[key]:
+            faults.append(fault(key, value, f"has no effect {why}"))
+
     faults += _conflicts(groups)
     if faults:
         raise InputError(*faults)
     return Settings(algorithm, **groups)
 
 
-def _merge(
-    sources: tuple[Mapping[str, Any], ...],
-) -> tuple[dict[str, Any], dict[str, str], list[str]]:
-    """The winning values under their own names, the names that were typed, and any clashes."""
-    values: dict[str, Any] = {}
-    typed_as: dict[str, str] = {}
+class _Given(NamedTuple):
+    value: Any
+    typed_as: str
+    source: int
+
+
+def _merge(sources: tuple[Mapping[str, Any], ...]) -> tuple[dict[str, _Given], list[str]]:
+    """The winning values under their own names, and any clashes."""
+    given: dict[str, _Given] = {}
     faults = []
-    for source in sources:
-        seen = set()
+    for index, source in enumerate(sources):
         for typed, value in source.items():
             key = ALIASES.get(typed, typed)
-            if key in seen and values[key] != value:
-                other = f"{typed_as[key]}={_SHORT.repr(values[key])}"
+            if (earlier := given.get(key)) and earlier.source == index and earlier.value != value:
+                other = f"{earlier.typed_as}={_SHORT.repr(earlier.value)}"
                 faults.append(fault(typed, value, f"another name for {other}; keep one of them"))
-            seen.add(key)
-            values[key], typed_as[key] = value, typed
+            given[key] = _Given(value, typed, index)
         if source.get("ray_address") is not None and "launcher" not in source:
-            values["launcher"] = "ray"
-    return values, typed_as, faults
+            given["launcher"] = _Given("ray", "launcher", index)
+    return given, faults
 
 
-def _explain(error: ValidationError, given: dict[str, Any], typed_as: dict[str, str]) -> list[str]:
+def _stand_in(values: Mapping[str, Any]) -> str:
+    """The algorithm that takes most of these keys, so that they can be checked without one."""
+    return max(ALGORITHMS, key=lambda n: len(values.keys() & ALGORITHMS[n].settings.model_fields))
+
+
+def _build(
+    algorithm: str, values: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[ValidationError]]:
+    """The groups that are sound, and what is wrong with the others."""
+    values = {**ALGORITHMS[algorithm].defaults, **values}
+    groups, errors = {}, []
+    for name, group in groups_of(algorithm).items():
+        try:
+            groups[name] = group(
+                **{key: values[key] for key in group.model_fields if key in values}
+            )
+        except ValidationError as error:
+            errors.append(error)
+    return groups, errors
+
+
+def _chosen(groups: Mapping[str, Group]) -> dict[str, Any]:
+    return {key: value for group in groups.values() for key, value in group}
+
+
+def _explain(error: ValidationError, given: Mapping[str, _Given]) -> list[str]:
     lines = {}
     for detail in error.errors():
         key = str(detail["loc"][0])
@@ -180,33 +212,13 @@ def _explain(error: ValidationError, given: dict[str, Any], typed_as: dict[str, 
         problem = problem.replace("Input should", "must").replace(
             "valid tuple", "list, like [1, 2]"
         )
-        lines[key] = fault(typed_as.get(key, key), given[key], problem)
+        lines[key] = fault(given[key].typed_as, given[key].value, problem)
     return list(lines.values())
-
-
-def _why_unknown(key: object, algorithm: str) -> str:
-    if key in _ON_POLICY_KEYS:
-        instead = _ON_POLICY_KEYS[str(key)]
-        return f"an on-policy setting, which {algorithm} would ignore; did you mean {instead}?"
-    known = ["algorithm", *ALIASES]
-    known += [name for group in groups_of(algorithm).values() for name in group.model_fields]
-    if (parent := str(key).partition(".")[0]) == "env_config":
-        return f"give the whole mapping, as in {parent}='{{size: 3}}'"
-    close = difflib.get_close_matches(str(key)[:200].lower(), known, n=1, cutoff=0.7)
-    meant = _FOREIGN_KEYS.get(str(key)) or next(iter(close), None)
-    advice = f"did you mean {meant}?" if meant else f"`paceline settings {algorithm}` lists them"
-    return f"not a setting of {algorithm}; {advice}"
 
 
 def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     """Faults that lie between settings. Groups with faults of their own are absent."""
-    pacing, replay, launch, rollout, compute = (
-        groups.get(name) for name in ("pacing", "replay", "launch", "rollout", "compute")
-    )
-    if pacing and pacing.training_intensity == "free" and pacing.max_lead_steps is not None:
-        yield fault(
-            "max_lead_steps", pacing.max_lead_steps, "has no effect under training_intensity=free"
-        )
+    replay, launch, rollout, compute = map(groups.get, ("replay", "launch", "rollout", "compute"))
     if replay and replay.replay_capacity < replay.num_replay_shards:
         yield fault("replay_capacity", replay.replay_capacity, "is less than num_replay_shards")
     if launch and launch.launcher == "local" and launch.ray_address is not None:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 _RATIO = re.compile(r"\s*(\d{1,18})\s*/\s*([1-9]\d{0,17})\s*")
 
 
-def _number(value: Any) -> Any:
+def read_number(value: Any) -> Any:
     """Reads text such as "1e6", and refuses booleans, which would pass for 0 and 1."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
@@ -35,7 +35,7 @@ def _intensity(value: Any) -> Fraction | Literal["natural", "free"]:
             exact = Fraction(int(ratio[1]), int(ratio[2]))
         else:
             # The shortest decimal that names the float is what was typed: 0.3 becomes 3/10.
-            exact = Fraction(repr(float(str(_number(value)))))
+            exact = Fraction(repr(float(str(read_number(value)))))
         if exact > 0 and math.isfinite(exact):
             return exact
     except (TypeError, ValueError, OverflowError):
@@ -59,9 +59,9 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-Whole = Annotated[int, BeforeValidator(_number), Field(ge=0, le=10**18)]
-Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=10**18)]
-Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(read_number), Field(ge=0, le=10**18)]
+Count = Annotated[int, BeforeValidator(read_number), Field(ge=1, le=10**18)]
+Real = Annotated[float, BeforeValidator(read_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
 Intensity = Annotated[

@@ -8,3 +8,4 @@ num_steps_sampled_before_learning_starts: 500
 hidden_sizes: [128, 128]
 lr: 1e-3
 metrics_num_episodes_for_smoothing: 10
+evaluation_interval_steps: 1000

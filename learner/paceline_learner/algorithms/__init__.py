@@ -1,27 +1,30 @@
 """One file to an algorithm. None of them knows of gRPC, Ray or pacing."""
 
-from typing import Protocol
-
 import torch
-from torch import Tensor
 
-from paceline_core.policy import Policy
-from paceline_core.settings.algorithms import AlgorithmSettings, SacSettings
-from paceline_core.spaces import Spaces
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.algorithms import (
+    AlgorithmSettings,
+    DqnSettings,
+    SacSettings,
+    Td3Settings,
+)
+from paceline_learner.algorithms.dqn import Dqn
+from paceline_learner.algorithms.protocol import Algorithm
 from paceline_learner.algorithms.sac import Sac
-from paceline_learner.batch import Batch
-
-
-class Algorithm(Protocol):
-    policy: Policy
-
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        """Trains every network once. Returns losses and the like, as detached scalars."""
+from paceline_learner.algorithms.td3 import Td3
 
 
 def build_algorithm(
-    settings: AlgorithmSettings, spaces: Spaces, device: torch.device, seed: int
+    settings: AlgorithmSettings, spec: PolicySpec, device: torch.device, seed: int
 ) -> Algorithm:
-    if isinstance(settings, SacSettings):
-        return Sac(settings, spaces, device, seed)
+    init = torch.Generator().manual_seed(seed)  # on the CPU, so every device starts alike
+    noise = torch.Generator(device).manual_seed(seed + 1)
+    match settings:
+        case SacSettings():
+            return Sac(settings, spec, init, noise)
+        case Td3Settings():
+            return Td3(settings, spec, init, noise)
+        case DqnSettings():
+            return Dqn(settings, spec, init, device)
     raise TypeError(f"no algorithm takes {type(settings).__name__}")

@@ -75,7 +75,7 @@ class Fragment(google.protobuf.message.Message):
 
     @property
     def observations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:
-        """One row per observation; a column for each leaf of the observation space."""
+        """One row per observation; the leaves of the observation space, and whatever the policy adds."""
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n paceline_protos/v1/learner.proto\x12\x0bpaceline.v1\"-\n\x08WorkerId\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"4\n\x0bJoinRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\":\n\x0cJoinResponse\x12\x13\n\x0bpolicy_spec\x18\x01 \x01(\t\x12\x15\n\rcontext_steps\x18\x02 \x01(\r\"V\n\x14\x41\x63quirePermitRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\x12\x17\n\x0fweights_version\x18\x02 \x01(\x04\"\x1e\n\x0b\x45xploration\x12\x0f\n\x07uniform\x18\x01 \x01(\x08\"\xab\x01\n\x15\x41\x63quirePermitResponse\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x11\n\tunroll_id\x18\x02 \x01(\x04\x12-\n\x0b\x65xploration\x18\x03 \x01(\x0b\x32\x18.paceline.v1.Exploration\x12\x17\n\x0fweights_version\x18\x04 \x01(\x04\x12\x0f\n\x07weights\x18\x05 \x01(\x0c\x12\x16\n\x0etraining_ended\x18\x06 \x01(\x08\"\x91\x01\n\rSettleRequest\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x12\n\nreward_sum\x18\x05 \x01(\x01\x12\x17\n\x0f\x65pisode_returns\x18\x06 \x03(\x01\x12\x17\n\x0f\x65pisode_lengths\x18\x07 \x03(\x04\"!\n\x0eSettleResponse\x12\x0f\n\x07\x63ounted\x18\x01 \x01(\x08\"\x7f\n\x05Waits\x12\x1a\n\x12learner_updating_s\x18\x01 \x01(\x01\x12\x1d\n\x15learner_for_workers_s\x18\x02 \x01(\x01\x12\x1c\n\x14learner_for_replay_s\x18\x03 \x01(\x01\x12\x1d\n\x15workers_for_learner_s\x18\x04 \x01(\x01\"\xe3\x04\n\x06Status\x12\x12\n\nend_reason\x18\x01 \x01(\t\x12\x15\n\rsteps_sampled\x18\x02 \x01(\x04\x12\x15\n\rsteps_trained\x18\x03 \x01(\x04\x12\x0f\n\x07updates\x18\x04 \x01(\x04\x12\x17\n\x0fupdates_skipped\x18\x05 \x01(\x04\x12\x1f\n\x12training_intensity\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10target_intensity\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0b\x63redit_rows\x18\x08 \x01(\x01\x12\x10\n\x08\x65pisodes\x18\t \x01(\x04\x12 \n\x13\x65pisode_return_mean\x18\n \x01(\x01H\x02\x88\x01\x01\x12 \n\x13\x65pisode_length_mean\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x12\n\nreward_sum\x18\x0c \x01(\x01\x12\x10\n\x08restarts\x18\r \x01(\x04\x12\x14\n\x0cworker_steps\x18\x0e \x03(\x04\x12\x13\n\x0bshard_sizes\x18\x0f \x03(\x04\x12!\n\x05waits\x18\x10 \x01(\x0b\x32\x12.paceline.v1.Waits\x12\x12\n\nbottleneck\x18\x11 \x01(\t\x12/\n\x06losses\x18\x12 \x03(\x0b\x32\x1f.paceline.v1.Status.LossesEntry\x1a-\n\x0bLossesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_training_intensityB\x13\n\x11_target_intensityB\x16\n\x14_episode_return_meanB\x16\n\x14_episode_length_mean\"\x12\n\x10GetStatusRequest\"8\n\x11GetStatusResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\"\r\n\x0bHaltRequest\"C\n\x0cHaltResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\x32\xf1\x02\n\x0eLearnerService\x12;\n\x04Join\x12\x18.paceline.v1.JoinRequest\x1a\x19.paceline.v1.JoinResponse\x12V\n\rAcquirePermit\x12!.paceline.v1.AcquirePermitRequest\x1a\".paceline.v1.AcquirePermitResponse\x12\x41\n\x06Settle\x12\x1a.paceline.v1.SettleRequest\x1a\x1b.paceline.v1.SettleResponse\x12J\n\tGetStatus\x12\x1d.paceline.v1.GetStatusRequest\x1a\x1e.paceline.v1.GetStatusResponse\x12;\n\x04Halt\x12\x18.paceline.v1.HaltRequest\x1a\x19.paceline.v1.HaltResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n paceline_protos/v1/learner.proto\x12\x0bpaceline.v1\"-\n\x08WorkerId\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"4\n\x0bJoinRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\":\n\x0cJoinResponse\x12\x13\n\x0bpolicy_spec\x18\x01 \x01(\t\x12\x15\n\rcontext_steps\x18\x02 \x01(\r\"V\n\x14\x41\x63quirePermitRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\x12\x17\n\x0fweights_version\x18\x02 \x01(\x04\"\\\n\x0b\x45xploration\x12\x0f\n\x07uniform\x18\x01 \x01(\x08\x12\r\n\x05level\x18\x02 \x01(\x01\x12\x16\n\x0e\x66irst_exponent\x18\x03 \x01(\x01\x12\x15\n\rlast_exponent\x18\x04 \x01(\x01\"\xab\x01\n\x15\x41\x63quirePermitResponse\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x11\n\tunroll_id\x18\x02 \x01(\x04\x12-\n\x0b\x65xploration\x18\x03 \x01(\x0b\x32\x18.paceline.v1.Exploration\x12\x17\n\x0fweights_version\x18\x04 \x01(\x04\x12\x0f\n\x07weights\x18\x05 \x01(\x0c\x12\x16\n\x0etraining_ended\x18\x06 \x01(\x08\"\xae\x01\n\rSettleRequest\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x12\n\nreward_sum\x18\x05 \x01(\x01\x12\x17\n\x0f\x65pisode_returns\x18\x06 \x03(\x01\x12\x17\n\x0f\x65pisode_lengths\x18\x07 \x03(\x04\x12\x1b\n\x13observation_moments\x18\x08 \x01(\x0c\" \n\x0eSettleResponse\x12\x0e\n\x06number\x18\x01 \x01(\x04\"\x7f\n\x05Waits\x12\x1a\n\x12learner_updating_s\x18\x01 \x01(\x01\x12\x1d\n\x15learner_for_workers_s\x18\x02 \x01(\x01\x12\x1c\n\x14learner_for_replay_s\x18\x03 \x01(\x01\x12\x1d\n\x15workers_for_learner_s\x18\x04 \x01(\x01\"\xaf\x05\n\x06Status\x12\x12\n\nend_reason\x18\x01 \x01(\t\x12\x15\n\rsteps_sampled\x18\x02 \x01(\x04\x12\x15\n\rsteps_trained\x18\x03 \x01(\x04\x12\x0f\n\x07updates\x18\x04 \x01(\x04\x12\x17\n\x0fupdates_skipped\x18\x05 \x01(\x04\x12\x1f\n\x12training_intensity\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10target_intensity\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0b\x63redit_rows\x18\x08 \x01(\x01\x12\x10\n\x08\x65pisodes\x18\t \x01(\x04\x12 \n\x13\x65pisode_return_mean\x18\n \x01(\x01H\x02\x88\x01\x01\x12 \n\x13\x65pisode_length_mean\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x12\n\nreward_sum\x18\x0c \x01(\x01\x12\x10\n\x08restarts\x18\r \x01(\x04\x12\x14\n\x0cworker_steps\x18\x0e \x03(\x04\x12\x13\n\x0bshard_sizes\x18\x0f \x03(\x04\x12!\n\x05waits\x18\x10 \x01(\x0b\x32\x12.paceline.v1.Waits\x12\x12\n\nbottleneck\x18\x11 \x01(\t\x12/\n\x06losses\x18\x12 \x03(\x0b\x32\x1f.paceline.v1.Status.LossesEntry\x12\x11\n\tfragments\x18\x13 \x01(\x04\x12\x1a\n\x12priorities_refused\x18\x14 \x01(\x04\x12\x1b\n\x13\x65valuations_skipped\x18\x15 \x01(\x04\x1a-\n\x0bLossesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_training_intensityB\x13\n\x11_target_intensityB\x16\n\x14_episode_return_meanB\x16\n\x14_episode_length_mean\"\x12\n\x10GetStatusRequest\"8\n\x11GetStatusResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\"\x15\n\x13TakeSnapshotRequest\"4\n\x14TakeSnapshotResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\"\r\n\x0bHaltRequest\"C\n\x0cHaltResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\x32\xc6\x03\n\x0eLearnerService\x12;\n\x04Join\x12\x18.paceline.v1.JoinRequest\x1a\x19.paceline.v1.JoinResponse\x12V\n\rAcquirePermit\x12!.paceline.v1.AcquirePermitRequest\x1a\".paceline.v1.AcquirePermitResponse\x12\x41\n\x06Settle\x12\x1a.paceline.v1.SettleRequest\x1a\x1b.paceline.v1.SettleResponse\x12J\n\tGetStatus\x12\x1d.paceline.v1.GetStatusRequest\x1a\x1e.paceline.v1.GetStatusResponse\x12S\n\x0cTakeSnapshot\x12 .paceline.v1.TakeSnapshotRequest\x1a!.paceline.v1.TakeSnapshotResponse\x12;\n\x04Halt\x12\x18.paceline.v1.HaltRequest\x1a\x19.paceline.v1.HaltResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,27 +32,31 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ACQUIREPERMITREQUEST']._serialized_start=210
   _globals['_ACQUIREPERMITREQUEST']._serialized_end=296
   _globals['_EXPLORATION']._serialized_start=298
-  _globals['_EXPLORATION']._serialized_end=328
-  _globals['_ACQUIREPERMITRESPONSE']._serialized_start=331
-  _globals['_ACQUIREPERMITRESPONSE']._serialized_end=502
-  _globals['_SETTLEREQUEST']._serialized_start=505
-  _globals['_SETTLEREQUEST']._serialized_end=650
-  _globals['_SETTLERESPONSE']._serialized_start=652
-  _globals['_SETTLERESPONSE']._serialized_end=685
-  _globals['_WAITS']._serialized_start=687
-  _globals['_WAITS']._serialized_end=814
-  _globals['_STATUS']._serialized_start=817
-  _globals['_STATUS']._serialized_end=1428
-  _globals['_STATUS_LOSSESENTRY']._serialized_start=1291
-  _globals['_STATUS_LOSSESENTRY']._serialized_end=1336
-  _globals['_GETSTATUSREQUEST']._serialized_start=1430
-  _globals['_GETSTATUSREQUEST']._serialized_end=1448
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1450
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1506
-  _globals['_HALTREQUEST']._serialized_start=1508
-  _globals['_HALTREQUEST']._serialized_end=1521
-  _globals['_HALTRESPONSE']._serialized_start=1523
-  _globals['_HALTRESPONSE']._serialized_end=1590
-  _globals['_LEARNERSERVICE']._serialized_start=1593
-  _globals['_LEARNERSERVICE']._serialized_end=1962
+  _globals['_EXPLORATION']._serialized_end=390
+  _globals['_ACQUIREPERMITRESPONSE']._serialized_start=393
+  _globals['_ACQUIREPERMITRESPONSE']._serialized_end=564
+  _globals['_SETTLEREQUEST']._serialized_start=567
+  _globals['_SETTLEREQUEST']._serialized_end=741
+  _globals['_SETTLERESPONSE']._serialized_start=743
+  _globals['_SETTLERESPONSE']._serialized_end=775
+  _globals['_WAITS']._serialized_start=777
+  _globals['_WAITS']._serialized_end=904
+  _globals['_STATUS']._serialized_start=907
+  _globals['_STATUS']._serialized_end=1594
+  _globals['_STATUS_LOSSESENTRY']._serialized_start=1457
+  _globals['_STATUS_LOSSESENTRY']._serialized_end=1502
+  _globals['_GETSTATUSREQUEST']._serialized_start=1596
+  _globals['_GETSTATUSREQUEST']._serialized_end=1614
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1616
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1672
+  _globals['_TAKESNAPSHOTREQUEST']._serialized_start=1674
+  _globals['_TAKESNAPSHOTREQUEST']._serialized_end=1695
+  _globals['_TAKESNAPSHOTRESPONSE']._serialized_start=1697
+  _globals['_TAKESNAPSHOTRESPONSE']._serialized_end=1749
+  _globals['_HALTREQUEST']._serialized_start=1751
+  _globals['_HALTREQUEST']._serialized_end=1764
+  _globals['_HALTRESPONSE']._serialized_start=1766
+  _globals['_HALTRESPONSE']._serialized_end=1833
+  _globals['_LEARNERSERVICE']._serialized_start=1836
+  _globals['_LEARNERSERVICE']._serialized_end=2290
 # @@protoc_insertion_point(module_scope)

@@ -109,14 +109,26 @@ class Exploration(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     UNIFORM_FIELD_NUMBER: builtins.int
+    LEVEL_FIELD_NUMBER: builtins.int
+    FIRST_EXPONENT_FIELD_NUMBER: builtins.int
+    LAST_EXPONENT_FIELD_NUMBER: builtins.int
     uniform: builtins.bool
     """Draw actions uniformly from the action space, not from the policy."""
+    level: builtins.float
+    """Epsilon, or the scale of the action noise. Each env raises it to an exponent of its own."""
+    first_exponent: builtins.float
+    """The exponent of the worker's first env."""
+    last_exponent: builtins.float
+    """The exponent of its last. Those between are evenly spaced."""
     def __init__(
         self,
         *,
         uniform: builtins.bool = ...,
+        level: builtins.float = ...,
+        first_exponent: builtins.float = ...,
+        last_exponent: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["uniform", b"uniform"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_exponent", b"first_exponent", "last_exponent", b"last_exponent", "level", b"level", "uniform", b"uniform"]) -> None: ...
 
 global___Exploration = Exploration
 
@@ -174,6 +186,7 @@ class SettleRequest(google.protobuf.message.Message):
     REWARD_SUM_FIELD_NUMBER: builtins.int
     EPISODE_RETURNS_FIELD_NUMBER: builtins.int
     EPISODE_LENGTHS_FIELD_NUMBER: builtins.int
+    OBSERVATION_MOMENTS_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """The serial of the fragment's permit."""
     shard: builtins.int
@@ -184,6 +197,10 @@ class SettleRequest(google.protobuf.message.Message):
     """The rows that can be drawn from it."""
     reward_sum: builtins.float
     """The sum of those steps' rewards."""
+    observation_moments: builtins.bytes
+    """The mean and then the variance of the steps' flattened observations, as little-endian float64.
+    Empty unless the run has an observation filter.
+    """
     @property
     def episode_returns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The return of each episode that ended in it."""
@@ -202,8 +219,9 @@ class SettleRequest(google.protobuf.message.Message):
         reward_sum: builtins.float = ...,
         episode_returns: collections.abc.Iterable[builtins.float] | None = ...,
         episode_lengths: collections.abc.Iterable[builtins.int] | None = ...,
+        observation_moments: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
 
 global___SettleRequest = SettleRequest
 
@@ -213,15 +231,17 @@ class SettleResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    COUNTED_FIELD_NUMBER: builtins.int
-    counted: builtins.bool
-    """True if the ledger counted the fragment. The shard must then store it, and otherwise drop it."""
+    NUMBER_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The fragment's place among all that the ledger has counted, from 1; the shard must store it.
+    0 if it was not counted, and must be dropped.
+    """
     def __init__(
         self,
         *,
-        counted: builtins.bool = ...,
+        number: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counted", b"counted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number"]) -> None: ...
 
 global___SettleResponse = SettleResponse
 
@@ -295,6 +315,9 @@ class Status(google.protobuf.message.Message):
     WAITS_FIELD_NUMBER: builtins.int
     BOTTLENECK_FIELD_NUMBER: builtins.int
     LOSSES_FIELD_NUMBER: builtins.int
+    FRAGMENTS_FIELD_NUMBER: builtins.int
+    PRIORITIES_REFUSED_FIELD_NUMBER: builtins.int
+    EVALUATIONS_SKIPPED_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -323,6 +346,12 @@ class Status(google.protobuf.message.Message):
     """Workers that were replaced."""
     bottleneck: builtins.str
     """The side that limits the run: "workers", "replay" or "learner". Empty if none is known."""
+    fragments: builtins.int
+    """Fragments counted."""
+    priorities_refused: builtins.int
+    """Errors that shards refused as priorities."""
+    evaluations_skipped: builtins.int
+    """Policies that were due for evaluation, and dropped because the evaluator was too far behind."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
@@ -360,9 +389,12 @@ class Status(google.protobuf.message.Message):
         waits: global___Waits | None = ...,
         bottleneck: builtins.str = ...,
         losses: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        fragments: builtins.int = ...,
+        priorities_refused: builtins.int = ...,
+        evaluations_skipped: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "losses", b"losses", "restarts", b"restarts", "reward_sum", b"reward_sum", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "losses", b"losses", "priorities_refused", b"priorities_refused", "restarts", b"restarts", "reward_sum", b"reward_sum", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload
@@ -406,6 +438,40 @@ class GetStatusResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["status", b"status"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class TakeSnapshotRequest(google.protobuf.message.Message):
+    """A request for a policy to evaluate."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___TakeSnapshotRequest = TakeSnapshotRequest
+
+@typing.final
+class TakeSnapshotResponse(google.protobuf.message.Message):
+    """The policy as it was at one point of training."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The env steps whose updates it had had."""
+    policy: builtins.bytes
+    """The bytes of a policy file. Empty if training has ended and every snapshot is taken."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        policy: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "step", b"step"]) -> None: ...
+
+global___TakeSnapshotResponse = TakeSnapshotResponse
 
 @typing.final
 class HaltRequest(google.protobuf.message.Message):

@@ -35,6 +35,11 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusResponse.FromString,
                 )
+        self.TakeSnapshot = channel.unary_unary(
+                '/paceline.v1.LearnerService/TakeSnapshot',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotResponse.FromString,
+                )
         self.Halt = channel.unary_unary(
                 '/paceline.v1.LearnerService/Halt',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.HaltRequest.SerializeToString,
@@ -74,6 +79,13 @@ class LearnerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeSnapshot(self, request, context):
+        """The driver takes the next policy that is due for evaluation. Answered when there is one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Halt(self, request, context):
         """The driver ends training after the update under way, and takes the final policy.
         """
@@ -103,6 +115,11 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'TakeSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeSnapshot,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotResponse.SerializeToString,
             ),
             'Halt': grpc.unary_unary_rpc_method_handler(
                     servicer.Halt,
@@ -185,6 +202,23 @@ class LearnerService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/GetStatus',
             paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.GetStatusResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def TakeSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/TakeSnapshot',
+            paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

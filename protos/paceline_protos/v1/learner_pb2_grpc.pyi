@@ -45,6 +45,12 @@ class LearnerServiceStub:
     ]
     """The driver reads the run's numbers."""
 
+    TakeSnapshot: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.TakeSnapshotRequest,
+        paceline_protos.v1.learner_pb2.TakeSnapshotResponse,
+    ]
+    """The driver takes the next policy that is due for evaluation. Answered when there is one."""
+
     Halt: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.HaltRequest,
         paceline_protos.v1.learner_pb2.HaltResponse,
@@ -77,6 +83,12 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.GetStatusResponse,
     ]
     """The driver reads the run's numbers."""
+
+    TakeSnapshot: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.TakeSnapshotRequest,
+        paceline_protos.v1.learner_pb2.TakeSnapshotResponse,
+    ]
+    """The driver takes the next policy that is due for evaluation. Answered when there is one."""
 
     Halt: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.HaltRequest,
@@ -118,6 +130,14 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.learner_pb2.GetStatusResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.GetStatusResponse]]:
         """The driver reads the run's numbers."""
+
+    @abc.abstractmethod
+    def TakeSnapshot(
+        self,
+        request: paceline_protos.v1.learner_pb2.TakeSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.learner_pb2.TakeSnapshotResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.TakeSnapshotResponse]]:
+        """The driver takes the next policy that is due for evaluation. Answered when there is one."""
 
     @abc.abstractmethod
     def Halt(

@@ -40,9 +40,15 @@ class InsertResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    BUSY_FIELD_NUMBER: builtins.int
+    busy: builtins.bool
+    """True if neither happened, because the driver is behind with draining. Offer it again."""
     def __init__(
         self,
+        *,
+        busy: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy"]) -> None: ...
 
 global___InsertResponse = InsertResponse
 
@@ -54,21 +60,61 @@ class SampleRequest(google.protobuf.message.Message):
 
     ROWS_FIELD_NUMBER: builtins.int
     ROWS_COUNTED_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    HIGHEST_PRIORITY_FIELD_NUMBER: builtins.int
     rows: builtins.int
     """How many rows to draw."""
     rows_counted: builtins.int
     """The rows that the learner has counted for this shard since the run began. A sample call can
     overtake the verdict on a receipt, so the shard first waits until it has stored as many.
     """
+    highest_priority: builtins.float
+    """The highest priority that any shard has reported."""
+    @property
+    def errors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
+        """New errors of rows that were drawn earlier, to apply before this draw: row_id and error."""
+
     def __init__(
         self,
         *,
         rows: builtins.int = ...,
         rows_counted: builtins.int = ...,
+        errors: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
+        highest_priority: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["rows", b"rows", "rows_counted", b"rows_counted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "highest_priority", b"highest_priority", "rows", b"rows", "rows_counted", b"rows_counted"]) -> None: ...
 
 global___SampleRequest = SampleRequest
+
+@typing.final
+class PrioritySummary(google.protobuf.message.Message):
+    """One shard's priorities, as of a draw."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MASS_FIELD_NUMBER: builtins.int
+    LOWEST_FIELD_NUMBER: builtins.int
+    HIGHEST_FIELD_NUMBER: builtins.int
+    REFUSED_FIELD_NUMBER: builtins.int
+    mass: builtins.float
+    """The sum of those that it holds."""
+    lowest: builtins.float
+    """The lowest that it holds."""
+    highest: builtins.float
+    """The highest that it has held or been told of, which it gives to new rows."""
+    refused: builtins.int
+    """How many errors it has refused since the run began, for being negative or not finite."""
+    def __init__(
+        self,
+        *,
+        mass: builtins.float = ...,
+        lowest: builtins.float = ...,
+        highest: builtins.float = ...,
+        refused: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["highest", b"highest", "lowest", b"lowest", "mass", b"mass", "refused", b"refused"]) -> None: ...
+
+global___PrioritySummary = PrioritySummary
 
 @typing.final
 class SampleResponse(google.protobuf.message.Message):
@@ -77,15 +123,78 @@ class SampleResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     COLUMNS_FIELD_NUMBER: builtins.int
+    PRIORITIES_FIELD_NUMBER: builtins.int
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
-        """The observation columns, the same again under "next_", the step columns, and "terminated"."""
+        """The observation columns, the same under "next_" for the end of each window, the step columns
+        with the window's discounted reward, and "discount". By priority, also row_id and priority.
+        """
+
+    @property
+    def priorities(self) -> global___PrioritySummary:
+        """Unset in uniform replay."""
 
     def __init__(
         self,
         *,
         columns: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
+        priorities: global___PrioritySummary | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["priorities", b"priorities"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "priorities", b"priorities"]) -> None: ...
 
 global___SampleResponse = SampleResponse
+
+@typing.final
+class DrainRequest(google.protobuf.message.Message):
+    """A request for counted fragments."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DrainRequest = DrainRequest
+
+@typing.final
+class CountedFragment(google.protobuf.message.Message):
+    """A fragment that the ledger has counted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    FRAGMENT_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Its place among all that the ledger has counted, from 1."""
+    fragment: builtins.bytes
+    """The Fragment, serialised. It has the slice table alone, unless the run is recording."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        fragment: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "number", b"number"]) -> None: ...
+
+global___CountedFragment = CountedFragment
+
+@typing.final
+class DrainResponse(google.protobuf.message.Message):
+    """Counted fragments, which the shard now forgets."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FRAGMENTS_FIELD_NUMBER: builtins.int
+    @property
+    def fragments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CountedFragment]:
+        """The fragments, in no particular order."""
+
+    def __init__(
+        self,
+        *,
+        fragments: collections.abc.Iterable[global___CountedFragment] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fragments", b"fragments"]) -> None: ...
+
+global___DrainResponse = DrainResponse

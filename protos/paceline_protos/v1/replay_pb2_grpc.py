@@ -25,6 +25,11 @@ class ReplayServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 )
+        self.Drain = channel.unary_unary(
+                '/paceline.v1.ReplayService/Drain',
+                request_serializer=paceline__protos_dot_v1_dot_replay__pb2.DrainRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.DrainResponse.FromString,
+                )
 
 
 class ReplayServiceServicer(object):
@@ -39,7 +44,14 @@ class ReplayServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Sample(self, request, context):
-        """Draws rows uniformly, with replacement. One call serves many batches.
+        """Draws rows with replacement, uniformly or by priority. One call serves many batches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """The driver takes the fragments that were counted since it last asked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -57,6 +69,11 @@ def add_ReplayServiceServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.DrainRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_replay__pb2.DrainResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -100,5 +117,22 @@ class ReplayService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Sample',
             paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Drain',
+            paceline__protos_dot_v1_dot_replay__pb2.DrainRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_replay__pb2.DrainResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

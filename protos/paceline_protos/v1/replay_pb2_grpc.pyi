@@ -31,7 +31,13 @@ class ReplayServiceStub:
         paceline_protos.v1.replay_pb2.SampleRequest,
         paceline_protos.v1.replay_pb2.SampleResponse,
     ]
-    """Draws rows uniformly, with replacement. One call serves many batches."""
+    """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    Drain: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.DrainRequest,
+        paceline_protos.v1.replay_pb2.DrainResponse,
+    ]
+    """The driver takes the fragments that were counted since it last asked."""
 
 class ReplayServiceAsyncStub:
     """One replay shard."""
@@ -46,7 +52,13 @@ class ReplayServiceAsyncStub:
         paceline_protos.v1.replay_pb2.SampleRequest,
         paceline_protos.v1.replay_pb2.SampleResponse,
     ]
-    """Draws rows uniformly, with replacement. One call serves many batches."""
+    """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    Drain: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.DrainRequest,
+        paceline_protos.v1.replay_pb2.DrainResponse,
+    ]
+    """The driver takes the fragments that were counted since it last asked."""
 
 class ReplayServiceServicer(metaclass=abc.ABCMeta):
     """One replay shard."""
@@ -65,6 +77,14 @@ class ReplayServiceServicer(metaclass=abc.ABCMeta):
         request: paceline_protos.v1.replay_pb2.SampleRequest,
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.replay_pb2.SampleResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.SampleResponse]]:
-        """Draws rows uniformly, with replacement. One call serves many batches."""
+        """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    @abc.abstractmethod
+    def Drain(
+        self,
+        request: paceline_protos.v1.replay_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.replay_pb2.DrainResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.DrainResponse]]:
+        """The driver takes the fragments that were counted since it last asked."""
 
 def add_ReplayServiceServicer_to_server(servicer: ReplayServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

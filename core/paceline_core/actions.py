@@ -1,0 +1,58 @@
+"""Between the actions that an env takes and those that networks deal in."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline_core.spaces import Box, Discrete
+
+
+class ActionBounds(nn.Module):
+    """Maps each axis of a bounded Box to [-1, 1] and back."""
+
+    centre: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, box: Box) -> None:
+        super().__init__()
+        low, high = box.bounds()
+        # Halving first keeps the widest bounds from overflowing.
+        centre, radius = low / 2 + high / 2, high / 2 - low / 2
+        precision = np.promote_types(box.dtype, np.float32)
+        for name, values in {
+            "centre": centre.astype(precision),
+            "radius": radius.astype(precision),
+            "low": low.astype(box.dtype),
+            "high": high.astype(box.dtype),
+        }.items():
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+        self._shape, self.size = box.shape, box.size
+
+    def to_env(self, unit: Tensor) -> Tensor:
+        """[B, size] in [-1, 1] -> [B, *shape] in the Box's dtype, inside it despite rounding."""
+        scaled = torch.addcmul(self.centre, self.radius, unit).to(self.low.dtype)
+        return scaled.clamp(self.low, self.high).reshape(-1, *self._shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """[B, *shape] as the env received it -> float32 [B, size] in [-1, 1]."""
+        unit = (action.reshape(-1, self.size) - self.centre) / self.radius
+        return unit.nan_to_num(0.0).float()  # 0 / 0 on an axis whose bounds are equal
+
+
+class ActionIndex(nn.Module):
+    """Maps the members of a Discrete to 0, 1, 2, ... and back."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self._start, self.size = space.start, space.size
+        self._dtype: torch.dtype = getattr(torch, space.dtype)
+
+    def to_env(self, index: Tensor) -> Tensor:
+        """int64 [B] -> [B] in the space's dtype."""
+        return (index + self._start).to(self._dtype)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """[B] as the env received it -> int64 [B]."""
+        return action.long() - self._start

@@ -1,0 +1,53 @@
+"""How a network's output [B, outputs] becomes an action: [B, A] in [-1, 1], or an index [B]."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from paceline_core.distributions import mean_and_log_std
+from paceline_core.policy_spec import HeadName
+
+
+class Head(NamedTuple):
+    greedy: Callable[[Tensor], Tensor]
+    # Also given each env's level of exploration, [B], which a distribution has no use for.
+    explore: Callable[[Tensor, Tensor, Generator], Tensor]
+
+
+def _squashed_mean(out: Tensor) -> Tensor:
+    return out.chunk(2, dim=1)[0].tanh()
+
+
+def _squashed_draw(out: Tensor, _level: Tensor, generator: Generator) -> Tensor:
+    mean, log_std = mean_and_log_std(out)
+    return torch.addcmul(mean, log_std.exp(), torch.randn(mean.shape, generator=generator)).tanh()
+
+
+def _with_noise(out: Tensor, std: Tensor, generator: Generator) -> Tensor:
+    noise = torch.randn(out.shape, generator=generator)
+    return torch.addcmul(out.tanh(), std[:, None], noise).clamp(-1, 1)
+
+
+def _highest(out: Tensor) -> Tensor:
+    return out.argmax(dim=1)
+
+
+def _softmax_draw(logits: Tensor, _level: Tensor, generator: Generator) -> Tensor:
+    # The Gumbel-max trick.
+    return _highest(logits - torch.empty_like(logits).exponential_(generator=generator).log())
+
+
+def _epsilon_greedy(values: Tensor, epsilon: Tensor, generator: Generator) -> Tensor:
+    rows, actions = values.shape
+    at_random = torch.rand(rows, generator=generator) < epsilon
+    return torch.randint(actions, (rows,), generator=generator).where(at_random, _highest(values))
+
+
+HEADS: dict[HeadName, Head] = {
+    "squashed_gaussian": Head(_squashed_mean, _squashed_draw),
+    "deterministic": Head(torch.tanh, _with_noise),
+    "categorical": Head(_highest, _softmax_draw),
+    "q_values": Head(_highest, _epsilon_greedy),
+}

@@ -1,0 +1,38 @@
+"""Settings that do something only when others allow it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+
+class _Condition(NamedTuple):
+    switches: tuple[str, ...]
+    holds: Callable[..., bool]  # given the switches' values
+    otherwise: str
+
+
+_PRIORITIZED = _Condition(("prioritized_replay",), bool, "without prioritized_replay=true")
+_CONDITIONS = {
+    "max_lead_steps": _Condition(
+        ("training_intensity",), lambda chosen: chosen != "free", "under training_intensity=free"
+    ),
+    "prioritized_replay_alpha": _PRIORITIZED,
+    "prioritized_replay_beta": _PRIORITIZED,
+    "prioritized_replay_eps": _PRIORITIZED,
+    "worker_side_prioritization": _PRIORITIZED,
+    "target_noise_clip": _Condition(("target_noise",), bool, "while target_noise is 0"),
+    "exploration_spread": _Condition(
+        ("num_workers", "num_envs_per_worker"),
+        lambda workers, envs: max(workers, envs) > 1,
+        "with one worker that has one env",
+    ),
+    "evaluation_episodes": _Condition(
+        ("evaluation_interval_steps",), bool, "without evaluation_interval_steps"
+    ),
+}
+
+
+def inert_settings(chosen: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """Each key of `chosen` that does nothing, the keys that make it so, and why."""
+    for key, (switches, holds, otherwise) in _CONDITIONS.items():
+        if chosen.keys() >= {key, *switches} and not holds(*(chosen[each] for each in switches)):
+            yield key, switches, otherwise

@@ -1,0 +1,58 @@
+"""Fragments as users see them: one row for each env step, and one entry for each episode."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from paceline_core.columns import Columns, ColumnType, Layout
+from paceline_core.fragment import NEXT, REWARD, Ending, Fragment, Schema, Slices
+from paceline_core.spaces import Spaces
+
+_FLAGS = {"terminated": Ending.TERMINATED, "truncated": Ending.TRUNCATED}
+
+
+def step_layout(spaces: Spaces) -> Layout:
+    """The columns of `steps_of`."""
+    schema = Schema.of(spaces)
+    following = {NEXT + name: kind for name, kind in schema.observations.items()}
+    flags = dict.fromkeys(_FLAGS, ColumnType("bool"))
+    places = dict.fromkeys(["episode_id", "t", "worker", "unroll_id"], ColumnType("int64"))
+    return {**schema.observations, **following, **schema.steps, **flags, **places}
+
+
+def steps_of(fragment: Fragment, spaces: Spaces) -> Columns:
+    """The fragment's own steps, as the env produced them. Every array is a copy."""
+    experience = fragment.experience
+    slices, count = experience.slices, experience.num_steps
+    own = slices.own_steps()
+    acted_on = slices.observation_rows()[own]
+    ends = np.cumsum(slices.length)
+
+    steps = {}
+    for name in spaces.observation.leaves:
+        steps[name] = experience.observations[name][acted_on]
+        steps[NEXT + name] = experience.observations[name][acted_on + 1]
+    for name in (*spaces.action.leaves, REWARD):
+        steps[name] = experience.steps[name][own]
+    for name, flag in _FLAGS.items():
+        steps[name] = np.zeros(count, bool)
+        steps[name][ends - 1] = slices.ended_by(flag)
+    return steps | {
+        "episode_id": np.repeat(slices.episode_id, slices.length),
+        "t": np.arange(count) + np.repeat(slices.first_step + slices.length - ends, slices.length),
+        "worker": np.full(count, fragment.worker, np.int64),
+        "unroll_id": np.full(count, fragment.unroll_id, np.int64),
+    }
+
+
+def episodes_ended_in(slices: Slices, worker: int) -> Iterator[dict[str, Any]]:
+    for index in np.flatnonzero(slices.ending):
+        ending = Ending(int(slices.ending[index]))
+        yield {
+            "episode_id": int(slices.episode_id[index]),
+            "worker": worker,
+            "return": float(slices.episode_return[index]),
+            "length": int(slices.first_step[index] + slices.length[index]),
+            **{name: flag in ending for name, flag in _FLAGS.items()},
+        }

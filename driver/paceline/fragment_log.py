@@ -1,0 +1,109 @@
+"""The fragment log: counted fragments on disk, in the order in which the ledger counted them.
+
+So what a run had counted at any moment is a prefix of its log. The log is a directory of segments,
+which are read in the order of their names. docs/data.md gives the format.
+"""
+
+import contextlib
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from google.protobuf.message import DecodeError
+
+from paceline_core.errors import InputError
+from paceline_core.fragment import Fragment, Schema
+from paceline_core.spaces import PlainData, Spaces
+from paceline_core.wire import decode_fragment
+from paceline_protos.v1 import fragment_pb2
+
+_SEGMENT_BYTES = 256 << 20
+_FRAME = struct.Struct("<II")  # a record's length, and the CRC-32 of its bytes
+
+
+class _Header(PlainData):
+    paceline_log_format: Literal[1] = 1
+    first_fragment: int  # counting from 0, so that a missing segment shows
+    spaces: Spaces
+    with_values: bool
+
+
+class LogWriter:
+    def __init__(self, directory: Path, spaces: Spaces, with_values: bool) -> None:
+        directory.mkdir()
+        self._directory = directory
+        self._spaces = spaces
+        self._with_values = with_values
+        self._fragments = 0
+        self._begin_segment()
+
+    def append(self, fragment: bytes) -> None:
+        """Adds a serialised fragment."""
+        if self._file.tell() >= _SEGMENT_BYTES:
+            self._file.close()
+            self._begin_segment()
+        self._write(fragment)
+        self._fragments += 1
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _begin_segment(self) -> None:
+        self._file = (self._directory / f"{self._fragments:012}.log").open("xb")
+        header = _Header(
+            first_fragment=self._fragments, spaces=self._spaces, with_values=self._with_values
+        )
+        self._write(header.model_dump_json().encode())
+
+    def _write(self, record: bytes) -> None:
+        self._file.writelines([_FRAME.pack(len(record), zlib.crc32(record)), record])
+        self._file.flush()
+
+
+class LogReader:
+    """Raises `InputError` for damage, but not for an unfinished last record, as of a live run."""
+
+    def __init__(self, directory: Path) -> None:
+        self._segments = sorted(directory.glob("[0-9]*.log"))
+        if not self._segments:
+            raise InputError(f"{directory}: the fragment log is missing")
+        with _opened(self._segments[0]) as records:
+            self.spaces = _Header.model_validate_json(next(records, b"")).spaces
+
+    def __iter__(self) -> Iterator[Fragment]:
+        count = 0
+        for path in self._segments:
+            with _opened(path) as records:
+                if (first := next(records, None)) is None:
+                    continue
+                header = _Header.model_validate_json(first)
+                if header.first_fragment != count:
+                    raise ValueError(f"it follows {count} fragments, not {header.first_fragment}")
+                schema = Schema.of(self.spaces, header.with_values)
+                for record in records:
+                    yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
+                    count += 1
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Iterator[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield _records(file)
+    except (OSError, ValueError, DecodeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path}: not a readable part of a fragment log: {cause}") from error
+
+
+def _records(file: BinaryIO) -> Iterator[bytes]:
+    size = os.fstat(file.fileno()).st_size
+    while (start := file.tell()) + _FRAME.size <= size:
+        length, checksum = _FRAME.unpack(file.read(_FRAME.size))
+        if start + _FRAME.size + length > size:
+            return
+        if zlib.crc32(record := file.read(length)) != checksum:
+            raise ValueError(f"the record at byte {start} fails its checksum")
+        yield record

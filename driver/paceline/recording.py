@@ -1,0 +1,33 @@
+"""`paceline.read_transitions`."""
+
+import os
+
+from paceline.fragment_log import LogReader
+from paceline.run_directory import RunDirectory
+from paceline_core.columns import Columns, allocate, put
+from paceline_core.errors import InputError
+from paceline_core.transitions import step_layout, steps_of
+
+
+def read_transitions(run: str | os.PathLike[str]) -> Columns:
+    """Every step of a run with `record_transitions`, as its envs produced them.
+
+    The arrays are equally long: `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`,
+    `episode_id`, `t`, `worker` and `unroll_id`. Of a live run, they hold the steps so far.
+    """
+    directory = RunDirectory(run)
+    if not directory.read_settings().observers.record_transitions:
+        raise InputError(f"{directory.path}: not recorded; train with record_transitions=true")
+    summary = directory.read_summary()  # first, so that the log is at least as new
+    log = LogReader(directory.fragments)
+
+    # Reading twice takes half the memory of joining the pieces.
+    counts = [fragment.experience.num_steps for fragment in log]
+    if summary.get("status") == "finished" and sum(counts) != summary.get("steps_sampled"):
+        found = f"holds {sum(counts)} steps, but the run sampled {summary.get('steps_sampled')}"
+        raise InputError(f"{directory.fragments}: damaged: it {found}")
+    steps, row = allocate(step_layout(log.spaces), sum(counts)), 0
+    for count, fragment in zip(counts, log, strict=False):
+        put(steps, slice(row, row + count), steps_of(fragment, log.spaces))
+        row += count
+    return steps

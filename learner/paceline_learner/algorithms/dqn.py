@@ -1,0 +1,45 @@
+"""DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016, arXiv:1509.06461)."""
+
+import torch
+from torch import Generator, Tensor, nn
+
+from paceline_core.networks import pick
+from paceline_core.policy import Policy
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.algorithms import DqnSettings
+from paceline_learner.algorithms.protocol import Update
+from paceline_learner.batch import Batch
+from paceline_learner.optimiser import Optimiser, move_towards, target_of
+
+
+class Dqn:
+    def __init__(
+        self, settings: DqnSettings, spec: PolicySpec, init: Generator, device: torch.device
+    ) -> None:
+        self.policy = Policy(spec, init).to(device)
+        self.network = self.policy.network
+        self.target_network = target_of(self.network)
+        self._settings = settings
+        self._optimiser = Optimiser(self.network.parameters(), settings)
+        self._period = 0  # of target_network_update_freq steps, as of the last copy
+
+    def update(self, batch: Batch, step: int) -> Update:
+        target = self.target(batch)
+        taken = self.policy.actions.from_env(batch.action)
+        q = pick(self.network(self.policy.features(batch.obs)), taken)
+        loss = (batch.weight * nn.functional.huber_loss(q, target, reduction="none")).mean()
+        self._optimiser.minimise(loss, step)
+
+        if (period := step // self._settings.target_network_update_freq) > self._period:
+            self._period = period
+            move_towards(self.target_network, self.network, 1.0)
+        q = q.detach()
+        return Update((q - target).abs(), {"q_loss": loss.detach(), "q_mean": q.mean()})
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        """The Bellman target of each row, [B]."""
+        next_features = self.policy.features(batch.next_obs)
+        next_q = self.target_network(next_features)
+        chooser = self.network(next_features) if self._settings.double_q else next_q
+        return batch.reward + batch.discount * pick(next_q, chooser.argmax(dim=1))

@@ -1,0 +1,74 @@
+"""Where batches come from: uniform or prioritized replay, behind one interface."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline_core.columns import Array, Columns
+from paceline_core.fragment import Schema
+from paceline_core.seeds import Stream, derive_seed
+from paceline_core.settings.resolve import Settings
+from paceline_core.settings.schedules import Schedule
+from paceline_learner.pacer import Due
+from paceline_replay.client.protocol import ROW_ID
+from paceline_replay.client.readers import PrioritizedReader, Shards, UniformReader
+
+
+class Source(Protocol):
+    most_batches: int  # in one call
+
+    @property
+    def priorities_refused(self) -> int: ...
+
+    def draw(self, due: Due, errors: Sequence[Tensor]) -> Columns:
+        """Rows for the updates that are due. `errors` are of the oldest batches that lack them."""
+
+
+class UniformSource:
+    most_batches = 32
+    priorities_refused = 0
+
+    def __init__(self, reader: UniformReader, batch_rows: int) -> None:
+        self._reader = reader
+        self._batch_rows = batch_rows
+
+    def draw(self, due: Due, errors: Sequence[Tensor]) -> Columns:
+        return self._reader.draw(due.updates * self._batch_rows, due.rows_counted)
+
+
+class PrioritizedSource:
+    most_batches = 8  # fewer, since they are all drawn by the same priorities
+
+    def __init__(self, reader: PrioritizedReader, batch_rows: int, beta: Schedule) -> None:
+        self._reader = reader
+        self._batch_rows = batch_rows
+        self._beta = beta
+        self._ids_out: Array = np.zeros(0, np.int64)  # of rows whose errors are still to come
+
+    @property
+    def priorities_refused(self) -> int:
+        return self._reader.refused
+
+    def draw(self, due: Due, errors: Sequence[Tensor]) -> Columns:
+        if errors:
+            ids, self._ids_out = np.split(self._ids_out, [len(errors) * self._batch_rows])
+            self._reader.update(ids, torch.cat(list(errors)).cpu().numpy())
+        beta = self._beta.at(due.steps_sampled)
+        rows = self._reader.draw(due.updates * self._batch_rows, due.rows_counted, beta)
+        self._ids_out = np.concatenate([self._ids_out, rows[ROW_ID]])
+        return rows
+
+
+def open_source(settings: Settings, schema: Schema, shards: Shards) -> Source:
+    batch_rows = settings.pacing.train_batch_size
+    seed = derive_seed(settings.compute.seed, Stream.SHARD_SPLIT)
+    if settings.priorities.prioritized_replay:
+        beta = settings.priorities.beta(settings.stop.total_steps)
+        return PrioritizedSource(
+            PrioritizedReader(shards, schema.transitions, seed), batch_rows, beta
+        )
+    capacities = settings.replay.shard_capacities
+    return UniformSource(UniformReader(shards, schema.transitions, capacities, seed), batch_rows)

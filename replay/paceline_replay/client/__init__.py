@@ -1,0 +1,1 @@
+"""The shards of a run, used as one buffer."""

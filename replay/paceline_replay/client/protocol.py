@@ -1,0 +1,38 @@
+"""One shard, as the other roles call it."""
+
+import grpc
+
+from paceline_core.columns import ColumnType, Layout
+from paceline_core.fragment import Fragment
+from paceline_core.rpc import DEADLINE_S, Connection
+from paceline_core.wire import encode_fragment
+from paceline_protos.v1 import replay_pb2 as pb
+from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
+
+ROW_ID = "row_id"
+PRIORITY = "priority"
+ERROR = "error"
+# What comes with rows that are drawn by priority, and what goes back for them.
+PRIORITY_LAYOUT: Layout = {ROW_ID: ColumnType("int64"), PRIORITY: ColumnType("float64")}
+ERROR_LAYOUT: Layout = {ROW_ID: ColumnType("int64"), ERROR: ColumnType("float32")}
+
+
+class ShardClient:
+    def __init__(self, address: str, token: str) -> None:
+        self._connection = Connection(address, token)
+        self._stub = ReplayServiceStub(self._connection.channel)
+        self._metadata = self._connection.metadata
+
+    def insert(self, fragment: Fragment) -> None:
+        request = pb.InsertRequest(fragment=encode_fragment(fragment))
+        while self._stub.Insert(request, DEADLINE_S, self._metadata).busy:
+            pass  # the shard has already waited
+
+    def sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
+        return self._stub.Sample(request, DEADLINE_S, self._metadata)
+
+    def begin_drain(self) -> "grpc.Future[pb.DrainResponse]":
+        return self._stub.Drain.future(pb.DrainRequest(), DEADLINE_S, self._metadata)
+
+    def close(self) -> None:
+        self._connection.close()

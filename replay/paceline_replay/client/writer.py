@@ -1,0 +1,39 @@
+"""A worker's way into replay."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from paceline_core.fragment import Fragment
+from paceline_replay.client.protocol import ShardClient
+
+
+class ReplayWriter:
+    """Sends one worker's fragments in the background: one at a time, so they stay in order."""
+
+    def __init__(self, addresses: Sequence[str], token: str, on_error: Callable[[], None]) -> None:
+        self._shards = [ShardClient(address, token) for address in addresses]
+        self._sender = ThreadPoolExecutor(1, "replay-writer")
+        self._sending: Future[None] | None = None
+        self._on_error = on_error
+
+    def send(self, fragment: Fragment) -> None:
+        """Waits for the fragment before to be acknowledged, then starts on this one."""
+        self.flush()
+        # Each worker visits the shards in turn, so they fill evenly whatever the workers' speeds.
+        shard = self._shards[(fragment.worker + fragment.unroll_id) % len(self._shards)]
+        self._sending = self._sender.submit(shard.insert, fragment)
+        self._sending.add_done_callback(self._tell_if_failed)
+
+    def flush(self) -> None:
+        """Waits for the last acknowledgement. Raises if that fragment could not be delivered."""
+        if self._sending is not None:
+            self._sending.result()
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()
+        self._sender.shutdown(wait=False)
+
+    def _tell_if_failed(self, sent: Future[None]) -> None:
+        if sent.exception() is not None:
+            self._on_error()
