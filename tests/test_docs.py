@@ -10,10 +10,10 @@ from paceline.config import settings_from_arguments
 from paceline.explain import explain_plan
 from paceline.metrics import MetricsServer
 from paceline.plan import make_plan
-from paceline.reports import Reporter
+from paceline.reports import Reporter, Scores
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
-from running import ROOT, TINY, Process
+from running import ROOT, TINY
 
 INTENSITY = (ROOT / "docs/training-intensity.md").read_text()
 RUNNING = (ROOT / "docs/running.md").read_text()
@@ -43,14 +43,27 @@ def test_every_metric_and_report_field_is_documented():
     suffixes = {"counter": "_total", "info": "_info", "gauge": ""}
     names = {family.name + suffixes[family.type] for family in server.collect()}
     assert names == set(re.findall(r"`(paceline_\w+)`", RUNNING.partition("## Metrics")[2]))
-    assert all(f"`{field}`" in RUNNING for field in Reporter(settings.report).report(Status(), 1))
+    assert all(
+        f"`{field}`" in RUNNING for field in Reporter(settings.report).report(Status(), Scores(), 1)
+    )
 
 
-def test_the_python_example_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", RUNNING, re.S)
-    with Process("-c", example, cwd=tmp_path) as process:
-        assert process.wait() == 0, process.stderr
-        assert process.stdout.endswith("runs/a 100\n")
+@pytest.mark.parametrize(
+    ("page", "printed"), [("running.md", "runs/a 100\n"), ("data.md", "1000 5 True\n")]
+)
+def test_the_python_example_runs(tmp_path, monkeypatch, capsys, page, printed):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert capsys.readouterr().out.endswith(printed)
+
+
+def test_the_commands_shown_have_sound_settings():
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    commands = re.findall(r"^paceline (?:train|plan) (.*?)(?: --out| +#|$)", pages, re.M)
+    assert len(commands) >= 4
+    for command in commands:
+        make_plan(settings_from_arguments(shlex.split(command)))
 
 
 @pytest.mark.parametrize(
