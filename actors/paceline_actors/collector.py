@@ -1,70 +1,102 @@
-"""Steps envs onto a tape. The two batch modes are two rules for when to cut it."""
+"""Steps envs onto a tape. The two batch modes are two rules for where a fragment ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
 from paceline_actors.env_batch import EnvBatch, Outcome
 from paceline_actors.tape import Tape
-from paceline_core.columns import Array, Columns
+from paceline_core.columns import Array, Columns, concatenate, take
 from paceline_core.errors import RunError
-from paceline_core.fragment import Experience, Schema
+from paceline_core.fragment import Experience, Schema, Slices
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 
 Choose = Callable[[Columns], Columns]  # from observations to actions
 
 
-class Collector:
-    def __init__(
-        self,
-        envs: EnvBatch,
-        tape: Tape,
-        sent: Schema,
-        whole_episodes: bool,
-        stopped: Callable[[], bool],
-    ) -> None:
+class Collector(Protocol):
+    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
+        """One fragment's experience, with at least one step; or None once `stopped`."""
+
+
+class FixedLength:
+    """A fragment is one full tape."""
+
+    def __init__(self, envs: EnvBatch, tape: Tape) -> None:
+        self._envs = envs
+        self._tape = tape
+
+    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
+        while not stopped():
+            _step(self._envs, self._tape, choose, paused=None)
+            # A short tape of a native vector env may hold nothing but resets.
+            if self._tape.full and (experience := self._tape.cut()).num_steps:
+                return experience
+        return None
+
+
+class WholeEpisodes:
+    """Each env pauses at its first episode end at or past `quota` steps.
+
+    The tape is cut whenever it fills, so that envs which pause take no memory meanwhile.
+    """
+
+    def __init__(self, envs: EnvBatch, tape: Tape, quota: int, sent: Schema) -> None:
         """`sent` is the columns that a fragment will have on the wire."""
         self._envs = envs
         self._tape = tape
-        self._step_bytes = sent.experience_bytes(steps=1, slices=0)
-        self._slice_bytes = sent.experience_bytes(steps=0, slices=1)
-        self._fill = self._fill_with_episodes if whole_episodes else self._fill_to_length
-        self._stopped = stopped
+        self._quota = quota
+        self._sent = sent
 
-    def collect(self, choose: Choose) -> Experience | None:
-        """One fragment's experience, with at least one step; or None if told to stop."""
-        while True:
-            self._fill(choose)
-            if self._stopped():
-                return None
-            # A short tape of a native vector env may hold nothing but resets.
-            if (experience := self._tape.cut()).num_steps:
-                return experience
-
-    def _fill_to_length(self, choose: Choose) -> None:
-        while not (self._tape.full or self._stopped()):
-            self._step(choose, None)
-
-    def _fill_with_episodes(self, choose: Choose) -> None:
-        """Each env pauses at its first episode end once the tape is full."""
+    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
+        pieces: list[Experience] = []
         paused: Array | None = None
-        size = 0
-        while not self._stopped():
-            outcome = self._step(choose, paused)
-            ended = (outcome.terminated | outcome.truncated) & outcome.real
-            size += self._step_bytes * int(np.count_nonzero(outcome.real))
-            size += self._slice_bytes * int(np.count_nonzero(ended))
-            if size > MAX_PAYLOAD_BYTES:
-                raise RunError(
-                    "under batch_mode=complete_episodes, a fragment has outgrown the "
-                    f"{MAX_MESSAGE_BYTES >> 20:,} MiB that a message holds; use truncate_episodes, "
-                    "a lower num_envs_per_worker, or a time limit on the env"
-                )
-            if self._tape.full and (paused := ended | ~outcome.real).all():
-                return
+        ticks = steps = episodes = 0
+        while not stopped():
+            outcome = _step(self._envs, self._tape, choose, paused)
+            if (ticks := ticks + 1) >= self._quota:
+                paused = outcome.terminated | outcome.truncated | ~outcome.real
+            done = paused is not None and paused.all()
+            if done or self._tape.full:
+                pieces.append(piece := self._tape.cut())
+                steps += piece.num_steps
+                episodes += int(np.count_nonzero(piece.slices.ending))
+                self._check_size(steps, episodes)
+            if done:
+                return _joined(pieces)
+        return None
 
-    def _step(self, choose: Choose, paused: Array | None) -> Outcome:
-        actions = choose(self._tape.obs)
-        self._tape.record_actions(actions)
-        self._tape.record_outcome(outcome := self._envs.step(actions, paused))
-        return outcome
+    def _check_size(self, steps: int, episodes: int) -> None:
+        if self._sent.experience_bytes(steps, episodes) > MAX_PAYLOAD_BYTES:
+            raise RunError(
+                "under batch_mode=complete_episodes, a fragment has outgrown the "
+                f"{MAX_MESSAGE_BYTES >> 20:,} MiB that a message holds; use truncate_episodes, "
+                "a lower num_envs_per_worker, or a time limit on the env"
+            )
+
+
+def _step(envs: EnvBatch, tape: Tape, choose: Choose, paused: Array | None) -> Outcome:
+    actions = choose(tape.obs)
+    tape.record_actions(actions)
+    tape.record_outcome(outcome := envs.step(actions, paused))
+    return outcome
+
+
+def _joined(pieces: Sequence[Experience]) -> Experience:
+    """One slice for each episode, from consecutive cuts that hold all of it and no context."""
+    parts = Slices(**concatenate([vars(piece.slices) for piece in pieces]))
+    step_order = np.argsort(np.repeat(parts.episode_id, parts.length), kind="stable")
+    # Where an episode goes on, a part's closing observation is the next part's first.
+    repeats = (np.cumsum(parts.length + 1) - 1)[parts.ending == 0]
+    observation_order = np.argsort(np.repeat(parts.episode_id, parts.length + 1), kind="stable")
+    observation_order = observation_order[~np.isin(observation_order, repeats)]
+
+    finals = np.flatnonzero(parts.ending)
+    last = Slices(**take(vars(parts), finals[np.argsort(parts.episode_id[finals])]))
+    return Experience(
+        replace(last, first_step=0 * last.first_step, length=last.first_step + last.length),
+        take(concatenate([piece.observations for piece in pieces]), observation_order),
+        take(concatenate([piece.steps for piece in pieces]), step_order),
+    )

@@ -25,9 +25,7 @@ class Outcome:
     reward: Array
     terminated: Array
     truncated: Array
-    real: (
-        Array  # False where the env ignored its action: it was paused, or spent the step on a reset
-    )
+    real: Array  # False where the env ignored its action, being paused or busy with a reset
 
 
 class EnvBatch(Protocol):

@@ -39,7 +39,7 @@ class Arena:
         self._cap = cap or (math.inf if self._envs[0].has_time_limit else UNLIMITED_ENV_STEP_CAP)
 
     def play(
-        self, policy: Policy, seeds: Sequence[int], stopped: Callable[[], bool] = bool
+        self, policy: Policy, seeds: Sequence[int], stopped: Callable[[], bool] = lambda: False
     ) -> list[Episode]:
         """An episode for each seed. All run to their end, so short ones are not favoured."""
         episodes = [Episode(seed) for seed in seeds]

@@ -10,10 +10,7 @@ _FLAGS = dict.fromkeys(["terminated", "truncated", "real"], ColumnType("bool"))
 
 
 class Tape:
-    """Time-major buffers, [context + length, N]. The leading rows keep the steps before a cut.
-
-    It grows if it is recorded on past its length.
-    """
+    """Time-major buffers, [context + length, N]. The leading rows keep the steps before a cut."""
 
     def __init__(
         self, schema: Schema, first_obs: Columns, length: int, context: int, first_episode_id: int
@@ -21,7 +18,6 @@ class Tape:
         envs = len(next(iter(first_obs.values())))
         rows = context + length
         self._schema = schema
-        self._length = length
         self._context = context
         self._row = context
         self._obs = allocate(schema.observations, rows + 1, envs)
@@ -38,7 +34,7 @@ class Tape:
 
     @property
     def full(self) -> bool:
-        return self._row >= self._context + self._length
+        return self._row == len(self._steps[REWARD])
 
     @property
     def obs(self) -> Columns:
@@ -47,8 +43,6 @@ class Tape:
 
     def record_actions(self, actions: Columns) -> None:
         """Call this before the envs step, since an env may change the array that it is given."""
-        if self._row == len(self._steps[REWARD]):
-            self._grow()
         put(self._steps, self._row, actions)
 
     def record_outcome(self, outcome: Outcome) -> None:
@@ -62,7 +56,7 @@ class Tape:
         self._row += 1
 
     def cut(self) -> Experience:
-        """Empties a full tape into slices, ordered by env and then by time."""
+        """Empties the tape into slices, ordered by env and then by time."""
         context = np.minimum(self._episode_steps, self._context)
         real, terminated, truncated = (
             self._flags[name][: self._row] for name in ("real", "terminated", "truncated")
@@ -126,10 +120,3 @@ class Tape:
         put(self._obs, slice(self._context + 1), take(self._obs, slice(first, self._row + 1)))
         put(self._steps, slice(self._context), take(self._steps, slice(first, self._row)))
         self._row = self._context
-
-    def _grow(self) -> None:
-        for columns in (self._obs, self._final_obs, self._steps, self._flags):
-            for name, column in columns.items():
-                # Fresh zeros take no memory until they are written.
-                columns[name] = np.zeros((len(column) + self._row, *column.shape[1:]), column.dtype)
-                columns[name][: len(column)] = column

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline_actors.checks import check_finite
-from paceline_actors.collector import Choose, Collector
+from paceline_actors.collector import Choose, Collector, FixedLength, WholeEpisodes
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
@@ -30,6 +30,7 @@ from paceline_replay.client.writer import ReplayWriter
 
 # Each life of each worker numbers its episodes in a range of its own.
 _EPISODE_IDS_PER_LIFE = 10**11
+_TAPE_LENGTH_FOR_EPISODES = 64
 
 
 class Worker:
@@ -88,7 +89,7 @@ class Worker:
 
     def _work(self, learner: LearnerClient, replay: ReplayWriter) -> None:
         identity = self._identity
-        callbacks = Callbacks(self._callbacks, [ON_SAMPLE_END])
+        callbacks = Callbacks(self._callbacks)
         welcome = learner.join(identity)
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
         collector = self._collector(policy.spec, welcome.context_steps)
@@ -98,7 +99,8 @@ class Worker:
             if permit.weights_version != version:
                 load_weights(policy, permit.weights)
                 version = permit.weights_version
-            if (experience := collector.collect(self._chooser(policy, permit.exploration))) is None:
+            choose = self._chooser(policy, permit.exploration)
+            if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return
             check_finite(experience)
             fragment = Fragment(
@@ -112,16 +114,19 @@ class Worker:
                 replay.flush()  # it may far outrun its permit, which the ledger must hear first
 
     def _collector(self, spec: PolicySpec, context_steps: int) -> Collector:
+        length, whole = self._rollout.rollout_fragment_length, self._rollout.whole_episodes
         life = self._identity.generation * MAX_WORKERS + self._identity.index
         tape = Tape(
             Schema.of(self._spaces),
             self._envs.reset(self._env_seeds),
-            self._rollout.rollout_fragment_length,
+            _TAPE_LENGTH_FOR_EPISODES if whole else length,
             context_steps,
             first_episode_id=life * _EPISODE_IDS_PER_LIFE,
         )
+        if not whole:
+            return FixedLength(self._envs, tape)
         sent = Schema.of(self._spaces, spec.estimates_values)
-        return Collector(self._envs, tape, sent, self._rollout.whole_episodes, self._stopped.is_set)
+        return WholeEpisodes(self._envs, tape, length, sent)
 
     def _chooser(self, policy: Policy, exploration: Exploration) -> Choose:
         count = self._rollout.num_envs_per_worker

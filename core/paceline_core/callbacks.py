@@ -1,5 +1,6 @@
 """The user's callback classes: finding them, and calling them."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,42 +11,37 @@ from paceline_core.user_modules import import_from_here
 ON_SAMPLE_END = "on_sample_end"
 ON_EPISODE_END = "on_episode_end"
 ON_REPORT = "on_report"
-_HOOKS = (ON_SAMPLE_END, ON_EPISODE_END, ON_REPORT)
+_ARGUMENTS = {ON_SAMPLE_END: "steps", ON_EPISODE_END: "episode", ON_REPORT: "report"}
 
 T = TypeVar("T")
 
 
-def find_callback(name: str) -> type:
-    """The class that `module:Class` names. Raises `InputError` if it would not do as a callback."""
-    module_name, _, class_name = name.partition(":")
-    found = getattr(import_from_here(module_name), class_name, None)
-    if not isinstance(found, type):
-        raise InputError(f"{module_name} has no class {class_name}")
-    hooks = {attribute for attribute in dir(found) if attribute.startswith("on_")}
-    if never_called := sorted(hooks.difference(_HOOKS)):
-        raise InputError(f"{never_called[0]} would never be called; only {', '.join(_HOOKS)} are")
+def hooks_of(name: str) -> frozenset[str]:
+    """The hooks of the class `module:Class`. Raises `InputError` if it would not do."""
+    found = _find(name)
+    hooks = frozenset(attribute for attribute in dir(found) if attribute.startswith("on_"))
+    if never_called := sorted(hooks.difference(_ARGUMENTS)):
+        known = ", ".join(_ARGUMENTS)
+        raise InputError(f"{never_called[0]} would never be called; only {known} are")
     if not hooks:
-        raise InputError(f"it has none of the methods {', '.join(_HOOKS)}")
-    return found
+        raise InputError(f"it has none of the methods {', '.join(_ARGUMENTS)}")
+    if not _takes(found, 0):
+        raise InputError("it is built without arguments, so its __init__ must need none")
+    for hook in sorted(hooks):
+        method, has_self = (
+            getattr(found, hook),
+            inspect.isfunction(inspect.getattr_static(found, hook)),
+        )
+        if inspect.iscoroutinefunction(method) or not _takes(method, 1 + has_self):
+            raise InputError(f"write its method as `def {hook}(self, {_ARGUMENTS[hook]})`")
+    return hooks
 
 
 class Callbacks:
-    """One instance of each class that has any of the hooks that run in this role."""
+    """One instance of each class."""
 
-    def __init__(self, names: Sequence[str], hooks: Sequence[str]) -> None:
-        classes = [(name, find_callback(name)) for name in names]
-        self._instances = [
-            (name, _blamed(name, found))
-            for name, found in classes
-            if any(hasattr(found, hook) for hook in hooks)
-        ]
-
-    def have(self, hook: str) -> bool:
-        return any(hasattr(instance, hook) for _, instance in self._instances)
-
-    def dismiss(self) -> None:
-        """None is called again."""
-        self._instances = []
+    def __init__(self, names: Sequence[str]) -> None:
+        self._instances = [(name, _blamed(name, _find(name))) for name in names]
 
     def call(self, hook: str, argument: Callable[[], Any]) -> None:
         """Each callback gets an argument of its own, which it may keep or change."""
@@ -54,8 +50,26 @@ class Callbacks:
                 _blamed(f"{name}.{hook}", getattr(instance, hook), argument())
 
 
+def _find(name: str) -> type:
+    module_name, _, class_name = name.partition(":")
+    found = getattr(import_from_here(module_name), class_name, None)
+    if not isinstance(found, type):
+        raise InputError(f"{module_name} has no class {class_name}")
+    return found
+
+
+def _takes(function: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # it is written in C, and does not say
+    return True
+
+
 def _blamed(name: str, function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # it may even call sys.exit
         raise RunError(f"callback {name} raised:\n{traceback.format_exc().rstrip()}") from error

@@ -1,7 +1,7 @@
 """Named arrays that share their first axis: how all data is held, sent and stored."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,11 @@ def row_bytes(layout: Layout) -> int:
 def take(columns: Columns, rows: Any) -> Columns:
     """Every column indexed by `rows`."""
     return {name: column[rows] for name, column in columns.items()}
+
+
+def concatenate(parts: Sequence[Columns]) -> Columns:
+    """The rows of all parts, in new arrays."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def put(columns: Columns, rows: Any, values: Mapping[str, Any]) -> None:

@@ -21,7 +21,9 @@ from paceline_core.wire import decode_fragment
 from paceline_protos.v1 import fragment_pb2
 
 _SEGMENT_BYTES = 256 << 20
-_FRAME = struct.Struct("<II")  # a record's length, and the CRC-32 of its bytes
+# A record's length, the CRC-32 of that length, and the CRC-32 of its bytes. The first checksum
+# tells a damaged length from a record that is still being written.
+_FRAME = struct.Struct("<III")
 
 
 class _Header(PlainData):
@@ -59,7 +61,8 @@ class LogWriter:
         self._write(header.model_dump_json().encode())
 
     def _write(self, record: bytes) -> None:
-        self._file.writelines([_FRAME.pack(len(record), zlib.crc32(record)), record])
+        frame = _FRAME.pack(len(record), _checksum_of(len(record)), zlib.crc32(record))
+        self._file.writelines([frame, record])
         self._file.flush()
 
 
@@ -101,9 +104,14 @@ def _opened(path: Path) -> Iterator[Iterator[bytes]]:
 def _records(file: BinaryIO) -> Iterator[bytes]:
     size = os.fstat(file.fileno()).st_size
     while (start := file.tell()) + _FRAME.size <= size:
-        length, checksum = _FRAME.unpack(file.read(_FRAME.size))
-        if start + _FRAME.size + length > size:
+        length, length_checksum, checksum = _FRAME.unpack(file.read(_FRAME.size))
+        sound = _checksum_of(length) == length_checksum
+        if sound and start + _FRAME.size + length > size:
             return
-        if zlib.crc32(record := file.read(length)) != checksum:
+        if not sound or zlib.crc32(record := file.read(length)) != checksum:
             raise ValueError(f"the record at byte {start} fails its checksum")
         yield record
+
+
+def _checksum_of(length: int) -> int:
+    return zlib.crc32(length.to_bytes(4, "little"))

@@ -1,41 +1,71 @@
 """Passes counted fragments on to the recording, and their episodes to the callbacks."""
 
-import time
+import contextlib
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+from paceline.callback_thread import CallbackThread
 from paceline.fragment_log import LogWriter
-from paceline_core.callbacks import ON_EPISODE_END, Callbacks
+from paceline_core.callbacks import ON_EPISODE_END
+from paceline_core.errors import RunError
 from paceline_core.transitions import episodes_ended_in
 from paceline_core.wire import decode_slices
 from paceline_protos.v1 import fragment_pb2
 from paceline_replay.client.feed import Feed
 
-_LONGEST_TURN_S = 1.0  # so that slow callbacks do not hold up reports, or Ctrl-C
+_POLL_S = 0.01
 
 
 class Observers:
+    """Works on a thread of its own. Its first failure ends it, so the log never has a gap."""
+
     def __init__(
-        self, shards: Sequence[str], token: str, log: LogWriter | None, callbacks: Callbacks
+        self,
+        shards: Sequence[str],
+        token: str,
+        log: LogWriter | None,
+        callbacks: CallbackThread | None,
     ) -> None:
         self._feed = Feed(shards, token)
         self._log = log
         self._callbacks = callbacks
+        self._passed_on = 0
+        self._hurried = False
+        self._closed = threading.Event()
+        self._thread = ThreadPoolExecutor(1, "observers")
+        self._work = self._thread.submit(self._follow)
 
     def caught_up(self, fragments_counted: int) -> bool:
-        """Deals with what has arrived. Whether that many fragments have been dealt with."""
-        deadline = time.monotonic() + _LONGEST_TURN_S
-        for data in self._feed.arrivals():
-            if self._log is not None:
-                self._log.append(data)
-            if self._callbacks.have(ON_EPISODE_END):
-                message = fragment_pb2.Fragment.FromString(data)
-                for episode in episodes_ended_in(decode_slices(message.slices), message.worker):
-                    self._callbacks.call(ON_EPISODE_END, episode.copy)
-            if time.monotonic() > deadline:
-                break
-        return self._feed.delivered >= fragments_counted
+        """Whether that many fragments have been passed on. Raises if they never will be."""
+        if self._passed_on < fragments_counted and self._work.done():
+            self._work.result()
+        return self._passed_on >= fragments_counted
+
+    def hurry(self) -> None:
+        """Stops waiting for the callbacks, so that the recording is completed whatever they do."""
+        self._hurried = True
 
     def close(self) -> None:
+        self._closed.set()
+        self._thread.shutdown()
         self._feed.close()
+
+    def _follow(self) -> None:
+        try:
+            with contextlib.closing(self._log) if self._log else contextlib.nullcontext():
+                while not self._closed.wait(_POLL_S):
+                    if self._hurried or not (self._callbacks and self._callbacks.busy):
+                        for data in self._feed.arrivals():
+                            self._pass_on(data)
+        except OSError as error:
+            raise RunError(f"the recording cannot be written: {error}") from error
+
+    def _pass_on(self, data: bytes) -> None:
         if self._log is not None:
-            self._log.close()
+            self._log.append(data)
+        if self._callbacks is not None:
+            message = fragment_pb2.Fragment.FromString(data)
+            for episode in episodes_ended_in(decode_slices(message.slices), message.worker):
+                self._callbacks.submit(ON_EPISODE_END, episode)
+        self._passed_on += 1

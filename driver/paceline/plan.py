@@ -1,13 +1,13 @@
 """What settings mean for a given env, worked out before any role starts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from paceline_actors.envs import EnvSource
-from paceline_core.callbacks import ON_EPISODE_END, find_callback
+from paceline_core.callbacks import ON_EPISODE_END, ON_SAMPLE_END, hooks_of
 from paceline_core.columns import row_bytes
 from paceline_core.errors import InputError
 from paceline_core.fragment import Schema
@@ -24,9 +24,17 @@ from paceline_replay.sizing import PRIORITY_BYTES_PER_ROW, expected_bytes, expec
 class Plan:
     settings: Settings
     spaces: Spaces
-    feeds_driver: bool = (
-        False  # whether shards pass counted fragments on, to record or to call back
-    )
+    hooks: Mapping[str, frozenset[str]]  # by the name of each callback
+
+    def callbacks_with(self, *hooks: str) -> list[str]:
+        """The callbacks that have any of these hooks."""
+        return [name for name, own in self.hooks.items() if own.intersection(hooks)]
+
+    @property
+    def feeds_driver(self) -> bool:
+        """Whether shards pass counted fragments on."""
+        recording = self.settings.observers.record_transitions
+        return recording or bool(self.callbacks_with(ON_EPISODE_END))
 
     @property
     def policy_spec(self) -> PolicySpec:
@@ -92,12 +100,12 @@ class Plan:
 
 def make_plan(settings: Settings) -> Plan:
     """Builds one env to read its spaces. Raises `InputError` if the settings do not fit it."""
-    hooks, faults = _callback_hooks(settings.observers.callbacks)
+    hooks, faults = _callback_hooks(settings)
     try:
         spaces = read_spaces(settings.env)
     except InputError as error:
         raise InputError(*error.faults, *faults) from error
-    plan = Plan(settings, spaces, settings.observers.record_transitions or ON_EPISODE_END in hooks)
+    plan = Plan(settings, spaces, hooks)
     faults += [*_oversized_messages(plan), *_misfits(settings, spaces)]
     if faults:
         raise InputError(*faults)
@@ -116,12 +124,17 @@ def read_spaces(env: EnvSettings) -> Spaces:
         raise InputError(fault("env", env.env, problem)) from error
 
 
-def _callback_hooks(names: Sequence[str]) -> tuple[set[str], list[str]]:
-    """The attributes of all the callback classes, and the faults of those that are none."""
-    hooks, faults = set[str](), []
-    for name in names:
+def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list[str]]:
+    """The hooks of each callback, and the faults of those that would not do."""
+    hooks, faults = {}, []
+    for name in settings.observers.callbacks:
         try:
-            hooks.update(dir(find_callback(name)))
+            if name in hooks:
+                raise InputError("is listed twice")
+            hooks[name] = hooks_of(name)
+            in_script = name.startswith("__main__:")
+            if in_script and ON_SAMPLE_END in hooks[name] and settings.rollout.num_workers:
+                raise InputError("workers do not run your script; move it into a module of its own")
         except InputError as error:
             faults.append(fault("callbacks", name, str(error)))
         except (Exception, SystemExit) as error:  # the user's own code, which may do anything

@@ -1,6 +1,7 @@
 """`paceline.read_transitions`."""
 
 import os
+import warnings
 
 from paceline.fragment_log import LogReader
 from paceline.run_directory import RunDirectory
@@ -23,9 +24,11 @@ def read_transitions(run: str | os.PathLike[str]) -> Columns:
 
     # Reading twice takes half the memory of joining the pieces.
     counts = [fragment.experience.num_steps for fragment in log]
-    if summary.get("status") == "finished" and sum(counts) != summary.get("steps_sampled"):
-        found = f"holds {sum(counts)} steps, but the run sampled {summary.get('steps_sampled')}"
-        raise InputError(f"{directory.fragments}: damaged: it {found}")
+    if sum(counts) != (sampled := summary.get("steps_sampled", sum(counts))):
+        found = f"{directory.fragments}: holds {sum(counts)} steps, but the run sampled {sampled}"
+        if "error" not in summary:
+            raise InputError(f"{found}; it is damaged")
+        warnings.warn(f"{found}; summary.json says why it ended", stacklevel=2)
     steps, row = allocate(step_layout(log.spaces), sum(counts)), 0
     for count, fragment in zip(counts, log, strict=False):
         put(steps, slice(row, row + count), steps_of(fragment, log.spaces))

@@ -8,6 +8,7 @@ from typing import Literal
 
 from paceline.plan import Plan
 from paceline_actors.envs import EnvSource
+from paceline_core.callbacks import ON_SAMPLE_END
 from paceline_core.fragment import Schema
 from paceline_core.role import Role
 from paceline_core.seeds import Stream, derive_seed
@@ -94,7 +95,7 @@ def _worker(spec: RoleSpec, _host: str) -> Role:
         WorkerId(index=spec.index, generation=spec.generation),
         settings.env,
         settings.rollout,
-        settings.observers.callbacks,
+        spec.plan.callbacks_with(ON_SAMPLE_END),
         spec.plan.spaces,
         settings.compute.seed,
         spec.token,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from paceline.callback_thread import CallbackThread
 from paceline.evaluations import Evaluations
 from paceline.fragment_log import LogWriter
 from paceline.interrupts import Interrupts
@@ -20,7 +21,8 @@ from paceline.reports import Report, Reporter, Scores, status_at_start
 from paceline.roles import role_specs
 from paceline.run_directory import RunDirectory
 from paceline.supervisor import Supervisor
-from paceline_core.callbacks import ON_EPISODE_END, ON_REPORT, Callbacks
+from paceline_core.callbacks import ON_EPISODE_END, ON_REPORT
+from paceline_core.errors import RunError
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
 from paceline_core.rpc import DEADLINE_S
@@ -31,6 +33,7 @@ from paceline_protos.v1.learner_pb2 import Status
 _POLL_BOUNDS_S = (0.01, 0.25)
 _STATUS_DEADLINE_S = 2.0  # short, so that a silent learner does not hold up Ctrl-C
 _HURRIED_DEADLINE_S = 20.0  # for what can be saved, when the run has failed or is interrupted
+_CALLBACK_GRACE_S = 3.0  # for the calls that are left, when it is interrupted
 
 
 class Run:
@@ -47,34 +50,33 @@ class Run:
         self._show = show
         self._reporter = Reporter(plan.settings.report)
         self._status = status_at_start(plan.settings)
-        self._callbacks = Callbacks([], [])
+        self._callbacks = CallbackThread(plan.callbacks_with(ON_EPISODE_END, ON_REPORT))
         self._observers: Observers | None = None
         self._evaluations: Evaluations | None = None
         self._began: float | None = None
         self._wall_s = 0.0
+        self._halted = False
 
     def execute(self, interrupts: Interrupts) -> Report:
         """Returns the summary, or raises. Either way it is written, and no role is left."""
-        settings, last = self._plan.settings, None
+        last = None
         try:
-            self._callbacks = Callbacks(settings.observers.callbacks, [ON_EPISODE_END, ON_REPORT])
-            with contextlib.closing(_launcher(settings, self._directory)) as launcher:
+            with contextlib.closing(_launcher(self._plan.settings, self._directory)) as launcher:
                 reason = self._train(launcher, interrupts)
             last = self._report()
-            self._callbacks.call(ON_REPORT, last.copy)
+            self._await_callbacks(interrupts)
         except Exception as error:
+            self._callbacks.dismiss()
             # A signal to the whole process group may take some roles down first.
             status = "interrupted" if interrupts.first else "failed"
-            summary = (last or self._report()) | {"status": status, "error": str(error)}
-            self._directory.write_summary(summary)
+            summary = self._summarise(last or self._report(), status=status, error=str(error))
             if interrupts.first:
                 return summary
             raise
-        outcome = (
-            {"status": "finished", "stopped_by": reason} if reason else {"status": "interrupted"}
-        )
-        self._directory.write_summary(last | outcome)
-        return last | outcome
+        self._callbacks.dismiss()
+        if reason is None:
+            return self._summarise(last, status="interrupted")
+        return self._summarise(last, status="finished", stopped_by=reason)
 
     def _train(self, launcher: Launcher, interrupts: Interrupts) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""
@@ -87,18 +89,18 @@ class Run:
         with self._connected(peers, token) as learner:
             try:
                 reason = self._follow(learner, supervisor, interrupts)
+                try:
+                    self._save(learner, DEADLINE_S if reason else _HURRIED_DEADLINE_S)
+                except grpc.RpcError as error:
+                    supervisor.blame(_lost("learner", "it gave no policy to save", error))
+                while reason and not interrupts.first:
+                    if self._helpers_done(supervisor):
+                        return reason
+                    supervisor.watch(_POLL_BOUNDS_S[0])
             except Exception:
                 self._salvage(learner)
                 raise
-            try:
-                self._save(learner, DEADLINE_S if reason else _HURRIED_DEADLINE_S)
-            except grpc.RpcError as error:
-                supervisor.blame(_lost("learner", f"it gave no policy to save: {error.details()}"))
-            while reason and not interrupts.first:
-                if self._attend(supervisor):
-                    return reason
-                supervisor.watch(_POLL_BOUNDS_S[0])
-            self._observe_the_rest()
+            self._complete_recording()
         return None
 
     @contextlib.contextmanager
@@ -110,7 +112,8 @@ class Run:
                 if plan.settings.observers.record_transitions:
                     with_values = plan.policy_spec.estimates_values
                     log = LogWriter(directory.fragments, plan.spaces, with_values)
-                self._observers = Observers(peers.shards, token, log, self._callbacks)
+                callbacks = self._callbacks if plan.callbacks_with(ON_EPISODE_END) else None
+                self._observers = Observers(peers.shards, token, log, callbacks)
                 stack.callback(self._observers.close)
             if peers.evaluator:
                 self._evaluations = Evaluations(peers.learner, peers.evaluator, token, directory)
@@ -126,7 +129,7 @@ class Run:
         unanswered = 0
         while not interrupts.first:
             supervisor.watch(poll_s)
-            self._attend(supervisor)
+            self._helpers_done(supervisor)
             try:
                 self._take_status(learner.status(_STATUS_DEADLINE_S))
                 unanswered = 0
@@ -134,7 +137,7 @@ class Run:
                 unanswered += 1
                 late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
                 if not late or unanswered * _STATUS_DEADLINE_S >= DEADLINE_S:
-                    supervisor.blame(_lost("learner", f"it does not answer: {error.details()}"))
+                    supervisor.blame(_lost("learner", "it does not answer", error))
                 self._take_status(self._status)  # for the clock
             if self._status.end_reason == "halted":  # not by the driver, so its loop has failed
                 supervisor.blame(_lost("learner", "it stopped training"))
@@ -142,41 +145,55 @@ class Run:
                 return self._status.end_reason
             if settings.stop.max_time_s and self._wall_s >= settings.stop.max_time_s:
                 return "max_time_s"
-            if not unanswered and self._reporter.is_due(self._status, self._wall_s):
-                self._callbacks.call(ON_REPORT, self._report().copy)
+            # Reports must not pile up behind a slow callback.
+            held = self._callbacks.busy and self._plan.callbacks_with(ON_REPORT)
+            if not (unanswered or held) and self._reporter.is_due(self._status, self._wall_s):
+                self._report()
         return None
 
-    def _attend(self, supervisor: Supervisor) -> bool:
-        """Serves the recording, callbacks and evaluation. Whether nothing is left for them."""
+    def _helpers_done(self, supervisor: Supervisor) -> bool:
+        """Whether recording, callbacks and evaluation are up to date. Raises if one has failed."""
         try:
             observed = not self._observers or self._observers.caught_up(self._status.fragments)
+            evaluated = not self._evaluations or self._evaluations.finished()
         except grpc.RpcError as error:
-            supervisor.blame(_lost("a shard", f"it does not answer: {error.details()}"))
-        try:
-            return (not self._evaluations or self._evaluations.finished()) and observed
-        except grpc.RpcError as error:
-            supervisor.blame(_lost("evaluation", f"a role does not answer: {error.details()}"))
+            supervisor.blame(_lost("a role", "it does not answer the driver", error))
+        return self._callbacks.finished() and observed and evaluated
+
+    def _await_callbacks(self, interrupts: Interrupts) -> None:
+        deadline = time.monotonic() + _CALLBACK_GRACE_S
+        while not self._callbacks.finished():
+            if interrupts.first and time.monotonic() > deadline:
+                raise RunError("a callback was still at work, so its last calls were not made")
+            time.sleep(_POLL_BOUNDS_S[0])
 
     def _save(self, learner: LearnerClient, deadline_s: float) -> None:
+        self._halted = True
         final = learner.halt(deadline_s)
         self._take_status(final.status)
         self._directory.write_policy(final.status.steps_sampled, final.policy)
 
     def _salvage(self, learner: LearnerClient) -> None:
         """Keeps what it can of a failed run, and lets no further failure hide the cause."""
-        with contextlib.suppress(grpc.RpcError, OSError):
-            self._take_status(learner.status(_HURRIED_DEADLINE_S))
-            self._save(learner, _HURRIED_DEADLINE_S)
         self._callbacks.dismiss()
-        with contextlib.suppress(grpc.RpcError, OSError):
-            self._observe_the_rest()
+        if not self._halted:
+            with contextlib.suppress(grpc.RpcError, OSError):
+                self._take_status(learner.status(_HURRIED_DEADLINE_S))
+                self._save(learner, _HURRIED_DEADLINE_S)
+        with contextlib.suppress(RunError):
+            self._complete_recording()
 
-    def _observe_the_rest(self) -> None:
+    def _complete_recording(self) -> None:
+        if self._observers is None:
+            return
+        self._observers.hurry()
         deadline = time.monotonic() + _HURRIED_DEADLINE_S
-        while self._observers and time.monotonic() < deadline:
-            if self._observers.caught_up(self._status.fragments):
-                return
-            time.sleep(_POLL_BOUNDS_S[0])
+        with contextlib.suppress(grpc.RpcError):
+            while time.monotonic() < deadline:
+                if self._observers.caught_up(self._status.fragments):
+                    return
+                time.sleep(_POLL_BOUNDS_S[0])
+        raise RunError("a shard did not hand over its last fragments")
 
     def _take_status(self, status: Status) -> None:
         self._status = status
@@ -192,11 +209,16 @@ class Run:
         report = self._reporter.report(self._status, self._scores, self._wall_s)
         self._directory.append_report(report)
         self._show(report)
+        self._callbacks.submit(ON_REPORT, report)
         return report
 
+    def _summarise(self, last: Report, **outcome: str) -> Report:
+        self._directory.write_summary(last | outcome)
+        return last | outcome
 
-def _lost(name: str, cause: str) -> Failed:
-    return Failed(name, cause, lost_peer=True)
+
+def _lost(name: str, cause: str, error: grpc.RpcError | None = None) -> Failed:
+    return Failed(name, f"{cause}: {error.details()}" if error else cause, lost_peer=True)
 
 
 def _launcher(settings: Settings, directory: RunDirectory) -> Launcher:

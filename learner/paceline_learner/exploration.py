@@ -1,6 +1,6 @@
 """How each permit tells its worker to explore."""
 
-from paceline_core.settings.algorithms import AlgorithmSettings, ApexSettings
+from paceline_core.settings.algorithms import AlgorithmSettings, GreedySettings
 from paceline_core.settings.groups import RolloutSettings
 from paceline_learner.ledger import Permit
 from paceline_protos.v1.learner_pb2 import Exploration
@@ -10,7 +10,7 @@ def exploration_for(
     settings: AlgorithmSettings, rollout: RolloutSettings, permit: Permit
 ) -> Exploration:
     """The ladder of Ape-X (Horgan et al. 2018, arXiv:1803.00933), with a rung for every env."""
-    if permit.warming_up or not isinstance(settings, ApexSettings):
+    if permit.warming_up or not isinstance(settings, GreedySettings):
         return Exploration(uniform=permit.warming_up)
     _, schedule = settings.exploration
     envs = rollout.num_envs_per_worker

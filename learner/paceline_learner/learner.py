@@ -14,7 +14,7 @@ from paceline_core.fragment import Schema
 from paceline_core.moments import Moments
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.algorithms import ApexSettings
+from paceline_core.settings.algorithms import GreedySettings
 from paceline_core.settings.resolve import Settings
 from paceline_core.spaces import Spaces
 from paceline_core.weights import dump_policy
@@ -140,7 +140,7 @@ class Learner:
 def _scheduled(settings: Settings, steps_sampled: int) -> dict[str, float]:
     """The present values of the settings that follow sampling."""
     schedules = []
-    if isinstance(settings.training, ApexSettings):
+    if isinstance(settings.training, GreedySettings):
         schedules.append(settings.training.exploration)
     if settings.priorities.prioritized_replay:
         beta = settings.priorities.beta(settings.stop.total_steps)

@@ -7,7 +7,7 @@ from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import CountedFragment
 
 _MOST_BYTES = 32 << 20
-_MOST_FRAGMENTS = 2000
+_MOST_FRAGMENTS = 16  # few, so that slow callbacks have little to catch up on when the run ends
 
 
 class Outbox:
@@ -18,11 +18,11 @@ class Outbox:
         self._whole = whole
         self._waiting: deque[tuple[int, bytes]] = deque()
         self._bytes = 0
-        self._drained = threading.Condition()
+        self._changed = threading.Condition()
 
     def wait_for_room(self, timeout_s: float) -> bool:
-        with self._drained:
-            return self._drained.wait_for(
+        with self._changed:
+            return self._changed.wait_for(
                 lambda: self._bytes < _MOST_BYTES and len(self._waiting) < _MOST_FRAGMENTS,
                 timeout_s,
             )
@@ -31,15 +31,17 @@ class Outbox:
         if not self._whole:
             fragment = fragment_pb2.Fragment(worker=fragment.worker, slices=fragment.slices)
         data = fragment.SerializeToString()
-        with self._drained:
+        with self._changed:
             self._waiting.append((number, data))
             self._bytes += len(data)
+            self._changed.notify_all()
 
-    def take(self) -> list[CountedFragment]:
-        """All that waits; or, where that would make a large message, at least one fragment."""
+    def take(self, timeout_s: float) -> list[CountedFragment]:
+        """Waits that long for a fragment. Gives all there are, unless that makes a huge message."""
         taken: list[CountedFragment] = []
         size = 0
-        with self._drained:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting, timeout_s)
             while self._waiting and (
                 not taken or size + len(self._waiting[0][1]) <= 2 * _MOST_BYTES
             ):
@@ -47,5 +49,5 @@ class Outbox:
                 taken.append(CountedFragment(number=number, fragment=data))
                 size += len(data)
             self._bytes -= size
-            self._drained.notify_all()
+            self._changed.notify_all()
         return taken

@@ -16,8 +16,8 @@ from paceline_replay.buffer import Buffer
 from paceline_replay.outbox import Outbox
 from paceline_replay.receipts import receipt_for
 
-# Briefly, since inserts that held every thread would keep out the call that makes room.
-_WAIT_FOR_ROOM_S = 0.2
+# Calls wait on the outbox only briefly: inserts on every thread would keep out the drain.
+_WAIT_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self, request: replay_pb2.InsertRequest, context: grpc.ServicerContext
     ) -> replay_pb2.InsertResponse:
         intake = self._intake
-        if intake.outbox and not intake.outbox.wait_for_room(_WAIT_FOR_ROOM_S):
+        if intake.outbox and not intake.outbox.wait_for_room(_WAIT_S):
             return replay_pb2.InsertResponse(busy=True)
         try:
             fragment = decode_fragment(request.fragment, intake.schema)
@@ -97,7 +97,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self, request: replay_pb2.DrainRequest, context: grpc.ServicerContext
     ) -> replay_pb2.DrainResponse:
         outbox = self._intake.outbox
-        return replay_pb2.DrainResponse(fragments=outbox.take() if outbox else [])
+        return replay_pb2.DrainResponse(fragments=outbox.take(_WAIT_S) if outbox else [])
 
     def _register(self, server: grpc.Server) -> str:
         replay_pb2_grpc.add_ReplayServiceServicer_to_server(self, server)

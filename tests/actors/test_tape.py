@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 from collections import defaultdict
 
 import numpy as np
@@ -30,8 +31,9 @@ def split(experience):
 
 @layouts
 def test_slices_hold_exactly_what_the_envs_produced(env, envs, length, lengths, data):
-    native, context = "Native" in env, data.draw(st.integers(0, 4))
+    native = "Native" in env
     whole = not native and data.draw(st.booleans())
+    context = 0 if whole else data.draw(st.integers(0, 4))
     collected = collect(env, envs, length, context, whole=whole, lengths=lengths)
     fragments = list(itertools.islice(collected, 12))
     steps_seen, ids, ended = defaultdict(int), {}, []
@@ -78,6 +80,15 @@ def test_an_episode_that_outgrows_a_message_fails_clearly(monkeypatch):
     assert next(collect(whole=True, lengths=[101])).num_steps == 101
     with pytest.raises(RunError, match=r"outgrown the 1,024 MiB .* use truncate_episodes"):
         next(collect(whole=True, lengths=[102]))
+
+
+def test_envs_that_pause_take_no_memory_while_a_long_episode_goes_on():
+    fragments = collect(envs=200, length=1, whole=True, lengths=[600] + [1] * 199)
+    tracemalloc.start()
+    assert next(fragments).num_steps == 799
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 200 * 600 * 24 / 2  # half of what every env's steps would take
 
 
 def test_native_cartpole_yields_no_reset_rows():

@@ -88,6 +88,8 @@ def test_a_schedule_is_linear_between_its_points_and_level_outside():
 def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
     tuned = {"prioritized_replay": True, "prioritized_replay_alpha": 0.5}
     assert resolve(BASE, tuned, {"prioritized_replay": False}) == resolve(BASE)
+    as_apex = resolve(resolve(BASE, {"algorithm": "dqn"}).flat(), {"algorithm": "apex_dqn"})
+    assert not as_apex.priorities.prioritized_replay
     assert resolve(BASE, tuned).priorities.prioritized_replay_alpha == 0.5
 
 

@@ -114,6 +114,9 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
             ["train", *SAC, "env=toy_envs:OnlyNativeCounter-v0", "batch_mode=complete_episodes"],
             ["batch_mode='complete_episodes'", "only a vector form"],
         ),
+        (["train", *SAC, "callbacks=toy_callbacks:RllibStyle"], ["on_episode_end(self, episode)"]),
+        (["train", *SAC, "callbacks=toy_callbacks:Awaited"], ["`def on_report(self, report)`"]),
+        (["train", *SAC, "callbacks=toy_callbacks:Demanding"], ["without arguments"]),
         (["train", *SAC, "evaluation_env_config={m: 2}"], ["evaluation_env_config={'m': 2}"]),
         (
             ["train", "dqn-cartpole", "env=FrozenLake-v1", "evaluation_env_config={map_name: 8x8}"],

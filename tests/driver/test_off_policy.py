@@ -9,7 +9,7 @@ import torch
 import paceline
 from paceline_core.policy import Policy
 from paceline_learner.algorithms.sac import Sac
-from running import TINY, train_in_threads
+from running import TINY, train_in_threads, wait_for
 
 LOCKSTEP = TINY | {"num_workers": 0, "max_lead_steps": 0}
 # The weights never move, so that the final policy says what was greedy all along.
@@ -130,6 +130,7 @@ def test_each_env_of_each_worker_has_its_own_rung(tmp_path, monkeypatch, algorit
 
     def noting(policy, obs, levels, generator):
         used.add(tuple(levels.tolist()))
+        wait_for(lambda: len(used) > 1)  # or one worker could take every permit
         return explore(policy, obs, levels, generator)
 
     monkeypatch.setattr(Policy, "explore", noting)

@@ -1,5 +1,7 @@
 """Callbacks and the recording hold what the envs produced, and the filter has seen all of it."""
 
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -9,8 +11,9 @@ import pytest
 import safetensors.numpy
 
 import paceline
+import toy_callbacks
 from paceline import fragment_log
-from running import ROOT, TINY, read_json, read_reports, start_training, train_in_threads
+from running import ROOT, TINY, read_json, read_reports, start_training, train_in_threads, wait_for
 
 RECORDED = TINY | {"record_transitions": True}
 WITNESSED = RECORDED | {
@@ -120,13 +123,14 @@ def test_three_ray_workers_share_one_filter_and_keep_the_data_raw(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     settings = WITNESSED | {
         "launcher": "ray",
+        "env_config": {"directory": ".", "together": 3},
         "num_workers": 3,
         "num_replay_shards": 2,
         "observation_filter": "MeanStdFilter",
         "total_steps": 3000,
         "evaluation_interval_steps": 1000,
         "evaluation_episodes": 2,
-        "evaluation_env_config": {"directory": "elsewhere"},
+        "evaluation_env_config": {"directory": "elsewhere", "together": 1},
     }
     with start_training(settings, tmp_path) as driver:
         assert driver.wait() == 0, driver.stderr
@@ -170,7 +174,7 @@ def test_an_episode_that_ends_in_both_ways_keeps_both_flags():
 
 
 def test_episode_callbacks_need_no_recording(tmp_path):
-    settings = {"callbacks": "toy_callbacks:Witness", "num_workers": 0, "total_steps": 16}
+    settings = {"callbacks": toy_callbacks.Witness, "num_workers": 0, "total_steps": 16}
     paceline.train(TINY | settings, "run")
     told = [(e["length"], e["terminated"], e["pid"]) for e in lines(tmp_path / "episodes.jsonl")]
     assert told == [(3, True, os.getpid()), (5, False, os.getpid())] * 2
@@ -203,6 +207,55 @@ def test_a_callback_that_raises_fails_the_run_with_its_traceback(
         assert len(paceline.read_transitions("run")["t"]) == summary["steps_sampled"]
 
 
+def test_a_callback_that_raises_after_training_has_ended_costs_no_step(tmp_path, monkeypatch):
+    def late(self, episode):
+        wait_for(lambda: list(tmp_path.glob("run/checkpoints/*/policy.safetensors")))
+        raise KeyError
+
+    monkeypatch.setattr(toy_callbacks.Witness, "on_episode_end", late)
+    settings = {"callbacks": "toy_callbacks:Witness", "num_workers": 0, "total_steps": 60}
+    with pytest.raises(paceline.RunError, match="KeyError"):
+        paceline.train(RECORDED | settings, "run")
+    assert len(paceline.read_transitions("run")["t"]) == 60
+
+
+def test_a_stuck_callback_holds_sampling_back_but_not_a_signal_nor_the_recording(tmp_path):
+    settings = RECORDED | {"callbacks": "toy_callbacks:Stuck", "num_workers": 0}
+    with start_training(settings, tmp_path) as driver:
+
+        def stalled():
+            counts = [report["steps_sampled"] for report in read_reports(tmp_path / "run")]
+            return len(counts) > 20 and counts[-1] == counts[-20] > 16 * 4
+
+        driver.wait_for(stalled)
+        driver.popen.terminate()
+        assert driver.wait() == 143
+        assert "a callback was still at work" in driver.stdout
+    sampled = read_json(tmp_path / "run/summary.json")["steps_sampled"]
+    assert len(paceline.read_transitions("run")["t"]) == sampled < 80 * 4
+
+
+def test_a_full_disk_fails_the_run_and_leaves_a_recording_without_gaps(monkeypatch):
+    calls, append = itertools.count(), fragment_log.LogWriter.append
+
+    def third_fails(log, data):
+        if next(calls) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(log, data)
+
+    monkeypatch.setattr(fragment_log.LogWriter, "append", third_fails)
+    with pytest.raises(paceline.RunError, match=r"recording cannot be written: .*No space left"):
+        paceline.train(RECORDED | {"num_workers": 0, "total_steps": 40}, "run")
+    with pytest.warns(UserWarning, match="holds 8 steps, but the run sampled"):
+        assert paceline.read_transitions("run")["unroll_id"].tolist() == [0] * 4 + [1] * 4
+
+
+def test_a_class_of_the_script_may_not_run_in_worker_processes(monkeypatch):
+    monkeypatch.setattr("__main__.Mine", toy_callbacks.Witness, raising=False)
+    with pytest.raises(paceline.InputError, match="move it into a module"):
+        paceline.train(TINY | {"callbacks": "__main__:Mine"}, "run")
+
+
 @pytest.fixture(scope="module")
 def segmented_run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -227,7 +280,7 @@ def flip_a_bit(path, place):
     [
         (lambda paths: flip_a_bit(paths[1], -5), "fails its checksum"),
         (lambda paths: flip_a_bit(paths[0], 20), "fails its checksum"),
-        (lambda paths: flip_a_bit(paths[1], 3), "it follows"),
+        (lambda paths: flip_a_bit(paths[-1], 3), "fails its checksum"),
         (lambda paths: paths[1].unlink(), "it follows"),
         (lambda paths: paths[-1].unlink(), "but the run sampled 60"),
         (lambda paths: os.truncate(paths[-1], 500), "but the run sampled 60"),

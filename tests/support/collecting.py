@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline_actors.collector import Collector
+from paceline_actors.collector import FixedLength, WholeEpisodes
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
@@ -29,10 +29,11 @@ def collect(
     source = EnvSource(EnvSettings(env=env, env_config=config))
     spaces = source.spaces()
     batch, schema = open_envs(source, spaces, range(envs)), Schema.of(spaces)
-    tape = Tape(schema, batch.reset(range(envs)), length, context, first_episode_id=100)
-    collector = Collector(batch, tape, schema, whole, stopped=lambda: False)
+    rows = 3 if whole else length  # so that episodes outlast the tape
+    tape = Tape(schema, batch.reset(range(envs)), rows, context, first_episode_id=100)
+    collector = WholeEpisodes(batch, tape, length, schema) if whole else FixedLength(batch, tape)
     while True:
-        yield collector.collect(lambda obs: {"action": choose(obs["obs"])})
+        yield collector.collect(lambda obs: {"action": choose(obs["obs"])}, lambda: False)
 
 
 def layouts(test):

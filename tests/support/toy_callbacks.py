@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -58,4 +59,24 @@ class Raising:
 
 class Misspelt:
     def on_episode_step(self, episode):
+        pass
+
+
+class Stuck:
+    def on_episode_end(self, episode):
+        threading.Event().wait()
+
+
+class RllibStyle:
+    def on_episode_end(self, *, episode, **others):
+        pass
+
+
+class Awaited:
+    async def on_report(self, report):
+        pass
+
+
+class Demanding(Stuck):
+    def __init__(self, path):
         pass

@@ -141,11 +141,15 @@ class Offsets(gymnasium.Env):
 
 
 class Diary(gymnasium.Wrapper):
-    """Writes each step of another env to a file of its own, as the bytes of float64 numbers:
-    obs, action, reward, next_obs, terminated, truncated."""
+    """Writes each step of Pendulum to a file of its own, as the bytes of float64 numbers:
+    obs, action, reward, next_obs, terminated, truncated.
 
-    def __init__(self, directory, inner="Pendulum-v1", worker_index=0, env_index=0, **config):
-        super().__init__(gymnasium.make(inner, disable_env_checker=True, **config))
+    Its first step ends only once `together` workers have taken theirs.
+    """
+
+    def __init__(self, directory, together=1, worker_index=0, env_index=0, **config):
+        super().__init__(gymnasium.make("Pendulum-v1", disable_env_checker=True, **config))
+        self.together = together if env_index == 0 else 0
         self.path = Path(directory, f"env-{worker_index}-{env_index}")
 
     def reset(self, **arguments):
@@ -159,7 +163,9 @@ class Diary(gymnasium.Wrapper):
         with self.path.open("ab") as file:
             row = np.hstack([self.before, given, reward, obs, terminated, truncated], dtype=float)
             file.write(row.tobytes())
-        self.before = np.array(obs)
+        while self.together and len(list(self.path.parent.glob("env-*-0"))) < self.together:
+            time.sleep(0.05)
+        self.before, self.together = np.array(obs), 0
         return obs, reward, terminated, truncated, info
 
 

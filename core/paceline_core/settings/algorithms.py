@@ -75,7 +75,7 @@ class SacSettings(AlgorithmSettings):
         return self._spec(spaces, head="categorical" if discrete else "squashed_gaussian")
 
 
-class ApexSettings(AlgorithmSettings):
+class GreedySettings(AlgorithmSettings):
     """For algorithms whose policy is greedy, so that exploration is added from outside."""
 
     exploration_spread: Annotated[Real, Field(ge=0, le=100)] = 0.0
@@ -92,7 +92,7 @@ class ApexSettings(AlgorithmSettings):
         raise NotImplementedError
 
 
-class Td3Settings(ApexSettings):
+class Td3Settings(GreedySettings):
     exploration_noise: Share = Schedule.constant(0.1)
     """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
     schedule."""
@@ -132,7 +132,7 @@ class Td3Settings(ApexSettings):
         return self._spec(spaces, head="deterministic", estimates_values=estimates, critics=critics)
 
 
-class DqnSettings(ApexSettings):
+class DqnSettings(GreedySettings):
     epsilon: Share = Schedule((0, 10_000), (1.0, 0.05))
     """The chance of a random action. May be a schedule, over the steps of all workers together."""
 

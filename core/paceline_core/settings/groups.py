@@ -175,9 +175,16 @@ class ObserverSettings(Group):
     @classmethod
     def _as_names(cls, value: Any) -> Any:
         listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
-        if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+:\w+", name) for name in listed):
-            raise ValueError("must name each class as module:Class, with no space after the colon")
-        return listed
+        names = [
+            f"{each.__module__}:{each.__qualname__}" if isinstance(each, type) else each
+            for each in listed
+        ]
+        if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+:\w+", name) for name in names):
+            raise ValueError(
+                "must list classes at the top level of a module, each as module:Class, with no "
+                "space after the colon"
+            )
+        return names
 
 
 class ComputeSettings(Group):

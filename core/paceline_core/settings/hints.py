@@ -34,6 +34,7 @@ _FOREIGN_KEYS = {
     "n_steps": "n_step",
     "lr_schedule": "lr",
     "target_update_interval": "target_network_update_freq",
+    "exploration_config": "epsilon",
     "exploration_fraction": "epsilon",
     "exploration_initial_eps": "epsilon",
     "exploration_final_eps": "epsilon",

@@ -130,7 +130,7 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
 
     groups, errors = _build(algorithm, values)
     faults += [line for error in errors for line in _explain(error, given)]
-    known = [key for group in groups_of(algorithm).values() for key in group.model_fields]
+    known = {k: v for group in groups_of(algorithm).values() for k, v in group.model_fields.items()}
     for key in values:
         if key not in known:
             faults.append(fault(key, values[key], why_unknown(str(key), algorithm, known)))
@@ -142,10 +142,8 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
         value = values.pop(key)
         groups, _ = _build(algorithm, values)
         # A later source may turn a feature off, and config.yaml lists even unused defaults.
-        overruled = any(
-            given[each].source > given[key].source for each in switches if each in given
-        )
-        if not overruled and chosen[key] != _chosen(groups)[key]:
+        overruled = any(given[k].source > given[key].source for k in switches if k in given)
+        if not overruled and chosen[key] not in (_chosen(groups)[key], known[key].default):
             faults.append(fault(key, value, f"has no effect {why}"))
 
     faults += _conflicts(groups)

@@ -54,7 +54,7 @@ def _read(value: Any, allowed: Callable[[tuple[float, ...]], bool], number: str)
 
 def _rate(value: Any) -> Schedule:
     # It may pass through 0, but one that stays there would train nothing.
-    return _read(value, lambda values: min(values) >= 0 < max(values), "a number greater than 0")
+    return _read(value, lambda values: min(values) >= 0 and any(values), "a number greater than 0")
 
 
 def _share(value: Any) -> Schedule:

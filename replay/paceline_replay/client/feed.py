@@ -10,23 +10,18 @@ class Feed:
         self._shards = [ShardClient(address, token) for address in addresses]
         self._calls = [shard.begin_drain() for shard in self._shards]
         self._early: dict[int, bytes] = {}  # by number
-        self.delivered = 0
+        self._delivered = 0
 
     def arrivals(self) -> Iterator[bytes]:
         """The serialised fragments that are next in order and have arrived. Never waits."""
-        # Asking for no more while some are ready keeps a slow consumer's backlog in the shards.
-        if self.delivered + 1 not in self._early:
-            self._collect()
-        while self.delivered + 1 in self._early:
-            self.delivered += 1
-            yield self._early.pop(self.delivered)
-
-    def close(self) -> None:
-        for shard in self._shards:
-            shard.close()
-
-    def _collect(self) -> None:
         for index, call in enumerate(self._calls):
             if call.done():
                 self._early |= {each.number: each.fragment for each in call.result().fragments}
                 self._calls[index] = self._shards[index].begin_drain()
+        while self._delivered + 1 in self._early:
+            self._delivered += 1
+            yield self._early.pop(self._delivered)
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from paceline_core.columns import Array, Columns, Layout, take
+from paceline_core.columns import Array, Columns, Layout, concatenate, take
 from paceline_core.fragment import WEIGHT
 from paceline_core.wire import decode_columns, encode_columns
 from paceline_protos.v1.replay_pb2 import SampleRequest, SampleResponse
@@ -137,7 +137,7 @@ def _requests(rows: Sequence[int], rows_counted: Sequence[int]) -> dict[int, Sam
 
 def _shuffled(parts: Sequence[Columns], rng: np.random.Generator) -> Columns:
     """The rows of all parts in writable arrays, in an order that favours no part."""
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    joined = concatenate(parts)
     if len(parts) == 1:
         return joined
     order = rng.permutation(len(next(iter(joined.values()))))
