@@ -1,7 +1,7 @@
 # Ape-X DDPG swings Pendulum up, with eight envs that each explore differently.
 algorithm: apex_ddpg
 env: Pendulum-v1
-total_steps: 60000
+total_steps: 50000
 num_workers: 2
 num_envs_per_worker: 4
 training_intensity: 16

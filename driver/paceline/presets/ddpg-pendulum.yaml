@@ -1,7 +1,7 @@
 # DDPG swings Pendulum up.
 algorithm: ddpg
 env: Pendulum-v1
-total_steps: 12000
+total_steps: 10000
 training_intensity: 128
 train_batch_size: 128
 hidden_sizes: [128, 128]

@@ -8,7 +8,7 @@ train_batch_size: 64
 hidden_sizes: [128, 128]
 n_step: 5
 prioritized_replay: true
-lr: 1e-3
+lr: [[30000, 1e-3], [60000, 1e-4]]
 epsilon: [[0, 1], [10000, 0.1]]
 target_network_update_freq: 500
 metrics_num_episodes_for_smoothing: 20

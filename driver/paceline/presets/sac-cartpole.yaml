@@ -1,17 +1,18 @@
 # SAC for discrete actions balances CartPole.
 algorithm: sac
 env: CartPole-v1
-total_steps: 40000
-num_envs_per_worker: 4
-training_intensity: 32
+total_steps: 80000
+num_envs_per_worker: 8
+training_intensity: 16
 train_batch_size: 128
 hidden_sizes: [64, 64]
 observation_filter: MeanStdFilter
-n_step: 5
-lr: 2e-3
+gamma: 0.997  # a cart that drifts takes hundreds of steps to leave the track
+n_step: 20
+lr: 4e-3
 tau: 0.02
 initial_alpha: 0.2
-target_entropy: 0.1  # with more, the cart drifts off the track
+target_entropy: 0.05
 metrics_num_episodes_for_smoothing: 20
-evaluation_interval_steps: 2500
+evaluation_interval_steps: 5000
 evaluation_episodes: 20

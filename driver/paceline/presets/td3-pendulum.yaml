@@ -1,7 +1,7 @@
 # TD3 swings Pendulum up.
 algorithm: td3
 env: Pendulum-v1
-total_steps: 12000
+total_steps: 10000
 training_intensity: 128
 train_batch_size: 128
 hidden_sizes: [128, 128]
