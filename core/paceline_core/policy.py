@@ -24,6 +24,7 @@ class Policy(nn.Module):
         super().__init__()
         action = spec.spaces.action.leaves[ACTION]
         self.spec = spec
+        self.spec_json = spec.model_dump_json()  # goes out with every set of weights
         self.features = Features(spec.spaces.observation, spec.filtered)
         self.network = (DuelingMlp if spec.dueling else Mlp)(spec.layer_sizes, generator)
         self.actions = ActionBounds(action) if isinstance(action, Box) else ActionIndex(action)

@@ -18,7 +18,7 @@ def dump_policy(policy: Policy) -> bytes:
     arrays = {name: tensor.cpu().numpy() for name, tensor in policy.state_dict().items()}
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise RunError("training diverged: the weights are no longer finite; try a lower lr")
-    metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec.model_dump_json()}
+    metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec_json}
     return safetensors.numpy.save(arrays, metadata)
 
 

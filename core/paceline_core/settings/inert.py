@@ -31,8 +31,14 @@ _CONDITIONS = {
 }
 
 
-def inert_settings(chosen: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """Each key of `chosen` that does nothing, the keys that make it so, and why."""
+class Inert(NamedTuple):
+    key: str
+    switches: tuple[str, ...]  # the keys that make it so
+    why: str
+
+
+def inert_settings(chosen: Mapping[str, Any]) -> Iterator[Inert]:
+    """The keys of `chosen` that do nothing."""
     for key, (switches, holds, otherwise) in _CONDITIONS.items():
         if chosen.keys() >= {key, *switches} and not holds(*(chosen[each] for each in switches)):
-            yield key, switches, otherwise
+            yield Inert(key, switches, otherwise)

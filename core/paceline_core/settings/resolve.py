@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError
 from paceline_core.policy_spec import PolicySpec
@@ -130,21 +131,21 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
 
     groups, errors = _build(algorithm, values)
     faults += [line for error in errors for line in _explain(error, given)]
-    known = {k: v for group in groups_of(algorithm).values() for k, v in group.model_fields.items()}
-    for key in values:
+    known = _fields(algorithm)
+    for key, value in values.items():
         if key not in known:
-            faults.append(fault(key, values[key], why_unknown(str(key), algorithm, known)))
+            faults.append(fault(key, value, why_unknown(str(key), algorithm, known)))
 
     chosen = _chosen(groups)
-    for key, switches, why in inert_settings(chosen):
-        if key not in given:
-            continue
-        value = values.pop(key)
-        groups, _ = _build(algorithm, values)
+    inert = [entry for entry in inert_settings(chosen) if entry.key in given]
+    for entry in inert:
+        del values[entry.key]
+    groups, _ = _build(algorithm, values)
+    for key, switches, why in inert:
         # A later source may turn a feature off, and config.yaml lists even unused defaults.
         overruled = any(given[k].source > given[key].source for k in switches if k in given)
         if not overruled and chosen[key] not in (_chosen(groups)[key], known[key].default):
-            faults.append(fault(key, value, f"has no effect {why}"))
+            faults.append(fault(key, given[key].value, f"has no effect {why}"))
 
     faults += _conflicts(groups)
     if faults:
@@ -193,6 +194,11 @@ def _build(
         except ValidationError as error:
             errors.append(error)
     return groups, errors
+
+
+def _fields(algorithm: str) -> dict[str, FieldInfo]:
+    groups = groups_of(algorithm).values()
+    return {key: field for group in groups for key, field in group.model_fields.items()}
 
 
 def _chosen(groups: Mapping[str, Group]) -> dict[str, Any]:
