@@ -109,7 +109,7 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["train", "td3-pendulum", "env=CartPole-v1"], ["algorithm='td3'", "continuous"]),
         (["train", "dqn-cartpole", "env=Pendulum-v1"], ["algorithm='dqn'", "Discrete"]),
         (["train", "sac-cartpole", "target_entropy=-1"], ["target_entropy=-1", "0 to 0.6931"]),
-        (["train", "dqn-acrobot", "env=FrozenLake-v1"], ["observation_filter=", "no effect"]),
+        (["train", "dqn-cartpole", "env=FrozenLake-v1"], ["observation_filter=", "no effect"]),
         (
             ["train", *SAC, "env=toy_envs:OnlyNativeCounter-v0", "batch_mode=complete_episodes"],
             ["batch_mode='complete_episodes'", "only a vector form"],

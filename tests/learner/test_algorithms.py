@@ -54,6 +54,9 @@ def make(case, device="cpu", **changes):
     algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), device, seed=0)
     if algorithm.policy.features.filter is not None:
         algorithm.policy.features.filter.adopt(Moments(1, np.ones(3), np.full(3, 4.0)))
+    if case == "dqn":  # a target that disagrees, so that it matters which of the two chooses
+        for last in (algorithm.target_network.weights[-1], algorithm.target_network.biases[-1]):
+            last.data.neg_()
     return algorithm, make_batches(rows, ROWS, spaces, device), rows
 
 
@@ -187,13 +190,9 @@ def slow_ddpg(ddpg):
 
 class SlowDqn:
     def __init__(self, dqn, double=True, dueling=True):
-        self.network = as_sequential(dqn.policy.network)
-        self.target = copy.deepcopy(self.network)
+        self.network, self.target = map(as_sequential, (dqn.network, dqn.target_network))
         self.optimiser = torch.optim.Adam(self.network.parameters())
         self.double, self.dueling = double, dueling
-        # Other last biases, so that it matters which of the two chooses the action.
-        for target in (self.target, dqn.target_network):
-            list(target.parameters())[-1].data.neg_()
 
     def values(self, network, obs):
         out = network(obs)
@@ -292,12 +291,10 @@ ELSEWHERE = {"gamma", "epsilon", "exploration_noise", "exploration_spread"}
 @pytest.mark.parametrize("case", ["sac", "discrete sac", "td3", "dqn"])
 def test_every_setting_changes_the_policy(case):
     fields = ALGORITHMS[CASES[case][0]].settings.model_fields
-    # So that the network and its target come to disagree, which double_q needs.
-    bold = {"lr": 0.1, "target_network_update_freq": 9999} if case == "dqn" else {}
-    usual, _ = trained(case, **bold)
-    assert trained(case, **bold)[0] == usual
+    usual, _ = trained(case)
+    assert trained(case)[0] == usual
     for key in fields.keys() - ELSEWHERE - {"worker_side_prioritization"}:
-        assert trained(case, **bold | {key: CHANGES[key]})[0] != usual, key
+        assert trained(case, **{key: CHANGES[key]})[0] != usual, key
 
 
 @pytest.mark.parametrize("case", CASES)
