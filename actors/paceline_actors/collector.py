@@ -13,7 +13,7 @@ from paceline_core.errors import RunError
 from paceline_core.fragment import Experience, Schema, Slices
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 
-Choose = Callable[[Columns], Columns]  # from observations to actions
+Choose = Callable[[Columns], Columns]  # from observations to actions, and what is kept with them
 
 
 class Collector(Protocol):

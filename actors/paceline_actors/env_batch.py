@@ -69,6 +69,7 @@ class PlainEnvs:
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
         out, flatten = self._outcome, self._spaces.observation.flatten
         unflatten = self._spaces.action.unflatten
+        actions = {name: actions[name] for name in self._spaces.action.leaves}  # without extras
         out.real[:] = True if paused is None else ~paused
         for index, env in itertools.compress(enumerate(self._envs), out.real.tolist()):
             result = env.step(unflatten(take(actions, index)))

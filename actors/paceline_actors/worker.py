@@ -117,7 +117,7 @@ class Worker:
         length, whole = self._rollout.rollout_fragment_length, self._rollout.whole_episodes
         life = self._identity.generation * MAX_WORKERS + self._identity.index
         tape = Tape(
-            Schema.of(self._spaces),
+            Schema.of(self._spaces, with_behaviour=spec.records_behaviour),
             self._envs.reset(self._env_seeds),
             _TAPE_LENGTH_FOR_EPISODES if whole else length,
             context_steps,
@@ -125,8 +125,7 @@ class Worker:
         )
         if not whole:
             return FixedLength(self._envs, tape)
-        sent = Schema.of(self._spaces, spec.estimates_values)
-        return WholeEpisodes(self._envs, tape, length, sent)
+        return WholeEpisodes(self._envs, tape, length, spec.fragment_schema)
 
     def _chooser(self, policy: Policy, exploration: Exploration) -> Choose:
         count = self._rollout.num_envs_per_worker

@@ -8,7 +8,7 @@ from paceline_core.spaces import Box, Discrete
 
 
 class ActionBounds(nn.Module):
-    """Maps each axis of a bounded Box to [-1, 1] and back."""
+    """Maps each axis of a Box to [-1, 1] and back. One that lacks a bound keeps its own scale."""
 
     centre: Tensor
     radius: Tensor
@@ -18,8 +18,10 @@ class ActionBounds(nn.Module):
     def __init__(self, box: Box) -> None:
         super().__init__()
         low, high = box.bounds()
+        bounded, origin = np.isfinite(low) & np.isfinite(high), np.clip(0, low, high)
         # Halving first keeps the widest bounds from overflowing.
-        centre, radius = low / 2 + high / 2, high / 2 - low / 2
+        lower, upper = np.where(bounded, low, origin) / 2, np.where(bounded, high, origin) / 2
+        centre, radius = lower + upper, np.where(bounded, upper - lower, 1)
         precision = np.promote_types(box.dtype, np.float32)
         for name, values in {
             "centre": centre.astype(precision),
@@ -31,7 +33,7 @@ class ActionBounds(nn.Module):
         self._shape, self.size = box.shape, box.size
 
     def to_env(self, unit: Tensor) -> Tensor:
-        """[B, size] in [-1, 1] -> [B, *shape] in the Box's dtype, inside it despite rounding."""
+        """[B, size] -> [B, *shape] in the Box's dtype, and clipped to lie inside it."""
         scaled = torch.addcmul(self.centre, self.radius, unit).to(self.low.dtype)
         return scaled.clamp(self.low, self.high).reshape(-1, *self._shape)
 

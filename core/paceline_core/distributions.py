@@ -1,9 +1,12 @@
-"""Action distributions as plain functions, which cost far less than `torch.distributions`."""
+"""Action distributions as plain arithmetic, which costs far less than `torch.distributions`."""
 
 import math
+from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from paceline_core.networks import pick
 
 _LOG_NORMALISER = 0.5 * math.log(2 * math.pi)
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -25,3 +28,48 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))
     log_density = -0.5 * noise.square() - _LOG_NORMALISER - log_std - log_slope
     return raw.tanh(), log_density.sum(dim=1)
+
+
+class Distribution(Protocol):
+    """A family of distributions. `out`, `old` and `new` are a network's outputs, [B, outputs]."""
+
+    def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
+        """Of each row's sample, [B]."""
+
+    def entropy(self, out: Tensor) -> Tensor:
+        """[B]."""
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        """The exact KL(old || new), [B]."""
+
+
+class Categorical:
+    """Outputs are logits [B, n], and samples are indices [B]."""
+
+    def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
+        return pick(out.log_softmax(dim=1), sample)
+
+    def entropy(self, out: Tensor) -> Tensor:
+        log_probs = out.log_softmax(dim=1)
+        return -(log_probs.exp() * log_probs).sum(dim=1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        log_probs = old.log_softmax(dim=1)
+        return (log_probs.exp() * (log_probs - new.log_softmax(dim=1))).sum(dim=1)
+
+
+class Gaussian:
+    """Outputs are the means and then the log stds of independent axes. Samples are [B, A]."""
+
+    def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
+        mean, log_std = out.chunk(2, dim=1)
+        noise = (sample - mean) / log_std.exp()
+        return (-0.5 * noise.square() - log_std - _LOG_NORMALISER).sum(dim=1)
+
+    def entropy(self, out: Tensor) -> Tensor:
+        return (out.chunk(2, dim=1)[1] + (0.5 + _LOG_NORMALISER)).sum(dim=1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        mean_gap, log_std_gap = (old - new).chunk(2, dim=1)
+        shift = mean_gap / new.chunk(2, dim=1)[1].exp()
+        return (0.5 * ((2 * log_std_gap).expm1() + shift.square()) - log_std_gap).sum(dim=1)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from paceline_core.columns import Array, Columns, ColumnType, Layout, row_bytes
-from paceline_core.spaces import Spaces
+from paceline_core.spaces import ACTION, Discrete, Spaces
 
 REWARD = "reward"
 DISCOUNT = "discount"
@@ -16,6 +16,10 @@ NEXT = "next_"
 # A worker's own estimates, from which a shard works out first priorities.
 VALUE = "value"
 ACTION_VALUE = "action_value"
+# What an on-policy learner needs of the policy that acted: its distribution's parameters, and the
+# draw from it before that was scaled and clipped into an action.
+BEHAVIOUR = "behaviour"
+SAMPLE = "sample"
 
 
 class Ending(IntFlag):
@@ -84,6 +88,11 @@ class Experience:
     def num_steps(self) -> int:
         return int(self.slices.length.sum())
 
+    @property
+    def nbytes(self) -> int:
+        tables = vars(self.slices), self.observations, self.steps
+        return sum(column.nbytes for table in tables for column in table.values())
+
 
 @dataclass(frozen=True)
 class Fragment:
@@ -104,22 +113,37 @@ class Schema:
     steps: Layout
 
     @classmethod
-    def of(cls, spaces: Spaces, with_values: bool = False) -> Self:
+    def of(cls, spaces: Spaces, with_values: bool = False, with_behaviour: bool = False) -> Self:
         # float64 holds any reward exactly, whichever type the env gave it.
         steps = {**spaces.action.layout, REWARD: ColumnType("float64")}
-        if not with_values:
-            return cls(spaces.observation.layout, steps)
-        estimate = ColumnType("float32")
-        return cls(spaces.observation.layout | {VALUE: estimate}, steps | {ACTION_VALUE: estimate})
+        observations = spaces.observation.layout
+        if with_values:
+            observations[VALUE] = steps[ACTION_VALUE] = ColumnType("float32")
+        if with_behaviour:
+            steps |= _behaviour_layout(spaces)
+        return cls(observations, steps)
+
+    @property
+    def steps_with_observations(self) -> Layout:
+        """The columns of a step, of the observation before it, and of the one after."""
+        following = {NEXT + name: kind for name, kind in self.observations.items()}
+        return {**self.observations, **following, **self.steps}
 
     @property
     def transitions(self) -> Layout:
         """The columns of the rows that are drawn from replay."""
-        following = {NEXT + name: kind for name, kind in self.observations.items()}
-        return {**self.observations, **following, **self.steps, DISCOUNT: ColumnType("float64")}
+        return {**self.steps_with_observations, DISCOUNT: ColumnType("float64")}
 
     def experience_bytes(self, steps: int, slices: int) -> int:
         """The size of the columns of this many steps, context included, in this many slices."""
         observation = row_bytes(self.observations)
         per_step = observation + row_bytes(self.steps)
         return steps * per_step + slices * (observation + row_bytes(SLICE_LAYOUT))
+
+
+def _behaviour_layout(spaces: Spaces) -> Layout:
+    """Logits and an index; or each axis's mean, then each one's log std, and a point."""
+    size = spaces.action.size
+    if isinstance(spaces.action.leaves[ACTION], Discrete):
+        return {BEHAVIOUR: ColumnType("float32", (size,)), SAMPLE: ColumnType("int64")}
+    return {BEHAVIOUR: ColumnType("float32", (2 * size,)), SAMPLE: ColumnType("float32", (size,))}

@@ -1,4 +1,7 @@
-"""How a network's output [B, outputs] becomes an action: [B, A] in [-1, 1], or an index [B]."""
+"""How a network's output [B, outputs] becomes an action: [B, A], or an index [B].
+
+The bounds of a Box lie at -1 and 1. Only `gaussian` goes past them, to be clipped for the env.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,13 +19,25 @@ class Head(NamedTuple):
     explore: Callable[[Tensor, Tensor, Generator], Tensor]
 
 
+def _mean(out: Tensor) -> Tensor:
+    return out.chunk(2, dim=1)[0]
+
+
+def _normal(mean: Tensor, log_std: Tensor, generator: Generator) -> Tensor:
+    return torch.addcmul(mean, log_std.exp(), torch.randn(mean.shape, generator=generator))
+
+
+def _gaussian_draw(out: Tensor, _level: Tensor, generator: Generator) -> Tensor:
+    mean, log_std = out.chunk(2, dim=1)
+    return _normal(mean, log_std, generator)
+
+
 def _squashed_mean(out: Tensor) -> Tensor:
-    return out.chunk(2, dim=1)[0].tanh()
+    return _mean(out).tanh()
 
 
 def _squashed_draw(out: Tensor, _level: Tensor, generator: Generator) -> Tensor:
-    mean, log_std = mean_and_log_std(out)
-    return torch.addcmul(mean, log_std.exp(), torch.randn(mean.shape, generator=generator)).tanh()
+    return _normal(*mean_and_log_std(out), generator).tanh()
 
 
 def _with_noise(out: Tensor, std: Tensor, generator: Generator) -> Tensor:
@@ -46,6 +61,7 @@ def _epsilon_greedy(values: Tensor, epsilon: Tensor, generator: Generator) -> Te
 
 
 HEADS: dict[HeadName, Head] = {
+    "gaussian": Head(_mean, _gaussian_draw),
     "squashed_gaussian": Head(_squashed_mean, _squashed_draw),
     "deterministic": Head(torch.tanh, _with_noise),
     "categorical": Head(_highest, _softmax_draw),

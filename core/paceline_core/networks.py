@@ -81,28 +81,49 @@ class Mlp(nn.Module):
             self.weights.append(nn.Parameter(weight))
             self.biases.append(nn.Parameter(bias))
         self._copies = copies
+        self._affine = torch.addmm if copies is None else torch.baddbmm
         # Indexing a ParameterList costs more than a small layer does.
-        self._layers = list(zip(self.weights, self.biases, strict=True))
+        *self._hidden_layers, self._last_layer = zip(self.weights, self.biases, strict=True)
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, inputs] -> [B, outputs], or [copies, B, outputs]."""
-        affine = torch.addmm if self._copies is None else torch.baddbmm
+        return self.output(self.hidden(x))
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """All of `forward` but the last layer."""
         if self._copies is not None:
             x = x.expand(self._copies, -1, -1)
-        for weight, bias in self._layers[:-1]:
-            x = affine(bias, x, weight).relu_()
-        weight, bias = self._layers[-1]
-        return affine(bias, x, weight)
+        for weight, bias in self._hidden_layers:
+            x = self._affine(bias, x, weight).relu_()
+        return x
+
+    def output(self, hidden: Tensor) -> Tensor:
+        """The rest of `forward`."""
+        weight, bias = self._last_layer
+        return self._affine(bias, hidden, weight)
 
 
 class DuelingMlp(Mlp):
     """Its first output is a state's value, and the rest are advantages (Wang et al. 2016)."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[B, inputs] -> action values, [B, outputs - 1]."""
-        out = super().forward(x)
+    def output(self, hidden: Tensor) -> Tensor:
+        """Action values, [B, outputs - 1]."""
+        out = super().output(hidden)
         value, advantages = out[:, :1], out[:, 1:]
         return value + advantages - advantages.mean(dim=1, keepdim=True)
+
+
+class GaussianMlp(Mlp):
+    """Its outputs are means. Each has a learned spread, which is the same in every state."""
+
+    def __init__(self, sizes: Sequence[int], generator: torch.Generator | None) -> None:
+        super().__init__(sizes, generator)
+        self.log_std = nn.Parameter(torch.zeros(sizes[-1]))
+
+    def output(self, hidden: Tensor) -> Tensor:
+        """The means and then the log stds, [B, 2 x outputs]."""
+        mean = super().output(hidden)
+        return torch.cat([mean, self.log_std.expand_as(mean)], dim=1)
 
 
 def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:

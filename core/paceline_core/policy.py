@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from paceline_core.actions import ActionBounds, ActionIndex
 from paceline_core.columns import Columns
-from paceline_core.fragment import ACTION_VALUE, VALUE, Experience
+from paceline_core.fragment import ACTION_VALUE, BEHAVIOUR, SAMPLE, VALUE, Experience
 from paceline_core.heads import HEADS
-from paceline_core.networks import DuelingMlp, Features, Mlp, critic_values, pick
+from paceline_core.networks import DuelingMlp, Features, GaussianMlp, Mlp, critic_values, pick
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.spaces import ACTION, Box
 
@@ -26,7 +26,8 @@ class Policy(nn.Module):
         self.spec = spec
         self.spec_json = spec.model_dump_json()  # goes out with every set of weights
         self.features = Features(spec.spaces.observation, spec.filtered)
-        self.network = (DuelingMlp if spec.dueling else Mlp)(spec.layer_sizes, generator)
+        kind = GaussianMlp if spec.head == "gaussian" else DuelingMlp if spec.dueling else Mlp
+        self.network: Mlp = kind(spec.layer_sizes, generator)
         self.actions = ActionBounds(action) if isinstance(action, Box) else ActionIndex(action)
         self.critics = Mlp(spec.critic_sizes, generator, spec.critics) if spec.critics else None
         self._head = HEADS[spec.head]
@@ -44,7 +45,11 @@ class Policy(nn.Module):
     def explore(self, obs: Columns, levels: Tensor, generator: torch.Generator) -> Columns:
         """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
         out = self.network(self.features(_as_tensors(obs)))
-        return {ACTION: self.actions.to_env(self._head.explore(out, levels, generator)).numpy()}
+        sample = self._head.explore(out, levels, generator)
+        chosen = {ACTION: self.actions.to_env(sample).numpy()}
+        if self.spec.records_behaviour:
+            chosen |= {BEHAVIOUR: out.numpy(), SAMPLE: sample.numpy()}
+        return chosen
 
     @torch.inference_mode()
     def with_values(self, experience: Experience) -> Experience:

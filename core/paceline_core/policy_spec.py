@@ -3,9 +3,10 @@
 from itertools import pairwise
 from typing import Literal
 
+from paceline_core.fragment import Schema
 from paceline_core.spaces import PlainData, Spaces
 
-HeadName = Literal["squashed_gaussian", "deterministic", "categorical", "q_values"]
+HeadName = Literal["gaussian", "squashed_gaussian", "deterministic", "categorical", "q_values"]
 
 
 class PolicySpec(PlainData):
@@ -18,6 +19,11 @@ class PolicySpec(PlainData):
     dueling: bool = False
     estimates_values: bool = False  # whether workers add value columns to their fragments
     critics: int = 0  # carried along for those estimates, where the head gives no values
+    records_behaviour: bool = False  # whether each step carries its distribution and its draw
+
+    @property
+    def fragment_schema(self) -> Schema:
+        return Schema.of(self.spaces, self.estimates_values, self.records_behaviour)
 
     @property
     def layer_sizes(self) -> list[int]:
@@ -35,4 +41,6 @@ class PolicySpec(PlainData):
         networks = [self.layer_sizes] + [self.critic_sizes] * self.critics
         layers = [layer for sizes in networks for layer in pairwise(sizes)]
         statistics = 16 * self.spaces.observation.size * self.filtered
-        return 4 * sum((inputs + 1) * outputs for inputs, outputs in layers) + statistics
+        log_stds = self.spaces.action.size * (self.head == "gaussian")
+        numbers = sum((inputs + 1) * outputs for inputs, outputs in layers) + log_stds
+        return 4 * numbers + statistics

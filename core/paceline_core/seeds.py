@@ -13,6 +13,7 @@ class Stream(IntEnum):
     LEARNER = 4
     EVALUATION = 5
     SELECTION = 6  # the episodes that choose the best policy, so that `evaluate` plays fresh ones
+    MINIBATCHES = 7
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

@@ -14,11 +14,9 @@ _FLAGS = {"terminated": Ending.TERMINATED, "truncated": Ending.TRUNCATED}
 
 def step_layout(spaces: Spaces) -> Layout:
     """The columns of `steps_of`."""
-    schema = Schema.of(spaces)
-    following = {NEXT + name: kind for name, kind in schema.observations.items()}
     flags = dict.fromkeys(_FLAGS, ColumnType("bool"))
     places = dict.fromkeys(["episode_id", "t", "worker", "unroll_id"], ColumnType("int64"))
-    return {**schema.observations, **following, **schema.steps, **flags, **places}
+    return {**Schema.of(spaces).steps_with_observations, **flags, **places}
 
 
 def steps_of(fragment: Fragment, spaces: Spaces) -> Columns:

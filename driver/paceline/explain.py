@@ -8,47 +8,50 @@ from rich.filesize import decimal
 
 from paceline.plan import Plan
 from paceline_core.settings.algorithms import ALGORITHMS
-from paceline_core.settings.hints import ALIASES
+from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolve import groups_of
 
 
 def explain_plan(plan: Plan) -> Iterator[str]:
     """One paragraph at a time."""
     settings = plan.settings
-    rollout, pacing, replay = settings.rollout, settings.pacing, settings.replay
+    rollout, pacing = settings.rollout, settings.pacing
     yield (
         f"A round is {_count(rollout.worker_count, 'worker')} x "
         f"{_count(rollout.num_envs_per_worker, 'env')} x "
         f"{_count(rollout.rollout_fragment_length, 'step')} = "
         f"{_count(rollout.steps_per_round, 'step')}. One update of "
-        f"{_count(pacing.train_batch_size, 'row')} per round would be the natural intensity, "
+        f"{_count(pacing.update_rows, 'row')} per round would be the natural intensity, "
         f"{_number(settings.natural_intensity)}."
     )
     if rollout.whole_episodes:
         yield "Each env goes on to the end of its episode, so rounds and totals may be larger."
-    if warmup := pacing.num_steps_sampled_before_learning_starts:
+    if warmup := pacing.warmup_steps:
         yield f"Warm-up is {_count(warmup, 'step')} of random actions, which earn no updates."
-    yield _explain_ratio(plan)
+    yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
     yield _explain_end(plan)
     if interval := settings.evaluation.evaluation_interval_steps:
         episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
         yield f"Every {_count(interval, 'step')} the policy plays {episodes}, and the best is kept."
-    yield (
-        f"Replay keeps the last {_count(replay.replay_capacity, 'step')} in "
-        f"{_count(replay.num_replay_shards, 'shard')}: {decimal(plan.replay_bytes)} when full."
-    )
+    shards, size = _count(settings.shards.num_replay_shards, "shard"), decimal(plan.replay_bytes)
+    if settings.on_policy:
+        yield f"Steps wait in {shards} until they are trained on: about {size} at a time."
+    else:
+        kept = _count(settings.replay.replay_capacity, "step")
+        yield f"Replay keeps the last {kept} in {shards}: {size} when full."
 
 
 def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
     """The key, default and meaning of each setting that an algorithm takes."""
+    aliases = aliases_of(algorithm)
     yield "algorithm", "required", "The algorithm, in any letter case."
     for group in groups_of(algorithm).values():
         defaults = group.model_construct().model_dump(mode="json")
         defaults |= ALGORITHMS[algorithm].defaults
         for key, field in group.model_fields.items():
             meaning = " ".join((field.description or "").split())
-            if aliases := [f"`{alias}`" for alias, meant in ALIASES.items() if meant == key]:
-                meaning += f" Also accepted: {', '.join(aliases)}."
+            if others := [f"`{alias}`" for alias, meant in aliases.items() if meant == key]:
+                meaning += f" Also accepted: {', '.join(others)}."
             default = None if field.default_factory else defaults.get(key, "required")
             yield key, default if isinstance(default, str) else json.dumps(default), meaning
 
@@ -61,13 +64,41 @@ def _explain_ratio(plan: Plan) -> str:
     )
     if intensity is None or per_step is None or per_round is None:
         return "The intensity is free: neither side waits for the other, and it is only measured."
-    carried = " What is left of an update carries over." if per_round.denominator > 1 else ""
     lead = plan.settings.lead_steps
     return (
         f"At intensity {_number(intensity)}, a round earns {_count(per_round, 'update')}, "
-        f"which is {_number(per_step)} per step.{carried} "
+        f"which is {_number(per_step)} per step.{_carried(per_round)} "
         + (f"Sampling may run {_count(lead, 'step')} ahead." if lead else "It runs in lockstep.")
     )
+
+
+def _explain_training_rounds(plan: Plan) -> Iterator[str]:
+    settings, steps = plan.settings, plan.steps_per_training_round
+    if not (steps and settings.intensity and plan.updates_per_step):
+        return
+    fragment, updates = settings.rollout.steps_per_fragment, steps * plan.updates_per_step
+    yield (
+        f"A training round takes {_count(steps // fragment, 'whole fragment')}, "
+        f"{_count(steps, 'step')}. At intensity {_number(settings.intensity)}, which is the passes "
+        f"over each step, it makes {_count(updates, 'update')} of "
+        f"{_count(settings.pacing.update_rows, 'row')}.{_carried(updates)}"
+    )
+    if lag := settings.lag_bound:
+        yield (
+            f"Sampling may run {_count(settings.lead_steps, 'step')} ahead, and policy lag is at "
+            f"most {_count(lag, 'training round')}."
+        )
+    else:
+        yield "Sampling waits for training, so there is no policy lag."
+    if (busy := plan.most_untrained_steps // fragment) < settings.rollout.worker_count:
+        yield (
+            f"Only {_count(busy, 'worker')} can sample at a time. To use them all, raise "
+            "train_batch_size, or lower rollout_fragment_length or num_envs_per_worker."
+        )
+
+
+def _carried(updates: Fraction) -> str:
+    return " What is left of an update carries over." if updates.denominator > 1 else ""
 
 
 def _explain_end(plan: Plan) -> str:

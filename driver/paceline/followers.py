@@ -39,8 +39,7 @@ class Followers:
             if plan.feeds_driver:
                 log = None
                 if plan.settings.observers.record_transitions:
-                    with_values = plan.policy_spec.estimates_values
-                    log = LogWriter(directory.fragments, plan.spaces, with_values)
+                    log = LogWriter(directory.fragments, plan.policy_spec)
                 callbacks = self._callbacks if plan.callbacks_with(ON_EPISODE_END) else None
                 self._observers = Observers(peers.shards, token, log, callbacks)
                 stack.callback(self._observers.close)

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from paceline_core.errors import InputError
 from paceline_core.fragment import Fragment, Schema
+from paceline_core.policy_spec import PolicySpec
 from paceline_core.spaces import PlainData, Spaces
 from paceline_core.wire import decode_fragment
 from paceline_protos.v1 import fragment_pb2
@@ -31,14 +32,14 @@ class _Header(PlainData):
     first_fragment: int  # counting from 0, so that a missing segment shows
     spaces: Spaces
     with_values: bool
+    with_behaviour: bool = False
 
 
 class LogWriter:
-    def __init__(self, directory: Path, spaces: Spaces, with_values: bool) -> None:
+    def __init__(self, directory: Path, spec: PolicySpec) -> None:
         directory.mkdir()
         self._directory = directory
-        self._spaces = spaces
-        self._with_values = with_values
+        self._spec = spec
         self._fragments = 0
         self._begin_segment()
 
@@ -56,7 +57,10 @@ class LogWriter:
     def _begin_segment(self) -> None:
         self._file = (self._directory / f"{self._fragments:012}.log").open("xb")
         header = _Header(
-            first_fragment=self._fragments, spaces=self._spaces, with_values=self._with_values
+            first_fragment=self._fragments,
+            spaces=self._spec.spaces,
+            with_values=self._spec.estimates_values,
+            with_behaviour=self._spec.records_behaviour,
         )
         self._write(header.model_dump_json().encode())
 
@@ -85,7 +89,7 @@ class LogReader:
                 header = _Header.model_validate_json(first)
                 if header.first_fragment != count:
                     raise ValueError(f"it follows {count} fragments, not {header.first_fragment}")
-                schema = Schema.of(self.spaces, header.with_values)
+                schema = Schema.of(self.spaces, header.with_values, header.with_behaviour)
                 for record in records:
                     yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
                     count += 1

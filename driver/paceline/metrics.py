@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 
-from paceline.reports import Scores, optional, status_at_start
+from paceline.reports import Scores, optional, policy_lag, status_at_start
 from paceline_core.errors import InputError
 from paceline_core.rpc import join_address
 from paceline_core.settings.resolve import Settings
@@ -16,6 +16,7 @@ _COUNTERS = {
     "steps_trained": "Rows trained on. A row counts once, however many networks it updates.",
     "updates": "Updates paid for.",
     "updates_skipped": "Updates that were left out on purpose.",
+    "training_rounds": "On-policy training rounds finished.",
     "episodes": "Episodes finished.",
     "restarts": "Workers that were replaced.",
     "priorities_refused": "Errors that were refused as priorities, for not being finite.",
@@ -26,6 +27,11 @@ _GAUGES = {
     "target_intensity": "The training intensity that is being held.",
     "episode_return_mean": "The mean return of the latest episodes.",
     "episode_length_mean": "The mean length of the latest episodes, in steps.",
+}
+_LAGS = {
+    "policy_lag_mean": "How far behind the latest training round's steps were, on average.",
+    "policy_lag_max": "The furthest behind that any step was when it was trained on.",
+    "policy_lag_bound": "The furthest behind that a step may be.",
 }
 
 
@@ -68,6 +74,8 @@ def _metrics(status: Status) -> Iterator[Metric]:
         yield CounterMetricFamily(f"paceline_{name}", meaning, getattr(status, name))
     for name, meaning in _GAUGES.items():
         yield GaugeMetricFamily(f"paceline_{name}", meaning, optional(status, name))
+    for name, rounds in policy_lag(status).items():
+        yield GaugeMetricFamily(f"paceline_{name}_rounds", _LAGS[name], rounds)
     yield GaugeMetricFamily(
         "paceline_credit_rows", "Rows earned and not yet trained on.", status.credit_rows
     )

@@ -41,13 +41,9 @@ class Plan:
         return self.settings.policy_spec(self.spaces)
 
     @property
-    def fragment_schema(self) -> Schema:
-        return Schema.of(self.spaces, self.policy_spec.estimates_values)
-
-    @property
     def updates_per_step(self) -> Fraction | None:
         intensity = self.settings.intensity
-        return intensity and intensity / self.settings.pacing.train_batch_size
+        return intensity and intensity / self.settings.pacing.update_rows
 
     @property
     def updates_per_round(self) -> Fraction | None:
@@ -57,24 +53,36 @@ class Plan:
     @property
     def total_steps_sampled(self) -> int | None:
         """`total_steps`, rounded up to whole fragments."""
-        total, fragment = self.settings.stop.total_steps, self.settings.rollout.steps_per_fragment
-        return total and math.ceil(Fraction(total, fragment)) * fragment
+        total = self.settings.stop.total_steps
+        return total and self._in_fragments(total)
 
     @property
     def total_updates(self) -> int | None:
         sampled, per_step = self.total_steps_sampled, self.updates_per_step
         if sampled is None or per_step is None:
             return None
-        warmup = self.settings.pacing.num_steps_sampled_before_learning_starts
-        return math.floor(per_step * max(0, sampled - warmup))
+        return math.floor(per_step * max(0, sampled - self.settings.pacing.warmup_steps))
+
+    @property
+    def steps_per_training_round(self) -> int | None:
+        settings = self.settings
+        return self._in_fragments(settings.pacing.train_batch_size) if settings.on_policy else None
+
+    @property
+    def most_untrained_steps(self) -> int:
+        """On-policy, how many steps may be permitted, waiting or in training at one time."""
+        return self._in_fragments(self.settings.pacing.train_batch_size + self.settings.lead_steps)
 
     @property
     def replay_bytes(self) -> int:
-        schema, replay = Schema.of(self.spaces), self.settings.replay
-        stores = [
-            expected_bytes(schema, each, self.slots(each)) for each in replay.shard_capacities
-        ]
-        prioritized = replay.replay_capacity * self.settings.priorities.prioritized_replay
+        settings = self.settings
+        if settings.on_policy:
+            steps = self.most_untrained_steps
+            slices = steps // settings.rollout.rollout_fragment_length
+            return self.policy_spec.fragment_schema.experience_bytes(steps, slices)
+        schema, capacities = Schema.of(self.spaces), settings.shard_capacities
+        stores = [expected_bytes(schema, each, self.slots(each)) for each in capacities]
+        prioritized = sum(capacities) * settings.priorities.prioritized_replay
         return sum(stores) + prioritized * PRIORITY_BYTES_PER_ROW
 
     def slots(self, capacity: int) -> int:
@@ -91,11 +99,18 @@ class Plan:
             "updates_per_round": self.updates_per_round,
             "updates_per_step": self.updates_per_step,
             "max_lead_steps": self.settings.intensity and self.settings.lead_steps,
+            "steps_per_training_round": self.steps_per_training_round,
+            "policy_lag_bound": self.settings.lag_bound,
             "total_steps_sampled": self.total_steps_sampled,
             "total_updates": self.total_updates,
             "replay_bytes": self.replay_bytes,
         }
         return {name: _as_json(value) for name, value in figures.items()}
+
+    def _in_fragments(self, steps: int) -> int:
+        """Rounded up to whole fragments."""
+        fragment = self.settings.rollout.steps_per_fragment
+        return -(-steps // fragment) * fragment
 
 
 def make_plan(settings: Settings) -> Plan:
@@ -168,7 +183,7 @@ def _oversized_messages(plan: Plan) -> list[str]:
     batch = batch_rows * row_bytes({**Schema.of(plan.spaces).transitions, **PRIORITY_LAYOUT})
     context = rollout.num_envs_per_worker * settings.context_steps
     # At worst every step ends an episode, and so brings a slice of its own.
-    fragment = plan.fragment_schema.experience_bytes(steps + context, slices=steps)
+    fragment = plan.policy_spec.fragment_schema.experience_bytes(steps + context, slices=steps)
     envs = f"num_envs_per_worker={rollout.num_envs_per_worker} envs"
     messages = {
         "hidden_sizes": (
@@ -183,6 +198,8 @@ def _oversized_messages(plan: Plan) -> list[str]:
             fragment,
         ),
     }
+    if settings.on_policy:
+        del messages["train_batch_size"]  # a round travels as its fragments
     limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
     return [
         fault(key, value, f"one {what} can take {size >> 20:,} MiB, and {limit}")

@@ -59,6 +59,8 @@ class Reporter:
             "training_intensity": optional(status, "training_intensity"),
             "target_intensity": optional(status, "target_intensity"),
             "replay_size": sum(status.shard_sizes),
+            "training_rounds": status.training_rounds,
+            **policy_lag(status),
             "priorities_refused": status.priorities_refused,
             **asdict(scores),
             "evaluations_skipped": status.evaluations_skipped,
@@ -76,8 +78,18 @@ def status_at_start(settings: Settings) -> Status:
     return Status(
         target_intensity=None if settings.intensity is None else float(settings.intensity),
         worker_steps=[0] * settings.rollout.worker_count,
-        shard_sizes=[0] * settings.replay.num_replay_shards,
+        shard_sizes=[0] * settings.shards.num_replay_shards,
+        policy_lag_bound=settings.lag_bound,
     )
+
+
+def policy_lag(status: Status) -> dict[str, float | None]:
+    measured = status.HasField("policy_lag")
+    return {
+        "policy_lag_mean": status.policy_lag.mean if measured else None,
+        "policy_lag_max": status.policy_lag.max if measured else None,
+        "policy_lag_bound": optional(status, "policy_lag_bound"),
+    }
 
 
 def optional(status: Status, field: Any) -> float | None:

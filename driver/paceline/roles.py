@@ -15,6 +15,7 @@ from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolve import Settings
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_replay.buffer import Buffer
+from paceline_replay.fragment_queue import FragmentQueue
 from paceline_replay.outbox import Outbox
 from paceline_replay.priorities import Priorities
 from paceline_replay.shard import Intake, Shard
@@ -44,7 +45,7 @@ class RoleSpec:
 def role_specs(plan: Plan, token: str) -> list[RoleSpec]:
     """The learner first, then shards, then workers, then the evaluator if there is one."""
     paths = tuple(str(Path(path).absolute()) for path in sys.path)
-    shards, workers = plan.settings.replay.num_replay_shards, plan.settings.rollout.worker_count
+    shards, workers = plan.settings.shards.num_replay_shards, plan.settings.rollout.worker_count
     evaluates = plan.settings.evaluation.evaluation_interval_steps is not None
     return [
         RoleSpec("learner", 0, plan, token, paths),
@@ -75,15 +76,20 @@ def _learner(spec: RoleSpec, host: str) -> Role:
 
 def _shard(spec: RoleSpec, host: str) -> Role:
     plan, settings = spec.plan, spec.plan.settings
-    capacity, by_error = settings.replay.shard_capacities[spec.index], settings.priorities
+    holder = FragmentQueue() if settings.on_policy else _buffer(plan, spec.index)
+    outbox = Outbox(whole=settings.observers.record_transitions) if plan.feeds_driver else None
+    intake = Intake(plan.policy_spec.fragment_schema, plan.policy_spec.filtered, outbox)
+    return Shard(spec.index, intake, holder, host, spec.token)
+
+
+def _buffer(plan: Plan, shard: int) -> Buffer:
+    settings = plan.settings
+    capacity, by_error = settings.shard_capacities[shard], settings.priorities
     horizon = Horizon(settings.replay.n_step, settings.training.gamma)
     store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), horizon)
     alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
     priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
-    buffer = Buffer(store, priorities, derive_seed(settings.compute.seed, Stream.SHARD, spec.index))
-    outbox = Outbox(whole=settings.observers.record_transitions) if plan.feeds_driver else None
-    intake = Intake(plan.fragment_schema, plan.policy_spec.filtered, outbox)
-    return Shard(spec.index, intake, buffer, host, spec.token)
+    return Buffer(store, priorities, derive_seed(settings.compute.seed, Stream.SHARD, shard))
 
 
 def _worker(spec: RoleSpec, _host: str) -> Role:

@@ -1,7 +1,8 @@
 """How each permit tells its worker to explore."""
 
-from paceline_core.settings.algorithms import AlgorithmSettings, GreedySettings
 from paceline_core.settings.groups import RolloutSettings
+from paceline_core.settings.off_policy import GreedySettings
+from paceline_core.settings.training import AlgorithmSettings
 from paceline_learner.ledger import Permit
 from paceline_protos.v1.learner_pb2 import Exploration
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from fractions import Fraction
 
+from paceline_learner.rounds import Queued, Round, Rounds
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -23,6 +25,7 @@ class Terms:
     warmup_steps: int = 0
     lead_steps: int = 0
     total_steps: int | None = None
+    round_steps: int | None = None  # on-policy, the fewest steps in a training round
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Permit:
     unroll_id: int
     first_step: int  # the steps that were counted or permitted before it
     warming_up: bool
+    round: int  # the training rounds that had finished before it
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Receipt:
     serial: int
     steps: int
     rows: int  # how many rows can be drawn from the fragment
+    shard: int = 0
 
 
 class Verdict(Enum):
@@ -66,7 +71,8 @@ class Ledger:
         self.terms = terms
         self.steps_sampled = 0
         self.earned = Fraction(0)
-        self.credit = Fraction(0)  # rows earned and not yet spent
+        self.credit = Fraction(0)  # rows earned and not yet spent; on-policy, of rounds that began
+        self.rounds = Rounds(terms.round_steps, terms.lead_steps) if terms.round_steps else None
         self.updates = 0
         self.updates_skipped = 0
         self.restarts = 0
@@ -79,6 +85,7 @@ class Ledger:
         self._last_serial = 0
         self._drawable = False
         self._updating = False
+        self._round_fetched = False
 
     # Sampling
 
@@ -108,6 +115,8 @@ class Ledger:
             return True
         if self._reaches_total(self.steps_sampled + self._reserved_steps):
             return False
+        if self.rounds:
+            return self.rounds.has_room(self._reserved_steps)
         if terms.intensity is None:
             return True
         warmup_missing = max(0, terms.warmup_steps - self.steps_sampled)
@@ -122,7 +131,8 @@ class Ledger:
         first_step = self.steps_sampled + self._reserved_steps
         warming_up = first_step < self.terms.warmup_steps
         self._last_serial += 1
-        permit = Permit(self._last_serial, worker, self._permitted[worker], first_step, warming_up)
+        unroll_id, rounds = self._permitted[worker], self.rounds.finished if self.rounds else 0
+        permit = Permit(self._last_serial, worker, unroll_id, first_step, warming_up, rounds)
         self._permitted[worker] += 1
         self.open_permits[permit.serial] = permit
         return permit
@@ -138,9 +148,12 @@ class Ledger:
         self._counted[permit.worker] += 1
         before = self.steps_past_warmup
         self.steps_sampled += receipt.steps
-        rows = (self.terms.intensity or 0) * (self.steps_past_warmup - before)
+        rows = (self.terms.intensity or Fraction(0)) * (self.steps_past_warmup - before)
         self.earned += rows
-        self.credit += rows
+        if self.rounds:
+            self.rounds.add(Queued(permit.serial, receipt.shard, receipt.steps, rows, permit.round))
+        else:
+            self.credit += rows
         self._drawable |= receipt.rows > 0
         return Verdict.COUNTED
 
@@ -160,7 +173,8 @@ class Ledger:
         """The env step whose credit completes the next update, however far sampling is ahead."""
         if self.terms.intensity is None:
             return self.steps_sampled
-        return self.steps_sampled - (self.credit - self.terms.batch_rows) // self.terms.intensity
+        credited = self.rounds.steps_taken if self.rounds else self.steps_sampled
+        return credited - (self.credit - self.terms.batch_rows) // self.terms.intensity
 
     def begin_update(self) -> bool:
         """Starts an update, if one is due."""
@@ -176,15 +190,45 @@ class Ledger:
         if self.terms.intensity is not None:
             self.credit -= self.terms.batch_rows
 
+    # On-policy, updates happen within training rounds
+
+    @property
+    def round_is_due(self) -> bool:
+        if self.rounds is None:
+            return False
+        oldest = next((permit.round for permit in self.open_permits.values()), None)
+        return self.rounds.is_due(oldest, self._all_sampled)
+
+    def begin_round(self) -> Round | None:
+        """Starts a round, if one is due. What its steps earned can then be spent."""
+        if not (self.rounds and self.round_is_due):
+            return None
+        begun = self.rounds.begin()
+        self.credit += sum(fragment.earned for fragment in begun.fragments)
+        return begun
+
+    def round_fetched(self) -> None:
+        """Ends the wait for the shards. The rest of the round is the learner's own time."""
+        self._round_fetched = True
+
+    def finish_round(self) -> None:
+        """Only what is left of one update carries over."""
+        assert self.rounds
+        assert self.credit < self.terms.batch_rows
+        self.rounds.finish()
+        self._round_fetched = False
+
     # Accounts
 
     @property
     def finished(self) -> bool:
-        return (
-            self._reaches_total(self.steps_sampled)
-            and not (self.open_permits or self._updating)
-            and self.credit < self.terms.batch_rows
-        )
+        in_rounds = self.rounds is not None and not self.rounds.idle
+        owing = self._updating or in_rounds or self.credit >= self.terms.batch_rows
+        return self._all_sampled and not owing
+
+    @property
+    def unspent_rows(self) -> Fraction:
+        return self.credit + (self.rounds.waiting_credit if self.rounds else 0)
 
     @property
     def steps_trained(self) -> int:
@@ -210,19 +254,24 @@ class Ledger:
         """Books time that was spent in the present state. Call it before each change."""
         if not (self._last_serial or self.queue):
             return  # still starting up
-        if self._updating:
+        in_round = bool(self.rounds and self.rounds.current) or self.round_is_due
+        if self._updating or self._round_fetched:
             self.waits.learner_updating_s += seconds
-        elif self.updates_due(1):
+        elif in_round or self.updates_due(1):
             self.waits.learner_for_replay_s += seconds
         else:
             self.waits.learner_for_workers_s += seconds
         # With no update due, a queued worker waits for other workers and not for the learner.
-        if self.queue and self.credit >= self.terms.batch_rows:
+        if self.queue and (in_round or self.credit >= self.terms.batch_rows):
             self.waits.workers_for_learner_s += seconds * len(self.queue) / len(self._generations)
 
     @property
     def _reserved_steps(self) -> int:
         return len(self.open_permits) * self.terms.fragment_steps
+
+    @property
+    def _all_sampled(self) -> bool:
+        return self._reaches_total(self.steps_sampled) and not self.open_permits
 
     def _reaches_total(self, steps: int) -> bool:
         return self.terms.total_steps is not None and steps >= self.terms.total_steps

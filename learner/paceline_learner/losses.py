@@ -1,5 +1,6 @@
 """Losses that several algorithms share."""
 
+import torch
 from torch import Tensor
 
 
@@ -10,3 +11,8 @@ def squared_error(values: Tensor, target: Tensor, weight: Tensor) -> tuple[Tenso
     """
     error = values - target
     return (weight * error.square()).mean(), error.detach().abs().mean(dim=0)
+
+
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """Minus the mean of ratio x advantage, which gains nothing past 1 ± `clip`. Both are [B]."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()

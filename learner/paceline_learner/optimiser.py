@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from paceline_core.settings.algorithms import AlgorithmSettings
+from paceline_core.settings.training import AlgorithmSettings
 
 Network = TypeVar("Network", bound=nn.Module)
 

@@ -4,13 +4,18 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Verdict
+from paceline_learner.rounds import Round
+from paceline_learner.status import status_of
 from paceline_learner.tally import Tally
 from paceline_protos.v1 import learner_pb2 as pb
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ Grant = tuple[Permit, Weights] | None  # None once training has ended
 
 
 class Pacer:
-    """Calls from gRPC never block: they get a future. Only `wait_for_updates` waits."""
+    """Calls from gRPC never block: they get a future. Only the `wait_` methods wait."""
 
     def __init__(
         self,
@@ -52,7 +57,7 @@ class Pacer:
         self._weights = Weights(1, dump_weights())
         self._weights_taken = False
         self._end_reason = ""
-        self.ended: Future[None] = Future()
+        self._ended: Future[None] = Future()
 
     # For workers and shards
 
@@ -62,6 +67,7 @@ class Pacer:
             for request in self._requests.pop(worker, ()):
                 request.set_exception(ReplacedError(f"worker {worker} was replaced"))
             self._settle_receipts()
+            self._due.notify_all()  # a round may have been waiting for a permit that is now void
 
     def request_permit(self, worker: int, generation: int) -> Future[Grant]:
         request: Future[Grant] = Future()
@@ -99,22 +105,52 @@ class Pacer:
 
     # For the training thread
 
+    @property
+    def weights_version(self) -> int:
+        return self._weights.version
+
+    def wait_unless_ended(self, coming: Future[T]) -> T | None:
+        """A shard that does not answer must not hold up the end of the run."""
+        either: list[Future[Any]] = [coming, self._ended]
+        wait(either, return_when=FIRST_COMPLETED)
+        return None if self._ended.done() else coming.result()
+
     def begin_update(self) -> int | None:
         """The env step that earned the update; None if there is to be none."""
         with self._turn():
             begun = not self._end_reason and self._ledger.begin_update()
             return self._ledger.earning_step if begun else None
 
-    def finish_update(self) -> None:
+    def finish_update(self, skipped: bool = False) -> None:
         with self._turn():
             ledger = self._ledger
-            ledger.finish_update()
+            ledger.finish_update(skipped)
+            if ledger.rounds:
+                return  # there, one version of the weights is one round
             # Serialise only weights that a worker may well get: when a permit is about to go out,
             # or when no further update is in sight to do it later.
             wanted = (ledger.queue or self._weights_taken) and ledger.may_permit
             if wanted or not ledger.updates_due(1):
-                self._weights = Weights(self._weights.version + 1, self._dump_weights())
-                self._weights_taken = False
+                self._publish(self._dump_weights())
+
+    def wait_for_round(self) -> Round | None:
+        """Begins the next training round once it is due; None after the end."""
+        with self._due:
+            self._due.wait_for(lambda: self._end_reason or self._ledger.round_is_due)
+            with self._turn():
+                return None if self._end_reason else self._ledger.begin_round()
+
+    def round_fetched(self) -> None:
+        with self._turn():
+            self._ledger.round_fetched()
+
+    def finish_round(self) -> None:
+        """Both in one turn, so that every permit carries the weights of its own round."""
+        data = self._dump_weights()
+        with self._turn():
+            if not self._end_reason:  # or the round was cut short
+                self._ledger.finish_round()
+                self._publish(data)
 
     # For the driver
 
@@ -124,7 +160,7 @@ class Pacer:
 
     def status(self) -> pb.Status:
         with self._turn():
-            return _status(self._ledger, self._tally, self._end_reason)
+            return status_of(self._ledger, self._tally, self._end_reason)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -138,6 +174,10 @@ class Pacer:
             if self._ledger.finished:
                 self._end("total_steps")
             self._answer_requests()
+
+    def _publish(self, data: bytes) -> None:
+        self._weights = Weights(self._weights.version + 1, data)
+        self._weights_taken = False
 
     def _answer_requests(self) -> None:
         if self._end_reason:
@@ -163,7 +203,9 @@ class Pacer:
         if self._end_reason:
             return Verdict.REFUSED  # the numbers that ended the run are its final ones
         permit = self._ledger.open_permits.get(receipt.serial)
-        verdict = self._ledger.settle(Receipt(receipt.serial, receipt.steps, receipt.rows))
+        verdict = self._ledger.settle(
+            Receipt(receipt.serial, receipt.steps, receipt.rows, receipt.shard)
+        )
         if permit and verdict is Verdict.COUNTED:
             self._tally.add(permit.worker, receipt)
             self._due.notify_all()
@@ -176,28 +218,4 @@ class Pacer:
         if not self._end_reason:
             self._end_reason = reason
             self._due.notify_all()
-            self.ended.set_result(None)
-
-
-def _status(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
-    target, past_warmup = ledger.terms.intensity, ledger.steps_past_warmup
-    return pb.Status(
-        end_reason=end_reason,
-        steps_sampled=ledger.steps_sampled,
-        steps_trained=ledger.steps_trained,
-        updates=ledger.updates,
-        updates_skipped=ledger.updates_skipped,
-        training_intensity=ledger.steps_trained / past_warmup if past_warmup else None,
-        target_intensity=None if target is None else float(target),
-        credit_rows=float(ledger.credit),
-        fragments=tally.fragments,
-        episodes=tally.episodes,
-        episode_return_mean=tally.return_mean,
-        episode_length_mean=tally.length_mean,
-        reward_sum=tally.reward_sum,
-        restarts=ledger.restarts,
-        worker_steps=tally.worker_steps,
-        shard_sizes=tally.shard_sizes,
-        waits=pb.Waits(**vars(ledger.waits)),
-        bottleneck=ledger.bottleneck or "",
-    )
+            self._ended.set_result(None)

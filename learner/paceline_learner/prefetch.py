@@ -1,8 +1,7 @@
 """Fetches batches while the learner trains on earlier ones."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
@@ -27,18 +26,12 @@ def train_on_prefetched(pacer: Pacer, fetch: Fetch, per_call: int, train: Train)
         due = pacer.wait_for_updates(fetched, per_call)
         return fetch(due, errors) if due.updates else []
 
-    def unless_ended(coming: Future[list[Batch]]) -> list[Batch]:
-        """A shard that does not answer must not hold up the end of the run."""
-        either: list[Future[Any]] = [coming, pacer.ended]
-        wait(either, return_when=FIRST_COMPLETED)
-        return [] if pacer.ended.done() else coming.result()
-
     fetcher = ThreadPoolExecutor(1, "prefetch")
     try:
         fetched = 0
         errors: list[Tensor] = []
         coming = fetcher.submit(next_batches, fetched, errors)
-        while batches := unless_ended(coming):
+        while batches := pacer.wait_unless_ended(coming):
             fetched += len(batches)
             coming = fetcher.submit(next_batches, fetched, errors)
             errors = [found for found in map(train, batches) if found is not None]

@@ -14,7 +14,8 @@ from paceline_core.settings.resolve import Settings
 from paceline_core.settings.schedules import Schedule
 from paceline_learner.pacer import Due
 from paceline_replay.client.protocol import ROW_ID
-from paceline_replay.client.readers import PrioritizedReader, Shards, UniformReader
+from paceline_replay.client.readers import PrioritizedReader, UniformReader
+from paceline_replay.client.shards import Shards
 
 
 class Source(Protocol):
@@ -70,5 +71,5 @@ def open_source(settings: Settings, schema: Schema, shards: Shards) -> Source:
         return PrioritizedSource(
             PrioritizedReader(shards, schema.transitions, seed), batch_rows, beta
         )
-    capacities = settings.replay.shard_capacities
+    capacities = settings.shard_capacities
     return UniformSource(UniformReader(shards, schema.transitions, capacities, seed), batch_rows)

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from paceline_core.fragment import VALUE, Experience
+from paceline_core.fragment import VALUE, Fragment
 from paceline_core.wire import decode_table, encode_columns
 from paceline_protos.v1.replay_pb2 import SampleRequest, SampleResponse
 from paceline_replay.client.protocol import ERROR, ERROR_LAYOUT, PRIORITY, ROW_ID
 from paceline_replay.priorities import Priorities
 from paceline_replay.store import Store
-from paceline_replay.windows import Windows
 
 
 class Buffer:
@@ -19,7 +18,13 @@ class Buffer:
         self._priorities = priorities
         self._rng = np.random.default_rng(seed)
 
-    def add(self, experience: Experience, windows: Windows) -> None:
+    def rows_in(self, fragment: Fragment) -> int:
+        _, counts = self.store.horizon.starts(fragment.experience.slices)
+        return int(counts.sum())
+
+    def add(self, fragment: Fragment) -> None:
+        experience = fragment.experience
+        windows = self.store.horizon.windows(experience.slices)
         self.store.add(experience, windows)
         if self._priorities is not None:
             estimated = VALUE in experience.observations

@@ -29,15 +29,20 @@ class Horizon:
         So each step starts exactly one window, in whichever fragment completes it.
         """
         rows, n = slices.step_rows, self.n_step
-        first = np.maximum(0, slices.context - (n - 1))
-        stop = np.where(slices.ending, rows, rows - (n - 1))  # only an ending cuts windows short
-        counts = np.maximum(0, stop - first)
+        first, counts = self.starts(slices)
         owner = np.repeat(np.arange(len(rows)), counts)
         start = np.arange(len(owner)) - (np.cumsum(counts) - counts - first)[owner]
         steps_left = rows[owner] - start
         step_row = (np.cumsum(rows) - rows)[owner] + start
         terminated = slices.ended_by(Ending.TERMINATED)[owner] & (steps_left <= n)
         return Windows(step_row, step_row + owner, np.minimum(steps_left, n), terminated)
+
+    def starts(self, slices: Slices) -> tuple[Array, Array]:
+        """For each slice, the step row at which its first window starts, and how many it has."""
+        rows, n = slices.step_rows, self.n_step
+        first = np.maximum(0, slices.context - (n - 1))
+        stop = np.where(slices.ending, rows, rows - (n - 1))  # only an ending cuts windows short
+        return first, np.maximum(0, stop - first)
 
     def reward(self, rewards: Array, start: Array, length: Array) -> Array:
         """The discounted sum of `length` rewards from each `start`. `rewards` may be a ring."""

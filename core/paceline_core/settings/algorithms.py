@@ -1,170 +1,11 @@
-"""Each algorithm's own settings. They live here so that reading them imports no torch."""
+"""The names of the algorithms: each is a class of settings, and a row of defaults."""
 
-import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BeforeValidator, Field
-
-from paceline_core.policy_spec import PolicySpec
-from paceline_core.settings.groups import Group
-from paceline_core.settings.schedules import Rate, Schedule, Share
-from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
-from paceline_core.spaces import ACTION, Box, Discrete, Spaces
-
-Tau = Annotated[Positive, Field(le=1)]
-_FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
-
-
-class AlgorithmSettings(Group):
-    hidden_sizes: Annotated[
-        tuple[Annotated[Count, Field(le=65_536)], ...], Field(max_length=100)
-    ] = (256, 256)
-    """The hidden layers of each network."""
-
-    observation_filter: Annotated[
-        Literal["NoFilter", "MeanStdFilter"],
-        BeforeValidator(lambda name: _FILTERS.get(str(name).lower(), name)),
-    ] = "NoFilter"
-    """`MeanStdFilter` standardises Box observations inside the policy, with one set of statistics
-    for the whole run. Stored steps stay raw."""
-
-    gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
-    """The discount."""
-
-    lr: Rate = Schedule.constant(3e-4)
-    """Adam's learning rate, for every network. May be a schedule: `[[step, value], ...]`."""
-
-    grad_clip: Positive | None = None
-    """The largest gradient norm that an optimiser step may use. Null is no limit."""
-
-    def misfit(self, spaces: Spaces) -> str | None:
-        """Why the algorithm cannot train an env with these spaces, if it cannot."""
-        raise NotImplementedError
-
-    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        raise NotImplementedError
-
-    def _spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
-        filtered = self.observation_filter == "MeanStdFilter"
-        return PolicySpec(spaces=spaces, hidden_sizes=self.hidden_sizes, filtered=filtered, **own)
-
-
-class SacSettings(AlgorithmSettings):
-    tau: Tau = 0.005
-    """How far the target critics move towards the critics after each update."""
-
-    initial_alpha: Positive = 1.0
-    """The entropy temperature at the start. It is learned from there."""
-
-    target_entropy: Annotated[Real | None, READ_AUTO, WRITE_AUTO] = None
-    """The entropy that the temperature steers for, with each action axis scaled to [-1, 1].
-    `auto` is minus the number of axes; for Discrete actions, half the entropy of uniform ones."""
-
-    def misfit(self, spaces: Spaces) -> str | None:
-        action, target = spaces.action.leaves[ACTION], self.target_entropy
-        if isinstance(action, Box):
-            return _not_continuous(action)
-        most = math.log(action.size)
-        if target is not None and not 0 <= target <= most:
-            return f"target_entropy={target:g} is out of its actions' reach, 0 to {most:.4g}"
-        return None
-
-    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        discrete = isinstance(spaces.action.leaves[ACTION], Discrete)
-        return self._spec(spaces, head="categorical" if discrete else "squashed_gaussian")
-
-
-class GreedySettings(AlgorithmSettings):
-    """For algorithms whose policy is greedy, so that exploration is added from outside."""
-
-    exploration_spread: Annotated[Real, Field(ge=0, le=100)] = 0.0
-    """Makes envs explore differently. Of the run's N envs, env i raises the level of exploration
-    to the power 1 + `exploration_spread` x i / (N - 1)."""
-
-    worker_side_prioritization: bool = False
-    """New rows get their first priority from the worker's own value estimates, and not the highest
-    priority so far."""
-
-    @property
-    def exploration(self) -> tuple[str, Schedule]:
-        """The key and value of the setting that gives the level of exploration."""
-        raise NotImplementedError
-
-
-class Td3Settings(GreedySettings):
-    exploration_noise: Share = Schedule.constant(0.1)
-    """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
-    schedule."""
-
-    tau: Tau = 0.005
-    """How far the target networks move towards the trained ones after each update of the actor."""
-
-    twin_q: bool = True
-    """Trains two critics, and bootstraps from the lower."""
-
-    policy_delay: Count = 2
-    """The actor and the target networks change in one of this many updates."""
-
-    target_noise: Annotated[Real, Field(ge=0)] = 0.2
-    """The standard deviation of the noise on the action that a target bootstraps from."""
-
-    target_noise_clip: Positive = 0.5
-    """The largest that this noise may be."""
-
-    @property
-    def exploration(self) -> tuple[str, Schedule]:
-        return "exploration_noise", self.exploration_noise
-
-    @property
-    def critic_count(self) -> int:
-        return 2 if self.twin_q else 1
-
-    def misfit(self, spaces: Spaces) -> str | None:
-        action = spaces.action.leaves[ACTION]
-        if isinstance(action, Discrete):
-            return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
-        return _not_continuous(action)
-
-    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        estimates = prioritized and self.worker_side_prioritization
-        critics = self.critic_count if estimates else 0
-        return self._spec(spaces, head="deterministic", estimates_values=estimates, critics=critics)
-
-
-class DqnSettings(GreedySettings):
-    epsilon: Share = Schedule((0, 10_000), (1.0, 0.05))
-    """The chance of a random action. May be a schedule, over the steps of all workers together."""
-
-    target_network_update_freq: Count = 500
-    """Env steps, of all workers together, between copies to the target network."""
-
-    double_q: bool = True
-    """The trained network chooses the action that a target bootstraps from."""
-
-    dueling: bool = True
-    """The last layer gives a state's value and each action's advantage, which are then added."""
-
-    @property
-    def exploration(self) -> tuple[str, Schedule]:
-        return "epsilon", self.epsilon
-
-    def misfit(self, spaces: Spaces) -> str | None:
-        if isinstance(spaces.action.leaves[ACTION], Discrete):
-            return None
-        return "it needs Discrete actions, and the env's are a Box; use sac or td3"
-
-    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        estimates = prioritized and self.worker_side_prioritization
-        return self._spec(spaces, head="q_values", dueling=self.dueling, estimates_values=estimates)
-
-
-def _not_continuous(action: Box) -> str | None:
-    if not action.dtype.startswith("float"):
-        return f"it needs a Box of floats for actions, and the env's are a Box of {action.dtype}"
-    if not all(map(math.isfinite, action.low + action.high)):
-        return "the env's action Box is unbounded; give each axis a finite low and high"
-    return None
+from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
+from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
+from paceline_core.settings.training import AlgorithmSettings
 
 
 class Variant(NamedTuple):
@@ -172,6 +13,10 @@ class Variant(NamedTuple):
 
     settings: type[AlgorithmSettings]
     defaults: Mapping[str, Any]  # where they differ from those of the groups
+
+    @property
+    def on_policy(self) -> bool:
+        return issubclass(self.settings, OnPolicySettings)
 
 
 _DDPG = {"twin_q": False, "policy_delay": 1, "target_noise": 0}
@@ -192,6 +37,27 @@ _APEX_DQN = {
     "target_network_update_freq": 50_000,
 }
 
+_ON_POLICY = {"hidden_sizes": [64, 64]}
+_PPO = _ON_POLICY | {
+    "training_intensity": 10,
+    "train_batch_size": 2048,
+    "minibatch_size": 64,
+    "rollout_fragment_length": 128,
+    "lambda_": 0.95,
+    "standardize_advantages": True,
+    "clip_param": 0.2,
+    "entropy_coeff": 0,
+    "grad_clip": 0.5,
+}
+_A2C = _ON_POLICY | {
+    "train_batch_size": 80,
+    "rollout_fragment_length": 20,
+    "lr": 7e-4,
+    "kl_coeff": 0,
+    "grad_clip": 0.5,
+}
+_IMPALA = _ON_POLICY | {"rollout_fragment_length": 50, "lr": 5e-4, "grad_clip": 40}
+
 ALGORITHMS = {
     "sac": Variant(SacSettings, {}),
     "td3": Variant(Td3Settings, {}),
@@ -201,4 +67,8 @@ ALGORITHMS = {
     "apex_ddpg": Variant(
         Td3Settings, _DDPG | _APEX | {"exploration_noise": 0.4, "exploration_spread": 2}
     ),
+    "ppo": Variant(PpoSettings, _PPO),
+    "a2c": Variant(PpoSettings, _A2C),
+    "impala": Variant(VtraceSettings, _IMPALA),
+    "appo": Variant(VtraceSettings, _IMPALA | {"training_intensity": 2, "clip_param": 0.4}),
 }

@@ -1,4 +1,4 @@
-"""The settings that every algorithm takes. A field's docstring is its entry in the manual."""
+"""The settings that algorithms share. A field's docstring is its entry in the manual."""
 
 import re
 import secrets
@@ -59,7 +59,7 @@ class StopSettings(Group):
     """How many of the latest episodes the mean return and length cover."""
 
 
-class PacingSettings(Group):
+class ReplayPacing(Group):
     training_intensity: Intensity = Fraction(256)
     """Rows trained on per env step sampled after warm-up. `natural` or null: one update per round.
     `free`: measured, but not held."""
@@ -72,6 +72,45 @@ class PacingSettings(Group):
 
     max_lead_steps: Annotated[Whole | None, READ_AUTO, WRITE_AUTO] = None
     """How many steps sampling may run ahead of training. 0 is lockstep. `auto` is two rounds."""
+
+    @property
+    def update_rows(self) -> int:
+        return self.train_batch_size
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.num_steps_sampled_before_learning_starts
+
+
+class RoundPacing(Group):
+    training_intensity: Intensity = Fraction(1)
+    """Passes over each step. A fraction carries over to the next training round. `natural` or
+    null: one update for each round of fragments."""
+
+    train_batch_size: Count = 500
+    """The fewest steps in a training round, which takes whole fragments."""
+
+    minibatch_size: Annotated[Count | None, READ_AUTO, WRITE_AUTO] = None
+    """Rows in one update. `auto` is `train_batch_size`."""
+
+    max_lead_steps: Annotated[Whole | None, READ_AUTO, WRITE_AUTO] = None
+    """How many steps sampling may run ahead of training. Always 0 under ppo and a2c. Otherwise
+    `auto` is `train_batch_size`, or two rounds of fragments if that is more."""
+
+    @field_validator("training_intensity")
+    @classmethod
+    def _held(cls, value: Fraction | str) -> Fraction | str:
+        if value == "free":
+            raise ValueError("on-policy it is the number of passes over each step, such as 1 or 10")
+        return value
+
+    @property
+    def update_rows(self) -> int:
+        return self.minibatch_size or self.train_batch_size
+
+    @property
+    def warmup_steps(self) -> int:
+        return 0
 
 
 class RolloutSettings(Group):
@@ -108,20 +147,17 @@ class RolloutSettings(Group):
         return self.worker_count * self.steps_per_fragment
 
 
-class ReplaySettings(Group):
+class ShardSettings(Group):
     num_replay_shards: Annotated[Count, Field(le=1000)] = 1
-    """Replay shards. They act as one buffer."""
+    """Replay shards. They act as one buffer, or on-policy as one queue."""
 
+
+class ReplaySettings(Group):
     replay_capacity: Count = 1_000_000
     """Steps kept, over all shards. The oldest go first."""
 
     n_step: Annotated[Count, Field(le=1000)] = 1
     """Rewards that a row sums before it bootstraps. Only an episode's end makes it fewer."""
-
-    @property
-    def shard_capacities(self) -> list[int]:
-        share, spare = divmod(self.replay_capacity, self.num_replay_shards)
-        return [share + (shard < spare) for shard in range(self.num_replay_shards)]
 
 
 class PrioritySettings(Group):

@@ -4,18 +4,32 @@ import difflib
 from collections.abc import Collection
 
 from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.groups import PrioritySettings
 
-ALIASES = {
+_ALIASES = {
     "num_rollout_workers": "num_workers",
     "num_env_runners": "num_workers",
     "num_envs_per_env_runner": "num_envs_per_worker",
     "learning_starts": "num_steps_sampled_before_learning_starts",
+    "lambda": "lambda_",
 }
-_ON_POLICY_KEYS = {
-    "minibatch_size": "train_batch_size",
-    "sgd_minibatch_size": "train_batch_size",
+_ON_POLICY_ALIASES = {
+    "sgd_minibatch_size": "minibatch_size",
     "num_epochs": "training_intensity",
     "num_sgd_iter": "training_intensity",
+}
+# For the keys of one family, what to say under the other.
+_ON_POLICY_KEYS = {
+    "minibatch_size": "did you mean train_batch_size?",
+    "sgd_minibatch_size": "did you mean train_batch_size?",
+    "num_epochs": "did you mean training_intensity?",
+    "num_sgd_iter": "did you mean training_intensity?",
+}
+_OFF_POLICY_KEYS = {
+    "num_steps_sampled_before_learning_starts": "it has no warm-up",
+    "replay_capacity": "it keeps steps only until they are trained on; see train_batch_size",
+    "n_step": "its horizon is set by rollout_fragment_length and lambda_",
+    **dict.fromkeys(PrioritySettings.model_fields, "it trains on all steps alike"),
 }
 # What Stable-Baselines3 and RLlib call things. Refused, since the meanings differ in places.
 _FOREIGN_KEYS = {
@@ -46,19 +60,45 @@ _FOREIGN_KEYS = {
     "evaluation_duration": "evaluation_episodes",
     "evaluation_config": "evaluation_env_config",
     "callbacks_class": "callbacks",
+    "gae_lambda": "lambda_",
+    "use_gae": "lambda_",
+    "clip_range": "clip_param",
+    "clip_range_vf": "vf_clip_param",
+    "ent_coef": "entropy_coeff",
+    "entropy_coeff_schedule": "entropy_coeff",
+    "vf_coef": "vf_loss_coeff",
+    "max_grad_norm": "grad_clip",
+    "target_kl": "kl_stop",
+    "use_kl_loss": "kl_coeff",
+    "normalize_advantage": "standardize_advantages",
+    "norm_reward": "reward_scale",
+    "train_batch_size_per_learner": "train_batch_size",
 }
+_FOREIGN_ON_POLICY_KEYS = _FOREIGN_KEYS | {
+    "n_steps": "rollout_fragment_length",
+    "n_epochs": "training_intensity",
+    "batch_size": "minibatch_size",
+}
+
+
+def aliases_of(algorithm: str) -> dict[str, str]:
+    """The other names that are accepted, each with the key that it stands for."""
+    return _ALIASES | _ON_POLICY_ALIASES if ALGORITHMS[algorithm].on_policy else _ALIASES
 
 
 def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     """What to tell someone who gave `key`, when the algorithm takes only the `known` ones."""
-    if key in _ON_POLICY_KEYS:
-        instead = _ON_POLICY_KEYS[key]
-        return f"an on-policy setting, which {algorithm} would ignore; did you mean {instead}?"
+    on_policy = ALGORITHMS[algorithm].on_policy
+    if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
+        family = "off-policy" if on_policy else "on-policy"
+        return f"an {family} setting, which {algorithm} would ignore; {advice}"
     if (parent := key.partition(".")[0]) in ("env_config", "evaluation_env_config"):
         return f"give the whole mapping, as in {parent}='{{size: 3}}'"
     if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
         return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
-    meant = [_FOREIGN_KEYS[key]] if _FOREIGN_KEYS.get(key) in known else []
-    meant += difflib.get_close_matches(key[:200].lower(), ["algorithm", *ALIASES, *known], 1, 0.7)
+    foreign = _FOREIGN_ON_POLICY_KEYS if on_policy else _FOREIGN_KEYS
+    meant = [foreign[key]] if foreign.get(key) in known else []
+    aliases = [alias for alias, own in aliases_of(algorithm).items() if own in known]
+    meant += difflib.get_close_matches(key[:200].lower(), ["algorithm", *aliases, *known], 1, 0.7)
     advice = f"did you mean {meant[0]}?" if meant else f"`paceline settings {algorithm}` lists them"
     return f"not a setting of {algorithm}; {advice}"

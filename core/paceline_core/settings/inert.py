@@ -25,6 +25,14 @@ _CONDITIONS = {
         lambda workers, envs: max(workers, envs) > 1,
         "with one worker that has one env",
     ),
+    "kl_target": _Condition(("kl_coeff",), bool, "while kl_coeff is 0"),
+    "target_network_update_freq": _Condition(("clip_param",), bool, "without clip_param"),
+    "vf_share_layers": _Condition(("hidden_sizes",), bool, "without hidden layers"),
+    "vtrace_drop_last_ts": _Condition(
+        ("batch_mode",),
+        lambda mode: mode == "truncate_episodes",
+        "under batch_mode=complete_episodes, where no slice is unfinished",
+    ),
     "evaluation_episodes": _Condition(
         ("evaluation_interval_steps",), bool, "without evaluation_interval_steps"
     ),

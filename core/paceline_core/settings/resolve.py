@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError
 from paceline_core.policy_spec import PolicySpec
-from paceline_core.settings.algorithms import ALGORITHMS, AlgorithmSettings
+from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.groups import (
     ComputeSettings,
     EnvSettings,
@@ -19,15 +19,19 @@ from paceline_core.settings.groups import (
     Group,
     LaunchSettings,
     ObserverSettings,
-    PacingSettings,
     PrioritySettings,
+    ReplayPacing,
     ReplaySettings,
     ReportSettings,
     RolloutSettings,
+    RoundPacing,
+    ShardSettings,
     StopSettings,
 )
-from paceline_core.settings.hints import ALIASES, why_unknown
+from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.inert import inert_settings
+from paceline_core.settings.on_policy import PpoSettings
+from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.spaces import Spaces
 
 _SHORT = reprlib.Repr()
@@ -40,20 +44,26 @@ class Settings:
     algorithm: str
     env: EnvSettings
     stop: StopSettings
-    pacing: PacingSettings
+    pacing: ReplayPacing | RoundPacing
     rollout: RolloutSettings
-    replay: ReplaySettings
-    priorities: PrioritySettings
+    shards: ShardSettings
     training: AlgorithmSettings
     evaluation: EvaluationSettings
     observers: ObserverSettings
     compute: ComputeSettings
     launch: LaunchSettings
     report: ReportSettings
+    # On-policy algorithms take neither of these, whose defaults turn nothing on.
+    replay: ReplaySettings = field(default_factory=ReplaySettings)
+    priorities: PrioritySettings = field(default_factory=PrioritySettings)
+
+    @property
+    def on_policy(self) -> bool:
+        return ALGORITHMS[self.algorithm].on_policy
 
     @property
     def natural_intensity(self) -> Fraction:
-        return Fraction(self.pacing.train_batch_size, self.rollout.steps_per_round)
+        return Fraction(self.pacing.update_rows, self.rollout.steps_per_round)
 
     @property
     def intensity(self) -> Fraction | None:
@@ -65,9 +75,24 @@ class Settings:
 
     @property
     def lead_steps(self) -> int:
-        # Two rounds let each worker collect one fragment while its last is trained on.
-        chosen = self.pacing.max_lead_steps
-        return 2 * self.rollout.steps_per_round if chosen is None else chosen
+        if (chosen := self.pacing.max_lead_steps) is not None:
+            return chosen
+        if isinstance(self.training, PpoSettings):
+            return 0
+        # Two rounds let each worker collect one fragment while its last is trained on. On-policy,
+        # the next training round should be complete by the end of this one.
+        return max(2 * self.rollout.steps_per_round, self.pacing.train_batch_size * self.on_policy)
+
+    @property
+    def lag_bound(self) -> int | None:
+        """How many training rounds old a step's policy may be when it is trained on."""
+        return -(-self.lead_steps // self.pacing.train_batch_size) if self.on_policy else None
+
+    @property
+    def shard_capacities(self) -> list[int]:
+        shards = self.shards.num_replay_shards
+        share, spare = divmod(self.replay.replay_capacity, shards)
+        return [share + (shard < spare) for shard in range(shards)]
 
     @property
     def context_steps(self) -> int:
@@ -87,13 +112,14 @@ class Settings:
 
 def groups_of(algorithm: str) -> dict[str, type[Group]]:
     """The groups that an algorithm takes, by their attribute of `Settings`."""
+    on_policy = ALGORITHMS[algorithm].on_policy
     return {
         "env": EnvSettings,
         "stop": StopSettings,
-        "pacing": PacingSettings,
+        "pacing": RoundPacing if on_policy else ReplayPacing,
         "rollout": RolloutSettings,
-        "replay": ReplaySettings,
-        "priorities": PrioritySettings,
+        "shards": ShardSettings,
+        **({} if on_policy else {"replay": ReplaySettings, "priorities": PrioritySettings}),
         "training": ALGORITHMS[algorithm].settings,
         "evaluation": EvaluationSettings,
         "observers": ObserverSettings,
@@ -119,13 +145,14 @@ def algorithm_named(name: object) -> str:
 
 def resolve(*sources: Mapping[str, Any]) -> Settings:
     """The settings that these sources give, later ones winning. Raises `InputError`."""
-    given, faults = _merge(sources)
-    values = {key: entry.value for key, entry in given.items()}
+    typed = {key: value for source in sources for key, value in source.items()}
     try:
-        algorithm = algorithm_named(values.pop("algorithm", None))
+        algorithm, faults = algorithm_named(typed.get("algorithm")), []
     except InputError as error:
-        faults += error.faults
-        algorithm = _stand_in(values)
+        algorithm, faults = _stand_in(typed), list(error.faults)
+    given, clashes = _merge(sources, aliases_of(algorithm))
+    faults += clashes
+    values = {key: entry.value for key, entry in given.items() if key != "algorithm"}
     if (framework := values.pop("framework", "torch")) != "torch":
         faults.append(fault("framework", framework, "Paceline uses torch only"))
 
@@ -134,7 +161,8 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     known = _fields(algorithm)
     for key, value in values.items():
         if key not in known:
-            faults.append(fault(key, value, why_unknown(str(key), algorithm, known)))
+            why = why_unknown(str(key), algorithm, known)
+            faults.append(fault(given[key].typed_as, value, why))
 
     chosen = _chosen(groups)
     inert = [entry for entry in inert_settings(chosen) if entry.key in given]
@@ -159,13 +187,15 @@ class _Given(NamedTuple):
     source: int
 
 
-def _merge(sources: tuple[Mapping[str, Any], ...]) -> tuple[dict[str, _Given], list[str]]:
+def _merge(
+    sources: tuple[Mapping[str, Any], ...], aliases: Mapping[str, str]
+) -> tuple[dict[str, _Given], list[str]]:
     """The winning values under their own names, and any clashes."""
     given: dict[str, _Given] = {}
     faults = []
     for index, source in enumerate(sources):
         for typed, value in source.items():
-            key = ALIASES.get(typed, typed)
+            key = aliases.get(typed, typed)
             if (earlier := given.get(key)) and earlier.source == index and earlier.value != value:
                 other = f"{earlier.typed_as}={_SHORT.repr(earlier.value)}"
                 faults.append(fault(typed, value, f"another name for {other}; keep one of them"))
@@ -177,7 +207,12 @@ def _merge(sources: tuple[Mapping[str, Any], ...]) -> tuple[dict[str, _Given], l
 
 def _stand_in(values: Mapping[str, Any]) -> str:
     """The algorithm that takes most of these keys, so that they can be checked without one."""
-    return max(ALGORITHMS, key=lambda n: len(values.keys() & ALGORITHMS[n].settings.model_fields))
+
+    def keys_taken(name: str) -> int:
+        known, aliases = _fields(name), aliases_of(name)
+        return sum(aliases.get(key, key) in known for key in values)
+
+    return max(ALGORITHMS, key=keys_taken)
 
 
 def _build(
@@ -198,7 +233,7 @@ def _build(
 
 def _fields(algorithm: str) -> dict[str, FieldInfo]:
     groups = groups_of(algorithm).values()
-    return {key: field for group in groups for key, field in group.model_fields.items()}
+    return {key: info for group in groups for key, info in group.model_fields.items()}
 
 
 def _chosen(groups: Mapping[str, Group]) -> dict[str, Any]:
@@ -222,9 +257,16 @@ def _explain(error: ValidationError, given: Mapping[str, _Given]) -> list[str]:
 
 def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     """Faults that lie between settings. Groups with faults of their own are absent."""
-    replay, launch, rollout, compute = map(groups.get, ("replay", "launch", "rollout", "compute"))
-    if replay and replay.replay_capacity < replay.num_replay_shards:
+    replay, shards, pacing = map(groups.get, ("replay", "shards", "pacing"))
+    launch, rollout, compute = map(groups.get, ("launch", "rollout", "compute"))
+    if replay and shards and replay.replay_capacity < shards.num_replay_shards:
         yield fault("replay_capacity", replay.replay_capacity, "is less than num_replay_shards")
+    if pacing and pacing.update_rows > pacing.train_batch_size:
+        problem = f"is more than train_batch_size={pacing.train_batch_size}; lower it, or use auto"
+        yield fault("minibatch_size", pacing.minibatch_size, problem)
+    if pacing and pacing.max_lead_steps and isinstance(groups.get("training"), PpoSettings):
+        problem = "ppo and a2c train on the newest policy's steps alone; appo and impala run ahead"
+        yield fault("max_lead_steps", pacing.max_lead_steps, problem)
     if launch and launch.launcher == "local" and launch.ray_address is not None:
         yield fault("ray_address", launch.ray_address, "has no effect under launcher=local")
     if launch and launch.launcher == "ray":

@@ -61,19 +61,32 @@ def _share(value: Any) -> Schedule:
     return _read(value, lambda values: 0 <= min(values) <= max(values) <= 1, "a number from 0 to 1")
 
 
+def _rate_or_none(value: Any) -> Schedule | None:
+    return None if value is None else _rate(value)
+
+
+def _coefficient(value: Any) -> Schedule:
+    return _read(value, lambda values: min(values) >= 0, "a number, 0 or greater")
+
+
 def _auto_share(value: Any) -> Schedule | None:
     auto = value is None or (isinstance(value, str) and value.lower() == "auto")
     return None if auto else _share(value)
 
 
-def _write(schedule: Schedule | None) -> Any:
+def _write(schedule: Schedule | None, unset: str | None = None) -> Any:
     if schedule is None:
-        return "auto"
+        return unset
     if schedule.steps == (0,):
         return schedule.values[0]
     return [list(point) for point in zip(schedule.steps, schedule.values, strict=True)]
 
 
-Rate = Annotated[Schedule, PlainValidator(_rate), PlainSerializer(_write)]
-Share = Annotated[Schedule, PlainValidator(_share), PlainSerializer(_write)]
-AutoShare = Annotated[Schedule | None, PlainValidator(_auto_share), PlainSerializer(_write)]
+_WRITE = PlainSerializer(_write)
+_WRITE_AUTO = PlainSerializer(lambda schedule: _write(schedule, unset="auto"))
+
+Rate = Annotated[Schedule, PlainValidator(_rate), _WRITE]
+OptionalRate = Annotated[Schedule | None, PlainValidator(_rate_or_none), _WRITE]
+Coefficient = Annotated[Schedule, PlainValidator(_coefficient), _WRITE]
+Share = Annotated[Schedule, PlainValidator(_share), _WRITE]
+AutoShare = Annotated[Schedule | None, PlainValidator(_auto_share), _WRITE_AUTO]

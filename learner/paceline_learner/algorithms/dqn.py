@@ -6,7 +6,7 @@ from torch import Generator, Tensor, nn
 from paceline_core.networks import pick
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
-from paceline_core.settings.algorithms import DqnSettings
+from paceline_core.settings.off_policy import DqnSettings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.batch import Batch
 from paceline_learner.optimiser import Optimiser, move_towards, target_of

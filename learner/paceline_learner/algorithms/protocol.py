@@ -1,22 +1,43 @@
 """What the learner needs from an algorithm."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from paceline_core.policy import Policy
 from paceline_learner.batch import Batch
+from paceline_learner.trajectories import Rows, Trajectories
+
+Figures = dict[str, Tensor]  # losses and the like, as scalars
 
 
 class Update(NamedTuple):
     """What one update found. Everything is detached, and stays on the device."""
 
     errors: Tensor  # [B]; each row's absolute distance from its target, for prioritized replay
-    figures: dict[str, Tensor]  # losses and the like, as scalars
+    figures: Figures
 
 
 class Algorithm(Protocol):
+    """Trains from replay."""
+
     policy: Policy
 
     def update(self, batch: Batch, step: int) -> Update:
         """Trains once. `step` is the env step that earned this update, for schedules."""
+
+
+@runtime_checkable
+class RoundAlgorithm(Protocol):
+    """Trains in rounds: targets for all of a round's steps, then updates on minibatches of them."""
+
+    policy: Policy
+    targets_each_pass: bool  # or else once for the round
+
+    def targets(self, trajectories: Trajectories) -> Rows: ...
+
+    def update(self, batch: Rows, step: int) -> Figures | None:
+        """Trains once, or returns None to skip this update and the rest of the round's."""
+
+    def finish_round(self, rows: Rows, step: int) -> Figures:
+        """Follows a round's last update. `step` is the round's last env step."""

@@ -12,7 +12,7 @@ from paceline_core.distributions import mean_and_log_std, squashed_gaussian
 from paceline_core.networks import Mlp, critic_values, pick
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
-from paceline_core.settings.algorithms import SacSettings
+from paceline_core.settings.off_policy import SacSettings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.batch import Batch
 from paceline_learner.losses import squared_error

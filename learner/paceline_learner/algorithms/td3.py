@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from paceline_core.networks import Mlp, critic_values
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
-from paceline_core.settings.algorithms import Td3Settings
+from paceline_core.settings.off_policy import Td3Settings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.batch import Batch
 from paceline_learner.losses import squared_error

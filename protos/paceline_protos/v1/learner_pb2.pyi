@@ -276,6 +276,28 @@ class Waits(google.protobuf.message.Message):
 global___Waits = Waits
 
 @typing.final
+class PolicyLag(google.protobuf.message.Message):
+    """By how many weights versions, which are training rounds, the steps trained on were behind."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEAN_FIELD_NUMBER: builtins.int
+    MAX_FIELD_NUMBER: builtins.int
+    mean: builtins.float
+    """The mean over the steps of the latest round."""
+    max: builtins.int
+    """The most in any round so far."""
+    def __init__(
+        self,
+        *,
+        mean: builtins.float = ...,
+        max: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max", b"max", "mean", b"mean"]) -> None: ...
+
+global___PolicyLag = PolicyLag
+
+@typing.final
 class Status(google.protobuf.message.Message):
     """The run's numbers, all from one instant."""
 
@@ -318,6 +340,9 @@ class Status(google.protobuf.message.Message):
     FRAGMENTS_FIELD_NUMBER: builtins.int
     PRIORITIES_REFUSED_FIELD_NUMBER: builtins.int
     EVALUATIONS_SKIPPED_FIELD_NUMBER: builtins.int
+    TRAINING_ROUNDS_FIELD_NUMBER: builtins.int
+    POLICY_LAG_FIELD_NUMBER: builtins.int
+    POLICY_LAG_BOUND_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -352,13 +377,17 @@ class Status(google.protobuf.message.Message):
     """Errors that shards refused as priorities."""
     evaluations_skipped: builtins.int
     """Policies that were due for evaluation, and dropped because the evaluator was too far behind."""
+    training_rounds: builtins.int
+    """Training rounds finished. Always 0 off-policy."""
+    policy_lag_bound: builtins.int
+    """The most that the lag may be. Unset off-policy."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
 
     @property
     def shard_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Rows that can be drawn, by shard."""
+        """Rows that can be drawn, or on-policy steps that wait for a training round, by shard."""
 
     @property
     def waits(self) -> global___Waits:
@@ -367,6 +396,10 @@ class Status(google.protobuf.message.Message):
     @property
     def losses(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The algorithm's losses and other figures at its latest update."""
+
+    @property
+    def policy_lag(self) -> global___PolicyLag:
+        """Unset off-policy, and before the first training round."""
 
     def __init__(
         self,
@@ -392,13 +425,18 @@ class Status(google.protobuf.message.Message):
         fragments: builtins.int = ...,
         priorities_refused: builtins.int = ...,
         evaluations_skipped: builtins.int = ...,
+        training_rounds: builtins.int = ...,
+        policy_lag: global___PolicyLag | None = ...,
+        policy_lag_bound: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "losses", b"losses", "priorities_refused", b"priorities_refused", "restarts", b"restarts", "reward_sum", b"reward_sum", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_policy_lag_bound", b"_policy_lag_bound", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_policy_lag_bound", b"_policy_lag_bound", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "losses", b"losses", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "priorities_refused", b"priorities_refused", "restarts", b"restarts", "reward_sum", b"reward_sum", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_return_mean", b"_episode_return_mean"]) -> typing.Literal["episode_return_mean"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_policy_lag_bound", b"_policy_lag_bound"]) -> typing.Literal["policy_lag_bound"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target_intensity", b"_target_intensity"]) -> typing.Literal["target_intensity"] | None: ...
     @typing.overload

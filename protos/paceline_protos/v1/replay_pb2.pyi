@@ -146,6 +146,46 @@ class SampleResponse(google.protobuf.message.Message):
 global___SampleResponse = SampleResponse
 
 @typing.final
+class TakeRequest(google.protobuf.message.Message):
+    """The learner's request for its fragments of a training round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIALS_FIELD_NUMBER: builtins.int
+    @property
+    def serials(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their serials. The call can overtake the verdict on a receipt, so the shard waits for them."""
+
+    def __init__(
+        self,
+        *,
+        serials: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["serials", b"serials"]) -> None: ...
+
+global___TakeRequest = TakeRequest
+
+@typing.final
+class TakeResponse(google.protobuf.message.Message):
+    """Fragments that have left the queue."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FRAGMENTS_FIELD_NUMBER: builtins.int
+    @property
+    def fragments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Fragment]:
+        """The first of those that were asked for, in order: all, unless that makes a huge message."""
+
+    def __init__(
+        self,
+        *,
+        fragments: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Fragment] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fragments", b"fragments"]) -> None: ...
+
+global___TakeResponse = TakeResponse
+
+@typing.final
 class DrainRequest(google.protobuf.message.Message):
     """A request for counted fragments."""
 

@@ -25,6 +25,11 @@ class ReplayServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 )
+        self.Take = channel.unary_unary(
+                '/paceline.v1.ReplayService/Take',
+                request_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.FromString,
+                )
         self.Drain = channel.unary_unary(
                 '/paceline.v1.ReplayService/Drain',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.DrainRequest.SerializeToString,
@@ -50,6 +55,13 @@ class ReplayServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Take(self, request, context):
+        """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """The driver takes the fragments that were counted since it last asked.
         """
@@ -69,6 +81,11 @@ def add_ReplayServiceServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'Take': grpc.unary_unary_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -117,6 +134,23 @@ class ReplayService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Sample',
             paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Take',
+            paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -33,6 +33,12 @@ class ReplayServiceStub:
     ]
     """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
 
+    Take: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.TakeRequest,
+        paceline_protos.v1.replay_pb2.TakeResponse,
+    ]
+    """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
+
     Drain: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.replay_pb2.DrainRequest,
         paceline_protos.v1.replay_pb2.DrainResponse,
@@ -53,6 +59,12 @@ class ReplayServiceAsyncStub:
         paceline_protos.v1.replay_pb2.SampleResponse,
     ]
     """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    Take: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.TakeRequest,
+        paceline_protos.v1.replay_pb2.TakeResponse,
+    ]
+    """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.replay_pb2.DrainRequest,
@@ -78,6 +90,14 @@ class ReplayServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.replay_pb2.SampleResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.SampleResponse]]:
         """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    @abc.abstractmethod
+    def Take(
+        self,
+        request: paceline_protos.v1.replay_pb2.TakeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.replay_pb2.TakeResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.TakeResponse]]:
+        """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
 
     @abc.abstractmethod
     def Drain(

@@ -1,11 +1,14 @@
 """One shard, as the other roles call it."""
 
+from collections.abc import Sequence
+
 import grpc
 
 from paceline_core.columns import ColumnType, Layout
 from paceline_core.fragment import Fragment
 from paceline_core.rpc import DEADLINE_S, Connection
 from paceline_core.wire import encode_fragment
+from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1 import replay_pb2 as pb
 from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 
@@ -30,6 +33,13 @@ class ShardClient:
 
     def sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
         return self._stub.Sample(request, DEADLINE_S, self._metadata)
+
+    def take(self, serials: Sequence[int]) -> list[fragment_pb2.Fragment]:
+        taken: list[fragment_pb2.Fragment] = []
+        while missing := serials[len(taken) :]:
+            request = pb.TakeRequest(serials=missing)
+            taken += self._stub.Take(request, DEADLINE_S, self._metadata).fragments
+        return taken
 
     def begin_drain(self) -> "grpc.Future[pb.DrainResponse]":
         return self._stub.Drain.future(pb.DrainRequest(), DEADLINE_S, self._metadata)

@@ -1,7 +1,6 @@
 """The learner's way out of replay: draws from all shards as from one buffer."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -9,33 +8,11 @@ from paceline_core.columns import Array, Columns, Layout, concatenate, take
 from paceline_core.fragment import WEIGHT
 from paceline_core.wire import decode_columns, encode_columns
 from paceline_protos.v1.replay_pb2 import SampleRequest, SampleResponse
-from paceline_replay.client.protocol import ERROR, PRIORITY, PRIORITY_LAYOUT, ROW_ID, ShardClient
+from paceline_replay.client.protocol import ERROR, PRIORITY, PRIORITY_LAYOUT, ROW_ID
+from paceline_replay.client.shards import Shards
 
 # How many standard deviations more than its likely share a shard is asked for.
 _MARGIN = 3.0
-
-
-class Shards:
-    """Calls several shards at once."""
-
-    def __init__(self, addresses: Sequence[str], token: str) -> None:
-        self._clients = [ShardClient(address, token) for address in addresses]
-        self._callers = ThreadPoolExecutor(min(len(addresses), 16), "replay-reader")
-
-    def __len__(self) -> int:
-        return len(self._clients)
-
-    def sample(self, requests: Mapping[int, SampleRequest]) -> dict[int, SampleResponse]:
-        def call(shard: int) -> SampleResponse:
-            return self._clients[shard].sample(requests[shard])
-
-        responses = self._callers.map(call, requests) if len(requests) > 1 else map(call, requests)
-        return dict(zip(requests, responses, strict=True))
-
-    def close(self) -> None:
-        for client in self._clients:
-            client.close()
-        self._callers.shutdown(wait=False)
 
 
 class UniformReader:

@@ -1,0 +1,129 @@
+"""The settings of the algorithms that train from replay."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.schedules import Schedule, Share
+from paceline_core.settings.training import AlgorithmSettings, not_floats
+from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
+from paceline_core.spaces import ACTION, Box, Discrete, Spaces
+
+Tau = Annotated[Positive, Field(le=1)]
+
+
+class SacSettings(AlgorithmSettings):
+    tau: Tau = 0.005
+    """How far the target critics move towards the critics after each update."""
+
+    initial_alpha: Positive = 1.0
+    """The entropy temperature at the start. It is learned from there."""
+
+    target_entropy: Annotated[Real | None, READ_AUTO, WRITE_AUTO] = None
+    """The entropy that the temperature steers for, with each action axis scaled to [-1, 1].
+    `auto` is minus the number of axes; for Discrete actions, half the entropy of uniform ones."""
+
+    def misfit(self, spaces: Spaces) -> str | None:
+        action, target = spaces.action.leaves[ACTION], self.target_entropy
+        if isinstance(action, Box):
+            return _not_continuous(action)
+        most = math.log(action.size)
+        if target is not None and not 0 <= target <= most:
+            return f"target_entropy={target:g} is out of its actions' reach, 0 to {most:.4g}"
+        return None
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        discrete = isinstance(spaces.action.leaves[ACTION], Discrete)
+        return self._spec(spaces, head="categorical" if discrete else "squashed_gaussian")
+
+
+class GreedySettings(AlgorithmSettings):
+    """For algorithms whose policy is greedy, so that exploration is added from outside."""
+
+    exploration_spread: Annotated[Real, Field(ge=0, le=100)] = 0.0
+    """Makes envs explore differently. Of the run's N envs, env i raises the level of exploration
+    to the power 1 + `exploration_spread` x i / (N - 1)."""
+
+    worker_side_prioritization: bool = False
+    """New rows get their first priority from the worker's own value estimates, and not the highest
+    priority so far."""
+
+    @property
+    def exploration(self) -> tuple[str, Schedule]:
+        """The key and value of the setting that gives the level of exploration."""
+        raise NotImplementedError
+
+
+class Td3Settings(GreedySettings):
+    exploration_noise: Share = Schedule.constant(0.1)
+    """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
+    schedule."""
+
+    tau: Tau = 0.005
+    """How far the target networks move towards the trained ones after each update of the actor."""
+
+    twin_q: bool = True
+    """Trains two critics, and bootstraps from the lower."""
+
+    policy_delay: Count = 2
+    """The actor and the target networks change in one of this many updates."""
+
+    target_noise: Annotated[Real, Field(ge=0)] = 0.2
+    """The standard deviation of the noise on the action that a target bootstraps from."""
+
+    target_noise_clip: Positive = 0.5
+    """The largest that this noise may be."""
+
+    @property
+    def exploration(self) -> tuple[str, Schedule]:
+        return "exploration_noise", self.exploration_noise
+
+    @property
+    def critic_count(self) -> int:
+        return 2 if self.twin_q else 1
+
+    def misfit(self, spaces: Spaces) -> str | None:
+        action = spaces.action.leaves[ACTION]
+        if isinstance(action, Discrete):
+            return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
+        return _not_continuous(action)
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        estimates = prioritized and self.worker_side_prioritization
+        critics = self.critic_count if estimates else 0
+        return self._spec(spaces, head="deterministic", estimates_values=estimates, critics=critics)
+
+
+class DqnSettings(GreedySettings):
+    epsilon: Share = Schedule((0, 10_000), (1.0, 0.05))
+    """The chance of a random action. May be a schedule, over the steps of all workers together."""
+
+    target_network_update_freq: Count = 500
+    """Env steps, of all workers together, between copies to the target network."""
+
+    double_q: bool = True
+    """The trained network chooses the action that a target bootstraps from."""
+
+    dueling: bool = True
+    """The last layer gives a state's value and each action's advantage, which are then added."""
+
+    @property
+    def exploration(self) -> tuple[str, Schedule]:
+        return "epsilon", self.epsilon
+
+    def misfit(self, spaces: Spaces) -> str | None:
+        if isinstance(spaces.action.leaves[ACTION], Discrete):
+            return None
+        return "it needs Discrete actions, and the env's are a Box; use sac or td3"
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        estimates = prioritized and self.worker_side_prioritization
+        return self._spec(spaces, head="q_values", dueling=self.dueling, estimates_values=estimates)
+
+
+def _not_continuous(action: Box) -> str | None:
+    if not all(map(math.isfinite, action.low + action.high)):
+        return "the env's action Box is unbounded; give each axis a finite low and high"
+    return not_floats(action)

@@ -1,0 +1,91 @@
+"""The settings of the algorithms that train in rounds, on each step soon after it was taken."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.schedules import Coefficient, OptionalRate, Schedule
+from paceline_core.settings.training import AlgorithmSettings, not_floats
+from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
+from paceline_core.spaces import ACTION, Box, Spaces
+
+KL_COEFF_RANGE = (1e-4, 1e4)  # so that it can come back after a long stretch on one side
+
+_LOG_STD_INIT = -0.5
+
+
+class OnPolicySettings(AlgorithmSettings):
+    lambda_: Annotated[Real, Field(ge=0, le=1)] = 1.0
+    """How far advantages and value targets look ahead, from 0 (one step) to 1 (the whole slice)."""
+
+    standardize_advantages: bool = False
+    """Gives the advantages of each training round a mean of 0 and a standard deviation of 1."""
+
+    clip_param: OptionalRate = None
+    """How far from 1 the probability ratio may go and still earn gradient. May be a schedule.
+    Null is no clipping; under impala and appo, also no target network."""
+
+    entropy_coeff: Coefficient = Schedule.constant(0.01)
+    """The weight of the entropy bonus. May be a schedule."""
+
+    vf_loss_coeff: Positive = 0.5
+    """The weight of the values' mean squared error."""
+
+    vf_share_layers: bool = False
+    """Values come from the policy's last hidden layer, and not from a network of their own."""
+
+    reward_scale: Annotated[Positive | None, READ_AUTO, WRITE_AUTO] = 1.0
+    """Multiplies rewards in the loss alone. `auto` divides them by the standard deviation of the
+    discounted return so far, and clips them to ±10."""
+
+    log_std_init: Annotated[Real, Field(ge=-10, le=10)] = _LOG_STD_INIT
+    """For Box actions: the log of their standard deviation at the start, with each bounded axis
+    scaled to [-1, 1]. It is learned from there."""
+
+    @property
+    def update_schedules(self) -> dict[str, Schedule]:
+        clipping = {"clip_param": self.clip_param} if self.clip_param else {}
+        return super().update_schedules | {"entropy_coeff": self.entropy_coeff} | clipping
+
+    def misfit(self, spaces: Spaces) -> str | None:
+        if isinstance(action := spaces.action.leaves[ACTION], Box):
+            return not_floats(action)
+        if self.log_std_init != _LOG_STD_INIT:
+            return f"log_std_init={self.log_std_init:g} has no effect on its Discrete actions"
+        return None
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        head = "gaussian" if isinstance(spaces.action.leaves[ACTION], Box) else "categorical"
+        return self._spec(spaces, head=head, records_behaviour=True)
+
+
+class PpoSettings(OnPolicySettings):
+    kl_coeff: Annotated[Real, Field(ge=0, le=KL_COEFF_RANGE[1])] = 0.2
+    """The first weight of the penalty on the KL from the policy that acted. 0 is no penalty."""
+
+    kl_target: Positive | None = 0.01
+    """After each training round, that weight doubles if the KL is over 1.5 times this, and halves
+    if it is under two thirds of it. Null keeps the weight fixed."""
+
+    kl_stop: Positive | None = None
+    """Once a minibatch's KL is over this, its update and the rest of the training round's are
+    skipped. Null is never."""
+
+    vf_clip_param: Positive | None = None
+    """How far a value may move in one training round and still earn gradient. Null is no limit."""
+
+
+class VtraceSettings(OnPolicySettings):
+    vtrace_clip_rho_threshold: Annotated[Real, Field(ge=1, le=1e6)] = 1.0
+    """The largest importance weight of a step's own error in the value targets."""
+
+    vtrace_clip_pg_rho_threshold: Annotated[Positive, Field(le=1e6)] = 1.0
+    """The largest importance weight in the policy gradient."""
+
+    vtrace_drop_last_ts: bool = False
+    """Leaves the last step of each unfinished slice out of the loss, and bootstraps from the
+    observation before it. The last step of an episode always stays."""
+
+    target_network_update_freq: Count = 1000
+    """Env steps between copies to the target network. A copy waits for its training round's end."""

@@ -1,0 +1,13 @@
+# APPO balances CartPole.
+algorithm: appo
+env: CartPole-v1
+total_steps: 400000
+num_envs_per_worker: 32
+rollout_fragment_length: 20
+train_batch_size: 600
+observation_filter: MeanStdFilter
+reward_scale: auto
+lr: [[0, 2e-3], [400000, 2e-4]]
+metrics_num_episodes_for_smoothing: 20
+evaluation_interval_steps: 40000
+evaluation_episodes: 20

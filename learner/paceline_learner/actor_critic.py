@@ -1,0 +1,56 @@
+"""The networks of an on-policy algorithm, and the part of the loss that all of them share."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Generator, Tensor, nn
+
+from paceline_core.distributions import Categorical, Distribution, Gaussian
+from paceline_core.networks import GaussianMlp, Mlp
+from paceline_core.policy import Policy
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_learner.optimiser import Optimiser
+
+# So that the first policy is close to the same in every state, and favours no action.
+_LAST_LAYER_SCALE = 0.01
+
+
+class ActorCritic:
+    """The critic stays with the learner, also where it shares the policy's hidden layers."""
+
+    def __init__(
+        self, settings: OnPolicySettings, spec: PolicySpec, init: Generator, device: torch.device
+    ) -> None:
+        self.policy = Policy(spec, init).to(device)
+        self.actor = self.policy.network
+        self.distribution: Distribution = Gaussian() if spec.head == "gaussian" else Categorical()
+        with torch.no_grad():
+            self.actor.weights[-1].mul_(_LAST_LAYER_SCALE)
+            self.actor.biases[-1].zero_()
+        if isinstance(self.actor, GaussianMlp):
+            nn.init.constant_(self.actor.log_std, settings.log_std_init)
+
+        trunk = spec.layer_sizes[:-1]
+        self.critic = Mlp([*(trunk[-1:] if settings.vf_share_layers else trunk), 1], init)
+        self.critic.to(device)
+        self._settings = settings
+        self._optimiser = Optimiser([*self.actor.parameters(), *self.critic.parameters()], settings)
+
+    def __call__(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Raw observations [B, ...] -> their distributions [B, outputs] and values [B]."""
+        features = self.policy.features(obs)
+        hidden = self.actor.hidden(features)
+        value = self.critic(hidden if self._settings.vf_share_layers else features)
+        return self.actor.output(hidden), value.squeeze(1)
+
+    def minimise(
+        self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, step: int
+    ) -> dict[str, Tensor]:
+        """One change, for both losses and the entropy of `out` [B, outputs]. Gives the figures."""
+        bonus = self._settings.entropy_coeff.at(step)
+        entropy = self.distribution.entropy(out if bonus else out.detach()).mean()
+        loss = policy_loss + self._settings.vf_loss_coeff * vf_loss - bonus * entropy
+        self._optimiser.minimise(loss, step)
+        figures = {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy}
+        return {name: figure.detach() for name, figure in figures.items()}

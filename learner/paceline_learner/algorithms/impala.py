@@ -1,0 +1,81 @@
+"""IMPALA: a policy gradient that V-trace corrects for lag (Espeholt et al. 2018, arXiv:1802.01561).
+
+With `clip_param` it is APPO: V-trace evaluates a target network's policy, and the clipped objective
+keeps the actor near that (Luo et al. 2020, arXiv:1912.00167).
+"""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.on_policy import VtraceSettings
+from paceline_learner.actor_critic import ActorCritic
+from paceline_learner.algorithms.protocol import Figures
+from paceline_learner.losses import clipped_objective
+from paceline_learner.optimiser import move_towards, target_of
+from paceline_learner.returns import standardised, vtrace
+from paceline_learner.trajectories import Rows, Trajectories
+
+# APPO's ratio is never more than this times the ratio to the policy that acted. An action that the
+# target network all but rules out would otherwise get a huge one.
+_MOST_RATIO_GAIN = 2.0
+
+
+class Impala:
+    targets_each_pass = True  # V-trace is of the present values and policy
+
+    def __init__(
+        self, settings: VtraceSettings, spec: PolicySpec, init: Generator, device: torch.device
+    ) -> None:
+        self.networks = ActorCritic(settings, spec, init, device)
+        self.policy = self.networks.policy
+        self.target_actor = target_of(self.networks.actor) if settings.clip_param else None
+        self._distribution = self.networks.distribution
+        self._settings = settings
+        self._period = 0  # of target_network_update_freq steps, as of the last copy
+
+    @torch.no_grad()
+    def targets(self, trajectories: Trajectories) -> Rows:
+        settings, sample = self._settings, trajectories.sample
+        out, values = self.networks(trajectories.obs)
+        if self.target_actor is not None:
+            out = self.target_actor(self.policy.features(trajectories.obs))
+        log_prob = self._distribution.log_prob(out[trajectories.acted_on], sample)
+        old_log_prob = self._distribution.log_prob(trajectories.behaviour, sample)
+        ratio = (log_prob - old_log_prob).exp()
+
+        steps = trajectories.with_values(values)
+        target, advantage = vtrace(
+            steps, ratio, settings.lambda_, settings.vtrace_clip_rho_threshold
+        )
+        if settings.standardize_advantages:
+            advantage = standardised(advantage)
+        if self.target_actor is not None:
+            advantage = self._weighted(advantage, ratio)
+            old_log_prob = torch.maximum(log_prob, old_log_prob - math.log(_MOST_RATIO_GAIN))
+        return trajectories.rows(old_log_prob, steps.value, advantage, target)
+
+    def update(self, batch: Rows, step: int) -> Figures:
+        out, value = self.networks(batch.obs)
+        vf_loss = (value - batch.value_target).square().mean()
+        return self.networks.minimise(self.policy_loss(out, batch, step), vf_loss, out, step)
+
+    def finish_round(self, rows: Rows, step: int) -> Figures:
+        period = step // self._settings.target_network_update_freq
+        if self.target_actor is not None and period > self._period:
+            self._period = period
+            move_towards(self.target_actor, self.networks.actor, 1.0)
+        return {}
+
+    def policy_loss(self, out: Tensor, batch: Rows, step: int) -> Tensor:
+        """`out` is the actor's, [B, outputs]."""
+        log_prob = self._distribution.log_prob(out, batch.sample)
+        ratio = (log_prob - batch.old_log_prob).exp()
+        if self._settings.clip_param is None:
+            return -(log_prob * self._weighted(batch.advantage, ratio.detach())).mean()
+        return clipped_objective(ratio, batch.advantage, self._settings.clip_param.at(step))
+
+    def _weighted(self, advantage: Tensor, ratio: Tensor) -> Tensor:
+        return ratio.clamp(max=self._settings.vtrace_clip_pg_rho_threshold) * advantage

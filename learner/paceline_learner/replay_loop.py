@@ -1,0 +1,71 @@
+"""Off-policy training: one batch from replay for each update that the ledger allows."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paceline_core.columns import row_bytes
+from paceline_core.fragment import Schema
+from paceline_core.settings.off_policy import GreedySettings
+from paceline_core.settings.resolve import Settings
+from paceline_learner.algorithms.protocol import Algorithm
+from paceline_learner.batch import Batch, make_batches
+from paceline_learner.pacer import Due, Pacer
+from paceline_learner.prefetch import train_on_prefetched
+from paceline_learner.sources import Source, open_source
+from paceline_learner.trainee import Trainee
+from paceline_protos.v1.learner_pb2 import Status
+from paceline_replay.client.shards import Shards
+
+_MOST_BYTES_PER_CALL = 16 << 20
+
+
+class ReplayLoop:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        trainee: Trainee,
+        pacer: Pacer,
+        settings: Settings,
+        device: torch.device,
+    ) -> None:
+        self._algorithm = algorithm
+        self._trainee = trainee
+        self._pacer = pacer
+        self._settings = settings
+        self._device = device
+        self._source: Source | None = None
+
+    def run(self, shards: Shards) -> None:
+        spaces, batch_rows = self._algorithm.policy.spec.spaces, self._settings.pacing.update_rows
+        schema = Schema.of(spaces)
+        self._source = source = open_source(self._settings, schema, shards)
+
+        def fetch(due: Due, errors: Sequence[Tensor]) -> list[Batch]:
+            return make_batches(source.draw(due, errors), batch_rows, spaces, self._device)
+
+        fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(schema.transitions))
+        per_call = max(1, min(source.most_batches, fitting))
+        train_on_prefetched(self._pacer, fetch, per_call, self._update)
+
+    def describe(self, status: Status) -> None:
+        """Adds what only this loop knows, such as the settings that follow sampling."""
+        status.priorities_refused = self._source.priorities_refused if self._source else 0
+        settings, schedules = self._settings, []
+        if isinstance(settings.training, GreedySettings):
+            schedules.append(settings.training.exploration)
+        if settings.priorities.prioritized_replay:
+            beta = settings.priorities.beta(settings.stop.total_steps)
+            schedules.append(("prioritized_replay_beta", beta))
+        status.losses.update({key: each.at(status.steps_sampled) for key, each in schedules})
+
+    def _update(self, batch: Batch) -> Tensor | None:
+        if (step := self._pacer.begin_update()) is None:
+            return None
+        self._trainee.snapshot_before(step)
+        self._trainee.refresh_filter()  # only here, so that all of one update sees the same
+        errors, figures = self._algorithm.update(batch, step)
+        self._trainee.note(step, figures)
+        self._pacer.finish_update()
+        return errors

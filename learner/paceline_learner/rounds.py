@@ -1,0 +1,90 @@
+"""The ledger's on-policy part: which counted fragments each training round takes, and when.
+
+A fragment's lag is the rounds that finish between its permit and the round that takes it. It is at
+most ceil(lead / round_steps), since a round waits for all permits of that age, and takes them all.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+
+
+@dataclass(frozen=True)
+class Queued:
+    """A counted fragment that waits in a shard."""
+
+    serial: int
+    shard: int
+    steps: int
+    earned: Fraction  # the rows that become credit when a round takes it
+    round: int  # the rounds that had finished when it was permitted
+
+
+@dataclass(frozen=True)
+class Round:
+    fragments: list[Queued]  # oldest first
+    last_step: int  # the steps of all rounds so far, this one included
+
+    @property
+    def serials_by_shard(self) -> dict[int, list[int]]:
+        serials: dict[int, list[int]] = {}
+        for fragment in self.fragments:
+            serials.setdefault(fragment.shard, []).append(fragment.serial)
+        return serials
+
+
+class Rounds:
+    def __init__(self, round_steps: int, lead_steps: int) -> None:
+        self.lag_bound = -(-lead_steps // round_steps)
+        self.finished = 0
+        self.current: Round | None = None
+        self.steps_taken = 0  # by all rounds that have begun
+        self.waiting_steps: Counter[int] = Counter()  # by shard
+        self.waiting_credit = Fraction(0)
+        self._round_steps = round_steps
+        self._lead_steps = lead_steps
+        self._waiting: list[Queued] = []
+        self._untrained_steps = 0  # those that wait, and those of the current round
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self.current)
+
+    def has_room(self, permitted_steps: int) -> bool:
+        return self._untrained_steps + permitted_steps < self._round_steps + self._lead_steps
+
+    def add(self, fragment: Queued) -> None:
+        self._waiting.append(fragment)
+        self._untrained_steps += fragment.steps
+        self.waiting_steps[fragment.shard] += fragment.steps
+        self.waiting_credit += fragment.earned
+
+    def is_due(self, oldest_open: int | None, sampling_ended: bool) -> bool:
+        """`oldest_open` is the `round` of the oldest permit that is still out, if any is."""
+        if self.current or not self._waiting:
+            return False
+        if oldest_open is not None and self._is_at_bound(oldest_open):
+            return False
+        return self._untrained_steps >= self._round_steps or sampling_ended
+
+    def begin(self) -> Round:
+        self._waiting.sort(key=lambda fragment: fragment.serial)
+        count = steps = 0
+        for fragment in self._waiting:
+            if steps >= self._round_steps and not self._is_at_bound(fragment.round):
+                break
+            count, steps = count + 1, steps + fragment.steps
+            self.waiting_steps[fragment.shard] -= fragment.steps
+            self.waiting_credit -= fragment.earned
+        self.steps_taken += steps
+        self.current = Round(self._waiting[:count], self.steps_taken)
+        del self._waiting[:count]
+        return self.current
+
+    def finish(self) -> None:
+        self.current = None
+        self.finished += 1
+        self._untrained_steps = self.waiting_steps.total()
+
+    def _is_at_bound(self, permitted_in: int) -> bool:
+        return self.finished - permitted_in >= self.lag_bound

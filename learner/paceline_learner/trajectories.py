@@ -1,0 +1,89 @@
+"""What an on-policy algorithm trains on, and how it is made from a round's fragments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline_core.columns import Array, concatenate
+from paceline_core.fragment import BEHAVIOUR, REWARD, SAMPLE, Ending, Experience, Slices
+from paceline_learner.returns import Steps
+from paceline_learner.reward_scale import RewardScale
+
+
+class Rows(NamedTuple):
+    """Steps with their targets, in any order: those of a whole round, or of one minibatch."""
+
+    obs: dict[str, Tensor]  # [B, ...] for each leaf, raw
+    sample: Tensor  # [B] or [B, A]; the draw, before it was scaled and clipped into an action
+    behaviour: Tensor  # [B, outputs]; the distribution that it was drawn from
+    old_log_prob: Tensor  # [B]; what the probability ratio is taken against
+    old_value: Tensor  # [B]
+    advantage: Tensor  # [B]
+    value_target: Tensor  # [B]
+
+    def take(self, index: Tensor) -> "Rows":
+        obs = {name: leaf.index_select(0, index) for name, leaf in self.obs.items()}
+        return Rows(obs, *(column.index_select(0, index) for column in self[1:]))
+
+
+@dataclass(frozen=True)
+class Trajectories:
+    """A round's slices, one after another on the learner's device: N steps, and M observations."""
+
+    obs: dict[str, Tensor]  # [M, ...] for each leaf, raw
+    acted_on: Tensor  # [N]; each step's row of `obs`. What it led to is in the next row
+    sample: Tensor  # [N] or [N, A]
+    behaviour: Tensor  # [N, outputs]
+    reward: Tensor  # [N], scaled
+    discount: Tensor  # [N]
+    last: Tensor  # [N]
+
+    def __len__(self) -> int:
+        return len(self.acted_on)
+
+    def with_values(self, values: Tensor) -> Steps:
+        """`values` is [M]."""
+        value, next_value = values[self.acted_on], values[self.acted_on + 1]
+        return Steps(self.reward, self.discount, self.last, value, next_value)
+
+    def rows(self, log_prob: Tensor, value: Tensor, advantage: Tensor, target: Tensor) -> Rows:
+        """Every argument is [N]."""
+        obs = {name: leaf[self.acted_on] for name, leaf in self.obs.items()}
+        return Rows(obs, self.sample, self.behaviour, log_prob, value, advantage, target)
+
+
+def make_trajectories(
+    parts: Sequence[Experience],
+    gamma: float,
+    scale: RewardScale,
+    drop_last: bool,
+    device: torch.device,
+) -> Trajectories:
+    """With `drop_last`, an unfinished slice ends one step sooner, which may leave none of it."""
+    slices = Slices(**concatenate([vars(part.slices) for part in parts]))
+    observations = concatenate([part.observations for part in parts])
+    steps = concatenate([part.steps for part in parts])
+    reward = scale.scaled(steps[REWARD], slices)
+
+    kept = slices.length - (drop_last & (slices.ending == Ending.UNFINISHED))
+    ends = np.cumsum(slices.length) - slices.length + kept
+    steps_left = np.repeat(ends, slices.length) - np.arange(len(reward))  # counting this one
+    last, keep = steps_left == 1, steps_left > 0
+    terminated = last & np.repeat(slices.ended_by(Ending.TERMINATED), slices.length)
+
+    def of_kept(column: Array) -> Tensor:
+        return torch.from_numpy(column[keep]).to(device)
+
+    return Trajectories(
+        obs={name: torch.from_numpy(leaf).to(device) for name, leaf in observations.items()},
+        acted_on=of_kept(slices.observation_rows()),
+        sample=of_kept(steps[SAMPLE]),
+        behaviour=of_kept(steps[BEHAVIOUR]),
+        reward=of_kept(reward).float(),
+        discount=of_kept(np.where(terminated, 0.0, gamma)).float(),
+        last=of_kept(last),
+    )
