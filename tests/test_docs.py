@@ -20,9 +20,11 @@ RUNNING = (ROOT / "docs/running.md").read_text()
 
 
 def test_the_plan_shown_is_the_plan_printed():
-    command, shown = re.search(r"\$ paceline plan (.*?)\n(.*?)\n```", INTENSITY, re.S).groups()
-    plan = make_plan(settings_from_arguments(shlex.split(command)))
-    assert list(explain_plan(plan)) == shown.splitlines()
+    examples = re.findall(r"\$ paceline plan (.*?)\n(.*?)\n```", INTENSITY, re.S)
+    assert len(examples) == 2
+    for command, shown in examples:
+        plan = make_plan(settings_from_arguments(shlex.split(command)))
+        assert list(explain_plan(plan)) == shown.splitlines()
 
 
 def test_the_table_of_rounds():

@@ -8,6 +8,8 @@ from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 
 BASE = {"algorithm": "sac", "env": "Pendulum-v1", "seed": 0}
+PPO = {"algorithm": "ppo"}
+IMPALA = {"algorithm": "impala"}
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,29 @@ def test_rllib_names_are_accepted():
         "num_steps_sampled_before_learning_starts": 5,
     }
     assert resolve(BASE, pasted) == resolve(BASE, own)
+
+
+def test_rllib_names_are_accepted_on_policy():
+    pasted = {"num_sgd_iter": 2.5, "sgd_minibatch_size": 32, "lambda": 0.9}
+    own = {"training_intensity": 2.5, "minibatch_size": 32, "lambda_": 0.9}
+    assert resolve(BASE, pasted, PPO) == resolve(BASE, PPO, own)
+    assert resolve(BASE, PPO, own, {"num_epochs": 3}).intensity == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "lead", "bound"),
+    [
+        (PPO, 0, 0),
+        ({"algorithm": "a2c", "max_lead_steps": 0}, 0, 0),
+        (IMPALA, 500, 1),
+        (IMPALA | {"num_workers": 11}, 1100, 3),
+        ({"algorithm": "appo", "max_lead_steps": 501}, 501, 2),
+        ({}, 50, None),
+    ],
+)
+def test_the_lag_bound_follows_the_lead(given, lead, bound):
+    settings = resolve(BASE, given)
+    assert (settings.lead_steps, settings.lag_bound) == (lead, bound)
 
 
 def test_later_sources_win_under_any_name():
@@ -143,6 +168,31 @@ def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
         ({"algorithm": "ddpg", "target_noise_clip": 1}, "target_noise_clip=1: has no effect"),
         ({"algorithm": "dqn", "exploration_spread": 7}, "exploration_spread=7: has no effect"),
         ({"algorithm": "dqn", "worker_side_prioritization": True}, "prioritization=True: has no"),
+        ({"lambda": 0.9}, "lambda=0.9: not a setting of sac, .* only of ppo, a2c, impala, appo"),
+        (PPO | {"replay_capacity": 9}, "replay_capacity=9: an off-policy .*train_batch_size"),
+        (PPO | {"learning_starts": 9}, "learning_starts=9: an off-policy .*no warm-up"),
+        (PPO | {"n_step": 3}, "n_step=3: an off-policy setting"),
+        (PPO | {"prioritized_replay": True}, "prioritized_replay=True: an off-policy setting"),
+        (PPO | {"n_steps": 9}, "n_steps=9: .*did you mean rollout_fragment_length"),
+        (PPO | {"target_kl": 0.1}, "target_kl=0.1: .*did you mean kl_stop"),
+        (PPO | {"vtrace_drop_last_ts": True}, "not a setting of ppo, .* only of impala, appo"),
+        (PPO | {"num_epochs": "free"}, "num_epochs='free': on-policy it is the number of passes"),
+        (PPO | {"num_epochs": 2, "num_sgd_iter": 3}, "another name for num_epochs=2"),
+        (PPO | {"max_lead_steps": 5}, "max_lead_steps=5: .*appo and impala run ahead"),
+        (PPO | {"train_batch_size": 32}, "minibatch_size=64: is more than train_batch_size=32"),
+        (PPO | {"kl_coeff": 0, "kl_target": 0.1}, "kl_target=0.1: has no effect"),
+        (PPO | {"hidden_sizes": [], "vf_share_layers": True}, "vf_share_layers=True: has no"),
+        (PPO | {"clip_param": 0}, "clip_param=0: must be a number greater than 0"),
+        (PPO | {"entropy_coeff": [[0, 1], [9, -1]]}, "entropy_coeff=.*0 or greater"),
+        (PPO | {"lambda": 1.5}, "lambda=1.5: must be less"),
+        (PPO | {"reward_scale": 0}, "reward_scale=0: must be greater"),
+        ({"algorithm": "pop", "num_epochs": 3, "lambda": 0.5}, "algorithm='pop'"),
+        (IMPALA | {"kl_coeff": 1}, "kl_coeff=1: not a setting of impala"),
+        (IMPALA | {"target_network_update_freq": 5}, "freq=5: has no effect without clip_param"),
+        (
+            IMPALA | {"vtrace_drop_last_ts": True, "batch_mode": "complete_episodes"},
+            "vtrace_drop_last_ts=True: has no effect",
+        ),
         ({7: 1}, "7=1: not a setting"),
     ],
 )

@@ -52,10 +52,38 @@ def test_plan_gives_the_figures(command):
         "updates_per_round": 46.875,
         "updates_per_step": 1.5625,
         "max_lead_steps": 60,
+        "steps_per_training_round": None,
+        "policy_lag_bound": None,
         "total_steps_sampled": 110,
         "total_updates": 132,  # 85 steps past warm-up earn 8,500 rows
         "replay_bytes": 1251 * (12 + 4 + 8) + 1000 * 11,
     }
+
+
+def test_plan_gives_the_figures_of_training_rounds(command):
+    layout = ["num_workers=3", "num_envs_per_worker=2", "rollout_fragment_length=5"]
+    ratio = ["num_epochs=2.5", "train_batch_size=25", "minibatch_size=4", "total_steps=101"]
+    code, out, _ = command("plan", "algorithm=appo", "env=Pendulum-v1", *layout, *ratio, "--json")
+    assert code == 0
+    assert json.loads(out) == {
+        "steps_per_round": 30,
+        "natural_intensity": 4 / 30,
+        "training_intensity": 2.5,
+        "updates_per_round": 18.75,
+        "updates_per_step": 0.625,
+        "max_lead_steps": 60,
+        "steps_per_training_round": 30,
+        "policy_lag_bound": 3,
+        "total_steps_sampled": 110,
+        "total_updates": 68,
+        "replay_bytes": 90 * (12 + 4 + 8 + 8 + 4) + 18 * (12 + 41),
+    }
+
+
+def test_plan_says_when_workers_would_idle(command):
+    arguments = ["plan", "algorithm=ppo", "env=CartPole-v1", "num_envs_per_worker=8"]
+    assert "Only 2 workers can sample" in command(*arguments, "num_workers=3")[1]
+    assert "Only" not in command(*arguments, "num_workers=2")[1]
 
 
 def test_plan_under_free_promises_no_updates(command):
@@ -107,6 +135,11 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
             ["env_config={'mass': 2}", "TypeError"],
         ),
         (["train", "td3-pendulum", "env=CartPole-v1"], ["algorithm='td3'", "continuous"]),
+        (["train", "ppo-cartpole", "log_std_init=-1"], ["log_std_init=-1", "Discrete"]),
+        (
+            ["train", "ppo-pendulum", "env=toy_envs:with_spaces", "env_config={kind: integer}"],
+            ["algorithm='ppo'", "Box of floats"],
+        ),
         (["train", "dqn-cartpole", "env=Pendulum-v1"], ["algorithm='dqn'", "Discrete"]),
         (["train", "sac-cartpole", "target_entropy=-1"], ["target_entropy=-1", "0 to 0.6931"]),
         (["train", "dqn-cartpole", "env=FrozenLake-v1"], ["observation_filter=", "no effect"]),

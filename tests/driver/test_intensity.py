@@ -9,7 +9,16 @@ from fractions import Fraction
 
 import pytest
 
-from running import SUPPORT, TINY, Process, read_json, read_reports, start_training, wait_for
+from running import (
+    SUPPORT,
+    TINY,
+    TINY_ROUNDS,
+    Process,
+    read_json,
+    read_reports,
+    start_training,
+    wait_for,
+)
 
 # Holds a Ray that was started with the launcher's guard, for others to join by its address.
 CLUSTER = """
@@ -135,3 +144,23 @@ def test_updates_are_exactly_those_earned(
     logs = [log.read_text() for log in (tmp_path / "run/logs").iterdir()]
     assert len(logs) == 1 + shards + max(1, workers)
     assert all("Traceback" not in log for log in logs), logs
+
+
+@pytest.mark.parametrize(
+    ("where", "algorithm", "intensity"), [("local", "ppo", 2.5), ("cluster", "impala", 1)]
+)
+def test_on_policy_updates_are_exactly_those_earned(train, tmp_path, where, algorithm, intensity):
+    settings = {
+        "algorithm": algorithm,
+        "env_config": {"step_file": str(tmp_path / "steps")},
+        "training_intensity": intensity,
+        "train_batch_size": 23,
+        "minibatch_size": 7,
+        "num_workers": 2,
+        "num_replay_shards": 2,
+        "total_steps": 300,
+    }
+    summary, _, optimiser_steps = train(TINY_ROUNDS | settings, where)
+    assert (tmp_path / "steps").stat().st_size == summary["steps_sampled"] == 300
+    assert optimiser_steps == [summary["updates"]] == [intensity * 300 // 7]
+    assert summary["policy_lag_max"] <= summary["policy_lag_bound"]

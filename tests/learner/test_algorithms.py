@@ -18,6 +18,7 @@ from paceline_core.spaces import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.batch import make_batches
 from paceline_learner.devices import choose_device
+from references import as_sequential
 
 LOW, HIGH = np.float32([0, -3]), np.float32([10, 1])
 CONTINUOUS = Spaces.of(Box(-5, 5, (3,)), Box(LOW, HIGH))
@@ -58,15 +59,6 @@ def make(case, device="cpu", **changes):
         for last in (algorithm.target_network.weights[-1], algorithm.target_network.biases[-1]):
             last.data.neg_()
     return algorithm, make_batches(rows, ROWS, spaces, device), rows
-
-
-def as_sequential(mlp, member=...):
-    layers = []
-    for weight, bias in zip(mlp.weights, mlp.biases, strict=True):
-        layer = nn.Linear(*weight.shape[-2:])
-        layer.load_state_dict({"weight": weight[member].T, "bias": bias[member][0]})
-        layers += [layer, nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
 
 
 def as_list(critics):

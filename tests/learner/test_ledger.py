@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict, Waits
 
 
 def make(workers=1, intensity=1, batch_rows=1, fragment_steps=1, **terms):
@@ -191,3 +191,66 @@ def test_the_ledger_names_the_bottleneck(sampling_s, fetching_s, updating_s, bot
         "workers_for_learner_s": fetching_s + updating_s,
     }
     assert ledger.bottleneck == bottleneck
+
+
+# On-policy
+
+
+def train_round(ledger):
+    """The serials that the next round takes, and its updates; or None if none is due."""
+    if (begun := ledger.begin_round()) is None:
+        return None
+    updates = train(ledger)
+    ledger.finish_round()
+    return [fragment.serial for fragment in begun.fragments], updates
+
+
+def test_permits_go_on_until_a_round_is_full_though_an_update_is_earned():
+    ledger = make(round_steps=2)
+    deliver(ledger, request(ledger))
+    assert (ledger.updates_due(1), train_round(ledger)) == (0, None)
+    deliver(ledger, request(ledger))
+    assert request(ledger) is None
+    assert train_round(ledger) == ([1, 2], 2)
+    assert ledger.grant().round == 1
+
+
+def test_a_round_takes_whole_fragments_and_the_last_may_be_short():
+    ledger = make(intensity="2.5", batch_rows=3, fragment_steps=2, round_steps=3, total_steps=10)
+    rounds = []
+    while not ledger.finished:
+        deliver(ledger, request(ledger))
+        rounds += filter(None, [train_round(ledger)])
+    assert rounds == [([1, 2], 3), ([3, 4], 3), ([5], 2)]  # with 1, 2 and 1 rows left over
+
+
+def test_a_round_waits_for_a_permit_at_the_lag_bound_and_takes_the_oldest_first():
+    ledger = make(workers=2, round_steps=1, lead_steps=1)
+    slow = request(ledger, 0)
+    deliver(ledger, request(ledger, 1))
+    assert train_round(ledger) == ([2], 1)
+    deliver(ledger, request(ledger, 1))
+    assert train_round(ledger) is None
+    deliver(ledger, slow)
+    assert [train_round(ledger), train_round(ledger)] == [([1], 1), ([3], 1)]
+
+
+def test_a_round_takes_every_fragment_at_the_lag_bound():
+    ledger = make(workers=3, round_steps=3)
+    for permit in [request(ledger, worker) for worker in range(3)]:
+        assert train_round(ledger) is None
+        deliver(ledger, permit, steps=200)  # whole episodes
+    assert train_round(ledger) == ([1, 2, 3], 600)
+
+
+def test_time_within_a_round_is_booked_to_replay_and_then_to_the_learner():
+    ledger = make(round_steps=1)
+    permit = request(ledger)
+    ledger.ask(0, 0)
+    changes = [lambda: deliver(ledger, permit), ledger.begin_round, ledger.round_fetched]
+    for seconds, change in zip([1, 2, 4, 8], [*changes, lambda: train(ledger)], strict=True):
+        ledger.elapse(seconds)
+        change()
+    ledger.elapse(16)
+    assert ledger.waits == Waits(24, 1, 6, 30)
+    assert ledger.bottleneck == "learner"

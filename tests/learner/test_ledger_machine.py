@@ -19,6 +19,8 @@ PICK = st.integers(0, 50)
 
 
 class Run(RuleBasedStateMachine):
+    on_policy = False
+
     @initialize(
         intensity=st.sampled_from(INTENSITIES),
         batch_rows=st.sampled_from([1, 2, 3, 32, 200]),
@@ -32,8 +34,12 @@ class Run(RuleBasedStateMachine):
             [0, 2, 30]
         ),  # a worker's first steps, as while an n-step window fills
         sizes=st.sampled_from(["exact", "short", "long"]),
+        round_steps=st.integers(1, 15),
     )
-    def start(self, workers, depth, undrawable, sizes, **terms):
+    def start(self, workers, depth, undrawable, sizes, round_steps, **terms):
+        if self.on_policy:
+            intensity, undrawable = terms["intensity"] or Fraction(5, 2), 0
+            terms |= {"round_steps": round_steps, "warmup_steps": 0, "intensity": intensity}
         if terms["intensity"] == 1000:
             terms["batch_rows"] = 200  # keeps the number of updates small
         self.terms, self.ledger = Terms(**terms), Ledger(Terms(**terms))
@@ -80,7 +86,9 @@ class Run(RuleBasedStateMachine):
             self.starved = True
             return
         assert promised < terms.total_steps
-        if terms.intensity:
+        if self.on_policy:
+            assert promised - self.steps_in_rounds < terms.round_steps + terms.lead_steps
+        elif terms.intensity:
             paid_for = terms.warmup_steps + (self.updates + 1) * terms.batch_rows / terms.intensity
             assert promised < paid_for + terms.lead_steps
 
@@ -98,11 +106,15 @@ class Run(RuleBasedStateMachine):
             return
         assert verdict is Verdict.COUNTED
         assert permit.unroll_id == self.counted[permit.worker]
+        self.note_counted(permit, steps)
         self.held.remove(permit)
         self.void.append(permit)
         self.counted[permit.worker] += 1
         self.age[permit.worker] += steps
         self.steps, self.rows = self.steps + steps, self.rows + rows
+
+    def note_counted(self, permit, steps):
+        pass
 
     @precondition(lambda self: self.void)
     @rule(pick=PICK)
@@ -123,6 +135,9 @@ class Run(RuleBasedStateMachine):
             self.ledger.ask(worker, self.generations[worker] - 1)
 
     @rule()
+    def train(self):
+        self.begin_or_finish_update()
+
     def begin_or_finish_update(self):
         if self.updating:
             self.ledger.finish_update()
@@ -155,7 +170,7 @@ class Run(RuleBasedStateMachine):
             for worker in self.generations:
                 self.ask(worker)
             self.grant()
-            self.begin_or_finish_update()
+            self.train()
             if self.held:
                 self.deliver(pick=0, size=0)
             assert self.progress() != before, "deadlock"
@@ -170,5 +185,65 @@ class Run(RuleBasedStateMachine):
             assert self.steps < terms.total_steps + terms.fragment_steps
 
 
-TestRun = Run.TestCase
-TestRun.settings = settings(max_examples=300, stateful_step_count=80)
+class OnPolicyRun(Run):
+    on_policy = True
+
+    def __init__(self):
+        super().__init__()
+        self.version = self.steps_in_rounds = 0  # of rounds that have finished
+        self.versions, self.waiting, self.taken = {}, {}, None  # by serial
+
+    def check_gate(self):
+        super().check_gate()
+        self.versions[len(self.serials) + 1] = self.version
+
+    def note_counted(self, permit, steps):
+        self.waiting[permit.serial] = steps
+
+    @rule()
+    def train(self):
+        if self.taken is None:
+            assert not self.ledger.begin_update()
+            if begun := self.ledger.begin_round():
+                self.take([fragment.serial for fragment in begun.fragments])
+            return
+        assert self.ledger.begin_round() is None
+        finishing = self.updating
+        self.begin_or_finish_update()
+        if not (finishing or self.updating):
+            self.ledger.finish_round()
+            self.steps_in_rounds += sum(self.taken)
+            self.version, self.taken = self.version + 1, None
+            earned = self.terms.intensity * self.steps_in_rounds
+            assert self.updates == earned // self.terms.batch_rows
+
+    @rule()
+    def train_for_a_whole_round(self):
+        """Single updates would seldom let a permit grow old."""
+        self.train()
+        while self.taken is not None:
+            self.train()
+
+    def take(self, serials):
+        terms = self.terms
+        assert serials == sorted(self.waiting)[: len(serials)]
+        self.taken = [self.waiting.pop(serial) for serial in serials]
+        lags = [self.version - self.versions[serial] for serial in serials]
+        bound = math.ceil(terms.lead_steps / terms.round_steps)
+        assert max(lags) <= bound
+        is_last = self.steps >= terms.total_steps and not (self.held or self.waiting)
+        assert sum(self.taken) >= terms.round_steps or is_last
+        assert sum(self.taken[:-1]) < terms.round_steps or lags[-1] == bound
+
+    @invariant()
+    def nothing_is_lost_between_rounds(self):
+        assert self.ledger.unspent_rows == self.earned - self.updates * self.terms.batch_rows
+        assert self.ledger.rounds.waiting_steps.total() == sum(self.waiting.values())
+        assert not (self.ledger.finished and (self.waiting or self.taken))
+
+    def progress(self):
+        return *super().progress(), self.version, self.taken
+
+
+TestRun, TestOnPolicyRun = Run.TestCase, OnPolicyRun.TestCase
+TestRun.settings = TestOnPolicyRun.settings = settings(max_examples=300, stateful_step_count=80)

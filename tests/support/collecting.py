@@ -8,7 +8,7 @@ from paceline_actors.collector import FixedLength, WholeEpisodes
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
-from paceline_core.fragment import Schema
+from paceline_core.fragment import Experience, Schema, Slices
 from paceline_core.settings.groups import EnvSettings
 from paceline_core.spaces import Spaces
 from toy_envs import Counter
@@ -46,4 +46,13 @@ def layouts(test):
             lengths=st.lists(st.integers(1, 9), min_size=1, max_size=3),
             data=st.data(),
         )(test)
+    )
+
+
+def as_experience(lengths, endings, obs, **steps):
+    """Slices of these lengths and endings, each of an episode of its own, around given columns."""
+    zeros = np.zeros(len(lengths), int)
+    ids, endings = np.arange(len(lengths)), np.array(endings, np.uint8)
+    return Experience(
+        Slices(ids, zeros, np.array(lengths), zeros, endings, zeros), {"obs": obs}, steps
     )

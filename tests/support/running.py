@@ -33,6 +33,11 @@ TINY = {
     "device": "cpu",
     "seed": 0,
 }
+TINY_ROUNDS = {
+    **{key: TINY[key] for key in TINY if key not in ("learning_starts", "replay_capacity")},
+    "algorithm": "ppo",
+    "minibatch_size": 4,
+}
 
 
 def as_arguments(settings):

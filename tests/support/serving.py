@@ -16,8 +16,9 @@ from paceline_learner.snapshots import Snapshots
 from paceline_learner.tally import Tally
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.buffer import Buffer
-from paceline_replay.client.readers import Shards
+from paceline_replay.client.shards import Shards
 from paceline_replay.client.writer import ReplayWriter
+from paceline_replay.fragment_queue import FragmentQueue
 from paceline_replay.priorities import Priorities
 from paceline_replay.shard import Intake, Shard
 from paceline_replay.store import Store
@@ -66,7 +67,8 @@ def serving(
         for index, store in enumerate(stores):
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
             intake = Intake(sent or schema, outbox=outbox())
-            shards.append(Shard(index, intake, Buffer(store, priorities, index), LOOPBACK, TOKEN))
+            holder = FragmentQueue() if terms.round_steps else Buffer(store, priorities, index)
+            shards.append(Shard(index, intake, holder, LOOPBACK, TOKEN))
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:
             thread = threading.Thread(target=shard.run, args=[peers])
