@@ -35,7 +35,7 @@ bench: .venv/.installed .venv-sb3/.installed  ## Speed beside Stable-Baselines3
 
 learning: .venv/.installed  ## Train every preset on three seeds, and write the results into docs/
 	$(BIN)/python $(PIP) -c constraints.txt matplotlib
-	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv; the first time takes a few minutes."

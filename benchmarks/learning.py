@@ -1,27 +1,38 @@
 """Trains each preset on several seeds, and evaluates its best greedy policy on fresh episodes.
 
-A run of all presets writes its table and curves into docs/. Exits with status 1 if any seed
+A run of a whole family writes its table and curves into docs/. Exits with status 1 if any seed
 misses its preset's target.
 """
 
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from paceline.config import presets
+from paceline.config import presets, settings_from
 
 DOCS = Path(__file__).parent.parent / "docs"
-TARGETS = {"pendulum": -200, "cartpole": 475, "acrobot": -100}  # by the end of a preset's name
-EPISODES = 30
+# By the end of a preset's name.
+TARGETS = {
+    "off-policy": {"pendulum": -200, "cartpole": 475, "acrobot": -100},
+    "on-policy": {"pendulum": -250, "cartpole": 475, "acrobot": -100, "frozenlake": 0.65},
+}
+EPISODES = {"pendulum": 30, "cartpole": 30, "acrobot": 30, "frozenlake": 1000}
+DROP_LAST_SEEDS = range(5)
+DROP_LAST_HEADER = [
+    "| Preset | `vtrace_drop_last_ts` | Greedy return, by seed | Mean | Mean during training |",
+    "| --- " * 5 + "|",
+]
 HEADER = [
     "| Preset | Seed | Steps | Updates | Seconds | Best at step | Greedy return | Target |",
     "| --- " * 8 + "|",
@@ -38,8 +49,8 @@ class Trial:
     played: dict
 
     @property
-    def target(self) -> int:
-        return TARGETS[self.preset.rpartition("-")[2]]
+    def target(self) -> float:
+        return TARGETS[family_of(self.preset)][env_of(self.preset)]
 
     @property
     def missed(self) -> bool:
@@ -47,12 +58,26 @@ class Trial:
 
     def row(self) -> str:
         summary, played = self.summary, self.played
+        digits = 2 if abs(self.target) < 1 else 0
         return (
             f"| `{self.preset}` | {self.seed} | {summary['steps_sampled']:,} | "
             f"{summary['updates']:,} | {self.seconds:.0f} | {summary['best_step']:,} | "
-            f"{played['return_mean']:.0f} ± {played['return_std']:.0f} | "
+            f"{played['return_mean']:.{digits}f} ± {played['return_std']:.{digits}f} | "
             f"{self.target}{', **missed**' if self.missed else ''} |"
         )
+
+
+def env_of(preset: str) -> str:
+    return preset.rpartition("-")[2]
+
+
+def family_of(preset: str) -> str:
+    return "on-policy" if settings_from(preset).on_policy else "off-policy"
+
+
+def presets_of(family: str) -> list[str]:
+    names = [name for name in presets() if family_of(name) == family]
+    return sorted(names, key=lambda name: list(TARGETS[family]).index(env_of(name)))
 
 
 def paceline(*arguments: object) -> str:
@@ -60,30 +85,50 @@ def paceline(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def run_trial(preset: str, seed: int) -> Trial:
+@cache
+def run_trial(preset: str, seed: int, *overrides: str) -> Trial:
     with tempfile.TemporaryDirectory() as out:
         began = time.monotonic()
-        paceline("train", preset, f"seed={seed}", "--out", out)
+        paceline("train", preset, f"seed={seed}", *overrides, "--out", out)
         seconds = time.monotonic() - began
         summary = json.loads(Path(out, "summary.json").read_text())
         curve = list(map(json.loads, Path(out, "evaluations.jsonl").read_text().splitlines()))
-        options = ["--checkpoint=best", f"--episodes={EPISODES}", f"--seed={seed}", "--json"]
+        episodes = EPISODES[env_of(preset)]
+        options = ["--checkpoint=best", f"--episodes={episodes}", f"--seed={seed}", "--json"]
         played = json.loads(paceline("evaluate", out, *options))
-    return Trial(preset, seed, seconds, summary, curve, played)
+    trial = Trial(preset, seed, seconds, summary, curve, played)
+    print(trial.row(), *overrides, flush=True)
+    return trial
 
 
-def write_table(trials: list[Trial]) -> None:
-    page, table = DOCS / "benchmarks.md", "\n".join([*HEADER, *(t.row() for t in trials)]) + "\n"
-    text = re.sub(r"^\| Preset \|.*\n(\|.*\n)*", table, page.read_text("utf-8"), flags=re.M)
-    page.write_text(text, "utf-8")
+def drop_last_row(preset: str, drop: bool) -> str:
+    overrides = ["vtrace_drop_last_ts=true"] if drop else []
+    trials = [run_trial(preset, seed, *overrides) for seed in DROP_LAST_SEEDS]
+    returns = [trial.played["return_mean"] for trial in trials]
+    during = [statistics.mean(line["return_mean"] for line in trial.curve) for trial in trials]
+    return (
+        f"| `{preset}` | {str(drop).lower()} | {', '.join(f'{each:.2f}' for each in returns)} | "
+        f"{statistics.mean(returns):.3f} | "
+        f"{statistics.mean(during):.3f} ± {statistics.stdev(during):.3f} |"
+    )
 
 
-def draw_curves(trials: list[Trial]) -> None:
+def write_table(heading: str, lines: list[str]) -> None:
+    """Replaces the first table below that heading."""
+    page = DOCS / "benchmarks.md"
+    above, found, below = page.read_text("utf-8").partition(f"\n### {heading}\n")
+    below = re.sub(r"(^\|.*\n)+", "\n".join(lines) + "\n", below, count=1, flags=re.M)
+    page.write_text(above + found + below, "utf-8")
+
+
+def draw_curves(trials: list[Trial], path: Path) -> None:
     names = list(dict.fromkeys(trial.preset for trial in trials))
-    rows = -(-len(names) // 4)
+    columns = 3 if len(names) % 3 == 0 else 4
+    rows = -(-len(names) // columns)
     figure = Figure(figsize=(12, 2.8 * rows), layout="constrained")
     for place, name in enumerate(names, start=1):
-        axes, own = figure.add_subplot(rows, 4, place), [t for t in trials if t.preset == name]
+        axes = figure.add_subplot(rows, columns, place)
+        own = [trial for trial in trials if trial.preset == name]
         for trial in own:
             points = [(line["step"] / 1000, line["return_mean"]) for line in trial.curve]
             axes.plot(*zip(*points, strict=True), label=f"seed {trial.seed}")
@@ -93,25 +138,34 @@ def draw_curves(trials: list[Trial]) -> None:
     figure.supxlabel("Thousands of env steps")
     figure.supylabel("Greedy return")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "paceline"}):
-        figure.savefig(DOCS / "learning-curves.svg", metadata={"Date": None})
+        figure.savefig(path, metadata={"Date": None})
+
+
+def report_family(family: str, seeds: list[int]) -> list[Trial]:
+    names = presets_of(family)
+    trials = [run_trial(preset, seed) for preset in names for seed in seeds]
+    write_table(family.capitalize(), [*HEADER, *(trial.row() for trial in trials)])
+    draw_curves(trials, DOCS / f"{family}-curves.svg")
+    if lakes := [name for name in names if env_of(name) == "frozenlake"]:
+        rows = [drop_last_row(preset, drop) for preset in lakes for drop in (False, True)]
+        write_table("Dropping the last step", [*DROP_LAST_HEADER, *rows])
+    return trials
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--presets", nargs="+", choices=presets())
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument("--families", nargs="+", choices=TARGETS, default=list(TARGETS))
+    chosen.add_argument("--presets", nargs="+", choices=presets())
     arguments = parser.parse_args()
-    every = [name for env in TARGETS for name in presets() if name.endswith(f"-{env}")]
 
     print(*HEADER, sep="\n")
-    trials = []
-    for preset in arguments.presets or every:
-        for seed in arguments.seeds:
-            trials.append(run_trial(preset, seed))
-            print(trials[-1].row(), flush=True)
-    if not arguments.presets:
-        write_table(trials)
-        draw_curves(trials)
+    seeds = arguments.seeds
+    if arguments.presets:
+        trials = [run_trial(preset, seed) for preset in arguments.presets for seed in seeds]
+    else:
+        trials = [trial for family in arguments.families for trial in report_family(family, seeds)]
     sys.exit(any(trial.missed for trial in trials))
 
 
