@@ -16,13 +16,15 @@ def explain_plan(plan: Plan) -> Iterator[str]:
     """One paragraph at a time."""
     settings = plan.settings
     rollout, pacing = settings.rollout, settings.pacing
+    natural = (
+        f" One update of {_count(pacing.update_rows, 'row')} per round would be the natural "
+        f"intensity, {_number(settings.natural_intensity)}."
+    )
     yield (
         f"A round is {_count(rollout.worker_count, 'worker')} x "
         f"{_count(rollout.num_envs_per_worker, 'env')} x "
         f"{_count(rollout.rollout_fragment_length, 'step')} = "
-        f"{_count(rollout.steps_per_round, 'step')}. One update of "
-        f"{_count(pacing.update_rows, 'row')} per round would be the natural intensity, "
-        f"{_number(settings.natural_intensity)}."
+        f"{_count(rollout.steps_per_round, 'step')}.{'' if settings.on_policy else natural}"
     )
     if rollout.whole_episodes:
         yield "Each env goes on to the end of its episode, so rounds and totals may be larger."
@@ -73,7 +75,7 @@ def _explain_ratio(plan: Plan) -> str:
 
 
 def _explain_training_rounds(plan: Plan) -> Iterator[str]:
-    settings, steps = plan.settings, plan.steps_per_training_round
+    settings, steps = plan.settings, plan.settings.steps_per_training_round
     if not (steps and settings.intensity and plan.updates_per_step):
         return
     fragment, updates = settings.rollout.steps_per_fragment, steps * plan.updates_per_step
@@ -83,6 +85,8 @@ def _explain_training_rounds(plan: Plan) -> Iterator[str]:
         f"over each step, it makes {_count(updates, 'update')} of "
         f"{_count(settings.pacing.update_rows, 'row')}.{_carried(updates)}"
     )
+    if settings.intensity < 1:
+        yield "At an intensity below 1, some steps are never trained on."
     if lag := settings.lag_bound:
         yield (
             f"Sampling may run {_count(settings.lead_steps, 'step')} ahead, and policy lag is at "

@@ -54,7 +54,7 @@ class Plan:
     def total_steps_sampled(self) -> int | None:
         """`total_steps`, rounded up to whole fragments."""
         total = self.settings.stop.total_steps
-        return total and self._in_fragments(total)
+        return total and self.settings.rollout.in_fragments(total)
 
     @property
     def total_updates(self) -> int | None:
@@ -64,14 +64,10 @@ class Plan:
         return math.floor(per_step * max(0, sampled - self.settings.pacing.warmup_steps))
 
     @property
-    def steps_per_training_round(self) -> int | None:
-        settings = self.settings
-        return self._in_fragments(settings.pacing.train_batch_size) if settings.on_policy else None
-
-    @property
     def most_untrained_steps(self) -> int:
         """On-policy, how many steps may be permitted, waiting or in training at one time."""
-        return self._in_fragments(self.settings.pacing.train_batch_size + self.settings.lead_steps)
+        settings = self.settings
+        return settings.rollout.in_fragments(settings.pacing.train_batch_size + settings.lead_steps)
 
     @property
     def replay_bytes(self) -> int:
@@ -99,18 +95,13 @@ class Plan:
             "updates_per_round": self.updates_per_round,
             "updates_per_step": self.updates_per_step,
             "max_lead_steps": self.settings.intensity and self.settings.lead_steps,
-            "steps_per_training_round": self.steps_per_training_round,
+            "steps_per_training_round": self.settings.steps_per_training_round,
             "policy_lag_bound": self.settings.lag_bound,
             "total_steps_sampled": self.total_steps_sampled,
             "total_updates": self.total_updates,
             "replay_bytes": self.replay_bytes,
         }
         return {name: _as_json(value) for name, value in figures.items()}
-
-    def _in_fragments(self, steps: int) -> int:
-        """Rounded up to whole fragments."""
-        fragment = self.settings.rollout.steps_per_fragment
-        return -(-steps // fragment) * fragment
 
 
 def make_plan(settings: Settings) -> Plan:

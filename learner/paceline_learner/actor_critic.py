@@ -14,6 +14,7 @@ from paceline_learner.optimiser import Optimiser
 
 # So that the first policy is close to the same in every state, and favours no action.
 _LAST_LAYER_SCALE = 0.01
+_MOST_FEATURES = 1 << 22  # at a time, since a round of images is far larger as floats
 
 
 class ActorCritic:
@@ -43,6 +44,16 @@ class ActorCritic:
         hidden = self.actor.hidden(features)
         value = self.critic(hidden if self._settings.vf_share_layers else features)
         return self.actor.output(hidden), value.squeeze(1)
+
+    @torch.no_grad()
+    def survey(self, obs: Mapping[str, Tensor], actor: Mlp | None = None) -> tuple[Tensor, Tensor]:
+        """As a call, for a whole round, a piece at a time. `actor` gives other distributions."""
+        rows, pieces = max(1, _MOST_FEATURES // self.policy.features.size), []
+        for leaves in zip(*(leaf.split(rows) for leaf in obs.values()), strict=True):
+            out, value = self(piece := dict(zip(obs, leaves, strict=True)))
+            pieces.append((out if actor is None else actor(self.policy.features(piece)), value))
+        outs, values = zip(*pieces, strict=True)
+        return torch.cat(outs), torch.cat(values)
 
     def minimise(
         self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, step: int

@@ -72,6 +72,12 @@ def test_the_lag_bound_follows_the_lead(given, lead, bound):
     assert (settings.lead_steps, settings.lag_bound) == (lead, bound)
 
 
+@pytest.mark.parametrize(("typed", "scale"), [(None, 1), ("Auto", None), ("1e-1", 0.1)])
+def test_a_null_reward_scale_is_no_scaling(typed, scale):
+    settings = resolve(BASE, PPO, {"reward_scale": typed})
+    assert resolve(settings.flat()).training.reward_scale == scale
+
+
 def test_later_sources_win_under_any_name():
     assert resolve(BASE, {"num_workers": 2}, {"num_env_runners": 3}).rollout.num_workers == 3
 
@@ -187,6 +193,11 @@ def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
         (PPO | {"lambda": 1.5}, "lambda=1.5: must be less"),
         (PPO | {"reward_scale": 0}, "reward_scale=0: must be greater"),
         ({"algorithm": "pop", "num_epochs": 3, "lambda": 0.5}, "algorithm='pop'"),
+        (PPO | {"grad_clip": None, "vf_loss_coeff": 2}, "vf_loss_coeff=2: has no effect"),
+        (
+            IMPALA | {"vtrace_drop_last_ts": True, "rollout_fragment_length": 1},
+            "vtrace_drop_last_ts=True: .*drops every step",
+        ),
         (IMPALA | {"kl_coeff": 1}, "kl_coeff=1: not a setting of impala"),
         (IMPALA | {"target_network_update_freq": 5}, "freq=5: has no effect without clip_param"),
         (

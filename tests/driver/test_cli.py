@@ -62,21 +62,21 @@ def test_plan_gives_the_figures(command):
 
 def test_plan_gives_the_figures_of_training_rounds(command):
     layout = ["num_workers=3", "num_envs_per_worker=2", "rollout_fragment_length=5"]
-    ratio = ["num_epochs=2.5", "train_batch_size=25", "minibatch_size=4", "total_steps=101"]
+    ratio = ["num_epochs=2.5", "train_batch_size=35", "minibatch_size=4", "total_steps=101"]
     code, out, _ = command("plan", "algorithm=appo", "env=Pendulum-v1", *layout, *ratio, "--json")
     assert code == 0
     assert json.loads(out) == {
         "steps_per_round": 30,
-        "natural_intensity": 4 / 30,
+        "natural_intensity": 4 / 40,
         "training_intensity": 2.5,
         "updates_per_round": 18.75,
         "updates_per_step": 0.625,
         "max_lead_steps": 60,
-        "steps_per_training_round": 30,
-        "policy_lag_bound": 3,
+        "steps_per_training_round": 40,
+        "policy_lag_bound": 2,
         "total_steps_sampled": 110,
         "total_updates": 68,
-        "replay_bytes": 90 * (12 + 4 + 8 + 8 + 4) + 18 * (12 + 41),
+        "replay_bytes": 100 * (12 + 4 + 8 + 8 + 4) + 20 * (12 + 41),
     }
 
 

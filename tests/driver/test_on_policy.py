@@ -243,10 +243,12 @@ def test_a_reward_on_the_last_step_of_a_fragment_is_learned(tmp_path, algorithm,
 
 
 def test_rounds_of_dropped_steps_alone_skip_their_updates(tmp_path):
-    settings = {"algorithm": "impala", "vtrace_drop_last_ts": True, "rollout_fragment_length": 1}
-    settings |= {"env_config": {"lengths": [20]}, "total_steps": 32}
+    settings = {"algorithm": "impala", "vtrace_drop_last_ts": True, "rollout_fragment_length": 2}
+    settings |= {"env": "toy_envs:NativeCounter-v0", "env_config": {"lengths": [2]}}
+    settings |= {"train_batch_size": 1, "minibatch_size": 1, "total_steps": 8}
     summary = paceline.train(LOCKSTEP | settings, tmp_path).summary
-    assert (summary["updates"], summary["updates_skipped"]) == (16, 12)  # step 20 ends an episode
+    # Fragments hold two steps, then a reset and a first step, then a last step and a reset.
+    assert (summary["updates"], summary["updates_skipped"]) == (16, 4)
 
 
 def test_kl_stop_skips_the_rest_of_each_round_and_the_guarantee_holds(tmp_path, spy):

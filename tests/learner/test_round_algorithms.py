@@ -164,7 +164,8 @@ def assert_same(figures, slow_figures):
 
 @pytest.mark.parametrize("discrete", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_rounds_equal_a_slow_reference(case, discrete):
+def test_rounds_equal_a_slow_reference(case, discrete, monkeypatch):
+    monkeypatch.setattr("paceline_learner.actor_critic._MOST_FEATURES", 7 * 3)
     algorithm = make(case, discrete)
     slow = Slow(algorithm, case, discrete)
     for end in (300, 600, 900, 950):

@@ -85,7 +85,7 @@ class ReplayPacing(Group):
 class RoundPacing(Group):
     training_intensity: Intensity = Fraction(1)
     """Passes over each step. A fraction carries over to the next training round. `natural` or
-    null: one update for each round of fragments."""
+    null: one update for each training round."""
 
     train_batch_size: Count = 500
     """The fewest steps in a training round, which takes whole fragments."""
@@ -145,6 +145,10 @@ class RolloutSettings(Group):
     @property
     def steps_per_round(self) -> int:
         return self.worker_count * self.steps_per_fragment
+
+    def in_fragments(self, steps: int) -> int:
+        """Rounded up to whole fragments."""
+        return -(-steps // self.steps_per_fragment) * self.steps_per_fragment
 
 
 class ShardSettings(Group):

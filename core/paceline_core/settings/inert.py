@@ -27,6 +27,11 @@ _CONDITIONS = {
     ),
     "kl_target": _Condition(("kl_coeff",), bool, "while kl_coeff is 0"),
     "target_network_update_freq": _Condition(("clip_param",), bool, "without clip_param"),
+    "vf_loss_coeff": _Condition(
+        ("vf_share_layers", "grad_clip"),
+        lambda shared, clip: shared or clip is not None,
+        "without vf_share_layers or grad_clip, since Adam undoes a loss's scale",
+    ),
     "vf_share_layers": _Condition(("hidden_sizes",), bool, "without hidden layers"),
     "vtrace_drop_last_ts": _Condition(
         ("batch_mode",),

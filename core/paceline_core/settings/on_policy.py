@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.schedules import Coefficient, OptionalRate, Schedule
@@ -13,6 +13,7 @@ from paceline_core.spaces import ACTION, Box, Spaces
 KL_COEFF_RANGE = (1e-4, 1e4)  # so that it can come back after a long stretch on one side
 
 _LOG_STD_INIT = -0.5
+_NULL_IS_ONE = BeforeValidator(lambda value: 1 if value is None else value)
 
 
 class OnPolicySettings(AlgorithmSettings):
@@ -30,14 +31,15 @@ class OnPolicySettings(AlgorithmSettings):
     """The weight of the entropy bonus. May be a schedule."""
 
     vf_loss_coeff: Positive = 0.5
-    """The weight of the values' mean squared error."""
+    """The weight of the values' mean squared error. It tells only through shared layers, or
+    through a `grad_clip` that is reached."""
 
     vf_share_layers: bool = False
     """Values come from the policy's last hidden layer, and not from a network of their own."""
 
-    reward_scale: Annotated[Positive | None, READ_AUTO, WRITE_AUTO] = 1.0
+    reward_scale: Annotated[Positive | None, READ_AUTO, _NULL_IS_ONE, WRITE_AUTO] = 1.0
     """Multiplies rewards in the loss alone. `auto` divides them by the standard deviation of the
-    discounted return so far, and clips them to ±10."""
+    discounted return so far, and clips them to ±10. Null is 1."""
 
     log_std_init: Annotated[Real, Field(ge=-10, le=10)] = _LOG_STD_INIT
     """For Box actions: the log of their standard deviation at the start, with each bounded axis

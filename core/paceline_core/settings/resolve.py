@@ -30,7 +30,7 @@ from paceline_core.settings.groups import (
 )
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.inert import inert_settings
-from paceline_core.settings.on_policy import PpoSettings
+from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.spaces import Spaces
 
@@ -63,7 +63,12 @@ class Settings:
 
     @property
     def natural_intensity(self) -> Fraction:
-        return Fraction(self.pacing.update_rows, self.rollout.steps_per_round)
+        steps = self.steps_per_training_round or self.rollout.steps_per_round
+        return Fraction(self.pacing.update_rows, steps)
+
+    @property
+    def steps_per_training_round(self) -> int | None:
+        return self.rollout.in_fragments(self.pacing.train_batch_size) if self.on_policy else None
 
     @property
     def intensity(self) -> Fraction | None:
@@ -257,16 +262,20 @@ def _explain(error: ValidationError, given: Mapping[str, _Given]) -> list[str]:
 
 def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     """Faults that lie between settings. Groups with faults of their own are absent."""
-    replay, shards, pacing = map(groups.get, ("replay", "shards", "pacing"))
+    replay, shards, pacing, training = map(groups.get, ("replay", "shards", "pacing", "training"))
     launch, rollout, compute = map(groups.get, ("launch", "rollout", "compute"))
     if replay and shards and replay.replay_capacity < shards.num_replay_shards:
         yield fault("replay_capacity", replay.replay_capacity, "is less than num_replay_shards")
     if pacing and pacing.update_rows > pacing.train_batch_size:
         problem = f"is more than train_batch_size={pacing.train_batch_size}; lower it, or use auto"
         yield fault("minibatch_size", pacing.minibatch_size, problem)
-    if pacing and pacing.max_lead_steps and isinstance(groups.get("training"), PpoSettings):
+    if pacing and pacing.max_lead_steps and isinstance(training, PpoSettings):
         problem = "ppo and a2c train on the newest policy's steps alone; appo and impala run ahead"
         yield fault("max_lead_steps", pacing.max_lead_steps, problem)
+    drops = isinstance(training, VtraceSettings) and training.vtrace_drop_last_ts
+    if drops and rollout and rollout.rollout_fragment_length == 1:
+        problem = "at rollout_fragment_length=1 it drops every step but an episode's last"
+        yield fault("vtrace_drop_last_ts", True, problem)
     if launch and launch.launcher == "local" and launch.ray_address is not None:
         yield fault("ray_address", launch.ray_address, "has no effect under launcher=local")
     if launch and launch.launcher == "ray":

@@ -39,9 +39,7 @@ class Impala:
     @torch.no_grad()
     def targets(self, trajectories: Trajectories) -> Rows:
         settings, sample = self._settings, trajectories.sample
-        out, values = self.networks(trajectories.obs)
-        if self.target_actor is not None:
-            out = self.target_actor(self.policy.features(trajectories.obs))
+        out, values = self.networks.survey(trajectories.obs, self.target_actor)
         log_prob = self._distribution.log_prob(out[trajectories.acted_on], sample)
         old_log_prob = self._distribution.log_prob(trajectories.behaviour, sample)
         ratio = (log_prob - old_log_prob).exp()

@@ -1,6 +1,6 @@
 """PPO, with clipping and an adaptive KL penalty (Schulman et al. 2017, arXiv:1707.06347).
 
-With neither, and one pass over each step, it is A2C (Mnih et al. 2016, arXiv:1602.01783).
+With neither, and one update on all of a round, it is A2C (Mnih et al. 2016, arXiv:1602.01783).
 """
 
 import torch
@@ -31,7 +31,7 @@ class Ppo:
 
     @torch.no_grad()
     def targets(self, trajectories: Trajectories) -> Rows:
-        _, values = self.networks(trajectories.obs)
+        _, values = self.networks.survey(trajectories.obs)
         steps = trajectories.with_values(values)
         advantage = gae(steps, self._settings.lambda_)
         value_target = steps.value + advantage
@@ -52,7 +52,7 @@ class Ppo:
 
     @torch.no_grad()
     def finish_round(self, rows: Rows, step: int) -> Figures:
-        out = self.networks.actor(self.policy.features(rows.obs))
+        out, _ = self.networks.survey(rows.obs)
         kl = self._distribution.kl(rows.behaviour, out).mean()
         if self.kl_coeff and self._settings.kl_target:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
