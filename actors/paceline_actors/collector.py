@@ -9,7 +9,8 @@ import numpy as np
 from paceline_actors.env_batch import EnvBatch, Outcome
 from paceline_actors.tape import Tape
 from paceline_core.columns import Array, Columns, concatenate, take
-from paceline_core.errors import RunError
+from paceline_core.errors import DivergedError, EnvError, RunError
+from paceline_core.finite import find_not_finite, is_finite
 from paceline_core.fragment import Experience, Schema, Slices
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 
@@ -77,8 +78,18 @@ class WholeEpisodes:
             )
 
 
+def refuse_not_finite(experience: Experience) -> None:
+    if found := find_not_finite(experience):
+        raise EnvError(str(found[0]))
+
+
 def _step(envs: EnvBatch, tape: Tape, choose: Choose, paused: Array | None) -> Outcome:
-    actions = choose(tape.obs)
+    # Checked at once, so that neither the policy nor the env is blamed for the other's numbers.
+    if not all(map(is_finite, (obs := tape.obs).values())):
+        refuse_not_finite(tape.cut())
+        raise EnvError(f"obs is not finite at step 0 of episode {tape.next_episode_id}")
+    if not all(map(is_finite, (actions := choose(obs)).values())):
+        raise DivergedError("the policy's actions are no longer finite")
     tape.record_actions(actions)
     tape.record_outcome(outcome := envs.step(actions, paused))
     return outcome

@@ -13,6 +13,7 @@ from gymnasium.wrappers import TimeLimit
 from paceline_actors.envs import Env, EnvSource, NativeEnv, spaces_of
 from paceline_core.columns import Array, Columns, allocate, put, take
 from paceline_core.errors import RunError
+from paceline_core.pulse import Pulse
 from paceline_core.spaces import Spaces
 
 
@@ -44,7 +45,8 @@ class EnvBatch(Protocol):
 class PlainEnvs:
     """Resets each env as soon as its episode ends, so no step is spent on that."""
 
-    def __init__(self, envs: Sequence[Env], spaces: Spaces) -> None:
+    def __init__(self, envs: Sequence[Env], spaces: Spaces, pulse: Pulse) -> None:
+        self._pulse = pulse
         self._envs = envs
         self._spaces = spaces
         self._has_stepped = False
@@ -61,9 +63,11 @@ class PlainEnvs:
     def reset(self, seeds: Sequence[int]) -> Columns:
         codec = self._spaces.observation
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
+            self._pulse.enter_env()
             obs, _ = env.reset(seed=seed)
             codec.check(obs)
             put(self._outcome.obs, index, codec.flatten(obs))
+        self._pulse.leave_env()
         return self._outcome.obs
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
@@ -72,6 +76,7 @@ class PlainEnvs:
         actions = {name: actions[name] for name in self._spaces.action.leaves}  # without extras
         out.real[:] = True if paused is None else ~paused
         for index, env in itertools.compress(enumerate(self._envs), out.real.tolist()):
+            self._pulse.enter_env()
             result = env.step(unflatten(take(actions, index)))
             if not self._has_stepped:  # once is enough to catch a mistake, and costs nothing later
                 self._check_step(result)
@@ -82,8 +87,10 @@ class PlainEnvs:
             if terminated or truncated:
                 # Copied before the reset, which may write over the same array.
                 put(out.final_obs, index, flatten(obs))
+                self._pulse.enter_env()
                 obs, _ = env.reset()
             put(out.obs, index, flatten(obs))
+        self._pulse.leave_env()
         self._has_stepped = True
         return out
 
@@ -111,14 +118,17 @@ class PlainEnvs:
 class NativeEnvs:
     """A vector env that spends the step after an episode's end on the reset."""
 
-    def __init__(self, env: NativeEnv, spaces: Spaces) -> None:
+    def __init__(self, env: NativeEnv, spaces: Spaces, pulse: Pulse) -> None:
+        self._pulse = pulse
         self._env = env
         self._spaces = spaces
         self._obs = allocate(spaces.observation.layout, env.num_envs)
         self._resetting = np.zeros(env.num_envs, bool)
 
     def reset(self, seeds: Sequence[int]) -> Columns:
+        self._pulse.enter_env()
         obs, _ = self._env.reset(seed=seeds[0])  # native forms take one seed for all
+        self._pulse.leave_env()
         self._spaces.observation.check(obs, self._env.num_envs)
         put(self._obs, ..., self._spaces.observation.flatten(obs))
         self._resetting[:] = False
@@ -126,7 +136,9 @@ class NativeEnvs:
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
         assert paused is None, "the envs of a vector env cannot pause"
+        self._pulse.enter_env()
         obs, *results, _ = self._env.step(self._spaces.action.unflatten(actions))
+        self._pulse.leave_env()
         self._spaces.observation.check(obs, self._env.num_envs)
         reward, terminated, truncated = (np.asarray(result) for result in results)
         put(self._obs, ..., self._spaces.observation.flatten(obs))
@@ -143,20 +155,30 @@ class NativeEnvs:
 
 
 def open_envs(
-    source: EnvSource, spaces: Spaces, indices: range, worker_index: int = 0, native: bool = True
+    source: EnvSource,
+    spaces: Spaces,
+    indices: range,
+    worker_index: int = 0,
+    native: bool = True,
+    pulse: Pulse | None = None,
 ) -> EnvBatch:
     """An env for each index. With `native`, in their vector form if that is the same env."""
+    pulse = pulse or Pulse()
+    pulse.enter_env()
     if (native or not source.has_plain_form) and (vector := source.make_native(len(indices))):
         # Some vector forms add preprocessing of their own, which shows in their spaces.
         if spaces_of(vector) == spaces:
-            return NativeEnvs(vector, spaces)
+            pulse.leave_env()
+            return NativeEnvs(vector, spaces, pulse)
         vector.close()
     with ExitStack() as unless_all_are_made:
         envs = []
         for index in indices:
+            pulse.enter_env()
             envs.append(env := source.make(worker_index, index))
             unless_all_are_made.callback(env.close)
             if spaces_of(env) != spaces:
                 raise ValueError("the env's spaces are not those that the policy was built for")
         unless_all_are_made.pop_all()
-    return PlainEnvs(envs, spaces)
+    pulse.leave_env()
+    return PlainEnvs(envs, spaces, pulse)

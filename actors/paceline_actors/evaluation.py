@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from paceline_actors.env_batch import EnvBatch, open_envs
 from paceline_actors.envs import EnvSource
 from paceline_core.columns import allocate, put, take
-from paceline_core.errors import RunError
+from paceline_core.errors import EnvError
 from paceline_core.policy import Policy
+from paceline_core.pulse import Pulse
 from paceline_core.settings.groups import UNLIMITED_ENV_STEP_CAP
 from paceline_core.spaces import Spaces
 
@@ -26,14 +27,21 @@ class Arena:
     """Envs that play the episodes they are given, side by side, and no others."""
 
     def __init__(
-        self, source: EnvSource, spaces: Spaces, count: int, worker_index: int, cap: int | None
+        self,
+        source: EnvSource,
+        spaces: Spaces,
+        count: int,
+        worker_index: int,
+        cap: int | None,
+        pulse: Pulse | None = None,
     ) -> None:
         """With no `cap`, only an env that has no time limit gets one."""
         self._spaces = spaces
         self._envs: list[EnvBatch] = []
         with contextlib.ExitStack() as unless_all_are_made:
             for index in range(count):  # one by one, since each episode needs a seed of its own
-                env = open_envs(source, spaces, range(index, index + 1), worker_index, native=False)
+                own = range(index, index + 1)
+                env = open_envs(source, spaces, own, worker_index, native=False, pulse=pulse)
                 self._envs.append(unless_all_are_made.enter_context(contextlib.closing(env)))
             self._closing = unless_all_are_made.pop_all()
         self._cap = cap or (math.inf if self._envs[0].has_time_limit else UNLIMITED_ENV_STEP_CAP)
@@ -59,7 +67,7 @@ class Arena:
                 episode.length += 1
                 if not math.isfinite(episode.total_reward):
                     where = f"in the episode with env seed {episode.seed}"
-                    raise RunError(f"reward is not finite {where}")
+                    raise EnvError(f"reward is not finite {where}")
                 ended = outcome.terminated[0] or outcome.truncated[0]
                 episode.capped = not ended and episode.length >= self._cap
                 if ended or episode.capped:

@@ -8,8 +8,10 @@ import grpc
 
 from paceline_actors.evaluation import Arena
 from paceline_core import rpc
+from paceline_core.access import Access
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
+from paceline_core.pulse import Pulse
 from paceline_core.role import Peers
 from paceline_core.weights import load_weights
 from paceline_protos.v1 import evaluator_pb2 as pb
@@ -22,14 +24,21 @@ class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
     """Envs step on the role's own thread, which some simulators insist on."""
 
     def __init__(
-        self, arena: Arena, spec: PolicySpec, seeds: Sequence[int], host: str, token: str
+        self,
+        arena: Arena,
+        spec: PolicySpec,
+        seeds: Sequence[int],
+        host: str,
+        access: Access,
+        pulse: Pulse,
     ) -> None:
+        self._pulse = pulse
         self._arena = arena
         self._policy = Policy(spec)
         self._seeds = seeds
         self._jobs: queue.SimpleQueue[tuple[bytes, _Answer] | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
-        self._server = rpc.Server(host, token, self._register)
+        self._server = rpc.Server(host, access, self._register)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
@@ -43,6 +52,7 @@ class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
                     lengths=[episode.length for episode in episodes],
                     episodes_capped=sum(episode.capped for episode in episodes),
                 )
+                self._pulse.delivered()
                 answer.put(response)
 
     def stop(self) -> None:

@@ -30,7 +30,7 @@ class Tape:
         self._episode_id = np.zeros(envs, np.int64)
         self._episode_steps = np.zeros(envs, np.int64)
         self._episode_return = np.zeros(envs)
-        self._next_episode_id = first_episode_id
+        self.next_episode_id = first_episode_id
 
     @property
     def full(self) -> bool:
@@ -95,7 +95,7 @@ class Tape:
         slice_context = np.where(goes_on, context[owner], 0)
 
         episode_id = np.where(
-            goes_on, self._episode_id[owner], self._next_episode_id + np.cumsum(~goes_on) - 1
+            goes_on, self._episode_id[owner], self.next_episode_id + np.cumsum(~goes_on) - 1
         )
         own_reward = np.add.reduceat(np.where(row >= self._context, reward, 0.0), first)
         return Slices(
@@ -109,7 +109,7 @@ class Tape:
 
     def _carry_over(self, slices: Slices, owner: Array, unfinished: Array) -> None:
         """Remembers unfinished episodes, and moves the newest rows to the front as context."""
-        self._next_episode_id += int(np.count_nonzero(slices.first_step == 0))
+        self.next_episode_id += int(np.count_nonzero(slices.first_step == 0))
         self._episode_steps[:] = 0
         envs = owner[unfinished]
         self._episode_id[envs] = slices.episode_id[unfinished]

@@ -9,16 +9,23 @@ from functools import partial
 import numpy as np
 import torch
 
-from paceline_actors.checks import check_finite
-from paceline_actors.collector import Choose, Collector, FixedLength, WholeEpisodes
+from paceline_actors.collector import (
+    Choose,
+    Collector,
+    FixedLength,
+    WholeEpisodes,
+    refuse_not_finite,
+)
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
+from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END, Callbacks
 from paceline_core.fragment import Fragment, Schema
 from paceline_core.learner_client import LearnerClient
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
+from paceline_core.pulse import Pulse
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.groups import MAX_WORKERS, EnvSettings, RolloutSettings
@@ -46,13 +53,15 @@ class Worker:
         callbacks: Sequence[str],
         spaces: Spaces,
         seed: int,
-        token: str,
+        access: Access,
+        pulse: Pulse,
     ) -> None:
+        self._pulse = pulse
         self._identity = identity
         self._rollout = rollout
         self._callbacks = callbacks
         self._spaces = spaces
-        self._token = token
+        self._access = access
         life = (identity.index, identity.generation)
         count = rollout.num_envs_per_worker
         self._env_seeds = [derive_seed(seed, Stream.ENVS, *life, env) for env in range(count)]
@@ -60,14 +69,14 @@ class Worker:
         self._rng = np.random.default_rng(action_seed)
         self._generator = torch.Generator().manual_seed(action_seed)
         native = not rollout.whole_episodes  # only plain envs can pause
-        self._envs = open_envs(EnvSource(env), spaces, range(count), identity.index, native)
+        self._envs = open_envs(EnvSource(env), spaces, range(count), identity.index, native, pulse)
         self._stopped = threading.Event()
         self._connections: list[LearnerClient | ReplayWriter] = []
 
     def run(self, peers: Peers) -> None:
-        learner = LearnerClient(peers.learner, self._token)
+        learner = LearnerClient(peers.learner, self._access)
         # A lost fragment leaves its permit open, so the wait for the next one might never end.
-        replay = ReplayWriter(peers.shards, self._token, on_error=learner.close)
+        replay = ReplayWriter(peers.shards, self._access, learner.close, self._pulse.delivered)
         self._connections = [learner, replay]
         try:
             if not self._stopped.is_set():
@@ -102,7 +111,7 @@ class Worker:
             choose = self._chooser(policy, permit.exploration)
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return
-            check_finite(experience)
+            refuse_not_finite(experience)
             fragment = Fragment(
                 identity.index, permit.unroll_id, permit.serial, version, experience
             )
@@ -115,7 +124,8 @@ class Worker:
 
     def _collector(self, spec: PolicySpec, context_steps: int) -> Collector:
         length, whole = self._rollout.rollout_fragment_length, self._rollout.whole_episodes
-        life = self._identity.generation * MAX_WORKERS + self._identity.index
+        generation = self._identity.generation
+        life = MAX_WORKERS + generation if generation else self._identity.index
         tape = Tape(
             Schema.of(self._spaces, with_behaviour=spec.records_behaviour),
             self._envs.reset(self._env_seeds),

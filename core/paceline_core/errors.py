@@ -1,4 +1,4 @@
-"""The two ways in which Paceline says no."""
+"""The ways in which Paceline says no."""
 
 import traceback
 
@@ -13,6 +13,17 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The run started, and then failed."""
+
+
+class EnvError(RunError):
+    """An env gave what it must not. Unlike after other run errors, a fresh one may do better."""
+
+
+class DivergedError(RunError):
+    """Training has left the finite numbers, so its present state is not worth keeping."""
+
+    def __init__(self, sign: str) -> None:
+        super().__init__(f"training diverged: {sign}; try a lower lr")
 
 
 def cause_of(error: BaseException) -> str:

@@ -1,13 +1,19 @@
 """The learner, as workers, shards and the driver call it."""
 
-from paceline_core.rpc import DEADLINE_S, Connection
+import itertools
+from collections.abc import Sequence
+
+import grpc
+
+from paceline_core.access import Access
+from paceline_core.rpc import DEADLINE_S, Connection, pieces
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 
 
 class LearnerClient:
-    def __init__(self, address: str, token: str) -> None:
-        self._connection = Connection(address, token)
+    def __init__(self, address: str, access: Access) -> None:
+        self._connection = Connection(address, access)
         self._stub = LearnerServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
 
@@ -22,9 +28,8 @@ class LearnerClient:
         request = pb.AcquirePermitRequest(worker=worker, weights_version=weights_version)
         return self._stub.AcquirePermit(request, None, self._metadata)
 
-    def settle(self, receipt: pb.SettleRequest) -> int:
-        """The fragment's place among those counted, from 1; or 0 if it was not counted."""
-        return self._stub.Settle(receipt, DEADLINE_S, self._metadata).number
+    def settle(self, receipt: pb.SettleRequest) -> pb.SettleResponse:
+        return self._stub.Settle(receipt, DEADLINE_S, self._metadata)
 
     def take_snapshot(self) -> pb.TakeSnapshotResponse:
         """Waits until a policy is due for evaluation, training has ended, or `close` is called."""
@@ -33,8 +38,22 @@ class LearnerClient:
     def status(self, deadline_s: float = DEADLINE_S) -> pb.Status:
         return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status
 
-    def halt(self, deadline_s: float) -> pb.HaltResponse:
-        return self._stub.Halt(pb.HaltRequest(), deadline_s, self._metadata)
+    def begin_halt(self) -> "grpc.Future[pb.HaltResponse]":
+        return self._stub.Halt.future(pb.HaltRequest(), None, self._metadata)
+
+    def checkpoint(self) -> tuple[pb.Status, dict[str, list[bytes]]]:
+        """Waits for the update under way. Gives the run's numbers, and each file in pieces."""
+        first, *parts = self._stub.Checkpoint(pb.CheckpointRequest(), None, self._metadata)
+        files: dict[str, list[bytes]] = {}
+        while parts:
+            part = parts.pop(0)
+            files.setdefault(part.file, []).append(part.data)
+        return first.status, files
+
+    def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None:
+        first = pb.RestoreRequest(shard_rows=shard_rows, evaluations=evaluations)
+        rest = (pb.RestoreRequest(data=piece) for piece in pieces(data))
+        self._stub.Restore(itertools.chain([first], rest), None, self._metadata)
 
     def close(self) -> None:
         self._connection.close()

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from paceline_core.columns import Array
+from paceline_core.state import State
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Moments:
 
     def to_bytes(self) -> bytes:
         return np.array([self.mean, self.variance], "<f8").tobytes()
+
+    @classmethod
+    def from_state(cls, state: State | None) -> Self | None:
+        return None if state is None else cls(**state)
 
     def merged(self, other: "Moments") -> "Moments":
         """Chan's update, which stays accurate where the mean dwarfs the spread."""

@@ -10,7 +10,6 @@ class Peers:
 
     learner: str
     shards: tuple[str, ...]
-    evaluator: str | None = None
 
 
 class Role(Protocol):

@@ -1,17 +1,21 @@
 """gRPC channels and servers, set up alike for every role."""
 
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from paceline_core.access import Access
+
 LOOPBACK = "127.0.0.1"
 MAX_MESSAGE_BYTES = 1 << 30
 MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - (1 << 16)  # leaves room for names and shapes
-DEADLINE_S = 120.0  # for all calls but those for a permit, a snapshot or an evaluation
+DEADLINE_S = 120.0  # for all calls but those that wait for training, or for an evaluation
+
+PIECE_BYTES = 4 << 20  # of what may outgrow a message, and is sent as a stream
 
 _TOKEN_KEY = "paceline-token"
 _HEALTH_PREFIX = "/grpc.health.v1.Health/"
@@ -46,9 +50,14 @@ def join_address(host: str, port: int) -> str:
 class Connection:
     """A channel to one role. Closing it cancels the calls under way."""
 
-    def __init__(self, address: str, token: str) -> None:
-        self.channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self.metadata = ((_TOKEN_KEY, token),)
+    def __init__(self, address: str, access: Access) -> None:
+        if (tls := access.tls) is None:
+            self.channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        else:
+            options = (*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+            trust = grpc.ssl_channel_credentials(tls.authority)
+            self.channel = grpc.secure_channel(address, trust, options)
+        self.metadata = ((_TOKEN_KEY, access.token),)
 
     def close(self) -> None:
         self.channel.close()
@@ -57,15 +66,15 @@ class Connection:
 class Server:
     """A threaded server on a free port. `register` adds a service and returns its name."""
 
-    def __init__(self, host: str, token: str, register: Callable[[grpc.Server], str]) -> None:
+    def __init__(self, host: str, access: Access, register: Callable[[grpc.Server], str]) -> None:
         self._threads = ThreadPoolExecutor(_SERVER_THREADS, "grpc")
         self._server = grpc.server(
-            self._threads, interceptors=[_TokenCheck(token)], options=_SERVER_OPTIONS
+            self._threads, interceptors=[_TokenCheck(access.token)], options=_SERVER_OPTIONS
         )
         checks = health.HealthServicer()
         checks.set(register(self._server), health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
-        self.address = join_address(host, self._server.add_insecure_port(join_address(host, 0)))
+        self.address = _listen(self._server, host, access)
         self._server.start()
 
     def close(self) -> None:
@@ -75,16 +84,28 @@ class Server:
 
 
 async def serve_async(
-    host: str, token: str, register: Callable[[grpc.aio.Server], str]
+    host: str, access: Access, register: Callable[[grpc.aio.Server], str]
 ) -> tuple[grpc.aio.Server, str]:
     """As `Server`, on the running event loop, where a call that waits holds no thread."""
-    server = grpc.aio.server(interceptors=[_AsyncTokenCheck(token)], options=_SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[_AsyncTokenCheck(access.token)], options=_SERVER_OPTIONS)
     checks = health.aio.HealthServicer()
     await checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    port = server.add_insecure_port(join_address(host, 0))
+    address = _listen(server, host, access)
     await server.start()
-    return server, join_address(host, port)
+    return server, address
+
+
+def pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
+
+
+def _listen(server: grpc.Server | grpc.aio.Server, host: str, access: Access) -> str:
+    anywhere = join_address(host, 0)
+    if (tls := access.tls) is None:
+        return join_address(host, server.add_insecure_port(anywhere))
+    identity = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
+    return join_address(host, server.add_secure_port(anywhere, identity))
 
 
 def _admitted(call: grpc.HandlerCallDetails, token: str) -> bool:

@@ -7,7 +7,7 @@ import safetensors
 import safetensors.numpy
 import torch
 
-from paceline_core.errors import InputError, RunError
+from paceline_core.errors import DivergedError, InputError
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 
@@ -17,7 +17,7 @@ POLICY_FORMAT = "1"
 def dump_policy(policy: Policy) -> bytes:
     arrays = {name: tensor.cpu().numpy() for name, tensor in policy.state_dict().items()}
     if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise RunError("training diverged: the weights are no longer finite; try a lower lr")
+        raise DivergedError("the weights are no longer finite")
     metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec_json}
     return safetensors.numpy.save(arrays, metadata)
 

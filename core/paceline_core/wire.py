@@ -8,6 +8,8 @@ from paceline_core.columns import Columns, Layout
 from paceline_core.fragment import SLICE_LAYOUT, Ending, Experience, Fragment, Schema, Slices
 from paceline_protos.v1 import fragment_pb2
 
+_LONGEST_EPISODE = 1 << 62  # so that adding a length cannot overflow
+
 
 class MalformedError(ValueError):
     """A message does not fit the run's schema."""
@@ -71,12 +73,15 @@ def decode_slices(messages: Sequence[fragment_pb2.Column]) -> Slices:
     if not messages or not messages[0].shape:
         raise MalformedError("the slice table is missing")
     slices = Slices(**decode_table(messages, SLICE_LAYOUT))
+    if not len(slices.length):
+        raise MalformedError("the slice table is empty")
     sound = (
         (slices.length > 0)
         & (slices.context >= 0)
         & (slices.context <= slices.first_step)
+        & (slices.first_step < _LONGEST_EPISODE)
         & (slices.ending <= Ending.TERMINATED | Ending.TRUNCATED)
     )
     if not sound.all():
-        raise MalformedError(f"slice {sound.argmin()} has an impossible length, context or ending")
+        raise MalformedError(f"slice {sound.argmin()} has an impossible place, length or ending")
     return slices

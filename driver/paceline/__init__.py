@@ -2,7 +2,7 @@
 
 from paceline.inference import TrainedPolicy, load_policy
 from paceline.recording import read_transitions
-from paceline.training import Result, train
+from paceline.training import Result, resume, train
 from paceline_core.errors import InputError, RunError
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "TrainedPolicy",
     "load_policy",
     "read_transitions",
+    "resume",
     "train",
 ]

@@ -6,7 +6,8 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +18,9 @@ from paceline import config
 from paceline.display import Display, PlainConsole
 from paceline.explain import describe_settings, explain_plan
 from paceline.inference import evaluate_run
-from paceline.plan import make_plan
-from paceline.training import run_settings
+from paceline.machine import memory_shortage
+from paceline.plan import plan_from
+from paceline.training import Outcome, carry_on, start
 from paceline_core.errors import InputError, RunError
 from paceline_core.settings.resolve import algorithm_named
 
@@ -38,6 +40,7 @@ Arguments = Annotated[
         help="A preset, or a YAML or JSON file; then settings that override it, read as YAML.",
     ),
 ]
+RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
@@ -59,25 +62,35 @@ def train(
     out: Annotated[
         Path | None, typer.Option(help="The run directory. Default: a new one under runs/.")
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="If --out holds this run, carry it on. For schedulers.")
+    ] = False,
 ) -> None:
     """Train a policy."""
-    settings = config.settings_from_arguments(arguments or [])
-    with contextlib.closing(Display(PlainConsole())) as display:
-        result, interrupt = run_settings(settings, out, display)
-    if interrupt and result.summary["status"] == "interrupted":
-        display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
-        raise typer.Exit(128 + interrupt)
-    display.say(f"Finished: reached {result.summary['stopped_by']}.")
-    best = " --checkpoint best" if result.summary["evaluations"] else ""
-    display.say(f"Try it: paceline evaluate {shlex.quote(str(result.path))}{best}")
+    read = partial(config.settings_from_arguments, arguments or [])
+    _watch(partial(start, read, out, resume))
+
+
+@app.command()
+def resume(
+    run: RunPath,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Settings to change.")
+    ] = None,
+) -> None:
+    """Carry a run on from its newest whole checkpoint."""
+    overrides, faults = config.parse_overrides(arguments or [])
+    _watch(lambda display: carry_on(run, overrides, display, faults))
 
 
 @app.command()
 def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Say what the settings mean, without starting a run."""
     with _stdout_reserved():
-        planned = make_plan(config.settings_from_arguments(arguments or []))
+        planned = plan_from(lambda: config.settings_from_arguments(arguments or []))
     print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
+    if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):
+        print(f"warning: {shortage}", file=sys.stderr)
 
 
 @app.command()
@@ -106,7 +119,7 @@ def settings(algorithm: str) -> None:
 
 @app.command()
 def evaluate(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")],
+    run: RunPath,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
     checkpoint: Annotated[
@@ -122,6 +135,19 @@ def evaluate(
     if capped := result["episodes_capped"]:
         words += f". {capped} of them reached evaluation_max_episode_steps and were cut short."
     print(json.dumps(result) if as_json else words)
+
+
+def _watch(work: Callable[[Display], Outcome]) -> None:
+    with contextlib.closing(Display(PlainConsole())) as display:
+        result, interrupt = work(display)
+    path = shlex.quote(str(result.path))
+    if interrupt and result.summary["status"] == "interrupted":
+        display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
+        display.say(f"Carry on: paceline resume {path}")
+        raise typer.Exit(128 + interrupt)
+    display.say(f"Finished: reached {result.summary['stopped_by']}.")
+    best = " --checkpoint best" if result.summary.get("evaluations") else ""
+    display.say(f"Try it: paceline evaluate {path}{best}")
 
 
 @contextlib.contextmanager

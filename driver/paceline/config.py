@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from paceline_core.errors import InputError
 from paceline_core.settings.groups import Group
-from paceline_core.settings.resolve import Settings, fault, resolve
+from paceline_core.settings.resolve import SettingsError, fault, resolve
+from paceline_core.settings.resolved import Settings
 
 MAX_FILE_BYTES = 256 << 10
 
@@ -33,24 +35,43 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
 
 
-def settings_from(config: Config, *overrides: Mapping[str, Any]) -> Settings:
-    """The settings of a mapping, a preset or a file. Raises `InputError`."""
-    if isinstance(config, Mapping):
-        return _with_plain_env_configs(resolve(config, *overrides))
-    path = presets().get(config) if isinstance(config, str) else None
-    if path is None and not Path(config).exists():
-        raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
-    path = path or Path(config)
-    if path.is_dir():
-        raise InputError(f"{path}: is a directory; to repeat a run, name its config.yaml")
-    return settings_from({"name": path.stem, **read_file(path)}, *overrides)
+def settings_from(
+    config: Config,
+    *overrides: Mapping[str, Any],
+    seed: int | None = None,
+    faults: Sequence[str] = (),
+) -> Settings:
+    """The settings of a mapping, a preset or a file. Raises `InputError`, with `faults` among its.
+
+    `seed` stands in for one that would otherwise be drawn.
+    """
+    if not isinstance(config, Mapping):
+        path = _find(config)
+        loaded, duplicates = _load(path)
+        config, faults = {"name": path.stem, **loaded}, [*duplicates, *faults]
+    sources = [config, *overrides]
+    if seed is not None and ChainMap(*map(dict, reversed(sources))).get("seed") is None:
+        sources.append({"seed": seed})
+    try:
+        settings = resolve(*sources)
+    except SettingsError as error:
+        raise SettingsError(*faults, *error.faults, rest=error.rest, env=error.env) from None
+    if faults:
+        raise SettingsError(*faults, rest=settings)
+    return _with_plain_env_configs(settings)
 
 
-def settings_from_arguments(arguments: Sequence[str]) -> Settings:
+def settings_from_arguments(arguments: Sequence[str], seed: int | None = None) -> Settings:
     """The settings of `[PRESET or FILE] [key=value ...]`."""
     config: Config = {}
     if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
         config, *arguments = arguments
+    overrides, faults = parse_overrides(arguments)
+    return settings_from(config, overrides, seed=seed, faults=faults)
+
+
+def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values of the sound `key=value` arguments, and the faults of the others."""
     overrides, faults = {}, []
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -63,32 +84,61 @@ def settings_from_arguments(arguments: Sequence[str]) -> Settings:
             overrides[key.strip()] = text if literal else _yaml().load(text)
         except _PARSE_ERRORS as error:
             faults.append(fault(key, text, f"not a YAML value: {_describe(error)}"))
-    try:
-        settings = settings_from(config, overrides)
-    except InputError as error:
-        faults += error.faults
-    if faults:
-        raise InputError(*faults)
-    return settings
+    return overrides, faults
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    loaded, duplicates = _load(path)
+    if duplicates:
+        raise InputError(*duplicates)
+    return loaded
+
+
+def _find(config: str | os.PathLike[str]) -> Path:
+    path = presets().get(config) if isinstance(config, str) else None
+    if path is None and not Path(config).exists():
+        raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
+    path = path or Path(config)
+    if path.is_dir():
+        raise InputError(f"{path}: is a directory; name its config.yaml, or use `paceline resume`")
+    return path
+
+
+def _load(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """A file's mapping, and a fault for each key that it repeats."""
+    repeated: list[str] = []
+
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        counts = Counter(key for key, _ in pairs)
+        repeated.extend(f'found duplicate key "{key}"' for key in counts if counts[key] > 1)
+        return dict(pairs)
+
+    class Noting(SafeConstructor):
+        def check_mapping_key(
+            self, node: Any, key_node: Any, mapping: Any, key: Any, value: Any
+        ) -> bool:
+            if key in mapping:
+                repeated.append(f'line {key_node.start_mark.line + 1}: found duplicate key "{key}"')
+            return True
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"a config may have at most {MAX_FILE_BYTES >> 10} KiB")
         if path.suffix.lower() == ".json":
-            loaded = json.loads(data, object_pairs_hook=_without_duplicates)
+            loaded = json.loads(data, object_pairs_hook=as_dict)
         else:
-            loaded = _yaml().load(data)
+            yaml = _yaml()
+            yaml.Constructor = Noting
+            loaded = yaml.load(data)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except _PARSE_ERRORS as error:
         raise InputError(f"{path}: {_describe(error)}") from error
     if not isinstance(loaded, dict | None):
         raise InputError(f"{path}: expected settings, one `key: value` to a line")
-    return loaded or {}
+    return loaded or {}, [f"{path}: {line}; keep one of them" for line in repeated]
 
 
 def to_yaml(mapping: Mapping[str, Any]) -> str:
@@ -123,13 +173,6 @@ def _with_plain(group: G, key: str) -> G:
     except _PARSE_ERRORS as error:
         problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
         raise InputError(fault(key, given, problem)) from error
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f'found duplicate key "{key}"')
-    return dict(pairs)
 
 
 def _describe(error: Exception) -> str:

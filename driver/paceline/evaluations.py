@@ -1,16 +1,24 @@
 """Evaluation during training: takes each snapshot to the evaluator, and keeps the best."""
 
+import contextlib
 import statistics
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
+
+import grpc
 
 from paceline.reports import Scores
 from paceline.run_directory import RunDirectory
+from paceline_core.access import Access
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
-from paceline_protos.v1.evaluator_pb2 import EvaluateRequest
+from paceline_protos.v1.evaluator_pb2 import EvaluateRequest, EvaluateResponse
 from paceline_protos.v1.evaluator_pb2_grpc import EvaluatorServiceStub
+
+_POLL_S = 0.2
 
 
 def describe_episodes(
@@ -25,14 +33,30 @@ def describe_episodes(
     }
 
 
+@dataclass(frozen=True)
+class Record:
+    scores: Scores = field(default_factory=Scores)
+    best: bytes | None = None  # the policy that scored best
+
+
 class Evaluations:
     """Works on a thread of its own, from when it is made."""
 
-    def __init__(self, learner: str, evaluator: str, token: str, directory: RunDirectory) -> None:
-        self.scores = Scores()
-        self._learner = LearnerClient(learner, token)
-        self._evaluator = Connection(evaluator, token)
+    def __init__(
+        self,
+        learner: str,
+        evaluator: Callable[[], str | None],
+        access: Access,
+        directory: RunDirectory,
+        record: Record,
+    ) -> None:
+        """`evaluator` gives its present address."""
+        self.record = record
+        self._learner = LearnerClient(learner, access)
+        self._evaluator = evaluator
+        self._access = access
         self._directory = directory
+        self._closed = threading.Event()
         self._thread = ThreadPoolExecutor(1, "evaluations")
         self._work = self._thread.submit(self._relay)
 
@@ -41,18 +65,37 @@ class Evaluations:
         return self._work.done() and self._work.result()
 
     def close(self) -> None:
+        self._closed.set()
         self._learner.close()
-        self._evaluator.close()
         self._thread.shutdown()
 
     def _relay(self) -> bool:
-        evaluate = EvaluatorServiceStub(self._evaluator.channel).Evaluate
         while policy := (snapshot := self._learner.take_snapshot()).policy:
-            played = evaluate(EvaluateRequest(policy=policy), None, self._evaluator.metadata)
+            while (played := self._try_to_play(policy)) is None:
+                if self._closed.wait(_POLL_S):
+                    return False
             result = describe_episodes(played.returns, played.lengths, played.episodes_capped)
-            scores = self.scores.after(snapshot.step, result["return_mean"])
-            if scores.best_step == snapshot.step:
-                self._directory.write_best_policy(policy)
+            scores, best = (
+                self.record.scores.after(snapshot.step, result["return_mean"]),
+                self.record.best,
+            )
+            if (scores.best_step, scores.best_return_mean) == (
+                snapshot.step,
+                result["return_mean"],
+            ):
+                self._directory.checkpoints.write_best_policy(best := policy)
             self._directory.append_evaluation({"step": snapshot.step, **result})
-            self.scores = scores
+            self.record = Record(scores, best)
         return True
+
+    def _try_to_play(self, policy: bytes) -> EvaluateResponse | None:
+        """None if the evaluator is lost, which is the supervisor's to mend."""
+        if (address := self._evaluator()) is None:
+            return None
+        with contextlib.closing(Connection(address, self._access)) as connection:
+            evaluate = EvaluatorServiceStub(connection.channel).Evaluate
+            call = evaluate.future(EvaluateRequest(policy=policy), None, connection.metadata)
+            while not self._closed.is_set() and self._evaluator() == address:
+                with contextlib.suppress(grpc.FutureTimeoutError):
+                    return None if call.exception(_POLL_S) else call.result()
+        return None

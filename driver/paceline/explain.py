@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from paceline.plan import Plan
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.hints import aliases_of
-from paceline_core.settings.resolve import groups_of
+from paceline_core.settings.resolved import groups_of
 
 
 def explain_plan(plan: Plan) -> Iterator[str]:

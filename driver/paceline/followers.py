@@ -1,19 +1,18 @@
-"""What follows training from the driver: the recording, the callbacks and evaluation."""
+"""What follows training from the driver: the fragment log, the callbacks and evaluation."""
 
 import contextlib
 import time
-from collections.abc import Iterator
-
-import grpc
+from collections.abc import Callable, Iterator
 
 from paceline.callback_thread import CallbackThread
-from paceline.evaluations import Evaluations
+from paceline.evaluations import Evaluations, Record
 from paceline.fragment_log import LogWriter
 from paceline.interrupts import Interrupts
 from paceline.observers import Observers
 from paceline.plan import Plan
-from paceline.reports import Report, Scores
+from paceline.reports import Report
 from paceline.run_directory import RunDirectory
+from paceline_core.access import Access
 from paceline_core.callbacks import ON_EPISODE_END, ON_REPORT
 from paceline_core.errors import RunError
 from paceline_core.role import Peers
@@ -29,28 +28,37 @@ class Followers:
         self._plan = plan
         self._directory = directory
         self._callbacks = CallbackThread(plan.callbacks_with(ON_EPISODE_END, ON_REPORT))
+        self._record = Record()
         self._observers: Observers | None = None
         self._evaluations: Evaluations | None = None
 
     @contextlib.contextmanager
-    def connected(self, peers: Peers, token: str) -> Iterator[None]:
+    def connected(
+        self, peers: Peers, evaluator: Callable[[], str | None], access: Access, fragments: int
+    ) -> Iterator[None]:
+        """`fragments` had been counted before these roles started."""
         plan, directory = self._plan, self._directory
         with contextlib.ExitStack() as stack:
             if plan.feeds_driver:
                 log = None
-                if plan.settings.observers.record_transitions:
-                    log = LogWriter(directory.fragments, plan.policy_spec)
+                if plan.settings.logs_fragments:
+                    log = LogWriter(directory.fragments, plan.policy_spec, fragments)
                 callbacks = self._callbacks if plan.callbacks_with(ON_EPISODE_END) else None
-                self._observers = Observers(peers.shards, token, log, callbacks)
+                self._observers = Observers(peers.shards, access, log, callbacks, fragments)
                 stack.callback(self._observers.close)
-            if peers.evaluator:
-                self._evaluations = Evaluations(peers.learner, peers.evaluator, token, directory)
+            if plan.settings.evaluation.evaluation_interval_steps:
+                self._evaluations = Evaluations(
+                    peers.learner, evaluator, access, directory, self._record
+                )
                 stack.callback(self._evaluations.close)
             yield
 
+    def go_back_to(self, record: Record) -> None:
+        self._record, self._evaluations = record, None
+
     @property
-    def scores(self) -> Scores:
-        return self._evaluations.scores if self._evaluations else Scores()
+    def record(self) -> Record:
+        return self._evaluations.record if self._evaluations else self._record
 
     @property
     def ready_for_report(self) -> bool:
@@ -66,18 +74,16 @@ class Followers:
         evaluated = not self._evaluations or self._evaluations.finished()
         return self._callbacks.finished() and observed and evaluated
 
-    def complete_recording(self, fragments_counted: int, deadline_s: float) -> None:
-        """For a run that ends early. It waits for no callback."""
-        if self._observers is None:
-            return
-        self._observers.hurry()
-        deadline = time.monotonic() + deadline_s
-        with contextlib.suppress(grpc.RpcError):
-            while time.monotonic() < deadline:
-                if self._observers.caught_up(fragments_counted):
-                    return
-                time.sleep(_POLL_S)
-        raise RunError("a shard did not hand over its last fragments")
+    def sync_log(self, fragments_counted: int) -> None:
+        """A log that only checkpoints need then gets a new segment, so that old ones can go."""
+        if self._observers is not None:
+            recording = self._plan.settings.observers.record_transitions
+            self._observers.sync_log(fragments_counted, end_segment=not recording)
+
+    def hurry(self) -> None:
+        """Once sampling has ended, the log waits for no callback."""
+        if self._observers is not None:
+            self._observers.hurry()
 
     def await_callbacks(self, interrupts: Interrupts) -> None:
         deadline = time.monotonic() + _CALLBACK_GRACE_S

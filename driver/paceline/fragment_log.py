@@ -5,6 +5,7 @@ which are read in the order of their names. docs/data.md gives the format.
 """
 
 import contextlib
+import itertools
 import os
 import struct
 import zlib
@@ -14,6 +15,7 @@ from typing import BinaryIO, Literal
 
 from google.protobuf.message import DecodeError
 
+from paceline.files import sync
 from paceline_core.errors import InputError
 from paceline_core.fragment import Fragment, Schema
 from paceline_core.policy_spec import PolicySpec
@@ -36,25 +38,37 @@ class _Header(PlainData):
 
 
 class LogWriter:
-    def __init__(self, directory: Path, spec: PolicySpec) -> None:
-        directory.mkdir()
+    def __init__(self, directory: Path, spec: PolicySpec, fragments: int = 0) -> None:
+        """Goes on after that many fragments, in a new segment."""
+        directory.mkdir(exist_ok=True)
         self._directory = directory
         self._spec = spec
-        self._fragments = 0
+        self._fragments = self._synced = fragments
         self._begin_segment()
 
     def append(self, fragment: bytes) -> None:
         """Adds a serialised fragment."""
-        if self._file.tell() >= _SEGMENT_BYTES:
+        if self._file.tell() >= self._segment_bytes and self._fragments > self._segment_start:
             self._file.close()
             self._begin_segment()
         self._write(fragment)
         self._fragments += 1
 
+    def sync(self, end_segment: bool) -> None:
+        """Returns once the disk has all that was appended. Another thread may append meanwhile."""
+        since, self._synced = self._synced, self._segment_start
+        for first, path in _segments(self._directory).items():
+            if first >= since:
+                sync(path)
+        sync(self._directory)
+        if end_segment:
+            self._segment_bytes = 0
+
     def close(self) -> None:
         self._file.close()
 
     def _begin_segment(self) -> None:
+        self._segment_start, self._segment_bytes = self._fragments, _SEGMENT_BYTES
         self._file = (self._directory / f"{self._fragments:012}.log").open("xb")
         header = _Header(
             first_fragment=self._fragments,
@@ -74,7 +88,7 @@ class LogReader:
     """Raises `InputError` for damage, but not for an unfinished last record, as of a live run."""
 
     def __init__(self, directory: Path) -> None:
-        self._segments = sorted(directory.glob("[0-9]*.log"))
+        self._segments = list(_segments(directory).values())
         if not self._segments:
             raise InputError(f"{directory}: the fragment log is missing")
         with _opened(self._segments[0]) as records:
@@ -93,6 +107,50 @@ class LogReader:
                 for record in records:
                     yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
                     count += 1
+
+
+def read_numbered(directory: Path, numbers: range) -> Iterator[tuple[int, bytes]]:
+    """These serialised fragments, counting from 1. Raises `InputError` unless all are whole."""
+    segments, wanted = _segments(directory), numbers.start
+    for first, following in itertools.pairwise([*segments, numbers.stop]):
+        if first < wanted <= following and wanted < numbers.stop:
+            with _opened(segments[first]) as records:
+                last = min(following, numbers.stop - 1)
+                for record in itertools.islice(records, wanted - first, last - first + 1):
+                    yield wanted, record
+                    wanted += 1
+    if wanted < numbers.stop:
+        raise InputError(f"{directory}: fragment {wanted} is missing from the log")
+
+
+def last_segment_of(directory: Path, fragments: int) -> range:
+    """The numbers that must be whole for `cut_log` to keep that many."""
+    firsts = [first for first in _segments(directory) if first < fragments]
+    return range(max(firsts, default=0) + 1, fragments + 1)
+
+
+def cut_log(directory: Path, fragments: int) -> None:
+    """Removes all but that many."""
+    for first, path in reversed(_segments(directory).items()):
+        if first >= fragments:
+            path.unlink()
+            continue
+        with contextlib.suppress(InputError), _opened(path) as records:  # then none is needed
+            kept = itertools.islice(records, 1 + fragments - first)
+            os.truncate(path, sum(_FRAME.size + len(record) for record in kept))
+        return
+
+
+def drop_before(directory: Path, number: int) -> None:
+    """Removes the segments that hold only earlier fragments."""
+    for (_, path), (following, _) in itertools.pairwise(_segments(directory).items()):
+        if following < number:
+            path.unlink()
+
+
+def _segments(directory: Path) -> dict[int, Path]:
+    """In order, by how many fragments come before each."""
+    return {int(path.stem): path for path in sorted(directory.glob("[0-9]" * 12 + ".log"))}
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ def evaluate_run(run: PathLike, checkpoint: PathLike, episodes: int, seed: int) 
 
 
 def _read(directory: RunDirectory, checkpoint: PathLike) -> "Policy":
-    path = directory.policy_path(checkpoint)
+    path = directory.checkpoints.policy_path(checkpoint)
 
     from paceline_core.weights import read_policy
 

@@ -2,18 +2,26 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
+_ECHO_S = 1.0
+
 
 @dataclass
 class Interrupts:
     first: int | None = None  # the number of the first signal
+    repeated: bool = False  # whoever sent it will not wait for a checkpoint
+    _first_at: float = 0.0
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        self.first = self.first or number
+        # `timeout` and some schedulers send one signal twice at once.
+        if self.first is None:
+            self.first, self._first_at = number, time.monotonic()
+        self.repeated |= time.monotonic() > self._first_at + _ECHO_S
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from paceline.reports import Scores, optional, policy_lag, status_at_start
 from paceline_core.errors import InputError
 from paceline_core.rpc import join_address
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status
 
 _COUNTERS = {
@@ -18,7 +18,7 @@ _COUNTERS = {
     "updates_skipped": "Updates that were left out on purpose.",
     "training_rounds": "On-policy training rounds finished.",
     "episodes": "Episodes finished.",
-    "restarts": "Workers that were replaced.",
+    "restarts": "Failures that the run has recovered from.",
     "priorities_refused": "Errors that were refused as priorities, for not being finite.",
     "evaluations_skipped": "Evaluations that were dropped because the evaluator was behind.",
 }

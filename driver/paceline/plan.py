@@ -1,7 +1,7 @@
 """What settings mean for a given env, worked out before any role starts."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -14,7 +14,8 @@ from paceline_core.fragment import Schema
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 from paceline_core.settings.groups import EnvSettings
-from paceline_core.settings.resolve import Settings, fault
+from paceline_core.settings.resolve import SettingsError, fault
+from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import OBS, Discrete, Spaces
 from paceline_replay.client.protocol import PRIORITY_LAYOUT
 from paceline_replay.sizing import PRIORITY_BYTES_PER_ROW, expected_bytes, expected_slots
@@ -33,8 +34,7 @@ class Plan:
     @property
     def feeds_driver(self) -> bool:
         """Whether shards pass counted fragments on."""
-        recording = self.settings.observers.record_transitions
-        return recording or bool(self.callbacks_with(ON_EPISODE_END))
+        return self.settings.logs_fragments or bool(self.callbacks_with(ON_EPISODE_END))
 
     @property
     def policy_spec(self) -> PolicySpec:
@@ -104,15 +104,33 @@ class Plan:
         return {name: _as_json(value) for name, value in figures.items()}
 
 
-def make_plan(settings: Settings) -> Plan:
+Check = Callable[[Settings, Plan | None], list[str]]  # the plan is None if the env is at fault
+
+
+def plan_from(read: Callable[[], Settings], check: Check = lambda *_: []) -> Plan:
+    """Raises one `InputError`, with the faults of `read`, of the env and of `check` together."""
+    try:
+        return make_plan(read(), check)
+    except SettingsError as error:
+        try:
+            if error.rest:
+                make_plan(error.rest, check)
+            elif error.env:
+                read_spaces(error.env)
+        except InputError as more:
+            raise InputError(*error.faults, *more.faults) from error
+        raise
+
+
+def make_plan(settings: Settings, check: Check = lambda *_: []) -> Plan:
     """Builds one env to read its spaces. Raises `InputError` if the settings do not fit it."""
     hooks, faults = _callback_hooks(settings)
     try:
         spaces = read_spaces(settings.env)
     except InputError as error:
-        raise InputError(*error.faults, *faults) from error
+        raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, spaces, hooks)
-    faults += [*_oversized_messages(plan), *_misfits(settings, spaces)]
+    faults += [*_oversized_messages(plan), *_misfits(settings, spaces), *check(settings, plan)]
     if faults:
         raise InputError(*faults)
     return plan
@@ -189,6 +207,10 @@ def _oversized_messages(plan: Plan) -> list[str]:
             fragment,
         ),
     }
+    if settings.saves_replay and settings.priorities.prioritized_replay:
+        what = "shard's priorities, on their way to a checkpoint,"
+        size = 8 * settings.shard_capacities[0]
+        messages["replay_capacity"] = (settings.replay.replay_capacity, what, size)
     if settings.on_policy:
         del messages["train_batch_size"]  # a round travels as its fragments
     limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"

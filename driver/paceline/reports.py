@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline_core.settings.groups import ReportSettings
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status
 
 Report = dict[str, Any]
@@ -35,6 +35,9 @@ class Reporter:
         self._settings = settings
         self._last = Status()
         self._last_wall_s = 0.0
+
+    def go_back_to(self, status: Status, wall_s: float) -> None:
+        self._last, self._last_wall_s = status, wall_s
 
     def is_due(self, status: Status, wall_s: float) -> bool:
         steps = status.steps_sampled - self._last.steps_sampled

@@ -2,17 +2,21 @@
 
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from paceline.machine import memory_shortage
 from paceline.plan import Plan
 from paceline_actors.envs import EnvSource
+from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END
+from paceline_core.errors import RunError
 from paceline_core.fragment import Schema
+from paceline_core.pulse import Pulse
 from paceline_core.role import Role
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_replay.buffer import Buffer
 from paceline_replay.fragment_queue import FragmentQueue
@@ -33,7 +37,7 @@ class RoleSpec:
     kind: Literal["learner", "shard", "worker", "evaluator"]
     index: int
     plan: Plan
-    token: str = field(repr=False)
+    access: Access
     import_paths: tuple[str, ...]  # where the driver finds modules, such as the user's env
     generation: int = 0
 
@@ -41,25 +45,47 @@ class RoleSpec:
     def name(self) -> str:
         return f"{self.kind}-{self.index}" if self.kind in ("shard", "worker") else self.kind
 
+    @property
+    def has_envs(self) -> bool:
+        """Such a role holds nothing of the run's state, so it can be replaced alone."""
+        return self.kind in ("worker", "evaluator")
 
-def role_specs(plan: Plan, token: str) -> list[RoleSpec]:
+    @property
+    def timeout_s(self) -> float:
+        settings = self.plan.settings
+        return settings.env_timeout_s if self.has_envs else settings.recovery.role_timeout_s
+
+    @property
+    def beat_s(self) -> float:
+        """How often it tells the driver that it lives."""
+        return min(max(self.timeout_s / 8, 0.05), 2.0)
+
+
+def role_specs(plan: Plan, access: Access) -> list[RoleSpec]:
     """The learner first, then shards, then workers, then the evaluator if there is one."""
     paths = tuple(str(Path(path).absolute()) for path in sys.path)
     shards, workers = plan.settings.shards.num_replay_shards, plan.settings.rollout.worker_count
     evaluates = plan.settings.evaluation.evaluation_interval_steps is not None
     return [
-        RoleSpec("learner", 0, plan, token, paths),
-        *(RoleSpec("shard", index, plan, token, paths) for index in range(shards)),
-        *(RoleSpec("worker", index, plan, token, paths) for index in range(workers)),
-        *([RoleSpec("evaluator", 0, plan, token, paths)] if evaluates else []),
+        RoleSpec("learner", 0, plan, access, paths),
+        *(RoleSpec("shard", index, plan, access, paths) for index in range(shards)),
+        *(RoleSpec("worker", index, plan, access, paths) for index in range(workers)),
+        *([RoleSpec("evaluator", 0, plan, access, paths)] if evaluates else []),
     ]
 
 
-def build_role(spec: RoleSpec, host: str) -> Role:
+def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
-    build = {"learner": _learner, "shard": _shard, "worker": _worker, "evaluator": _evaluator}
-    return build[spec.kind](spec, host)
+    match spec.kind:
+        case "learner":
+            return _learner(spec, host)
+        case "shard":
+            return _shard(spec, host)
+        case "worker":
+            return _worker(spec, pulse)
+        case "evaluator":
+            return _evaluator(spec, host, pulse)
 
 
 def _learner(spec: RoleSpec, host: str) -> Role:
@@ -71,15 +97,17 @@ def _learner(spec: RoleSpec, host: str) -> Role:
     torch.set_num_threads(_learner_threads(settings))
     # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
     torch.set_flush_denormal(True)
-    return Learner(settings, spec.plan.spaces, host, spec.token)
+    return Learner(settings, spec.plan.spaces, host, spec.access)
 
 
 def _shard(spec: RoleSpec, host: str) -> Role:
     plan, settings = spec.plan, spec.plan.settings
+    if shortage := memory_shortage(plan, shards_here=1):  # on a cluster, only it can tell
+        raise RunError(shortage)
     holder = FragmentQueue() if settings.on_policy else _buffer(plan, spec.index)
-    outbox = Outbox(whole=settings.observers.record_transitions) if plan.feeds_driver else None
+    outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
     intake = Intake(plan.policy_spec.fragment_schema, plan.policy_spec.filtered, outbox)
-    return Shard(spec.index, intake, holder, host, spec.token)
+    return Shard(spec.index, intake, holder, host, spec.access)
 
 
 def _buffer(plan: Plan, shard: int) -> Buffer:
@@ -92,7 +120,7 @@ def _buffer(plan: Plan, shard: int) -> Buffer:
     return Buffer(store, priorities, derive_seed(settings.compute.seed, Stream.SHARD, shard))
 
 
-def _worker(spec: RoleSpec, _host: str) -> Role:
+def _worker(spec: RoleSpec, pulse: Pulse) -> Role:
     from paceline_actors.worker import Worker
 
     settings = spec.plan.settings
@@ -104,11 +132,12 @@ def _worker(spec: RoleSpec, _host: str) -> Role:
         spec.plan.callbacks_with(ON_SAMPLE_END),
         spec.plan.spaces,
         settings.compute.seed,
-        spec.token,
+        spec.access,
+        pulse,
     )
 
 
-def _evaluator(spec: RoleSpec, host: str) -> Role:
+def _evaluator(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     from paceline_actors.evaluation import Arena
     from paceline_actors.evaluator import Evaluator
 
@@ -122,8 +151,9 @@ def _evaluator(spec: RoleSpec, host: str) -> Role:
         count=min(len(seeds), settings.rollout.num_envs_per_worker),
         worker_index=settings.rollout.worker_count,  # envs may choose a port or a file by it
         cap=evaluation.evaluation_max_episode_steps,
+        pulse=pulse,
     )
-    return Evaluator(arena, spec.plan.policy_spec, seeds, host, spec.token)
+    return Evaluator(arena, spec.plan.policy_spec, seeds, host, spec.access, pulse)
 
 
 def _act_on_one_thread(settings: Settings) -> None:
@@ -135,5 +165,6 @@ def _act_on_one_thread(settings: Settings) -> None:
 
 def _learner_threads(settings: Settings) -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    spare = cores - settings.rollout.worker_count
+    # The number of threads decides the order of sums, so a machine must not choose it.
+    spare = 1 if settings.compute.reproducible else cores - settings.rollout.worker_count
     return settings.compute.num_threads or max(1, min(_MOST_AUTO_THREADS, spare))

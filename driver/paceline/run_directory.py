@@ -1,17 +1,22 @@
 """The files of a run. Only the driver touches them."""
 
+import contextlib
+import fcntl
 import itertools
 import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from paceline.checkpoints import Checkpoints
 from paceline.config import read_file, to_yaml
+from paceline.files import write_whole
 from paceline_core.errors import InputError
-from paceline_core.settings.resolve import Settings, resolve
+from paceline_core.settings.resolve import resolve
+from paceline_core.settings.resolved import Settings
 
 _CONFIG = "config.yaml"
 _LIVE = "run.json"
@@ -21,54 +26,70 @@ _CHECKPOINTS = "checkpoints"
 _EVALUATIONS = "evaluations.jsonl"
 _FRAGMENTS = "fragments"
 _LOGS = "logs"
-_BEST = "best"
-_POLICY = "policy.safetensors"
+_LOCK = ".lock"
+_OF_A_RUN = (_CONFIG, _LIVE, _PROGRESS, _SUMMARY, _CHECKPOINTS, _EVALUATIONS, _FRAGMENTS, _LOGS)
 
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
+        self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
+        self.fragments = self.path / _FRAGMENTS  # the directory of the fragment log
 
     @classmethod
-    def create(cls, out: str | os.PathLike[str] | None, settings: Settings) -> Self:
-        """Starts a run directory at `out`, or under runs/. Never overwrites anything."""
-        try:
-            run = cls(_fresh_directory(settings) if out is None else out)
-            run._claim(settings)
-        except OSError as error:
-            raise InputError(f"{out or 'runs'}: cannot hold a run: {error.strerror}") from error
-        return run
+    @contextlib.contextmanager
+    def created(cls, out: str | os.PathLike[str] | None, settings: Settings) -> Iterator[Self]:
+        """Starts a run directory at `out`, or under runs/, and locks it. Overwrites nothing."""
+        with contextlib.ExitStack() as stack:
+            try:
+                run = cls(_fresh_directory(settings) if out is None else out)
+                run._refuse_if_taken()
+                run.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(run.locked())
+                run._refuse_if_taken()  # another driver may have come and gone since
+                run.prepare(settings)
+            except OSError as error:
+                raise InputError(f"{out or 'runs'}: cannot hold a run: {error.strerror}") from error
+            yield run
 
-    def _claim(self, settings: Settings) -> None:
-        for name in (
-            _CONFIG,
-            _LIVE,
-            _PROGRESS,
-            _SUMMARY,
-            _CHECKPOINTS,
-            _EVALUATIONS,
-            _FRAGMENTS,
-            _LOGS,
-        ):
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other drivers out. The system lifts the lock however this process ends."""
+        with contextlib.ExitStack() as stack:
+            try:
+                lock = stack.enter_context((self.path / _LOCK).open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"{self.path}: another driver is at work here; end it first"
+                ) from None
+            except OSError as error:
+                raise InputError(f"{self.path}: cannot be locked: {error.strerror}") from error
+            yield
+
+    def prepare(self, settings: Settings) -> None:
+        """For a run that starts, or goes on."""
+        write_whole(self.path / _CONFIG, to_yaml(settings.flat()).encode())
+        (self.path / _LOGS).mkdir(exist_ok=True)
+        (self.path / _PROGRESS).touch()
+
+    @property
+    def holds_a_run(self) -> bool:
+        return (self.path / _CONFIG).is_file()
+
+    def _refuse_if_taken(self) -> None:
+        for name in _OF_A_RUN:
             if (self.path / name).exists():
                 raise InputError(
                     f"{self.path}: already holds {name}, and a run is never overwritten; "
-                    "choose another directory"
+                    "choose another directory, or carry on with --resume"
                 )
-        (self.path / _LOGS).mkdir(parents=True)  # of two drivers that race here, one fails
-        (self.path / _CONFIG).write_text(to_yaml(settings.flat()), "utf-8")
-        (self.path / _PROGRESS).touch()
 
     def log_path(self, role_name: str) -> Path:
         return self.path / _LOGS / f"{role_name}.log"
 
     def write_live(self, live: Mapping[str, Any]) -> None:
-        _write_whole(self.path / _LIVE, _json(live, indent=2).encode())
-
-    @property
-    def fragments(self) -> Path:
-        """The directory of the fragment log."""
-        return self.path / _FRAGMENTS
+        write_whole(self.path / _LIVE, _json(live, indent=2).encode())
 
     def append_report(self, report: Mapping[str, Any]) -> None:
         _append_line(self.path / _PROGRESS, report)
@@ -76,53 +97,37 @@ class RunDirectory:
     def append_evaluation(self, evaluation: Mapping[str, Any]) -> None:
         _append_line(self.path / _EVALUATIONS, evaluation)
 
-    def write_policy(self, steps_sampled: int, data: bytes) -> None:
-        self._write_policy(f"step-{steps_sampled:012}", data)
+    def cut_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
+        """Ends the reports at the first that is not kept, and the evaluations after that many."""
+        numbers = itertools.count()
+        _cut_lines(self.path / _PROGRESS, keep_report)
+        _cut_lines(self.path / _EVALUATIONS, lambda _: next(numbers) < evaluations)
 
-    def write_best_policy(self, data: bytes) -> None:
-        self._write_policy(_BEST, data)
-
-    def _write_policy(self, name: str, data: bytes) -> None:
-        directory = self.path / _CHECKPOINTS / name
-        directory.mkdir(parents=True, exist_ok=True)
-        _write_whole(directory / _POLICY, data)
+    def reopen(self) -> None:
+        """Marks the run as not ended."""
+        (self.path / _SUMMARY).unlink(missing_ok=True)
+        (self.path / _LIVE).unlink(missing_ok=True)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Marks the run as ended."""
-        _write_whole(self.path / _SUMMARY, _json(summary, indent=2).encode())
         (self.path / _LIVE).unlink(missing_ok=True)
+        write_whole(self.path / _SUMMARY, _json(summary, indent=2).encode())
 
     def read_summary(self) -> dict[str, Any]:
         """Empty while the run is live, or if it was killed."""
         return read_file(self.path / _SUMMARY) if (self.path / _SUMMARY).exists() else {}
 
-    def read_settings(self) -> Settings:
-        if not (self.path / _CONFIG).is_file():
+    def read_config(self) -> dict[str, Any]:
+        if not self.holds_a_run:
             raise InputError(f"{self.path}: not a run directory: it has no {_CONFIG}")
-        mapping = read_file(self.path / _CONFIG)
+        return read_file(self.path / _CONFIG)
+
+    def read_settings(self) -> Settings:
+        mapping = self.read_config()
         try:
             return resolve(mapping)
         except InputError as error:
             raise InputError(*(f"{self.path / _CONFIG}: {line}" for line in error.faults)) from None
-
-    def policy_path(self, checkpoint: str | os.PathLike[str]) -> Path:
-        """The file of `latest`, of `best` or of a checkpoint's directory; or the file itself."""
-        if checkpoint == "latest":
-            saved = sorted(self.path.glob(f"{_CHECKPOINTS}/step-*/{_POLICY}"))
-            if not saved:
-                raise InputError(f"{self.path}: no saved policy; a run saves one when it ends")
-            return saved[-1]
-        if checkpoint == _BEST:
-            if not (best := self.path / _CHECKPOINTS / _BEST / _POLICY).exists():
-                why = "a run keeps one only with evaluation_interval_steps, once it has evaluated"
-                raise InputError(f"{self.path}: no best policy; {why}")
-            return best
-        path = Path(checkpoint).expanduser()
-        if not path.exists():
-            raise InputError(
-                f"checkpoint={checkpoint}: must be latest, best, or a path that exists"
-            )
-        return path / _POLICY if path.is_dir() else path
 
 
 def _fresh_directory(settings: Settings) -> Path:
@@ -149,8 +154,14 @@ def _append_line(path: Path, mapping: Mapping[str, Any]) -> None:
         file.write(_json(mapping))
 
 
-def _write_whole(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+def _cut_lines(path: Path, keep: Callable[[Any], bool]) -> None:
+    if not path.exists():
+        return
+    size = 0
+    with path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a damaged line may stay
+                if not (line.endswith(b"\n") and keep(json.loads(line))):
+                    break
+            size += len(line)
+    os.truncate(path, size)

@@ -1,22 +1,28 @@
-"""`paceline.train`, and the part of it that the command line shares."""
+"""`paceline.train` and `paceline.resume`, and the part of them that the command line shares."""
 
 import contextlib
-import importlib.util
 import os
 import signal
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from paceline.config import Config, settings_from
-from paceline.interrupts import caught_interrupts
+from paceline.interrupts import Interrupts, caught_interrupts
+from paceline.machine import machine_faults
 from paceline.metrics import MetricsServer
-from paceline.plan import Plan, make_plan
+from paceline.plan import Plan, plan_from
 from paceline.reports import Report
+from paceline.resuming import going_on
+from paceline.rewind import find_outset
 from paceline.run import Run
 from paceline.run_directory import RunDirectory
 from paceline_core.errors import InputError
-from paceline_core.settings.resolve import Settings, fault
+from paceline_core.settings.resolve import fault
+from paceline_core.settings.resolved import Settings
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -25,45 +31,112 @@ class Result:
     summary: dict[str, Any]  # the fields of summary.json
 
 
+class Outcome(NamedTuple):
+    result: Result
+    interrupt: int | None  # the number of the signal that came during the run
+
+
 class Watcher(Protocol):
     def begin(self, plan: Plan, path: Path, metrics_url: str) -> None: ...
 
     def show(self, report: Report) -> None: ...
 
 
-def train(config: Config, out: str | os.PathLike[str] | None = None) -> Result:
+def train(config: Config, out: PathLike | None = None, resume: bool = False) -> Result:
     """Trains until a stop condition is met.
 
     `config` is a mapping of settings, a preset's name, or a YAML or JSON file. `out` is the run
-    directory; by default, a new one under runs/.
+    directory; by default, a new one under runs/. With `resume`, a run that is there goes on.
 
     Raises `InputError` before anything starts, and `RunError` if the run fails. On SIGINT,
-    SIGTERM or SIGHUP it saves the policy and ends the roles; then the signal takes its course.
+    SIGTERM or SIGHUP it makes a checkpoint and ends the roles; then the signal takes its course.
     """
-    result, interrupt = run_settings(settings_from(config), out, watcher=None)
-    if interrupt:
-        signal.raise_signal(interrupt)
-    return result
+    return _result(start(lambda seed: settings_from(config, seed=seed), out, resume, watcher=None))
 
 
-def run_settings(
-    settings: Settings, out: str | os.PathLike[str] | None, watcher: Watcher | None
-) -> tuple[Result, int | None]:
-    """The result, and the number of the signal that came during the run, if one did."""
-    plan = make_plan(settings)
-    _check_machine(settings)
-    with contextlib.closing(MetricsServer(settings)) as metrics, caught_interrupts() as interrupts:
-        directory = RunDirectory.create(out, settings)
-        if watcher:
-            watcher.begin(plan, directory.path, metrics.url)
-        run = Run(plan, directory, metrics, watcher.show if watcher else lambda _: None)
-        return Result(directory.path, run.execute(interrupts)), interrupts.first
+def resume(run: PathLike, overrides: Mapping[str, Any] | None = None, /, **settings: Any) -> Result:
+    """Carries on from a run's newest whole checkpoint, and ends as `train` does.
+
+    Settings to change may be given as a mapping or as keywords. A finished run is left as it is,
+    unless its stop conditions change.
+    """
+    return _result(carry_on(run, {**(overrides or {}), **settings}, watcher=None))
 
 
-def _check_machine(settings: Settings) -> None:
-    if settings.launch.launcher == "ray" and importlib.util.find_spec("ray") is None:
-        raise InputError(fault("launcher", "ray", "Ray is not installed; pip install ray"))
-    if settings.compute.device.startswith("cuda") and settings.launch.ray_address is None:
-        from paceline_learner.devices import choose_device  # only this check needs torch
+def start(
+    read: Callable[[int | None], Settings],
+    out: PathLike | None,
+    resume: bool,
+    watcher: Watcher | None,
+) -> Outcome:
+    """`read` is given the seed to use if the settings name none."""
+    if resume and out is None:
+        raise InputError("--resume needs --out, to know which run to carry on")
+    if resume and out is not None and (directory := RunDirectory(out)).holds_a_run:
+        return _go_on(directory, lambda saved: read(saved.compute.seed), watcher)
+    plan = plan_from(lambda: read(None), machine_faults)
+    with (
+        contextlib.closing(MetricsServer(plan.settings)) as metrics,
+        caught_interrupts() as interrupts,
+        RunDirectory.created(out, plan.settings) as directory,
+    ):
+        run = _make_run(plan, directory, metrics, interrupts, watcher)
+        return Outcome(Result(directory.path, run.execute()), interrupts.first)
 
-        choose_device(settings.compute.device)
+
+def carry_on(
+    run: PathLike, overrides: Mapping[str, Any], watcher: Watcher | None, faults: Sequence[str] = ()
+) -> Outcome:
+    """`faults` are those that were found in reading the overrides."""
+    directory = RunDirectory(run)
+    config = directory.read_config()
+    if overrides.get("launcher") == "local":
+        config.pop("ray_address", None)
+    return _go_on(directory, lambda _: settings_from(config, overrides, faults=faults), watcher)
+
+
+def _go_on(
+    directory: RunDirectory, read: Callable[[Settings], Settings], watcher: Watcher | None
+) -> Outcome:
+    with directory.locked():
+        saved, summary = directory.read_settings(), directory.read_summary()
+        plan = plan_from(lambda: going_on(saved, lambda: read(saved)), machine_faults)
+        if summary.get("status") == "finished" and plan.settings.stop == saved.stop:
+            return Outcome(Result(directory.path, summary), None)
+        outset = find_outset(directory, plan.settings)
+        if outset is None and "checkpoint_interval_s" not in directory.read_config():
+            why = "it was made by a Paceline that saved policies alone"
+            raise InputError(f"{directory.path}: cannot be resumed: {why}")
+        if outset and outset.checkpoint.cut.spaces != plan.spaces:
+            raise InputError(fault("env", saved.env.env, "its spaces are not those of the run"))
+        with (
+            contextlib.closing(MetricsServer(plan.settings)) as metrics,
+            caught_interrupts() as interrupts,
+        ):
+            run = _make_run(plan, directory, metrics, interrupts, watcher)
+            try:
+                run.go_back_to(outset)
+                directory.prepare(plan.settings)
+            except OSError as error:
+                raise InputError(
+                    f"{directory.path}: cannot be written to: {error.strerror}"
+                ) from error
+            return Outcome(Result(directory.path, run.execute()), interrupts.first)
+
+
+def _make_run(
+    plan: Plan,
+    directory: RunDirectory,
+    metrics: MetricsServer,
+    interrupts: Interrupts,
+    watcher: Watcher | None,
+) -> Run:
+    if watcher:
+        watcher.begin(plan, directory.path, metrics.url)
+    return Run(plan, directory, metrics, watcher.show if watcher else lambda _: None, interrupts)
+
+
+def _result(outcome: Outcome) -> Result:
+    if outcome.interrupt:
+        signal.raise_signal(outcome.interrupt)
+    return outcome.result

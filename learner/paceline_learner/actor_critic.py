@@ -20,6 +20,8 @@ _MOST_FEATURES = 1 << 22  # at a time, since a round of images is far larger as 
 class ActorCritic:
     """The critic stays with the learner, also where it shares the policy's hidden layers."""
 
+    SAVED = ("policy", "critic", "_optimiser")
+
     def __init__(
         self, settings: OnPolicySettings, spec: PolicySpec, init: Generator, device: torch.device
     ) -> None:

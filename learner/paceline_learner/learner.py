@@ -1,15 +1,17 @@
 """The learner role: serve the ledger, and run the updates that it allows."""
 
-import contextlib
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from paceline_core.errors import RunError
+from paceline_core.access import Access
+from paceline_core.errors import DivergedError, RunError
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
+from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.devices import choose_device
@@ -27,19 +29,21 @@ from paceline_replay.client.shards import Shards
 
 
 class Learner:
-    def __init__(self, settings: Settings, spaces: Spaces, host: str, token: str) -> None:
+    def __init__(self, settings: Settings, spaces: Spaces, host: str, access: Access) -> None:
         device = choose_device(settings.compute.device)
         seed = derive_seed(settings.compute.seed, Stream.LEARNER)
         algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), device, seed)
         tally, ledger = _tally(settings), Ledger(_terms(settings))
-        self._trainee = trainee = Trainee(algorithm.policy, tally, settings)
+        self._trainee = trainee = Trainee(algorithm, tally, settings)
         self._pacer = pacer = Pacer(ledger, tally, trainee.dump, settings.stop.stop_return)
         self._loop = (
             RoundLoop(algorithm, trainee, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
             else ReplayLoop(algorithm, trainee, pacer, settings, device)
         )
-        self._token = token
+        self._access = access
+        self._saves_replay = settings.saves_replay
+        self._shards: Future[Shards] = Future()  # the driver's call may overtake `run`
         self._final_policy: Future[bytes] = Future()
         self._final_policy.set_running_or_notify_cancel()
         self._stopped = threading.Event()
@@ -50,15 +54,15 @@ class Learner:
             partial(exploration_for, settings.training, settings.rollout),
         )
         service = LearnerService(
-            pacer, briefing, self._status, trainee.snapshots, self._final_policy
+            pacer, briefing, self._status, trainee.snapshots, self._final_policy, self
         )
-        self._server = Server(service, host, token)
+        self._server = Server(service, host, access)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
+        self._shards.set_result(shards := Shards(peers.shards, self._access))
         try:
-            with contextlib.closing(Shards(peers.shards, self._token)) as shards:
-                self._loop.run(shards)
+            self._loop.run(shards)
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()
@@ -71,11 +75,37 @@ class Learner:
 
     def close(self) -> None:
         self._trainee.snapshots.close(final=None)
+        if not self._shards.cancel():
+            self._shards.result().close()
         self._server.close()
 
+    def checkpoint(self) -> tuple[Status, dict[str, bytes]]:
+        """Holds training up only while it copies."""
+        shards = self._shards.result()
+        with self._trainee.at_rest(), self._pacer.books_closed() as books:
+            state = {
+                "books": books.state,
+                "trainee": self._trainee.state(),
+                "loop": self._loop.state(shards, books),
+            }
+            files = {POLICY_FILE: self._trainee.dump()}
+            inventories = shards.inventories(books.rows_counted) if self._saves_replay else None
+            status = self._completed(books.status)
+        if inventories:
+            files[REPLAY_FILE] = pack({"shards": inventories})
+        return status, files | {LEARNER_FILE: pack(state)}
+
+    def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None:
+        state = unpack(data)
+        self._trainee.restore(state["trainee"], evaluations)
+        self._loop.restore(state["loop"])
+        self._pacer.restore(state["books"], shard_rows)
+
     def _hand_over_policy(self) -> None:
+        if isinstance(failure := self._trainee.failure, DivergedError):
+            self._final_policy.set_exception(failure)
+            return
         try:
-            self._trainee.refresh_filter()
             policy = self._trainee.dump()
         except Exception as error:
             self._final_policy.set_exception(RunError(str(error)))
@@ -85,7 +115,9 @@ class Learner:
         self._final_policy.set_result(policy)
 
     def _status(self) -> Status:
-        status = self._pacer.status()
+        return self._completed(self._pacer.status())
+
+    def _completed(self, status: Status) -> Status:
         status.evaluations_skipped = self._trainee.snapshots.skipped
         status.losses.update(self._trainee.figures())
         self._loop.describe(status)
@@ -101,6 +133,7 @@ def _terms(settings: Settings) -> Terms:
         lead_steps=settings.lead_steps,
         total_steps=settings.stop.total_steps,
         round_steps=settings.pacing.train_batch_size if settings.on_policy else None,
+        workers_in_turn=settings.rollout.worker_count if settings.compute.reproducible else None,
     )
 
 

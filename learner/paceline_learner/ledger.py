@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from fractions import Fraction
 
+from paceline_core.state import State
 from paceline_learner.rounds import Queued, Round, Rounds
 
 
@@ -26,6 +27,7 @@ class Terms:
     lead_steps: int = 0
     total_steps: int | None = None
     round_steps: int | None = None  # on-policy, the fewest steps in a training round
+    workers_in_turn: int | None = None  # how many, if no order may depend on timing
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Receipt:
 class Verdict(Enum):
     COUNTED = auto()
     REFUSED = auto()  # it names no open permit
-    EARLY = auto()  # an earlier fragment of its worker is still out; present it again after that
+    EARLY = auto()  # it is not its turn, as when an earlier one of its worker is still out
 
 
 class ReplacedError(Exception):
@@ -75,7 +77,6 @@ class Ledger:
         self.rounds = Rounds(terms.round_steps, terms.lead_steps) if terms.round_steps else None
         self.updates = 0
         self.updates_skipped = 0
-        self.restarts = 0
         self.waits = Waits()
         self.open_permits: dict[int, Permit] = {}  # by serial
         self.queue: deque[int] = deque()  # workers that wait for a permit, first come first
@@ -83,7 +84,10 @@ class Ledger:
         self._permitted: Counter[int] = Counter()  # by worker, the next unroll_id to give out
         self._counted: Counter[int] = Counter()  # by worker, the next unroll_id to count
         self._last_serial = 0
-        self._drawable = False
+        self._rows_missing = 1  # before any can be drawn
+        self._turn = 0  # the worker whose permit is next, where they take turns
+        self._settling = False  # whether some, but not all, of their open permits have been settled
+        self._asked = False
         self._updating = False
         self._round_fetched = False
 
@@ -95,10 +99,10 @@ class Ledger:
         if current is not None:
             if generation <= current:
                 raise ReplacedError(f"worker {worker} has reached generation {current}")
-            self.restarts += 1
             self.queue = deque(waiting for waiting in self.queue if waiting != worker)
             self.open_permits = {s: p for s, p in self.open_permits.items() if p.worker != worker}
             self._permitted[worker] = self._counted[worker]
+            self._settling &= bool(self.open_permits)
         self._generations[worker] = generation
 
     def ask(self, worker: int, generation: int) -> None:
@@ -106,10 +110,13 @@ class Ledger:
         if self._generations.get(worker) != generation:
             raise ReplacedError(f"worker {worker} is not at generation {generation}")
         self.queue.append(worker)
+        self._asked = True
 
     @property
     def may_permit(self) -> bool:
         terms = self.terms
+        if terms.workers_in_turn and not self._next_may_take_turn:
+            return False
         # Credit cannot be spent before a row can be drawn, so holding sampling back would deadlock.
         if self.credit >= terms.batch_rows and not (self._drawable or self.open_permits):
             return True
@@ -124,10 +131,15 @@ class Ledger:
         return self.credit + terms.intensity * ahead < terms.batch_rows
 
     def grant(self) -> Permit | None:
-        """A permit for the worker that has waited longest, if one may be given now."""
+        """A permit for the worker that has waited longest, or whose turn it is, if any may be."""
         if not (self.queue and self.may_permit):
             return None
-        worker = self.queue.popleft()
+        worker = self.queue[0]
+        if workers := self.terms.workers_in_turn:
+            if (worker := self._turn) not in self.queue:
+                return None
+            self._turn = (worker + 1) % workers
+        self.queue.remove(worker)
         first_step = self.steps_sampled + self._reserved_steps
         warming_up = first_step < self.terms.warmup_steps
         self._last_serial += 1
@@ -144,7 +156,11 @@ class Ledger:
             return Verdict.REFUSED
         if permit.unroll_id != self._counted[permit.worker]:
             return Verdict.EARLY
+        in_turn = self.terms.workers_in_turn
+        if in_turn and (permit.serial != next(iter(self.open_permits)) or self.may_permit):
+            return Verdict.EARLY
         del self.open_permits[receipt.serial]
+        self._settling = bool(self.open_permits)
         self._counted[permit.worker] += 1
         before = self.steps_past_warmup
         self.steps_sampled += receipt.steps
@@ -154,14 +170,15 @@ class Ledger:
             self.rounds.add(Queued(permit.serial, receipt.shard, receipt.steps, rows, permit.round))
         else:
             self.credit += rows
-        self._drawable |= receipt.rows > 0
+        last_rows = receipt.rows and self._reaches_total(self.steps_sampled)
+        self._rows_missing = 0 if last_rows else max(0, self._rows_missing - receipt.rows)
         return Verdict.COUNTED
 
     # Training
 
     def updates_due(self, most: int) -> int:
         """How many updates may follow, `most` at the most. One under way is among them."""
-        if not self._drawable:
+        if not self._drawable or self._turns_are_open:
             return 0
         if self.terms.intensity is None:
             warm = self.steps_sampled >= self.terms.warmup_steps
@@ -194,7 +211,7 @@ class Ledger:
 
     @property
     def round_is_due(self) -> bool:
-        if self.rounds is None:
+        if self.rounds is None or self._turns_are_open:
             return False
         oldest = next((permit.round for permit in self.open_permits.values()), None)
         return self.rounds.is_due(oldest, self._all_sampled)
@@ -252,7 +269,7 @@ class Ledger:
 
     def elapse(self, seconds: float) -> None:
         """Books time that was spent in the present state. Call it before each change."""
-        if not (self._last_serial or self.queue):
+        if not self._asked:
             return  # still starting up
         in_round = bool(self.rounds and self.rounds.current) or self.round_is_due
         if self._updating or self._round_fetched:
@@ -264,6 +281,58 @@ class Ledger:
         # With no update due, a queued worker waits for other workers and not for the learner.
         if self.queue and (in_round or self.credit >= self.terms.batch_rows):
             self.waits.workers_for_learner_s += seconds * len(self.queue) / len(self._generations)
+
+    # Checkpoints
+
+    def state(self) -> State:
+        """Between two updates. It has no permits: their fragments will be sampled again."""
+        return {
+            "steps_sampled": self.steps_sampled,
+            "earned": self.earned,
+            "credit": self.credit,
+            "updates": self.updates,
+            "updates_skipped": self.updates_skipped,
+            "unroll_ids": sorted(self._counted.items()),
+            "last_serial": self._last_serial,
+            "rows_missing": self._rows_missing,
+            "turn": self._turn,
+            "waits": dict(vars(self.waits)),
+            "rounds": self.rounds and self.rounds.state(),
+        }
+
+    def restore(self, state: State) -> None:
+        """Before any worker joins. The terms may have other workers, fragments, lead and total."""
+        self.steps_sampled = state["steps_sampled"]
+        self.earned, self.credit = state["earned"], state["credit"]
+        self.updates, self.updates_skipped = state["updates"], state["updates_skipped"]
+        self._counted = Counter(dict(state["unroll_ids"]))
+        self._permitted = self._counted.copy()
+        self._last_serial = state["last_serial"]
+        self._rows_missing = state["rows_missing"]
+        self._turn = state["turn"] % (self.terms.workers_in_turn or 1)
+        self.waits = Waits(**state["waits"])
+        if self.rounds:
+            self.rounds.restore(state["rounds"])
+
+    def await_rows(self, rows: int) -> None:
+        """No update is due until replay has gained that many. Steps earn as ever meanwhile."""
+        self._rows_missing = max(self._rows_missing, rows)
+
+    @property
+    def _drawable(self) -> bool:
+        return not self._rows_missing
+
+    @property
+    def _turns_are_open(self) -> bool:
+        return bool(self.terms.workers_in_turn and self.open_permits)
+
+    @property
+    def _next_may_take_turn(self) -> bool:
+        """Permits go out, then all are settled in order, then all that is due is trained."""
+        in_round = bool(self.rounds and self.rounds.current) or self.round_is_due
+        if self._settling or in_round or self.updates_due(1):
+            return False
+        return all(permit.worker != self._turn for permit in self.open_permits.values())
 
     @property
     def _reserved_steps(self) -> int:

@@ -1,6 +1,7 @@
 """The one place where weights change."""
 
 import copy
+import math
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -12,8 +13,14 @@ from paceline_core.settings.training import AlgorithmSettings
 Network = TypeVar("Network", bound=nn.Module)
 
 
+class NotFiniteError(ArithmeticError):
+    """A loss or its gradient is NaN or infinite, and so has changed no weight."""
+
+
 class Optimiser:
     """Adam over one set of parameters."""
+
+    SAVED = ("_adam",)
 
     def __init__(self, parameters: Iterable[Tensor], settings: AlgorithmSettings) -> None:
         self._parameters = list(parameters)
@@ -29,8 +36,12 @@ class Optimiser:
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward(inputs=self._parameters)
+        gradients = [each.grad for each in self._parameters if each.grad is not None]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        if not math.isfinite(norm + loss.detach()):
+            raise NotFiniteError
         if self._grad_clip is not None:
-            nn.utils.clip_grad_norm_(self._parameters, self._grad_clip, foreach=True)
+            nn.utils.clip_grads_with_norm_(self._parameters, self._grad_clip, norm, foreach=True)
         self._adam.param_groups[0]["lr"] = self._lr.at(step)
         self._adam.step()
 

@@ -3,14 +3,15 @@
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from paceline_core.state import State
 from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Verdict
-from paceline_learner.rounds import Round
+from paceline_learner.rounds import Queued, Round
 from paceline_learner.status import status_of
 from paceline_learner.tally import Tally
 from paceline_protos.v1 import learner_pb2 as pb
@@ -29,8 +30,19 @@ class Due:
     """Updates that are earned and have no batch yet, and what replay holds for them."""
 
     updates: int
-    rows_counted: list[int]  # by shard, since the run began
+    rows_counted: list[int]  # by shard, since it started
     steps_sampled: int
+
+
+@dataclass(frozen=True)
+class Books:
+    """The ledger and the tally at one instant."""
+
+    state: State
+    status: pb.Status
+    rows_counted: list[int]  # as in `Due`
+    in_round: list[Queued]  # on-policy: the fragments of the round under way
+    waiting: list[Queued]  # and those that wait for one
 
 
 Grant = tuple[Permit, Weights] | None  # None once training has ended
@@ -53,9 +65,10 @@ class Pacer:
         self._due = threading.Condition()
         self._booked_until = time.monotonic()
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
-        self._receipts: list[tuple[pb.SettleRequest, Future[int]]] = []
+        self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
         self._weights = Weights(1, dump_weights())
         self._weights_taken = False
+        self._counting = True
         self._end_reason = ""
         self._ended: Future[None] = Future()
 
@@ -66,7 +79,6 @@ class Pacer:
             self._ledger.join(worker, generation)
             for request in self._requests.pop(worker, ()):
                 request.set_exception(ReplacedError(f"worker {worker} was replaced"))
-            self._settle_receipts()
             self._due.notify_all()  # a round may have been waiting for a permit that is now void
 
     def request_permit(self, worker: int, generation: int) -> Future[Grant]:
@@ -77,14 +89,20 @@ class Pacer:
             self._requests[worker].append(request)
         return request
 
-    def settle(self, receipt: pb.SettleRequest) -> Future[int]:
-        """The fragment's number among those counted, or 0. An early receipt waits for its turn."""
-        verdict: Future[int] = Future()
+    def settle(self, receipt: pb.SettleRequest) -> Future[pb.SettleResponse]:
+        """An early receipt waits for its turn, or until it is withdrawn."""
+        verdict: Future[pb.SettleResponse] = Future()
         verdict.set_running_or_notify_cancel()
         with self._turn():
             self._receipts.append((receipt, verdict))
-            self._settle_receipts()
         return verdict
+
+    def withdraw(self, verdict: Future[pb.SettleResponse]) -> None:
+        """Answers a receipt as early, unless it has been answered."""
+        with self._due:
+            if not verdict.done():
+                self._receipts = [each for each in self._receipts if each[1] is not verdict]
+                verdict.set_result(pb.SettleResponse(early=True))
 
     # For the prefetching thread
 
@@ -134,23 +152,30 @@ class Pacer:
                 self._publish(self._dump_weights())
 
     def wait_for_round(self) -> Round | None:
-        """Begins the next training round once it is due; None after the end."""
+        """The round under way, as after a restore, or the next once it is due; None at the end."""
+        ledger = self._ledger
         with self._due:
-            self._due.wait_for(lambda: self._end_reason or self._ledger.round_is_due)
+            under_way = ledger.rounds.current if ledger.rounds else None
+            self._due.wait_for(lambda: self._end_reason or under_way or ledger.round_is_due)
             with self._turn():
-                return None if self._end_reason else self._ledger.begin_round()
+                return None if self._end_reason else under_way or ledger.begin_round()
 
     def round_fetched(self) -> None:
         with self._turn():
             self._ledger.round_fetched()
 
+    @property
+    def round_is_spent(self) -> bool:
+        """False if the end of the run has cut the round under way short."""
+        with self._due:
+            return not self._ledger.updates_due(1)
+
     def finish_round(self) -> None:
         """Both in one turn, so that every permit carries the weights of its own round."""
         data = self._dump_weights()
         with self._turn():
-            if not self._end_reason:  # or the round was cut short
-                self._ledger.finish_round()
-                self._publish(data)
+            self._ledger.finish_round()
+            self._publish(data)
 
     # For the driver
 
@@ -162,6 +187,40 @@ class Pacer:
         with self._turn():
             return status_of(self._ledger, self._tally, self._end_reason)
 
+    @property
+    def updates(self) -> int:
+        return self._ledger.updates
+
+    @contextmanager
+    def books_closed(self) -> Iterator[Books]:
+        """No fragment is counted meanwhile, so shards hold just what these books say."""
+        with self._turn():
+            self._counting = False
+            ledger, tally, rounds = self._ledger, self._tally, self._ledger.rounds
+            books = Books(
+                {"ledger": ledger.state(), "tally": tally.state(), "version": self.weights_version},
+                status_of(ledger, tally, self._end_reason),
+                list(tally.shard_rows),
+                rounds.current.fragments if rounds and rounds.current else [],
+                list(rounds.waiting) if rounds else [],
+            )
+        try:
+            yield books
+        finally:
+            with self._turn():
+                self._counting = True
+
+    def restore(self, state: State, shard_rows: Sequence[int]) -> None:
+        """Call this once the policy is restored. `shard_rows` is what each shard has got back."""
+        with self._turn():
+            ledger, terms = self._ledger, self._ledger.terms
+            ledger.restore(state["ledger"])
+            self._tally.restore(state["tally"], shard_rows)
+            if not (ledger.rounds or any(shard_rows)):
+                enough = max(terms.warmup_steps, terms.batch_rows)
+                ledger.await_rows(min(enough, state["tally"]["replay_size"]))
+            self._weights = Weights(state["version"], self._dump_weights())
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """One change: books the time since the last, and then does what the change allows."""
@@ -171,6 +230,9 @@ class Pacer:
                 self._ledger.elapse(now - self._booked_until)
             self._booked_until = now
             yield
+            self._answer_requests()  # where workers take turns, receipts wait for the last permit
+            if self._receipts:
+                self._settle_receipts()
             if self._ledger.finished:
                 self._end("total_steps")
             self._answer_requests()
@@ -196,12 +258,17 @@ class Pacer:
             verdict = self._count(receipt)
             if verdict is Verdict.EARLY:
                 self._receipts.append((receipt, future))
+            elif verdict is Verdict.COUNTED:
+                place = self._tally.shard_fragments[receipt.shard] - 1
+                future.set_result(pb.SettleResponse(number=self._tally.fragments, place=place))
             else:
-                future.set_result(self._tally.fragments if verdict is Verdict.COUNTED else 0)
+                future.set_result(pb.SettleResponse())
 
     def _count(self, receipt: pb.SettleRequest) -> Verdict:
         if self._end_reason:
             return Verdict.REFUSED  # the numbers that ended the run are its final ones
+        if not self._counting:
+            return Verdict.EARLY
         permit = self._ledger.open_permits.get(receipt.serial)
         verdict = self._ledger.settle(
             Receipt(receipt.serial, receipt.steps, receipt.rows, receipt.shard)

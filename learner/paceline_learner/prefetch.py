@@ -28,7 +28,7 @@ def train_on_prefetched(pacer: Pacer, fetch: Fetch, per_call: int, train: Train)
 
     fetcher = ThreadPoolExecutor(1, "prefetch")
     try:
-        fetched = 0
+        fetched = pacer.updates
         errors: list[Tensor] = []
         coming = fetcher.submit(next_batches, fetched, errors)
         while batches := pacer.wait_unless_ended(coming):

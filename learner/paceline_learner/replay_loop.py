@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from paceline_core.columns import row_bytes
 from paceline_core.fragment import Schema
+from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.off_policy import GreedySettings
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
+from paceline_core.state import State
 from paceline_learner.algorithms.protocol import Algorithm
 from paceline_learner.batch import Batch, make_batches
-from paceline_learner.pacer import Due, Pacer
+from paceline_learner.optimiser import NotFiniteError
+from paceline_learner.pacer import Books, Due, Pacer
 from paceline_learner.prefetch import train_on_prefetched
 from paceline_learner.sources import Source, open_source
 from paceline_learner.trainee import Trainee
@@ -35,12 +39,13 @@ class ReplayLoop:
         self._pacer = pacer
         self._settings = settings
         self._device = device
+        self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.SHARD_SPLIT))
         self._source: Source | None = None
 
     def run(self, shards: Shards) -> None:
         spaces, batch_rows = self._algorithm.policy.spec.spaces, self._settings.pacing.update_rows
         schema = Schema.of(spaces)
-        self._source = source = open_source(self._settings, schema, shards)
+        self._source = source = open_source(self._settings, schema, shards, self._rng)
 
         def fetch(due: Due, errors: Sequence[Tensor]) -> list[Batch]:
             return make_batches(source.draw(due, errors), batch_rows, spaces, self._device)
@@ -48,6 +53,14 @@ class ReplayLoop:
         fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(schema.transitions))
         per_call = max(1, min(source.most_batches, fitting))
         train_on_prefetched(self._pacer, fetch, per_call, self._update)
+        with self._trainee.changing():
+            self._trainee.refresh_filter()
+
+    def state(self, shards: Shards, books: Books) -> State:
+        return {"random": self._rng.bit_generator.state}
+
+    def restore(self, state: State) -> None:
+        self._rng.bit_generator.state = state["random"]
 
     def describe(self, status: Status) -> None:
         """Adds what only this loop knows, such as the settings that follow sampling."""
@@ -61,11 +74,18 @@ class ReplayLoop:
         status.losses.update({key: each.at(status.steps_sampled) for key, each in schedules})
 
     def _update(self, batch: Batch) -> Tensor | None:
-        if (step := self._pacer.begin_update()) is None:
-            return None
-        self._trainee.snapshot_before(step)
-        self._trainee.refresh_filter()  # only here, so that all of one update sees the same
-        errors, figures = self._algorithm.update(batch, step)
-        self._trainee.note(step, figures)
-        self._pacer.finish_update()
-        return errors
+        trainee = self._trainee
+        with trainee.changing():
+            if (step := self._pacer.begin_update()) is None:
+                return None
+            trainee.snapshot_before(step)
+            trainee.refresh_filter()  # only here, so that all of one update sees the same
+            try:
+                errors, figures = self._algorithm.update(batch, step)
+            except NotFiniteError:
+                trainee.note_not_finite()
+                self._pacer.finish_update(skipped=True)
+                return torch.full_like(batch.reward, torch.nan)  # which changes no priority
+            trainee.note_update(step, figures)
+            self._pacer.finish_update()
+            return errors

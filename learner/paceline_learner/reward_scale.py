@@ -6,6 +6,7 @@ import torch
 from paceline_core.columns import Array
 from paceline_core.fragment import Slices
 from paceline_core.moments import Moments
+from paceline_core.state import State
 from paceline_learner.returns import sum_ahead
 
 _STD_FLOOR = 1e-8
@@ -30,6 +31,13 @@ class RewardScale:
         std = np.sqrt(self._moments.variance) + _STD_FLOOR
         scaled: Array = np.clip(reward / std, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         return scaled
+
+    def state(self) -> State:
+        """Episodes under way do not outlive a checkpoint."""
+        return {"moments": self._moments and vars(self._moments)}
+
+    def restore(self, state: State) -> None:
+        self._moments = Moments.from_state(state["moments"])
 
     def _returns_so_far(self, reward: Array, slices: Slices) -> Array:
         """For each step, its reward plus gamma times this sum at the step before."""

@@ -1,21 +1,26 @@
 """On-policy training: take a round's fragments, and spend what they earned in minibatches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from paceline_core.fragment import Fragment
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
+from paceline_core.state import State
+from paceline_core.wire import decode_fragment, encode_fragment
 from paceline_learner.algorithms.protocol import RoundAlgorithm
-from paceline_learner.pacer import Pacer
+from paceline_learner.optimiser import NotFiniteError
+from paceline_learner.pacer import Books, Pacer
 from paceline_learner.reward_scale import RewardScale
+from paceline_learner.round_work import RoundWork
+from paceline_learner.rounds import Queued, Round, serials_by_shard
 from paceline_learner.trainee import Trainee
-from paceline_learner.trajectories import Trajectories, make_trajectories
+from paceline_learner.trajectories import make_trajectories
+from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.learner_pb2 import PolicyLag, Status
 from paceline_replay.client.shards import Shards
 
@@ -41,29 +46,72 @@ class RoundLoop:
         self._batch_rows = settings.pacing.update_rows
         self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.MINIBATCHES))
         self._lag: PolicyLag | None = None  # replaced whole, for other threads
+        self._schema = algorithm.policy.spec.fragment_schema
+        self._work: RoundWork | None = None
+        self._in_hand: dict[int, Fragment] = {}  # by serial; out of the shards, and not yet in work
+        self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so that none is asked for twice
 
     def run(self, shards: Shards) -> None:
-        pacer, schema = self._pacer, self._algorithm.policy.spec.fragment_schema
-        fetcher = ThreadPoolExecutor(1, "fetch")
-        try:
-            while (begun := pacer.wait_for_round()) is not None:
-                coming = fetcher.submit(shards.take, begun.serials_by_shard, schema)
-                if (fragments := pacer.wait_unless_ended(coming)) is None:
+        pacer, trainee = self._pacer, self._trainee
+        while (begun := pacer.wait_for_round()) is not None:
+            if self._work is None:
+                coming = self._fetcher.submit(self._fetch, shards, begun.fragments)
+                if pacer.wait_unless_ended(coming) is None:
                     return
-                pacer.round_fetched()
-                self._measure_lag(fragments)
-                self._trainee.snapshot_before(begun.last_step)
-                self._train(self._trajectories(fragments), begun.last_step)
+                with trainee.changing():
+                    self._work = self._prepare(begun)
+            pacer.round_fetched()
+            while self._update(self._work):
+                pass
+            if not pacer.round_is_spent:
+                return
+            with trainee.changing():
+                if self._work.rows is not None:
+                    finished = self._algorithm.finish_round(self._work.rows, begun.last_step)
+                    trainee.note_figures(finished)
+                self._work = None
                 # Only now, so that the loss saw the statistics that the workers acted with.
-                self._trainee.refresh_filter()
+                trainee.refresh_filter()
                 pacer.finish_round()
-        finally:
-            fetcher.shutdown(wait=False)
 
     def describe(self, status: Status) -> None:
         """Adds what only this loop knows."""
         if self._lag is not None:
             status.policy_lag.CopyFrom(self._lag)
+
+    def state(self, shards: Shards, books: Books) -> State:
+        """With all untrained fragments, which it takes out of the shards for that."""
+        untrained = books.waiting if self._work else [*books.in_round, *books.waiting]
+        fragments = self._fetcher.submit(self._fetch, shards, untrained).result()
+        return {
+            "fragments": [encode_fragment(each).SerializeToString() for each in fragments],
+            "work": self._work and self._work.state(),
+            "reward_scale": self._scale.state(),
+            "random": self._rng.bit_generator.state,
+            "lag": None if self._lag is None else {"mean": self._lag.mean, "max": self._lag.max},
+        }
+
+    def restore(self, state: State) -> None:
+        for data in state["fragments"]:
+            fragment = decode_fragment(fragment_pb2.Fragment.FromString(data), self._schema)
+            self._in_hand[fragment.serial] = fragment
+        self._work = state["work"] and RoundWork.from_state(state["work"], self._device)
+        self._scale.restore(state["reward_scale"])
+        self._rng.bit_generator.state = state["random"]
+        self._lag = state["lag"] and PolicyLag(**state["lag"])
+
+    def _fetch(self, shards: Shards, wanted: Sequence[Queued]) -> list[Fragment]:
+        missing = serials_by_shard(each for each in wanted if each.serial not in self._in_hand)
+        self._in_hand |= {each.serial: each for each in shards.take(missing, self._schema)}
+        return [self._in_hand[each.serial] for each in wanted]
+
+    def _prepare(self, begun: Round) -> RoundWork:
+        fragments = [self._in_hand.pop(each.serial) for each in begun.fragments]
+        self._measure_lag(fragments)
+        self._trainee.snapshot_before(begun.last_step)
+        parts = [fragment.experience for fragment in fragments]
+        made = make_trajectories(parts, self._gamma, self._scale, self._drop_last, self._device)
+        return RoundWork(made, skipping=not len(made))
 
     def _measure_lag(self, fragments: Sequence[Fragment]) -> None:
         """From the versions that the workers say they held, and not from the ledger's books."""
@@ -71,36 +119,21 @@ class RoundLoop:
         mean = np.average(lags, weights=[fragment.experience.num_steps for fragment in fragments])
         self._lag = PolicyLag(mean=mean, max=max(*lags, self._lag.max if self._lag else 0))
 
-    def _trajectories(self, fragments: Sequence[Fragment]) -> Trajectories:
-        parts = [fragment.experience for fragment in fragments]
-        return make_trajectories(parts, self._gamma, self._scale, self._drop_last, self._device)
+    def _update(self, work: RoundWork) -> bool:
+        """Makes or skips one update. False if none is due."""
+        with self._trainee.changing():
+            if (step := self._pacer.begin_update()) is None:
+                return False
+            self._pacer.finish_update(skipped=work.skipping or not self._train(work, step))
+            return True
 
-    def _train(self, trajectories: Trajectories, last_step: int) -> None:
-        algorithm, pacer = self._algorithm, self._pacer
-        batches = minibatches(len(trajectories), self._batch_rows, self._rng)
-        rows, latest, skipping = None, 0, not len(trajectories)
-        while (step := pacer.begin_update()) is not None:
-            if not skipping:
-                index, begins_pass = next(batches)
-                if rows is None or (begins_pass and algorithm.targets_each_pass):
-                    rows = algorithm.targets(trajectories)
-                figures = algorithm.update(rows.take(index.to(self._device)), step)
-                skipping, latest = figures is None, step
-                self._trainee.note(step, figures or {})
-            pacer.finish_update(skipped=skipping)
-        if rows is not None:
-            self._trainee.note(latest, algorithm.finish_round(rows, last_step))
-
-
-def minibatches(steps: int, size: int, rng: np.random.Generator) -> Iterator[tuple[Tensor, bool]]:
-    """Indices [size] from one shuffled pass after another, and whether a pass begins among them.
-
-    So wherever the round stops, no step has been used twice more than another.
-    """
-    order = np.zeros(0, np.int64)
-    while True:
-        if begins_pass := len(order) < size:
-            passes = -(-(size - len(order)) // steps)
-            order = np.concatenate([order, *(rng.permutation(steps) for _ in range(passes))])
-        yield torch.from_numpy(order[:size]), begins_pass
-        order = order[size:]
+    def _train(self, work: RoundWork, step: int) -> bool:
+        batch = work.next_batch(self._algorithm, self._batch_rows, self._rng)
+        try:
+            figures = self._algorithm.update(batch, step)
+        except NotFiniteError:
+            self._trainee.note_not_finite()
+            return False
+        self._trainee.note_update(step, figures or {})
+        work.skipping = figures is None
+        return not work.skipping

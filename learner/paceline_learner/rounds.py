@@ -5,8 +5,11 @@ most ceil(lead / round_steps), since a round waits for all permits of that age, 
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from fractions import Fraction
+
+from paceline_core.state import State
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,12 @@ class Round:
     fragments: list[Queued]  # oldest first
     last_step: int  # the steps of all rounds so far, this one included
 
-    @property
-    def serials_by_shard(self) -> dict[int, list[int]]:
-        serials: dict[int, list[int]] = {}
-        for fragment in self.fragments:
-            serials.setdefault(fragment.shard, []).append(fragment.serial)
-        return serials
+
+def serials_by_shard(fragments: Iterable[Queued]) -> dict[int, list[int]]:
+    serials: dict[int, list[int]] = {}
+    for fragment in fragments:
+        serials.setdefault(fragment.shard, []).append(fragment.serial)
+    return serials
 
 
 class Rounds:
@@ -43,48 +46,65 @@ class Rounds:
         self.waiting_credit = Fraction(0)
         self._round_steps = round_steps
         self._lead_steps = lead_steps
-        self._waiting: list[Queued] = []
+        self.waiting: list[Queued] = []
         self._untrained_steps = 0  # those that wait, and those of the current round
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self.current)
+        return not (self.waiting or self.current)
 
     def has_room(self, permitted_steps: int) -> bool:
         return self._untrained_steps + permitted_steps < self._round_steps + self._lead_steps
 
     def add(self, fragment: Queued) -> None:
-        self._waiting.append(fragment)
+        self.waiting.append(fragment)
         self._untrained_steps += fragment.steps
         self.waiting_steps[fragment.shard] += fragment.steps
         self.waiting_credit += fragment.earned
 
     def is_due(self, oldest_open: int | None, sampling_ended: bool) -> bool:
         """`oldest_open` is the `round` of the oldest permit that is still out, if any is."""
-        if self.current or not self._waiting:
+        if self.current or not self.waiting:
             return False
         if oldest_open is not None and self._is_at_bound(oldest_open):
             return False
         return self._untrained_steps >= self._round_steps or sampling_ended
 
     def begin(self) -> Round:
-        self._waiting.sort(key=lambda fragment: fragment.serial)
+        self.waiting.sort(key=lambda fragment: fragment.serial)
         count = steps = 0
-        for fragment in self._waiting:
+        for fragment in self.waiting:
             if steps >= self._round_steps and not self._is_at_bound(fragment.round):
                 break
             count, steps = count + 1, steps + fragment.steps
             self.waiting_steps[fragment.shard] -= fragment.steps
             self.waiting_credit -= fragment.earned
         self.steps_taken += steps
-        self.current = Round(self._waiting[:count], self.steps_taken)
-        del self._waiting[:count]
+        self.current = Round(self.waiting[:count], self.steps_taken)
+        del self.waiting[:count]
         return self.current
 
     def finish(self) -> None:
         self.current = None
         self.finished += 1
         self._untrained_steps = self.waiting_steps.total()
+
+    def state(self) -> State:
+        return {
+            "finished": self.finished,
+            "steps_taken": self.steps_taken,
+            "waiting": list(map(asdict, self.waiting)),
+            "current": self.current and list(map(asdict, self.current.fragments)),
+        }
+
+    def restore(self, state: State) -> None:
+        """The learner holds these fragments, and no shard does. They are booked to the first."""
+        self.finished, self.steps_taken = state["finished"], state["steps_taken"]
+        for saved in state["waiting"]:
+            self.add(Queued(**saved | {"shard": 0}))
+        if state["current"]:
+            self.current = Round([Queued(**saved) for saved in state["current"]], self.steps_taken)
+            self._untrained_steps += sum(fragment.steps for fragment in self.current.fragments)
 
     def _is_at_bound(self, permitted_in: int) -> bool:
         return self.finished - permitted_in >= self.lag_bound

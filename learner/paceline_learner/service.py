@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import grpc
 
 from paceline_core import rpc
+from paceline_core.access import Access
 from paceline_core.errors import RunError
 from paceline_learner.ledger import Permit, ReplacedError
 from paceline_learner.pacer import Pacer
@@ -20,6 +21,9 @@ from paceline_protos.v1 import learner_pb2_grpc
 T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
+# A receipt that waits holds a thread of its shard's, which the fragment before it may need.
+_EARLY_WAIT_S = 0.5
+
 
 @dataclass(frozen=True)
 class Briefing:
@@ -27,6 +31,15 @@ class Briefing:
 
     welcome: pb.JoinResponse
     exploration: Callable[[Permit], pb.Exploration]
+
+
+class Keeper(Protocol):
+    """The learner's slow work for the driver, which runs on a thread of its own."""
+
+    def checkpoint(self) -> tuple[pb.Status, dict[str, bytes]]:
+        """The run's numbers at a cut, and its files by name. May raise `RunError`."""
+
+    def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None: ...
 
 
 class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
@@ -37,7 +50,9 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         status: Callable[[], pb.Status],
         snapshots: Snapshots,
         final_policy: Future[bytes],
+        keeper: Keeper,
     ) -> None:
+        self._keeper = keeper
         self._pacer = pacer
         self._briefing = briefing
         self._status = status
@@ -71,7 +86,9 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         )
 
     async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.SettleResponse:
-        return pb.SettleResponse(number=await _result(self._pacer.settle(request)))
+        if not (verdict := self._pacer.settle(request)).done():
+            asyncio.get_running_loop().call_later(_EARLY_WAIT_S, self._pacer.withdraw, verdict)
+        return await _result(verdict)
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
@@ -91,6 +108,28 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         return pb.HaltResponse(status=self._status(), policy=policy)
 
+    async def Checkpoint(
+        self, request: pb.CheckpointRequest, context: Context
+    ) -> AsyncIterator[pb.CheckpointResponse]:
+        try:
+            status, files = await asyncio.to_thread(self._keeper.checkpoint)
+        except RunError as error:
+            await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
+        except grpc.RpcError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"a shard is lost: {error.details()}")
+        yield pb.CheckpointResponse(status=status)
+        for name, data in files.items():
+            for piece in rpc.pieces(data):
+                yield pb.CheckpointResponse(file=name, data=piece)
+
+    async def Restore(
+        self, requests: AsyncIterator[pb.RestoreRequest], context: Context
+    ) -> pb.RestoreResponse:
+        first, *rest = [request async for request in requests]
+        data = b"".join(request.data for request in rest)
+        await asyncio.to_thread(self._keeper.restore, data, first.shard_rows, first.evaluations)
+        return pb.RestoreResponse()
+
 
 async def _result(future: Future[T]) -> T:
     # Most are done at once, and wrapping one costs a trip through the event loop.
@@ -100,12 +139,12 @@ async def _result(future: Future[T]) -> T:
 class Server:
     """Serves the learner from one event loop on one thread, however many workers wait."""
 
-    def __init__(self, service: LearnerService, host: str, token: str) -> None:
+    def __init__(self, service: LearnerService, host: str, access: Access) -> None:
         self._service = service
         self._closing: Future[None] = Future()
         bound: Future[str] = Future()
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(host, token, bound)), name="grpc", daemon=True
+            target=lambda: asyncio.run(self._serve(host, access, bound)), name="grpc", daemon=True
         )
         self._thread.start()
         self.address = bound.result()
@@ -114,9 +153,9 @@ class Server:
         self._closing.set_result(None)
         self._thread.join()
 
-    async def _serve(self, host: str, token: str, bound: Future[str]) -> None:
+    async def _serve(self, host: str, access: Access, bound: Future[str]) -> None:
         try:
-            server, address = await rpc.serve_async(host, token, self._register)
+            server, address = await rpc.serve_async(host, access, self._register)
         except Exception as error:
             bound.set_exception(error)
             return

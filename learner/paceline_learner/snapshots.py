@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from paceline_core.state import State
 from paceline_protos.v1.learner_pb2 import TakeSnapshotResponse
 
 Snapshot = TakeSnapshotResponse
@@ -17,6 +18,7 @@ class Snapshots:
         self.skipped = 0
         self._interval = interval
         self._last_step = 0
+        self._made = 0
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
         self._takers: deque[Future[Snapshot]] = deque()
         self._closed = False
@@ -43,7 +45,16 @@ class Snapshots:
             self._hand_out()
         return taker
 
+    def state(self) -> State:
+        return {"last_step": self._last_step, "made": self._made}
+
+    def restore(self, state: State, evaluated: int) -> None:
+        """Those that were still waiting for their evaluation are gone."""
+        self._last_step, self._made = state["last_step"], state["made"]
+        self.skipped = self._made - evaluated
+
     def _put(self, snapshot: Snapshot) -> None:
+        self._made += 1
         self._last_step = snapshot.step
         with self._lock:
             self.skipped += len(self._waiting) == _MOST_WAITING

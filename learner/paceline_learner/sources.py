@@ -9,8 +9,7 @@ from torch import Tensor
 
 from paceline_core.columns import Array, Columns
 from paceline_core.fragment import Schema
-from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
 from paceline_core.settings.schedules import Schedule
 from paceline_learner.pacer import Due
 from paceline_replay.client.protocol import ROW_ID
@@ -63,13 +62,14 @@ class PrioritizedSource:
         return rows
 
 
-def open_source(settings: Settings, schema: Schema, shards: Shards) -> Source:
+def open_source(
+    settings: Settings, schema: Schema, shards: Shards, rng: np.random.Generator
+) -> Source:
     batch_rows = settings.pacing.train_batch_size
-    seed = derive_seed(settings.compute.seed, Stream.SHARD_SPLIT)
     if settings.priorities.prioritized_replay:
         beta = settings.priorities.beta(settings.stop.total_steps)
         return PrioritizedSource(
-            PrioritizedReader(shards, schema.transitions, seed), batch_rows, beta
+            PrioritizedReader(shards, schema.transitions, rng), batch_rows, beta
         )
     capacities = settings.shard_capacities
-    return UniformSource(UniformReader(shards, schema.transitions, capacities, seed), batch_rows)
+    return UniformSource(UniformReader(shards, schema.transitions, capacities, rng), batch_rows)

@@ -26,7 +26,6 @@ def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         episode_return_mean=tally.return_mean,
         episode_length_mean=tally.length_mean,
         reward_sum=tally.reward_sum,
-        restarts=ledger.restarts,
         worker_steps=tally.worker_steps,
         shard_sizes=sizes,
         waits=pb.Waits(**vars(ledger.waits)),

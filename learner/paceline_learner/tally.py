@@ -3,14 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
+
 from paceline_core.moments import Moments
+from paceline_core.state import State
 from paceline_protos.v1.learner_pb2 import SettleRequest
 
 
 class Tally:
     def __init__(self, workers: int, shard_capacities: Sequence[int], window: int) -> None:
         self.worker_steps = [0] * workers
-        self.shard_rows = [0] * len(shard_capacities)  # since the run began
+        self.shard_rows = [0] * len(shard_capacities)  # since the shards started
+        self.shard_fragments = [0] * len(shard_capacities)  # likewise, but for refilled ones
         self.fragments = 0
         self.episodes = 0
         self.reward_sum = 0.0
@@ -22,6 +26,7 @@ class Tally:
     def add(self, worker: int, receipt: SettleRequest) -> None:
         self.worker_steps[worker] += receipt.steps
         self.shard_rows[receipt.shard] += receipt.rows
+        self.shard_fragments[receipt.shard] += 1
         self.fragments += 1
         self.episodes += len(receipt.episode_returns)
         self.reward_sum += receipt.reward_sum
@@ -47,6 +52,28 @@ class Tally:
         """Only a full window counts, or one lucky episode could end the run."""
         mean = self.return_mean if len(self._returns) == self._returns.maxlen else None
         return mean is not None and mean >= stop_return
+
+    def state(self) -> State:
+        return {
+            "worker_steps": list(self.worker_steps),
+            "fragments": self.fragments,
+            "episodes": self.episodes,
+            "reward_sum": self.reward_sum,
+            "moments": self.moments and vars(self.moments),
+            "returns": np.array(self._returns, np.float64),
+            "lengths": np.array(self._lengths, np.int64),
+            "replay_size": sum(self.shard_sizes),
+        }
+
+    def restore(self, state: State, shard_rows: Sequence[int]) -> None:
+        """Workers that the run no longer has keep their counts."""
+        self.worker_steps[: len(state["worker_steps"])] = state["worker_steps"]
+        self.shard_rows = list(shard_rows)
+        self.fragments, self.episodes = state["fragments"], state["episodes"]
+        self.reward_sum = state["reward_sum"]
+        self.moments = Moments.from_state(state["moments"])
+        self._returns.extend(state["returns"].tolist())
+        self._lengths.extend(state["lengths"].tolist())
 
 
 def _mean(values: deque[float]) -> float | None:

@@ -1,22 +1,55 @@
-"""The policy under training, with what either training loop keeps up beside it."""
+"""The algorithm under training, with what either training loop keeps up beside it."""
 
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import SupportsFloat
+
+from paceline_core.errors import DivergedError, RunError
 from paceline_core.moments import Moments
-from paceline_core.policy import Policy
-from paceline_core.settings.resolve import Settings
+from paceline_core.settings.resolved import Settings
+from paceline_core.state import State
 from paceline_core.weights import dump_policy
-from paceline_learner.algorithms.protocol import Figures
+from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
+from paceline_learner.saving import restored, state_of
 from paceline_learner.snapshots import Snapshots
 from paceline_learner.tally import Tally
 
+_MOST_NOT_FINITE_IN_A_ROW = 100
+
 
 class Trainee:
-    def __init__(self, policy: Policy, tally: Tally, settings: Settings) -> None:
+    def __init__(
+        self, algorithm: Algorithm | RoundAlgorithm, tally: Tally, settings: Settings
+    ) -> None:
         self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
-        self._policy = policy
+        self.failure: BaseException | None = None
+        self._algorithm = algorithm
+        self._policy = algorithm.policy
         self._tally = tally
         self._schedules = settings.training.update_schedules
         self._moments: Moments | None = None  # those that the policy's filter holds
-        self._latest: tuple[int, Figures] | None = None  # replaced whole, for other threads
+        self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
+        self._not_finite = 0
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """For the training thread. A change that fails half way leaves nothing fit to be saved."""
+        with self._alone():
+            try:
+                yield
+            except BaseException as error:
+                self.failure = error
+                raise
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Waits for the change under way, and holds the next one up."""
+        with self._alone():
+            if self.failure is not None:
+                raise RunError(f"training has failed: {self.failure}")
+            yield
 
     def dump(self) -> bytes:
         return dump_policy(self._policy)
@@ -31,14 +64,49 @@ class Trainee:
             standardiser.adopt(moments)
             self._moments = moments
 
-    def note(self, step: int, figures: Figures) -> None:
-        """Of the latest update, which `step` earned. Figures that it lacks keep their values."""
-        self._latest = step, (self._latest[1] | figures if self._latest else figures)
+    def note_update(self, step: int, figures: Mapping[str, SupportsFloat]) -> None:
+        """Of an update that `step` earned."""
+        self._not_finite = 0
+        self._latest = step, {**(self._latest[1] if self._latest else {}), **figures}
+
+    def note_figures(self, figures: Mapping[str, SupportsFloat]) -> None:
+        """More of the latest update's."""
+        if self._latest is not None:
+            self._latest = self._latest[0], {**self._latest[1], **figures}
+
+    def note_not_finite(self) -> None:
+        """One bad batch is skipped. When all are, no later one will be better."""
+        self._not_finite += 1
+        if self._not_finite == _MOST_NOT_FINITE_IN_A_ROW:
+            raise DivergedError(f"the loss of {self._not_finite} updates in a row was not finite")
 
     def figures(self) -> dict[str, float]:
-        """Read on demand, so that no update waits for the device."""
+        """Read on demand, so that no update waits for them."""
         if self._latest is None:
             return {}
         step, figures = self._latest
         scheduled = {key: schedule.at(step) for key, schedule in self._schedules.items()}
-        return {name: value.item() for name, value in figures.items()} | scheduled
+        return {name: float(value) for name, value in figures.items()} | scheduled
+
+    def state(self) -> State:
+        return {
+            "algorithm": state_of(self._algorithm),
+            "snapshots": self.snapshots.state(),
+            "latest": self._latest and (self._latest[0], self.figures()),
+        }
+
+    def restore(self, state: State, evaluated: int) -> None:
+        restored(self._algorithm, state["algorithm"])
+        self.snapshots.restore(state["snapshots"], evaluated)
+        if state["latest"]:
+            self.note_update(*state["latest"])
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """With one lock, the training thread would take it again before any other woke up."""
+        with self._next_in_line:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()

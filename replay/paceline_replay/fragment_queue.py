@@ -18,7 +18,7 @@ class FragmentQueue:
     def rows_in(self, fragment: Fragment) -> int:
         return fragment.experience.num_steps
 
-    def add(self, fragment: Fragment) -> None:
+    def add(self, fragment: Fragment, _number: int) -> None:
         self._waiting[fragment.serial] = fragment
 
     def holds(self, serials: Sequence[int]) -> bool:

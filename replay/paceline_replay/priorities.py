@@ -10,7 +10,7 @@ _LARGEST_ERROR = float(np.finfo(np.float32).max)  # so that no sum of priorities
 
 
 class Priorities:
-    """Follows the store's row ring. Row ids count from the start of the run. Not thread-safe."""
+    """Follows the store's row ring. Row ids count from the first. Not thread-safe."""
 
     def __init__(self, capacity: int, alpha: float, eps: float) -> None:
         self._capacity = capacity
@@ -18,18 +18,26 @@ class Priorities:
         self._eps = eps
         self._tree = SumTree(capacity)
         self._rows_added = 0
-        self._highest = 1.0
-        self._refused = 0
+        self.highest = 1.0
+        self.refused = 0
 
     def add(self, count: int, errors: Array | None) -> None:
         """New rows get the priorities of their `errors`, or failing that the highest so far."""
         ids = np.arange(self._rows_added, self._rows_added + count)
         self._rows_added += count
-        masses = np.full(count, self._highest)
+        masses = np.full(count, self.highest)
         if errors is not None:
             valid, own = self._priorities_of(errors)
             masses[valid] = own
         self._set(ids, masses)
+
+    def add_saved(self, masses: Array) -> None:
+        """New rows, with the priorities that `masses_at` gave for them."""
+        self._rows_added += len(masses)
+        self._set(np.arange(self._rows_added - len(masses), self._rows_added), masses)
+
+    def masses_at(self, places: Array) -> Array:
+        return self._tree.masses(places)
 
     def update(self, ids: Array, errors: Array) -> None:
         """A row that has been overwritten since it was drawn is passed over."""
@@ -38,7 +46,7 @@ class Priorities:
 
     def hear_of(self, highest: float) -> None:
         """Takes in the highest priority of the other shards."""
-        self._highest = max(self._highest, highest)
+        self.highest = max(self.highest, highest)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """The ids of `count` rows, drawn in proportion to their priorities; and those."""
@@ -49,15 +57,15 @@ class Priorities:
     def summary(self) -> PrioritySummary:
         tree = self._tree
         return PrioritySummary(
-            mass=tree.total, lowest=tree.lowest, highest=self._highest, refused=self._refused
+            mass=tree.total, lowest=tree.lowest, highest=self.highest, refused=self.refused
         )
 
     def _priorities_of(self, errors: Array) -> tuple[Array, Array]:
         """Which errors are valid, and the priorities of those."""
         valid = (errors >= 0) & (errors <= _LARGEST_ERROR)
-        self._refused += len(errors) - int(np.count_nonzero(valid))
+        self.refused += len(errors) - int(np.count_nonzero(valid))
         masses = (errors[valid].astype(np.float64) + self._eps) ** self._alpha
-        self._highest = float(masses.max(initial=self._highest))
+        self.highest = float(masses.max(initial=self.highest))
         return valid, masses
 
     def _set(self, ids: Array, masses: Array) -> None:

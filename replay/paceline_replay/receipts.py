@@ -20,7 +20,7 @@ def receipt_for(fragment: Fragment, shard: int, rows: int, with_moments: bool) -
         reward_sum=experience.steps[REWARD][slices.own_steps()].sum(),
         episode_returns=slices.episode_return[ended].tolist(),
         episode_lengths=(slices.first_step + slices.length)[ended].tolist(),
-        observation_moments=_moments(experience) if with_moments and len(slices.length) else b"",
+        observation_moments=_moments(experience) if with_moments else b"",
     )
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import grpc
 
 from paceline_core import rpc
+from paceline_core.access import Access
+from paceline_core.finite import find_not_finite
 from paceline_core.fragment import Schema
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
@@ -33,20 +35,21 @@ class Intake:
 
 class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def __init__(
-        self, index: int, intake: Intake, holder: Buffer | FragmentQueue, host: str, token: str
+        self, index: int, intake: Intake, holder: Buffer | FragmentQueue, host: str, access: Access
     ) -> None:
         self._index = index
         self._intake = intake
         self._holder = holder
-        self._token = token
+        self._access = access
+        self._stored = 0  # fragments
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._learner: Future[LearnerClient] = Future()  # a fragment may arrive before `run`
-        self._server = rpc.Server(host, token, self._register)
+        self._server = rpc.Server(host, access, self._register)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
-        self._learner.set_result(LearnerClient(peers.learner, self._token))
+        self._learner.set_result(LearnerClient(peers.learner, self._access))
         self._stopped.wait()
 
     def stop(self) -> None:
@@ -67,30 +70,45 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             return replay_pb2.InsertResponse(busy=True)
         try:
             fragment = decode_fragment(request.fragment, intake.schema)
+            if not_finite := find_not_finite(fragment.experience):
+                raise MalformedError(not_finite[0])
         except MalformedError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed fragment: {error}")
         rows = self._holder.rows_in(fragment)
         receipt = receipt_for(fragment, self._index, rows, intake.with_moments)
         try:
-            number = self._learner.result(rpc.DEADLINE_S).settle(receipt)
+            verdict = self._learner.result(rpc.DEADLINE_S).settle(receipt)
         except grpc.RpcError:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the shard cannot reach the learner")
-        if number:
+        if verdict.number:
             with self._changed:
-                self._holder.add(fragment)
+                self._catch_up(lambda: self._stored == verdict.place, context)
+                self._holder.add(fragment, verdict.number)
+                self._stored += 1
                 self._changed.notify_all()
             if intake.outbox:
-                intake.outbox.put(number, request.fragment)
-        return replay_pb2.InsertResponse()
+                intake.outbox.put(verdict.number, request.fragment)
+        return replay_pb2.InsertResponse(busy=verdict.early)
 
     def Sample(
         self, request: replay_pb2.SampleRequest, context: grpc.ServicerContext
     ) -> replay_pb2.SampleResponse:
-        if not isinstance(buffer := self._holder, Buffer):
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard is a queue")
         with self._changed:
-            self._catch_up(lambda: buffer.store.rows_added >= max(1, request.rows_counted), context)
-            return buffer.sample(request)
+            return self._buffer(max(1, request.rows_counted), context).sample(request)
+
+    def Inventory(
+        self, request: replay_pb2.InventoryRequest, context: grpc.ServicerContext
+    ) -> replay_pb2.InventoryResponse:
+        with self._changed:
+            inventory = self._buffer(request.rows_counted, context).inventory()
+        return replay_pb2.InventoryResponse(inventory=inventory.to_bytes())
+
+    def Refill(
+        self, request: replay_pb2.RefillRequest, context: grpc.ServicerContext
+    ) -> replay_pb2.RefillResponse:
+        with self._changed:
+            self._buffer(0, context).refill(request, self._intake.schema)
+        return replay_pb2.RefillResponse()
 
     def Take(
         self, request: replay_pb2.TakeRequest, context: grpc.ServicerContext
@@ -107,8 +125,15 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         outbox = self._intake.outbox
         return replay_pb2.DrainResponse(fragments=outbox.take(_WAIT_S) if outbox else [])
 
+    def _buffer(self, rows_counted: int, context: grpc.ServicerContext) -> Buffer:
+        """The holder, once it has been given that many rows."""
+        if not isinstance(buffer := self._holder, Buffer):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard is a queue")
+        self._catch_up(lambda: buffer.store.rows_added >= rows_counted, context)
+        return buffer
+
     def _catch_up(self, caught_up: Callable[[], bool], context: grpc.ServicerContext) -> None:
-        """The learner's call can overtake its verdict on a receipt."""
+        """A call of the learner's, or a later verdict, can overtake the verdict on a receipt."""
         self._changed.wait_for(lambda: caught_up() or self._stopped.is_set(), rpc.DEADLINE_S)
         if not caught_up():
             context.abort(grpc.StatusCode.UNAVAILABLE, "the shard lacks rows that were counted")

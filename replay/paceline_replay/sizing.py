@@ -5,11 +5,12 @@ import math
 from paceline_core.columns import ColumnType, Layout, row_bytes
 from paceline_core.fragment import Schema
 
-# A row is an n-step window: the slot in which it starts, and how it ends.
+# A row is an n-step window: the slot in which it starts, how it ends, and which row it is.
 ROW_LAYOUT: Layout = {
     "slot": ColumnType("int64"),
     "length": ColumnType("uint16"),
     "terminated": ColumnType("bool"),
+    "origin": ColumnType("int64"),
 }
 PRIORITY_BYTES_PER_ROW = 10  # a double, and its share of the tree above it
 

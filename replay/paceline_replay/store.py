@@ -15,7 +15,7 @@ class Store:
 
     Slices lie whole in a ring of *slots*, one to an observation, so the steps of a window and the
     observation that it ends in are neighbours. A ring of *rows* lists the windows, which are what
-    is drawn. Slots and rows are numbered from the start of the run, and wrap only when they index
+    is drawn. Slots and rows are numbered from the start, and wrap only when they index
     a column.
     """
 
@@ -32,21 +32,34 @@ class Store:
     def __len__(self) -> int:
         return min(self.rows_added, self.capacity)
 
-    def add(self, experience: Experience, windows: Windows) -> None:
-        """Keeps the columns of its schema. `windows` are those of its horizon."""
+    def add(self, experience: Experience, windows: Windows, first_origin: int = 0) -> None:
+        """Keeps the columns of its schema. `windows` are consecutive ones of its horizon."""
         if not len(windows.length):
             return  # these steps will come again, as context
-        step_slots = self._slots_written + experience.slices.observation_rows()
-        end = int(step_slots[-1]) + 2
-        self._add_rows(windows)
-        self._make_room(end)
+        first = int(windows.observation_row[0])
+        stop = int(windows.observation_row[-1] + windows.length[-1]) + 1
+        shift = self._slots_written - first  # from a row of the observation columns to its slot
+        self._add_rows(windows, shift, first_origin)
+        self._make_room(shift + stop)
 
-        observation_slots = np.arange(self._slots_written, end) % self._slots
+        observation_slots = (shift + np.arange(first, stop)) % self._slots
         for name in self._schema.observations:
-            self._columns[name][observation_slots] = experience.observations[name]
+            self._columns[name][observation_slots] = experience.observations[name][first:stop]
+        acted_on = experience.slices.observation_rows()
+        steps = slice(*np.searchsorted(acted_on, [first, stop]))
+        step_slots = (shift + acted_on[steps]) % self._slots
         for name in self._schema.steps:
-            self._columns[name][step_slots % self._slots] = experience.steps[name]
-        self._slots_written = end
+            self._columns[name][step_slots] = experience.steps[name][steps]
+        self._slots_written = shift + stop
+
+    @property
+    def places(self) -> Array:
+        """Of all rows in the row ring, oldest first."""
+        return np.arange(self.rows_added - len(self), self.rows_added) % self.capacity
+
+    def origins(self, places: Array) -> Array:
+        origins: Array = self._rows["origin"][places]
+        return origins
 
     def draw(self, count: int, rng: np.random.Generator) -> Columns:
         """`count` transitions, uniformly and with replacement."""
@@ -64,11 +77,12 @@ class Store:
         drawn[DISCOUNT] = self.horizon.discount(length, rows["terminated"])
         return drawn
 
-    def _add_rows(self, windows: Windows) -> None:
+    def _add_rows(self, windows: Windows, shift: int, first_origin: int) -> None:
         rows = {
-            "slot": self._slots_written + windows.observation_row,
+            "slot": shift + windows.observation_row,
             "length": windows.length,
             "terminated": windows.terminated,
+            "origin": first_origin + np.arange(len(windows.length)),
         }
         places = np.arange(self.rows_added, self.rows_added + len(windows.length)) % self.capacity
         kept = slice(-self.capacity, None)

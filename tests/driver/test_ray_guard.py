@@ -9,6 +9,7 @@ from paceline.launchers.ray_actors import placement
 from paceline.launchers.ray_cluster import ray_session
 from paceline.plan import make_plan
 from paceline.roles import role_specs
+from paceline_core.access import Access
 from paceline_core.errors import RunError
 from paceline_core.settings.resolve import resolve
 from running import TINY, Process
@@ -98,7 +99,7 @@ def test_an_address_where_nothing_listens_fails_at_once():
 
 
 def placements(device, cluster):
-    specs = role_specs(make_plan(resolve(TINY, {"device": device, "num_workers": 3})), "token")
+    specs = role_specs(make_plan(resolve(TINY, {"device": device, "num_workers": 3})), Access(""))
     return [placement(spec, len(specs), cluster) for spec in specs]
 
 

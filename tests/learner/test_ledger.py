@@ -144,7 +144,7 @@ def test_a_replaced_worker_is_fenced_off_and_its_permits_return():
         with pytest.raises(ReplacedError):
             stale_call(0, 0)
     again = request(ledger, generation=1)
-    assert (again.unroll_id, lost.unroll_id, ledger.restarts) == (1, 1, 1)
+    assert (again.unroll_id, lost.unroll_id) == (1, 1)
     assert deliver(ledger, lost) is Verdict.REFUSED
     assert deliver(ledger, again) is Verdict.COUNTED
 

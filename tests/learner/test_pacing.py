@@ -14,7 +14,7 @@ from paceline_learner.prefetch import train_on_prefetched
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 from running import wait_for
-from serving import TOKEN, WORKER, serving
+from serving import ACCESS, WORKER, serving
 
 
 def terms(intensity=1, **others):
@@ -51,7 +51,7 @@ def test_weights_are_fresh_serialised_once_and_sent_only_to_those_who_lack_them(
 
 def test_a_waiting_worker_holds_no_thread():
     with serving(terms(), workers=200) as served:
-        connection = Connection(served.peers.learner, TOKEN)
+        connection = Connection(served.peers.learner, ACCESS)
         stub, calls = LearnerServiceStub(connection.channel), []
         threads = threading.active_count()
         for index in range(200):
@@ -72,8 +72,8 @@ def test_an_early_receipt_waits_for_its_turn():
         permits = [served.learner.acquire_permit(WORKER, 0) for _ in range(3)]
         early = [served.pacer.settle(receipt(permit)) for permit in permits[:0:-1]]
         assert not any(verdict.done() for verdict in early)
-        assert served.learner.settle(receipt(permits[0]))
-        assert [verdict.result(0) for verdict in early] == [3, 2]
+        assert served.learner.settle(receipt(permits[0])).number == 1
+        assert [verdict.result(0).number for verdict in early] == [3, 2]
 
 
 def test_a_replaced_worker_is_refused_while_it_waits():

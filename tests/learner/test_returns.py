@@ -14,7 +14,7 @@ from collecting import as_experience, collect, layouts
 from paceline_core.fragment import Ending
 from paceline_learner.returns import gae, vtrace
 from paceline_learner.reward_scale import RewardScale
-from paceline_learner.round_loop import minibatches
+from paceline_learner.round_work import next_minibatch
 from paceline_learner.trajectories import make_trajectories
 from references import lambda_returns, slow_gae, slow_vtrace
 
@@ -142,11 +142,10 @@ def test_auto_divides_rewards_by_the_spread_of_the_return_so_far(env, envs, leng
 @pytest.mark.parametrize(("steps", "size"), [(12, 4), (10, 4), (7, 7), (3, 8), (1, 1)])
 def test_minibatches_use_every_step_equally_often(steps, size):
     used, drawn = Counter(dict.fromkeys(range(steps), 0)), []
-    for index, begins_pass in itertools.islice(
-        minibatches(steps, size, np.random.default_rng(0)), 20
-    ):
+    order, rng = np.zeros(0, int), np.random.default_rng(0)
+    for _ in range(20):
+        index, order = next_minibatch(order, steps, size, rng)
         assert len(index) == size
-        assert begins_pass == any((len(drawn) + row) % steps == 0 for row in range(size))
         drawn += index.tolist()
         used.update(index.tolist())
         assert max(used.values()) - min(used.values()) <= 1

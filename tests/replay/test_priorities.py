@@ -74,7 +74,9 @@ class Replay:
 
     def __init__(self, served, sizes):
         self.served, self.sizes = served, sizes
-        self.reader = PrioritizedReader(served.shards, COUNTER_SCHEMA.transitions, seed=0)
+        self.reader = PrioritizedReader(
+            served.shards, COUNTER_SCHEMA.transitions, np.random.default_rng(0)
+        )
         served.learner.join(WORKER)
         for shard, size in enumerate(sizes):
             self.insert(next(collect(length=size, lengths=[9999], env_index=shard)))
@@ -179,7 +181,9 @@ def test_first_priorities_are_the_n_step_errors_of_the_workers_estimates():
             observations = raw.observations | {"value": np.float32(value(raw.observations["obs"]))}
             steps = raw.steps | {"action_value": action_value(raw.steps["action"][:, 0])}
             send(served, permitted(served, Experience(raw.slices, observations, steps)))
-        reader = PrioritizedReader(served.shards, COUNTER_SCHEMA.transitions, seed=0)
+        reader = PrioritizedReader(
+            served.shards, COUNTER_SCHEMA.transitions, np.random.default_rng(0)
+        )
         rows = reader.draw(5000, served.tally.shard_rows, beta=1)
 
     errors = {

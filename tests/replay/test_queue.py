@@ -11,6 +11,7 @@ from collecting import COUNTER_SCHEMA, collect
 from paceline_core import rpc
 from paceline_core.wire import encode_fragment
 from paceline_learner.ledger import Terms
+from paceline_learner.rounds import serials_by_shard
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import SampleRequest
 from paceline_replay import fragment_queue
@@ -33,7 +34,7 @@ def test_a_round_gets_its_fragments_whole_and_once(monkeypatch, message_bytes, c
         send(served, *sent)
         assert served.pacer.status().shard_sizes == [12, 12]
 
-        serials = served.pacer.wait_for_round().serials_by_shard
+        serials = serials_by_shard(served.pacer.wait_for_round().fragments)
         taken = served.shards.take(serials, COUNTER_SCHEMA)
         assert list(map(encode_fragment, taken)) == list(map(encode_fragment, sent[:5]))
         assert (len(takes), served.pacer.status().shard_sizes) == (calls, [0, 4])
@@ -67,7 +68,7 @@ def test_a_round_that_waits_for_a_worker_begins_once_that_is_replaced():
         waiting = pool.submit(served.pacer.wait_for_round)
         wait_for(lambda: served.pacer._due._waiters)
         served.learner.join(WorkerId(index=1, generation=1))
-        assert waiting.result(60).serials_by_shard == {0: [2]}
+        assert serials_by_shard(waiting.result(60).fragments) == {0: [2]}
 
 
 def test_a_queue_and_a_buffer_refuse_each_others_calls():

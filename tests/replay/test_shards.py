@@ -12,6 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from collecting import COUNTER_SCHEMA, collect
+from paceline_core.access import Access
 from paceline_core.columns import ColumnType
 from paceline_core.fragment import Schema
 from paceline_core.learner_client import LearnerClient
@@ -22,11 +23,11 @@ from paceline_replay import outbox
 from paceline_replay.client.feed import Feed
 from paceline_replay.client.readers import UniformReader
 from running import wait_for
-from serving import FREE, TOKEN, WORKER, permitted, send, serving
+from serving import ACCESS, FREE, WORKER, permitted, send, serving
 
 
 def draw(served, count, capacities, schema=COUNTER_SCHEMA, counted=None):
-    reader = UniformReader(served.shards, schema.transitions, capacities, seed=0)
+    reader = UniformReader(served.shards, schema.transitions, capacities, np.random.default_rng(0))
     return reader.draw(count, counted or served.tally.shard_rows)
 
 
@@ -107,7 +108,7 @@ def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(m
         assert served.tally.fragments == 6
 
         got = []
-        with contextlib.closing(Feed(served.peers.shards, TOKEN)) as feed:
+        with contextlib.closing(Feed(served.peers.shards, ACCESS)) as feed:
             wait_for(lambda: got.extend(feed.arrivals()) or len(got) >= 20)
         sending.result()
     assert [Fragment.FromString(data).unroll_id for data in got] == list(range(20))
@@ -134,8 +135,8 @@ def test_calls_without_the_token_are_refused():
     with serving(FREE, COUNTER_SCHEMA, [100]) as served:
         served.learner.join(WORKER)
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-            send(served, permitted(served, next(collect())), token="another")
-        stranger = LearnerClient(served.peers.learner, "")
+            send(served, permitted(served, next(collect())), access=Access("another"))
+        stranger = LearnerClient(served.peers.learner, Access(""))
         with contextlib.closing(stranger), pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             stranger.status()
         assert served.ledger.steps_sampled == 0
@@ -147,7 +148,7 @@ def test_every_server_answers_standard_health_checks():
             (served.peers.learner, "paceline.v1.LearnerService"),
             (served.peers.shards[0], "paceline.v1.ReplayService"),
         ]:
-            with contextlib.closing(Connection(address, "")) as connection:
+            with contextlib.closing(Connection(address, Access(""))) as connection:
                 check = health_pb2_grpc.HealthStub(connection.channel).Check
                 for name in ("", service):
                     answer = check(health_pb2.HealthCheckRequest(service=name), timeout=60)

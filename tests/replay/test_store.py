@@ -67,7 +67,9 @@ def test_over_grpc_each_step_of_a_finished_episode_starts_exactly_one_window(n_s
         served.learner.join(WORKER)
         fragments = collect(envs=2, length=length, context=n_step - 1, lengths=lengths)
         send(served, *(permitted(served, next(fragments)) for _ in range(28 // length)))
-        reader = UniformReader(served.shards, COUNTER_SCHEMA.transitions, [99] * 3, seed=0)
+        reader = UniformReader(
+            served.shards, COUNTER_SCHEMA.transitions, [99] * 3, np.random.default_rng(0)
+        )
         drawn = as_table(reader.draw(3000, served.tally.shard_rows))
         assert sum(map(len, served.stores)) == sum(served.tally.shard_rows) == 56
     episodes = itertools.product(range(2), range(5))

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from paceline_core.access import Access
 from paceline_core.fragment import Fragment
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
@@ -24,7 +25,7 @@ from paceline_replay.shard import Intake, Shard
 from paceline_replay.store import Store
 from paceline_replay.windows import Horizon
 
-TOKEN = "the token"
+ACCESS = Access("the token")
 FREE = Terms(intensity=None, batch_rows=1, fragment_steps=1)
 WORKER = WorkerId(index=0)
 ONE_STEP = Horizon(n_step=1, gamma=0.9)
@@ -59,8 +60,8 @@ def serving(
         ledger, tally = Ledger(terms), Tally(workers, capacities or [1], window=10)
         pacer = Pacer(ledger, tally, dump_weights, stop_return=None)
         briefing = Briefing(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
-        service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future())
-        server = Server(service, LOOPBACK, TOKEN)
+        service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future(), None)
+        server = Server(service, LOOPBACK, ACCESS)
         stack.callback(server.close)
         stack.callback(pacer.halt)
         stores, shards = [Store(schema, size, size, horizon) for size in capacities], []
@@ -68,15 +69,15 @@ def serving(
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
             intake = Intake(sent or schema, outbox=outbox())
             holder = FragmentQueue() if terms.round_steps else Buffer(store, priorities, index)
-            shards.append(Shard(index, intake, holder, LOOPBACK, TOKEN))
+            shards.append(Shard(index, intake, holder, LOOPBACK, ACCESS))
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:
             thread = threading.Thread(target=shard.run, args=[peers])
             thread.start()
             for step in (shard.close, thread.join, shard.stop):
                 stack.callback(step)
-        learner = stack.enter_context(contextlib.closing(LearnerClient(server.address, TOKEN)))
-        clients = shards and stack.enter_context(contextlib.closing(Shards(peers.shards, TOKEN)))
+        learner = stack.enter_context(contextlib.closing(LearnerClient(server.address, ACCESS)))
+        clients = shards and stack.enter_context(contextlib.closing(Shards(peers.shards, ACCESS)))
         yield Served(ledger, tally, pacer, stores, peers, learner, clients)
 
 
@@ -85,8 +86,8 @@ def permitted(served, experience, worker=WORKER):
     return Fragment(worker.index, permit.unroll_id, permit.serial, 1, experience)
 
 
-def send(served, *fragments, token=TOKEN, on_error=lambda: None):
-    with contextlib.closing(ReplayWriter(served.peers.shards, token, on_error)) as writer:
+def send(served, *fragments, access=ACCESS, on_error=lambda: None):
+    with contextlib.closing(ReplayWriter(served.peers.shards, access, on_error)) as writer:
         for fragment in fragments:
             writer.send(fragment)
         writer.flush()

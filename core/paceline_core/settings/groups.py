@@ -163,6 +163,9 @@ class ReplaySettings(Group):
     n_step: Annotated[Count, Field(le=1000)] = 1
     """Rewards that a row sums before it bootstraps. Only an episode's end makes it fewer."""
 
+    checkpoint_replay: bool = True
+    """Checkpoints hold replay. Without it, a resumed run refills replay before it trains."""
+
 
 class PrioritySettings(Group):
     prioritized_replay: bool = False
@@ -236,7 +239,12 @@ class ComputeSettings(Group):
     """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is one."""
 
     num_threads: Annotated[Annotated[Count, Field(le=1024)] | None, READ_AUTO, WRITE_AUTO] = None
-    """The learner's torch threads. `auto` is the cores that the workers leave, from 1 to 4."""
+    """The learner's torch threads. `auto` is the cores that the workers leave, from 1 to 4; or 1
+    under `reproducible`."""
+
+    reproducible: bool = False
+    """The same seed gives the same weights on a CPU, whatever the timing. Workers take turns in a
+    fixed order, and do not sample while the learner trains."""
 
     @field_validator("seed", mode="before")
     @classmethod
@@ -249,6 +257,39 @@ class ComputeSettings(Group):
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", value):
             raise ValueError("must be auto, cpu, cuda or cuda:N")
         return value
+
+
+class RecoverySettings(Group):
+    checkpoint_interval_s: Positive = 120.0
+    """Seconds between checkpoints. A run also makes one when it ends."""
+
+    keep_checkpoints: Count = 2
+    """How many of the newest are kept. With 1, a damaged one has none to fall back to."""
+
+    env_timeout_s: Annotated[Positive | None, READ_AUTO, WRITE_AUTO] = None
+    """A worker that spends longer in one call to an env, or is frozen, is replaced. `auto` is 120,
+    or never under `num_workers: 0`, where a breakpoint may hold it."""
+
+    role_timeout_s: Positive = 30.0
+    """A learner or shard that is frozen for longer restarts the run from its checkpoint."""
+
+    max_failures: Whole = 3
+    """The run fails at this many failures in a row: of one worker, with no fragment between them;
+    or of the learner and shards, with no progress between them. 0 and 1 allow no restart."""
+
+
+class TlsSettings(Group):
+    tls_certificate: Text | None = None
+    """A PEM file on the driver's machine. With it, all calls between roles are encrypted."""
+
+    tls_key: Text | None = None
+    """The PEM file of its private key, without a password."""
+
+    tls_authority: Text | None = None
+    """The PEM file of the authority that signed the certificate. Null if it is self-signed."""
+
+    tls_name: Text = "paceline"
+    """The DNS name that the certificate is for. It need not be any machine's."""
 
 
 class LaunchSettings(Group):

@@ -28,6 +28,7 @@ _ON_POLICY_KEYS = {
 _OFF_POLICY_KEYS = {
     "num_steps_sampled_before_learning_starts": "it has no warm-up",
     "replay_capacity": "it keeps steps only until they are trained on; see train_batch_size",
+    "checkpoint_replay": "its checkpoints always hold the steps that are still to be trained on",
     "n_step": "its horizon is set by rollout_fragment_length and lambda_",
     **dict.fromkeys(PrioritySettings.model_fields, "it trains on all steps alike"),
 }
@@ -60,6 +61,8 @@ _FOREIGN_KEYS = {
     "evaluation_duration": "evaluation_episodes",
     "evaluation_config": "evaluation_env_config",
     "callbacks_class": "callbacks",
+    "store_buffer_in_checkpoints": "checkpoint_replay",
+    "checkpoint_frequency": "checkpoint_interval_s",
     "gae_lambda": "lambda_",
     "use_gae": "lambda_",
     "clip_range": "clip_param",

@@ -38,6 +38,10 @@ _CONDITIONS = {
         lambda mode: mode == "truncate_episodes",
         "under batch_mode=complete_episodes, where no slice is unfinished",
     ),
+    **dict.fromkeys(
+        ["tls_key", "tls_authority", "tls_name"],
+        _Condition(("tls_certificate",), bool, "without tls_certificate"),
+    ),
     "evaluation_episodes": _Condition(
         ("evaluation_interval_steps",), bool, "without evaluation_interval_steps"
     ),

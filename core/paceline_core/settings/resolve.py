@@ -2,136 +2,36 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError
-from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.groups import (
-    ComputeSettings,
     EnvSettings,
-    EvaluationSettings,
     Group,
-    LaunchSettings,
-    ObserverSettings,
-    PrioritySettings,
-    ReplayPacing,
-    ReplaySettings,
-    ReportSettings,
-    RolloutSettings,
-    RoundPacing,
-    ShardSettings,
-    StopSettings,
 )
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.inert import inert_settings
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
-from paceline_core.settings.training import AlgorithmSettings
-from paceline_core.spaces import Spaces
+from paceline_core.settings.resolved import Settings, groups_of
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 2
 
 
-@dataclass(frozen=True)
-class Settings:
-    algorithm: str
-    env: EnvSettings
-    stop: StopSettings
-    pacing: ReplayPacing | RoundPacing
-    rollout: RolloutSettings
-    shards: ShardSettings
-    training: AlgorithmSettings
-    evaluation: EvaluationSettings
-    observers: ObserverSettings
-    compute: ComputeSettings
-    launch: LaunchSettings
-    report: ReportSettings
-    # On-policy algorithms take neither of these, whose defaults turn nothing on.
-    replay: ReplaySettings = field(default_factory=ReplaySettings)
-    priorities: PrioritySettings = field(default_factory=PrioritySettings)
+class SettingsError(InputError):
+    """Also holds what is sound, so that the faults which need an env can be named with these."""
 
-    @property
-    def on_policy(self) -> bool:
-        return ALGORITHMS[self.algorithm].on_policy
-
-    @property
-    def natural_intensity(self) -> Fraction:
-        steps = self.steps_per_training_round or self.rollout.steps_per_round
-        return Fraction(self.pacing.update_rows, steps)
-
-    @property
-    def steps_per_training_round(self) -> int | None:
-        return self.rollout.in_fragments(self.pacing.train_batch_size) if self.on_policy else None
-
-    @property
-    def intensity(self) -> Fraction | None:
-        """The intensity to hold; None under `free`."""
-        chosen = self.pacing.training_intensity
-        if isinstance(chosen, Fraction):
-            return chosen
-        return self.natural_intensity if chosen == "natural" else None
-
-    @property
-    def lead_steps(self) -> int:
-        if (chosen := self.pacing.max_lead_steps) is not None:
-            return chosen
-        if isinstance(self.training, PpoSettings):
-            return 0
-        # Two rounds let each worker collect one fragment while its last is trained on. On-policy,
-        # the next training round should be complete by the end of this one.
-        return max(2 * self.rollout.steps_per_round, self.pacing.train_batch_size * self.on_policy)
-
-    @property
-    def lag_bound(self) -> int | None:
-        """How many training rounds old a step's policy may be when it is trained on."""
-        return -(-self.lead_steps // self.pacing.train_batch_size) if self.on_policy else None
-
-    @property
-    def shard_capacities(self) -> list[int]:
-        shards = self.shards.num_replay_shards
-        share, spare = divmod(self.replay.replay_capacity, shards)
-        return [share + (shard < spare) for shard in range(shards)]
-
-    @property
-    def context_steps(self) -> int:
-        """How many earlier steps of its episode a slice must repeat."""
-        return 0 if self.rollout.whole_episodes else self.replay.n_step - 1
-
-    def policy_spec(self, spaces: Spaces) -> PolicySpec:
-        return self.training.policy_spec(spaces, self.priorities.prioritized_replay)
-
-    def flat(self) -> dict[str, Any]:
-        """Every setting, as a mapping that resolves to these settings again."""
-        flat = {"algorithm": self.algorithm}
-        for name in groups_of(self.algorithm):
-            flat |= getattr(self, name).model_dump()
-        return flat
-
-
-def groups_of(algorithm: str) -> dict[str, type[Group]]:
-    """The groups that an algorithm takes, by their attribute of `Settings`."""
-    on_policy = ALGORITHMS[algorithm].on_policy
-    return {
-        "env": EnvSettings,
-        "stop": StopSettings,
-        "pacing": RoundPacing if on_policy else ReplayPacing,
-        "rollout": RolloutSettings,
-        "shards": ShardSettings,
-        **({} if on_policy else {"replay": ReplaySettings, "priorities": PrioritySettings}),
-        "training": ALGORITHMS[algorithm].settings,
-        "evaluation": EvaluationSettings,
-        "observers": ObserverSettings,
-        "compute": ComputeSettings,
-        "launch": LaunchSettings,
-        "report": ReportSettings,
-    }
+    def __init__(
+        self, *faults: str, rest: Settings | None = None, env: EnvSettings | None = None
+    ) -> None:
+        super().__init__(*faults)
+        self.rest = rest  # with defaults in place of the faulty values
+        self.env = env
 
 
 def fault(key: object, value: object, problem: str) -> str:
@@ -149,7 +49,7 @@ def algorithm_named(name: object) -> str:
 
 
 def resolve(*sources: Mapping[str, Any]) -> Settings:
-    """The settings that these sources give, later ones winning. Raises `InputError`."""
+    """The settings that these sources give, later ones winning. Raises `SettingsError`."""
     typed = {key: value for source in sources for key, value in source.items()}
     try:
         algorithm, faults = algorithm_named(typed.get("algorithm")), []
@@ -182,7 +82,11 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
 
     faults += _conflicts(groups)
     if faults:
-        raise InputError(*faults)
+        faulty = {str(detail["loc"][0]) for error in errors for detail in error.errors()}
+        sound, errors = _build(algorithm, {k: v for k, v in values.items() if k not in faulty})
+        rest = None if errors else Settings(algorithm, **sound)
+        named = str(typed.get("algorithm")).lower() == algorithm
+        raise SettingsError(*faults, rest=rest if named else None, env=sound.get("env"))
     return Settings(algorithm, **groups)
 
 
@@ -276,6 +180,10 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     if drops and rollout and rollout.rollout_fragment_length == 1:
         problem = "at rollout_fragment_length=1 it drops every step but an episode's last"
         yield fault("vtrace_drop_last_ts", True, problem)
+    if compute and compute.reproducible and pacing and pacing.training_intensity == "free":
+        yield fault("reproducible", True, "cannot be under training_intensity=free; give a number")
+    if (tls := groups.get("tls")) and tls.tls_certificate and not tls.tls_key:
+        yield fault("tls_certificate", tls.tls_certificate, "needs tls_key too")
     if launch and launch.launcher == "local" and launch.ray_address is not None:
         yield fault("ray_address", launch.ray_address, "has no effect under launcher=local")
     if launch and launch.launcher == "ray":

@@ -3,28 +3,46 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import threading
-import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from paceline.launchers.host import RoleHost
 from paceline.launchers.protocol import STOP_GRACE_S, Event
 from paceline_core.rpc import LOOPBACK
 
+_SIGTERM_GRACE_S = 25
+
 
 def main() -> None:
-    pipe = Connection(int(sys.argv[2]))
+    pipe, sending = Connection(int(sys.argv[2])), threading.Lock()
     os.set_inheritable(pipe.fileno(), False)
+    _start_watchdog()
 
     def tell(event: Event) -> None:
-        with contextlib.suppress(OSError):  # the driver has gone, which `_listen` deals with
+        with sending, contextlib.suppress(OSError):  # the driver has gone, as `_listen` will find
             pipe.send(event)
 
-    host = RoleHost(pipe.recv(), LOOPBACK, sys.stderr, tell)
+    if not (spec := pipe.recv()).has_envs:
+        # Schedulers signal all of a job's processes, and the driver's checkpoint needs this one.
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SIGTERM_GRACE_S))
+    host = RoleHost(spec, LOOPBACK, sys.stderr, tell)
     threading.Thread(target=_listen, args=(pipe, host), name="driver", daemon=True).start()
     host.live()  # on the main thread, which some simulators insist on
-    _end_process_group()
+    os.killpg(os.getpid(), signal.SIGKILL)  # with whatever its envs left running
+
+
+def _start_watchdog() -> None:
+    """Ends this process group a while after the driver's end of standard input has closed.
+
+    No thread could: the process may be frozen, or an env may hang while it holds the GIL.
+    """
+    script = f"trap '' TERM; read _; sleep {STOP_GRACE_S:.0f}; kill -9 0"
+    subprocess.Popen(["/bin/sh", "-c", script])
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
 
 
 def _listen(pipe: Connection, host: RoleHost) -> None:
@@ -32,13 +50,6 @@ def _listen(pipe: Connection, host: RoleHost) -> None:
         while True:
             host.connect(pipe.recv())
     host.stop()
-    time.sleep(STOP_GRACE_S)
-    _end_process_group()  # the role is stuck, and there may be no driver left to kill it
-
-
-def _end_process_group() -> None:
-    """Ends this process and any that its envs left running."""
-    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The life of one role, the same under every launcher."""
 
+import contextlib
 import os
 import threading
 import time
@@ -9,9 +10,10 @@ from typing import TextIO
 
 import grpc
 
-from paceline.launchers.protocol import Event, Failed, Ready
+from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Ready
 from paceline.roles import RoleSpec, build_role
-from paceline_core.errors import cause_of
+from paceline_core.errors import DivergedError, EnvError, InputError, RunError, cause_of
+from paceline_core.pulse import Pulse
 from paceline_core.role import Peers, Role
 
 
@@ -23,12 +25,14 @@ class RoleHost:
         self._host = host
         self._log = log
         self._tell = tell
+        self._pulse = Pulse(lambda: tell(Delivered(spec.name)))
         self._role: Role | None = None
         self._peers: Peers | None = None
         self._told = threading.Event()  # to connect, or to stop
         self._stopped = threading.Event()
 
     def live(self) -> None:
+        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
         self._guarded(self._build_and_run)
         # A failed role stays up until it is stopped, so the learner can still give its policy.
         self._stopped.wait()
@@ -48,7 +52,7 @@ class RoleHost:
 
     def _build_and_run(self) -> None:
         self._note(f"starting on {self._host} in process {os.getpid()}")
-        self._role = role = build_role(self._spec, self._host)
+        self._role = role = build_role(self._spec, self._host, self._pulse)
         self._tell(Ready(self._spec.name, self._host, os.getpid(), role.address))
         self._told.wait()
         if self._peers is not None and not self._stopped.is_set():
@@ -60,8 +64,24 @@ class RoleHost:
             action()
         except BaseException as error:  # an env may even call sys.exit
             self._note(f"failed\n{traceback.format_exc().rstrip()}")
-            self._tell(Failed(self._spec.name, cause_of(error), isinstance(error, grpc.RpcError)))
+            self._tell(Failed(self._spec.name, cause_of(error), self._blame(error)))
+
+    def _blame(self, error: BaseException) -> Blame:
+        if isinstance(error, DivergedError):
+            return Blame.DIVERGED
+        if isinstance(error, InputError | RunError) and not isinstance(error, EnvError):
+            return Blame.FATAL
+        # An env may be a gRPC client too.
+        lost_peer = isinstance(error, grpc.RpcError) and not self._pulse.in_env
+        return Blame.LOST_PEER if lost_peer else Blame.OWN
+
+    def _beat(self) -> None:
+        self._tell(Beat(self._spec.name))
+        while not self._stopped.wait(self._spec.beat_s):
+            if self._pulse.has_moved():
+                self._tell(Beat(self._spec.name))
 
     def _note(self, text: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        print(stamp, self._spec.name, text, file=self._log, flush=True)
+        with contextlib.suppress(OSError):  # a full disk is the driver's to report
+            print(stamp, self._spec.name, text, file=self._log, flush=True)

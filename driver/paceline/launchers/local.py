@@ -52,16 +52,20 @@ class LocalLauncher:
                 events.append(Failed(name, f"its process {how}"))
         return events
 
-    def close(self) -> None:
-        for child in reversed(self._children.values()):
+    def end(self, names: Sequence[str], grace_s: float) -> None:
+        children = [self._children.pop(name) for name in names]
+        for child in reversed(children):
             child.pipe.close()
-        deadline = time.monotonic() + STOP_GRACE_S
-        for child in self._children.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(max(0, deadline - time.monotonic()))
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.process.pid, signal.SIGKILL)  # with whatever its envs started
-            child.process.wait()
+        deadline = time.monotonic() + grace_s
+        for child in children:
+            with child.process:  # which waits for it at the end
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.process.wait(max(0, deadline - time.monotonic()))
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.process.pid, signal.SIGKILL)  # with whatever its envs started
+
+    def close(self) -> None:
+        self.end(list(self._children), STOP_GRACE_S)
 
     def _spawn(self, spec: RoleSpec) -> _Child:
         ours, theirs = Pipe()
@@ -70,7 +74,7 @@ class LocalLauncher:
         with theirs, self._log_path(spec.name).open("ab") as log:
             process = subprocess.Popen(
                 [*command, spec.name, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # for its watchdog
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import Protocol
 
 from paceline.roles import RoleSpec
@@ -21,13 +22,36 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Beat:
+    """A role is not frozen, and not stuck in an env."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """A worker's first fragment is stored, or the evaluator has played its first policy."""
+
+    name: str
+
+
+class Blame(IntEnum):
+    """What a failure says, from the most telling to the least."""
+
+    DIVERGED = auto()  # the run is over, and its present state is not worth saving
+    FATAL = auto()  # a fresh role would fail in the same way
+    OWN = auto()  # the role or its env broke, and a fresh one may do better
+    LOST_PEER = auto()  # it failed in a call to another role, which may be the real cause
+
+
+@dataclass(frozen=True)
 class Failed:
     name: str
     cause: str
-    lost_peer: bool = False  # it failed in a call to another role, which may be the real cause
+    blame: Blame = Blame.OWN
 
 
-Event = Ready | Failed
+Event = Ready | Beat | Delivered | Failed
 
 
 class Launcher(Protocol):
@@ -39,6 +63,9 @@ class Launcher(Protocol):
 
     def poll(self, timeout_s: float) -> list[Event]:
         """What has happened since the last call. Waits that long at the most for something to."""
+
+    def end(self, names: Sequence[str], grace_s: float) -> None:
+        """Stops these roles, kills those that take longer, and tells no more of any of them."""
 
     def close(self) -> None:
         """Ends every role, and all else that the launcher started, and waits until it is gone."""

@@ -17,7 +17,9 @@ from paceline_core.role import Peers
 
 
 class RayLauncher:
-    def __init__(self, log_path: Callable[[str], Path], address: str | None) -> None:
+    def __init__(self, log_path: Callable[[str], Path], address: str | None, roles: int) -> None:
+        self._roles = roles
+        self._private: bool | None = None  # known once it is connected
         self._log_path = log_path
         self._address = address
         self._session = contextlib.ExitStack()
@@ -25,11 +27,13 @@ class RayLauncher:
         self._awaited: dict[Any, str] = {}  # the open call for news from each living actor
 
     def start(self, specs: Sequence[RoleSpec]) -> None:
-        private = self._session.enter_context(ray_session(self._address, len(specs)))
+        if self._private is None:
+            self._private = self._session.enter_context(ray_session(self._address, self._roles))
         cluster = ray.cluster_resources()
         for spec in specs:
-            options = placement(spec, len(specs), cluster)
-            variables = {"HOME": str(Path.home())} if private else {}  # the head's is a stand-in
+            options = placement(spec, self._roles, cluster)
+            # The home of a private head is a stand-in.
+            variables = {"HOME": str(Path.home())} if self._private else {}
             if not options["num_gpus"]:
                 variables["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves unreserved GPUs in sight
             actor = ray.remote(RayHost).options(max_concurrency=3, **options)
@@ -52,18 +56,22 @@ class RayLauncher:
                 events.append(Failed(name, f"its Ray actor died: {error}"))
         return events
 
+    def end(self, names: Sequence[str], grace_s: float) -> None:
+        actors = {name: self._actors.pop(name) for name in names}
+        calls = {call: name for call, name in self._awaited.items() if name in actors}
+        self._awaited = {call: name for call, name in self._awaited.items() if call not in calls}
+        calls |= {actors[name].stop.remote(grace_s): name for name in calls.values()}
+        if calls:
+            done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=grace_s + 1)
+            for call in filter(done.__contains__, calls):
+                with contextlib.suppress(ray.exceptions.RayError):
+                    self._take_news(calls[call], call)
+        for actor in actors.values():
+            ray.kill(actor)
+
     def close(self) -> None:
         with self._session:
-            calls = self._awaited | {
-                self._actors[name].stop.remote(): name for name in self._awaited.values()
-            }
-            if calls:
-                done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=STOP_GRACE_S + 1)
-                for call in filter(done.__contains__, calls):
-                    with contextlib.suppress(ray.exceptions.RayError):
-                        self._take_news(calls[call], call)
-            for actor in self._actors.values():
-                ray.kill(actor)
+            self.end(list(self._actors), STOP_GRACE_S)
 
     def _await_news(self, name: str) -> None:
         self._awaited[self._actors[name].news.remote()] = name
@@ -71,7 +79,7 @@ class RayLauncher:
     def _take_news(self, name: str, call: Any) -> list[Event]:
         events, log = ray.get(call)
         if log:
-            with self._log_path(name).open("ab") as file:
+            with contextlib.suppress(OSError), self._log_path(name).open("ab") as file:
                 file.write(log)
         return list(events)
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import ray
 
 from paceline.launchers.host import RoleHost
-from paceline.launchers.protocol import STOP_GRACE_S, Event
+from paceline.launchers.protocol import Event
 from paceline.roles import RoleSpec
 from paceline_core.role import Peers
 
@@ -37,14 +37,16 @@ class RayHost:
 
     def news(self) -> News:
         """Returns at the next event, or after a while with the log alone."""
-        event = None
+        events = []
         with contextlib.suppress(queue.Empty):
-            event = self._events.get(timeout=_NEWS_INTERVAL_S)
-        return [event] if event else [], self._log.drain()
+            events.append(self._events.get(timeout=_NEWS_INTERVAL_S))
+            while True:
+                events.append(self._events.get_nowait())
+        return [event for event in events if event], self._log.drain()
 
-    def stop(self) -> News:
+    def stop(self, grace_s: float) -> News:
         self._host.stop()
-        self._thread.join(STOP_GRACE_S)
+        self._thread.join(grace_s)
         self._events.put(None)  # ends the wait in `news`
         return [], self._log.drain()
 

@@ -13,6 +13,8 @@ from paceline_learner.optimiser import Optimiser, move_towards, target_of
 
 
 class Dqn:
+    SAVED = ("policy", "target_network", "_optimiser", "_period")
+
     def __init__(
         self, settings: DqnSettings, spec: PolicySpec, init: Generator, device: torch.device
     ) -> None:

@@ -24,6 +24,7 @@ _MOST_RATIO_GAIN = 2.0
 
 
 class Impala:
+    SAVED = ("networks", "target_actor", "_period")
     targets_each_pass = True  # V-trace is of the present values and policy
 
     def __init__(

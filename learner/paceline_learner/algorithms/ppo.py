@@ -18,6 +18,7 @@ _KL_TOLERANCE = 1.5
 
 
 class Ppo:
+    SAVED = ("networks", "kl_coeff")
     targets_each_pass = False
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What the learner needs from an algorithm."""
+"""What the learner needs from an algorithm. Each also names its state, as `saving` describes."""
 
 from typing import NamedTuple, Protocol, runtime_checkable
 

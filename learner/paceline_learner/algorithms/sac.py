@@ -20,6 +20,11 @@ from paceline_learner.optimiser import Optimiser, move_towards, target_of
 
 
 class Sac:
+    SAVED = (
+        *("policy", "critics", "target_critics", "log_alpha", "_noise"),
+        *("_critic_optimiser", "_actor_optimiser", "_alpha_optimiser"),
+    )
+
     def __init__(
         self, settings: SacSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
@@ -30,6 +35,7 @@ class Sac:
         self.target_critics = target_of(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha), device=device))
 
+        self._noise = noise
         self._tau = settings.tau
         chosen = settings.target_entropy
         self._target_entropy = self._actions.usual_entropy if chosen is None else chosen

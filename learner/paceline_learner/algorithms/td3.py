@@ -19,6 +19,11 @@ from paceline_learner.optimiser import Optimiser, move_towards, target_of
 class Td3:
     """Critics and noise see actions scaled to [-1, 1], so settings suit any action bounds."""
 
+    SAVED = (
+        *("policy", "critics", "target_actor", "target_critics", "_noise", "_updates"),
+        *("_critic_optimiser", "_actor_optimiser"),
+    )
+
     def __init__(
         self, settings: Td3Settings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n paceline_protos/v1/learner.proto\x12\x0bpaceline.v1\"-\n\x08WorkerId\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"4\n\x0bJoinRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\":\n\x0cJoinResponse\x12\x13\n\x0bpolicy_spec\x18\x01 \x01(\t\x12\x15\n\rcontext_steps\x18\x02 \x01(\r\"V\n\x14\x41\x63quirePermitRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\x12\x17\n\x0fweights_version\x18\x02 \x01(\x04\"\\\n\x0b\x45xploration\x12\x0f\n\x07uniform\x18\x01 \x01(\x08\x12\r\n\x05level\x18\x02 \x01(\x01\x12\x16\n\x0e\x66irst_exponent\x18\x03 \x01(\x01\x12\x15\n\rlast_exponent\x18\x04 \x01(\x01\"\xab\x01\n\x15\x41\x63quirePermitResponse\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x11\n\tunroll_id\x18\x02 \x01(\x04\x12-\n\x0b\x65xploration\x18\x03 \x01(\x0b\x32\x18.paceline.v1.Exploration\x12\x17\n\x0fweights_version\x18\x04 \x01(\x04\x12\x0f\n\x07weights\x18\x05 \x01(\x0c\x12\x16\n\x0etraining_ended\x18\x06 \x01(\x08\"\xae\x01\n\rSettleRequest\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x12\n\nreward_sum\x18\x05 \x01(\x01\x12\x17\n\x0f\x65pisode_returns\x18\x06 \x03(\x01\x12\x17\n\x0f\x65pisode_lengths\x18\x07 \x03(\x04\x12\x1b\n\x13observation_moments\x18\x08 \x01(\x0c\" \n\x0eSettleResponse\x12\x0e\n\x06number\x18\x01 \x01(\x04\"\x7f\n\x05Waits\x12\x1a\n\x12learner_updating_s\x18\x01 \x01(\x01\x12\x1d\n\x15learner_for_workers_s\x18\x02 \x01(\x01\x12\x1c\n\x14learner_for_replay_s\x18\x03 \x01(\x01\x12\x1d\n\x15workers_for_learner_s\x18\x04 \x01(\x01\"&\n\tPolicyLag\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\x0b\n\x03max\x18\x02 \x01(\x04\"\xa8\x06\n\x06Status\x12\x12\n\nend_reason\x18\x01 \x01(\t\x12\x15\n\rsteps_sampled\x18\x02 \x01(\x04\x12\x15\n\rsteps_trained\x18\x03 \x01(\x04\x12\x0f\n\x07updates\x18\x04 \x01(\x04\x12\x17\n\x0fupdates_skipped\x18\x05 \x01(\x04\x12\x1f\n\x12training_intensity\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10target_intensity\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0b\x63redit_rows\x18\x08 \x01(\x01\x12\x10\n\x08\x65pisodes\x18\t \x01(\x04\x12 \n\x13\x65pisode_return_mean\x18\n \x01(\x01H\x02\x88\x01\x01\x12 \n\x13\x65pisode_length_mean\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x12\n\nreward_sum\x18\x0c \x01(\x01\x12\x10\n\x08restarts\x18\r \x01(\x04\x12\x14\n\x0cworker_steps\x18\x0e \x03(\x04\x12\x13\n\x0bshard_sizes\x18\x0f \x03(\x04\x12!\n\x05waits\x18\x10 \x01(\x0b\x32\x12.paceline.v1.Waits\x12\x12\n\nbottleneck\x18\x11 \x01(\t\x12/\n\x06losses\x18\x12 \x03(\x0b\x32\x1f.paceline.v1.Status.LossesEntry\x12\x11\n\tfragments\x18\x13 \x01(\x04\x12\x1a\n\x12priorities_refused\x18\x14 \x01(\x04\x12\x1b\n\x13\x65valuations_skipped\x18\x15 \x01(\x04\x12\x17\n\x0ftraining_rounds\x18\x16 \x01(\x04\x12*\n\npolicy_lag\x18\x17 \x01(\x0b\x32\x16.paceline.v1.PolicyLag\x12\x1d\n\x10policy_lag_bound\x18\x18 \x01(\x04H\x04\x88\x01\x01\x1a-\n\x0bLossesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_training_intensityB\x13\n\x11_target_intensityB\x16\n\x14_episode_return_meanB\x16\n\x14_episode_length_meanB\x13\n\x11_policy_lag_bound\"\x12\n\x10GetStatusRequest\"8\n\x11GetStatusResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\"\x15\n\x13TakeSnapshotRequest\"4\n\x14TakeSnapshotResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\"\r\n\x0bHaltRequest\"C\n\x0cHaltResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\x32\xc6\x03\n\x0eLearnerService\x12;\n\x04Join\x12\x18.paceline.v1.JoinRequest\x1a\x19.paceline.v1.JoinResponse\x12V\n\rAcquirePermit\x12!.paceline.v1.AcquirePermitRequest\x1a\".paceline.v1.AcquirePermitResponse\x12\x41\n\x06Settle\x12\x1a.paceline.v1.SettleRequest\x1a\x1b.paceline.v1.SettleResponse\x12J\n\tGetStatus\x12\x1d.paceline.v1.GetStatusRequest\x1a\x1e.paceline.v1.GetStatusResponse\x12S\n\x0cTakeSnapshot\x12 .paceline.v1.TakeSnapshotRequest\x1a!.paceline.v1.TakeSnapshotResponse\x12;\n\x04Halt\x12\x18.paceline.v1.HaltRequest\x1a\x19.paceline.v1.HaltResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n paceline_protos/v1/learner.proto\x12\x0bpaceline.v1\"-\n\x08WorkerId\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\"4\n\x0bJoinRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\":\n\x0cJoinResponse\x12\x13\n\x0bpolicy_spec\x18\x01 \x01(\t\x12\x15\n\rcontext_steps\x18\x02 \x01(\r\"V\n\x14\x41\x63quirePermitRequest\x12%\n\x06worker\x18\x01 \x01(\x0b\x32\x15.paceline.v1.WorkerId\x12\x17\n\x0fweights_version\x18\x02 \x01(\x04\"\\\n\x0b\x45xploration\x12\x0f\n\x07uniform\x18\x01 \x01(\x08\x12\r\n\x05level\x18\x02 \x01(\x01\x12\x16\n\x0e\x66irst_exponent\x18\x03 \x01(\x01\x12\x15\n\rlast_exponent\x18\x04 \x01(\x01\"\xab\x01\n\x15\x41\x63quirePermitResponse\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x11\n\tunroll_id\x18\x02 \x01(\x04\x12-\n\x0b\x65xploration\x18\x03 \x01(\x0b\x32\x18.paceline.v1.Exploration\x12\x17\n\x0fweights_version\x18\x04 \x01(\x04\x12\x0f\n\x07weights\x18\x05 \x01(\x0c\x12\x16\n\x0etraining_ended\x18\x06 \x01(\x08\"\xae\x01\n\rSettleRequest\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x12\n\nreward_sum\x18\x05 \x01(\x01\x12\x17\n\x0f\x65pisode_returns\x18\x06 \x03(\x01\x12\x17\n\x0f\x65pisode_lengths\x18\x07 \x03(\x04\x12\x1b\n\x13observation_moments\x18\x08 \x01(\x0c\">\n\x0eSettleResponse\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05place\x18\x02 \x01(\x04\x12\r\n\x05\x65\x61rly\x18\x03 \x01(\x08\"\x7f\n\x05Waits\x12\x1a\n\x12learner_updating_s\x18\x01 \x01(\x01\x12\x1d\n\x15learner_for_workers_s\x18\x02 \x01(\x01\x12\x1c\n\x14learner_for_replay_s\x18\x03 \x01(\x01\x12\x1d\n\x15workers_for_learner_s\x18\x04 \x01(\x01\"&\n\tPolicyLag\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\x0b\n\x03max\x18\x02 \x01(\x04\"\xa8\x06\n\x06Status\x12\x12\n\nend_reason\x18\x01 \x01(\t\x12\x15\n\rsteps_sampled\x18\x02 \x01(\x04\x12\x15\n\rsteps_trained\x18\x03 \x01(\x04\x12\x0f\n\x07updates\x18\x04 \x01(\x04\x12\x17\n\x0fupdates_skipped\x18\x05 \x01(\x04\x12\x1f\n\x12training_intensity\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10target_intensity\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0b\x63redit_rows\x18\x08 \x01(\x01\x12\x10\n\x08\x65pisodes\x18\t \x01(\x04\x12 \n\x13\x65pisode_return_mean\x18\n \x01(\x01H\x02\x88\x01\x01\x12 \n\x13\x65pisode_length_mean\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x12\n\nreward_sum\x18\x0c \x01(\x01\x12\x10\n\x08restarts\x18\r \x01(\x04\x12\x14\n\x0cworker_steps\x18\x0e \x03(\x04\x12\x13\n\x0bshard_sizes\x18\x0f \x03(\x04\x12!\n\x05waits\x18\x10 \x01(\x0b\x32\x12.paceline.v1.Waits\x12\x12\n\nbottleneck\x18\x11 \x01(\t\x12/\n\x06losses\x18\x12 \x03(\x0b\x32\x1f.paceline.v1.Status.LossesEntry\x12\x11\n\tfragments\x18\x13 \x01(\x04\x12\x1a\n\x12priorities_refused\x18\x14 \x01(\x04\x12\x1b\n\x13\x65valuations_skipped\x18\x15 \x01(\x04\x12\x17\n\x0ftraining_rounds\x18\x16 \x01(\x04\x12*\n\npolicy_lag\x18\x17 \x01(\x0b\x32\x16.paceline.v1.PolicyLag\x12\x1d\n\x10policy_lag_bound\x18\x18 \x01(\x04H\x04\x88\x01\x01\x1a-\n\x0bLossesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_training_intensityB\x13\n\x11_target_intensityB\x16\n\x14_episode_return_meanB\x16\n\x14_episode_length_meanB\x13\n\x11_policy_lag_bound\"\x12\n\x10GetStatusRequest\"8\n\x11GetStatusResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\"\x15\n\x13TakeSnapshotRequest\"4\n\x14TakeSnapshotResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\"\r\n\x0bHaltRequest\"C\n\x0cHaltResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\x12\x0e\n\x06policy\x18\x02 \x01(\x0c\"\x13\n\x11\x43heckpointRequest\"U\n\x12\x43heckpointResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.paceline.v1.Status\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"G\n\x0eRestoreRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x12\n\nshard_rows\x18\x02 \x03(\x04\x12\x13\n\x0b\x65valuations\x18\x03 \x01(\x04\"\x11\n\x0fRestoreResponse2\xdf\x04\n\x0eLearnerService\x12;\n\x04Join\x12\x18.paceline.v1.JoinRequest\x1a\x19.paceline.v1.JoinResponse\x12V\n\rAcquirePermit\x12!.paceline.v1.AcquirePermitRequest\x1a\".paceline.v1.AcquirePermitResponse\x12\x41\n\x06Settle\x12\x1a.paceline.v1.SettleRequest\x1a\x1b.paceline.v1.SettleResponse\x12J\n\tGetStatus\x12\x1d.paceline.v1.GetStatusRequest\x1a\x1e.paceline.v1.GetStatusResponse\x12S\n\x0cTakeSnapshot\x12 .paceline.v1.TakeSnapshotRequest\x1a!.paceline.v1.TakeSnapshotResponse\x12;\n\x04Halt\x12\x18.paceline.v1.HaltRequest\x1a\x19.paceline.v1.HaltResponse\x12O\n\nCheckpoint\x12\x1e.paceline.v1.CheckpointRequest\x1a\x1f.paceline.v1.CheckpointResponse0\x01\x12\x46\n\x07Restore\x12\x1b.paceline.v1.RestoreRequest\x1a\x1c.paceline.v1.RestoreResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,27 +38,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SETTLEREQUEST']._serialized_start=567
   _globals['_SETTLEREQUEST']._serialized_end=741
   _globals['_SETTLERESPONSE']._serialized_start=743
-  _globals['_SETTLERESPONSE']._serialized_end=775
-  _globals['_WAITS']._serialized_start=777
-  _globals['_WAITS']._serialized_end=904
-  _globals['_POLICYLAG']._serialized_start=906
-  _globals['_POLICYLAG']._serialized_end=944
-  _globals['_STATUS']._serialized_start=947
-  _globals['_STATUS']._serialized_end=1755
-  _globals['_STATUS_LOSSESENTRY']._serialized_start=1597
-  _globals['_STATUS_LOSSESENTRY']._serialized_end=1642
-  _globals['_GETSTATUSREQUEST']._serialized_start=1757
-  _globals['_GETSTATUSREQUEST']._serialized_end=1775
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1777
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1833
-  _globals['_TAKESNAPSHOTREQUEST']._serialized_start=1835
-  _globals['_TAKESNAPSHOTREQUEST']._serialized_end=1856
-  _globals['_TAKESNAPSHOTRESPONSE']._serialized_start=1858
-  _globals['_TAKESNAPSHOTRESPONSE']._serialized_end=1910
-  _globals['_HALTREQUEST']._serialized_start=1912
-  _globals['_HALTREQUEST']._serialized_end=1925
-  _globals['_HALTRESPONSE']._serialized_start=1927
-  _globals['_HALTRESPONSE']._serialized_end=1994
-  _globals['_LEARNERSERVICE']._serialized_start=1997
-  _globals['_LEARNERSERVICE']._serialized_end=2451
+  _globals['_SETTLERESPONSE']._serialized_end=805
+  _globals['_WAITS']._serialized_start=807
+  _globals['_WAITS']._serialized_end=934
+  _globals['_POLICYLAG']._serialized_start=936
+  _globals['_POLICYLAG']._serialized_end=974
+  _globals['_STATUS']._serialized_start=977
+  _globals['_STATUS']._serialized_end=1785
+  _globals['_STATUS_LOSSESENTRY']._serialized_start=1627
+  _globals['_STATUS_LOSSESENTRY']._serialized_end=1672
+  _globals['_GETSTATUSREQUEST']._serialized_start=1787
+  _globals['_GETSTATUSREQUEST']._serialized_end=1805
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1807
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1863
+  _globals['_TAKESNAPSHOTREQUEST']._serialized_start=1865
+  _globals['_TAKESNAPSHOTREQUEST']._serialized_end=1886
+  _globals['_TAKESNAPSHOTRESPONSE']._serialized_start=1888
+  _globals['_TAKESNAPSHOTRESPONSE']._serialized_end=1940
+  _globals['_HALTREQUEST']._serialized_start=1942
+  _globals['_HALTREQUEST']._serialized_end=1955
+  _globals['_HALTRESPONSE']._serialized_start=1957
+  _globals['_HALTRESPONSE']._serialized_end=2024
+  _globals['_CHECKPOINTREQUEST']._serialized_start=2026
+  _globals['_CHECKPOINTREQUEST']._serialized_end=2045
+  _globals['_CHECKPOINTRESPONSE']._serialized_start=2047
+  _globals['_CHECKPOINTRESPONSE']._serialized_end=2132
+  _globals['_RESTOREREQUEST']._serialized_start=2134
+  _globals['_RESTOREREQUEST']._serialized_end=2205
+  _globals['_RESTORERESPONSE']._serialized_start=2207
+  _globals['_RESTORERESPONSE']._serialized_end=2224
+  _globals['_LEARNERSERVICE']._serialized_start=2227
+  _globals['_LEARNERSERVICE']._serialized_end=2834
 # @@protoc_insertion_point(module_scope)

@@ -23,7 +23,9 @@ class WorkerId(google.protobuf.message.Message):
     index: builtins.int
     """The worker's index, from 0."""
     generation: builtins.int
-    """How many workers had this index before it. Only the newest generation is served."""
+    """0 for the run's first workers. Each later one has a higher number than all before it. Of one
+    index, only the newest generation is served.
+    """
     def __init__(
         self,
         *,
@@ -232,16 +234,26 @@ class SettleResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    EARLY_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The fragment's place among all that the ledger has counted, from 1; the shard must store it.
     0 if it was not counted, and must be dropped.
     """
+    place: builtins.int
+    """How many were counted for that shard before it, since the learner started. The shard stores
+    them in this order.
+    """
+    early: builtins.bool
+    """True if there is no verdict yet, because it is not the fragment's turn. Present it again."""
     def __init__(
         self,
         *,
         number: builtins.int = ...,
+        place: builtins.int = ...,
+        early: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["number", b"number"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["early", b"early", "number", b"number", "place", b"place"]) -> None: ...
 
 global___SettleResponse = SettleResponse
 
@@ -368,7 +380,7 @@ class Status(google.protobuf.message.Message):
     reward_sum: builtins.float
     """The sum of the rewards of all counted steps."""
     restarts: builtins.int
-    """Workers that were replaced."""
+    """Failures that the run has recovered from. The driver sets it."""
     bottleneck: builtins.str
     """The side that limits the run: "workers", "replay" or "learner". Empty if none is known."""
     fragments: builtins.int
@@ -547,3 +559,84 @@ class HaltResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["policy", b"policy", "status", b"status"]) -> None: ...
 
 global___HaltResponse = HaltResponse
+
+@typing.final
+class CheckpointRequest(google.protobuf.message.Message):
+    """A request for a cut."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CheckpointRequest = CheckpointRequest
+
+@typing.final
+class CheckpointResponse(google.protobuf.message.Message):
+    """Part of a cut."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    file: builtins.str
+    """The name of one of the checkpoint's files."""
+    data: builtins.bytes
+    """The next bytes of that file."""
+    @property
+    def status(self) -> global___Status:
+        """The run's numbers at the cut. In the first message alone."""
+
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        file: builtins.str = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "file", b"file", "status", b"status"]) -> None: ...
+
+global___CheckpointResponse = CheckpointResponse
+
+@typing.final
+class RestoreRequest(google.protobuf.message.Message):
+    """Part of a cut. All but `data` is in the first message alone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    SHARD_ROWS_FIELD_NUMBER: builtins.int
+    EVALUATIONS_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes of the checkpoint's learner file."""
+    evaluations: builtins.int
+    """The evaluations that the checkpoint holds. Any others that were due count as skipped."""
+    @property
+    def shard_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rows that each shard has been refilled with."""
+
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        shard_rows: collections.abc.Iterable[builtins.int] | None = ...,
+        evaluations: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "evaluations", b"evaluations", "shard_rows", b"shard_rows"]) -> None: ...
+
+global___RestoreRequest = RestoreRequest
+
+@typing.final
+class RestoreResponse(google.protobuf.message.Message):
+    """The learner is at the cut."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RestoreResponse = RestoreResponse

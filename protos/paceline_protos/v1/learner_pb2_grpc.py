@@ -45,6 +45,16 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.HaltRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.HaltResponse.FromString,
                 )
+        self.Checkpoint = channel.unary_stream(
+                '/paceline.v1.LearnerService/Checkpoint',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.CheckpointRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.CheckpointResponse.FromString,
+                )
+        self.Restore = channel.stream_unary(
+                '/paceline.v1.LearnerService/Restore',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.RestoreResponse.FromString,
+                )
 
 
 class LearnerServiceServicer(object):
@@ -93,6 +103,20 @@ class LearnerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Checkpoint(self, request, context):
+        """The driver takes one cut of the run, between two updates. Also once training has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request_iterator, context):
+        """The driver brings a cut back, before the learner is set to work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LearnerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -125,6 +149,16 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.Halt,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.HaltRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.HaltResponse.SerializeToString,
+            ),
+            'Checkpoint': grpc.unary_stream_rpc_method_handler(
+                    servicer.Checkpoint,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.CheckpointRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.CheckpointResponse.SerializeToString,
+            ),
+            'Restore': grpc.stream_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.RestoreRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.RestoreResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -236,5 +270,39 @@ class LearnerService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/Halt',
             paceline__protos_dot_v1_dot_learner__pb2.HaltRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.HaltResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Checkpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/paceline.v1.LearnerService/Checkpoint',
+            paceline__protos_dot_v1_dot_learner__pb2.CheckpointRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.CheckpointResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Restore(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/paceline.v1.LearnerService/Restore',
+            paceline__protos_dot_v1_dot_learner__pb2.RestoreRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.RestoreResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

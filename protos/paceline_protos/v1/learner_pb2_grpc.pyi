@@ -57,6 +57,18 @@ class LearnerServiceStub:
     ]
     """The driver ends training after the update under way, and takes the final policy."""
 
+    Checkpoint: grpc.UnaryStreamMultiCallable[
+        paceline_protos.v1.learner_pb2.CheckpointRequest,
+        paceline_protos.v1.learner_pb2.CheckpointResponse,
+    ]
+    """The driver takes one cut of the run, between two updates. Also once training has ended."""
+
+    Restore: grpc.StreamUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.RestoreRequest,
+        paceline_protos.v1.learner_pb2.RestoreResponse,
+    ]
+    """The driver brings a cut back, before the learner is set to work."""
+
 class LearnerServiceAsyncStub:
     """The learner, which owns the ledger."""
 
@@ -95,6 +107,18 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.HaltResponse,
     ]
     """The driver ends training after the update under way, and takes the final policy."""
+
+    Checkpoint: grpc.aio.UnaryStreamMultiCallable[
+        paceline_protos.v1.learner_pb2.CheckpointRequest,
+        paceline_protos.v1.learner_pb2.CheckpointResponse,
+    ]
+    """The driver takes one cut of the run, between two updates. Also once training has ended."""
+
+    Restore: grpc.aio.StreamUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.RestoreRequest,
+        paceline_protos.v1.learner_pb2.RestoreResponse,
+    ]
+    """The driver brings a cut back, before the learner is set to work."""
 
 class LearnerServiceServicer(metaclass=abc.ABCMeta):
     """The learner, which owns the ledger."""
@@ -146,5 +170,21 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.learner_pb2.HaltResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.HaltResponse]]:
         """The driver ends training after the update under way, and takes the final policy."""
+
+    @abc.abstractmethod
+    def Checkpoint(
+        self,
+        request: paceline_protos.v1.learner_pb2.CheckpointRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.learner_pb2.CheckpointResponse], collections.abc.AsyncIterator[paceline_protos.v1.learner_pb2.CheckpointResponse]]:
+        """The driver takes one cut of the run, between two updates. Also once training has ended."""
+
+    @abc.abstractmethod
+    def Restore(
+        self,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.learner_pb2.RestoreRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.learner_pb2.RestoreResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.RestoreResponse]]:
+        """The driver brings a cut back, before the learner is set to work."""
 
 def add_LearnerServiceServicer_to_server(servicer: LearnerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -42,7 +42,9 @@ class InsertResponse(google.protobuf.message.Message):
 
     BUSY_FIELD_NUMBER: builtins.int
     busy: builtins.bool
-    """True if neither happened, because the driver is behind with draining. Offer it again."""
+    """True if neither happened, because the driver is behind with draining or it is not the
+    fragment's turn. Offer it again.
+    """
     def __init__(
         self,
         *,
@@ -65,7 +67,7 @@ class SampleRequest(google.protobuf.message.Message):
     rows: builtins.int
     """How many rows to draw."""
     rows_counted: builtins.int
-    """The rows that the learner has counted for this shard since the run began. A sample call can
+    """The rows that the learner has counted for this shard since it started. A sample call can
     overtake the verdict on a receipt, so the shard first waits until it has stored as many.
     """
     highest_priority: builtins.float
@@ -186,6 +188,112 @@ class TakeResponse(google.protobuf.message.Message):
 global___TakeResponse = TakeResponse
 
 @typing.final
+class InventoryRequest(google.protobuf.message.Message):
+    """A request for what a shard holds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_COUNTED_FIELD_NUMBER: builtins.int
+    rows_counted: builtins.int
+    """As in SampleRequest."""
+    def __init__(
+        self,
+        *,
+        rows_counted: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows_counted", b"rows_counted"]) -> None: ...
+
+global___InventoryRequest = InventoryRequest
+
+@typing.final
+class InventoryResponse(google.protobuf.message.Message):
+    """All of a shard's state but the steps themselves, which are in the fragment log."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INVENTORY_FIELD_NUMBER: builtins.int
+    inventory: builtins.bytes
+    """As a checkpoint stores it."""
+    def __init__(
+        self,
+        *,
+        inventory: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inventory", b"inventory"]) -> None: ...
+
+global___InventoryResponse = InventoryResponse
+
+@typing.final
+class Piece(google.protobuf.message.Message):
+    """Consecutive rows of one fragment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    FRAGMENT_FIELD_NUMBER: builtins.int
+    FIRST_ROW_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The fragment's place among all that the ledger has counted, from 1."""
+    fragment: builtins.bytes
+    """The serialised Fragment."""
+    first_row: builtins.int
+    """The first of its rows to store."""
+    rows: builtins.int
+    """How many to store."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        fragment: builtins.bytes = ...,
+        first_row: builtins.int = ...,
+        rows: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_row", b"first_row", "fragment", b"fragment", "number", b"number", "rows", b"rows"]) -> None: ...
+
+global___Piece = Piece
+
+@typing.final
+class RefillRequest(google.protobuf.message.Message):
+    """Rows of a checkpoint."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PIECES_FIELD_NUMBER: builtins.int
+    PRIORITIES_FIELD_NUMBER: builtins.int
+    EXTRAS_FIELD_NUMBER: builtins.int
+    priorities: builtins.bytes
+    """The priority of each, as little-endian float64. Empty in uniform replay."""
+    extras: builtins.bytes
+    """What the inventory holds besides rows. In the first call alone."""
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]:
+        """The rows."""
+
+    def __init__(
+        self,
+        *,
+        pieces: collections.abc.Iterable[global___Piece] | None = ...,
+        priorities: builtins.bytes = ...,
+        extras: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["extras", b"extras", "pieces", b"pieces", "priorities", b"priorities"]) -> None: ...
+
+global___RefillRequest = RefillRequest
+
+@typing.final
+class RefillResponse(google.protobuf.message.Message):
+    """The rows are stored."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RefillResponse = RefillResponse
+
+@typing.final
 class DrainRequest(google.protobuf.message.Message):
     """A request for counted fragments."""
 
@@ -208,7 +316,7 @@ class CountedFragment(google.protobuf.message.Message):
     number: builtins.int
     """Its place among all that the ledger has counted, from 1."""
     fragment: builtins.bytes
-    """The Fragment, serialised. It has the slice table alone, unless the run is recording."""
+    """The Fragment, serialised. It has the slice table alone, unless the run keeps a fragment log."""
     def __init__(
         self,
         *,

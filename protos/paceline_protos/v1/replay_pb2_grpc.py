@@ -30,6 +30,16 @@ class ReplayServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.FromString,
                 )
+        self.Inventory = channel.unary_unary(
+                '/paceline.v1.ReplayService/Inventory',
+                request_serializer=paceline__protos_dot_v1_dot_replay__pb2.InventoryRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.InventoryResponse.FromString,
+                )
+        self.Refill = channel.unary_unary(
+                '/paceline.v1.ReplayService/Refill',
+                request_serializer=paceline__protos_dot_v1_dot_replay__pb2.RefillRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.RefillResponse.FromString,
+                )
         self.Drain = channel.unary_unary(
                 '/paceline.v1.ReplayService/Drain',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.DrainRequest.SerializeToString,
@@ -62,6 +72,20 @@ class ReplayServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Inventory(self, request, context):
+        """The learner asks which rows the shard holds, while it counts no fragment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Refill(self, request, context):
+        """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """The driver takes the fragments that were counted since it last asked.
         """
@@ -86,6 +110,16 @@ def add_ReplayServiceServicer_to_server(servicer, server):
                     servicer.Take,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.SerializeToString,
+            ),
+            'Inventory': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inventory,
+                    request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.InventoryRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_replay__pb2.InventoryResponse.SerializeToString,
+            ),
+            'Refill': grpc.unary_unary_rpc_method_handler(
+                    servicer.Refill,
+                    request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.RefillRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_replay__pb2.RefillResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -151,6 +185,40 @@ class ReplayService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Take',
             paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Inventory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Inventory',
+            paceline__protos_dot_v1_dot_replay__pb2.InventoryRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_replay__pb2.InventoryResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Refill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Refill',
+            paceline__protos_dot_v1_dot_replay__pb2.RefillRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_replay__pb2.RefillResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

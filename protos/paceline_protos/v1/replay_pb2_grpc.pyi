@@ -39,6 +39,18 @@ class ReplayServiceStub:
     ]
     """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
 
+    Inventory: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.InventoryRequest,
+        paceline_protos.v1.replay_pb2.InventoryResponse,
+    ]
+    """The learner asks which rows the shard holds, while it counts no fragment."""
+
+    Refill: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.RefillRequest,
+        paceline_protos.v1.replay_pb2.RefillResponse,
+    ]
+    """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work."""
+
     Drain: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.replay_pb2.DrainRequest,
         paceline_protos.v1.replay_pb2.DrainResponse,
@@ -65,6 +77,18 @@ class ReplayServiceAsyncStub:
         paceline_protos.v1.replay_pb2.TakeResponse,
     ]
     """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
+
+    Inventory: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.InventoryRequest,
+        paceline_protos.v1.replay_pb2.InventoryResponse,
+    ]
+    """The learner asks which rows the shard holds, while it counts no fragment."""
+
+    Refill: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.RefillRequest,
+        paceline_protos.v1.replay_pb2.RefillResponse,
+    ]
+    """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work."""
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.replay_pb2.DrainRequest,
@@ -98,6 +122,22 @@ class ReplayServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.replay_pb2.TakeResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.TakeResponse]]:
         """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
+
+    @abc.abstractmethod
+    def Inventory(
+        self,
+        request: paceline_protos.v1.replay_pb2.InventoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.replay_pb2.InventoryResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.InventoryResponse]]:
+        """The learner asks which rows the shard holds, while it counts no fragment."""
+
+    @abc.abstractmethod
+    def Refill(
+        self,
+        request: paceline_protos.v1.replay_pb2.RefillRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.replay_pb2.RefillResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.RefillResponse]]:
+        """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work."""
 
     @abc.abstractmethod
     def Drain(

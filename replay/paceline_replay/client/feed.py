@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from paceline_core.access import Access
 from paceline_replay.client.protocol import ShardClient
 
 
 class Feed:
-    def __init__(self, addresses: Sequence[str], token: str) -> None:
-        self._shards = [ShardClient(address, token) for address in addresses]
+    def __init__(self, addresses: Sequence[str], access: Access, delivered: int = 0) -> None:
+        """`delivered` is how many had been counted before the shards started."""
+        self._shards = [ShardClient(address, access) for address in addresses]
         self._calls = [shard.begin_drain() for shard in self._shards]
         self._early: dict[int, bytes] = {}  # by number
-        self._delivered = 0
+        self._delivered = delivered
 
     def arrivals(self) -> Iterator[bytes]:
         """The serialised fragments that are next in order and have arrived. Never waits."""

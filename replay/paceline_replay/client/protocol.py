@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import grpc
 
+from paceline_core.access import Access
 from paceline_core.columns import ColumnType, Layout
 from paceline_core.fragment import Fragment
 from paceline_core.rpc import DEADLINE_S, Connection
@@ -21,8 +22,8 @@ ERROR_LAYOUT: Layout = {ROW_ID: ColumnType("int64"), ERROR: ColumnType("float32"
 
 
 class ShardClient:
-    def __init__(self, address: str, token: str) -> None:
-        self._connection = Connection(address, token)
+    def __init__(self, address: str, access: Access) -> None:
+        self._connection = Connection(address, access)
         self._stub = ReplayServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
 
@@ -40,6 +41,13 @@ class ShardClient:
             request = pb.TakeRequest(serials=missing)
             taken += self._stub.Take(request, DEADLINE_S, self._metadata).fragments
         return taken
+
+    def inventory(self, rows_counted: int) -> bytes:
+        request = pb.InventoryRequest(rows_counted=rows_counted)
+        return self._stub.Inventory(request, DEADLINE_S, self._metadata).inventory
+
+    def refill(self, request: pb.RefillRequest) -> None:
+        self._stub.Refill(request, DEADLINE_S, self._metadata)
 
     def begin_drain(self) -> "grpc.Future[pb.DrainResponse]":
         return self._stub.Drain.future(pb.DrainRequest(), DEADLINE_S, self._metadata)

@@ -17,17 +17,17 @@ _MARGIN = 3.0
 
 class UniformReader:
     def __init__(
-        self, shards: Shards, layout: Layout, capacities: Sequence[int], seed: int
+        self, shards: Shards, layout: Layout, capacities: Sequence[int], rng: np.random.Generator
     ) -> None:
         self._shards = shards
         self._layout = layout
         self._capacities = capacities
-        self._rng = np.random.default_rng(seed)
+        self._rng = rng
 
     def draw(self, count: int, rows_counted: Sequence[int]) -> Columns:
         """`count` independent draws, so that any stretch of them is a fair batch.
 
-        `rows_counted` is how many rows each shard has been given since the run began.
+        `rows_counted` is how many rows each shard has been given since it started.
         """
         sizes = np.minimum(rows_counted, self._capacities)
         shares = self._rng.multinomial(count, sizes / sizes.sum()).tolist()
@@ -44,10 +44,10 @@ class PrioritizedReader:
     owe more is asked again.
     """
 
-    def __init__(self, shards: Shards, layout: Layout, seed: int) -> None:
+    def __init__(self, shards: Shards, layout: Layout, rng: np.random.Generator) -> None:
         self._shards = shards
         self._layout = {**layout, **PRIORITY_LAYOUT}
-        self._rng = np.random.default_rng(seed)
+        self._rng = rng
         self._masses = np.zeros(len(shards))
         self._highest = 0.0
         self._errors: list[tuple[Array, Array]] = []

@@ -1,12 +1,13 @@
-"""The learner's connections to all shards."""
+"""Connections to all shards of a run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from paceline_core.access import Access
 from paceline_core.fragment import Fragment, Schema
 from paceline_core.wire import decode_fragment
-from paceline_protos.v1.replay_pb2 import SampleRequest, SampleResponse
+from paceline_protos.v1.replay_pb2 import RefillRequest, SampleRequest, SampleResponse
 from paceline_replay.client.protocol import ShardClient
 
 Request = TypeVar("Request")
@@ -16,8 +17,8 @@ Response = TypeVar("Response")
 class Shards:
     """Calls several shards at once. Requests and responses are by the shard's index."""
 
-    def __init__(self, addresses: Sequence[str], token: str) -> None:
-        self._clients = [ShardClient(address, token) for address in addresses]
+    def __init__(self, addresses: Sequence[str], access: Access) -> None:
+        self._clients = [ShardClient(address, access) for address in addresses]
         self._callers = ThreadPoolExecutor(min(len(addresses), 16), "replay-reader")
 
     def __len__(self) -> int:
@@ -31,6 +32,12 @@ class Shards:
         taken = self._call(ShardClient.take, serials).values()
         fragments = [decode_fragment(message, schema) for own in taken for message in own]
         return sorted(fragments, key=lambda fragment: fragment.serial)
+
+    def inventories(self, rows_counted: Sequence[int]) -> list[bytes]:
+        return list(self._call(ShardClient.inventory, dict(enumerate(rows_counted))).values())
+
+    def refill(self, requests: Mapping[int, RefillRequest]) -> None:
+        self._call(ShardClient.refill, requests)
 
     def close(self) -> None:
         for client in self._clients:

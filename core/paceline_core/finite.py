@@ -1,0 +1,37 @@
+"""Finds the numbers that would ruin training."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline_core.columns import Array
+from paceline_core.fragment import ACTION_VALUE, VALUE, Experience
+
+
+class NotFinite(NamedTuple):
+    column: str
+    step: int
+    episode_id: int
+
+    def __str__(self) -> str:
+        return f"{self.column} is not finite at step {self.step} of episode {self.episode_id}"
+
+
+def is_finite(column: Array) -> bool:
+    return column.dtype.kind != "f" or bool(np.isfinite(column).all())
+
+
+def find_not_finite(experience: Experience) -> list[NotFinite]:
+    """The first NaN or infinity of each column. Priorities see to the workers' own estimates."""
+    slices, found = experience.slices, []
+    for columns, closing_rows in ((experience.observations, 1), (experience.steps, 0)):
+        for name, column in columns.items():
+            if name in (VALUE, ACTION_VALUE) or is_finite(column):
+                continue
+            row = np.argwhere(~np.isfinite(column))[0, 0]
+            rows = slices.step_rows + closing_rows
+            starts = np.cumsum(rows) - rows
+            index = np.searchsorted(starts, row, side="right") - 1
+            step = slices.first_step[index] - slices.context[index] + row - starts[index]
+            found.append(NotFinite(name, int(step), int(slices.episode_id[index])))
+    return found

@@ -1,0 +1,31 @@
+"""How a role's own thread shows whoever watches it that it is getting somewhere."""
+
+from collections.abc import Callable
+
+
+class Pulse:
+    def __init__(self, on_first_delivery: Callable[[], None] = lambda: None) -> None:
+        self.in_env = False  # stays set if the env raises
+        self._env_calls = 0
+        self._env_calls_seen = 0
+        self._delivered = False
+        self._on_first_delivery = on_first_delivery
+
+    def enter_env(self) -> None:
+        """Call this before each call to an env, so that many slow calls are no hung one."""
+        self._env_calls += 1
+        self.in_env = True
+
+    def leave_env(self) -> None:
+        self.in_env = False
+
+    def delivered(self) -> None:
+        """The role has finished a piece of work, which ends a series of failures."""
+        if not self._delivered:
+            self._delivered = True
+            self._on_first_delivery()
+
+    def has_moved(self) -> bool:
+        """False while the role is in the same call to an env as when this was last asked."""
+        calls, self._env_calls_seen = self._env_calls_seen, self._env_calls
+        return not self.in_env or calls != self._env_calls_seen

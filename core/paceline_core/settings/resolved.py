@@ -1,0 +1,144 @@
+"""All the settings of one run, as typed groups, and what follows from several of them."""
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.groups import (
+    ComputeSettings,
+    EnvSettings,
+    EvaluationSettings,
+    Group,
+    LaunchSettings,
+    ObserverSettings,
+    PrioritySettings,
+    RecoverySettings,
+    ReplayPacing,
+    ReplaySettings,
+    ReportSettings,
+    RolloutSettings,
+    RoundPacing,
+    ShardSettings,
+    StopSettings,
+    TlsSettings,
+)
+from paceline_core.settings.on_policy import PpoSettings
+from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.spaces import Spaces
+
+_ENV_TIMEOUT_S = 120.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    algorithm: str
+    env: EnvSettings
+    stop: StopSettings
+    pacing: ReplayPacing | RoundPacing
+    rollout: RolloutSettings
+    shards: ShardSettings
+    training: AlgorithmSettings
+    evaluation: EvaluationSettings
+    observers: ObserverSettings
+    compute: ComputeSettings
+    recovery: RecoverySettings
+    tls: TlsSettings
+    launch: LaunchSettings
+    report: ReportSettings
+    # On-policy algorithms take neither of these, whose defaults turn nothing on.
+    replay: ReplaySettings = field(default_factory=ReplaySettings)
+    priorities: PrioritySettings = field(default_factory=PrioritySettings)
+
+    @property
+    def on_policy(self) -> bool:
+        return ALGORITHMS[self.algorithm].on_policy
+
+    @property
+    def natural_intensity(self) -> Fraction:
+        steps = self.steps_per_training_round or self.rollout.steps_per_round
+        return Fraction(self.pacing.update_rows, steps)
+
+    @property
+    def steps_per_training_round(self) -> int | None:
+        return self.rollout.in_fragments(self.pacing.train_batch_size) if self.on_policy else None
+
+    @property
+    def intensity(self) -> Fraction | None:
+        """The intensity to hold; None under `free`."""
+        chosen = self.pacing.training_intensity
+        if isinstance(chosen, Fraction):
+            return chosen
+        return self.natural_intensity if chosen == "natural" else None
+
+    @property
+    def lead_steps(self) -> int:
+        if (chosen := self.pacing.max_lead_steps) is not None:
+            return chosen
+        if isinstance(self.training, PpoSettings):
+            return 0
+        # Two rounds let each worker collect one fragment while its last is trained on. On-policy,
+        # the next training round should be complete by the end of this one.
+        return max(2 * self.rollout.steps_per_round, self.pacing.train_batch_size * self.on_policy)
+
+    @property
+    def lag_bound(self) -> int | None:
+        """How many training rounds old a step's policy may be when it is trained on."""
+        return -(-self.lead_steps // self.pacing.train_batch_size) if self.on_policy else None
+
+    @property
+    def shard_capacities(self) -> list[int]:
+        shards = self.shards.num_replay_shards
+        share, spare = divmod(self.replay.replay_capacity, shards)
+        return [share + (shard < spare) for shard in range(shards)]
+
+    @property
+    def context_steps(self) -> int:
+        """How many earlier steps of its episode a slice must repeat."""
+        return 0 if self.rollout.whole_episodes else self.replay.n_step - 1
+
+    @property
+    def saves_replay(self) -> bool:
+        return self.replay.checkpoint_replay and not self.on_policy
+
+    @property
+    def logs_fragments(self) -> bool:
+        return self.saves_replay or self.observers.record_transitions
+
+    @property
+    def env_timeout_s(self) -> float:
+        usual = _ENV_TIMEOUT_S if self.rollout.num_workers else math.inf
+        return self.recovery.env_timeout_s or usual
+
+    def policy_spec(self, spaces: Spaces) -> PolicySpec:
+        return self.training.policy_spec(spaces, self.priorities.prioritized_replay)
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting, as a mapping that resolves to these settings again."""
+        flat = {"algorithm": self.algorithm}
+        for name in groups_of(self.algorithm):
+            flat |= getattr(self, name).model_dump()
+        return flat
+
+
+def groups_of(algorithm: str) -> dict[str, type[Group]]:
+    """The groups that an algorithm takes, by their attribute of `Settings`."""
+    on_policy = ALGORITHMS[algorithm].on_policy
+    return {
+        "env": EnvSettings,
+        "stop": StopSettings,
+        "pacing": RoundPacing if on_policy else ReplayPacing,
+        "rollout": RolloutSettings,
+        "shards": ShardSettings,
+        **({} if on_policy else {"replay": ReplaySettings, "priorities": PrioritySettings}),
+        "training": ALGORITHMS[algorithm].settings,
+        "evaluation": EvaluationSettings,
+        "observers": ObserverSettings,
+        "compute": ComputeSettings,
+        "recovery": RecoverySettings,
+        "tls": TlsSettings,
+        "launch": LaunchSettings,
+        "report": ReportSettings,
+    }

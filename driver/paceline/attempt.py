@@ -1,0 +1,201 @@
+"""One life of a run's learner and shards: from their start to the last checkpoint."""
+
+import contextlib
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NoReturn
+
+import grpc
+
+from paceline.failures import SERVERS, Failures
+from paceline.followers import Followers
+from paceline.interrupts import Interrupts
+from paceline.keeper import Keeper
+from paceline.launchers.protocol import Blame, Failed
+from paceline.plan import Plan
+from paceline.progress import Progress
+from paceline.rewind import Outset
+from paceline.run_directory import RunDirectory
+from paceline.supervisor import RestartNeededError, Supervisor
+from paceline_core.access import Access
+from paceline_core.errors import RunError
+from paceline_core.learner_client import LearnerClient
+from paceline_core.role import Peers
+from paceline_core.rpc import DEADLINE_S
+from paceline_protos.v1.learner_pb2 import HaltResponse
+
+# The learner is asked for its status this often, within these bounds as the reports need it.
+_POLL_BOUNDS_S = (0.01, 0.25)
+_STATUS_DEADLINE_S = 2.0  # short, so that a silent learner does not hold up Ctrl-C
+
+
+@dataclass(frozen=True)
+class Lasting:
+    """What outlives an attempt."""
+
+    plan: Plan
+    directory: RunDirectory
+    progress: Progress
+    followers: Followers
+    failures: Failures
+    interrupts: Interrupts
+
+
+class Attempt:
+    """Its roles are built, and wait to be set to work."""
+
+    def __init__(self, run: Lasting, supervisor: Supervisor, peers: Peers, access: Access) -> None:
+        self._run = run
+        self._supervisor = supervisor
+        self._peers = peers
+        self._access = access
+        self._learner = LearnerClient(peers.learner, access)
+        self._keeper = Keeper(peers, access, run.directory, run.plan)
+        self._final: HaltResponse | None = None
+        self._saved = False  # whether the final state is
+
+    def execute(self, outset: Outset | None) -> str | None:
+        """The stop condition that was met, or None if the run was interrupted."""
+        run, supervisor = self._run, self._supervisor
+        with contextlib.closing(self._learner), contextlib.closing(self._keeper):
+            if outset and not self._await(self._keeper.restore(outset), patient=False):
+                return None
+            fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
+            with run.followers.connected(self._peers, evaluator, self._access, fragments):
+                supervisor.connect(self._peers)
+                run.progress.start_clock()
+                try:
+                    return self._finish(self._watch())
+                except RestartNeededError:
+                    raise
+                except Exception:
+                    self._salvage()
+                    raise
+
+    def _watch(self) -> str | None:
+        settings, progress = self._run.plan.settings, self._run.progress
+        least, most = _POLL_BOUNDS_S
+        poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
+        saving: Future[None] | None = None
+        saved_at, unanswered = progress.wall_s, 0
+        while not self._run.interrupts.first:
+            self._supervisor.watch(poll_s)
+            self._followers_finished()
+            unanswered = 0 if self._ask_status(unanswered) else unanswered + 1
+            if progress.status.end_reason == "halted":  # not by the driver, so its loop has failed
+                self._lost("it stopped training")
+            if progress.status.end_reason:
+                return progress.status.end_reason
+            if settings.stop.max_time_s and progress.wall_s >= settings.stop.max_time_s:
+                return "max_time_s"
+            if not unanswered and progress.report_is_due:
+                progress.publish(progress.next_report())
+            if saving and self._is_done(saving):
+                saving, saved_at = None, progress.wall_s
+                self._run.failures.end_series(SERVERS)
+            if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
+                saving = self._begin_saving()
+        return None
+
+    def _ask_status(self, unanswered: int) -> bool:
+        """Whether the learner has answered. It is the supervisor that finds a frozen one."""
+        progress = self._run.progress
+        try:
+            progress.take(status := self._learner.status(_STATUS_DEADLINE_S))
+        except grpc.RpcError as error:
+            patience_s = DEADLINE_S + self._run.plan.settings.recovery.role_timeout_s
+            if (
+                error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+                or unanswered * _STATUS_DEADLINE_S >= patience_s
+            ):
+                self._lost("it does not answer", error)
+            progress.take(progress.status)  # for the clock
+            return False
+        self._run.failures.note_position(status.steps_sampled + status.updates)
+        return True
+
+    def _finish(self, reason: str | None) -> str | None:
+        run = self._run
+        if reason:
+            self._supervisor.end_sampling()
+        else:
+            self._supervisor.give_up()
+        record = run.followers.record
+        self._save_the_end()
+        while reason and not run.interrupts.first:
+            if self._followers_finished():
+                if run.followers.record is not record:  # the last evaluations belong to the cut
+                    self._save_the_end()
+                return reason
+            self._supervisor.watch(_POLL_BOUNDS_S[0])
+        return None
+
+    def _save_the_end(self) -> None:
+        self._halt()
+        self._run.followers.hurry()
+        if not self._await(self._begin_saving(), patient=True):
+            raise RunError("a second signal came before the checkpoint was made")
+        self._saved = True
+
+    def _halt(self) -> None:
+        """Waits for the update under way."""
+        if self._final is None:
+            halting = self._learner.begin_halt()
+            while not halting.done():
+                if self._run.interrupts.repeated:
+                    raise RunError("a second signal came before the learner had stopped")
+                self._supervisor.watch(_POLL_BOUNDS_S[0])
+            try:
+                self._final = halting.result()
+            except grpc.RpcError as error:
+                self._lost("it gave no policy to save", error)
+        self._run.progress.take(self._final.status)
+
+    def _salvage(self) -> None:
+        """Keeps what it can of a failed run, and lets no further failure hide the cause."""
+        self._run.followers.dismiss_callbacks()
+        self._supervisor.give_up()
+        if self._saved:
+            return
+        with contextlib.suppress(grpc.RpcError):
+            self._run.progress.take(self._learner.status(_STATUS_DEADLINE_S))
+        if self._supervisor.diverged:
+            return
+        with contextlib.suppress(RunError, OSError):
+            self._save_the_end()
+        if self._final and not self._saved:
+            with contextlib.suppress(OSError):
+                steps, policy = self._final.status.steps_sampled, self._final.policy
+                self._run.directory.checkpoints.write_policy_alone(steps, policy)
+
+    def _begin_saving(self) -> Future[None]:
+        run = self._run
+        return self._keeper.save(run.followers, run.failures, lambda: run.progress.wall_s)
+
+    def _await(self, work: Future[None], patient: bool) -> bool:
+        """False if a signal came first; if `patient`, a second one."""
+        interrupts = self._run.interrupts
+        while not self._is_done(work):
+            if interrupts.repeated if patient else interrupts.first:
+                return False
+            self._supervisor.watch(_POLL_BOUNDS_S[0])
+        return True
+
+    def _is_done(self, work: Future[None]) -> bool:
+        try:
+            return work.done() and work.result() is None
+        except grpc.RpcError as error:
+            self._lost("a checkpoint cannot be made or restored", error, name="a role")
+
+    def _followers_finished(self) -> bool:
+        """Raises if one has failed."""
+        try:
+            return self._run.followers.finished(self._run.progress.status.fragments)
+        except grpc.RpcError as error:
+            self._lost("it does not answer the driver", error, name="a role")
+
+    def _lost(
+        self, cause: str, error: grpc.RpcError | None = None, name: str = "learner"
+    ) -> NoReturn:
+        cause = f"{cause}: {error.details()}" if error else cause
+        self._supervisor.blame(Failed(name, cause, Blame.LOST_PEER))

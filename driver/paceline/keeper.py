@@ -1,0 +1,76 @@
+"""Moves cuts between the roles and the disk, on a thread that no signal has to wait for."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from google.protobuf.json_format import MessageToDict
+
+from paceline.checkpoints import BEST_FILE, Cut
+from paceline.failures import Failures
+from paceline.followers import Followers
+from paceline.fragment_log import drop_before, read_numbered
+from paceline.plan import Plan
+from paceline.rewind import Outset
+from paceline.run_directory import RunDirectory
+from paceline_core.access import Access
+from paceline_core.learner_client import LearnerClient
+from paceline_core.role import Peers
+from paceline_core.state import LEARNER_FILE, REPLAY_FILE, unpack
+from paceline_replay.client.inventory import Inventory
+from paceline_replay.client.refill import fragments_needed, refill_requests
+from paceline_replay.client.shards import Shards
+
+
+class Keeper:
+    def __init__(self, peers: Peers, access: Access, directory: RunDirectory, plan: Plan) -> None:
+        self._learner = LearnerClient(peers.learner, access)
+        self._shards = Shards(peers.shards, access)
+        self._directory = directory
+        self._settings, self._spaces = plan.settings, plan.spaces
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+
+    def restore(self, outset: Outset) -> Future[None]:
+        return self._thread.submit(self._restore, outset)
+
+    def save(
+        self, followers: Followers, failures: Failures, clock: Callable[[], float]
+    ) -> Future[None]:
+        return self._thread.submit(self._save, followers, failures, clock)
+
+    def close(self) -> None:
+        """Cancels the calls under way. A checkpoint that is being written is completed."""
+        self._learner.close()
+        self._shards.close()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _restore(self, outset: Outset) -> None:
+        checkpoint, inventories = outset.checkpoint, outset.inventories
+        log = read_numbered(self._directory.fragments, fragments_needed(inventories))
+        for requests in refill_requests(inventories, log):
+            self._shards.refill(requests)
+        rows = [len(each.origins) for each in inventories] or [0] * len(self._shards)
+        evaluations = checkpoint.cut.scores.evaluations
+        self._learner.restore(checkpoint.files[LEARNER_FILE], rows, evaluations)
+
+    def _save(self, followers: Followers, failures: Failures, clock: Callable[[], float]) -> None:
+        record = followers.record  # first, so that it has no policy from after the cut
+        status, files = self._learner.checkpoint()
+        status.restarts, wall_s = failures.restarts, clock()
+        needed = range(0)
+        if REPLAY_FILE in files:
+            saved = unpack(b"".join(files[REPLAY_FILE]))["shards"]
+            needed = fragments_needed(list(map(Inventory.from_bytes, saved)))
+        cut = Cut(
+            learner_status=MessageToDict(status, preserving_proto_field_name=True),
+            spaces=self._spaces,
+            wall_s=wall_s,
+            generation=failures.generation,
+            scores=record.scores,
+            oldest_fragment=needed.start if needed else status.fragments + 1,
+        )
+        followers.sync_log(status.fragments)
+        checkpoints = self._directory.checkpoints
+        checkpoints.write(cut, files | ({BEST_FILE: [record.best]} if record.best else {}))
+        oldest = checkpoints.prune(self._settings.recovery.keep_checkpoints)
+        if not self._settings.observers.record_transitions:
+            drop_before(self._directory.fragments, oldest)

@@ -1,0 +1,64 @@
+"""The run's latest numbers and its clock, and all who are told of them."""
+
+import time
+from collections.abc import Callable
+
+from paceline.failures import Failures
+from paceline.followers import Followers
+from paceline.metrics import MetricsServer
+from paceline.reports import Report, Reporter, status_at_start
+from paceline.run_directory import RunDirectory
+from paceline_core.settings.resolved import Settings
+from paceline_protos.v1.learner_pb2 import Status
+
+
+class Progress:
+    def __init__(
+        self,
+        settings: Settings,
+        directory: RunDirectory,
+        metrics: MetricsServer,
+        followers: Followers,
+        failures: Failures,
+        show: Callable[[Report], None],
+    ) -> None:
+        self.status = status_at_start(settings)
+        self.wall_s = 0.0  # as of that status
+        self._settings = settings
+        self._directory = directory
+        self._metrics = metrics
+        self._followers = followers
+        self._failures = failures
+        self._show = show
+        self._reporter = Reporter(settings.report)
+        self._clock_zero: float | None = None
+
+    def go_back_to(self, status: Status | None, wall_s: float) -> None:
+        """To a checkpoint's numbers, or the start. The clock stands until `start_clock`."""
+        self.wall_s, self._clock_zero = max(self.wall_s, wall_s), None
+        self.take(status or status_at_start(self._settings))
+        self.status.end_reason = ""
+        self._reporter.go_back_to(self.status, self.wall_s)
+
+    def start_clock(self) -> None:
+        self._clock_zero = time.monotonic() - self.wall_s
+
+    def take(self, status: Status) -> None:
+        status.restarts = self._failures.restarts
+        self.status = status
+        self._metrics.show(status, self._followers.record.scores)
+        if self._clock_zero is not None:
+            self.wall_s = time.monotonic() - self._clock_zero
+
+    @property
+    def report_is_due(self) -> bool:
+        return self._reporter.is_due(self.status, self.wall_s) and self._followers.ready_for_report
+
+    def next_report(self) -> Report:
+        self.status.restarts = self._failures.restarts
+        return self._reporter.report(self.status, self._followers.record.scores, self.wall_s)
+
+    def publish(self, report: Report) -> None:
+        self._directory.append_report(report)
+        self._show(report)
+        self._followers.tell(report)

@@ -1,0 +1,54 @@
+"""One training round in progress: its steps, their targets, and the minibatches still to come."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+
+from paceline_core.columns import Array
+from paceline_core.state import State
+from paceline_learner.algorithms.protocol import RoundAlgorithm
+from paceline_learner.saving import as_arrays, as_tensors
+from paceline_learner.trajectories import Rows, Trajectories
+
+
+@dataclass
+class RoundWork:
+    trajectories: Trajectories
+    skipping: bool  # all updates that are left
+    rows: Rows | None = None
+    order: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # the rest of this pass
+
+    def next_batch(self, algorithm: RoundAlgorithm, size: int, rng: np.random.Generator) -> Rows:
+        begins_pass = len(self.order) < size
+        if self.rows is None or (begins_pass and algorithm.targets_each_pass):
+            self.rows = algorithm.targets(self.trajectories)
+        index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng)
+        return self.rows.take(torch.from_numpy(index).to(self.rows.advantage.device))
+
+    def state(self) -> State:
+        return {
+            "trajectories": as_arrays(vars(self.trajectories)),
+            "skipping": self.skipping,
+            "rows": self.rows and as_arrays(self.rows._asdict()),
+            "order": self.order,
+        }
+
+    @classmethod
+    def from_state(cls, state: State, device: torch.device) -> Self:
+        trajectories = Trajectories(**as_tensors(state["trajectories"], device))
+        rows = state["rows"] and Rows(**as_tensors(state["rows"], device))
+        return cls(trajectories, state["skipping"], rows, state["order"].copy())
+
+
+def next_minibatch(
+    order: Array, steps: int, size: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """The first `size` of `order` and the rest, with more shuffled passes behind it if need be.
+
+    So wherever the round stops, no step has been used twice more than another.
+    """
+    if (passes := -(-(size - len(order)) // steps)) > 0:
+        order = np.concatenate([order, *(rng.permutation(steps) for _ in range(passes))])
+    return order[:size], order[size:]

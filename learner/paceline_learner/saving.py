@@ -1,0 +1,76 @@
+"""An algorithm's state as arrays on the CPU and back, whichever devices lie on either side.
+
+A class names the attributes that make up its state in `SAVED`. Those names, without a leading
+underscore, are part of the checkpoint format.
+"""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+from torch.optim import Optimizer
+
+from paceline_core.errors import DivergedError
+
+
+def state_of(part: Any) -> Any:
+    """A copy, so training may go on."""
+    match part:
+        case nn.Module():
+            return _finite(as_arrays(dict(part.state_dict())))
+        case Tensor():
+            return _finite(as_arrays(part))
+        case Optimizer():
+            by_place = part.state_dict()["state"]
+            return _finite(as_arrays({str(place): own for place, own in by_place.items()}))
+        case Generator():
+            return {"device": part.device.type, "state": part.get_state().numpy()}
+        case object(SAVED=names):
+            return {name.lstrip("_"): state_of(getattr(part, name)) for name in names}
+    return part
+
+
+def restored(part: Any, state: Any) -> Any:
+    """`part`, changed in place; or the saved value, for a plain one."""
+    match part:
+        case nn.Module():
+            part.load_state_dict(as_tensors(state))
+        case Tensor():
+            part.data.copy_(as_tensors(state))
+        case Optimizer():
+            # Its own options stay, since they suit the device that it is on now.
+            by_place = {int(place): as_tensors(own) for place, own in state.items()}
+            part.load_state_dict(part.state_dict() | {"state": by_place})
+        case Generator() if part.device.type == state["device"]:
+            part.set_state(as_tensors(state["state"]))
+        case Generator():  # each kind of device has a kind of generator
+            part.manual_seed(zlib.crc32(state["state"].tobytes()))
+        case object(SAVED=names):
+            for name in names:
+                setattr(part, name, restored(getattr(part, name), state[name.lstrip("_")]))
+        case _:
+            return state
+    return part
+
+
+def as_arrays(tree: Any) -> Any:
+    """Of a tensor, or of dicts of them."""
+    if isinstance(tree, dict):
+        return {key: as_arrays(value) for key, value in tree.items()}
+    return tree.detach().to("cpu", copy=True).numpy()
+
+
+def as_tensors(tree: Any, device: torch.device | str = "cpu") -> Any:
+    if isinstance(tree, dict):
+        return {key: as_tensors(value, device) for key, value in tree.items()}
+    return torch.tensor(tree, device=device)
+
+
+def _finite(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _finite(value) for key, value in tree.items()}
+    if not np.isfinite(tree).all():
+        raise DivergedError("the weights are no longer finite")
+    return tree

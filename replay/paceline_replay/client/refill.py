@@ -1,0 +1,94 @@
+"""Brings a checkpoint's rows back from the fragment log, onto any number of shards."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from paceline_core.columns import Array
+from paceline_core.rpc import PIECE_BYTES
+from paceline_core.state import State, pack
+from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
+from paceline_replay.client.inventory import ORIGINS_PER_FRAGMENT, Inventory, runs
+
+_ROWS_PER_TURN = 1024
+
+
+def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventory]:
+    """The newest rows that fit. Each shard gets its own back, if that loses none."""
+    sizes = [len(each.origins) for each in saved]
+    if len(saved) == len(capacities) and all(np.less_equal(sizes, capacities)):
+        return list(saved)
+    origins = np.concatenate([each.origins for each in saved])
+    newest = np.argsort(origins, kind="stable")[-sum(capacities) :]
+    masses = [each.priorities for each in saved if each.priorities is not None]
+    priorities = np.concatenate(masses) if masses else None
+    owners, dealt = _owners(len(newest), len(capacities)), []
+    for shard in range(len(capacities)):
+        own = newest[owners == shard]
+        own_priorities = None if priorities is None else priorities[own]
+        dealt.append(Inventory(origins[own], own_priorities, _extras(saved, shard)))
+    return dealt
+
+
+def fragments_needed(inventories: Sequence[Inventory]) -> range:
+    """The numbers from the oldest fragment that has a row here to the newest."""
+    held = [each.origins for each in inventories if len(each.origins)]
+    if not held:
+        return range(0)
+    first, last = min(int(each[0]) for each in held), max(int(each[-1]) for each in held)
+    return range(first // ORIGINS_PER_FRAGMENT, last // ORIGINS_PER_FRAGMENT + 1)
+
+
+def refill_requests(
+    inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
+) -> Iterator[dict[int, RefillRequest]]:
+    """Calls to make one after another, each by shard. `log` gives numbers and fragments."""
+    yield {shard: RefillRequest(extras=pack(each.extras)) for shard, each in enumerate(inventories)}
+    wanted = [_pieces(each.origins) for each in inventories]
+    upcoming = [next(each, None) for each in wanted]
+    held: list[list[Piece]] = [[] for _ in inventories]
+    rows_sent, size = [0] * len(inventories), 0
+
+    def flush() -> dict[int, RefillRequest]:
+        requests = {}
+        for shard, (inventory, pieces) in enumerate(zip(inventories, held, strict=True)):
+            first, masses = rows_sent[shard], inventory.priorities
+            rows_sent[shard] += sum(piece.rows for piece in pieces)
+            data = b"" if masses is None else masses[first : rows_sent[shard]].tobytes()
+            requests[shard] = RefillRequest(pieces=pieces, priorities=data)
+            pieces.clear()
+        return requests
+
+    for number, fragment in log:
+        for shard in range(len(inventories)):
+            while (piece := upcoming[shard]) and piece.number == number:
+                if size and size + len(fragment) > PIECE_BYTES:
+                    size = 0
+                    yield flush()
+                piece.fragment = fragment
+                held[shard].append(piece)
+                size += len(fragment)
+                upcoming[shard] = next(wanted[shard], None)
+    yield flush()
+
+
+def _pieces(origins: Array) -> Iterator[Piece]:
+    for start, rows in zip(*runs(origins), strict=True):
+        number, first_row = divmod(int(origins[start]), ORIGINS_PER_FRAGMENT)
+        yield Piece(number=number, first_row=first_row, rows=int(rows))
+
+
+def _owners(rows: int, shards: int) -> Array:
+    """Shards take stretches in turn, so each gets rows of all ages. The first get any spare."""
+    in_turns = rows - rows % (_ROWS_PER_TURN * shards)
+    share, spare = divmod(rows - in_turns, shards)
+    rest = np.repeat(np.arange(shards), share + (np.arange(shards) < spare))
+    return np.concatenate([np.arange(in_turns) // _ROWS_PER_TURN % shards, rest])
+
+
+def _extras(saved: Sequence[Inventory], shard: int) -> State:
+    extras = {"random": saved[shard].extras["random"]} if shard < len(saved) else {}
+    if saved[0].priorities is not None:
+        extras["highest"] = max(each.extras["highest"] for each in saved)
+        extras["refused"] = 0 if shard else sum(each.extras["refused"] for each in saved)
+    return extras
