@@ -7,6 +7,9 @@ rollout_fragment_length: 20
 train_batch_size: 600
 observation_filter: MeanStdFilter
 reward_scale: auto
+gamma: 0.995
+lambda: 0.95
+clip_param: 0.2
 lr: [[0, 2e-3], [400000, 2e-4]]
 metrics_num_episodes_for_smoothing: 20
 evaluation_interval_steps: 40000

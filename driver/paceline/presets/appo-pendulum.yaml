@@ -10,7 +10,7 @@ minibatch_size: 400
 observation_filter: MeanStdFilter
 reward_scale: auto
 gamma: 0.95
-lambda_: 0.8
+lambda: 0.8
 standardize_advantages: true
 clip_param: 0.2
 entropy_coeff: 0
