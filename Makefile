@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 
-.PHONY: run test lint format protos bench learning
+.PHONY: run test lint format protos bench learning recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -36,6 +36,15 @@ bench: .venv/.installed .venv-sb3/.installed  ## Speed beside Stable-Baselines3
 learning: .venv/.installed  ## Train every preset on three seeds, and write the results into docs/
 	$(BIN)/python $(PIP) -c constraints.txt matplotlib
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
+
+recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and learning across a resume
+	$(BIN)/python benchmarks/recovery.py
+
+chaos: .venv/.installed  ## Kill and freeze roles and drivers, 102 times; SEED chooses which and when
+	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
+
+fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
+	$(BIN)/pytest --numprocesses 2 --timeout 0 --hypothesis-profile fuzz tests/test_fuzz.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv; the first time takes a few minutes."

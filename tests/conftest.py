@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import hypothesis
 import pytest
 
@@ -10,6 +13,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000)
 
 
 @pytest.fixture
@@ -22,3 +26,35 @@ def built(monkeypatch):
         learner, "build_algorithm", lambda *a: algorithms.append(build(*a)) or algorithms[-1]
     )
     return algorithms
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    def watch(owner, method, note=lambda result, *_: result):
+        """A list that gains `note(result, self, *arguments)` after each call."""
+        notes, original = [], getattr(owner, method)
+
+        def noting(*arguments):
+            notes.append(note(result := original(*arguments), *arguments))
+            return result
+
+        monkeypatch.setattr(owner, method, noting)
+        return notes
+
+    return watch
+
+
+@pytest.fixture
+def threads():
+    from running import in_threads
+
+    with in_threads():
+        yield
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A finished run with two checkpoints, a recording and evaluations."""
+    return shutil.copytree(
+        Path(__file__).parent / "fixtures/checkpoint-1/apex_dqn", tmp_path / "run"
+    )

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from paceline.files import sync, write_through, write_whole
 from paceline.reports import Scores
 from paceline_core.errors import InputError
-from paceline_core.spaces import PlainData, Spaces
+from paceline_core.spaces import PlainData
 from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE
 from paceline_protos.v1.learner_pb2 import Status
 
@@ -40,7 +40,7 @@ class Cut(PlainData):
 
     paceline_checkpoint_format: int = CHECKPOINT_FORMAT
     learner_status: dict[str, Any]
-    spaces: Spaces
+    spaces: str  # JSON of its own, since bounds may be infinite
     wall_s: float
     generation: int  # the highest that a worker has had
     scores: Scores

@@ -62,7 +62,7 @@ class Keeper:
             needed = fragments_needed(list(map(Inventory.from_bytes, saved)))
         cut = Cut(
             learner_status=MessageToDict(status, preserving_proto_field_name=True),
-            spaces=self._spaces,
+            spaces=self._spaces.model_dump_json(),
             wall_s=wall_s,
             generation=failures.generation,
             scores=record.scores,

@@ -20,7 +20,8 @@ CHANGEABLE = {
     *(key for group in _GROUPS for key in group.model_fields),
     *(ComputeSettings.model_fields.keys() - {"seed"}),
     *("num_workers", "num_envs_per_worker", "rollout_fragment_length", "max_lead_steps"),
-    *("replay_capacity", "checkpoint_replay", "lr", "evaluation_interval_steps", "callbacks"),
+    *("replay_capacity", "checkpoint_replay", "lr", "callbacks"),
+    *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
 }
 
 

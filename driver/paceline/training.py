@@ -21,6 +21,7 @@ from paceline.run_directory import RunDirectory
 from paceline_core.errors import InputError
 from paceline_core.settings.resolve import fault
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces import Spaces
 
 PathLike = str | os.PathLike[str]
 
@@ -107,7 +108,7 @@ def _go_on(
         if outset is None and "checkpoint_interval_s" not in directory.read_config():
             why = "it was made by a Paceline that saved policies alone"
             raise InputError(f"{directory.path}: cannot be resumed: {why}")
-        if outset and outset.checkpoint.cut.spaces != plan.spaces:
+        if outset and Spaces.model_validate_json(outset.checkpoint.cut.spaces) != plan.spaces:
             raise InputError(fault("env", saved.env.env, "its spaces are not those of the run"))
         with (
             contextlib.closing(MetricsServer(plan.settings)) as metrics,

@@ -56,7 +56,7 @@ def test_plan_gives_the_figures(command):
         "policy_lag_bound": None,
         "total_steps_sampled": 110,
         "total_updates": 132,  # 85 steps past warm-up earn 8,500 rows
-        "replay_bytes": 1251 * (12 + 4 + 8) + 1000 * 11,
+        "replay_bytes": 1251 * (12 + 4 + 8) + 1000 * 19,
     }
 
 
@@ -177,6 +177,21 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: exits}"], ["SystemExit"]),
         (["train", *SAC, "env=envs/maze.py:Maze"], ["envs/maze.py is envs.maze"]),
         (["train", *SAC, "learning_rate=1e-3"], ["did you mean lr?"]),
+        (
+            ["train", *SAC, "replay_capacity=1e13"],
+            ["replay_capacity=10000000000000", "TB", "lower"],
+        ),
+        (
+            ["train", TD3, "env=CartPole-v1", "lr=-1", "tua=1", "replay_capacity=1e13", "oops"],
+            ["lr=-1", "did you mean tau", "use dqn or sac", "replay would take", "oops: expected"],
+        ),
+        (["train", "algorithm=sack", "env=Nope-v0"], ["algorithm='sack'", "env='Nope-v0'"]),
+        (["train", *SAC, "reproducible=true", "training_intensity=free"], ["reproducible=True"]),
+        (["train", *SAC, "tls_certificate=a.pem"], ["needs tls_key"]),
+        (["train", *SAC, "tls_certificate=a.pem", "tls_key=b"], ["='a.pem': no such file"]),
+        (["train", *SAC, "tls_key=b"], ["tls_key='b': has no effect"]),
+        (["train", *SAC, "--resume"], ["--resume needs --out"]),
+        (["resume", "nowhere"], ["nowhere: not a run directory"]),
         (["train", *SAC, "device=cuda:63"], ["device='cuda:63'"]),
         (["train", *SAC, "--out", "/dev/null/run"], ["/dev/null/run: cannot hold a run"]),
         (["settings", "ppo2"], ["algorithm='ppo2'"]),
@@ -191,6 +206,14 @@ def test_bad_input_exits_2_names_the_cause_and_leaves_nothing(command, tmp_path,
     assert (code, out) == (2, "")
     assert all(text in err for text in named), err
     assert not list(tmp_path.iterdir())
+
+
+def test_duplicate_keys_are_named_with_all_other_faults(command, tmp_path):
+    text = "algorithm: td3\nenv: CartPole-v1\nlr: 1\ngamma: 7\nlr: 2\nseed: 1\nseed: 1_000"
+    (tmp_path / "a.yaml").write_text(text)
+    code, _, err = command("train", "a.yaml")
+    named = ['line 5: found duplicate key "lr"', 'line 7: found duplicate key "seed"', "gamma=7"]
+    assert (code, [text in err for text in [*named, "use dqn or sac"]]) == (2, [True] * 4)
 
 
 def test_a_busy_metrics_port_is_bad_input(command, tmp_path):

@@ -105,9 +105,7 @@ def test_the_best_policy_is_kept_and_evaluation_changes_nothing_in_training(tmp_
 def test_a_slow_evaluator_does_not_hold_training_up(tmp_path, monkeypatch):
     trained, real_play = threading.Event(), Arena.play
     monkeypatch.setattr(Arena, "play", lambda *given: trained.wait(200) and real_play(*given))
-    monkeypatch.setattr(
-        "paceline.run_directory.RunDirectory.write_policy", lambda *_: trained.set()
-    )
+    monkeypatch.setattr("paceline.keeper.drop_before", lambda *_: trained.set())
     summary = paceline.train(EVALUATED | {"total_steps": 400}, tmp_path).summary
     assert [each["step"] for each in evaluations(tmp_path)][-4:] == [325, 350, 375, 400]
     assert summary["evaluations"] + summary["evaluations_skipped"] == 16
@@ -128,7 +126,9 @@ def test_a_broken_evaluation_env_fails_the_run_and_the_policy_is_kept(tmp_path):
         "evaluation_env_config": {"at": 2},
         "total_steps": 12,
     }
-    with pytest.raises(paceline.RunError, match="evaluator failed: reward is not finite"):
+    with pytest.raises(
+        paceline.RunError, match=r"(?s)evaluator failed: reward is not finite.*3 fail"
+    ):
         paceline.train(EVALUATED | settings, tmp_path)
     paceline.load_policy(tmp_path)
 

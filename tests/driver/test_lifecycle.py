@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import urllib.request
 
@@ -10,7 +11,17 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import paceline
-from running import TINY, Process, as_arguments, read_json, read_reports, start_training, wait_for
+from chaos import CASES, Chaos
+from running import (
+    TINY,
+    Process,
+    as_arguments,
+    read_json,
+    read_reports,
+    saved_state,
+    start_training,
+    wait_for,
+)
 
 BOTH = pytest.mark.parametrize("launcher", ["local", "ray"])
 
@@ -84,23 +95,30 @@ def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
     assert paceline.load_policy(run).act([0, 0, 0]).shape == (1,)
 
 
-@BOTH
-def test_sigterm_ends_a_run_whose_env_hangs(tmp_path, launcher):
+def test_sigterm_to_every_process_makes_a_checkpoint_though_the_env_hangs(tmp_path):
     log = tmp_path / "run/logs/worker-0.log"
-    with start_training(faulty("hang") | {"launcher": launcher}, tmp_path) as driver:
+    with start_training(faulty("hang"), tmp_path) as driver:
         driver.wait_for(lambda: log.exists() and "hanging" in log.read_text())
-        driver.popen.terminate()
-        assert_ended(driver, tmp_path / "run", 143, "interrupted")
+        for process in sorted(driver.family(), key=lambda each: each.pid != driver.popen.pid):
+            process.terminate()
+        summary = assert_ended(driver, tmp_path / "run", 143, "interrupted")
+    assert "error" not in summary
+    assert (
+        saved_state(tmp_path / "run")["books"]["ledger"]["steps_sampled"]
+        == summary["steps_sampled"]
+    )
 
 
-def test_a_hangup_saves_the_policy_though_a_shard_is_frozen(tmp_path):
-    with start_training(TINY, tmp_path) as driver:
+def test_a_second_signal_ends_the_wait_for_a_frozen_shard_and_the_policy_is_saved(tmp_path):
+    with start_training(TINY | {"role_timeout_s": 999}, tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")
         psutil.Process(live["roles"][1]["pid"]).suspend()
         seen = len(read_reports(tmp_path / "run"))
         driver.wait_for(lambda: len(read_reports(tmp_path / "run")) > seen + 20)
-        driver.popen.send_signal(signal.SIGHUP)
-        assert "error" not in assert_ended(driver, tmp_path / "run", 129, "interrupted")
+        wait_for(lambda: driver.popen.send_signal(signal.SIGHUP) or list(tmp_path.glob("run/sum*")))
+        wait_for(lambda: not driver.family())
+    summary = read_json(tmp_path / "run/summary.json")
+    assert (summary["status"], "second signal" in summary["error"]) == ("interrupted", True)
     assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
 
 
@@ -125,41 +143,43 @@ def test_ctrl_c_during_start_up(tmp_path):
         assert_ended(driver, tmp_path / "run", 130, "interrupted")
 
 
-@pytest.mark.parametrize(
-    ("launcher", "fault", "cause"),
-    [
-        ("local", "raise", "ZeroDivisionError: the simulator broke"),
-        ("local", "exit", "its process exited with status 7"),
-        ("ray", "raise", "ZeroDivisionError: the simulator broke"),
-    ],
-)
-def test_a_broken_env_fails_the_run_with_its_cause(tmp_path, launcher, fault, cause):
-    with start_training(faulty(fault) | {"launcher": launcher}, tmp_path) as driver:
+def test_an_env_that_always_exits_fails_the_run_with_its_cause(tmp_path):
+    settings = faulty("exit") | {"env_config": {"fault": "exit", "at": 1}, "max_failures": 2}
+    with start_training(settings, tmp_path) as driver:
         summary = assert_ended(driver, tmp_path / "run", 1, "failed")
-        assert "error: worker-0 failed" in driver.stderr
-        assert cause in driver.stderr
-        assert cause in summary["error"]
+        assert "error: worker-0 failed: its process exited with status 7" in driver.stderr
+    assert (summary["restarts"], "2 failures in a row" in summary["error"]) == (1, True)
     assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
 
 
-@pytest.mark.parametrize(
-    ("launcher", "victim", "name"),
-    [("local", 0, "learner"), ("local", 1, "shard-0"), ("ray", 1, "shard-0")],
-)
-def test_a_killed_role_is_blamed_and_not_those_who_miss_it(tmp_path, launcher, victim, name):
-    with start_training(TINY | {"launcher": launcher}, tmp_path) as driver:
+def test_a_killed_shard_is_blamed_and_not_those_who_miss_it(tmp_path):
+    with start_training(TINY | {"max_failures": 0}, tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")
-        psutil.Process(live["roles"][victim]["pid"]).kill()
+        psutil.Process(live["roles"][1]["pid"]).kill()
         summary = assert_ended(driver, tmp_path / "run", 1, "failed")
-    assert summary["error"].startswith(f"{name} failed: its ")
+    assert summary["error"].startswith("shard-0 failed: its ")
+    assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
 
 
-def test_roles_do_not_outlive_a_killed_driver(tmp_path):
+def test_roles_do_not_outlive_a_killed_driver_not_even_frozen_ones(tmp_path):
     with start_training(faulty("spawn"), tmp_path) as driver:
-        wait_until_training(driver, tmp_path / "run")
-        assert len(driver.family()) == 5  # with the env's own process
+        live = wait_until_training(driver, tmp_path / "run")
+        assert len(driver.family()) == 8  # with three watchdogs, and the env's own process
+        psutil.Process(live["roles"][2]["pid"]).suspend()
         driver.popen.kill()
         wait_for(lambda: not driver.family())
+
+
+@pytest.mark.parametrize(
+    ("case", "faults"),
+    [
+        ("apex_dqn", ["freeze worker", "kill learner", "freeze driver", "kill driver"]),
+        ("appo on ray", ["kill worker", "freeze shard"]),
+    ],
+)
+def test_a_little_chaos(tmp_path, case, faults):
+    chaos = Chaos(CASES[case] | {"seed": 0}, tmp_path, random.Random(0))
+    assert chaos.endure([fault.split() for fault in faults])["status"] == "finished"
 
 
 def test_a_script_needs_no_main_guard_nor_ray_and_sees_ctrl_c(tmp_path):

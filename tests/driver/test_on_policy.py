@@ -27,22 +27,6 @@ from running import ROOT, TINY_ROUNDS, read_json, read_reports, train_in_threads
 LOCKSTEP = TINY_ROUNDS | {"num_workers": 0, "max_lead_steps": 0}
 
 
-@pytest.fixture
-def spy(monkeypatch):
-    def watch(owner, method, note=lambda result, *_: result):
-        """A list that gains `note(result, self, *arguments)` after each call."""
-        notes, original = [], getattr(owner, method)
-
-        def noting(*arguments):
-            notes.append(note(result := original(*arguments), *arguments))
-            return result
-
-        monkeypatch.setattr(owner, method, noting)
-        return notes
-
-    return watch
-
-
 @pytest.mark.parametrize(
     ("algorithm", "intensity", "round_steps", "rows", "workers", "envs", "length", "others"),
     [

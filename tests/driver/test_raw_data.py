@@ -175,7 +175,7 @@ def test_an_episode_that_ends_in_both_ways_keeps_both_flags():
 
 def test_episode_callbacks_need_no_recording(tmp_path):
     settings = {"callbacks": toy_callbacks.Witness, "num_workers": 0, "total_steps": 16}
-    paceline.train(TINY | settings, "run")
+    paceline.train(TINY | settings | {"checkpoint_replay": False}, "run")
     told = [(e["length"], e["terminated"], e["pid"]) for e in lines(tmp_path / "episodes.jsonl")]
     assert told == [(3, True, os.getpid()), (5, False, os.getpid())] * 2
     assert not (tmp_path / "run/fragments").exists()
@@ -244,7 +244,7 @@ def test_a_full_disk_fails_the_run_and_leaves_a_recording_without_gaps(monkeypat
         append(log, data)
 
     monkeypatch.setattr(fragment_log.LogWriter, "append", third_fails)
-    with pytest.raises(paceline.RunError, match=r"recording cannot be written: .*No space left"):
+    with pytest.raises(paceline.RunError, match="cannot be written to: No space left"):
         paceline.train(RECORDED | {"num_workers": 0, "total_steps": 40}, "run")
     with pytest.warns(UserWarning, match="holds 8 steps, but the run sampled"):
         assert paceline.read_transitions("run")["unroll_id"].tolist() == [0] * 4 + [1] * 4

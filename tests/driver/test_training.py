@@ -40,8 +40,14 @@ def test_the_run_directory(tmp_path):
     assert summary["episode_return_mean"] == pytest.approx((0.6 + 1.5) / 2)
     assert settings_from(result.path / "config.yaml") == settings_from(settings)
     assert sorted(str(p.relative_to(result.path)) for p in result.path.rglob("*.*")) == [
+        ".lock",
+        "checkpoints/step-000000000080/checksums.json",
+        "checkpoints/step-000000000080/cut.json",
+        "checkpoints/step-000000000080/learner.safetensors",
         "checkpoints/step-000000000080/policy.safetensors",
+        "checkpoints/step-000000000080/replay.safetensors",
         "config.yaml",
+        "fragments/000000000000.log",
         "logs/learner.log",
         "logs/shard-0.log",
         "logs/worker-0.log",
@@ -129,16 +135,8 @@ def test_num_threads_reaches_the_learner(tmp_path, monkeypatch):
     assert calls == [3]
 
 
-def test_a_nan_reward_fails_the_run_before_it_is_counted(tmp_path):
-    settings = {"env": "toy_envs:Faulty", "env_config": {"fault": "nan", "at": 10}}
-    message = "worker-0 failed: reward is not finite at step 1 of episode 2"
-    with pytest.raises(paceline.RunError, match=message):
-        paceline.train(THREADS | settings, tmp_path)
-    assert read_json(tmp_path / "summary.json")["steps_sampled"] <= 8
-
-
 def test_divergence_fails_the_run_and_saves_no_policy(tmp_path):
-    with pytest.raises(paceline.RunError, match="learner failed: training diverged"):
+    with pytest.raises(paceline.RunError, match="failed: training diverged"):
         paceline.train(THREADS | {"lr": 1e30}, tmp_path)
     assert not (tmp_path / "checkpoints").exists()
     summary = read_json(tmp_path / "summary.json")

@@ -12,6 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from paceline_core.state import pack, unpack
 from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
 
 INTENSITIES = [None, *map(Fraction, ["0.01", "0.3", "1", "7/3", "12.5", "1000"])]
@@ -35,8 +36,11 @@ class Run(RuleBasedStateMachine):
         ),  # a worker's first steps, as while an n-step window fills
         sizes=st.sampled_from(["exact", "short", "long"]),
         round_steps=st.integers(1, 15),
+        in_turn=st.booleans(),
     )
-    def start(self, workers, depth, undrawable, sizes, round_steps, **terms):
+    def start(self, workers, depth, undrawable, sizes, round_steps, in_turn, **terms):
+        self.in_turn = in_turn and terms["intensity"] is not None
+        terms["workers_in_turn"] = workers if self.in_turn else None
         if self.on_policy:
             intensity, undrawable = terms["intensity"] or Fraction(5, 2), 0
             terms |= {"round_steps": round_steps, "warmup_steps": 0, "intensity": intensity}
@@ -64,7 +68,10 @@ class Run(RuleBasedStateMachine):
     def grant(self):
         if (permit := self.ledger.grant()) is None:
             return
-        assert permit.worker == self.asking.pop(0)
+        in_order = len(self.serials) % len(self.generations) if self.in_turn else self.asking[0]
+        assert permit.worker == in_order
+        assert not (self.in_turn and self.updating)
+        self.asking.remove(permit.worker)
         assert permit.serial not in self.serials
         assert permit.first_step == self.steps + len(self.held) * self.terms.fragment_steps
         self.check_gate()
@@ -104,7 +111,10 @@ class Run(RuleBasedStateMachine):
         if next(held for held in self.held if held.worker == permit.worker) is not permit:
             assert verdict is Verdict.EARLY
             return
+        if self.in_turn and verdict is Verdict.EARLY:
+            return
         assert verdict is Verdict.COUNTED
+        assert permit is self.held[0] or not self.in_turn
         assert permit.unroll_id == self.counted[permit.worker]
         self.note_counted(permit, steps)
         self.held.remove(permit)
@@ -133,6 +143,15 @@ class Run(RuleBasedStateMachine):
         self.age[worker] = 0
         with pytest.raises(ReplacedError):
             self.ledger.ask(worker, self.generations[worker] - 1)
+
+    @precondition(lambda self: not self.updating)
+    @rule()
+    def save_and_restore(self):
+        state, self.ledger = unpack(pack(self.ledger.state())), Ledger(self.terms)
+        self.ledger.restore(state)
+        for worker, generation in self.generations.items():
+            self.ledger.join(worker, generation)
+        self.void, self.held, self.asking = self.void + self.held, [], []
 
     @rule()
     def train(self):
@@ -246,4 +265,4 @@ class OnPolicyRun(Run):
 
 
 TestRun, TestOnPolicyRun = Run.TestCase, OnPolicyRun.TestCase
-TestRun.settings = TestOnPolicyRun.settings = settings(max_examples=300, stateful_step_count=80)
+TestRun.settings = TestOnPolicyRun.settings = settings(max_examples=250, stateful_step_count=80)

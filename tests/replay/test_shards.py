@@ -19,9 +19,11 @@ from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
 from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
+from paceline_protos.v1.replay_pb2 import RefillRequest
 from paceline_replay import outbox
 from paceline_replay.client.feed import Feed
 from paceline_replay.client.readers import UniformReader
+from paceline_replay.client.shards import Shards
 from running import wait_for
 from serving import ACCESS, FREE, WORKER, permitted, send, serving
 
@@ -118,13 +120,13 @@ def test_large_messages_arrive_intact():
     schema = Schema({"obs": ColumnType("uint8", (1 << 20,))}, COUNTER_SCHEMA.steps)
     frames = np.random.default_rng(0).integers(256, size=(9, 1 << 20), dtype=np.uint8)
     experience = next(collect(length=8, lengths=[99]))
-    weights = frames.tobytes() * 2
+    weights = frames.tobytes() * 12  # 113 MB
     with serving(FREE, schema, [8], dump_weights=lambda: weights) as served:
         served.learner.join(WORKER)
         send(
             served, permitted(served, dataclasses.replace(experience, observations={"obs": frames}))
         )
-        rows = draw(served, 16, [8], schema)
+        rows = draw(served, 32, [8], schema)  # 67 MB
         assert served.learner.acquire_permit(WORKER, 0).weights == weights
     step = np.rint(rows["reward"] * 10).astype(int)
     assert np.array_equal(rows["obs"], frames[step - 1])
@@ -139,6 +141,17 @@ def test_calls_without_the_token_are_refused():
         stranger = LearnerClient(served.peers.learner, Access(""))
         with contextlib.closing(stranger), pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             stranger.status()
+        stranger = LearnerClient(served.peers.learner, Access("the toke"))
+        shards = Shards(served.peers.shards, Access(""))
+        with contextlib.closing(stranger), contextlib.closing(shards):
+            for call in (
+                stranger.checkpoint,
+                lambda: stranger.restore(b"state", [0], 0),
+                lambda: shards.inventories([0]),
+                lambda: shards.refill({0: RefillRequest()}),
+            ):
+                with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                    call()
         assert served.ledger.steps_sampled == 0
 
 

@@ -11,9 +11,11 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import safetensors.numpy
 
 import paceline
 from paceline.launchers.threads import ThreadLauncher
+from paceline_core.state import unpack
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
@@ -146,7 +148,25 @@ def start_training(settings, directory, variables=None):
     return Process(*arguments, cwd=directory, variables=variables)
 
 
+def in_threads():
+    """Makes threads of the roles of any layout, which start far sooner."""
+    return mock.patch("paceline.run.LocalLauncher", ThreadLauncher)
+
+
 def train_in_threads(settings, out):
-    """`paceline.train`, with the roles of any layout as threads, which start far sooner."""
-    with mock.patch("paceline.run.LocalLauncher", ThreadLauncher):
+    with in_threads():
         return paceline.train(settings, out)
+
+
+def saved_state(run):
+    """What the newest checkpoint holds of the learner."""
+    return unpack(max(run.glob("checkpoints/step-*/learner.safetensors")).read_bytes())
+
+
+def saved_weights(run):
+    return safetensors.numpy.load_file(max(run.glob("checkpoints/step-*/policy.safetensors")))
+
+
+def contents(directory):
+    files = [path for path in directory.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: path.read_bytes() for path in files}

@@ -3,11 +3,14 @@
 import ctypes
 import itertools
 import os
+import random
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import grpc
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
@@ -124,6 +127,59 @@ class Faulty(Counter):
                 os.write(1, b"hanging, as C code would print it")
                 time.sleep(600)
         return obs, reward, *rest
+
+
+class Flaky(Counter):
+    """Worker 0's envs go wrong at their third reset or `at`-th step, in their first `lives`.
+
+    Each life notes its seed in the file `seeds`.
+    """
+
+    def __init__(self, fault, at=10, lives=1, worker_index=0):
+        super().__init__()
+        self.fault, self.at, self.lives = fault, at, lives if worker_index == 0 else 0
+        self.steps, self.resets = itertools.count(1), itertools.count(1)
+
+    def reset(self, *, seed=None, options=None):
+        if self.lives and seed is not None:
+            with Path("seeds").open("a") as file:
+                print(seed, file=file)
+            if len(Path("seeds").read_text().split()) > self.lives:
+                self.lives = 0
+        obs, info = super().reset()
+        if self.lives and next(self.resets) == 3:
+            if self.fault == "reset raises":
+                raise ZeroDivisionError("the simulator broke")
+            if self.fault == "reset blocks":
+                threading.Event().wait()
+            if self.fault == "reset holds the GIL":
+                ctypes.PyDLL(None).sleep(600)
+            if self.fault == "nan reset":
+                return obs * np.nan, info
+        return obs, info
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        obs, reward, *rest = super().step(action)
+        if self.lives and next(self.steps) == self.at:
+            if self.fault == "grpc":
+                raise grpc.RpcError("the simulator's own server")
+            if self.fault == "exit":
+                os._exit(7)
+            if self.fault == "nan obs":
+                return obs * np.nan, reward, *rest
+            if self.fault == "infinite reward":
+                return obs, np.inf, *rest
+        return obs, reward, *rest
+
+
+def jittery(env_id, seed, worker_index=0):
+    """Some steps are slow, at random: one worker's far more often than the others'."""
+    chance = random.Random(seed + worker_index)
+    share = 0.3 if worker_index == seed % 3 else 0.02
+    return gymnasium.wrappers.TransformReward(
+        gymnasium.make(env_id), lambda pay: (chance.random() < share and time.sleep(0.01)) or pay
+    )
 
 
 class Offsets(gymnasium.Env):

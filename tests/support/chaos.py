@@ -1,0 +1,171 @@
+"""Kills and freezes the roles and the driver of real runs at random, and checks what comes of it.
+
+The seed chooses the victims and the pauses between them. What each fault lands on is up to timing.
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import tempfile
+import time
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import paceline
+from running import Process, as_arguments, read_json, read_reports, saved_state, wait_for
+
+COMMON = {
+    "env": "CartPole-v1",
+    "hidden_sizes": [16],
+    "observation_filter": "MeanStdFilter",
+    "training_intensity": "7/3",
+    "num_workers": 2,
+    "num_replay_shards": 2,
+    "num_envs_per_worker": 2,
+    "rollout_fragment_length": 8,
+    "record_transitions": True,
+    "checkpoint_interval_s": 0.3,
+    "env_timeout_s": 3,
+    "role_timeout_s": 3,
+    "max_failures": 100,
+    "min_time_s_per_iteration": 0.1,
+    "device": "cpu",
+}
+ROWS = 32
+WARMUP = 50
+OFF_POLICY = {"train_batch_size": ROWS, "learning_starts": WARMUP, "replay_capacity": 700}
+ON_POLICY = {"train_batch_size": 70, "minibatch_size": ROWS}
+EVALUATED = {"evaluation_interval_steps": 300, "evaluation_episodes": 2}
+CASES = {
+    "apex_dqn": OFF_POLICY | {"algorithm": "apex_dqn"},
+    "impala": ON_POLICY | {"algorithm": "impala"},
+    "sac": OFF_POLICY | EVALUATED | {"algorithm": "sac", "reproducible": True},
+    "ppo": ON_POLICY | {"algorithm": "ppo", "batch_mode": "complete_episodes"},
+    "dqn on ray": OFF_POLICY | {"algorithm": "dqn", "launcher": "ray"},
+    "appo on ray": ON_POLICY | {"algorithm": "appo", "launcher": "ray"},
+}
+FAULTS = list(itertools.product(["kill", "freeze"], ["worker", "shard", "learner", "driver"]))
+
+
+class Chaos:
+    """One run, whose driver is started again whenever it has been killed, as a scheduler would."""
+
+    def __init__(self, settings, directory, rng):
+        self.settings, self.directory, self.rng = COMMON | settings, directory, rng
+        self.run = directory / "run"
+        self.stack, self.drivers = contextlib.ExitStack(), []
+
+    def endure(self, faults):
+        """The summary, once the run has had these faults, has finished and has been checked."""
+        with self.stack:
+            self.start()
+            for action, victim in faults:
+                if self.rng.random() < 0.75:  # otherwise it is still recovering from the last
+                    self.await_new_ground()
+                time.sleep(self.rng.random())
+                self.strike(action, victim)
+            self.await_new_ground()
+            self.drivers[-1].popen.terminate()
+            assert self.drivers[-1].wait() == 143, self.drivers[-1].stderr
+            self.start(total_steps=read_json(self.run / "summary.json")["steps_sampled"] + 200)
+            assert self.drivers[-1].wait() == 0, self.drivers[-1].stderr
+            wait_for(lambda: not any(driver.family() for driver in self.drivers))
+        return self.check()
+
+    def start(self, **more):
+        arguments = [*as_arguments(self.settings | more), "--out=run", "--resume"]
+        process = Process("-m", "paceline", "train", *arguments, cwd=self.directory)
+        self.drivers.append(self.stack.enter_context(process))
+
+    def roles(self, kind):
+        """Those that are up and awake. Only processes that this driver started are ever found."""
+        family, found = {each.pid: each for each in self.drivers[-1].family()}, []
+        with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+            listed = read_json(self.run / "run.json")["roles"]
+            found = [family.get(role["pid"]) for role in listed if role["role"] == kind]
+            return [each for each in found if each and each.status() != psutil.STATUS_STOPPED]
+        return []
+
+    def await_new_ground(self):
+        """Until the learner, the shards and the workers are all up, and have made an update."""
+
+        def updates():
+            up = [len(self.roles(kind)) for kind in ("learner", "shard", "worker")] == [1, 2, 2]
+            return up and [report["updates"] for report in read_reports(self.run)[-2:]]
+
+        self.drivers[-1].wait_for(lambda: (last := updates()) and last[-1] > last[0])
+
+    def strike(self, action, victim):
+        driver = self.drivers[-1]
+        if victim != "driver":
+            target = self.rng.choice(driver.wait_for(lambda: self.roles(victim)))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                target.kill() if action == "kill" else target.suspend()
+            return
+        driver.family()  # which notes its descendants while they can still be found
+        if action == "freeze":  # nothing watches over a driver, so it has to wake up again
+            psutil.Process(driver.popen.pid).suspend()
+            time.sleep(self.rng.uniform(1, 5))
+            psutil.Process(driver.popen.pid).resume()
+        else:
+            driver.popen.kill()
+            driver.popen.wait()
+            self.start()
+
+    def check(self):
+        summary, steps = read_json(self.run / "summary.json"), paceline.read_transitions(self.run)
+        earning = len(steps["t"]) - self.settings.get("learning_starts", 0)
+        assert len(steps["t"]) == summary["steps_sampled"]
+        assert summary["updates"] == Fraction(7, 3) * earning // ROWS
+        assert set(adam_steps(saved_state(self.run))) == {summary["updates"]}
+
+        for worker in np.unique(steps["worker"]):
+            unroll_ids = steps["unroll_id"][steps["worker"] == worker]
+            assert set(np.diff(unroll_ids, prepend=-1)[1:]) <= {0, 1}
+            assert unroll_ids[0] == 0
+        for episode in np.unique(steps["episode_id"]):
+            own = steps["episode_id"] == episode
+            assert steps["t"][own].tolist() == list(range(own.sum()))
+            assert np.array_equal(steps["obs"][own][1:], steps["next_obs"][own][:-1])
+        assert len(np.unique(steps["obs"], axis=0)) == len(steps["t"])
+        assert summary["episodes"] == (steps["terminated"] | steps["truncated"]).sum()
+
+        for field in ("steps_sampled", "updates", "wall_s"):
+            series = [report[field] for report in read_reports(self.run)]
+            assert series == sorted(series), field
+        assert summary["replay_size"] == self.settings.get("replay_capacity", 0) or earning < 1000
+        return summary
+
+
+def adam_steps(tree):
+    """How often each optimiser has really stepped, by its own count."""
+    for key, value in tree.items() if isinstance(tree, dict) else ():
+        yield from [int(value)] if key == "step" else adam_steps(value)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=17, help="in each run")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    for case in arguments.cases:
+        rng, began = random.Random(f"{arguments.seed} {case}"), time.monotonic()
+        decks = (rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
+        faults = list(itertools.islice(itertools.chain.from_iterable(decks), arguments.faults))
+        directory = Path(tempfile.mkdtemp(prefix="chaos-"))
+        print(f"{case}, in {directory}:", *(" ".join(fault) + ";" for fault in faults), flush=True)
+        summary = Chaos(CASES[case] | {"seed": arguments.seed}, directory, rng).endure(faults)
+        counts = ", ".join(f"{summary[key]:,} {key}" for key in ("steps_sampled", "updates"))
+        print(
+            f"  sound after {len(faults)} faults and {time.monotonic() - began:.0f} s: {counts}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
