@@ -14,6 +14,8 @@ from paceline_core.finite import find_not_finite, is_finite
 from paceline_core.fragment import Experience, Schema, Slices
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 
+_HUGE_OBS = 1e15  # its square is near the end of float32, so sound weights may overflow on it
+
 Choose = Callable[[Columns], Columns]  # from observations to actions, and what is kept with them
 
 
@@ -89,6 +91,8 @@ def _step(envs: EnvBatch, tape: Tape, choose: Choose, paused: Array | None) -> O
         refuse_not_finite(tape.cut())
         raise EnvError(f"obs is not finite at step 0 of episode {tape.next_episode_id}")
     if not all(map(is_finite, (actions := choose(obs)).values())):
+        if (largest := max(float(np.abs(each).max()) for each in obs.values())) > _HUGE_OBS:
+            raise EnvError(f"an obs of {largest:g} overflows in the policy")
         raise DivergedError("the policy's actions are no longer finite")
     tape.record_actions(actions)
     tape.record_outcome(outcome := envs.step(actions, paused))

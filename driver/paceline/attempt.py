@@ -22,7 +22,7 @@ from paceline_core.errors import RunError
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
 from paceline_core.rpc import DEADLINE_S
-from paceline_protos.v1.learner_pb2 import HaltResponse
+from paceline_protos.v1.learner_pb2 import HaltResponse, Status
 
 # The learner is asked for its status this often, within these bounds as the reports need it.
 _POLL_BOUNDS_S = (0.01, 0.25)
@@ -78,6 +78,7 @@ class Attempt:
         poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
         saving: Future[None] | None = None
         saved_at, unanswered = progress.wall_s, 0
+        began = cut = _position(progress.status)
         while not self._run.interrupts.first:
             self._supervisor.watch(poll_s)
             self._followers_finished()
@@ -92,9 +93,10 @@ class Attempt:
                 progress.publish(progress.next_report())
             if saving and self._is_done(saving):
                 saving, saved_at = None, progress.wall_s
-                self._run.failures.end_series(SERVERS)
+                if cut > began:
+                    self._run.failures.end_series(SERVERS)
             if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
-                saving = self._begin_saving()
+                saving, cut = self._begin_saving(), _position(progress.status)
         return None
 
     def _ask_status(self, unanswered: int) -> bool:
@@ -111,7 +113,7 @@ class Attempt:
                 self._lost("it does not answer", error)
             progress.take(progress.status)  # for the clock
             return False
-        self._run.failures.note_position(status.steps_sampled + status.updates)
+        self._run.failures.note_position(_position(status))
         return True
 
     def _finish(self, reason: str | None) -> str | None:
@@ -199,3 +201,7 @@ class Attempt:
     ) -> NoReturn:
         cause = f"{cause}: {error.details()}" if error else cause
         self._supervisor.blame(Failed(name, cause, Blame.LOST_PEER))
+
+
+def _position(status: Status) -> int:
+    return status.steps_sampled + status.updates

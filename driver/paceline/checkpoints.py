@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from paceline.files import sync, write_through, write_whole
 from paceline.reports import Scores
@@ -188,20 +188,25 @@ def _policy_of(path: Path) -> Path:
 
 
 def _verified(path: Path, name: str) -> bytes:
-    try:
-        data = (path / name).read_bytes()
-    except OSError as error:
-        raise DamagedError(f"{path} is damaged: {name}: {error.strerror}") from error
-    if _checksum(data) != _checksums(path).get(name):
+    if _checksum(data := _read(path, name)) != _checksums(path).get(name):
         raise DamagedError(f"{path} is damaged: {name} fails its checksum")
     return data
 
 
 def _checksums(path: Path) -> dict[str, str]:
     try:
-        return _CHECKSUMS.validate_json((path / _CHECKSUMS_FILE).read_bytes())
-    except (OSError, ValueError) as error:
+        return _CHECKSUMS.validate_json(_read(path, _CHECKSUMS_FILE))
+    except ValidationError as error:
         raise DamagedError(f"{path} is damaged: {_CHECKSUMS_FILE} cannot be read") from error
+
+
+def _read(path: Path, name: str) -> bytes:
+    try:
+        return (path / name).read_bytes()
+    except FileNotFoundError as error:
+        raise DamagedError(f"{path} is damaged: {name} is missing") from error
+    except OSError as error:  # it may be whole, and falling back would drop what came after
+        raise InputError(f"{path / name}: cannot be read: {error.strerror}") from error
 
 
 def _checksum(*pieces: bytes) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,12 +14,14 @@ import grpc
 from paceline.reports import Scores
 from paceline.run_directory import RunDirectory
 from paceline_core.access import Access
+from paceline_core.errors import RunError
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
 from paceline_protos.v1.evaluator_pb2 import EvaluateRequest, EvaluateResponse
 from paceline_protos.v1.evaluator_pb2_grpc import EvaluatorServiceStub
 
 _POLL_S = 0.2
+_MARGIN_S = 30.0
 
 
 def describe_episodes(
@@ -49,12 +52,15 @@ class Evaluations:
         access: Access,
         directory: RunDirectory,
         record: Record,
+        timeout_s: float,
     ) -> None:
-        """`evaluator` gives its present address."""
+        """`evaluator` gives its present address. A dead one is replaced within `timeout_s`."""
         self.record = record
         self._learner = LearnerClient(learner, access)
         self._evaluator = evaluator
         self._access = access
+        self._timeout_s = timeout_s
+        self._failing_since: dict[str, float] = {}  # by address
         self._directory = directory
         self._closed = threading.Event()
         self._thread = ThreadPoolExecutor(1, "evaluations")
@@ -97,5 +103,15 @@ class Evaluations:
             call = evaluate.future(EvaluateRequest(policy=policy), None, connection.metadata)
             while not self._closed.is_set() and self._evaluator() == address:
                 with contextlib.suppress(grpc.FutureTimeoutError):
-                    return None if call.exception(_POLL_S) else call.result()
+                    if error := call.exception(_POLL_S):
+                        self._note_failure(address, error)
+                        return None
+                    self._failing_since.clear()
+                    played: EvaluateResponse = call.result()
+                    return played
         return None
+
+    def _note_failure(self, address: str, error: BaseException) -> None:
+        since = self._failing_since.setdefault(address, now := time.monotonic())
+        if now - since > self._timeout_s + _MARGIN_S:
+            raise RunError(f"the evaluator lives, but calls to it at {address} fail: {error}")

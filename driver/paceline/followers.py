@@ -48,7 +48,12 @@ class Followers:
                 stack.callback(self._observers.close)
             if plan.settings.evaluation.evaluation_interval_steps:
                 self._evaluations = Evaluations(
-                    peers.learner, evaluator, access, directory, self._record
+                    peers.learner,
+                    evaluator,
+                    access,
+                    directory,
+                    self._record,
+                    plan.settings.env_timeout_s,
                 )
                 stack.callback(self._evaluations.close)
             yield

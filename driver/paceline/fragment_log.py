@@ -135,9 +135,14 @@ def cut_log(directory: Path, fragments: int) -> None:
         if first >= fragments:
             path.unlink()
             continue
-        with contextlib.suppress(InputError), _opened(path) as records:  # then none is needed
-            kept = itertools.islice(records, 1 + fragments - first)
-            os.truncate(path, sum(_FRAME.size + len(record) for record in kept))
+        try:
+            with _opened(path) as records:
+                kept = itertools.islice(records, 1 + fragments - first)
+                size = sum(_FRAME.size + len(record) for record in kept)
+        except InputError:
+            return  # then the checkpoint needs none of it
+        os.truncate(path, size)
+        sync(path)
         return
 
 

@@ -69,8 +69,10 @@ class Keeper:
             oldest_fragment=needed.start if needed else status.fragments + 1,
         )
         followers.sync_log(status.fragments)
+        self._directory.sync_lines()
         checkpoints = self._directory.checkpoints
         checkpoints.write(cut, files | ({BEST_FILE: [record.best]} if record.best else {}))
+        self._directory.note_checkpoint()
         oldest = checkpoints.prune(self._settings.recovery.keep_checkpoints)
         if not self._settings.observers.record_transitions:
             drop_before(self._directory.fragments, oldest)

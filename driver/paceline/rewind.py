@@ -46,8 +46,9 @@ def find_outset(directory: RunDirectory, settings: Settings) -> Outset | None:
         for line in damage:
             logger.warning("%s; falling back to %s", line, path.name)
         return outset
-    if damage:
-        raise InputError(*damage, f"{directory.path}: no whole checkpoint is left to resume from")
+    if damage or directory.has_had_a_checkpoint:
+        advice = "put one back, or train into another directory"
+        raise InputError(*damage, f"{directory.path}: no whole checkpoint is left; {advice}")
     return None
 
 
@@ -90,6 +91,8 @@ def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings
         for numbers in needed:
             collections.deque(read_numbered(directory.fragments, numbers), maxlen=0)
     except InputError as error:
+        if isinstance(error.__cause__, OSError):
+            raise  # it may be whole, and falling back would drop what came after
         advice = (
             "" if settings.observers.record_transitions else " (checkpoint_replay=false needs none)"
         )

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from paceline.checkpoints import Checkpoints
 from paceline.config import read_file, to_yaml
-from paceline.files import write_whole
+from paceline.files import sync, write_whole
 from paceline_core.errors import InputError
 from paceline_core.settings.resolve import resolve
 from paceline_core.settings.resolved import Settings
@@ -27,6 +27,7 @@ _EVALUATIONS = "evaluations.jsonl"
 _FRAGMENTS = "fragments"
 _LOGS = "logs"
 _LOCK = ".lock"
+_CHECKPOINTED = ".checkpointed"
 _OF_A_RUN = (_CONFIG, _LIVE, _PROGRESS, _SUMMARY, _CHECKPOINTS, _EVALUATIONS, _FRAGMENTS, _LOGS)
 
 
@@ -72,17 +73,35 @@ class RunDirectory:
         write_whole(self.path / _CONFIG, to_yaml(settings.flat()).encode())
         (self.path / _LOGS).mkdir(exist_ok=True)
         (self.path / _PROGRESS).touch()
+        sync(self.path)
 
     @property
     def holds_a_run(self) -> bool:
-        return (self.path / _CONFIG).is_file()
+        """A config.yaml alone may be the user's own."""
+        ours = any((self.path / name).exists() for name in (_LOCK, _PROGRESS, _CHECKPOINTS))
+        return ours and (self.path / _CONFIG).is_file()
+
+    @property
+    def has_had_a_checkpoint(self) -> bool:
+        return (self.path / _CHECKPOINTED).exists()
+
+    def note_checkpoint(self) -> None:
+        """Outside `checkpoints`, so that their loss is not taken for a run that never had one."""
+        (self.path / _CHECKPOINTED).touch()
+        sync(self.path)
+
+    def sync_lines(self) -> None:
+        for path in (self.path / _PROGRESS, self.path / _EVALUATIONS):
+            if path.exists():
+                sync(path)
 
     def _refuse_if_taken(self) -> None:
         for name in _OF_A_RUN:
             if (self.path / name).exists():
+                way_on = ", or carry on with --resume" if self.holds_a_run else ""
                 raise InputError(
                     f"{self.path}: already holds {name}, and a run is never overwritten; "
-                    "choose another directory, or carry on with --resume"
+                    f"choose another directory{way_on}"
                 )
 
     def log_path(self, role_name: str) -> Path:
@@ -119,7 +138,8 @@ class RunDirectory:
 
     def read_config(self) -> dict[str, Any]:
         if not self.holds_a_run:
-            raise InputError(f"{self.path}: not a run directory: it has no {_CONFIG}")
+            lacking = _PROGRESS if (self.path / _CONFIG).is_file() else _CONFIG
+            raise InputError(f"{self.path}: not a run directory: it has no {lacking}")
         return read_file(self.path / _CONFIG)
 
     def read_settings(self) -> Settings:

@@ -36,7 +36,7 @@ class _Watched:
         if not self.heard:
             late = self.silent_s > START_DEADLINE_S
             cause = f"it did not start in {START_DEADLINE_S:g} s"
-            return Failed(spec.name, cause, Blame.FATAL) if late else None
+            return Failed(spec.name, cause) if late else None
         if self.ready is None:
             timeout_s = max(timeout_s, _LEAST_TIMEOUT_WHILE_BUILDING_S)
         if self.silent_s <= timeout_s + 2 * spec.beat_s:

@@ -101,9 +101,15 @@ def _go_on(
 ) -> Outcome:
     with directory.locked():
         saved, summary = directory.read_settings(), directory.read_summary()
-        plan = plan_from(lambda: going_on(saved, lambda: read(saved)), machine_faults)
-        if summary.get("status") == "finished" and plan.settings.stop == saved.stop:
-            return Outcome(Result(directory.path, summary), None)
+
+        def wanted() -> Settings:
+            return going_on(saved, lambda: read(saved))
+
+        # Before the plan, since doing nothing needs no env, memory or device.
+        with contextlib.suppress(InputError):  # which the plan raises again, with its own faults
+            if summary.get("status") == "finished" and wanted().stop == saved.stop:
+                return Outcome(Result(directory.path, summary), None)
+        plan = plan_from(wanted, machine_faults)
         outset = find_outset(directory, plan.settings)
         if outset is None and "checkpoint_interval_s" not in directory.read_config():
             why = "it was made by a Paceline that saved policies alone"

@@ -118,10 +118,11 @@ class Ledger:
         if terms.workers_in_turn and not self._next_may_take_turn:
             return False
         # Credit cannot be spent before a row can be drawn, so holding sampling back would deadlock.
-        if self.credit >= terms.batch_rows and not (self._drawable or self.open_permits):
-            return True
+        starved = self.credit >= terms.batch_rows and self._reserved_steps < self._rows_missing
         if self._reaches_total(self.steps_sampled + self._reserved_steps):
-            return False
+            return starved and not self.open_permits
+        if starved:
+            return True
         if self.rounds:
             return self.rounds.has_room(self._reserved_steps)
         if terms.intensity is None:

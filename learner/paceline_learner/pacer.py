@@ -216,9 +216,8 @@ class Pacer:
             ledger, terms = self._ledger, self._ledger.terms
             ledger.restore(state["ledger"])
             self._tally.restore(state["tally"], shard_rows)
-            if not (ledger.rounds or any(shard_rows)):
-                enough = max(terms.warmup_steps, terms.batch_rows)
-                ledger.await_rows(min(enough, state["tally"]["replay_size"]))
+            if state["tally"]["replay_size"] and not (ledger.rounds or any(shard_rows)):
+                ledger.await_rows(max(terms.warmup_steps, terms.batch_rows))
             self._weights = Weights(state["version"], self._dump_weights())
 
     @contextmanager

@@ -48,13 +48,15 @@ class Rounds:
         self._lead_steps = lead_steps
         self.waiting: list[Queued] = []
         self._untrained_steps = 0  # those that wait, and those of the current round
+        self._half_trained = False  # restored within a round, whose first weights are gone
 
     @property
     def idle(self) -> bool:
         return not (self.waiting or self.current)
 
     def has_room(self, permitted_steps: int) -> bool:
-        return self._untrained_steps + permitted_steps < self._round_steps + self._lead_steps
+        room = 0 if self._half_trained else self._round_steps + self._lead_steps
+        return self._untrained_steps + permitted_steps < room
 
     def add(self, fragment: Queued) -> None:
         self.waiting.append(fragment)
@@ -85,7 +87,7 @@ class Rounds:
         return self.current
 
     def finish(self) -> None:
-        self.current = None
+        self.current, self._half_trained = None, False
         self.finished += 1
         self._untrained_steps = self.waiting_steps.total()
 
@@ -105,6 +107,7 @@ class Rounds:
         if state["current"]:
             self.current = Round([Queued(**saved) for saved in state["current"]], self.steps_taken)
             self._untrained_steps += sum(fragment.steps for fragment in self.current.fragments)
+            self._half_trained = True
 
     def _is_at_bound(self, permitted_in: int) -> bool:
         return self.finished - permitted_in >= self.lag_bound

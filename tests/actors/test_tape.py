@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from collecting import action_for, collect, layouts
 from paceline_actors import collector
-from paceline_actors.checks import check_finite
 from paceline_core.errors import RunError
 from paceline_core.fragment import Ending
 from paceline_core.spaces import SpaceCodec
@@ -119,7 +118,7 @@ def test_offsets_stay_in_raw_data():
 )
 def test_a_non_finite_value_is_located(field, row, where):
     experience = next(collect(length=6))
-    check_finite(experience)
+    collector.refuse_not_finite(experience)
     (experience.observations | experience.steps)[field][row] = np.inf
     with pytest.raises(RunError, match=f"{field} is not finite at {where}"):
-        check_finite(experience)
+        collector.refuse_not_finite(experience)

@@ -34,6 +34,7 @@ LEFT_OUT = {
     *("open_permits", "queue", "_permitted", "_generations", "_asked", "_settling"),  # of workers
     *("shard", "shard_rows", "shard_fragments", "waiting_steps"),  # follow the shards that it gets
     *("_figures", "_round_fetched"),  # the next update sets them
+    "_half_trained",  # which tells of the restore itself
     *("_settings", "terms", "spec"),  # from config.yaml
 }
 
@@ -122,7 +123,16 @@ def replay_of(buffer):
     ],
     ids=lambda settings: settings["algorithm"],
 )
-def test_what_is_loaded_equals_what_was_saved(tmp_path, spy, interrupt_at, settings):
+def test_what_is_loaded_equals_what_was_saved(tmp_path, monkeypatch, spy, interrupt_at, settings):
+    wait_for_updates = Pacer.wait_for_updates
+
+    def up_to_27(pacer, fetched, most):
+        if fetched == 27:
+            wait_for(lambda: pacer.status().end_reason)
+        return wait_for_updates(pacer, fetched, min(most, 27 - fetched))
+
+    # With no call for batches ahead of their turn, nothing moves once the run is interrupted.
+    monkeypatch.setattr(Pacer, "wait_for_updates", up_to_27)
     saved = spy(Learner, "checkpoint", lambda _, learner: everything(learner))
     loaded = spy(Learner, "restore", lambda _, learner, *rest: everything(learner))
     buffers = spy(Buffer, "__init__", lambda _, buffer, store, priorities, seed: (seed, buffer))
@@ -135,6 +145,7 @@ def test_what_is_loaded_equals_what_was_saved(tmp_path, spy, interrupt_at, setti
     assert paceline.train(settings, tmp_path).summary["updates"] == 27
     note_replay()
     spy(Learner, "restore", note_replay)
+    monkeypatch.setattr(Pacer, "wait_for_updates", wait_for_updates)
     steps = read_json(tmp_path / "summary.json")["steps_sampled"]
     assert paceline.resume(tmp_path, total_steps=steps + 9).summary["status"] == "finished"
 
@@ -152,6 +163,15 @@ def test_a_round_that_is_interrupted_ends_as_if_it_had_not_been(tmp_path, interr
     assert paceline.train(settings, tmp_path / "parts").summary["status"] == "interrupted"
     assert paceline.resume(tmp_path / "parts").summary["updates"] == 24
     np.testing.assert_equal(saved_weights(tmp_path / "parts"), saved_weights(tmp_path / "whole"))
+
+
+def test_no_worker_gets_the_weights_of_half_a_round(tmp_path, interrupt_at):
+    """The round is a short last one, so a later total leaves room for more steps."""
+    settings = {"num_workers": 0, "train_batch_size": 40, "total_steps": 8}
+    interrupt_at(update=1)
+    paceline.train(TINY_ROUNDS | settings, tmp_path)
+    summary = paceline.resume(tmp_path, total_steps=48).summary
+    assert (summary["policy_lag_max"], summary["training_rounds"]) == (0, 2)
 
 
 def test_a_state_from_another_kind_of_device_is_taken_in():
@@ -178,7 +198,9 @@ def test_a_state_from_another_kind_of_device_is_taken_in():
 def test_a_run_moves_between_gpu_and_cpu(tmp_path, settings):
     paceline.train(settings | {"device": "cuda", "total_steps": 40}, tmp_path)
     for total, device in ((80, "cpu"), (120, "cuda")):
-        assert paceline.resume(tmp_path, total_steps=total, device=device).summary["updates"]
+        summary = paceline.resume(tmp_path, total_steps=total, device=device).summary
+        earning = summary["steps_sampled"] - settings.get("learning_starts", 0)
+        assert summary["steps_trained"] == 2 * earning >= 2 * total - 16
 
 
 def test_a_checkpoint_costs_what_is_new_and_the_log_stays_small(tmp_path):

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 import paceline
-from running import TINY, TINY_ROUNDS, read_json, saved_weights, start_training, train_in_threads
+from paceline_learner.learner import Learner
+from paceline_replay.client.writer import ReplayWriter
+from running import (
+    TINY,
+    TINY_ROUNDS,
+    read_json,
+    saved_weights,
+    start_training,
+    train_in_threads,
+    wait_for,
+)
 
 LAYOUT = {
     "env": "toy_envs:jittery",
@@ -40,8 +50,19 @@ def outcome(run):
     ],
     ids=["apex_dqn", "sac", "ppo", "appo"],
 )
-def test_timing_and_checkpoints_change_nothing(tmp_path, settings, env_id):
+def test_timing_and_checkpoints_change_nothing(tmp_path, monkeypatch, spy, settings, env_id):
     first = train_in_threads(settings | delayed(env_id, 0), tmp_path / "a").path
+    cuts, send = (
+        spy(Learner, "checkpoint", lambda made, _: made[0].steps_sampled),
+        ReplayWriter.send,
+    )
+
+    def send_after_a_checkpoint(writer, fragment):
+        if (fragment.worker, fragment.unroll_id) == (0, 1):
+            wait_for(lambda: any(cuts))
+        send(writer, fragment)
+
+    monkeypatch.setattr(ReplayWriter, "send", send_after_a_checkpoint)
     often = {"checkpoint_interval_s": 0.01}
     second = train_in_threads(settings | delayed(env_id, 1) | often, tmp_path / "b").path
     np.testing.assert_equal(outcome(second), outcome(first))
@@ -49,7 +70,7 @@ def test_timing_and_checkpoints_change_nothing(tmp_path, settings, env_id):
 
 
 def test_the_launcher_changes_nothing_but_the_seed_does(tmp_path):
-    settings = APEX | {"num_workers": 2}
+    settings = APEX | {"num_workers": 2, "observation_filter": "NoFilter"}
     here = train_in_threads(settings | delayed("CartPole-v1", 0), tmp_path / "here").path
     with start_training(
         settings | delayed("CartPole-v1", 1) | {"launcher": "ray"}, tmp_path

@@ -1,7 +1,9 @@
 """`resume` and `train --resume`, as users meet them."""
 
+import errno
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -67,6 +69,14 @@ def test_without_replay_the_run_says_so_and_refills_before_any_update(tmp_path, 
     assert (summary["updates"], len(updates), summary["replay_size"]) == (40, 25, 100)
 
 
+def test_a_warm_up_whose_replay_was_not_saved_is_made_up_for(tmp_path, spy):
+    settings = {"checkpoint_replay": False, "learning_starts": 40, "total_steps": 20}
+    paceline.train(TINY | settings, tmp_path)
+    sizes = spy(Buffer, "sample", lambda _, buffer, request: len(buffer.store))
+    assert paceline.resume(tmp_path, total_steps=80, max_lead_steps=0).summary["updates"] == 10
+    assert min(sizes) >= 40
+
+
 def test_every_worker_goes_on_with_the_saved_epsilon_and_filter(tmp_path, spy):
     settings = {"algorithm": "dqn", "env": "toy_envs:Match", "observation_filter": "MeanStdFilter"}
     settings |= {"epsilon": [[0, 1], [10_000, 0]], "num_workers": 2, "num_envs_per_worker": 25}
@@ -125,6 +135,44 @@ def test_with_no_whole_checkpoint_nothing_is_touched(run):
     assert contents(run) == before
 
 
+def test_a_run_whose_checkpoints_have_gone_is_not_started_again(run):
+    paceline.resume(run, total_steps=read_json(run / "summary.json")["steps_sampled"] + 1)
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    with pytest.raises(paceline.InputError, match="no whole checkpoint is left"):
+        paceline.resume(run, total_steps=999)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("pattern", ["checkpoints/step-*/learner.safetensors", "fragments/*"])
+def test_a_file_that_cannot_be_read_is_not_taken_for_damage(run, pattern):
+    before, forbidden, open_ = contents(run), max(run.glob(pattern)), Path.open
+
+    def refusing(path, *arguments, **keywords):
+        if path == forbidden:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open_(path, *arguments, **keywords)
+
+    with mock.patch.object(Path, "open", refusing):
+        with pytest.raises(paceline.InputError, match="Permission denied") as caught:
+            paceline.resume(run, total_steps=999)
+    assert len(caught.value.faults) == 1
+    assert contents(run) == before
+
+
+def test_a_users_own_config_is_not_taken_for_a_run(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(text := "# mine\n" + json.dumps(TINY))
+    with pytest.raises(paceline.InputError, match=r"already holds config\.yaml.*directory$"):
+        paceline.train(config, tmp_path, resume=True)
+    with pytest.raises(paceline.InputError, match="not a run directory"):
+        paceline.resume(tmp_path)
+    assert (list(tmp_path.iterdir()), config.read_text()) == ([config], text)
+
+
+def test_leaving_a_finished_run_alone_asks_nothing_of_the_machine(run):
+    assert paceline.resume(run, device="cuda:99").summary == read_json(run / "summary.json")
+
+
 def test_keys_that_cannot_change_are_refused_by_name_with_all_other_faults(run):
     before = contents(run)
     with pytest.raises(paceline.InputError) as caught:
@@ -164,6 +212,7 @@ def test_train_with_resume_starts_or_carries_on_or_does_nothing(tmp_path):
 
 
 def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(run, caplog):
+    (run / ".checkpointed").unlink(missing_ok=True)
     shutil.rmtree(run / "checkpoints")
     (run / "summary.json").unlink()
     summary = paceline.resume(run, total_steps=20).summary

@@ -9,8 +9,18 @@ import torch
 
 import paceline
 from chaos import adam_steps
+from paceline.checkpoints import Checkpoints
+from paceline_actors.collector import FixedLength
+from paceline_actors.env_batch import open_envs
+from paceline_actors.envs import EnvSource, spaces_of
+from paceline_actors.tape import Tape
+from paceline_core.errors import DivergedError, EnvError
+from paceline_core.fragment import Schema
+from paceline_core.settings.groups import EnvSettings
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.optimiser import Optimiser
+from paceline_learner.pacer import Pacer
+from paceline_learner.replay_loop import ReplayLoop
 from paceline_replay.buffer import Buffer
 from running import (
     TINY,
@@ -23,6 +33,7 @@ from running import (
     start_training,
     wait_for,
 )
+from toy_envs import Counter
 
 pytestmark = pytest.mark.usefixtures("threads")
 
@@ -48,6 +59,7 @@ def seeds(directory):
         ("nan obs", "obs is not finite at step 2 of episode 2"),
         ("nan reset", "obs is not finite at step 0 of episode 2"),
         ("infinite reward", "reward is not finite at step 1 of episode 2"),
+        ("huge reward", "reward is not finite at step 1 of episode 2: 1e+300 overflows float32"),
     ],
 )
 def test_a_broken_env_is_replaced_with_a_fresh_seed(tmp_path, caplog, fault, cause):
@@ -116,16 +128,25 @@ def test_a_broken_learner_or_shard_restarts_the_run_from_its_checkpoint(
     tmp_path, monkeypatch, caplog, owner, method
 ):
     original, broken = getattr(owner, method), threading.Event()
+    step = Counter.step
+
+    def checkpointed():
+        return any(int(path.stem[5:]) for path in tmp_path.glob("run/checkpoints/step-*"))
+
+    def waits_for_the_disk(env, action):
+        if env.obs[1] == 20:
+            wait_for(checkpointed)
+        return step(env, action)
 
     def breaks_once(*arguments):
-        if not broken.is_set() and len(list(tmp_path.glob("run/checkpoints/step-*"))) > 1:
+        if not broken.is_set() and checkpointed():
             broken.set()
             raise MemoryError("once")
         return original(*arguments)
 
     monkeypatch.setattr(owner, method, breaks_once)
     settings = {"checkpoint_interval_s": 0.01, "record_transitions": True, "total_steps": 400}
-    settings |= {"env_config": {"sleep_s": 0.002}}
+    monkeypatch.setattr(Counter, "step", waits_for_the_disk)
     monkeypatch.setattr("paceline.supervisor._CAUSE_DEADLINE_S", 0.2)
     result = paceline.train(TINY | settings, "run")
     assert ("the run restarts" in caplog.text, "Going on from step" in caplog.text) == (True, True)
@@ -133,6 +154,39 @@ def test_a_broken_learner_or_shard_restarts_the_run_from_its_checkpoint(
     assert paceline.read_transitions("run")["unroll_id"].tolist() == [t // 4 for t in range(400)]
     counts = [report["updates"] for report in read_reports(result.path)]
     assert counts == sorted(counts)
+
+
+def test_an_evaluator_that_cannot_be_called_fails_the_run(monkeypatch):
+    monkeypatch.setattr("paceline.evaluations._MARGIN_S", -999)
+    monkeypatch.setattr("paceline_actors.evaluator.Evaluator.Evaluate", lambda *_: 1 / 0)
+    settings = {"evaluation_interval_steps": 20, "total_steps": 40}
+    with pytest.raises(paceline.RunError, match="the evaluator lives, but calls to it"):
+        paceline.train(TINY | settings, "run")
+
+
+def test_an_obs_that_overflows_in_the_policy_is_blamed_on_the_env():
+    envs = open_envs(EnvSource(EnvSettings(env="toy_envs:Counter")), spaces_of(Counter()), range(1))
+    tape = Tape(Schema.of(spaces_of(Counter())), envs.reset([0]), 4, 0, first_episode_id=0)
+    for obs, error in ((1e3, DivergedError), (1e30, EnvError)):
+        tape.obs["obs"][:] = obs
+        with pytest.raises(error):
+            FixedLength(envs, tape).collect(lambda _: {"action": np.full((1, 1), np.nan)}, bool)
+
+
+def test_checkpoints_of_no_new_work_do_not_end_a_series_of_failures(tmp_path, monkeypatch, spy):
+    saves, lives = spy(Checkpoints, "prune"), itertools.count()
+
+    def breaks_after_a_checkpoint(*_):
+        if next(lives) == 2:
+            raise paceline.RunError("one life too many")
+        seen = len(saves)
+        wait_for(lambda: len(saves) > seen + 1)
+        raise MemoryError
+
+    monkeypatch.setattr(ReplayLoop, "run", breaks_after_a_checkpoint)
+    monkeypatch.setattr(Pacer, "_answer_requests", lambda _: None)
+    with pytest.raises(paceline.RunError, match=r"(?s)MemoryError.*2 failures in a row"):
+        paceline.train(TINY | {"checkpoint_interval_s": 0.01, "max_failures": 2}, "run")
 
 
 def test_a_learner_that_always_breaks_at_one_point_fails_the_run(monkeypatch):

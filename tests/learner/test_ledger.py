@@ -254,3 +254,13 @@ def test_time_within_a_round_is_booked_to_replay_and_then_to_the_learner():
     ledger.elapse(16)
     assert ledger.waits == Waits(24, 1, 6, 30)
     assert ledger.bottleneck == "learner"
+
+
+def test_all_workers_refill_a_replay_that_was_lost():
+    ledger = Ledger(Terms(Fraction(1), batch_rows=1, fragment_steps=10))
+    for worker in range(9):
+        ledger.join(worker, 0)
+        ledger.ask(worker, 0)
+    ledger.await_rows(45)
+    ledger.settle(Receipt(ledger.grant().serial, steps=10, rows=10))
+    assert len(list(iter(ledger.grant, None))) == 4

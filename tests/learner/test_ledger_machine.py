@@ -5,6 +5,7 @@ The machine keeps books of its own, and asks the ledger only what its callers do
 
 import math
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
@@ -53,7 +54,8 @@ class Run(RuleBasedStateMachine):
             self.ledger.join(worker, 0)
         self.asking, self.held, self.void = [], [], []
         self.serials, self.counted, self.age = set(), Counter(), Counter()
-        self.steps = self.rows = self.updates = 0
+        self.steps = self.updates = 0
+        self.rows_missing = 1
         self.updating = self.starved = False
 
     @rule(pick=PICK)
@@ -89,8 +91,9 @@ class Run(RuleBasedStateMachine):
         terms = self.terms
         credit = self.earned - self.updates * terms.batch_rows
         promised = self.steps + len(self.held) * terms.fragment_steps
-        if not self.rows and not self.held and credit >= terms.batch_rows:
-            self.starved = True
+        if credit >= terms.batch_rows and promised - self.steps < self.rows_missing:
+            self.starved |= promised >= terms.total_steps
+            assert promised < terms.total_steps or not self.held
             return
         assert promised < terms.total_steps
         if self.on_policy:
@@ -121,7 +124,9 @@ class Run(RuleBasedStateMachine):
         self.void.append(permit)
         self.counted[permit.worker] += 1
         self.age[permit.worker] += steps
-        self.steps, self.rows = self.steps + steps, self.rows + rows
+        self.steps += steps
+        is_last = rows and self.steps >= self.terms.total_steps
+        self.rows_missing = 0 if is_last else max(0, self.rows_missing - rows)
 
     def note_counted(self, permit, steps):
         pass
@@ -145,10 +150,20 @@ class Run(RuleBasedStateMachine):
             self.ledger.ask(worker, self.generations[worker] - 1)
 
     @precondition(lambda self: not self.updating)
-    @rule()
-    def save_and_restore(self):
+    @rule(lost_rows=st.sampled_from([0, 0, 1, 9]), more=st.sampled_from([0, 0, 3]))
+    def save_and_restore(self, lost_rows, more):
+        terms = self.terms
+        self.terms = replace(
+            terms,
+            total_steps=min(60, terms.total_steps + more),
+            lead_steps=terms.lead_steps + more,
+            fragment_steps=terms.fragment_steps + bool(more),
+        )
         state, self.ledger = unpack(pack(self.ledger.state())), Ledger(self.terms)
         self.ledger.restore(state)
+        if not self.on_policy:
+            self.ledger.await_rows(lost_rows)
+            self.rows_missing = max(self.rows_missing, lost_rows)
         for worker, generation in self.generations.items():
             self.ledger.join(worker, generation)
         self.void, self.held, self.asking = self.void + self.held, [], []
@@ -163,7 +178,7 @@ class Run(RuleBasedStateMachine):
             self.updating, self.updates = False, self.updates + 1
         else:
             self.updating = self.ledger.begin_update()
-            assert self.rows or not self.updating
+            assert not (self.rows_missing and self.updating)
             if self.updating and self.terms.intensity:
                 steps = (self.updates + 1) * self.terms.batch_rows / self.terms.intensity
                 assert self.ledger.earning_step == self.terms.warmup_steps + math.ceil(steps)

@@ -37,7 +37,7 @@ COMMON = {
 }
 ROWS = 32
 WARMUP = 50
-OFF_POLICY = {"train_batch_size": ROWS, "learning_starts": WARMUP, "replay_capacity": 700}
+OFF_POLICY = {"train_batch_size": ROWS, "learning_starts": WARMUP, "replay_capacity": 300}
 ON_POLICY = {"train_batch_size": 70, "minibatch_size": ROWS}
 EVALUATED = {"evaluation_interval_steps": 300, "evaluation_episodes": 2}
 CASES = {
@@ -93,11 +93,16 @@ class Chaos:
     def await_new_ground(self):
         """Until the learner, the shards and the workers are all up, and have made an update."""
 
-        def updates():
-            up = [len(self.roles(kind)) for kind in ("learner", "shard", "worker")] == [1, 2, 2]
-            return up and [report["updates"] for report in read_reports(self.run)[-2:]]
+        def all_are_up():
+            return [len(self.roles(kind)) for kind in ("learner", "shard", "worker")] == [1, 2, 2]
 
-        self.drivers[-1].wait_for(lambda: (last := updates()) and last[-1] > last[0])
+        def updated():
+            later = [each for each in read_reports(self.run) if each["wall_s"] > since]
+            return all_are_up() and later and later[-1]["updates"] > later[0]["updates"]
+
+        self.drivers[-1].wait_for(all_are_up)
+        since = max((report["wall_s"] for report in read_reports(self.run)), default=0)
+        self.drivers[-1].wait_for(updated)
 
     def strike(self, action, victim):
         driver = self.drivers[-1]
@@ -137,7 +142,10 @@ class Chaos:
         for field in ("steps_sampled", "updates", "wall_s"):
             series = [report[field] for report in read_reports(self.run)]
             assert series == sorted(series), field
-        assert summary["replay_size"] == self.settings.get("replay_capacity", 0) or earning < 1000
+        # Under n-step returns, an episode that a fault has cut short lacks its last rows.
+        lost = 2 * (len(np.unique(steps["episode_id"])) - summary["episodes"])
+        capacity = self.settings.get("replay_capacity", 0)
+        assert min(capacity, len(steps["t"]) - lost) <= summary["replay_size"] <= capacity
         return summary
 
 

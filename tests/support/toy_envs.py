@@ -170,6 +170,8 @@ class Flaky(Counter):
                 return obs * np.nan, reward, *rest
             if self.fault == "infinite reward":
                 return obs, np.inf, *rest
+            if self.fault == "huge reward":
+                return obs, 1e300, *rest
         return obs, reward, *rest
 
 
