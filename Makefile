@@ -3,13 +3,15 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 
-.PHONY: run test lint format protos bench learning recovery chaos fuzz
+.PHONY: run test tools lint format protos bench learning recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
 
 test: lint  ## Everything that CI runs
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+tools: .tools/bin/docker-compose .tools/usr/bin/promtool  ## Prometheus and Compose, without which the tests of deploy/ are skipped
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -45,6 +47,14 @@ chaos: .venv/.installed  ## Kill and freeze roles and drivers, 102 times; SEED c
 
 fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	$(BIN)/pytest --numprocesses 2 --timeout 0 --hypothesis-profile fuzz tests/test_fuzz.py
+
+.tools/bin/docker-compose:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge docker-compose
+
+# Debian's, since conda-forge's has no promtool. It is only unpacked, so that no service starts.
+.tools/usr/bin/promtool: | .tools/bin/docker-compose
+	apt-get update -qq
+	cd .tools && apt-get download -qq prometheus && dpkg --extract prometheus_*.deb . && rm *.deb
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv; the first time takes a few minutes."

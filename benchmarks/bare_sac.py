@@ -42,7 +42,7 @@ def main() -> None:
     store.add(experience, horizon.windows(experience.slices))
 
     size, device = settings.pacing.train_batch_size, torch.device(settings.compute.device)
-    rows = store.draw(BATCHES * size, rng)
+    rows = store.transitions(rng.integers(len(store), size=BATCHES * size))
     batches = make_batches(rows, size, spaces, device)
     spec = settings.policy_spec(spaces)
     algorithm = build_algorithm(settings.training, spec, device, settings.compute.seed)

@@ -42,9 +42,9 @@ def test_every_metric_and_report_field_is_documented():
     settings = resolve(TINY)
     server = MetricsServer(settings)
     server.close()
-    suffixes = {"counter": "_total", "info": "_info", "gauge": ""}
+    suffixes = {"counter": "_total", "info": "_info", "gauge": "", "histogram": ""}
     names = {family.name + suffixes[family.type] for family in server.collect()}
-    assert names == set(re.findall(r"`(paceline_\w+)`", RUNNING.partition("## Metrics")[2]))
+    assert names == set(re.findall(r"`(paceline_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
     assert all(
         f"`{field}`" in RUNNING for field in Reporter(settings.report).report(Status(), Scores(), 1)
     )

@@ -45,7 +45,10 @@ class EnvBatch(Protocol):
 class PlainEnvs:
     """Resets each env as soon as its episode ends, so no step is spent on that."""
 
-    def __init__(self, envs: Sequence[Env], spaces: Spaces, pulse: Pulse) -> None:
+    def __init__(
+        self, envs: Sequence[Env], source: EnvSource, spaces: Spaces, pulse: Pulse
+    ) -> None:
+        self._source = source
         self._pulse = pulse
         self._envs = envs
         self._spaces = spaces
@@ -64,7 +67,7 @@ class PlainEnvs:
         codec = self._spaces.observation
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             self._pulse.enter_env()
-            obs, _ = env.reset(seed=seed)
+            obs = self._source.reset(env, seed)
             codec.check(obs)
             put(self._outcome.obs, index, codec.flatten(obs))
         self._pulse.leave_env()
@@ -88,7 +91,7 @@ class PlainEnvs:
                 # Copied before the reset, which may write over the same array.
                 put(out.final_obs, index, flatten(obs))
                 self._pulse.enter_env()
-                obs, _ = env.reset()
+                obs = self._source.reset(env)
             put(out.obs, index, flatten(obs))
         self._pulse.leave_env()
         self._has_stepped = True
@@ -165,6 +168,7 @@ def open_envs(
     """An env for each index. With `native`, in their vector form if that is the same env."""
     pulse = pulse or Pulse()
     pulse.enter_env()
+    native = native and not source.options  # a vector form resets by itself, without them
     if (native or not source.has_plain_form) and (vector := source.make_native(len(indices))):
         # Some vector forms add preprocessing of their own, which shows in their spaces.
         if spaces_of(vector) == spaces:
@@ -181,4 +185,4 @@ def open_envs(
                 raise ValueError("the env's spaces are not those that the policy was built for")
         unless_all_are_made.pop_all()
     pulse.leave_env()
-    return PlainEnvs(envs, spaces, pulse)
+    return PlainEnvs(envs, source, spaces, pulse)

@@ -23,6 +23,7 @@ class EnvSource:
     """Makes the envs that the settings name. Raises `InputError` if they name none."""
 
     def __init__(self, settings: EnvSettings) -> None:
+        self.options = settings.env_options  # for `reset`, and replaced when the run's change
         self._config = settings.env_config
         module_name, _, name = settings.env.rpartition(":")
         module = import_from_here(module_name) if module_name else None
@@ -32,6 +33,16 @@ class EnvSource:
     @property
     def has_plain_form(self) -> bool:
         return self._spec is None or self._spec.entry_point is not None
+
+    @property
+    def has_native_form(self) -> bool:
+        return self._spec is not None and self._spec.vector_entry_point is not None
+
+    def reset(self, env: Env, seed: int | None = None) -> Any:
+        """The first observation. An env that knows no options is given none."""
+        given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
+        obs, _ = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
+        return obs
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
         config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given

@@ -1,6 +1,7 @@
 """The worker role: take a permit, collect a fragment, send it to a shard, and again."""
 
 import contextlib
+import json
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -69,14 +70,17 @@ class Worker:
         self._rng = np.random.default_rng(action_seed)
         self._generator = torch.Generator().manual_seed(action_seed)
         native = not rollout.whole_episodes  # only plain envs can pause
-        self._envs = open_envs(EnvSource(env), spaces, range(count), identity.index, native, pulse)
+        self._source = EnvSource(env)
+        self._envs = open_envs(self._source, spaces, range(count), identity.index, native, pulse)
         self._stopped = threading.Event()
         self._connections: list[LearnerClient | ReplayWriter] = []
 
     def run(self, peers: Peers) -> None:
         learner = LearnerClient(peers.learner, self._access)
         # A lost fragment leaves its permit open, so the wait for the next one might never end.
-        replay = ReplayWriter(peers.shards, self._access, learner.close, self._pulse.delivered)
+        replay = ReplayWriter(
+            peers.shards, self._access, learner.close, self._pulse.delivered, self._pulse.meters
+        )
         self._connections = [learner, replay]
         try:
             if not self._stopped.is_set():
@@ -103,11 +107,13 @@ class Worker:
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
         collector = self._collector(policy.spec, welcome.context_steps)
 
-        version = 0
+        version, options = 0, ""
         while not (permit := learner.acquire_permit(identity, version)).training_ended:
             if permit.weights_version != version:
                 load_weights(policy, permit.weights)
                 version = permit.weights_version
+            if permit.env_options != options:
+                self._source.options = json.loads(options := permit.env_options)
             choose = self._chooser(policy, permit.exploration)
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return

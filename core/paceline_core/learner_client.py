@@ -1,7 +1,9 @@
 """The learner, as workers, shards and the driver call it."""
 
 import itertools
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import grpc
 
@@ -37,6 +39,14 @@ class LearnerClient:
 
     def status(self, deadline_s: float = DEADLINE_S) -> pb.Status:
         return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status
+
+    def begin_change(self, values: Mapping[str, Any]) -> "grpc.Future[pb.ChangeResponse]":
+        request = pb.ChangeRequest(settings=json.dumps(values))
+        return self._stub.Change.future(request, DEADLINE_S, self._metadata)
+
+    def begin_dismissal(self, successor: pb.WorkerId) -> "grpc.Future[pb.DismissResponse]":
+        request = pb.DismissRequest(successor=successor)
+        return self._stub.Dismiss.future(request, DEADLINE_S, self._metadata)
 
     def begin_halt(self) -> "grpc.Future[pb.HaltResponse]":
         return self._stub.Halt.future(pb.HaltRequest(), None, self._metadata)

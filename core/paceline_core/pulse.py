@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
+from paceline_core.meters import Meters
+
 
 class Pulse:
     def __init__(self, on_first_delivery: Callable[[], None] = lambda: None) -> None:
+        self.meters = Meters()
         self.in_env = False  # stays set if the env raises
         self._env_calls = 0
         self._env_calls_seen = 0

@@ -3,18 +3,19 @@
 import contextlib
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import grpc
 
+from paceline.control import Control, outdated_kinds
 from paceline.failures import SERVERS, Failures
 from paceline.followers import Followers
 from paceline.interrupts import Interrupts
 from paceline.keeper import Keeper
 from paceline.launchers.protocol import Blame, Failed
-from paceline.plan import Plan
 from paceline.progress import Progress
 from paceline.rewind import Outset
+from paceline.roles import role_specs
 from paceline.run_directory import RunDirectory
 from paceline.supervisor import RestartNeededError, Supervisor
 from paceline_core.access import Access
@@ -22,18 +23,22 @@ from paceline_core.errors import RunError
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
 from paceline_core.rpc import DEADLINE_S
+from paceline_core.settings.live import live_values
+from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import HaltResponse, Status
 
 # The learner is asked for its status this often, within these bounds as the reports need it.
 _POLL_BOUNDS_S = (0.01, 0.25)
 _STATUS_DEADLINE_S = 2.0  # short, so that a silent learner does not hold up Ctrl-C
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Lasting:
     """What outlives an attempt."""
 
-    plan: Plan
+    control: Control
     directory: RunDirectory
     progress: Progress
     followers: Followers
@@ -50,7 +55,7 @@ class Attempt:
         self._peers = peers
         self._access = access
         self._learner = LearnerClient(peers.learner, access)
-        self._keeper = Keeper(peers, access, run.directory, run.plan)
+        self._keeper = Keeper(peers, access, run.directory, run.control.plan)
         self._final: HaltResponse | None = None
         self._saved = False  # whether the final state is
 
@@ -73,7 +78,7 @@ class Attempt:
                     raise
 
     def _watch(self) -> str | None:
-        settings, progress = self._run.plan.settings, self._run.progress
+        settings, progress = self._run.control.plan.settings, self._run.progress
         least, most = _POLL_BOUNDS_S
         poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
         saving: Future[None] | None = None
@@ -93,11 +98,28 @@ class Attempt:
                 progress.publish(progress.next_report())
             if saving and self._is_done(saving):
                 saving, saved_at = None, progress.wall_s
+                progress.note_checkpoint()
                 if cut > began:
                     self._run.failures.end_series(SERVERS)
+            # Between checkpoints, so that none holds a change that the run directory lacks.
+            if not saving and (wanted := self._run.control.wanted()):
+                self._change(wanted)
+            while self._supervisor.vacancies:
+                self._answer(self._learner.begin_dismissal(self._supervisor.vacancies.pop()))
             if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
                 saving, cut = self._begin_saving(), _position(progress.status)
         return None
+
+    def _change(self, settings: Settings) -> None:
+        control = self._run.control
+        changed = self._answer(self._learner.begin_change(live_values(settings)))
+        if not changed.HasField("steps_sampled"):
+            control.refuse("the run has just ended; give these to `paceline resume`")
+            return
+        outdated = outdated_kinds(control.plan.settings, settings)
+        control.accept(settings, changed.steps_sampled)
+        self._run.progress.follow(settings)
+        self._supervisor.adopt(role_specs(control.plan, self._access), outdated)
 
     def _ask_status(self, unanswered: int) -> bool:
         """Whether the learner has answered. It is the supervisor that finds a frozen one."""
@@ -105,7 +127,7 @@ class Attempt:
         try:
             progress.take(status := self._learner.status(_STATUS_DEADLINE_S))
         except grpc.RpcError as error:
-            patience_s = DEADLINE_S + self._run.plan.settings.recovery.role_timeout_s
+            patience_s = DEADLINE_S + self._run.control.plan.settings.recovery.role_timeout_s
             if (
                 error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
                 or unanswered * _STATUS_DEADLINE_S >= patience_s
@@ -142,16 +164,19 @@ class Attempt:
     def _halt(self) -> None:
         """Waits for the update under way."""
         if self._final is None:
-            halting = self._learner.begin_halt()
-            while not halting.done():
-                if self._run.interrupts.repeated:
-                    raise RunError("a second signal came before the learner had stopped")
-                self._supervisor.watch(_POLL_BOUNDS_S[0])
-            try:
-                self._final = halting.result()
-            except grpc.RpcError as error:
-                self._lost("it gave no policy to save", error)
+            self._final = self._answer(self._learner.begin_halt(), "it gave no policy to save")
         self._run.progress.take(self._final.status)
+
+    def _answer(self, call: "grpc.Future[T]", failure: str = "it does not answer") -> T:
+        """The learner's. The other roles are watched meanwhile."""
+        while not call.done():
+            if self._run.interrupts.repeated:
+                raise RunError("a second signal came before the learner had stopped")
+            self._supervisor.watch(_POLL_BOUNDS_S[0])
+        try:
+            return call.result()
+        except grpc.RpcError as error:
+            self._lost(failure, error)
 
     def _salvage(self) -> None:
         """Keeps what it can of a failed run, and lets no further failure hide the cause."""

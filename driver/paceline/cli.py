@@ -19,7 +19,10 @@ from paceline.display import Display, PlainConsole
 from paceline.explain import describe_settings, explain_plan
 from paceline.inference import evaluate_run
 from paceline.machine import memory_shortage
+from paceline.mailbox import ask_driver
 from paceline.plan import plan_from
+from paceline.run_directory import RunDirectory
+from paceline.status import describe_status, read_status
 from paceline.training import Outcome, carry_on, start
 from paceline_core.errors import InputError, RunError
 from paceline_core.settings.resolve import algorithm_named
@@ -81,6 +84,26 @@ def resume(
     """Carry a run on from its newest whole checkpoint."""
     overrides, faults = config.parse_overrides(arguments or [])
     _watch(lambda display: carry_on(run, overrides, display, faults))
+
+
+@app.command()
+def status(run: RunPath, as_json: AsJson = False) -> None:
+    """Say how a live, ended or killed run is doing, and what limits it."""
+    found = read_status(run)
+    print(json.dumps(found) if as_json else "\n".join(describe_status(found)))
+
+
+@app.command("set")
+def set_(
+    run: RunPath,
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="key=value ...", help="Values are read as YAML.")
+    ],
+) -> None:
+    """Change training_intensity, num_workers, total_steps or env_options of a live run."""
+    print(
+        "\n".join(ask_driver(RunDirectory(run), arguments)) or "The run already has these values."
+    )
 
 
 @app.command()

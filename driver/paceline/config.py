@@ -1,5 +1,6 @@
 """Where settings come from: presets, YAML and JSON files, mappings, and `key=value` arguments."""
 
+import contextlib
 import io
 import json
 import os
@@ -21,6 +22,7 @@ from paceline_core.settings.resolved import Settings
 
 MAX_FILE_BYTES = 256 << 10
 
+_MAX_OPTIONS_BYTES = 16 << 10
 _PRESETS = Path(__file__).parent / "presets"
 # Besides YAMLError, the loader lets these out: for a date such as 2026-13-01, a mapping used as a
 # key, and brackets nested thousands deep.
@@ -161,18 +163,37 @@ def _with_plain_env_configs(settings: Settings) -> Settings:
     """Gives the envs just what `config.yaml` will hold, so that the file repeats the run."""
     return replace(
         settings,
-        env=_with_plain(settings.env, "env_config"),
-        evaluation=_with_plain(settings.evaluation, "evaluation_env_config"),
+        env=_with_plain(settings.env, "env_config", "env_options"),
+        evaluation=_with_plain(
+            settings.evaluation, "evaluation_env_config", "evaluation_env_options"
+        ),
+        launch=_with_plain(settings.launch, "ray_runtime_env"),
     )
 
 
-def _with_plain(group: G, key: str) -> G:
-    given = getattr(group, key)
-    try:
-        return group.model_copy(update={key: _yaml().load(to_yaml(given))})
-    except _PARSE_ERRORS as error:
-        problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
-        raise InputError(fault(key, given, problem)) from error
+def _with_plain(group: G, *keys: str) -> G:
+    for key in keys:
+        given = getattr(group, key)
+        try:
+            group = group.model_copy(update={key: (plain := _yaml().load(to_yaml(given)))})
+        except _PARSE_ERRORS as error:
+            problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
+            raise InputError(fault(key, given, problem)) from error
+        if key == "env_options" and not _fits_a_permit(plain):
+            problem = f"must fit {_MAX_OPTIONS_BYTES >> 10} KiB of JSON: text keys, finite numbers"
+            raise InputError(fault(key, given, problem))
+    return group
+
+
+def _fits_a_permit(options: Any) -> bool:
+    text = ""
+    with contextlib.suppress(*_PARSE_ERRORS):
+        # Piece by piece, since YAML's aliases can stand for far more than they take.
+        for piece in json.JSONEncoder(allow_nan=False).iterencode(options):
+            if len(text := text + piece) > _MAX_OPTIONS_BYTES:
+                return False
+        return bool(json.loads(text) == options)
+    return False
 
 
 def _describe(error: Exception) -> str:

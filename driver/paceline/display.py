@@ -12,6 +12,7 @@ from rich.text import Text
 
 from paceline.plan import Plan
 from paceline.reports import Report
+from paceline_core.settings.groups import RolloutSettings
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _CURVE_POINTS = 40
@@ -34,12 +35,12 @@ class Display:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
-        self._total_steps: int | None = None
+        self._rollout = RolloutSettings()
         self._returns: list[float] = []
 
     def begin(self, plan: Plan, path: Path, metrics_url: str) -> None:
         settings = plan.settings
-        self._total_steps = plan.total_steps_sampled
+        self._rollout = settings.rollout
         name = f"{settings.report.name}: " if settings.report.name else ""
         self.say(f"{name}{settings.algorithm} on {settings.env.env}")
         self.say(f"Run directory: {path}\nMetrics: {metrics_url}")
@@ -47,10 +48,11 @@ class Display:
             self._live.start(refresh=True)
 
     def show(self, report: Report) -> None:
-        rows = _rows(report, self._total_steps)
+        total = report["total_steps"] and self._rollout.in_fragments(report["total_steps"])
+        rows = report_rows(report, total)
         if self._live.is_started:
             with contextlib.suppress(OSError):
-                self._live.update(self._panel(report, rows), refresh=True)
+                self._live.update(self._panel(report, rows, total), refresh=True)
         else:
             self.say(" | ".join(f"{label} {value}" for label, value in rows.items()))
 
@@ -62,20 +64,20 @@ class Display:
         with contextlib.suppress(OSError):
             self._live.stop()
 
-    def _panel(self, report: Report, rows: dict[str, str]) -> Table:
+    def _panel(self, report: Report, rows: dict[str, str], total_steps: int | None) -> Table:
         if report["episode_return_mean"] is not None:
             self._returns.append(report["episode_return_mean"])
             rows["return"] += f"  {_sparkline(self._returns)}"
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan")
-        if self._total_steps:
-            table.add_row("progress", ProgressBar(self._total_steps, report["steps_sampled"], 40))
+        if total_steps:
+            table.add_row("progress", ProgressBar(total_steps, report["steps_sampled"], 40))
         for label, value in rows.items():
             table.add_row(label, value)
         return table
 
 
-def _rows(report: Report, total_steps: int | None) -> dict[str, str]:
+def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
     def shown(field: str, style: str = ",") -> str:
         return "-" if report[field] is None else format(report[field], style)
 
@@ -90,7 +92,7 @@ def _rows(report: Report, total_steps: int | None) -> dict[str, str]:
         "return": shown("episode_return_mean", ",.2f"),
         "bottleneck": shown("bottleneck", ""),
     }
-    if report["evaluations"]:
+    if report.get("evaluations"):
         best = shown("best_return_mean", ",.2f")
         rows["greedy"] = f"{shown('evaluation_return_mean', ',.2f')} (best {best})"
     return rows

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter, deque
+from collections.abc import Callable
 
 from paceline.launchers.protocol import Failed
 from paceline_core.errors import RunError
@@ -13,9 +14,10 @@ logger = logging.getLogger("paceline")
 
 
 class Failures:
-    def __init__(self, most_in_a_row: int, restarts: int = 0, generation: int = 0) -> None:
-        self.restarts = restarts
-        self.generation = generation
+    def __init__(self, most_in_a_row: int, on_recovery: Callable[[], None]) -> None:
+        self.restarts = 0
+        self.generation = 0
+        self._on_recovery = on_recovery
         self._most_in_a_row = most_in_a_row
         self._in_a_row: Counter[str] = Counter()
         self._furthest = 0
@@ -28,6 +30,7 @@ class Failures:
             why = f"\nThat is {count} failures in a row; see max_failures." if count > 1 else ""
             raise RunError(f"{failure.name} failed: {failure.cause}{why}")
         self.restarts += 1
+        self._on_recovery()
         cause, kind = failure.cause, re.sub(r"0x\w+|\d+", "", failure.cause)
         if kind in self._shown:
             cause = cause.strip().rpartition("\n")[2]  # without its traceback

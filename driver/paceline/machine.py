@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from paceline.launchers.ray_cluster import runtime_env_problems
 from paceline.plan import Plan
 from paceline.tls import read_tls
 from paceline_core.errors import InputError
@@ -19,6 +20,9 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
     faults, all_here = [], settings.launch.ray_address is None
     if settings.launch.launcher == "ray" and importlib.util.find_spec("ray") is None:
         faults.append(fault("launcher", "ray", "Ray is not installed; pip install ray"))
+    elif runtime_env := settings.launch.ray_runtime_env:
+        problems = runtime_env_problems(runtime_env)
+        faults += [fault("ray_runtime_env", runtime_env, problem) for problem in problems]
     if plan and all_here and (shortage := memory_shortage(plan, settings.shards.num_replay_shards)):
         faults.append(shortage)
     try:

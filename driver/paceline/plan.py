@@ -1,5 +1,6 @@
 """What settings mean for a given env, worked out before any role starts."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -130,7 +131,8 @@ def make_plan(settings: Settings, check: Check = lambda *_: []) -> Plan:
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, spaces, hooks)
-    faults += [*_oversized_messages(plan), *_misfits(settings, spaces), *check(settings, plan)]
+    faults += [*_oversized_messages(plan), *_misfits(settings, spaces), *option_faults(settings)]
+    faults += check(settings, plan)
     if faults:
         raise InputError(*faults)
     return plan
@@ -146,6 +148,26 @@ def read_spaces(env: EnvSettings) -> Spaces:
         if env.env_config:
             problem = f"with {fault('env_config', env.env_config, problem)}"
         raise InputError(fault("env", env.env, problem)) from error
+
+
+def option_faults(settings: Settings, worker_index: int = 0) -> Iterator[str]:
+    """Resets one env with each set of options, so that no worker has to find them wrong."""
+    trials = {"env_options": settings.env}
+    if settings.evaluation.evaluation_env_options:
+        trials["evaluation_env_options"] = settings.evaluation.env_settings(settings.env)
+    for key, env in trials.items():
+        if not env.env_options:
+            continue
+        if not (source := EnvSource(env)).has_plain_form:
+            problem = f"{env.env} has only a vector form, which resets by itself"
+            yield fault(key, env.env_options, problem)
+            continue
+        try:
+            with contextlib.closing(source.make(worker_index)) as made:
+                source.reset(made, seed=0)
+        except (Exception, SystemExit) as error:  # the user's own code, which may do anything
+            problem = f"the env's reset fails with them: {type(error).__name__}: {error}"
+            yield fault(key, env.env_options, problem)
 
 
 def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from paceline.failures import Failures
 from paceline.followers import Followers
-from paceline.metrics import MetricsServer
+from paceline.metrics.of_training import TrainingMetrics
 from paceline.reports import Report, Reporter, status_at_start
 from paceline.run_directory import RunDirectory
 from paceline_core.settings.resolved import Settings
@@ -17,7 +17,7 @@ class Progress:
         self,
         settings: Settings,
         directory: RunDirectory,
-        metrics: MetricsServer,
+        metrics: TrainingMetrics,
         followers: Followers,
         failures: Failures,
         show: Callable[[Report], None],
@@ -36,9 +36,17 @@ class Progress:
     def go_back_to(self, status: Status | None, wall_s: float) -> None:
         """To a checkpoint's numbers, or the start. The clock stands until `start_clock`."""
         self.wall_s, self._clock_zero = max(self.wall_s, wall_s), None
-        self.take(status or status_at_start(self._settings))
+        status = status or status_at_start(self._settings)
+        self._metrics.go_back_to(status, self._followers.record.scores)
+        self.take(status)
         self.status.end_reason = ""
         self._reporter.go_back_to(self.status, self.wall_s)
+
+    def follow(self, settings: Settings) -> None:
+        self._settings = self._metrics.settings = settings
+
+    def note_checkpoint(self) -> None:
+        self._metrics.note_checkpoint()
 
     def start_clock(self) -> None:
         self._clock_zero = time.monotonic() - self.wall_s

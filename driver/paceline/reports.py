@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline_core.settings.groups import ReportSettings
 from paceline_core.settings.resolved import Settings
-from paceline_protos.v1.learner_pb2 import Status
+from paceline_protos.v1.learner_pb2 import Status, Waits
 
 Report = dict[str, Any]
 
@@ -52,7 +52,9 @@ class Reporter:
         steps = status.steps_sampled - last.steps_sampled
         report = {
             "steps_sampled": status.steps_sampled,
+            "total_steps": optional(status, "total_steps"),
             "steps_trained": status.steps_trained,
+            "rows_earned": status.rows_earned,
             "updates": status.updates,
             "updates_skipped": status.updates_skipped,
             "episodes": status.episodes,
@@ -69,6 +71,7 @@ class Reporter:
             "evaluations_skipped": status.evaluations_skipped,
             "restarts": status.restarts,
             "bottleneck": status.bottleneck or None,
+            **_shares(status.recent_waits),
             "wall_s": wall_s,
             "steps_per_s": _ratio(steps, seconds),
             "updates_per_s": _ratio(status.updates - last.updates, seconds),
@@ -83,6 +86,7 @@ def status_at_start(settings: Settings) -> Status:
         worker_steps=[0] * settings.rollout.worker_count,
         shard_sizes=[0] * settings.shards.num_replay_shards,
         policy_lag_bound=settings.lag_bound,
+        total_steps=settings.stop.total_steps,
     )
 
 
@@ -98,6 +102,15 @@ def policy_lag(status: Status) -> dict[str, float | None]:
 def optional(status: Status, field: Any) -> float | None:
     """An optional field of the status; None, and not 0, while it is unset."""
     return getattr(status, field) if status.HasField(field) else None
+
+
+def _shares(waits: Waits) -> dict[str, float | None]:
+    seconds = waits.learner_updating_s + waits.learner_for_workers_s + waits.learner_for_replay_s
+    return {
+        "waited_for_workers": _ratio(waits.learner_for_workers_s, seconds),
+        "waited_for_replay": _ratio(waits.learner_for_replay_s, seconds),
+        "waited_for_learner": _ratio(waits.workers_for_learner_s, seconds),
+    }
 
 
 def _ratio(amount: float, per: float) -> float | None:

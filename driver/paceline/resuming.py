@@ -1,17 +1,17 @@
 """Which settings a run may go on with."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from paceline_core.settings.groups import (
     ComputeSettings,
-    LaunchSettings,
     RecoverySettings,
     ReportSettings,
     ShardSettings,
     StopSettings,
     TlsSettings,
 )
+from paceline_core.settings.launch import LaunchSettings
+from paceline_core.settings.live import LIVE_KEYS, with_live_values
 from paceline_core.settings.resolve import SettingsError, fault
 from paceline_core.settings.resolved import Settings
 
@@ -19,34 +19,42 @@ _GROUPS = StopSettings, ShardSettings, RecoverySettings, TlsSettings, LaunchSett
 CHANGEABLE = {
     *(key for group in _GROUPS for key in group.model_fields),
     *(ComputeSettings.model_fields.keys() - {"seed"}),
-    *("num_workers", "num_envs_per_worker", "rollout_fragment_length", "max_lead_steps"),
+    *LIVE_KEYS,
+    *("num_envs_per_worker", "rollout_fragment_length", "max_lead_steps"),
     *("replay_capacity", "checkpoint_replay", "lr", "callbacks"),
     *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
+    "evaluation_env_options",
 }
 
 
-def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
-    """The settings that `read` gives. Raises for those that the run's state depends on."""
+def going_on(saved: Settings, read: Callable[[], Settings], repeated: bool = False) -> Settings:
+    """The settings that `read` gives. Raises for those that the run's state depends on.
+
+    They are `repeated` if they are those that the run began with, and not changes to `saved`.
+    """
     try:
         wanted, faults = read(), []
     except SettingsError as error:
         if error.rest is None:
             raise
         wanted, faults = error.rest, list(error.faults)
-    natural = wanted.pacing.training_intensity == "natural"
-    if natural and saved.intensity not in (None, wanted.intensity):
-        pacing = wanted.pacing.model_copy(update={"training_intensity": saved.intensity})
-        wanted = replace(wanted, pacing=pacing)  # it is fixed at the start, whatever the workers
+    natural_as_before = wanted.pacing.training_intensity == "natural" and (
+        repeated or saved.pacing.training_intensity == "natural"
+    )
+    if natural_as_before and saved.intensity not in (None, wanted.intensity):
+        # It is fixed at the start, whatever the workers.
+        wanted = with_live_values(wanted, {"training_intensity": saved.intensity})
 
     before, after = saved.flat(), wanted.flat()
     changed = [key for key in after if key not in CHANGEABLE and after[key] != before.get(key)]
     if wanted.algorithm != saved.algorithm:
         changed, faults = ["algorithm"], []  # all else follows from that
-    if wanted.intensity == saved.intensity:
-        changed = [key for key in changed if key != "training_intensity"]
+    elif (wanted.intensity is None) != (saved.intensity is None):
+        changed.append("training_intensity")
     for key in changed:
         if not any(line.startswith(f"{key}=") for line in faults):
-            problem = f"cannot change when a run goes on; leave it at {before[key]!r}"
+            how = " to or from free" if key == "training_intensity" else ""
+            problem = f"cannot change{how} when a run goes on; leave it at {before[key]!r}"
             faults.append(fault(key, after[key], problem))
     if faults:
         raise SettingsError(*faults)

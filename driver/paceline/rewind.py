@@ -74,6 +74,7 @@ def rewind(directory: RunDirectory, outset: Outset | None) -> float:
 
     directory.cut_lines(before_cut, checkpoint.cut.scores.evaluations if checkpoint else 0)
     directory.checkpoints.write_best_policy(checkpoint.files.get(BEST_FILE) if checkpoint else None)
+    directory.date_changes_back(status.steps_sampled)
     cut_log(directory.fragments, status.fragments)
     return times[0]
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,8 +12,10 @@ from paceline.plan import Plan
 from paceline_actors.envs import EnvSource
 from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END
+from paceline_core.columns import Array
 from paceline_core.errors import RunError
 from paceline_core.fragment import Schema
+from paceline_core.meters import Meter, Meters
 from paceline_core.pulse import Pulse
 from paceline_core.role import Role
 from paceline_core.seeds import Stream, derive_seed
@@ -79,16 +82,16 @@ def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     match spec.kind:
         case "learner":
-            return _learner(spec, host)
+            return _learner(spec, host, pulse.meters)
         case "shard":
-            return _shard(spec, host)
+            return _shard(spec, host, pulse.meters)
         case "worker":
             return _worker(spec, pulse)
         case "evaluator":
             return _evaluator(spec, host, pulse)
 
 
-def _learner(spec: RoleSpec, host: str) -> Role:
+def _learner(spec: RoleSpec, host: str, meters: Meters) -> Role:
     import torch
 
     from paceline_learner.learner import Learner
@@ -97,27 +100,36 @@ def _learner(spec: RoleSpec, host: str) -> Role:
     torch.set_num_threads(_learner_threads(settings))
     # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
     torch.set_flush_denormal(True)
-    return Learner(settings, spec.plan.spaces, host, spec.access)
+    return Learner(settings, spec.plan.spaces, host, spec.access, meters)
 
 
-def _shard(spec: RoleSpec, host: str) -> Role:
+def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
     plan, settings = spec.plan, spec.plan.settings
     if shortage := memory_shortage(plan, shards_here=1):  # on a cluster, only it can tell
         raise RunError(shortage)
-    holder = FragmentQueue() if settings.on_policy else _buffer(plan, spec.index)
+
+    def note_ages(ages: Array) -> None:
+        """Shards fill evenly, so the others have stored about as much meanwhile."""
+        steps = ages * settings.shards.num_replay_shards
+        meters.observe_all(Meter.SAMPLE_AGE, str(spec.index), steps)
+
+    holder = (
+        FragmentQueue(note_ages) if settings.on_policy else _buffer(plan, spec.index, note_ages)
+    )
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
-    intake = Intake(plan.policy_spec.fragment_schema, plan.policy_spec.filtered, outbox)
+    intake = Intake(plan.policy_spec.fragment_schema, plan.policy_spec.filtered, outbox, meters)
     return Shard(spec.index, intake, holder, host, spec.access)
 
 
-def _buffer(plan: Plan, shard: int) -> Buffer:
+def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
     settings = plan.settings
     capacity, by_error = settings.shard_capacities[shard], settings.priorities
     horizon = Horizon(settings.replay.n_step, settings.training.gamma)
     store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), horizon)
     alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
     priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
-    return Buffer(store, priorities, derive_seed(settings.compute.seed, Stream.SHARD, shard))
+    seed = derive_seed(settings.compute.seed, Stream.SHARD, shard)
+    return Buffer(store, priorities, seed, note_ages)
 
 
 def _worker(spec: RoleSpec, pulse: Pulse) -> Role:
@@ -165,6 +177,7 @@ def _act_on_one_thread(settings: Settings) -> None:
 
 def _learner_threads(settings: Settings) -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    # The number of threads decides the order of sums, so a machine must not choose it.
-    spare = 1 if settings.compute.reproducible else cores - settings.rollout.worker_count
+    spare = int(settings.launch.learner_resources.get("CPU", cores - settings.rollout.worker_count))
+    if settings.compute.reproducible:
+        spare = 1  # their number decides the order of sums, so a machine must not choose it
     return settings.compute.num_threads or max(1, min(_MOST_AUTO_THREADS, spare))

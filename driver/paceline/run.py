@@ -6,10 +6,10 @@ import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from paceline.attempt import Attempt, Lasting
 from paceline.checkpoints import BEST_FILE
+from paceline.control import Control
 from paceline.evaluations import Record
 from paceline.failures import Failures
 from paceline.followers import Followers
@@ -23,6 +23,7 @@ from paceline.progress import Progress
 from paceline.reports import Report
 from paceline.rewind import Outset, find_outset, rewind
 from paceline.roles import role_specs
+from paceline.roster import Roster
 from paceline.run_directory import RunDirectory
 from paceline.supervisor import RestartNeededError, Supervisor
 from paceline.tls import read_tls
@@ -44,15 +45,17 @@ class Run:
         interrupts: Interrupts,
     ) -> None:
         settings = plan.settings
-        self._plan = plan
+        self._control = control = Control(plan, directory)
         self._directory = directory
-        self._metrics_url = metrics.url
+        self._roster = Roster(directory, metrics)
         self._interrupts = interrupts
         self._tls = read_tls(settings.tls)
         self._followers = followers = Followers(plan, directory)
-        self._failures = failures = Failures(settings.recovery.max_failures)
-        self._progress = Progress(settings, directory, metrics, followers, failures, show)
-        self._lasting = Lasting(plan, directory, self._progress, followers, failures, interrupts)
+        self._failures = failures = Failures(
+            settings.recovery.max_failures, metrics.training.note_recovery
+        )
+        self._progress = Progress(settings, directory, metrics.training, followers, failures, show)
+        self._lasting = Lasting(control, directory, self._progress, followers, failures, interrupts)
         self._outset: Outset | None = None
 
     def go_back_to(self, outset: Outset | None) -> None:
@@ -121,18 +124,18 @@ class Run:
         specs = role_specs(self._plan, access)
         if self._outset is not None:
             specs = [replace(spec, generation=self._failures.next_generation()) for spec in specs]
-        return Supervisor(launcher, specs, self._failures, self._interrupts, self._show_roles)
+        return Supervisor(launcher, specs, self._failures, self._interrupts, self._roster)
 
-    def _show_roles(self, roles: list[dict[str, Any]]) -> None:
-        self._directory.write_live({"metrics_url": self._metrics_url, "roles": roles})
+    @property
+    def _plan(self) -> Plan:
+        return self._control.plan
 
     def _launcher(self) -> Launcher:
         settings, log_path = self._plan.settings, self._directory.log_path
         if settings.launch.launcher == "ray":
             from paceline.launchers.ray_actors import RayLauncher  # the others work without Ray
 
-            roles = len(role_specs(self._plan, Access("")))
-            return RayLauncher(log_path, settings.launch.ray_address, roles)
+            return RayLauncher(self._directory, settings.launch)
         return LocalLauncher(log_path) if settings.rollout.num_workers else ThreadLauncher(log_path)
 
     def _explained(self, error: Exception) -> Exception:

@@ -7,9 +7,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from paceline.checkpoints import Checkpoints
 from paceline.config import read_file, to_yaml
@@ -24,11 +25,23 @@ _PROGRESS = "progress.jsonl"
 _SUMMARY = "summary.json"
 _CHECKPOINTS = "checkpoints"
 _EVALUATIONS = "evaluations.jsonl"
+_CHANGES = "changes.jsonl"
 _FRAGMENTS = "fragments"
 _LOGS = "logs"
 _LOCK = ".lock"
 _CHECKPOINTED = ".checkpointed"
-_OF_A_RUN = (_CONFIG, _LIVE, _PROGRESS, _SUMMARY, _CHECKPOINTS, _EVALUATIONS, _FRAGMENTS, _LOGS)
+_OF_A_RUN = (
+    _CONFIG,
+    _LIVE,
+    _PROGRESS,
+    _SUMMARY,
+    _CHECKPOINTS,
+    _EVALUATIONS,
+    _CHANGES,
+    _FRAGMENTS,
+    _LOGS,
+)
+_LOCK_TRIES = 10
 
 
 class RunDirectory:
@@ -59,7 +72,7 @@ class RunDirectory:
         with contextlib.ExitStack() as stack:
             try:
                 lock = stack.enter_context((self.path / _LOCK).open("a"))
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(lock)
             except BlockingIOError:
                 raise InputError(
                     f"{self.path}: another driver is at work here; end it first"
@@ -67,6 +80,18 @@ class RunDirectory:
             except OSError as error:
                 raise InputError(f"{self.path}: cannot be locked: {error.strerror}") from error
             yield
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a driver is at work here."""
+        try:
+            with (self.path / _LOCK).open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
 
     def prepare(self, settings: Settings) -> None:
         """For a run that starts, or goes on."""
@@ -116,6 +141,40 @@ class RunDirectory:
     def append_evaluation(self, evaluation: Mapping[str, Any]) -> None:
         _append_line(self.path / _EVALUATIONS, evaluation)
 
+    def append_changes(self, changes: Iterable[Mapping[str, Any]]) -> None:
+        self._write_changes([*self.read_changes(), *changes])
+
+    def date_changes_back(self, step: int) -> None:
+        """The steps after that one will be sampled again, with every change in force."""
+        self._write_changes([c | {"step": min(c["step"], step)} for c in self.read_changes()])
+
+    def read_changes(self) -> list[dict[str, Any]]:
+        if not (path := self.path / _CHANGES).exists():
+            return []
+        try:
+            return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        except ValueError as error:
+            raise InputError(f"{path}: not JSON lines: {error}") from error
+
+    def _write_changes(self, changes: Sequence[Mapping[str, Any]]) -> None:
+        if changes:
+            write_whole(self.path / _CHANGES, "".join(map(_json, changes)).encode())
+
+    def read_live(self) -> dict[str, Any]:
+        """Empty before the roles are up, and once the run has ended."""
+        with contextlib.suppress(FileNotFoundError):
+            return dict(json.loads((self.path / _LIVE).read_bytes()))
+        return {}
+
+    def read_last_report(self) -> tuple[dict[str, Any], float]:
+        """Empty if there is none yet; and how many seconds old it is."""
+        with (self.path / _PROGRESS).open("rb") as file:
+            lines, age_s = deque(file, maxlen=2), time.time() - os.fstat(file.fileno()).st_mtime
+        for line in reversed(lines):
+            with contextlib.suppress(ValueError):  # it is being written, or was when the run died
+                return json.loads(line), age_s
+        return {}, age_s
+
     def cut_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
         """Ends the reports at the first that is not kept, and the evaluations after that many."""
         numbers = itertools.count()
@@ -148,6 +207,15 @@ class RunDirectory:
             return resolve(mapping)
         except InputError as error:
             raise InputError(*(f"{self.path / _CONFIG}: {line}" for line in error.faults)) from None
+
+
+def _lock(file: IO[str]) -> None:
+    """Tries for a moment, since `is_live` takes the lock for an instant."""
+    for _ in range(_LOCK_TRIES - 1):
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _fresh_directory(settings: Settings) -> Path:

@@ -1,50 +1,39 @@
 """Starts a run's roles and watches over them. Written once, above the launchers."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NoReturn
 
 from paceline.failures import SERVERS, Failures
 from paceline.interrupts import Interrupts
-from paceline.launchers.protocol import STOP_GRACE_S, Blame, Delivered, Failed, Launcher, Ready
+from paceline.launchers.protocol import (
+    STOP_GRACE_S,
+    Beat,
+    Blame,
+    Delivered,
+    Event,
+    Failed,
+    Launcher,
+    Ready,
+)
 from paceline.roles import RoleSpec
+from paceline.roster import Roster
+from paceline.watched import Watched
 from paceline_core.errors import RunError
 from paceline_core.role import Peers
+from paceline_protos.v1.learner_pb2 import WorkerId
 
-START_DEADLINE_S = 600.0  # for a role's first sign of life
-_LEAST_TIMEOUT_WHILE_BUILDING_S = 60.0  # importing torch can silence a process for long
 _LONGEST_WATCH_S = 3.0  # after a longer gap it was the driver that stood still
 _POLL_S = 0.1
 _CAUSE_DEADLINE_S = 3.0
 
+logger = logging.getLogger("paceline")
+
 
 class RestartNeededError(Exception):
     """The learner or a shard is lost, so every role must go back to the newest checkpoint."""
-
-
-@dataclass
-class _Watched:
-    spec: RoleSpec
-    heard: bool = False
-    ready: Ready | None = None
-    silent_s: float = 0.0
-
-    @property
-    def silence(self) -> Failed | None:
-        spec, timeout_s = self.spec, self.spec.timeout_s
-        if not self.heard:
-            late = self.silent_s > START_DEADLINE_S
-            cause = f"it did not start in {START_DEADLINE_S:g} s"
-            return Failed(spec.name, cause) if late else None
-        if self.ready is None:
-            timeout_s = max(timeout_s, _LEAST_TIMEOUT_WHILE_BUILDING_S)
-        if self.silent_s <= timeout_s + 2 * spec.beat_s:
-            return None
-        how, key = (
-            ("frozen, or in one call to an env,", "env") if spec.has_envs else ("frozen", "role")
-        )
-        return Failed(spec.name, f"it was {how} for over {timeout_s:g} s; see {key}_timeout_s")
 
 
 class Supervisor:
@@ -56,24 +45,26 @@ class Supervisor:
         specs: Sequence[RoleSpec],
         failures: Failures,
         interrupts: Interrupts,
-        show_roles: Callable[[list[dict[str, Any]]], None],
+        roster: Roster,
     ) -> None:
         self.diverged = False
+        self.vacancies: list[WorkerId] = []  # for the learner to hear of, as in `DismissRequest`
         self._launcher = launcher
         self._specs = {spec.name: spec for spec in specs}
-        self._roles = {spec.name: _Watched(spec) for spec in specs}
+        self._roles = {spec.name: Watched(spec) for spec in specs}
         self._failures = failures
         self._interrupts = interrupts
-        self._show_roles = show_roles
+        self._roster = roster
         self._peers: Peers | None = None  # once the roles are at work
         self._unneeded: set[str] = set()  # the kinds of role whose work is over
         self._given_up = False
         self._watched_at = time.monotonic()
+        self._lacking_s = 0.0  # for how long there has been no room for a role that is needed
 
     def start(self) -> Peers | None:
-        """Builds every role. None if interrupted before that."""
+        """Builds every role, but for spare workers that have no room. None if interrupted."""
         self._launcher.start([role.spec for role in self._roles.values()])
-        while not all(role.ready for role in self._roles.values()):
+        while self._lacking() or not all(role.ready or role.lack for role in self._roles.values()):
             if self._interrupts.first:
                 return None
             self.watch(_POLL_S)
@@ -92,6 +83,18 @@ class Supervisor:
         """None while it is being replaced. Any thread may ask."""
         return next(iter(self._addresses("evaluator")), None)
 
+    def adopt(self, specs: Sequence[RoleSpec], renewed: Collection[str]) -> None:
+        """Starts and ends workers to match `specs`, and replaces roles of the `renewed` kinds."""
+        self._specs = {spec.name: spec for spec in specs}
+        gone = [role.spec for name, role in self._roles.items() if name not in self._specs]
+        fresh = [spec for spec in specs if spec.name not in self._roles or spec.kind in renewed]
+        self._end([spec.name for spec in (*gone, *fresh)], STOP_GRACE_S)
+        for spec in gone:
+            successor = WorkerId(index=spec.index, generation=self._failures.next_generation())
+            self.vacancies.append(successor)
+            self._failures.end_series(spec.name)
+        self._start_anew([spec.name for spec in fresh])
+
     def end_sampling(self) -> None:
         self._unneeded.add("worker")
 
@@ -106,6 +109,8 @@ class Supervisor:
             self.blame(*failures)
         for failure in {failure.name: failure for failure in reversed(failures)}.values():
             self._replace(failure)
+        if "worker" in self._unneeded and self._lacking():  # the evaluator may have their room
+            self._end([role.spec.name for role in self._of_kind("worker")], STOP_GRACE_S)
 
     def blame(self, *failures: Failed) -> NoReturn:
         """Raises for the role that failed first, and not for those that only lost touch with it."""
@@ -120,7 +125,7 @@ class Supervisor:
         if culprit.blame <= Blame.FATAL or self._given_up or self._interrupts.first:
             raise RunError(f"{culprit.name} failed: {culprit.cause}")
         self._failures.count(SERVERS, culprit, "the run restarts")
-        self._show_roles([])
+        self._roster.show([])
         raise RestartNeededError
 
     def end_all(self) -> None:
@@ -131,28 +136,52 @@ class Supervisor:
 
     def _poll(self, timeout_s: float) -> list[Failed]:
         events, now = self._launcher.poll(timeout_s), time.monotonic()
+        passed_s, self._watched_at = min(now - self._watched_at, _LONGEST_WATCH_S), now
         for role in self._roles.values():
-            role.silent_s += min(now - self._watched_at, _LONGEST_WATCH_S)
-        self._watched_at, failures = now, []
+            role.silent_s += passed_s
         for event in events:
-            role = self._roles[event.name]
-            role.heard, role.silent_s = True, 0.0
-            if isinstance(event, Ready):
-                role.ready = event
-                if self._peers is not None:
-                    self._launcher.connect(event.name, self._peers)
-                    self._announce()
-            elif isinstance(event, Delivered):
-                self._failures.end_series(event.name)
-            elif isinstance(event, Failed) and self._matters(role, event):
-                failures.append(event)
+            self._take(event)
+        failures = [
+            e for e in events if isinstance(e, Failed) and self._matters(self._roles[e.name], e)
+        ]
         for role in list(self._roles.values()):
             if silence := role.silence:
-                self._end(role.spec.name, grace_s=0)  # which also ends the calls that wait for it
+                self._end([role.spec.name], grace_s=0)  # which also ends the calls that wait for it
                 failures += [silence] if self._matters(role, silence) else []
+        self._lacking_s = self._lacking_s + passed_s if (lacking := self._lacking()) else 0.0
+        if lacking and (failure := lacking.failure_for_lack(self._lacking_s)):
+            failures.append(failure)
         return failures
 
-    def _matters(self, role: _Watched, failure: Failed) -> bool:
+    def _take(self, event: Event) -> None:
+        role = self._roles[event.name]
+        lacked, spec = role.lack, role.spec
+        role.take(event)
+        if role.lack and not lacked:
+            logger.warning("%s waits for room: %s", spec.name, role.lack)
+            if spec.kind == "worker":
+                self.vacancies.append(WorkerId(index=spec.index, generation=spec.generation))
+        elif lacked and not role.lack:
+            logger.warning("%s has room now.", spec.name)
+        if isinstance(event, Ready) and self._peers is not None:
+            self._launcher.connect(event.name, self._peers)
+            self._announce()
+        elif isinstance(event, Beat):
+            self._roster.hear(event)
+        elif isinstance(event, Delivered):
+            self._failures.end_series(event.name)
+
+    def _lacking(self) -> Watched | None:
+        """A role that has no room, and that the run cannot get any further without."""
+        needed = self._of_kind("learner") + self._of_kind("shard")
+        sampling = "worker" not in self._unneeded
+        if self._peers is None or not (sampling or self._given_up):
+            needed += self._of_kind("evaluator")
+        if sampling and all(role.lack for role in self._of_kind("worker")):
+            needed += self._of_kind("worker")
+        return next((role for role in needed if role.lack), None)
+
+    def _matters(self, role: Watched, failure: Failed) -> bool:
         return role.spec.kind not in self._unneeded or (
             failure.blame <= Blame.FATAL and not self._given_up
         )
@@ -161,29 +190,28 @@ class Supervisor:
         if self._interrupts.first:
             return
         self._failures.count(failure.name, failure, "it is replaced")
-        self._end(failure.name, STOP_GRACE_S)
-        spec = replace(self._specs[failure.name], generation=self._failures.next_generation())
-        self._roles[spec.name] = _Watched(spec)
-        self._launcher.start([spec])
+        self._end([failure.name], STOP_GRACE_S)
+        self._start_anew([failure.name])
+
+    def _start_anew(self, names: Sequence[str]) -> None:
+        specs = [
+            replace(self._specs[n], generation=self._failures.next_generation()) for n in names
+        ]
+        self._roles |= {spec.name: Watched(spec) for spec in specs}
+        self._launcher.start(specs)
         self._announce()
 
-    def _end(self, name: str, grace_s: float) -> None:
-        if self._roles.pop(name, None):
-            self._launcher.end([name], grace_s)
+    def _end(self, names: Sequence[str], grace_s: float) -> None:
+        self._launcher.end([name for name in names if self._roles.pop(name, None)], grace_s)
 
     def _announce(self) -> None:
-        """The roles that are up, as run.json lists them."""
-        if self._peers is None:
-            return
-        up = [(spec, self._roles.get(name)) for name, spec in self._specs.items()]
-        self._show_roles(
-            [
-                {"role": spec.kind, "index": spec.index, "host": ready.host, "pid": ready.pid}
-                for spec, role in up
-                if role and (ready := role.ready)
-            ]
-        )
+        if self._peers is not None:
+            roles = [self._roles[name] for name in self._specs if name in self._roles]
+            self._roster.show([(role.spec, role.ready) for role in roles if role.ready])
+
+    def _of_kind(self, kind: str) -> list[Watched]:
+        return [role for role in list(self._roles.values()) if role.spec.kind == kind]
 
     def _addresses(self, kind: str) -> tuple[str, ...]:
-        servers = [role.ready for role in list(self._roles.values()) if role.spec.kind == kind]
+        servers = [role.ready for role in self._of_kind(kind)]
         return tuple(server.address for server in servers if server and server.address)

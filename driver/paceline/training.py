@@ -5,9 +5,11 @@ import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from paceline.changes import RESUME, changes_between, keeping_changes
 from paceline.config import Config, settings_from
 from paceline.interrupts import Interrupts, caught_interrupts
 from paceline.machine import machine_faults
@@ -74,7 +76,14 @@ def start(
     if resume and out is None:
         raise InputError("--resume needs --out, to know which run to carry on")
     if resume and out is not None and (directory := RunDirectory(out)).holds_a_run:
-        return _go_on(directory, lambda saved: read(saved.compute.seed), watcher)
+
+        def wanted(saved: Settings) -> Settings:
+            def repeated() -> Settings:
+                return keeping_changes(read(saved.compute.seed), saved, directory.read_changes())
+
+            return going_on(saved, repeated, repeated=True)
+
+        return _go_on(directory, wanted, watcher)
     plan = plan_from(lambda: read(None), machine_faults)
     with (
         contextlib.closing(MetricsServer(plan.settings)) as metrics,
@@ -93,23 +102,21 @@ def carry_on(
     config = directory.read_config()
     if overrides.get("launcher") == "local":
         config.pop("ray_address", None)
-    return _go_on(directory, lambda _: settings_from(config, overrides, faults=faults), watcher)
+    read = partial(settings_from, config, overrides, faults=faults)
+    return _go_on(directory, partial(going_on, read=read), watcher)
 
 
 def _go_on(
-    directory: RunDirectory, read: Callable[[Settings], Settings], watcher: Watcher | None
+    directory: RunDirectory, wanted: Callable[[Settings], Settings], watcher: Watcher | None
 ) -> Outcome:
+    """`wanted` is given the saved settings."""
     with directory.locked():
         saved, summary = directory.read_settings(), directory.read_summary()
-
-        def wanted() -> Settings:
-            return going_on(saved, lambda: read(saved))
-
         # Before the plan, since doing nothing needs no env, memory or device.
         with contextlib.suppress(InputError):  # which the plan raises again, with its own faults
-            if summary.get("status") == "finished" and wanted().stop == saved.stop:
+            if summary.get("status") == "finished" and wanted(saved).stop == saved.stop:
                 return Outcome(Result(directory.path, summary), None)
-        plan = plan_from(wanted, machine_faults)
+        plan = plan_from(lambda: wanted(saved), machine_faults)
         outset = find_outset(directory, plan.settings)
         if outset is None and "checkpoint_interval_s" not in directory.read_config():
             why = "it was made by a Paceline that saved policies alone"
@@ -124,6 +131,8 @@ def _go_on(
             try:
                 run.go_back_to(outset)
                 directory.prepare(plan.settings)
+                step = outset.checkpoint.cut.status.steps_sampled if outset else 0
+                directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
             except OSError as error:
                 raise InputError(
                     f"{directory.path}: cannot be written to: {error.strerror}"

@@ -1,14 +1,19 @@
 """The learner role: serve the ledger, and run the updates that it allows."""
 
+import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
+from typing import Any
+
+import torch
 
 from paceline_core.access import Access
 from paceline_core.errors import DivergedError, RunError
+from paceline_core.meters import Meters
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
+from paceline_core.settings.live import with_live_values
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
 from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
@@ -29,17 +34,21 @@ from paceline_replay.client.shards import Shards
 
 
 class Learner:
-    def __init__(self, settings: Settings, spaces: Spaces, host: str, access: Access) -> None:
-        device = choose_device(settings.compute.device)
+    def __init__(
+        self, settings: Settings, spaces: Spaces, host: str, access: Access, meters: Meters
+    ) -> None:
+        self._settings = settings
+        self._meters = meters
+        self._device = device = choose_device(settings.compute.device)
         seed = derive_seed(settings.compute.seed, Stream.LEARNER)
         algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), device, seed)
         tally, ledger = _tally(settings), Ledger(_terms(settings))
-        self._trainee = trainee = Trainee(algorithm, tally, settings)
+        self._trainee = trainee = Trainee(algorithm, tally, settings, meters)
         self._pacer = pacer = Pacer(ledger, tally, trainee.dump, settings.stop.stop_return)
         self._loop = (
             RoundLoop(algorithm, trainee, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
-            else ReplayLoop(algorithm, trainee, pacer, settings, device)
+            else ReplayLoop(algorithm, trainee, pacer, lambda: self._settings, device)
         )
         self._access = access
         self._saves_replay = settings.saves_replay
@@ -47,11 +56,12 @@ class Learner:
         self._final_policy: Future[bytes] = Future()
         self._final_policy.set_running_or_notify_cancel()
         self._stopped = threading.Event()
-        briefing = Briefing(
+        self._briefing = briefing = Briefing(
             JoinResponse(
                 policy_spec=algorithm.policy.spec_json, context_steps=settings.context_steps
             ),
-            partial(exploration_for, settings.training, settings.rollout),
+            lambda permit: exploration_for(settings.training, self._settings.rollout, permit),
+            json.dumps(settings.env.env_options),
         )
         service = LearnerService(
             pacer, briefing, self._status, trainee.snapshots, self._final_policy, self
@@ -60,7 +70,7 @@ class Learner:
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
-        self._shards.set_result(shards := Shards(peers.shards, self._access))
+        self._shards.set_result(shards := Shards(peers.shards, self._access, self._meters))
         try:
             self._loop.run(shards)
         finally:
@@ -78,6 +88,13 @@ class Learner:
         if not self._shards.cancel():
             self._shards.result().close()
         self._server.close()
+
+    def change(self, values: Mapping[str, Any]) -> int | None:
+        settings = with_live_values(self._settings, values)
+        if (step := self._pacer.change(_terms(settings))) is not None:
+            self._settings = settings
+            self._briefing.env_options = json.dumps(settings.env.env_options)
+        return step
 
     def checkpoint(self) -> tuple[Status, dict[str, bytes]]:
         """Holds training up only while it copies."""
@@ -121,6 +138,8 @@ class Learner:
         status.evaluations_skipped = self._trainee.snapshots.skipped
         status.losses.update(self._trainee.figures())
         self._loop.describe(status)
+        if self._device.type == "cuda":
+            status.gpu_memory_bytes = torch.cuda.memory_reserved(self._device)
         return status
 
 

@@ -13,9 +13,11 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from enum import Enum, auto
 from fractions import Fraction
+from typing import NamedTuple
 
 from paceline_core.state import State
 from paceline_learner.rounds import Queued, Round, Rounds
+from paceline_learner.waits import RecentWaits, Waits
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,12 @@ class ReplacedError(Exception):
     """The caller is not the newest worker with its index."""
 
 
-@dataclass
-class Waits:
-    """Who waited for whom, in seconds. The learner's three add up to the time gone by."""
+class Stretch(NamedTuple):
+    """Where the steps of one intensity ended."""
 
-    learner_updating_s: float = 0.0
-    learner_for_workers_s: float = 0.0
-    learner_for_replay_s: float = 0.0
-    workers_for_learner_s: float = 0.0  # the mean over workers
+    steps_sampled: int
+    earned: Fraction
+    intensity: Fraction
 
 
 class Ledger:
@@ -80,7 +80,10 @@ class Ledger:
         self.waits = Waits()
         self.open_permits: dict[int, Permit] = {}  # by serial
         self.queue: deque[int] = deque()  # workers that wait for a permit, first come first
+        self._earlier: list[Stretch] = []  # the last, and those whose updates are still owed
+        self._recent = RecentWaits(self.waits)
         self._generations: dict[int, int] = {}
+        self._absent: set[int] = set()  # dismissed, and not yet succeeded
         self._permitted: Counter[int] = Counter()  # by worker, the next unroll_id to give out
         self._counted: Counter[int] = Counter()  # by worker, the next unroll_id to count
         self._last_serial = 0
@@ -91,23 +94,42 @@ class Ledger:
         self._updating = False
         self._round_fetched = False
 
+    def change(self, terms: Terms) -> None:
+        """Another intensity, lead, total or number of workers. What was earned stays owed."""
+        if terms.intensity != self.terms.intensity:
+            spent = self.earned - self.unspent_rows
+            self._earlier = [*(s for s in self._earlier if s.earned > spent), self._present]
+        self.terms = terms
+        self._turn %= terms.workers_in_turn or 1
+        self._recent = RecentWaits(self.waits)
+        if self.rounds:
+            self.rounds.lead_steps = terms.lead_steps
+
     # Sampling
 
     def join(self, worker: int, generation: int) -> None:
         """Admits a worker. The requests and permits of any that it replaces become void."""
-        current = self._generations.get(worker)
-        if current is not None:
-            if generation <= current:
-                raise ReplacedError(f"worker {worker} has reached generation {current}")
-            self.queue = deque(waiting for waiting in self.queue if waiting != worker)
-            self.open_permits = {s: p for s, p in self.open_permits.items() if p.worker != worker}
-            self._permitted[worker] = self._counted[worker]
-            self._settling &= bool(self.open_permits)
+        if generation <= (current := self._generations.get(worker, -1)):
+            raise ReplacedError(f"worker {worker} has reached generation {current}")
+        self.dismiss(worker, generation)
         self._generations[worker] = generation
+        self._absent.remove(worker)
+
+    def dismiss(self, worker: int, successor: int) -> bool:
+        """Waits no more for a worker, unless the generation `successor` has already joined."""
+        if successor <= self._generations.get(worker, -1):
+            return False
+        self._generations[worker] = successor - 1
+        self._absent.add(worker)
+        self.queue = deque(waiting for waiting in self.queue if waiting != worker)
+        self.open_permits = {s: p for s, p in self.open_permits.items() if p.worker != worker}
+        self._permitted[worker] = self._counted[worker]
+        self._settling &= bool(self.open_permits)
+        return True
 
     def ask(self, worker: int, generation: int) -> None:
         """Queues a request for one permit."""
-        if self._generations.get(worker) != generation:
+        if self._generations.get(worker) != generation or worker in self._absent:
             raise ReplacedError(f"worker {worker} is not at generation {generation}")
         self.queue.append(worker)
         self._asked = True
@@ -137,7 +159,7 @@ class Ledger:
             return None
         worker = self.queue[0]
         if workers := self.terms.workers_in_turn:
-            if (worker := self._turn) not in self.queue:
+            if (worker := self._next_in_turn) not in self.queue:
                 return None
             self._turn = (worker + 1) % workers
         self.queue.remove(worker)
@@ -171,6 +193,7 @@ class Ledger:
             self.rounds.add(Queued(permit.serial, receipt.shard, receipt.steps, rows, permit.round))
         else:
             self.credit += rows
+            self._recent.mark(self.waits)
         last_rows = receipt.rows and self._reaches_total(self.steps_sampled)
         self._rows_missing = 0 if last_rows else max(0, self._rows_missing - receipt.rows)
         return Verdict.COUNTED
@@ -191,8 +214,10 @@ class Ledger:
         """The env step whose credit completes the next update, however far sampling is ahead."""
         if self.terms.intensity is None:
             return self.steps_sampled
-        credited = self.rounds.steps_taken if self.rounds else self.steps_sampled
-        return credited - (self.credit - self.terms.batch_rows) // self.terms.intensity
+        needed, stretch = self.earned - self.unspent_rows + self.terms.batch_rows, self._present
+        if self._earlier and self._earlier[-1].earned >= needed:
+            stretch = next(each for each in self._earlier if each.earned >= needed)
+        return stretch.steps_sampled - (stretch.earned - needed) // stretch.intensity
 
     def begin_update(self) -> bool:
         """Starts an update, if one is due."""
@@ -235,6 +260,7 @@ class Ledger:
         assert self.credit < self.terms.batch_rows
         self.rounds.finish()
         self._round_fetched = False
+        self._recent.mark(self.waits)
 
     # Accounts
 
@@ -257,16 +283,21 @@ class Ledger:
         return max(0, self.steps_sampled - self.terms.warmup_steps)
 
     @property
+    def achieved_intensity(self) -> float | None:
+        """Over the steps since warm-up and since the latest change of intensity, if any."""
+        began, owed_before, _ = self._earlier[-1] if self._earlier else (0, 0, None)
+        steps = self.steps_sampled - max(began, self.terms.warmup_steps)
+        return float(max(0, self.steps_trained - owed_before) / steps) if steps > 0 else None
+
+    @property
+    def recent_waits(self) -> Waits:
+        """Of the last half minute or so, but of none before a change or a restore."""
+        return self._recent.until(self.waits)
+
+    @property
     def bottleneck(self) -> str | None:
-        """The side that was waited for most. None under `free`, where no side is held back."""
-        waits = self.waits
-        if self.terms.intensity is None:
-            return None
-        if waits.learner_for_workers_s > waits.workers_for_learner_s:
-            return "workers"
-        if not waits.workers_for_learner_s:
-            return None
-        return "replay" if waits.learner_for_replay_s > waits.learner_updating_s else "learner"
+        """None under `free`, where no side is held back."""
+        return None if self.terms.intensity is None else self.recent_waits.bottleneck
 
     def elapse(self, seconds: float) -> None:
         """Books time that was spent in the present state. Call it before each change."""
@@ -281,7 +312,8 @@ class Ledger:
             self.waits.learner_for_workers_s += seconds
         # With no update due, a queued worker waits for other workers and not for the learner.
         if self.queue and (in_round or self.credit >= self.terms.batch_rows):
-            self.waits.workers_for_learner_s += seconds * len(self.queue) / len(self._generations)
+            workers = len(self._generations) - len(self._absent)
+            self.waits.workers_for_learner_s += seconds * len(self.queue) / workers
 
     # Checkpoints
 
@@ -299,10 +331,11 @@ class Ledger:
             "turn": self._turn,
             "waits": dict(vars(self.waits)),
             "rounds": self.rounds and self.rounds.state(),
+            "stretches": [*self._earlier, self._present] if self.terms.intensity else [],
         }
 
     def restore(self, state: State) -> None:
-        """Before any worker joins. The terms may have other workers, fragments, lead and total."""
+        """Before any worker joins. The terms may differ as under `change`, and in fragments."""
         self.steps_sampled = state["steps_sampled"]
         self.earned, self.credit = state["earned"], state["credit"]
         self.updates, self.updates_skipped = state["updates"], state["updates_skipped"]
@@ -312,12 +345,27 @@ class Ledger:
         self._rows_missing = state["rows_missing"]
         self._turn = state["turn"] % (self.terms.workers_in_turn or 1)
         self.waits = Waits(**state["waits"])
+        self._recent = RecentWaits(self.waits)
+        self._earlier = [Stretch(*saved) for saved in state.get("stretches", ())]
+        if self._earlier and self._earlier[-1].intensity == self.terms.intensity:
+            self._earlier.pop()  # it goes on
         if self.rounds:
             self.rounds.restore(state["rounds"])
 
     def await_rows(self, rows: int) -> None:
         """No update is due until replay has gained that many. Steps earn as ever meanwhile."""
         self._rows_missing = max(self._rows_missing, rows)
+
+    @property
+    def _present(self) -> Stretch:
+        assert self.terms.intensity is not None
+        return Stretch(self.steps_sampled, self.earned, self.terms.intensity)
+
+    @property
+    def _next_in_turn(self) -> int:
+        workers = self.terms.workers_in_turn or 1
+        turns = ((self._turn + later) % workers for later in range(workers))
+        return next((worker for worker in turns if worker not in self._absent), self._turn)
 
     @property
     def _drawable(self) -> bool:
@@ -333,7 +381,7 @@ class Ledger:
         in_round = bool(self.rounds and self.rounds.current) or self.round_is_due
         if self._settling or in_round or self.updates_due(1):
             return False
-        return all(permit.worker != self._turn for permit in self.open_permits.values())
+        return self._next_in_turn not in (each.worker for each in self.open_permits.values())
 
     @property
     def _reserved_steps(self) -> int:

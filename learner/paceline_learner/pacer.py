@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from paceline_core.state import State
-from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Verdict
+from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Terms, Verdict
 from paceline_learner.rounds import Queued, Round
 from paceline_learner.status import status_of
 from paceline_learner.tally import Tally
@@ -23,6 +23,7 @@ T = TypeVar("T")
 class Weights:
     version: int
     data: bytes
+    updates: int  # that they have had
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Pacer:
         self._booked_until = time.monotonic()
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
         self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
-        self._weights = Weights(1, dump_weights())
+        self._weights = Weights(1, dump_weights(), 0)
+        self._updates_given: dict[int, int] = {}  # by serial, those that its weights had had
+        self._lag_updates: int | None = None
         self._weights_taken = False
         self._counting = True
         self._end_reason = ""
@@ -77,9 +80,8 @@ class Pacer:
     def join(self, worker: int, generation: int) -> None:
         with self._turn():
             self._ledger.join(worker, generation)
-            for request in self._requests.pop(worker, ()):
-                request.set_exception(ReplacedError(f"worker {worker} was replaced"))
-            self._due.notify_all()  # a round may have been waiting for a permit that is now void
+            self._tally.admit(worker)
+            self._refuse_requests(worker)
 
     def request_permit(self, worker: int, generation: int) -> Future[Grant]:
         request: Future[Grant] = Future()
@@ -183,9 +185,25 @@ class Pacer:
         with self._turn():
             self._end("halted")
 
+    def change(self, terms: Terms) -> int | None:
+        """The steps counted before the change; None if it is too late for one."""
+        with self._turn():
+            if self._end_reason:
+                return None
+            self._ledger.change(terms)
+            self._due.notify_all()  # under a lower total, the last round may be due
+            return self._ledger.steps_sampled
+
+    def dismiss(self, worker: int, successor: int) -> None:
+        with self._turn():
+            if self._ledger.dismiss(worker, successor):
+                self._refuse_requests(worker)
+
     def status(self) -> pb.Status:
         with self._turn():
-            return status_of(self._ledger, self._tally, self._end_reason)
+            status = status_of(self._ledger, self._tally, self._end_reason)
+            status.MergeFrom(pb.Status(policy_lag_updates=self._lag_updates))
+            return status
 
     @property
     def updates(self) -> int:
@@ -218,7 +236,7 @@ class Pacer:
             self._tally.restore(state["tally"], shard_rows)
             if state["tally"]["replay_size"] and not (ledger.rounds or any(shard_rows)):
                 ledger.await_rows(max(terms.warmup_steps, terms.batch_rows))
-            self._weights = Weights(state["version"], self._dump_weights())
+            self._weights = Weights(state["version"], self._dump_weights(), ledger.updates)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -236,8 +254,14 @@ class Pacer:
                 self._end("total_steps")
             self._answer_requests()
 
+    def _refuse_requests(self, worker: int) -> None:
+        for request in self._requests.pop(worker, ()):
+            request.set_exception(ReplacedError(f"worker {worker} was replaced"))
+        self._updates_given = {s: self._updates_given[s] for s in self._ledger.open_permits}
+        self._due.notify_all()  # a round may have been waiting for a permit that is now void
+
     def _publish(self, data: bytes) -> None:
-        self._weights = Weights(self._weights.version + 1, data)
+        self._weights = Weights(self._weights.version + 1, data, self._ledger.updates)
         self._weights_taken = False
 
     def _answer_requests(self) -> None:
@@ -248,6 +272,7 @@ class Pacer:
             return
         while permit := self._ledger.grant():
             self._weights_taken = True
+            self._updates_given[permit.serial] = self._weights.updates
             self._requests[permit.worker].popleft().set_result((permit, self._weights))
 
     def _settle_receipts(self) -> None:
@@ -274,6 +299,7 @@ class Pacer:
         )
         if permit and verdict is Verdict.COUNTED:
             self._tally.add(permit.worker, receipt)
+            self._lag_updates = self._ledger.updates - self._updates_given.pop(permit.serial)
             self._due.notify_all()
             stop = self._stop_return
             if stop is not None and receipt.episode_returns and self._tally.reached(stop):

@@ -1,6 +1,6 @@
 """Off-policy training: one batch from replay for each update that the ledger allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -31,21 +31,22 @@ class ReplayLoop:
         algorithm: Algorithm,
         trainee: Trainee,
         pacer: Pacer,
-        settings: Settings,
+        settings: Callable[[], Settings],
         device: torch.device,
     ) -> None:
+        """`settings` gives the present ones."""
         self._algorithm = algorithm
         self._trainee = trainee
         self._pacer = pacer
         self._settings = settings
         self._device = device
-        self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.SHARD_SPLIT))
+        self._rng = np.random.default_rng(derive_seed(settings().compute.seed, Stream.SHARD_SPLIT))
         self._source: Source | None = None
 
     def run(self, shards: Shards) -> None:
-        spaces, batch_rows = self._algorithm.policy.spec.spaces, self._settings.pacing.update_rows
+        spaces, batch_rows = self._algorithm.policy.spec.spaces, self._settings().pacing.update_rows
         schema = Schema.of(spaces)
-        self._source = source = open_source(self._settings, schema, shards, self._rng)
+        self._source = source = open_source(self._settings(), schema, shards, self._rng, self._beta)
 
         def fetch(due: Due, errors: Sequence[Tensor]) -> list[Batch]:
             return make_batches(source.draw(due, errors), batch_rows, spaces, self._device)
@@ -65,13 +66,16 @@ class ReplayLoop:
     def describe(self, status: Status) -> None:
         """Adds what only this loop knows, such as the settings that follow sampling."""
         status.priorities_refused = self._source.priorities_refused if self._source else 0
-        settings, schedules = self._settings, []
+        settings, steps = self._settings(), status.steps_sampled
         if isinstance(settings.training, GreedySettings):
-            schedules.append(settings.training.exploration)
+            key, schedule = settings.training.exploration
+            status.losses[key] = schedule.at(steps)
         if settings.priorities.prioritized_replay:
-            beta = settings.priorities.beta(settings.stop.total_steps)
-            schedules.append(("prioritized_replay_beta", beta))
-        status.losses.update({key: each.at(status.steps_sampled) for key, each in schedules})
+            status.losses["prioritized_replay_beta"] = self._beta(steps)
+
+    def _beta(self, steps: int) -> float:
+        settings = self._settings()
+        return settings.priorities.beta(settings.stop.total_steps).at(steps)
 
     def _update(self, batch: Batch) -> Tensor | None:
         trainee = self._trainee
@@ -81,7 +85,8 @@ class ReplayLoop:
             trainee.snapshot_before(step)
             trainee.refresh_filter()  # only here, so that all of one update sees the same
             try:
-                errors, figures = self._algorithm.update(batch, step)
+                with trainee.timing_update():
+                    errors, figures = self._algorithm.update(batch, step)
             except NotFiniteError:
                 trainee.note_not_finite()
                 self._pacer.finish_update(skipped=True)

@@ -102,7 +102,8 @@ class RoundLoop:
 
     def _fetch(self, shards: Shards, wanted: Sequence[Queued]) -> list[Fragment]:
         missing = serials_by_shard(each for each in wanted if each.serial not in self._in_hand)
-        self._in_hand |= {each.serial: each for each in shards.take(missing, self._schema)}
+        if missing:
+            self._in_hand |= {each.serial: each for each in shards.take(missing, self._schema)}
         return [self._in_hand[each.serial] for each in wanted]
 
     def _prepare(self, begun: Round) -> RoundWork:
@@ -130,7 +131,8 @@ class RoundLoop:
     def _train(self, work: RoundWork, step: int) -> bool:
         batch = work.next_batch(self._algorithm, self._batch_rows, self._rng)
         try:
-            figures = self._algorithm.update(batch, step)
+            with self._trainee.timing_update():
+                figures = self._algorithm.update(batch, step)
         except NotFiniteError:
             self._trainee.note_not_finite()
             return False

@@ -38,14 +38,13 @@ def serials_by_shard(fragments: Iterable[Queued]) -> dict[int, list[int]]:
 
 class Rounds:
     def __init__(self, round_steps: int, lead_steps: int) -> None:
-        self.lag_bound = -(-lead_steps // round_steps)
+        self.lead_steps = lead_steps
         self.finished = 0
         self.current: Round | None = None
         self.steps_taken = 0  # by all rounds that have begun
         self.waiting_steps: Counter[int] = Counter()  # by shard
         self.waiting_credit = Fraction(0)
         self._round_steps = round_steps
-        self._lead_steps = lead_steps
         self.waiting: list[Queued] = []
         self._untrained_steps = 0  # those that wait, and those of the current round
         self._half_trained = False  # restored within a round, whose first weights are gone
@@ -54,9 +53,15 @@ class Rounds:
     def idle(self) -> bool:
         return not (self.waiting or self.current)
 
+    @property
+    def lag_bound(self) -> int:
+        return -(-self.lead_steps // self._round_steps)
+
     def has_room(self, permitted_steps: int) -> bool:
-        room = 0 if self._half_trained else self._round_steps + self._lead_steps
-        return self._untrained_steps + permitted_steps < room
+        # A short last round leaves room if the total is then raised.
+        if self.current and (self._half_trained or not self.lead_steps):
+            return False
+        return self._untrained_steps + permitted_steps < self._round_steps + self.lead_steps
 
     def add(self, fragment: Queued) -> None:
         self.waiting.append(fragment)

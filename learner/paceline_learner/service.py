@@ -1,8 +1,9 @@
 """The learner's gRPC face. It shares the training thread's GIL, so handlers do next to nothing."""
 
 import asyncio
+import json
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -25,16 +26,20 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _EARLY_WAIT_S = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Briefing:
-    """All that workers are told of the algorithm."""
+    """All that workers are told of the algorithm, and of the settings that may change."""
 
     welcome: pb.JoinResponse
     exploration: Callable[[Permit], pb.Exploration]
+    env_options: str = "{}"
 
 
 class Keeper(Protocol):
-    """The learner's slow work for the driver, which runs on a thread of its own."""
+    """The learner's work for the driver. Checkpoints and restores get a thread of their own."""
+
+    def change(self, values: Mapping[str, Any]) -> int | None:
+        """As `Pacer.change`."""
 
     def checkpoint(self) -> tuple[pb.Status, dict[str, bytes]]:
         """The run's numbers at a cut, and its files by name. May raise `RunError`."""
@@ -83,6 +88,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             exploration=self._briefing.exploration(permit),
             weights_version=weights.version,
             weights=b"" if weights.version == request.weights_version else weights.data,
+            env_options=self._briefing.env_options,
         )
 
     async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.SettleResponse:
@@ -94,6 +100,13 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(status=self._status())
+
+    async def Change(self, request: pb.ChangeRequest, context: Context) -> pb.ChangeResponse:
+        return pb.ChangeResponse(steps_sampled=self._keeper.change(json.loads(request.settings)))
+
+    async def Dismiss(self, request: pb.DismissRequest, context: Context) -> pb.DismissResponse:
+        self._pacer.dismiss(request.successor.index, request.successor.generation)
+        return pb.DismissResponse()
 
     async def TakeSnapshot(
         self, request: pb.TakeSnapshotRequest, context: Context

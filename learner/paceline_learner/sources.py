@@ -1,6 +1,6 @@
 """Where batches come from: uniform or prioritized replay, behind one interface."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,11 +10,12 @@ from torch import Tensor
 from paceline_core.columns import Array, Columns
 from paceline_core.fragment import Schema
 from paceline_core.settings.resolved import Settings
-from paceline_core.settings.schedules import Schedule
 from paceline_learner.pacer import Due
 from paceline_replay.client.protocol import ROW_ID
 from paceline_replay.client.readers import PrioritizedReader, UniformReader
 from paceline_replay.client.shards import Shards
+
+Beta = Callable[[int], float]  # by the steps sampled
 
 
 class Source(Protocol):
@@ -42,7 +43,7 @@ class UniformSource:
 class PrioritizedSource:
     most_batches = 8  # fewer, since they are all drawn by the same priorities
 
-    def __init__(self, reader: PrioritizedReader, batch_rows: int, beta: Schedule) -> None:
+    def __init__(self, reader: PrioritizedReader, batch_rows: int, beta: Beta) -> None:
         self._reader = reader
         self._batch_rows = batch_rows
         self._beta = beta
@@ -56,18 +57,17 @@ class PrioritizedSource:
         if errors:
             ids, self._ids_out = np.split(self._ids_out, [len(errors) * self._batch_rows])
             self._reader.update(ids, torch.cat(list(errors)).cpu().numpy())
-        beta = self._beta.at(due.steps_sampled)
+        beta = self._beta(due.steps_sampled)
         rows = self._reader.draw(due.updates * self._batch_rows, due.rows_counted, beta)
         self._ids_out = np.concatenate([self._ids_out, rows[ROW_ID]])
         return rows
 
 
 def open_source(
-    settings: Settings, schema: Schema, shards: Shards, rng: np.random.Generator
+    settings: Settings, schema: Schema, shards: Shards, rng: np.random.Generator, beta: Beta
 ) -> Source:
     batch_rows = settings.pacing.train_batch_size
     if settings.priorities.prioritized_replay:
-        beta = settings.priorities.beta(settings.stop.total_steps)
         return PrioritizedSource(
             PrioritizedReader(shards, schema.transitions, rng), batch_rows, beta
         )

@@ -6,7 +6,7 @@ from paceline_protos.v1 import learner_pb2 as pb
 
 
 def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
-    target, past_warmup = ledger.terms.intensity, ledger.steps_past_warmup
+    target = ledger.terms.intensity
     rounds, sizes = ledger.rounds, tally.shard_sizes
     if rounds:
         sizes = [rounds.waiting_steps[shard] for shard in range(len(sizes))]
@@ -16,11 +16,13 @@ def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         steps_trained=ledger.steps_trained,
         updates=ledger.updates,
         updates_skipped=ledger.updates_skipped,
-        training_intensity=ledger.steps_trained / past_warmup if past_warmup else None,
+        training_intensity=ledger.achieved_intensity,
         target_intensity=None if target is None else float(target),
         training_rounds=rounds.finished if rounds else 0,
         policy_lag_bound=rounds.lag_bound if rounds else None,
         credit_rows=float(ledger.unspent_rows),
+        rows_earned=float(ledger.earned),
+        total_steps=ledger.terms.total_steps,
         fragments=tally.fragments,
         episodes=tally.episodes,
         episode_return_mean=tally.return_mean,
@@ -29,5 +31,6 @@ def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         worker_steps=tally.worker_steps,
         shard_sizes=sizes,
         waits=pb.Waits(**vars(ledger.waits)),
+        recent_waits=pb.Waits(**vars(ledger.recent_waits)),
         bottleneck=ledger.bottleneck or "",
     )

@@ -36,6 +36,9 @@ class Tally:
             new = Moments.from_bytes(receipt.steps, data)
             self.moments = new if self.moments is None else self.moments.merged(new)
 
+    def admit(self, worker: int) -> None:
+        self.worker_steps += [0] * (worker + 1 - len(self.worker_steps))
+
     @property
     def shard_sizes(self) -> list[int]:
         return list(map(min, self.shard_rows, self._capacities))

@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import SupportsFloat
 
 from paceline_core.errors import DivergedError, RunError
+from paceline_core.meters import Meter, Meters
 from paceline_core.moments import Moments
 from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
@@ -20,8 +21,13 @@ _MOST_NOT_FINITE_IN_A_ROW = 100
 
 class Trainee:
     def __init__(
-        self, algorithm: Algorithm | RoundAlgorithm, tally: Tally, settings: Settings
+        self,
+        algorithm: Algorithm | RoundAlgorithm,
+        tally: Tally,
+        settings: Settings,
+        meters: Meters,
     ) -> None:
+        self._meters = meters
         self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
         self.failure: BaseException | None = None
         self._algorithm = algorithm
@@ -50,6 +56,9 @@ class Trainee:
             if self.failure is not None:
                 raise RunError(f"training has failed: {self.failure}")
             yield
+
+    def timing_update(self) -> AbstractContextManager[None]:
+        return self._meters.timing(Meter.UPDATE_S)
 
     def dump(self) -> bytes:
         return dump_policy(self._policy)

@@ -1,8 +1,10 @@
 """One shard's store, with the way in which rows are drawn from it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from paceline_core.columns import take
+from paceline_core.columns import Array, Columns, take
 from paceline_core.fragment import VALUE, Fragment, Schema
 from paceline_core.state import unpack
 from paceline_core.wire import decode_fragment, decode_table, encode_columns
@@ -18,7 +20,15 @@ from paceline_replay.windows import Windows
 class Buffer:
     """Uniform, unless it has `priorities`. Not thread-safe."""
 
-    def __init__(self, store: Store, priorities: Priorities | None, seed: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        priorities: Priorities | None,
+        seed: int,
+        note_ages: Callable[[Array], None] = lambda _: None,
+    ) -> None:
+        """The age of a row that is drawn is how many were stored after it."""
+        self._note_ages = note_ages
         self.store = store
         self._priorities = priorities
         self._rng = np.random.default_rng(seed)
@@ -39,13 +49,14 @@ class Buffer:
     def sample(self, request: SampleRequest) -> SampleResponse:
         store, priorities = self.store, self._priorities
         if priorities is None:
-            return SampleResponse(columns=encode_columns(store.draw(request.rows, self._rng)))
+            places = self._rng.integers(len(store), size=request.rows)
+            return SampleResponse(columns=encode_columns(self._drawn(places)))
         priorities.hear_of(request.highest_priority)
         if request.errors:
             errors = decode_table(request.errors, ERROR_LAYOUT)
             priorities.update(errors[ROW_ID], errors[ERROR])
         ids, masses = priorities.draw(request.rows, self._rng)
-        drawn = store.transitions(ids % store.capacity) | {ROW_ID: ids, PRIORITY: masses}
+        drawn = self._drawn(ids % store.capacity) | {ROW_ID: ids, PRIORITY: masses}
         return SampleResponse(columns=encode_columns(drawn), priorities=priorities.summary())
 
     def inventory(self) -> Inventory:
@@ -71,3 +82,7 @@ class Buffer:
             priorities.add_saved(np.frombuffer(request.priorities, "<f8"))
             priorities.hear_of(extras.get("highest", 0))
             priorities.refused += extras.get("refused", 0)
+
+    def _drawn(self, places: Array) -> Columns:
+        self._note_ages((self.store.rows_added - 1 - places) % self.store.capacity)
+        return self.store.transitions(places)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -12,6 +12,7 @@ from paceline_core.access import Access
 from paceline_core.finite import find_not_finite
 from paceline_core.fragment import Schema
 from paceline_core.learner_client import LearnerClient
+from paceline_core.meters import Meter, Meters
 from paceline_core.role import Peers
 from paceline_core.wire import MalformedError, decode_fragment
 from paceline_protos.v1 import replay_pb2, replay_pb2_grpc
@@ -31,6 +32,7 @@ class Intake:
     schema: Schema
     with_moments: bool = False  # whether receipts carry statistics for the observation filter
     outbox: Outbox | None = None
+    meters: Meters = field(default_factory=Meters)
 
 
 class Shard(replay_pb2_grpc.ReplayServiceServicer):
@@ -77,7 +79,9 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         rows = self._holder.rows_in(fragment)
         receipt = receipt_for(fragment, self._index, rows, intake.with_moments)
         try:
-            verdict = self._learner.result(rpc.DEADLINE_S).settle(receipt)
+            learner = self._learner.result(rpc.DEADLINE_S)
+            with intake.meters.timing(Meter.RPC_S, "Settle"):
+                verdict = learner.settle(receipt)
         except grpc.RpcError:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the shard cannot reach the learner")
         if verdict.number:
@@ -86,6 +90,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
                 self._holder.add(fragment, verdict.number)
                 self._stored += 1
                 self._changed.notify_all()
+            intake.meters.observe(Meter.STORED_STEPS, str(self._index), receipt.steps)
             if intake.outbox:
                 intake.outbox.put(verdict.number, request.fragment)
         return replay_pb2.InsertResponse(busy=verdict.early)

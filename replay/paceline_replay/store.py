@@ -61,10 +61,6 @@ class Store:
         origins: Array = self._rows["origin"][places]
         return origins
 
-    def draw(self, count: int, rng: np.random.Generator) -> Columns:
-        """`count` transitions, uniformly and with replacement."""
-        return self.transitions(rng.integers(len(self), size=count))
-
     def transitions(self, places: Array) -> Columns:
         """The n-step transitions in these places of the row ring, each below `len(self)`."""
         rows = take(self._rows, places)

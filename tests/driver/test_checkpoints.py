@@ -34,7 +34,7 @@ LEFT_OUT = {
     *("open_permits", "queue", "_permitted", "_generations", "_asked", "_settling"),  # of workers
     *("shard", "shard_rows", "shard_fragments", "waiting_steps"),  # follow the shards that it gets
     *("_figures", "_round_fetched"),  # the next update sets them
-    "_half_trained",  # which tells of the restore itself
+    *("_half_trained", "_recent", "_absent"),  # which begin with the restore
     *("_settings", "terms", "spec"),  # from config.yaml
 }
 
@@ -135,7 +135,7 @@ def test_what_is_loaded_equals_what_was_saved(tmp_path, monkeypatch, spy, interr
     monkeypatch.setattr(Pacer, "wait_for_updates", up_to_27)
     saved = spy(Learner, "checkpoint", lambda _, learner: everything(learner))
     loaded = spy(Learner, "restore", lambda _, learner, *rest: everything(learner))
-    buffers = spy(Buffer, "__init__", lambda _, buffer, store, priorities, seed: (seed, buffer))
+    buffers = spy(Buffer, "__init__", lambda _, buffer, *given: (given[2], buffer))
     replays = []
 
     def note_replay(*_):

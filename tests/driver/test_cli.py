@@ -182,7 +182,7 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
             ["replay_capacity=10000000000000", "TB", "lower"],
         ),
         (
-            ["train", TD3, "env=CartPole-v1", "lr=-1", "tua=1", "replay_capacity=1e13", "oops"],
+            ["train", TD3, "env=CartPole-v1", "lr=-1", "tauu=1", "replay_capacity=1e13", "oops"],
             ["lr=-1", "did you mean tau", "use dqn or sac", "replay would take", "oops: expected"],
         ),
         (["train", "algorithm=sack", "env=Nope-v0"], ["algorithm='sack'", "env='Nope-v0'"]),

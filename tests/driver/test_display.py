@@ -16,7 +16,7 @@ def shown(terminal):
     display, reporter = Display(console), Reporter(settings.report)
     display.begin(make_plan(settings), "runs/a", "http://127.0.0.1:1/metrics")
     for second, mean in enumerate([None, -9.0, -1.0], start=1):
-        status = Status(steps_sampled=500 * second, episode_return_mean=mean)
+        status = Status(steps_sampled=500 * second, episode_return_mean=mean, total_steps=2000)
         display.show(reporter.report(status, Scores(), second))
     display.close()
     return screen.getvalue()

@@ -174,7 +174,7 @@ def test_roles_do_not_outlive_a_killed_driver_not_even_frozen_ones(tmp_path):
     ("case", "faults"),
     [
         ("apex_dqn", ["freeze worker", "kill learner", "freeze driver", "kill driver"]),
-        ("appo on ray", ["kill worker", "freeze shard"]),
+        ("impala", ["kill worker", "freeze shard"]),
     ],
 )
 def test_a_little_chaos(tmp_path, case, faults):

@@ -1,13 +1,13 @@
 """Whole runs of the on-policy family."""
 
 import threading
-import urllib.request
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from prometheus_client import generate_latest
 
 import paceline
 import toy_envs
@@ -147,7 +147,7 @@ def test_impalas_lag_reaches_its_bound_with_a_very_slow_worker_and_never_passes_
     # No two rounds end with the same log std, so it tells which weights took each step.
     log_stds = spy(Impala, "finish_round", lambda _, a, *rest: a.policy.network.log_std.item())
     taken = spy(Shards, "take")
-    scraped = spy(MetricsServer, "show", lambda _, server, *rest: scrape(server))
+    servers = spy(MetricsServer, "close", lambda _, server: server)
     settings = {"algorithm": "impala", "env": "toy_envs:Uneven", "num_workers": 3, "lr": 0.01}
     settings |= {"max_lead_steps": 20, "total_steps": 200}
     summary = train_in_threads(TINY_ROUNDS | settings, tmp_path).summary
@@ -162,15 +162,9 @@ def test_impalas_lag_reaches_its_bound_with_a_very_slow_worker_and_never_passes_
     assert (summary["policy_lag_max"], summary["policy_lag_bound"]) == (3, 3)
     last = [len(taken) - fragment.weights_version for fragment in taken[-1]]
     assert summary["policy_lag_mean"] == np.mean(last)
-    assert "paceline_policy_lag_max_rounds 3.0\n" in scraped[-1]
-    assert f"paceline_training_rounds_total {len(taken)}.0\n" in scraped[-1]
-
-
-def scrape(server):
-    if not hasattr(server, "url"):
-        return None
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.url) as response:
-        return response.read().decode()
+    exported = generate_latest(servers[0]).decode()
+    assert "paceline_policy_lag_max_rounds 3.0\n" in exported
+    assert f"paceline_training_rounds_total {len(taken)}.0\n" in exported
 
 
 def test_ppo_learns_cartpole_from_whole_episodes_at_fragment_length_1(tmp_path):

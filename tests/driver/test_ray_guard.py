@@ -5,14 +5,10 @@ import socket
 
 import pytest
 
-from paceline.launchers.ray_actors import placement
 from paceline.launchers.ray_cluster import ray_session
-from paceline.plan import make_plan
-from paceline.roles import role_specs
-from paceline_core.access import Access
 from paceline_core.errors import RunError
-from paceline_core.settings.resolve import resolve
-from running import TINY, Process
+from paceline_core.settings.launch import LaunchSettings
+from running import Process
 
 # Stands in for ray.init, and runs what a head would run in the environment that it is given.
 # Every way out is replaced by a recorder first, so nothing is sent even if the guard is broken.
@@ -22,6 +18,8 @@ import ray, requests
 from ray._private import services
 from ray.dashboard.modules.usage_stats.usage_stats_head import UsageStatsHead
 from paceline.launchers.ray_cluster import ray_session
+from paceline_core.settings.launch import LaunchSettings
+from pathlib import Path
 
 seen = {"urls": [], "probes": 0}
 
@@ -50,7 +48,7 @@ services.node_ip_address_from_perspective = record_probe
 ray.init = start_head
 before = dict(os.environ)
 if sys.argv[1] == "guarded":
-    with ray_session(None, roles=1):
+    with ray_session(LaunchSettings(), 1, Path()):
         pass
 else:
     start_head()
@@ -90,32 +88,10 @@ def test_without_the_guard_the_recorders_see_it_all(tmp_path):
     assert (len(seen["urls"]), seen["probes"], seen["sigterm_taken"]) == (3, 1, True)
 
 
-def test_an_address_where_nothing_listens_fails_at_once():
+def test_an_address_where_nothing_listens_fails_at_once(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        with pytest.raises(RunError, match="nothing answers"), ray_session(address, roles=1):
+        session = ray_session(LaunchSettings(ray_address=address), 1, tmp_path)
+        with pytest.raises(RunError, match="nothing answers"), session:
             pass
-
-
-def placements(device, cluster):
-    specs = role_specs(make_plan(resolve(TINY, {"device": device, "num_workers": 3})), Access(""))
-    return [placement(spec, len(specs), cluster) for spec in specs]
-
-
-@pytest.mark.parametrize(
-    ("device", "gpus", "held"), [("auto", 2, 1), ("cuda", 1, 1), ("cpu", 1, 0), ("auto", 0, 0)]
-)
-def test_only_the_learner_holds_a_gpu(device, gpus, held):
-    options = placements(device, {"CPU": 8, "GPU": gpus})
-    assert [each["num_gpus"] for each in options] == [held, 0, 0, 0, 0]
-
-
-def test_cuda_on_a_cluster_without_one_is_refused():
-    with pytest.raises(RunError, match="no GPU"):
-        placements("cuda", {"CPU": 8})
-
-
-@pytest.mark.parametrize(("cpus", "share"), [(64, 1), (2, 0.333), (0, 0)])
-def test_five_roles_fit_any_cluster(cpus, share):
-    assert {each["num_cpus"] for each in placements("cpu", {"CPU": cpus})} == {share}

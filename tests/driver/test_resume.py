@@ -153,9 +153,11 @@ def test_a_file_that_cannot_be_read_is_not_taken_for_damage(run, pattern):
             raise PermissionError(errno.EACCES, "Permission denied")
         return open_(path, *arguments, **keywords)
 
-    with mock.patch.object(Path, "open", refusing):
-        with pytest.raises(paceline.InputError, match="Permission denied") as caught:
-            paceline.resume(run, total_steps=999)
+    with (
+        mock.patch.object(Path, "open", refusing),
+        pytest.raises(paceline.InputError, match="Permission denied") as caught,
+    ):
+        paceline.resume(run, total_steps=999)
     assert len(caught.value.faults) == 1
     assert contents(run) == before
 
@@ -207,8 +209,12 @@ def test_train_with_resume_starts_or_carries_on_or_does_nothing(tmp_path):
         later = paceline.train(more, tmp_path, resume=True).summary
         assert (later["target_intensity"], later["updates"]) == (2, (total - 8) // 4)
     assert later["wall_s"] > first["wall_s"]
-    with pytest.raises(paceline.InputError, match="training_intensity=3: cannot change"):
-        paceline.train(settings | {"training_intensity": 3}, tmp_path, resume=True)
+    with pytest.raises(paceline.InputError, match="'free': cannot change to or from free"):
+        paceline.train(settings | {"training_intensity": "free"}, tmp_path, resume=True)
+    last = paceline.train(
+        more | {"training_intensity": 3, "total_steps": 160}, tmp_path, resume=True
+    )
+    assert last.summary["updates"] == (2 * (120 - 8) + 3 * 40) // 8
 
 
 def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(run, caplog):

@@ -4,7 +4,8 @@ from fractions import Fraction
 
 import pytest
 
-from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict, Waits
+from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.waits import Waits
 
 
 def make(workers=1, intensity=1, batch_rows=1, fragment_steps=1, **terms):
@@ -264,3 +265,25 @@ def test_all_workers_refill_a_replay_that_was_lost():
     ledger.await_rows(45)
     ledger.settle(Receipt(ledger.grant().serial, steps=10, rows=10))
     assert len(list(iter(ledger.grant, None))) == 4
+
+
+def test_the_bottleneck_is_that_of_late_and_begins_anew_with_a_change():
+    ledger = Ledger(terms := Terms(Fraction(1), batch_rows=1, fragment_steps=1))
+    ledger.join(0, 0)
+
+    def cycle(sampling_s, training_s):
+        ledger.ask(0, 0)
+        permit = ledger.grant()
+        ledger.elapse(sampling_s)
+        ledger.settle(Receipt(permit.serial, 1, 1))
+        ledger.ask(0, 0)
+        ledger.begin_update()
+        ledger.elapse(training_s)
+        ledger.finish_update()
+        ledger.queue.clear()
+        return ledger.bottleneck
+
+    assert [cycle(9, 1) for _ in range(100)] == 100 * ["workers"]
+    assert [cycle(1, 9) for _ in range(4)][-1] == "learner"
+    ledger.change(terms)
+    assert (ledger.bottleneck, cycle(0.2, 0.1)) == (None, "workers")

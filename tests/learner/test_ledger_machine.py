@@ -3,6 +3,7 @@
 The machine keeps books of its own, and asks the ledger only what its callers do.
 """
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import replace
@@ -55,14 +56,16 @@ class Run(RuleBasedStateMachine):
         self.asking, self.held, self.void = [], [], []
         self.serials, self.counted, self.age = set(), Counter(), Counter()
         self.steps = self.updates = 0
-        self.rows_missing = 1
-        self.updating = self.starved = False
+        self.rows_missing, self.absent, self.turn = 1, set(), 0
+        self.pay = []  # what each counted step has earned
+        self.wanted = workers
+        self.updating = self.overshot = False
 
     @rule(pick=PICK)
     def ask(self, pick):
         worker = pick % len(self.generations)
         holding = sum(permit.worker == worker for permit in self.held)
-        if self.asking.count(worker) + holding < self.depth:
+        if worker not in self.absent and self.asking.count(worker) + holding < self.depth:
             self.ledger.ask(worker, self.generations[worker])
             self.asking.append(worker)
 
@@ -70,8 +73,9 @@ class Run(RuleBasedStateMachine):
     def grant(self):
         if (permit := self.ledger.grant()) is None:
             return
-        in_order = len(self.serials) % len(self.generations) if self.in_turn else self.asking[0]
-        assert permit.worker == in_order
+        turns = [*range(self.turn, self.wanted), *range(self.turn)] if self.in_turn else self.asking
+        assert permit.worker == next(worker for worker in turns if worker not in self.absent)
+        self.turn = (permit.worker + 1) % self.wanted
         assert not (self.in_turn and self.updating)
         self.asking.remove(permit.worker)
         assert permit.serial not in self.serials
@@ -92,14 +96,15 @@ class Run(RuleBasedStateMachine):
         credit = self.earned - self.updates * terms.batch_rows
         promised = self.steps + len(self.held) * terms.fragment_steps
         if credit >= terms.batch_rows and promised - self.steps < self.rows_missing:
-            self.starved |= promised >= terms.total_steps
+            self.overshot |= promised >= terms.total_steps
             assert promised < terms.total_steps or not self.held
             return
         assert promised < terms.total_steps
         if self.on_policy:
             assert promised - self.steps_in_rounds < terms.round_steps + terms.lead_steps
         elif terms.intensity:
-            paid_for = terms.warmup_steps + (self.updates + 1) * terms.batch_rows / terms.intensity
+            earning_from = max(self.steps, terms.warmup_steps)
+            paid_for = earning_from + (terms.batch_rows - credit) / terms.intensity
             assert promised < paid_for + terms.lead_steps
 
     @precondition(lambda self: self.held)
@@ -124,6 +129,8 @@ class Run(RuleBasedStateMachine):
         self.void.append(permit)
         self.counted[permit.worker] += 1
         self.age[permit.worker] += steps
+        for step in range(self.steps, self.steps + steps):
+            self.pay.append((self.terms.intensity or 0) * (step >= self.terms.warmup_steps))
         self.steps += steps
         is_last = rows and self.steps >= self.terms.total_steps
         self.rows_missing = 0 if is_last else max(0, self.rows_missing - rows)
@@ -139,15 +146,52 @@ class Run(RuleBasedStateMachine):
 
     @rule(pick=PICK)
     def replace_worker(self, pick):
-        worker = pick % len(self.generations)
-        self.generations[worker] += 1
+        worker = pick % self.wanted
+        self.generations[worker] = self.generations.get(worker, -1) + 1
         self.ledger.join(worker, self.generations[worker])
+        self.forget(worker)
+        self.absent.discard(worker)
+        assert not self.ledger.dismiss(worker, self.generations[worker])  # which comes too late
+        with pytest.raises(ReplacedError):
+            self.ledger.ask(worker, self.generations[worker] - 1)
+
+    @rule(pick=PICK)
+    def lose_worker(self, pick):
+        if (worker := pick % len(self.generations)) == 0:
+            return  # so that one is left
+        assert self.ledger.dismiss(worker, self.generations[worker] + 1)
+        self.forget(worker)
+        self.absent.add(worker)
+        for stale_call in (self.ledger.ask, self.ledger.join):
+            with pytest.raises(ReplacedError):
+                stale_call(worker, self.generations[worker])
+
+    def forget(self, worker):
         self.void += [permit for permit in self.held if permit.worker == worker]
         self.held = [permit for permit in self.held if permit.worker != worker]
         self.asking = [other for other in self.asking if other != worker]
         self.age[worker] = 0
-        with pytest.raises(ReplacedError):
-            self.ledger.ask(worker, self.generations[worker] - 1)
+
+    @precondition(lambda self: not self.ledger.finished)
+    @rule(
+        intensity=st.sampled_from(INTENSITIES[1:-1]),
+        total=st.integers(1, 60),
+        workers=st.integers(1, 4),
+    )
+    def change(self, intensity, total, workers):
+        self.overshot |= total < self.terms.total_steps  # it may be overshot already
+        self.terms = replace(
+            self.terms,
+            intensity=self.terms.intensity and intensity,
+            total_steps=total,
+            workers_in_turn=workers if self.in_turn else None,
+        )
+        self.ledger.change(self.terms)
+        self.wanted, self.turn = workers, self.turn % workers
+        for worker in range(workers, len(self.generations)):
+            self.lose_worker(worker)
+        for worker in range(len(self.generations), workers):
+            self.replace_worker(worker)
 
     @precondition(lambda self: not self.updating)
     @rule(lost_rows=st.sampled_from([0, 0, 1, 9]), more=st.sampled_from([0, 0, 3]))
@@ -158,6 +202,7 @@ class Run(RuleBasedStateMachine):
             total_steps=min(60, terms.total_steps + more),
             lead_steps=terms.lead_steps + more,
             fragment_steps=terms.fragment_steps + bool(more),
+            intensity=terms.intensity and (terms.intensity if lost_rows else Fraction(3, 2)),
         )
         state, self.ledger = unpack(pack(self.ledger.state())), Ledger(self.terms)
         self.ledger.restore(state)
@@ -166,6 +211,8 @@ class Run(RuleBasedStateMachine):
             self.rows_missing = max(self.rows_missing, lost_rows)
         for worker, generation in self.generations.items():
             self.ledger.join(worker, generation)
+            if worker in self.absent:
+                self.ledger.dismiss(worker, generation + 1)
         self.void, self.held, self.asking = self.void + self.held, [], []
 
     @rule()
@@ -180,12 +227,14 @@ class Run(RuleBasedStateMachine):
             self.updating = self.ledger.begin_update()
             assert not (self.rows_missing and self.updating)
             if self.updating and self.terms.intensity:
-                steps = (self.updates + 1) * self.terms.batch_rows / self.terms.intensity
-                assert self.ledger.earning_step == self.terms.warmup_steps + math.ceil(steps)
+                needed = (self.updates + 1) * self.terms.batch_rows
+                earned = itertools.accumulate(self.pay)
+                step = next(step for step, rows in enumerate(earned, 1) if rows >= needed)
+                assert self.ledger.earning_step == step
 
     @property
     def earned(self):
-        return (self.terms.intensity or 0) * max(0, self.steps - self.terms.warmup_steps)
+        return sum(self.pay)
 
     @invariant()
     def training_never_outruns_what_was_earned(self):
@@ -215,7 +264,7 @@ class Run(RuleBasedStateMachine):
         assert not self.held
         if terms.intensity:
             assert self.updates == self.earned // terms.batch_rows
-        if self.sizes != "long" and not self.starved:
+        if self.sizes != "long" and not self.overshot:
             assert self.steps < terms.total_steps + terms.fragment_steps
 
 
@@ -224,8 +273,10 @@ class OnPolicyRun(Run):
 
     def __init__(self):
         super().__init__()
-        self.version = self.steps_in_rounds = 0  # of rounds that have finished
-        self.versions, self.waiting, self.taken = {}, {}, None  # by serial
+        self.version = self.steps_in_rounds = self.earned_in_rounds = (
+            0  # of rounds that have finished
+        )
+        self.versions, self.waiting, self.worth, self.taken = {}, {}, {}, None  # by serial
 
     def check_gate(self):
         super().check_gate()
@@ -233,6 +284,7 @@ class OnPolicyRun(Run):
 
     def note_counted(self, permit, steps):
         self.waiting[permit.serial] = steps
+        self.worth[permit.serial] = self.terms.intensity * steps
 
     @rule()
     def train(self):
@@ -248,8 +300,7 @@ class OnPolicyRun(Run):
             self.ledger.finish_round()
             self.steps_in_rounds += sum(self.taken)
             self.version, self.taken = self.version + 1, None
-            earned = self.terms.intensity * self.steps_in_rounds
-            assert self.updates == earned // self.terms.batch_rows
+            assert self.updates == self.earned_in_rounds // self.terms.batch_rows
 
     @rule()
     def train_for_a_whole_round(self):
@@ -262,6 +313,7 @@ class OnPolicyRun(Run):
         terms = self.terms
         assert serials == sorted(self.waiting)[: len(serials)]
         self.taken = [self.waiting.pop(serial) for serial in serials]
+        self.earned_in_rounds += sum(self.worth[serial] for serial in serials)
         lags = [self.version - self.versions[serial] for serial in serials]
         bound = math.ceil(terms.lead_steps / terms.round_steps)
         assert max(lags) <= bound

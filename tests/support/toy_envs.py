@@ -321,6 +321,18 @@ class ShortOrLong(gymnasium.Env):
         return 0, self.pay, self.left == 0, False, {}
 
 
+class Levels(Counter):
+    """Pays the level that its episode was reset with, and takes away what it is given."""
+
+    def reset(self, *, seed=None, options=None):
+        self.level = float(options.pop("level")) if options else 0.0
+        return super().reset()
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.level, *rest
+
+
 def with_spaces(kind):
     env = Counter()
     if kind == "dict":
@@ -355,3 +367,4 @@ gymnasium.register("OtherSpacesCounter-v0", Counter, vector_entry_point=vector_f
 gymnasium.register("NativeKnownValues-v0", KnownValues, vector_entry_point=vector_form(KnownValues))
 gymnasium.register("LimitedShortOrLong-v0", ShortOrLong, max_episode_steps=10_500)
 gymnasium.register("Chain-v0", Chain)
+gymnasium.register("NativeLevels-v0", Levels, vector_entry_point=vector_form(Levels))

@@ -5,7 +5,7 @@ import secrets
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, field_validator
 
 from paceline_core.settings.schedules import AutoShare, Schedule
 from paceline_core.settings.values import (
@@ -26,7 +26,9 @@ UNLIMITED_ENV_STEP_CAP = 10_000
 _FIRST_BETA = 0.4
 _BETA_STEPS_WITHOUT_TOTAL = 1_000_000
 
-Keywords = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+Keywords = Annotated[
+    dict[StrictStr, Any], BeforeValidator(lambda value: {} if value is None else value)
+]
 
 
 class Group(BaseModel):
@@ -42,6 +44,9 @@ class EnvSettings(Group):
 
     env_config: Keywords = {}
     """Keyword arguments for the env."""
+
+    env_options: Keywords = {}
+    """The `options` of every `reset`. With any, workers step plain envs and no vector form."""
 
 
 class StopSettings(Group):
@@ -197,13 +202,17 @@ class EvaluationSettings(Group):
     evaluation_env_config: Keywords = {}
     """Laid over `env_config` in those episodes, and in `paceline evaluate`."""
 
+    evaluation_env_options: Keywords = {}
+    """Laid over `env_options` likewise, so that scores stay comparable through a curriculum."""
+
     evaluation_max_episode_steps: Annotated[Count | None, READ_AUTO, WRITE_AUTO] = None
     """Cuts a greedy episode short, also in `paceline evaluate`. `auto` is no cap for an env with
     a time limit, and 10,000 steps for one without."""
 
     def env_settings(self, training: EnvSettings) -> EnvSettings:
         config = training.env_config | self.evaluation_env_config
-        return EnvSettings(env=training.env, env_config=config)
+        options = training.env_options | self.evaluation_env_options
+        return EnvSettings(env=training.env, env_config=config, env_options=options)
 
 
 class ObserverSettings(Group):
@@ -239,8 +248,8 @@ class ComputeSettings(Group):
     """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is one."""
 
     num_threads: Annotated[Annotated[Count, Field(le=1024)] | None, READ_AUTO, WRITE_AUTO] = None
-    """The learner's torch threads. `auto` is the cores that the workers leave, from 1 to 4; or 1
-    under `reproducible`."""
+    """The learner's torch threads. `auto` is the cores that the workers leave, or the CPUs of
+    `learner_resources`, from 1 to 4; or 1 under `reproducible`."""
 
     reproducible: bool = False
     """The same seed gives the same weights on a CPU, whatever the timing. Workers take turns in a
@@ -290,23 +299,6 @@ class TlsSettings(Group):
 
     tls_name: Text = "paceline"
     """The DNS name that the certificate is for. It need not be any machine's."""
-
-
-class LaunchSettings(Group):
-    launcher: Annotated[Literal["local", "ray"], ANY_CASE] = "local"
-    """What runs the roles: `local` processes, or `ray` actors."""
-
-    ray_address: Text | None = None
-    """The Ray cluster to join: `host:port` or `auto`. Implies `launcher: ray`. Without it, that
-    launcher starts a private Ray on loopback."""
-
-    @field_validator("ray_address")
-    @classmethod
-    def _existing_cluster(cls, value: str | None) -> str | None:
-        # Ray takes "local" to mean: start a head, with none of the launcher's precautions.
-        if value is not None and not re.fullmatch(r"auto|[\w.\[\]:-]+:\d{1,5}", value):
-            raise ValueError("must be host:port or auto; launcher=ray alone starts a private Ray")
-        return value
 
 
 class ReportSettings(Group):

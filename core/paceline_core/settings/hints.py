@@ -46,6 +46,12 @@ _FOREIGN_KEYS = {
     "gradient_steps": "training_intensity",
     "total_timesteps": "total_steps",
     "num_gpus": "device",
+    "num_cpus_per_worker": "worker_resources",
+    "num_cpus_per_env_runner": "worker_resources",
+    "num_gpus_per_env_runner": "worker_resources",
+    "custom_resources_per_env_runner": "worker_resources",
+    "num_cpus_per_learner": "learner_resources",
+    "runtime_env": "ray_runtime_env",
     "n_steps": "n_step",
     "lr_schedule": "lr",
     "target_update_interval": "target_network_update_freq",
@@ -95,7 +101,8 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
-    if (parent := key.partition(".")[0]) in ("env_config", "evaluation_env_config"):
+    parent, dot, _ = key.partition(".")
+    if dot and parent in known and parent.endswith(("_config", "_options", "_resources", "_env")):
         return f"give the whole mapping, as in {parent}='{{size: 3}}'"
     if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
         return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from paceline_core.settings.launch import RAY_KEYS
+
 
 class _Condition(NamedTuple):
     switches: tuple[str, ...]
@@ -41,6 +43,9 @@ _CONDITIONS = {
     **dict.fromkeys(
         ["tls_key", "tls_authority", "tls_name"],
         _Condition(("tls_certificate",), bool, "without tls_certificate"),
+    ),
+    **dict.fromkeys(
+        RAY_KEYS, _Condition(("launcher",), lambda name: name == "ray", "under launcher=local")
     ),
     "evaluation_episodes": _Condition(
         ("evaluation_interval_steps",), bool, "without evaluation_interval_steps"

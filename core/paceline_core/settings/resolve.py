@@ -191,3 +191,5 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
             yield fault("num_workers", 0, "runs in this process, so it cannot use launcher=ray")
         if compute and compute.device.startswith("cuda:"):
             yield fault("device", compute.device, "under launcher=ray, Ray picks the GPU; use cuda")
+        if compute and compute.device == "cuda" and launch.learner_resources.get("GPU") == 0:
+            yield fault("learner_resources", launch.learner_resources, "device=cuda needs a GPU")

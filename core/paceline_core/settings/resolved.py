@@ -12,7 +12,6 @@ from paceline_core.settings.groups import (
     EnvSettings,
     EvaluationSettings,
     Group,
-    LaunchSettings,
     ObserverSettings,
     PrioritySettings,
     RecoverySettings,
@@ -25,6 +24,7 @@ from paceline_core.settings.groups import (
     StopSettings,
     TlsSettings,
 )
+from paceline_core.settings.launch import LaunchSettings
 from paceline_core.settings.on_policy import PpoSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.spaces import Spaces

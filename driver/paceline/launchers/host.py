@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 import grpc
+from prometheus_client import ProcessCollector
 
 from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Ready
 from paceline.roles import RoleSpec, build_role
@@ -76,10 +77,16 @@ class RoleHost:
         return Blame.LOST_PEER if lost_peer else Blame.OWN
 
     def _beat(self) -> None:
-        self._tell(Beat(self._spec.name))
+        process = ProcessCollector(registry=None)
+
+        def beat() -> None:
+            usage = {s.name: s.value for family in process.collect() for s in family.samples}
+            self._tell(Beat(self._spec.name, self._pulse.meters.drain(), usage))
+
+        beat()
         while not self._stopped.wait(self._spec.beat_s):
             if self._pulse.has_moved():
-                self._tell(Beat(self._spec.name))
+                beat()
 
     def _note(self, text: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")

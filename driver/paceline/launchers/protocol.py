@@ -6,6 +6,7 @@ from enum import IntEnum, auto
 from typing import Protocol
 
 from paceline.roles import RoleSpec
+from paceline_core.meters import Readings
 from paceline_core.role import Peers
 
 STOP_GRACE_S = 5.0  # how long roles get to close their envs, before they are killed
@@ -25,6 +26,22 @@ class Ready:
 class Beat:
     """A role is not frozen, and not stuck in an env."""
 
+    name: str
+    readings: Readings  # since the last beat
+    usage: dict[str, float]  # of its process, by Prometheus' standard names
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A role cannot start before it is `Placed`."""
+
+    name: str
+    lack: str = ""  # why there is no room for it, once that is no passing state
+    shares_too_large: bool = False  # for the cluster as it is now, so a restart may make room
+
+
+@dataclass(frozen=True)
+class Placed:
     name: str
 
 
@@ -51,12 +68,12 @@ class Failed:
     blame: Blame = Blame.OWN
 
 
-Event = Ready | Beat | Delivered | Failed
+Event = Waiting | Placed | Ready | Beat | Delivered | Failed
 
 
 class Launcher(Protocol):
     def start(self, specs: Sequence[RoleSpec]) -> None:
-        """Begins to build these roles, side by side. Each will be `Ready`, or have `Failed`."""
+        """Begins to build these roles side by side. Each will be `Ready`, `Waiting` or `Failed`."""
 
     def connect(self, name: str, peers: Peers) -> None:
         """Sets a ready role to work."""

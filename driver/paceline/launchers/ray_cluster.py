@@ -1,12 +1,13 @@
 """Connects this process to Ray: a private one that it starts, or a cluster that is there."""
 
 import logging
+import re
 import signal
 import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -14,30 +15,61 @@ from typing import Any
 
 from paceline.launchers.ray_guard import environment, private_ray_variables
 from paceline_core.errors import RunError
+from paceline_core.settings.launch import LaunchSettings
 
 _OBJECT_STORE_BYTES = 80 << 20  # next to Ray's minimum; all data goes by gRPC
 _CONNECT_TIMEOUT_S = 10.0
 
 
 @contextmanager
-def ray_session(address: str | None, roles: int) -> Iterator[bool]:
+def ray_session(settings: LaunchSettings, roles: int, run: Path) -> Iterator[bool]:
     """Yields whether the Ray is a private one. A connection that the caller made is used as is."""
+    address, runtime_env = settings.ray_address, _without_runs(settings.ray_runtime_env, run)
     if "ray" in sys.modules and (ray := sys.modules["ray"]).is_initialized():
         joined = ray.get_runtime_context().gcs_address
         if address not in (None, "auto", joined):
             raise RunError(f"ray_address={address}: this process has already joined {joined}")
+        if runtime_env:
+            raise RunError(
+                "ray_runtime_env: this process has already joined Ray; give it to ray.init"
+            )
         yield False
     elif address is None:
-        with _private_ray(roles):
+        # Ray starts a process for each CPU. Their real number matters only to reservations.
+        reserves = settings.worker_resources | settings.learner_resources | settings.shard_resources
+        with _private_ray(num_cpus=None if "CPU" in reserves else roles, runtime_env=runtime_env):
             yield True
     else:
         _check_reachable(address)
-        with _connection(address=address):
+        with _connection(address=address, runtime_env=runtime_env):
             yield False
 
 
+def runtime_env_problems(runtime_env: Mapping[str, Any]) -> Iterator[str]:
+    """Ray takes an unknown key for a plug-in's, and ignores it."""
+    from ray.runtime_env import RuntimeEnv
+
+    known = sorted(key for key in RuntimeEnv.known_fields if not key.startswith("_"))
+    if unknown := [str(key) for key in runtime_env if key not in RuntimeEnv.known_fields]:
+        yield f"Ray knows no {', '.join(unknown)}; choose from: {', '.join(known)}"
+    try:
+        RuntimeEnv(**runtime_env)
+    except Exception as error:  # it raises whatever the value runs into
+        yield " ".join(str(error).split())
+
+
+def _without_runs(runtime_env: Mapping[str, Any], run: Path) -> dict[str, Any] | None:
+    """Checkpoints would soon outgrow what Ray is willing to ship."""
+    if not runtime_env.get("working_dir"):
+        return dict(runtime_env) or None
+    root, excludes = Path(runtime_env["working_dir"]).resolve(), ["/runs/"]
+    if root in (run := run.resolve()).parents:
+        excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", str(run.relative_to(root))) + "/")
+    return {**runtime_env, "excludes": [*excludes, *(runtime_env.get("excludes") or ())]}
+
+
 @contextmanager
-def _private_ray(roles: int) -> Iterator[None]:
+def _private_ray(**options: Any) -> Iterator[None]:
     with ExitStack() as stack:
         # Not TMPDIR: Ray puts sockets in here, and their paths may have only about 100 bytes.
         home = tempfile.TemporaryDirectory("", "paceline-", "/tmp", ignore_cleanup_errors=True)
@@ -50,10 +82,10 @@ def _private_ray(roles: int) -> Iterator[None]:
                 stack.enter_context(_replaced(ray_constants, name, False))
             connection = _connection(
                 address="local",  # never a cluster that RAY_ADDRESS names or that is left over
-                num_cpus=roles,  # bookkeeping only; with fewer, an actor would wait for ever
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 _temp_dir=str(directory),
+                **options,
             )
             stack.enter_context(connection)
         yield

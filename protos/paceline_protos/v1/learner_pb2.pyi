@@ -146,6 +146,7 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     TRAINING_ENDED_FIELD_NUMBER: builtins.int
+    ENV_OPTIONS_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Names this permit, and no other in the run."""
     unroll_id: builtins.int
@@ -156,6 +157,8 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     """Those weights, as safetensors. Empty if the worker already holds them."""
     training_ended: builtins.bool
     """True, with no other field set, if training has ended and there will be no more permits."""
+    env_options: builtins.str
+    """What envs are reset with from now on, as a JSON object."""
     @property
     def exploration(self) -> global___Exploration:
         """How to choose actions."""
@@ -169,9 +172,10 @@ class AcquirePermitResponse(google.protobuf.message.Message):
         weights_version: builtins.int = ...,
         weights: builtins.bytes = ...,
         training_ended: builtins.bool = ...,
+        env_options: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exploration", b"exploration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exploration", b"exploration", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["env_options", b"env_options", "exploration", b"exploration", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
 
 global___AcquirePermitResponse = AcquirePermitResponse
 
@@ -355,6 +359,11 @@ class Status(google.protobuf.message.Message):
     TRAINING_ROUNDS_FIELD_NUMBER: builtins.int
     POLICY_LAG_FIELD_NUMBER: builtins.int
     POLICY_LAG_BOUND_FIELD_NUMBER: builtins.int
+    ROWS_EARNED_FIELD_NUMBER: builtins.int
+    TOTAL_STEPS_FIELD_NUMBER: builtins.int
+    RECENT_WAITS_FIELD_NUMBER: builtins.int
+    POLICY_LAG_UPDATES_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -366,7 +375,9 @@ class Status(google.protobuf.message.Message):
     updates_skipped: builtins.int
     """Updates that were left out on purpose."""
     training_intensity: builtins.float
-    """Rows trained per step sampled after warm-up. Unset until warm-up is over."""
+    """Rows trained per step sampled after warm-up, and after the latest change of intensity. Unset
+    until there is such a step.
+    """
     target_intensity: builtins.float
     """The intensity being held. Unset under `free`."""
     credit_rows: builtins.float
@@ -382,7 +393,7 @@ class Status(google.protobuf.message.Message):
     restarts: builtins.int
     """Failures that the run has recovered from. The driver sets it."""
     bottleneck: builtins.str
-    """The side that limits the run: "workers", "replay" or "learner". Empty if none is known."""
+    """The side that has limited the run lately: "workers", "replay" or "learner". Empty if none is known."""
     fragments: builtins.int
     """Fragments counted."""
     priorities_refused: builtins.int
@@ -393,6 +404,14 @@ class Status(google.protobuf.message.Message):
     """Training rounds finished. Always 0 off-policy."""
     policy_lag_bound: builtins.int
     """The most that the lag may be. Unset off-policy."""
+    rows_earned: builtins.float
+    """The sum of the intensity over the steps sampled after warm-up."""
+    total_steps: builtins.int
+    """The steps at which the run ends. Unset if there is no such limit."""
+    policy_lag_updates: builtins.int
+    """The updates between the latest fragment's weights and its being counted."""
+    gpu_memory_bytes: builtins.int
+    """What torch has reserved of the learner's GPU. Unset on a CPU."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
@@ -412,6 +431,10 @@ class Status(google.protobuf.message.Message):
     @property
     def policy_lag(self) -> global___PolicyLag:
         """Unset off-policy, and before the first training round."""
+
+    @property
+    def recent_waits(self) -> global___Waits:
+        """The latest part of `waits`, from which `bottleneck` follows."""
 
     def __init__(
         self,
@@ -440,21 +463,103 @@ class Status(google.protobuf.message.Message):
         training_rounds: builtins.int = ...,
         policy_lag: global___PolicyLag | None = ...,
         policy_lag_bound: builtins.int | None = ...,
+        rows_earned: builtins.float = ...,
+        total_steps: builtins.int | None = ...,
+        recent_waits: global___Waits | None = ...,
+        policy_lag_updates: builtins.int | None = ...,
+        gpu_memory_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_policy_lag_bound", b"_policy_lag_bound", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_policy_lag_bound", b"_policy_lag_bound", "_target_intensity", b"_target_intensity", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "losses", b"losses", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "priorities_refused", b"priorities_refused", "restarts", b"restarts", "reward_sum", b"reward_sum", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "losses", b"losses", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_return_mean", b"_episode_return_mean"]) -> typing.Literal["episode_return_mean"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_memory_bytes", b"_gpu_memory_bytes"]) -> typing.Literal["gpu_memory_bytes"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_policy_lag_bound", b"_policy_lag_bound"]) -> typing.Literal["policy_lag_bound"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_policy_lag_updates", b"_policy_lag_updates"]) -> typing.Literal["policy_lag_updates"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target_intensity", b"_target_intensity"]) -> typing.Literal["target_intensity"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_total_steps", b"_total_steps"]) -> typing.Literal["total_steps"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_training_intensity", b"_training_intensity"]) -> typing.Literal["training_intensity"] | None: ...
 
 global___Status = Status
+
+@typing.final
+class ChangeRequest(google.protobuf.message.Message):
+    """New settings for a live run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SETTINGS_FIELD_NUMBER: builtins.int
+    settings: builtins.str
+    """training_intensity, num_workers, total_steps and env_options, as a JSON object."""
+    def __init__(
+        self,
+        *,
+        settings: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["settings", b"settings"]) -> None: ...
+
+global___ChangeRequest = ChangeRequest
+
+@typing.final
+class ChangeResponse(google.protobuf.message.Message):
+    """When the change was made."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_SAMPLED_FIELD_NUMBER: builtins.int
+    steps_sampled: builtins.int
+    """The env steps counted before it. Unset, with nothing changed, if training has ended."""
+    def __init__(
+        self,
+        *,
+        steps_sampled: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_steps_sampled", b"_steps_sampled", "steps_sampled", b"steps_sampled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_steps_sampled", b"_steps_sampled", "steps_sampled", b"steps_sampled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_steps_sampled", b"_steps_sampled"]) -> typing.Literal["steps_sampled"] | None: ...
+
+global___ChangeResponse = ChangeResponse
+
+@typing.final
+class DismissRequest(google.protobuf.message.Message):
+    """A worker's place is empty."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUCCESSOR_FIELD_NUMBER: builtins.int
+    @property
+    def successor(self) -> global___WorkerId:
+        """The first life that may take the place. All earlier ones lose their permits and are refused."""
+
+    def __init__(
+        self,
+        *,
+        successor: global___WorkerId | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["successor", b"successor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["successor", b"successor"]) -> None: ...
+
+global___DismissRequest = DismissRequest
+
+@typing.final
+class DismissResponse(google.protobuf.message.Message):
+    """No permit and no turn waits for that worker any more."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DismissResponse = DismissResponse
 
 @typing.final
 class GetStatusRequest(google.protobuf.message.Message):

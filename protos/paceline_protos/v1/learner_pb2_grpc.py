@@ -35,6 +35,16 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusResponse.FromString,
                 )
+        self.Change = channel.unary_unary(
+                '/paceline.v1.LearnerService/Change',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.ChangeResponse.FromString,
+                )
+        self.Dismiss = channel.unary_unary(
+                '/paceline.v1.LearnerService/Dismiss',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.DismissRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.DismissResponse.FromString,
+                )
         self.TakeSnapshot = channel.unary_unary(
                 '/paceline.v1.LearnerService/TakeSnapshot',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.SerializeToString,
@@ -84,6 +94,20 @@ class LearnerServiceServicer(object):
 
     def GetStatus(self, request, context):
         """The driver reads the run's numbers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Change(self, request, context):
+        """The driver changes the settings that a live run allows, for the steps that follow.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Dismiss(self, request, context):
+        """The driver tells of a worker that has gone, and that has no successor for now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +163,16 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Change': grpc.unary_unary_rpc_method_handler(
+                    servicer.Change,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.ChangeRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.ChangeResponse.SerializeToString,
+            ),
+            'Dismiss': grpc.unary_unary_rpc_method_handler(
+                    servicer.Dismiss,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.DismissRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.DismissResponse.SerializeToString,
             ),
             'TakeSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.TakeSnapshot,
@@ -236,6 +270,40 @@ class LearnerService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/GetStatus',
             paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.GetStatusResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Change(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/Change',
+            paceline__protos_dot_v1_dot_learner__pb2.ChangeRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.ChangeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Dismiss(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/Dismiss',
+            paceline__protos_dot_v1_dot_learner__pb2.DismissRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.DismissResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

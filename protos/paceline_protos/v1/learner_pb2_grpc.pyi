@@ -45,6 +45,18 @@ class LearnerServiceStub:
     ]
     """The driver reads the run's numbers."""
 
+    Change: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.ChangeRequest,
+        paceline_protos.v1.learner_pb2.ChangeResponse,
+    ]
+    """The driver changes the settings that a live run allows, for the steps that follow."""
+
+    Dismiss: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.DismissRequest,
+        paceline_protos.v1.learner_pb2.DismissResponse,
+    ]
+    """The driver tells of a worker that has gone, and that has no successor for now."""
+
     TakeSnapshot: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.TakeSnapshotRequest,
         paceline_protos.v1.learner_pb2.TakeSnapshotResponse,
@@ -95,6 +107,18 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.GetStatusResponse,
     ]
     """The driver reads the run's numbers."""
+
+    Change: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.ChangeRequest,
+        paceline_protos.v1.learner_pb2.ChangeResponse,
+    ]
+    """The driver changes the settings that a live run allows, for the steps that follow."""
+
+    Dismiss: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.DismissRequest,
+        paceline_protos.v1.learner_pb2.DismissResponse,
+    ]
+    """The driver tells of a worker that has gone, and that has no successor for now."""
 
     TakeSnapshot: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.TakeSnapshotRequest,
@@ -154,6 +178,22 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.learner_pb2.GetStatusResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.GetStatusResponse]]:
         """The driver reads the run's numbers."""
+
+    @abc.abstractmethod
+    def Change(
+        self,
+        request: paceline_protos.v1.learner_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.learner_pb2.ChangeResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.ChangeResponse]]:
+        """The driver changes the settings that a live run allows, for the steps that follow."""
+
+    @abc.abstractmethod
+    def Dismiss(
+        self,
+        request: paceline_protos.v1.learner_pb2.DismissRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.learner_pb2.DismissResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.DismissResponse]]:
+        """The driver tells of a worker that has gone, and that has no successor for now."""
 
     @abc.abstractmethod
     def TakeSnapshot(

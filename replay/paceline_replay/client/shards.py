@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from paceline_core.access import Access
 from paceline_core.fragment import Fragment, Schema
+from paceline_core.meters import Meter, Meters
 from paceline_core.wire import decode_fragment
 from paceline_protos.v1.replay_pb2 import RefillRequest, SampleRequest, SampleResponse
 from paceline_replay.client.protocol import ShardClient
@@ -17,7 +18,10 @@ Response = TypeVar("Response")
 class Shards:
     """Calls several shards at once. Requests and responses are by the shard's index."""
 
-    def __init__(self, addresses: Sequence[str], access: Access) -> None:
+    def __init__(
+        self, addresses: Sequence[str], access: Access, meters: Meters | None = None
+    ) -> None:
+        self._meters = meters or Meters()
         self._clients = [ShardClient(address, access) for address in addresses]
         self._callers = ThreadPoolExecutor(min(len(addresses), 16), "replay-reader")
 
@@ -48,7 +52,8 @@ class Shards:
         self, method: Callable[[ShardClient, Request], Response], requests: Mapping[int, Request]
     ) -> dict[int, Response]:
         def call(shard: int) -> Response:
-            return method(self._clients[shard], requests[shard])
+            with self._meters.timing(Meter.RPC_S, method.__name__.capitalize()):
+                return method(self._clients[shard], requests[shard])
 
         responses = self._callers.map(call, requests) if len(requests) > 1 else map(call, requests)
         return dict(zip(requests, responses, strict=True))

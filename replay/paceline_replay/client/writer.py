@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline_core.access import Access
 from paceline_core.fragment import Fragment
+from paceline_core.meters import Meter, Meters
 from paceline_replay.client.protocol import ShardClient
 
 
@@ -17,7 +18,9 @@ class ReplayWriter:
         access: Access,
         on_error: Callable[[], None],
         on_delivery: Callable[[], None] = lambda: None,
+        meters: Meters | None = None,
     ) -> None:
+        self._meters = meters or Meters()
         self._shards = [ShardClient(address, access) for address in addresses]
         self._sender = ThreadPoolExecutor(1, "replay-writer")
         self._sending: Future[None] | None = None
@@ -43,7 +46,8 @@ class ReplayWriter:
         self._sender.shutdown(wait=False)
 
     def _deliver(self, shard: ShardClient, fragment: Fragment) -> None:
-        shard.insert(fragment)
+        with self._meters.timing(Meter.RPC_S, "Insert"):
+            shard.insert(fragment)
         self._on_delivery()
 
     def _tell_if_failed(self, sent: Future[None]) -> None:

@@ -1,0 +1,83 @@
+# `docker compose up` trains on a small Ray cluster, with Grafana at http://localhost:3000.
+# docs/deployment.md says how to scale it, use a GPU, and bring your own env.
+name: paceline
+
+x-ray-node: &ray-node
+  build: {context: ., dockerfile: deploy/Dockerfile}
+  init: true
+  shm_size: 256mb
+  environment:
+    RAY_AUTH_MODE: token
+    RAY_AUTH_TOKEN_PATH: /secrets/ray-token
+
+services:
+  ray-head:
+    <<: *ray-node
+    command: ray-node --head --port=6379 --num-cpus=0 --include-dashboard=false --block
+    volumes: ["secrets:/secrets"]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, bash, -c, "</dev/tcp/$$HOSTNAME/6379"]
+      interval: 5s
+      start_period: 2m
+
+  # The learner, the shards and the workers all run on these nodes.
+  ray-worker:
+    <<: *ray-node
+    command: ray-node --address=ray-head:6379 --node-manager-port=6380 --block
+    volumes: ["secrets:/secrets:ro"]
+    restart: unless-stopped
+    depends_on:
+      ray-head: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, bash, -c, "</dev/tcp/$$HOSTNAME/6380"]
+      interval: 5s
+      start_period: 2m
+
+  # A Ray driver needs a node of its own cluster beside it, so it joins as one that takes no work.
+  trainer:
+    <<: *ray-node
+    entrypoint:
+      [sh, -c, 'ray-node --address=ray-head:6379 --num-cpus=0 && exec paceline "$$@"', sh]
+    command: >-
+      train ${PACELINE_TRAIN:-apex_ddpg-pendulum total_steps=1e6}
+      ray_address=ray-head:6379 'ray_runtime_env={working_dir: .}'
+      metrics_host=0.0.0.0 metrics_port=9464
+      --out /runs/${PACELINE_RUN:-first} --resume
+    working_dir: /project
+    volumes: ["secrets:/secrets:ro", "runs:/runs", "./deploy/project:/project:ro"]
+    restart: on-failure:3
+    stop_grace_period: 2m  # for its last checkpoint
+    depends_on:
+      ray-worker: {condition: service_healthy}
+
+  prometheus:
+    image: prom/prometheus:v3.15.1
+    command: --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:13.3.1
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      # Anyone on this machine may look, and nobody can log in.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/paceline.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+    restart: unless-stopped
+    depends_on: [prometheus]
+
+volumes:
+  runs:
+  secrets:
+  prometheus:

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: Paceline
+    type: file
+    options: {path: /etc/grafana/dashboards}

@@ -1,0 +1,38 @@
+groups:
+  - name: paceline
+    rules:
+      - alert: PacelineStalled
+        expr: time() - paceline_last_progress_timestamp_seconds > 300
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No step was sampled and no update made for five minutes.
+
+      # Against the rows earned, which allow for warm-up and for a change of intensity. Over only a
+      # few updates, rounding alone would be off by this much.
+      - alert: PacelineRatioOffTarget
+        expr: >-
+          abs(1 - increase(paceline_steps_trained_total[15m])
+          / (increase(paceline_rows_earned_total[15m]) > 20 * paceline_batch_rows)) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Rows trained and rows earned have differed by over a fifth for ten minutes.
+
+      # Occasions are counted, since one lost node restarts all its workers at once.
+      - alert: PacelineRestartLoop
+        expr: >-
+          changes(paceline_restarts_total[15m]) >= 4
+          or changes(paceline_start_timestamp_seconds[15m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Roles, or the driver itself, keep restarting.
+
+      - alert: PacelineCheckpointStale
+        expr: >-
+          time() - (paceline_last_checkpoint_timestamp_seconds or paceline_start_timestamp_seconds)
+          > 2 * paceline_checkpoint_interval_seconds + 300
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The last two checkpoints that were due have not been made.

@@ -1,0 +1,88 @@
+"""Reserves room for roles before their actors are made.
+
+An actor that Ray has no room for looks just like one that is slow to start. A placement group
+tells the two apart, and lets an autoscaler see the demand.
+"""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from paceline.launchers.protocol import Waiting
+from paceline.launchers.ray_needs import Resources, lack_of
+from paceline.roles import RoleSpec
+
+_PATIENCE_S = 3.0
+_RANKS = {"learner": 0, "shard": 1, "evaluator": 2, "worker": 2}
+
+
+@dataclass(eq=False)
+class Request:
+    """For roles of one kind, which get different nodes as far as there are any."""
+
+    specs: list[RoleSpec]
+    needs: Resources
+    ready: Any = None  # an object of Ray's, from when it is asked
+    told_at: float = 0.0
+
+    @property
+    def kind(self) -> str:
+        return self.specs[0].kind
+
+
+class Rooms:
+    def __init__(self) -> None:
+        self._open: list[Request] = []
+        self._groups: dict[str, Any] = {}  # by role
+
+    def request(self, requests: Sequence[Request]) -> None:
+        self._open += requests
+        self._ask()
+
+    @property
+    def names(self) -> list[str]:
+        """Of the roles that Ray has been asked to make room for."""
+        return list(self._groups)
+
+    @property
+    def awaited(self) -> list[Any]:
+        return [request.ready for request in self._open if request.ready is not None]
+
+    def granted(self, done: Collection[Any]) -> Iterator[tuple[RoleSpec, Resources, Any]]:
+        """The roles whose room is among `done`, with the scheduling strategy that leads there."""
+        for request in [each for each in self._open if each.ready in done]:
+            self._open.remove(request)
+            for bundle, spec in enumerate(request.specs):
+                group = self._groups[spec.name]
+                yield spec, request.needs, PlacementGroupSchedulingStrategy(group, bundle)
+        self._ask()
+
+    def lacks(self) -> Iterator[Waiting]:
+        """Again and again while they last, since nodes come and go."""
+        now = time.monotonic()
+        if due := [r for r in self._open if r.ready is not None and now > r.told_at + _PATIENCE_S]:
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            for request in due:
+                request.told_at = now
+                for spec in request.specs:
+                    yield Waiting(spec.name, lack_of(spec, request.needs, nodes))
+
+    def release(self, names: Collection[str]) -> None:
+        self._open = [r for r in self._open if not any(spec.name in names for spec in r.specs)]
+        left = {self._groups.pop(name) for name in names if name in self._groups}
+        for group in left - set(self._groups.values()):
+            ray.util.remove_placement_group(group)
+
+    def _ask(self) -> None:
+        """Kind after kind, or a later one could take the only room that suits an earlier one."""
+        first = min((_RANKS[request.kind] for request in self._open), default=0)
+        for request in self._open:
+            if request.ready is None and _RANKS[request.kind] == first:
+                bundles = [dict(request.needs) for _ in request.specs]
+                group = ray.util.placement_group(bundles, strategy="SPREAD")
+                self._groups |= {spec.name: group for spec in request.specs}
+                request.ready, request.told_at = group.ready(), time.monotonic()

@@ -1,0 +1,35 @@
+"""The run's one `/metrics` address."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+
+from paceline.metrics.of_roles import RoleMetrics
+from paceline.metrics.of_training import TrainingMetrics
+from paceline_core.errors import InputError
+from paceline_core.rpc import join_address
+from paceline_core.settings.resolved import Settings
+
+
+class MetricsServer:
+    """Serves what its parts were last shown, so a scrape never reaches a role."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.training = TrainingMetrics(settings)
+        self.roles = RoleMetrics(settings.shards.num_replay_shards)
+        report, registry = settings.report, CollectorRegistry()
+        registry.register(self)
+        try:
+            self._server, _ = start_http_server(report.metrics_port, report.metrics_host, registry)
+        except (OSError, UnicodeError) as error:
+            where = f"metrics_host={report.metrics_host}, metrics_port={report.metrics_port}"
+            raise InputError(f"{where}: cannot listen there: {error}") from error
+        self.url = f"http://{join_address(report.metrics_host, self._server.server_port)}/metrics"
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self.training.collect()
+        yield from self.roles.collect()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()

@@ -1,0 +1,43 @@
+"""The ledger's books of who waited for whom, and the bottleneck that they show."""
+
+from dataclasses import astuple, dataclass, replace
+
+_RECENT_S = 15.0
+
+
+@dataclass
+class Waits:
+    """In seconds. The learner's three add up to the time gone by."""
+
+    learner_updating_s: float = 0.0
+    learner_for_workers_s: float = 0.0
+    learner_for_replay_s: float = 0.0
+    workers_for_learner_s: float = 0.0  # the mean over workers
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.learner_updating_s + self.learner_for_workers_s + self.learner_for_replay_s
+
+    @property
+    def bottleneck(self) -> str | None:
+        """The side that was waited for most."""
+        if self.learner_for_workers_s > self.workers_for_learner_s:
+            return "workers"
+        if not self.workers_for_learner_s:
+            return None
+        return "replay" if self.learner_for_replay_s > self.learner_updating_s else "learner"
+
+
+class RecentWaits:
+    """The waits since the mark before the last, which are `_RECENT_S` apart or more."""
+
+    def __init__(self, now: Waits) -> None:
+        self._older = self._newer = replace(now)
+
+    def mark(self, now: Waits) -> None:
+        """Call this where the run's cycle repeats, so that both sides have had their turn."""
+        if now.elapsed_s - self._newer.elapsed_s >= _RECENT_S:
+            self._older, self._newer = self._newer, replace(now)
+
+    def until(self, now: Waits) -> Waits:
+        return Waits(*(a - b for a, b in zip(astuple(now), astuple(self._older), strict=True)))

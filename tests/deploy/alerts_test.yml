@@ -1,0 +1,87 @@
+# For `promtool test rules`. Each rule has series that must fire it, and a sound one that must not.
+rule_files: [../../deploy/prometheus/alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a stall
+    interval: 1m
+    input_series:
+      - {series: 'paceline_last_progress_timestamp_seconds{instance="sound"}', values: 0+60x20}
+      - {series: 'paceline_last_progress_timestamp_seconds{instance="stuck"}', values: 0+60x4 240x16}
+    alert_rule_test:
+      - {alertname: PacelineStalled, eval_time: 9m}
+      - alertname: PacelineStalled
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: stuck, severity: critical}
+            exp_annotations: {summary: No step was sampled and no update made for five minutes.}
+
+  - name: a ratio off target
+    interval: 1m
+    input_series:
+      - {series: 'paceline_steps_trained_total{instance="changed"}', values: 0+990x10 9900+9000x30}
+      - {series: 'paceline_rows_earned_total{instance="changed"}', values: 0+1000x10 10000+9000x30}
+      - {series: 'paceline_batch_rows{instance="changed"}', values: 10x40}
+      - {series: 'paceline_steps_trained_total{instance="free"}', values: 0+1000x40}
+      - {series: 'paceline_rows_earned_total{instance="free"}', values: 0x40}
+      - {series: 'paceline_batch_rows{instance="free"}', values: 10x40}
+      - {series: 'paceline_steps_trained_total{instance="few updates"}', values: 0x40}
+      - {series: 'paceline_rows_earned_total{instance="few updates"}', values: 0+10x40}
+      - {series: 'paceline_batch_rows{instance="few updates"}', values: 500x40}
+      - {series: 'paceline_steps_trained_total{instance="behind"}', values: 0+700x40}
+      - {series: 'paceline_rows_earned_total{instance="behind"}', values: 0+1000x40}
+      - {series: 'paceline_batch_rows{instance="behind"}', values: 10x40}
+      - {series: 'paceline_steps_trained_total{instance="ahead"}', values: 0+1300x40}
+      - {series: 'paceline_rows_earned_total{instance="ahead"}', values: 0+1000x40}
+      - {series: 'paceline_batch_rows{instance="ahead"}', values: 10x40}
+    alert_rule_test:
+      - {alertname: PacelineRatioOffTarget, eval_time: 9m}
+      - alertname: PacelineRatioOffTarget
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {instance: behind, severity: warning}
+            exp_annotations: &ratio
+              summary: Rows trained and rows earned have differed by over a fifth for ten minutes.
+          - exp_labels: {instance: ahead, severity: warning}
+            exp_annotations: *ratio
+
+  - name: a restart loop
+    interval: 1m
+    input_series:
+      - {series: 'paceline_restarts_total{instance="one lost node"}', values: 0x4 16x30}
+      - {series: 'paceline_start_timestamp_seconds{instance="one resume"}', values: 0x4 300x30}
+      - {series: 'paceline_restarts_total{instance="roles"}', values: 0+1x5 5x30}
+      - {series: 'paceline_start_timestamp_seconds{instance="driver"}', values: 0 _ 120 _ 240 _ 360x30}
+    alert_rule_test:
+      - alertname: PacelineRestartLoop
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: roles, severity: warning}
+            exp_annotations: &loop {summary: "Roles, or the driver itself, keep restarting."}
+          - exp_labels: {instance: driver, severity: warning}
+            exp_annotations: *loop
+      - {alertname: PacelineRestartLoop, eval_time: 25m}
+
+  - name: a stale checkpoint
+    interval: 1m
+    input_series:
+      - {series: 'paceline_last_checkpoint_timestamp_seconds{instance="sound"}', values: 0+60x20}
+      - {series: 'paceline_start_timestamp_seconds{instance="sound"}', values: 0x20}
+      - {series: 'paceline_checkpoint_interval_seconds{instance="sound"}', values: 120x20}
+      - {series: 'paceline_start_timestamp_seconds{instance="hourly"}', values: 0x20}
+      - {series: 'paceline_checkpoint_interval_seconds{instance="hourly"}', values: 3600x20}
+      - {series: 'paceline_last_checkpoint_timestamp_seconds{instance="stale"}', values: 120x20}
+      - {series: 'paceline_start_timestamp_seconds{instance="stale"}', values: 0x20}
+      - {series: 'paceline_checkpoint_interval_seconds{instance="stale"}', values: 120x20}
+      - {series: 'paceline_start_timestamp_seconds{instance="never"}', values: 0x20}
+      - {series: 'paceline_checkpoint_interval_seconds{instance="never"}', values: 120x20}
+    alert_rule_test:
+      - {alertname: PacelineCheckpointStale, eval_time: 9m}
+      - alertname: PacelineCheckpointStale
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: stale, severity: warning}
+            exp_annotations: &stale
+              summary: The last two checkpoints that were due have not been made.
+          - exp_labels: {instance: never, severity: warning}
+            exp_annotations: *stale

@@ -1,0 +1,148 @@
+"""What can be checked of deploy/ without running it."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from paceline.config import settings_from_arguments
+from paceline.metrics import MetricsServer
+from paceline.plan import make_plan
+from paceline_core.settings.resolve import resolve
+from programs import run_program
+from running import ROOT, TINY
+
+DEPLOY = ROOT / "deploy"
+PANELS = json.loads((DEPLOY / "grafana/dashboards/paceline.json").read_text())["panels"]
+
+
+def read_yaml(path):
+    return list(YAML(typ="safe").load_all(path))[-1]
+
+
+def services(*files, **variables):
+    options = [f"--file={file}" for file in ("compose.yaml", *files)]
+    config = run_program("docker-compose", *options, "config", "--format=json", variables=variables)
+    return json.loads(config)["services"]
+
+
+def settings_of(command):
+    return settings_from_arguments(command[command.index("train") + 1 : command.index("--out")])
+
+
+def test_compose_needs_nothing_that_is_missing_and_publishes_on_loopback_alone():
+    found = services()
+    ports = [port for service in found.values() for port in service.get("ports", ())]
+    assert {(port["host_ip"], port["published"]) for port in ports} == {
+        ("127.0.0.1", "3000"),
+        ("127.0.0.1", "9090"),
+    }
+    for service in found.values():
+        assert all(Path(v["source"]).is_dir() for v in service["volumes"] if v["type"] == "bind")
+        for name, need in service.get("depends_on", {}).items():
+            assert need["condition"] != "service_healthy" or "healthcheck" in found[name]
+    assert not {"container_name", "hostname", "ports"} & found["ray-worker"].keys()  # for --scale
+
+
+def test_compose_takes_the_users_own_settings():
+    own = services(PACELINE_TRAIN="dqn-cartpole 'hidden_sizes=[8, 8]'", PACELINE_RUN="mine")
+    settings = settings_of(command := own["trainer"]["command"])
+    assert (settings.training.hidden_sizes, "/runs/mine" in command) == ((8, 8), True)
+    assert settings.launch.ray_runtime_env == {"working_dir": "."}
+
+
+def test_the_gpu_override_gives_all_nodes_one_image_and_the_workers_a_gpu():
+    found = services("deploy/compose.gpu.yaml")
+    builds = [found[name]["build"] for name in ("ray-head", "ray-worker", "trainer")]
+    assert builds == 3 * [services()["trainer"]["build"] | {"args": {"TORCH_INDEX": ""}}]
+    (device,) = found["ray-worker"]["deploy"]["resources"]["reservations"]["devices"]
+    assert device["capabilities"] == ["gpu"]
+
+
+def test_a_node_is_guarded_before_ray_starts_and_a_head_draws_one_token(tmp_path):
+    """A script stands in for Ray."""
+    (ray := tmp_path / "ray").write_text('#!/bin/sh\nls ~; echo $RAY_USAGE_STATS_ENABLED "$@"\n')
+    ray.chmod(0o755)
+    token = tmp_path / "token"
+    variables = {
+        "PATH": f"{tmp_path}:/usr/bin:/bin",
+        "HOME": tmp_path,
+        "RAY_AUTH_TOKEN_PATH": token,
+    }
+    tokens = []
+    for _ in range(2):
+        seen = subprocess.check_output([DEPLOY / "ray-node", "--head"], env=variables, text=True)
+        assert re.search(r"ray_bootstrap_config.yaml\ntoken\n0 start .*--head", seen)
+        tokens.append(token.read_text())
+    assert (tokens[1], len(tokens[0]), token.stat().st_mode & 0o777) == (tokens[0], 64, 0o600)
+
+
+def test_promtool_passes_the_configuration_and_the_alerts():
+    assert "4 rules found" in run_program(
+        "promtool", "check", "config", "deploy/prometheus/prometheus.yml"
+    )
+    run_program("promtool", "test", "rules", "tests/deploy/alerts_test.yml")
+
+
+def test_the_dashboard_and_the_alerts_name_metrics_that_exist():
+    (server := MetricsServer(resolve(TINY))).close()
+    suffixes = {"counter": "_total", "histogram": "_bucket"}
+    names = {family.name + suffixes.get(family.type, "") for family in server.collect()}
+    used = json.dumps(PANELS) + (DEPLOY / "prometheus/alerts.yml").read_text()
+    assert set(re.findall(r"paceline_\w+\b(?!\()", used)) - names == set()
+
+
+def test_the_dashboard_is_wired_to_its_data_source_and_its_panels_tile():
+    (source,) = read_yaml(DEPLOY / "grafana/provisioning/datasources/prometheus.yaml")[
+        "datasources"
+    ]
+    scraping = read_yaml(DEPLOY / "prometheus/prometheus.yml")["global"]
+    assert source["jsonData"]["timeInterval"] == scraping["scrape_interval"]
+    assert {panel["datasource"]["uid"] for panel in PANELS if "targets" in panel} == {source["uid"]}
+    boxes = [panel["gridPos"] for panel in PANELS]
+    cells = [(b["x"] + x, b["y"] + y) for b in boxes for x in range(b["w"]) for y in range(b["h"])]
+    assert len(set(cells)) == len(cells) == 24 * (1 + max(y for _, y in cells))
+
+
+def test_the_ray_job_fits_its_cluster_and_the_image():
+    job = read_yaml(DEPLOY / "kubernetes/rayjob.yaml")["spec"]
+    settings = make_plan(settings_of(shlex.split(job["entrypoint"]))).settings
+    launch, (nodes,) = settings.launch, job["rayClusterSpec"]["workerGroupSpecs"]
+    needed = launch.learner_resources["CPU"] + launch.shard_resources["CPU"]
+    needed += launch.worker_resources["CPU"] * (settings.rollout.num_workers + 1)
+    (container,) = nodes["template"]["spec"]["containers"]
+    assert needed <= nodes["replicas"] * int(container["resources"]["limits"]["cpu"])
+    assert (
+        f"\nray=={job['rayClusterSpec']['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+    )
+
+
+def closed(schema):
+    """KubeRay's own lets any misspelt key pass."""
+    if not isinstance(schema, dict):
+        return schema
+    closing = (
+        {"additionalProperties": False}
+        if schema.get("type") == "object" and "properties" in schema
+        else {}
+    )
+    return closing | {key: closed(value) for key, value in schema.items()}
+
+
+@pytest.mark.skipif(
+    "KUBERAY_CRD" not in os.environ, reason="set KUBERAY_CRD to ray.io_rayjobs.yaml"
+)
+def test_the_ray_job_is_valid_by_kuberays_schema():
+    versions = read_yaml(Path(os.environ["KUBERAY_CRD"]))["spec"]["versions"]
+    schema = closed(next(v for v in versions if v["name"] == "v1")["schema"]["openAPIV3Schema"])
+    job = read_yaml(DEPLOY / "kubernetes/rayjob.yaml")
+    jsonschema.validate(job, schema)
+    job["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replica"] = 1
+    with pytest.raises(jsonschema.ValidationError, match="'replica' was unexpected"):
+        jsonschema.validate(job, schema)

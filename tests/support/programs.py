@@ -1,0 +1,28 @@
+"""Programs that `make tools` fetches. A test that needs one is skipped without it, and says so."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from running import ROOT
+
+_PATH = os.pathsep.join([f"{ROOT}/.tools/bin", f"{ROOT}/.tools/usr/bin", os.environ["PATH"]])
+
+
+def program(name):
+    return shutil.which(name, path=_PATH) or pytest.skip(f"needs {name}; `make tools` fetches it")
+
+
+def run_program(name, *arguments, text=None, variables=None):
+    done = subprocess.run(
+        [program(name), *map(str, arguments)],
+        input=text,
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env=os.environ | (variables or {}),
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
