@@ -25,7 +25,7 @@ services:
   ray-worker:
     <<: *ray-node
     command: ray-node --address=ray-head:6379 --node-manager-port=6380 --block
-    volumes: ["secrets:/secrets:ro"]
+    volumes: ["secrets:/secrets:ro", "./deploy/project:/project:ro,z"]
     restart: unless-stopped
     depends_on:
       ray-head: {condition: service_healthy}
@@ -41,12 +41,10 @@ services:
       [sh, -c, 'ray-node --address=ray-head:6379 --num-cpus=0 && exec paceline "$$@"', sh]
     command: >-
       train ${PACELINE_TRAIN:-apex_ddpg-pendulum total_steps=1e6}
-      ray_address=ray-head:6379 'ray_runtime_env={working_dir: .}'
-      metrics_host=0.0.0.0 metrics_port=9464
+      ray_address=ray-head:6379 metrics_host=0.0.0.0 metrics_port=9464
       --out /runs/${PACELINE_RUN:-first} --resume
-    working_dir: /project
-    volumes: ["secrets:/secrets:ro", "runs:/runs", "./deploy/project:/project:ro"]
-    restart: on-failure:3
+    volumes: ["secrets:/secrets:ro", "runs:/runs", "./deploy/project:/project:ro,z"]
+    restart: on-failure:10
     stop_grace_period: 2m  # for its last checkpoint
     depends_on:
       ray-worker: {condition: service_healthy}
@@ -55,7 +53,7 @@ services:
     image: prom/prometheus:v3.15.1
     command: --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
     ports: ["127.0.0.1:9090:9090"]
-    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro,z", "prometheus:/prometheus"]
     restart: unless-stopped
 
   grafana:
@@ -72,8 +70,9 @@ services:
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
     volumes:
-      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
-      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - ./deploy/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro,z
+      - ./deploy/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro,z
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro,z
     restart: unless-stopped
     depends_on: [prometheus]
 

@@ -1,4 +1,4 @@
-# Build from the repository's root: docker build -f deploy/Dockerfile -t paceline .
+# Build from the repository's root: docker build --file deploy/Dockerfile --tag paceline .
 FROM python:3.11-slim-bookworm
 
 # Empty for PyPI's torch, which comes with CUDA.
@@ -30,6 +30,7 @@ COPY deploy/ray-node ./
 RUN pip wheel --no-deps --wheel-dir dist . \
     && pip install --no-deps --force-reinstall dist/*.whl \
     && install ray-node /opt/paceline/bin/
+COPY deploy/project /project
 
 USER 10001
 WORKDIR /project

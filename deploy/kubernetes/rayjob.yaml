@@ -1,13 +1,4 @@
 # For KubeRay 1.7. Put your own image, built from deploy/Dockerfile, in both places below.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: paceline-runs
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 20Gi}
----
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,7 +6,7 @@ metadata:
 spec:
   # Each retry builds a new cluster, in which --resume carries the run on from the volume.
   entrypoint: >-
-    paceline train apex_ddpg-pendulum total_steps=1e6 num_workers=4 ray_address=auto
+    paceline train apex_ddpg-pendulum total_steps=1e6 num_workers=3 ray_address=auto
     learner_resources='{CPU: 2}' shard_resources='{CPU: 1}' worker_resources='{CPU: 1}'
     placement_timeout_s=600 metrics_host=0.0.0.0 metrics_port=9464 --out /runs/first --resume
   backoffLimit: 3
@@ -34,7 +25,7 @@ spec:
             - name: ray-head
               image: registry.example.com/paceline:0.1.0
               env:
-                # Time for a checkpoint when the job is stopped. Ray's own is three seconds.
+                # Time for a checkpoint after `ray job stop`. Ray's own is three seconds.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
               resources:
                 limits: {cpu: "2", memory: 4Gi}
@@ -46,8 +37,8 @@ spec:
     workerGroupSpecs:
       - groupName: nodes
         replicas: 2
-        minReplicas: 1
-        maxReplicas: 8
+        minReplicas: 2
+        maxReplicas: 2
         rayStartParams: {object-store-memory: "100000000"}
         template:
           spec:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from paceline_core.settings.live import live_values, with_live_values
@@ -25,16 +25,10 @@ def changes_between(old: Settings, new: Settings, step: int, by: str) -> list[Ch
     ]
 
 
-def keeping_changes(repeated: Settings, saved: Settings, changes: Iterable[Change]) -> Settings:
-    """A command that is merely repeated must not undo `paceline set`. An edited value wins."""
-    overridden: dict[str, Any] = {}
-    for change in changes:
-        if change["by"] == SET:
-            overridden.setdefault(change["key"], change["from"])
-        else:
-            overridden.pop(change["key"], None)
-    given, held = live_values(repeated), live_values(saved)
-    return with_live_values(repeated, {k: held[k] for k in overridden if given[k] == overridden[k]})
+def keeping_changes(command: Settings, saved: Settings, last: Mapping[str, Any]) -> Settings:
+    """`last` is what the `train` command before this one gave. Only an edited value wins."""
+    given, held = live_values(command), live_values(saved)
+    return with_live_values(command, {key: held[key] for key in last if given[key] == last[key]})
 
 
 def describe_change(change: Mapping[str, Any]) -> str:

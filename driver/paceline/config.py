@@ -80,9 +80,12 @@ def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
         if not equals or not key.strip():
             faults.append(f"{argument}: expected key=value")
             continue
+        if not text.strip():  # as from a shell variable that is not set
+            faults.append(f"{argument}: has no value; write null for none")
+            continue
         try:
             # A name is text whatever it looks like: 007, 1.10, [a] or "run #2".
-            literal = key.strip() == "name" and text not in ("", "null")
+            literal = key.strip() == "name" and text != "null"
             overrides[key.strip()] = text if literal else _yaml().load(text)
         except _PARSE_ERRORS as error:
             faults.append(fault(key, text, f"not a YAML value: {_describe(error)}"))

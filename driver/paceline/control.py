@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from paceline.changes import SET, changes_between, describe_change
 from paceline.config import MAX_FILE_BYTES, parse_overrides, settings_from, to_yaml
-from paceline.mailbox import Request, clear_mailbox, take_request
+from paceline.mailbox import Request, take_request
 from paceline.plan import Plan, option_faults
 from paceline.resuming import CHANGEABLE, going_on
 from paceline.run_directory import RunDirectory
@@ -32,7 +32,6 @@ class Control:
         self._request: Request | None = None
         self._checked: Future[Settings] = Future()
         self._deadline = 0.0
-        clear_mailbox(directory)
 
     def wanted(self) -> Settings | None:
         """The settings of a sound request, if there is one."""
@@ -113,7 +112,8 @@ def outdated_kinds(old: Settings, new: Settings) -> set[str]:
     evaluation_changes = new.evaluation.env_settings(new.env) != old.evaluation.env_settings(
         old.env
     )
-    if evaluation_changes or new.rollout != old.rollout:  # its worker_index follows the workers'
+    # A new worker takes the evaluator's worker_index.
+    if evaluation_changes or new.rollout.num_workers > old.rollout.num_workers:
         kinds.add("evaluator")
     if new.env.env_options and not old.env.env_options and EnvSource(new.env).has_native_form:
         kinds.add("worker")

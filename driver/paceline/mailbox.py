@@ -34,16 +34,13 @@ def take_request(directory: RunDirectory) -> Request | None:
     """The oldest. Whichever side removes its file decides whether it is taken or withdrawn."""
     for path in sorted(directory.path.glob(f"{_PREFIX}*.request")):
         with contextlib.suppress(OSError, ValueError):
-            data = path.read_bytes()
+            data, age_s = path.read_bytes(), time.time() - path.stat().st_mtime
             path.unlink()
-            return Request(path, json.loads(data))
+            request = Request(path, json.loads(data))
+            if age_s < 2 * _DEADLINE_S:
+                return request
+            request.answer(faults=["the request is too old"])  # its sender was probably killed
     return None
-
-
-def clear_mailbox(directory: RunDirectory) -> None:
-    """Of what was meant for an earlier driver."""
-    for path in directory.path.glob(f"{_PREFIX}*"):
-        path.unlink(missing_ok=True)
 
 
 def ask_driver(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:

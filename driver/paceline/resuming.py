@@ -27,21 +27,16 @@ CHANGEABLE = {
 }
 
 
-def going_on(saved: Settings, read: Callable[[], Settings], repeated: bool = False) -> Settings:
-    """The settings that `read` gives. Raises for those that the run's state depends on.
-
-    They are `repeated` if they are those that the run began with, and not changes to `saved`.
-    """
+def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
+    """The settings that `read` gives. Raises for those that the run's state depends on."""
     try:
         wanted, faults = read(), []
     except SettingsError as error:
         if error.rest is None:
             raise
         wanted, faults = error.rest, list(error.faults)
-    natural_as_before = wanted.pacing.training_intensity == "natural" and (
-        repeated or saved.pacing.training_intensity == "natural"
-    )
-    if natural_as_before and saved.intensity not in (None, wanted.intensity):
+    still_natural = wanted.pacing.training_intensity == saved.pacing.training_intensity == "natural"
+    if still_natural and wanted.intensity != saved.intensity:
         # It is fixed at the start, whatever the workers.
         wanted = with_live_values(wanted, {"training_intensity": saved.intensity})
 

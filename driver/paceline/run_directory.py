@@ -29,6 +29,7 @@ _CHANGES = "changes.jsonl"
 _FRAGMENTS = "fragments"
 _LOGS = "logs"
 _LOCK = ".lock"
+_COMMAND = ".command.json"
 _CHECKPOINTED = ".checkpointed"
 _OF_A_RUN = (
     _CONFIG,
@@ -160,6 +161,13 @@ class RunDirectory:
         if changes:
             write_whole(self.path / _CHANGES, "".join(map(_json, changes)).encode())
 
+    def write_command(self, values: Mapping[str, Any]) -> None:
+        """What the latest `train` gave for the settings that can change while the run is live."""
+        write_whole(self.path / _COMMAND, _json(values).encode())
+
+    def read_command(self) -> dict[str, Any]:
+        return read_file(self.path / _COMMAND) if (self.path / _COMMAND).exists() else {}
+
     def read_live(self) -> dict[str, Any]:
         """Empty before the roles are up, and once the run has ended."""
         with contextlib.suppress(FileNotFoundError):
@@ -198,7 +206,8 @@ class RunDirectory:
     def read_config(self) -> dict[str, Any]:
         if not self.holds_a_run:
             lacking = _PROGRESS if (self.path / _CONFIG).is_file() else _CONFIG
-            raise InputError(f"{self.path}: not a run directory: it has no {lacking}")
+            why = f"it has no {lacking}" if self.path.is_dir() else "there is no such directory"
+            raise InputError(f"{self.path}: not a run directory: {why}")
         return read_file(self.path / _CONFIG)
 
     def read_settings(self) -> Settings:

@@ -74,6 +74,7 @@ def _workers_up(status: dict[str, Any]) -> int:
 
 
 def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
+    limits = "limits" if status["status"] == "running" else "limited"
     if settings.intensity is None:
         yield "Under training_intensity=free, neither side waits for the other."
         return
@@ -81,7 +82,7 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
         case "workers":
             yield from _for_workers(status, settings)
         case "learner":
-            yield "The learner limits this run, so more workers will not help."
+            yield f"The learner {limits} this run, so more workers will not help."
             yield "Use a GPU, raise num_threads, or lower training_intensity."
         case "replay" if settings.on_policy:
             yield "Fetching fragments takes longer than training on them. Raise num_replay_shards."
@@ -99,7 +100,7 @@ def _for_workers(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     if status["steps_sampled"] <= settings.pacing.warmup_steps:
         yield "The run is in its warm-up, when the learner has nothing to do."
         return
-    yield "The workers limit this run."
+    yield f"The workers {'limit' if status['status'] == 'running' else 'limited'} this run."
     at_once = rollout.in_fragments(settings.pacing.train_batch_size + settings.lead_steps)
     if status.get("roles") and _workers_up(status) < rollout.worker_count:
         yield "Not all of them are up: they are starting, or the cluster needs another node."

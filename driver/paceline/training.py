@@ -21,6 +21,7 @@ from paceline.rewind import find_outset
 from paceline.run import Run
 from paceline.run_directory import RunDirectory
 from paceline_core.errors import InputError
+from paceline_core.settings.live import live_values
 from paceline_core.settings.resolve import fault
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
@@ -76,20 +77,20 @@ def start(
     if resume and out is None:
         raise InputError("--resume needs --out, to know which run to carry on")
     if resume and out is not None and (directory := RunDirectory(out)).holds_a_run:
+        given: dict[str, Any] = {}
 
-        def wanted(saved: Settings) -> Settings:
-            def repeated() -> Settings:
-                return keeping_changes(read(saved.compute.seed), saved, directory.read_changes())
+        def repeated(saved: Settings) -> Settings:
+            given.update(live_values(command := read(saved.compute.seed)))
+            return keeping_changes(command, saved, directory.read_command())
 
-            return going_on(saved, repeated, repeated=True)
-
-        return _go_on(directory, wanted, watcher)
+        return _go_on(directory, repeated, watcher, lambda: directory.write_command(given))
     plan = plan_from(lambda: read(None), machine_faults)
     with (
         contextlib.closing(MetricsServer(plan.settings)) as metrics,
         caught_interrupts() as interrupts,
         RunDirectory.created(out, plan.settings) as directory,
     ):
+        directory.write_command(live_values(plan.settings))
         run = _make_run(plan, directory, metrics, interrupts, watcher)
         return Outcome(Result(directory.path, run.execute()), interrupts.first)
 
@@ -102,21 +103,24 @@ def carry_on(
     config = directory.read_config()
     if overrides.get("launcher") == "local":
         config.pop("ray_address", None)
-    read = partial(settings_from, config, overrides, faults=faults)
-    return _go_on(directory, partial(going_on, read=read), watcher)
+    return _go_on(directory, lambda _: settings_from(config, overrides, faults=faults), watcher)
 
 
 def _go_on(
-    directory: RunDirectory, wanted: Callable[[Settings], Settings], watcher: Watcher | None
+    directory: RunDirectory,
+    read: Callable[[Settings], Settings],
+    watcher: Watcher | None,
+    on_prepared: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """`wanted` is given the saved settings."""
+    """`read` is given the saved settings."""
     with directory.locked():
         saved, summary = directory.read_settings(), directory.read_summary()
+        wanted = partial(going_on, saved, lambda: read(saved))
         # Before the plan, since doing nothing needs no env, memory or device.
         with contextlib.suppress(InputError):  # which the plan raises again, with its own faults
-            if summary.get("status") == "finished" and wanted(saved).stop == saved.stop:
+            if summary.get("status") == "finished" and wanted().stop == saved.stop:
                 return Outcome(Result(directory.path, summary), None)
-        plan = plan_from(lambda: wanted(saved), machine_faults)
+        plan = plan_from(wanted, machine_faults)
         outset = find_outset(directory, plan.settings)
         if outset is None and "checkpoint_interval_s" not in directory.read_config():
             why = "it was made by a Paceline that saved policies alone"
@@ -133,6 +137,7 @@ def _go_on(
                 directory.prepare(plan.settings)
                 step = outset.checkpoint.cut.status.steps_sampled if outset else 0
                 directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
+                on_prepared()
             except OSError as error:
                 raise InputError(
                     f"{directory.path}: cannot be written to: {error.strerror}"

@@ -54,7 +54,8 @@ def test_compose_takes_the_users_own_settings():
     own = services(PACELINE_TRAIN="dqn-cartpole 'hidden_sizes=[8, 8]'", PACELINE_RUN="mine")
     settings = settings_of(command := own["trainer"]["command"])
     assert (settings.training.hidden_sizes, "/runs/mine" in command) == ((8, 8), True)
-    assert settings.launch.ray_runtime_env == {"working_dir": "."}
+    project = [v for v in own["trainer"]["volumes"] if v["target"] == "/project"]
+    assert project[0] in own["ray-worker"]["volumes"]
 
 
 def test_the_gpu_override_gives_all_nodes_one_image_and_the_workers_a_gpu():
@@ -114,7 +115,8 @@ def test_the_ray_job_fits_its_cluster_and_the_image():
     job = read_yaml(DEPLOY / "kubernetes/rayjob.yaml")["spec"]
     settings = make_plan(settings_of(shlex.split(job["entrypoint"]))).settings
     launch, (nodes,) = settings.launch, job["rayClusterSpec"]["workerGroupSpecs"]
-    needed = launch.learner_resources["CPU"] + launch.shard_resources["CPU"]
+    needed = launch.learner_resources["CPU"]
+    needed += launch.shard_resources["CPU"] * settings.shards.num_replay_shards
     needed += launch.worker_resources["CPU"] * (settings.rollout.num_workers + 1)
     (container,) = nodes["template"]["spec"]["containers"]
     assert needed <= nodes["replicas"] * int(container["resources"]["limits"]["cpu"])

@@ -122,7 +122,7 @@ def test_status_follows_set_and_the_count_stays_exact_through_a_restart(tmp_path
 
     with Process(*train, cwd=tmp_path) as driver:  # the very command that said 2
         total = read_status(run)["steps_sampled"] + 40
-        driver.wait_for(lambda: "Run directory" in driver.stdout and "step" in driver.stderr)
+        driver.wait_for(lambda: RunDirectory(run).is_live)
         command(tmp_path, "set", "run", f"total_steps={total}")
         assert driver.wait() == 0, driver.stderr
     summary = read_json(run / "summary.json")
@@ -227,6 +227,8 @@ def test_evaluation_can_keep_options_of_its_own(tmp_path):
         ({}, ["env_options={1: 2}"], ["valid string"]),
         ({}, ["env_options={a: .inf}"], ["finite numbers"]),
         ({}, ["env_options={a: 2026-01-01}"], ["JSON"]),
+        ({}, ["env_options={level:3}"], ["a space after the colon"]),
+        ({}, ["total_steps="], ["total_steps=: has no value"]),
         ({}, ["env_options.level=3"], ["give the whole mapping"]),
         ({}, ["env_options={a: " + "x" * 20_000 + "}"], ["16 KiB"]),
         ({"env": "toy_envs:OnlyNativeCounter-v0"}, ["env_options={a: 1}"], ["only a vector form"]),
@@ -257,6 +259,16 @@ def test_a_repeated_command_keeps_what_was_set_and_an_edited_one_wins(tmp_path):
         summary = paceline.train(edited, tmp_path, resume=True).summary
     assert (summary["target_intensity"], read_status(tmp_path)["num_workers"]) == (3, 2)
     assert summary["updates"] == updates_due(tmp_path, 2, warmup=8, rows=8)
+    with in_threads():
+        edited |= {"total_steps": steps + 80, "training_intensity": "natural"}
+        assert paceline.train(edited, tmp_path, resume=True).summary["target_intensity"] == 1
+
+
+def test_a_request_is_taken_by_a_driver_that_starts_later_unless_it_is_old(run, threads):
+    for name, age_s, total in (("1", 0, 100), ("2", 999, 200)):
+        (path := run / f".set-{name}.request").write_text(f'["total_steps={total}"]')
+        os.utime(path, (then := path.stat().st_mtime - age_s, then))
+    assert paceline.resume(run, total_steps=None).summary["total_steps"] == 100
 
 
 def test_a_request_that_no_driver_takes_is_withdrawn(run, monkeypatch):

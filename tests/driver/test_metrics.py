@@ -75,13 +75,14 @@ def test_what_roles_measure_adds_up_to_the_run(tmp_path, threads, spy, settings,
 
 def test_counters_neither_fall_nor_leap_when_the_run_goes_back():
     metrics, seen = TrainingMetrics(resolve(TINY)), []
-    for move, steps in [("go_back_to", 900), ("show", 950), ("go_back_to", 920), ("show", 930)]:
+    moves = [("go_back_to", 900), ("show", 950), ("go_back_to", 920), ("show", 0), ("show", 930)]
+    for move, steps in moves:
         getattr(metrics, move)(Status(steps_sampled=steps, worker_steps=[steps]), Scores())
         found = values(metrics.collect())
         assert found["progress_steps",] == steps
         assert found["worker_steps_total", "0"] == found["steps_sampled_total",]
         seen.append(found["steps_sampled_total",])
-    assert seen == [0, 50, 50, 60]
+    assert seen == [0, 50, 50, 50, 60]
 
 
 def test_only_steps_and_updates_are_progress(monkeypatch):

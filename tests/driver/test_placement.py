@@ -9,6 +9,7 @@ from paceline.interrupts import Interrupts
 from paceline.launchers.protocol import Placed, Ready, Waiting
 from paceline.launchers.ray_cluster import _without_runs
 from paceline.launchers.ray_needs import cpu_share, lack_of, needs_of
+from paceline.launchers.ray_rooms import Request, Rooms
 from paceline.machine import machine_faults
 from paceline.plan import make_plan, plan_from
 from paceline.roles import role_specs
@@ -87,6 +88,22 @@ def test_runs_are_not_shipped_with_the_code(tmp_path):
         {"working_dir": str(tmp_path), "excludes": ["data"]}, tmp_path / "a/[1]"
     )
     assert shipped["excludes"] == ["/runs/", r"/a/\[1\]/", "data"]
+
+
+def test_room_is_asked_for_kind_by_kind_and_a_lacking_evaluator_steps_aside(monkeypatch):
+    asked = []
+    monkeypatch.setattr("paceline.launchers.ray_rooms._PATIENCE_S", -1)
+    monkeypatch.setattr("ray.nodes", list)
+    monkeypatch.setattr(
+        "ray.util.placement_group", lambda bundles, **_: asked.extend(bundles[0]) or mock.Mock()
+    )
+    (rooms := Rooms()).request([Request([spec], {spec.name: 1}) for spec in specs()])
+    for expected in ("learner", "shard-0"):
+        assert asked[-1] == expected
+        assert [spec.name for spec, *_ in rooms.granted(rooms.awaited)] == [expected]
+    assert asked[2:] == [waiting.name for waiting in rooms.lacks()] == ["evaluator"]
+    assert not list(rooms.granted([]))
+    assert asked[3:] == ["worker-0", "worker-1"]
 
 
 def started(*without_room, too_large=False, timeout_s=999):

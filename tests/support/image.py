@@ -53,8 +53,10 @@ def build(site, **arguments):
                 image.directory = rest
             case "COPY":
                 *sources, target = rest.split()
-                script = 'cd "$1"; target=$2; shift 2; cp -r "$@" "$target"'
-                site.shell(script, ROOT, f"{root}{image.directory}/{target}", *sources)
+                # Of a directory, its contents are copied.
+                sources = [f"{ROOT / s}/." if (ROOT / s).is_dir() else ROOT / s for s in sources]
+                script = 'mkdir -p "$1"; cp -r --target-directory "$@"'
+                site.shell(script, f"{root}{Path(image.directory, target)}", *sources)
             case "RUN":
                 _run(site, root, image, arguments, rest)
             case "USER":

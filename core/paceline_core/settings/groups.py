@@ -18,6 +18,7 @@ from paceline_core.settings.values import (
     Real,
     Text,
     Whole,
+    read_mapping,
 )
 
 MAX_WORKERS = 10_000
@@ -26,9 +27,7 @@ UNLIMITED_ENV_STEP_CAP = 10_000
 _FIRST_BETA = 0.4
 _BETA_STEPS_WITHOUT_TOTAL = 1_000_000
 
-Keywords = Annotated[
-    dict[StrictStr, Any], BeforeValidator(lambda value: {} if value is None else value)
-]
+Keywords = Annotated[dict[StrictStr, Any], BeforeValidator(read_mapping)]
 
 
 class Group(BaseModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from paceline_core.settings.groups import Group, Keywords
-from paceline_core.settings.values import ANY_CASE, Positive, Real, Text
+from paceline_core.settings.values import ANY_CASE, Positive, Real, Text, read_mapping
 
 _RAY_NAMES = {"cpu": "CPU", "num_cpus": "CPU", "gpu": "GPU", "num_gpus": "GPU", "memory": "memory"}
 _LEAST_AMOUNT = 1e-4  # Ray counts in these
@@ -15,7 +15,7 @@ _LEAST_AMOUNT = 1e-4  # Ray counts in these
 def _mapping(value: Any) -> Any:
     if not isinstance(value, dict | None):
         raise ValueError("must map Ray resources to amounts, as in '{CPU: 2, GPU: 0.5}'")
-    return value or {}
+    return read_mapping(value)
 
 
 def _as_ray_names_them(given: dict[str, float]) -> dict[str, float]:

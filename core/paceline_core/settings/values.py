@@ -51,6 +51,14 @@ def _write_intensity(value: Fraction | str) -> int | float | str:
     return float(value) if Fraction(repr(float(value))) == value else str(value)
 
 
+def read_mapping(value: Any) -> Any:
+    """Null is an empty one. YAML reads `{a:1}` as the key "a:1", which nobody means."""
+    for key, entry in value.items() if isinstance(value, dict) else ():
+        if entry is None and re.search("[:=]", str(key)):
+            raise ValueError("write each entry as `key: value`, with a space after the colon")
+    return {} if value is None else value
+
+
 def _auto_as_none(value: Any) -> Any:
     return None if isinstance(value, str) and value.lower() == "auto" else value
 

@@ -17,7 +17,7 @@ from paceline.launchers.ray_needs import Resources, lack_of
 from paceline.roles import RoleSpec
 
 _PATIENCE_S = 3.0
-_RANKS = {"learner": 0, "shard": 1, "evaluator": 2, "worker": 2}
+_RANKS = {"learner": 0, "shard": 1, "evaluator": 2, "worker": 3}
 
 
 @dataclass(eq=False)
@@ -28,10 +28,16 @@ class Request:
     needs: Resources
     ready: Any = None  # an object of Ray's, from when it is asked
     told_at: float = 0.0
+    lacking: bool = False
 
     @property
     def kind(self) -> str:
         return self.specs[0].kind
+
+    @property
+    def rank(self) -> int:
+        """The evaluator goes before the workers, but holds them up only for a moment."""
+        return _RANKS["worker" if self.kind == "evaluator" and self.lacking else self.kind]
 
 
 class Rooms:
@@ -67,7 +73,7 @@ class Rooms:
         if due := [r for r in self._open if r.ready is not None and now > r.told_at + _PATIENCE_S]:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             for request in due:
-                request.told_at = now
+                request.told_at, request.lacking = now, True
                 for spec in request.specs:
                     yield Waiting(spec.name, lack_of(spec, request.needs, nodes))
 
@@ -79,9 +85,9 @@ class Rooms:
 
     def _ask(self) -> None:
         """Kind after kind, or a later one could take the only room that suits an earlier one."""
-        first = min((_RANKS[request.kind] for request in self._open), default=0)
+        first = min((request.rank for request in self._open), default=0)
         for request in self._open:
-            if request.ready is None and _RANKS[request.kind] == first:
+            if request.ready is None and request.rank == first:
                 bundles = [dict(request.needs) for _ in request.specs]
                 group = ray.util.placement_group(bundles, strategy="SPREAD")
                 self._groups |= {spec.name: group for spec in request.specs}

@@ -70,9 +70,11 @@ class TrainingMetrics:
         now = _counts_of(status, scores)
         if any(now[key] > self._last[key] for key in [("steps_sampled",), ("updates",)]):
             self._progressed_at = time.time()
-        gains = {key: max(0, now[key] - self._last.get(key, 0)) for key in now}
-        self._counts = self._counts | {key: self._counts.get(key, 0) + gains[key] for key in now}
-        self._shown, self._last = (status, scores), now
+        # A restored learner may not know a total at first.
+        risen = {key: count for key, count in now.items() if count >= self._last.get(key, 0)}
+        gains = {key: risen[key] - self._last.get(key, 0) for key in risen}
+        self._counts = self._counts | {key: self._counts.get(key, 0) + gains[key] for key in gains}
+        self._shown, self._last = (status, scores), self._last | risen
 
     def go_back_to(self, status: Status, scores: Scores) -> None:
         self._shown, self._last = (status, scores), _counts_of(status, scores)
