@@ -56,7 +56,12 @@ class Training:
     def memory(self) -> dict[str, int]:
         roles = json.loads((self.out / "run.json").read_text())["roles"]
         pids = {"driver": self.process.pid} | {role["role"]: role["pid"] for role in roles}
-        return {name: psutil.Process(pid).memory_info().rss for name, pid in pids.items()}
+        readings: dict[str, list[int]] = {name: [] for name in pids}
+        for _ in range(25):  # over five seconds, since a checkpoint under way adds a few MB
+            for name, pid in pids.items():
+                readings[name].append(psutil.Process(pid).memory_info().rss)
+            time.sleep(0.2)
+        return {name: statistics.median_low(own) for name, own in readings.items()}
 
     def close(self) -> None:
         self.process.terminate()
@@ -74,7 +79,7 @@ def training(*settings: str, **variables: str) -> Iterator[Training]:
 
 def hold() -> bool:
     """The longest that updates stand still, over several checkpoints of a full replay."""
-    settings = ["replay_capacity=1e6", "learning_starts=1e6", "training_intensity=64"]
+    settings = ["replay_capacity=1e6", "learning_starts=1e6", "training_intensity=4"]
     settings += ["num_envs_per_worker=100", "checkpoint_interval_s=4", "keep_checkpoints=99"]
     with training(*CHEAP, *settings, "min_time_s_per_iteration=0.01") as run:
         began = run.wait_for(lambda report: report["updates"] > 200)
@@ -92,35 +97,39 @@ def hold() -> bool:
 
 
 def is_flat(run: Training, early: Callable[[dict], bool], late: Callable[[dict], bool]) -> bool:
+    """`early` is after a dozen checkpoints or more, by which the allocator has settled."""
+    run.wait_for(lambda report: report["steps_sampled"] >= 20_000)
+    filled = run.memory()
     first, before = run.wait_for(early), run.memory()
     last, after = run.wait_for(late), run.memory()
     gained = {key: last[key] - first[key] for key in ("steps_sampled", "updates", "wall_s")}
     print("  over", ", ".join(f"{amount:,.0f} {key}" for key, amount in gained.items()))
     for name in before:
-        print(f"  {name}: {before[name] / 1e6:.1f} MB, then {after[name] / 1e6:.1f} MB")
+        sizes = (f"{memory[name] / 1e6:.1f}" for memory in (filled, before, after))
+        print("  {}: {} MB once replay was full; then from {} to {}".format(name, *sizes))
     log = sum(path.stat().st_size for path in (run.out / "fragments").iterdir())
     print(f"  fragment log: {log / 1e6:.1f} MB")
     return all(after[name] < before[name] * (1 + MOST_GROWTH) for name in before)
 
 
 def fillings() -> bool:
-    """Memory after two fillings of replay, and after ten more."""
+    """Memory after 20 fillings of replay, and after 80 more."""
     print("fillings:")
     settings = "replay_capacity=2e4", "training_intensity=0.5", "checkpoint_interval_s=1"
     with training(*CHEAP, *settings, "min_time_s_per_iteration=0.2") as run:
         return is_flat(
-            run, lambda r: r["steps_sampled"] >= 40_000, lambda r: r["steps_sampled"] >= 250_000
+            run, lambda r: r["steps_sampled"] >= 400_000, lambda r: r["steps_sampled"] >= 2_000_000
         )
 
 
 def slow_learner() -> bool:
     """Memory over five minutes of one update a second, with nothing to hold sampling back."""
     print("slow_learner:")
-    settings = "replay_capacity=2e4", "training_intensity=free", "checkpoint_interval_s=10"
+    settings = "replay_capacity=2e4", "training_intensity=free", "checkpoint_interval_s=5"
     with tempfile.TemporaryDirectory() as site:
         Path(site, "sitecustomize.py").write_text(SLOW_LEARNER)
         with training(*CHEAP, *settings, PYTHONPATH=site) as run:
-            return is_flat(run, lambda r: r["wall_s"] >= 30, lambda r: r["wall_s"] >= 332)
+            return is_flat(run, lambda r: r["wall_s"] >= 75, lambda r: r["wall_s"] >= 377)
 
 
 def pendulum() -> bool:
