@@ -182,9 +182,9 @@ class Supervisor:
         return next((role for role in needed if role.lack), None)
 
     def _matters(self, role: Watched, failure: Failed) -> bool:
-        return role.spec.kind not in self._unneeded or (
-            failure.blame <= Blame.FATAL and not self._given_up
-        )
+        if self._given_up:  # a learner that has only lost its shards can still give its policy
+            return role.spec.kind == "learner" and failure.blame is not Blame.LOST_PEER
+        return role.spec.kind not in self._unneeded or failure.blame <= Blame.FATAL
 
     def _replace(self, failure: Failed) -> None:
         if self._interrupts.first:

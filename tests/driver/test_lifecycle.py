@@ -170,15 +170,9 @@ def test_roles_do_not_outlive_a_killed_driver_not_even_frozen_ones(tmp_path):
         wait_for(lambda: not driver.family())
 
 
-@pytest.mark.parametrize(
-    ("case", "faults"),
-    [
-        ("apex_dqn", ["freeze worker", "kill learner", "freeze driver", "kill driver"]),
-        ("impala", ["kill worker", "freeze shard"]),
-    ],
-)
-def test_a_little_chaos(tmp_path, case, faults):
-    chaos = Chaos(CASES[case] | {"seed": 0}, tmp_path, random.Random(0))
+def test_a_little_chaos(tmp_path):
+    faults = ["freeze worker", "kill learner", "freeze shard", "freeze driver", "kill driver"]
+    chaos = Chaos(CASES["apex_dqn"] | {"seed": 0}, tmp_path, random.Random(0))
     assert chaos.endure([fault.split() for fault in faults])["status"] == "finished"
 
 

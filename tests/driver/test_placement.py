@@ -6,7 +6,7 @@ import pytest
 
 from paceline.failures import Failures
 from paceline.interrupts import Interrupts
-from paceline.launchers.protocol import Placed, Ready, Waiting
+from paceline.launchers.protocol import Blame, Failed, Placed, Ready, Waiting
 from paceline.launchers.ray_cluster import _without_runs
 from paceline.launchers.ray_needs import cpu_share, lack_of, needs_of
 from paceline.launchers.ray_rooms import Request, Rooms
@@ -152,3 +152,13 @@ def test_a_cluster_that_has_shrunk_is_shared_anew(monkeypatch):
     started("worker-1", too_large=True)
     with pytest.raises(RestartNeededError):
         started("worker-0", "worker-1", too_large=True)
+
+
+def test_while_a_failed_run_is_saved_only_the_learners_own_failure_matters():
+    supervisor, _, events = started()
+    supervisor.give_up()
+    events += [Failed("shard-0", "killed"), Failed("learner", "misses it", Blame.LOST_PEER)]
+    supervisor.watch(0)
+    events.append(Failed("learner", "killed"))
+    with pytest.raises(RunError, match="learner failed: killed"):
+        supervisor.watch(0)
