@@ -118,7 +118,8 @@ def test_the_stack_trains_is_watched_and_resumes(tmp_path):
             trainer.wait_for(all_have_data)
         finally:
             print(*without_data, sep="\n")
-        assert stack.query("paceline_workers_up", "count(ALERTS)") == [[2], []]
+        # One may be pending: over a run's first seconds, the lead is a large share of all rows.
+        assert stack.query("paceline_workers_up", 'ALERTS{alertstate="firing"}') == [[2], []]
         rules, metrics = stack.fetch(
             "http://prometheus:9090/api/v1/rules", "http://trainer:9464/metrics"
         )
