@@ -35,7 +35,7 @@ def main() -> None:
     envs, schema = open_envs(source, spaces, range(1)), Schema.of(spaces)
     tape = Tape(schema, envs.reset([0]), STEPS, context=0, first_episode_id=0)
     while not tape.full:
-        tape.record_actions(actions := spaces.action.uniform(rng, 1))
+        tape.record_actions(actions := {"action": spaces.action_leaf.uniform(rng, 1)})
         tape.record_outcome(envs.step(actions))
     experience, horizon = tape.cut(), Horizon(1, settings.training.gamma)
     store = Store(schema, STEPS, 2 * STEPS, horizon)

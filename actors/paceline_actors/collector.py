@@ -16,7 +16,8 @@ from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 
 _HUGE_OBS = 1e15  # its square is near the end of float32, so sound weights may overflow on it
 
-Choose = Callable[[Columns], Columns]  # from observations to actions, and what is kept with them
+# From observations, and whether each begins an episode, to actions and what is kept with them.
+Choose = Callable[[Columns, Array], Columns]
 
 
 class Collector(Protocol):
@@ -60,7 +61,7 @@ class WholeEpisodes:
         while not stopped():
             outcome = _step(self._envs, self._tape, choose, paused)
             if (ticks := ticks + 1) >= self._quota:
-                paused = outcome.terminated | outcome.truncated | ~outcome.real
+                paused = outcome.between_episodes
             done = paused is not None and paused.all()
             if done or self._tape.full:
                 pieces.append(piece := self._tape.cut())
@@ -90,8 +91,10 @@ def _step(envs: EnvBatch, tape: Tape, choose: Choose, paused: Array | None) -> O
     if not all(map(is_finite, (obs := tape.obs).values())):
         refuse_not_finite(tape.cut())
         raise EnvError(f"obs is not finite at step 0 of episode {tape.next_episode_id}")
-    if not all(map(is_finite, (actions := choose(obs)).values())):
-        if (largest := max(float(np.abs(each).max()) for each in obs.values())) > _HUGE_OBS:
+    if not all(map(is_finite, (actions := choose(obs, tape.first)).values())):
+        if (
+            largest := max(float(np.abs(each).max(initial=0)) for each in obs.values())
+        ) > _HUGE_OBS:
             raise EnvError(f"an obs of {largest:g} overflows in the policy")
         raise DivergedError("the policy's actions are no longer finite")
     tape.record_actions(actions)

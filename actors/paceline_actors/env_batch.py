@@ -1,20 +1,22 @@
 """Many envs stepped as one, whether they are plain envs or a native vector env."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import Wrapper
 from gymnasium.wrappers import TimeLimit
 
 from paceline_actors.envs import Env, EnvSource, NativeEnv, spaces_of
+from paceline_actors.episode_info import EpisodeInfo
 from paceline_core.columns import Array, Columns, allocate, put, take
 from paceline_core.errors import RunError
+from paceline_core.masks import observation_columns
 from paceline_core.pulse import Pulse
-from paceline_core.spaces import Spaces
+from paceline_core.spaces import ACTION, MASK, Spaces
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,16 @@ class Outcome:
     truncated: Array
     real: Array  # False where the env ignored its action, being paused or busy with a reset
 
+    @property
+    def between_episodes(self) -> Array:
+        """True where the next step that the env really takes is the first of an episode."""
+        between: Array = np.logical_or(self.terminated, self.truncated) | ~self.real
+        return between
+
 
 class EnvBatch(Protocol):
+    episode_info: EpisodeInfo
+
     def reset(self, seeds: Sequence[int]) -> Columns:
         """Starts a new episode in each env, with one seed for each."""
 
@@ -48,6 +58,7 @@ class PlainEnvs:
     def __init__(
         self, envs: Sequence[Env], source: EnvSource, spaces: Spaces, pulse: Pulse
     ) -> None:
+        self.episode_info = EpisodeInfo(source.info_keys)
         self._source = source
         self._pulse = pulse
         self._envs = envs
@@ -55,8 +66,8 @@ class PlainEnvs:
         self._has_stepped = False
         count = len(envs)
         self._outcome = Outcome(
-            obs=allocate(spaces.observation.layout, count),
-            final_obs=allocate(spaces.observation.layout, count),
+            obs=allocate(spaces.observation_layout, count),
+            final_obs=allocate(spaces.observation_layout, count),
             reward=np.zeros(count),
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
@@ -64,35 +75,33 @@ class PlainEnvs:
         )
 
     def reset(self, seeds: Sequence[int]) -> Columns:
-        codec = self._spaces.observation
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             self._pulse.enter_env()
-            obs = self._source.reset(env, seed)
-            codec.check(obs)
-            put(self._outcome.obs, index, codec.flatten(obs))
+            obs, info = self._source.reset(env, seed)
+            self._spaces.observation.check(obs)
+            put(self._outcome.obs, index, observation_columns(self._spaces, obs, info))
         self._pulse.leave_env()
         return self._outcome.obs
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
-        out, flatten = self._outcome, self._spaces.observation.flatten
-        unflatten = self._spaces.action.unflatten
-        actions = {name: actions[name] for name in self._spaces.action.leaves}  # without extras
+        out, spaces = self._outcome, self._spaces
         out.real[:] = True if paused is None else ~paused
         for index, env in itertools.compress(enumerate(self._envs), out.real.tolist()):
             self._pulse.enter_env()
-            result = env.step(unflatten(take(actions, index)))
+            result = env.step(spaces.action_at(actions, index))
             if not self._has_stepped:  # once is enough to catch a mistake, and costs nothing later
                 self._check_step(result)
-            obs, reward, terminated, truncated, _ = result
+            obs, reward, terminated, truncated, info = result
             # Some envs return their reward as an array of one number.
             out.reward[index] = reward.item() if isinstance(reward, np.ndarray) else reward
             out.terminated[index], out.truncated[index] = terminated, truncated
             if terminated or truncated:
                 # Copied before the reset, which may write over the same array.
-                put(out.final_obs, index, flatten(obs))
+                put(out.final_obs, index, observation_columns(spaces, obs, info or {}, final=True))
+                self.episode_info.note(info or {})
                 self._pulse.enter_env()
-                obs = self._source.reset(env)
-            put(out.obs, index, flatten(obs))
+                obs, info = self._source.reset(env)
+            put(out.obs, index, observation_columns(spaces, obs, info or {}))
         self._pulse.leave_env()
         self._has_stepped = True
         return out
@@ -121,32 +130,34 @@ class PlainEnvs:
 class NativeEnvs:
     """A vector env that spends the step after an episode's end on the reset."""
 
-    def __init__(self, env: NativeEnv, spaces: Spaces, pulse: Pulse) -> None:
+    def __init__(self, env: NativeEnv, source: EnvSource, spaces: Spaces, pulse: Pulse) -> None:
+        self.episode_info = EpisodeInfo(source.info_keys)
+        self._info_keys = source.info_keys
         self._pulse = pulse
         self._env = env
         self._spaces = spaces
-        self._obs = allocate(spaces.observation.layout, env.num_envs)
+        self._obs = allocate(spaces.observation_layout, env.num_envs)
         self._resetting = np.zeros(env.num_envs, bool)
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         self._pulse.enter_env()
-        obs, _ = self._env.reset(seed=seeds[0])  # native forms take one seed for all
+        obs, info = self._env.reset(seed=seeds[0])  # native forms take one seed for all
         self._pulse.leave_env()
-        self._spaces.observation.check(obs, self._env.num_envs)
-        put(self._obs, ..., self._spaces.observation.flatten(obs))
         self._resetting[:] = False
+        self._keep(obs, info)
         return self._obs
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
         assert paused is None, "the envs of a vector env cannot pause"
         self._pulse.enter_env()
-        obs, *results, _ = self._env.step(self._spaces.action.unflatten(actions))
+        obs, *results, info = self._env.step(actions[ACTION])
         self._pulse.leave_env()
-        self._spaces.observation.check(obs, self._env.num_envs)
         reward, terminated, truncated = (np.asarray(result) for result in results)
-        put(self._obs, ..., self._spaces.observation.flatten(obs))
         real = ~self._resetting
         self._resetting = np.logical_or(terminated, truncated) & real
+        self._keep(obs, info)
+        for index in np.flatnonzero(self._resetting) if self._info_keys else ():
+            self.episode_info.note(_info_of_one(info, index, self._info_keys))
         return Outcome(self._obs, self._obs, reward, terminated, truncated, real)
 
     @property
@@ -155,6 +166,24 @@ class NativeEnvs:
 
     def close(self) -> None:
         self._env.close()
+
+    def _keep(self, obs: Any, info: Mapping[str, Any]) -> None:
+        spaces = self._spaces
+        spaces.observation.check(obs, self._env.num_envs)
+        put(self._obs, ..., leaves := spaces.observation.flatten(obs))
+        if spaces.mask_source is not None:
+            for index, final in enumerate(self._resetting):
+                one = spaces.observation.unflatten(take(leaves, index))
+                own_info = _info_of_one(info, index, [MASK])
+                self._obs[MASK][index] = observation_columns(spaces, one, own_info, final)[MASK]
+
+
+def _info_of_one(info: Mapping[str, Any], index: int, keys: Sequence[str]) -> dict[str, Any]:
+    """A vector env gives an array for each key, and under `_key` which envs gave it."""
+    given = [
+        key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][index])
+    ]
+    return {key: info[key][index] for key in given}
 
 
 def open_envs(
@@ -171,9 +200,9 @@ def open_envs(
     native = native and not source.options  # a vector form resets by itself, without them
     if (native or not source.has_plain_form) and (vector := source.make_native(len(indices))):
         # Some vector forms add preprocessing of their own, which shows in their spaces.
-        if spaces_of(vector) == spaces:
+        if spaces_of(vector).declared_alike(spaces):
             pulse.leave_env()
-            return NativeEnvs(vector, spaces, pulse)
+            return NativeEnvs(vector, source, spaces, pulse)
         vector.close()
     with ExitStack() as unless_all_are_made:
         envs = []
@@ -181,7 +210,7 @@ def open_envs(
             pulse.enter_env()
             envs.append(env := source.make(worker_index, index))
             unless_all_are_made.callback(env.close)
-            if spaces_of(env) != spaces:
+            if not spaces_of(env).declared_alike(spaces):
                 raise ValueError("the env's spaces are not those that the policy was built for")
         unless_all_are_made.pop_all()
     pulse.leave_env()

@@ -2,18 +2,21 @@
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from paceline_actors import atari
+from paceline_actors.env_arguments import arguments_for
 from paceline_core.errors import InputError
+from paceline_core.masks import observation_columns
+from paceline_core.settings.atari import is_atari
 from paceline_core.settings.groups import EnvSettings
 from paceline_core.spaces import Spaces
-from paceline_core.user_modules import import_from_here
+from paceline_core.user_code import look_up, why_missing
 
 Env = gymnasium.Env[Any, Any]
 NativeEnv = VectorEnv[Any, Any, Any]
@@ -25,10 +28,16 @@ class EnvSource:
     def __init__(self, settings: EnvSettings) -> None:
         self.options = settings.env_options  # for `reset`, and replaced when the run's change
         self._config = settings.env_config
-        module_name, _, name = settings.env.rpartition(":")
-        module = import_from_here(module_name) if module_name else None
-        self._factory: Callable[..., Any] | None = getattr(module, name, None)
-        self._spec = None if self._factory else _find_spec(name, module)
+        self.info_keys = settings.info_keys
+        self._is_atari = is_atari(settings.env)
+        if self._is_atari:
+            atari.register_games()
+        self._factory: Callable[..., Any] | None = look_up(settings.env)
+        self._spec = None if self._factory else _find_spec(settings.env)
+
+    @property
+    def registration(self) -> EnvSpec | None:
+        return self._spec
 
     @property
     def has_plain_form(self) -> bool:
@@ -36,22 +45,26 @@ class EnvSource:
 
     @property
     def has_native_form(self) -> bool:
-        return self._spec is not None and self._spec.vector_entry_point is not None
+        """Atari's is another env: it stacks frames and clips rewards."""
+        return not self._is_atari and bool(self._spec and self._spec.vector_entry_point)
 
-    def reset(self, env: Env, seed: int | None = None) -> Any:
-        """The first observation. An env that knows no options is given none."""
+    def reset(self, env: Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+        """The first observation and info. An env that knows no options is given none."""
         given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
-        obs, _ = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
-        return obs
+        obs, info = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
+        return obs, info or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
         config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given
-        if self._factory is None:
-            assert self._spec is not None
-            return gymnasium.make(self._spec.id, **{"disable_env_checker": True, **config})
-        declared = inspect.signature(self._factory).parameters
-        place = {"worker_index": worker_index, "env_index": env_index}
-        env = self._factory(**{key: place[key] for key in place if key in declared} | config)
+        if (spec := self._spec) is not None:
+            if self._is_atari:
+                return atari.make_game(spec.id, config)
+            entry = spec.entry_point
+            if creator := load_env_creator(entry) if isinstance(entry, str) else entry:
+                config = arguments_for(creator, config, worker_index, env_index, spec.kwargs)
+            return gymnasium.make(spec.id, **{"disable_env_checker": True, **config})
+        assert self._factory is not None
+        env = self._factory(**arguments_for(self._factory, config, worker_index, env_index))
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"it gives a {type(env).__name__}, not a gymnasium.Env")
         return env
@@ -59,7 +72,7 @@ class EnvSource:
     def make_native(self, count: int) -> NativeEnv | None:
         """The env's own vector form, if it has one that takes this config and resets next-step."""
         spec = self._spec
-        if spec is None or spec.vector_entry_point is None or spec.additional_wrappers:
+        if spec is None or not self.has_native_form or spec.additional_wrappers:
             return None
         try:
             config = copy.deepcopy(self._config)
@@ -78,12 +91,17 @@ class EnvSource:
         return None
 
     def spaces(self) -> Spaces:
-        """Makes one env, to ask it."""
+        """Makes one env, to ask it. Only a reset tells whether its info has action masks."""
         if not self.has_plain_form and (native := self.make_native(1)):
             with contextlib.closing(native):
-                return spaces_of(native)
+                spaces = spaces_of(native)
+                return spaces.given(native.reset(seed=0)[1]) if spaces.can_be_masked else spaces
         with contextlib.closing(self.make()) as env:
-            return spaces_of(env)
+            if not (spaces := spaces_of(env)).can_be_masked:
+                return spaces
+            obs, info = self.reset(env, seed=0)
+            observation_columns(spaces := spaces.given(info), obs, info)  # to refuse a bad mask
+            return spaces
 
 
 def spaces_of(env: Env | NativeEnv) -> Spaces:
@@ -92,17 +110,14 @@ def spaces_of(env: Env | NativeEnv) -> Spaces:
     return Spaces.of(env.observation_space, env.action_space)
 
 
-def _find_spec(env_id: str, module: ModuleType | None) -> gymnasium.envs.registration.EnvSpec:
+def _find_spec(name: str) -> EnvSpec:
+    module, _, env_id = name.rpartition(":")
     try:
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
-        if module is not None:
-            problem = f"{module.__name__} neither defines nor registers {env_id}"
-            if module.__name__ == "__main__":
-                problem = "workers do not run your script; move the env into a module of its own"
-            raise InputError(problem) from error
+        if module:
+            raise InputError(why_missing(name, "neither defines nor registers")) from error
         raise InputError(
-            f"{str(error).rstrip('.')}. Ids have a version, as in Pendulum-v1. Each worker must be "
-            "able to find the env, so name your own as module:Id-v0, "
-            "where importing the module registers it, or as module:ClassOrFactory."
+            f"{str(error).rstrip('.')}. Ids have a version, as in Pendulum-v1. Name your own env "
+            "as module:Id-v0, where importing the module registers it, or as module:ClassOrFactory."
         ) from error

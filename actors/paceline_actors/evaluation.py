@@ -3,12 +3,15 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from paceline_actors.env_batch import EnvBatch, open_envs
 from paceline_actors.envs import EnvSource
 from paceline_core.columns import allocate, put, take
 from paceline_core.errors import EnvError
+from paceline_core.history import History
 from paceline_core.policy import Policy
 from paceline_core.pulse import Pulse
 from paceline_core.settings.groups import UNLIMITED_ENV_STEP_CAP
@@ -21,6 +24,7 @@ class Episode:
     total_reward: float = 0.0
     length: int = 0
     capped: bool = False
+    info: dict[str, float] = field(default_factory=dict)  # by `info_keys`
 
 
 class Arena:
@@ -53,13 +57,17 @@ class Arena:
         episodes = [Episode(seed) for seed in seeds]
         waiting = episodes[::-1]
         playing: dict[int, Episode] = {}  # by env
-        obs = allocate(self._spaces.observation.layout, len(self._envs))
+        obs = allocate(self._spaces.observation_layout, len(self._envs))
+        history = History(policy.spec, len(self._envs))
         while (waiting or playing) and not stopped():
+            first = np.zeros(len(self._envs), bool)
             for index, env in enumerate(self._envs):
                 if waiting and index not in playing:
-                    playing[index] = waiting.pop()
+                    playing[index], first[index] = waiting.pop(), True
                     put(obs, index, take(env.reset([playing[index].seed]), 0))
-            actions = policy.act(obs)
+            if idle := [index for index in range(len(self._envs)) if index not in playing]:
+                put(obs, idle, take(obs, next(iter(playing))))  # zeros may be no observation
+            actions = history.choose(policy.act, obs, first)
             for index, episode in list(playing.items()):
                 outcome = self._envs[index].step(take(actions, slice(index, index + 1)))
                 put(obs, index, take(outcome.obs, 0))
@@ -71,7 +79,8 @@ class Arena:
                 ended = outcome.terminated[0] or outcome.truncated[0]
                 episode.capped = not ended and episode.length >= self._cap
                 if ended or episode.capped:
-                    del playing[index]
+                    noted = self._envs[index].episode_info.take()
+                    playing.pop(index).info = {key: values[0] for key, values in noted.items()}
         return episodes
 
     def close(self) -> None:

@@ -31,6 +31,7 @@ class Tape:
         self._episode_steps = np.zeros(envs, np.int64)
         self._episode_return = np.zeros(envs)
         self.next_episode_id = first_episode_id
+        self.first = np.ones(envs, bool)  # whether each env's `obs` begins an episode
 
     @property
     def full(self) -> bool:
@@ -53,6 +54,7 @@ class Tape:
         if ended.any():
             put(self._final_obs, (row, ended), take(outcome.final_obs, ended))
         put(self._obs, row + 1, outcome.obs)
+        self.first = outcome.between_episodes
         self._row += 1
 
     def cut(self) -> Experience:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from paceline_actors.collector import (
-    Choose,
     Collector,
     FixedLength,
     WholeEpisodes,
@@ -22,15 +21,18 @@ from paceline_actors.envs import EnvSource
 from paceline_actors.tape import Tape
 from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END, Callbacks
+from paceline_core.columns import Columns
 from paceline_core.fragment import Fragment, Schema
+from paceline_core.history import History
 from paceline_core.learner_client import LearnerClient
+from paceline_core.leaves import Box, Discrete
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.pulse import Pulse
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.groups import MAX_WORKERS, EnvSettings, RolloutSettings
-from paceline_core.spaces import Spaces
+from paceline_core.spaces import ACTION, MASK, Spaces
 from paceline_core.transitions import steps_of
 from paceline_core.weights import load_weights
 from paceline_protos.v1.learner_pb2 import Exploration, WorkerId
@@ -106,6 +108,7 @@ class Worker:
         welcome = learner.join(identity)
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
         collector = self._collector(policy.spec, welcome.context_steps)
+        history = History(policy.spec, self._rollout.num_envs_per_worker)
 
         version, options = 0, ""
         while not (permit := learner.acquire_permit(identity, version)).training_ended:
@@ -114,12 +117,13 @@ class Worker:
                 version = permit.weights_version
             if permit.env_options != options:
                 self._source.options = json.loads(options := permit.env_options)
-            choose = self._chooser(policy, permit.exploration)
+            choose = partial(history.choose, self._decider(policy, permit.exploration))
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return
             refuse_not_finite(experience)
+            info = self._envs.episode_info.take()
             fragment = Fragment(
-                identity.index, permit.unroll_id, permit.serial, version, experience
+                identity.index, permit.unroll_id, permit.serial, version, experience, info
             )
             callbacks.call(ON_SAMPLE_END, partial(steps_of, fragment, self._spaces))
             if policy.spec.estimates_values:
@@ -133,7 +137,7 @@ class Worker:
         generation = self._identity.generation
         life = MAX_WORKERS + generation if generation else self._identity.index
         tape = Tape(
-            Schema.of(self._spaces, with_behaviour=spec.records_behaviour),
+            Schema.of(self._spaces, False, spec.records_behaviour, spec.memory_size),
             self._envs.reset(self._env_seeds),
             _TAPE_LENGTH_FOR_EPISODES if whole else length,
             context_steps,
@@ -143,11 +147,18 @@ class Worker:
             return FixedLength(self._envs, tape)
         return WholeEpisodes(self._envs, tape, length, spec.fragment_schema)
 
-    def _chooser(self, policy: Policy, exploration: Exploration) -> Choose:
+    def _decider(self, policy: Policy, exploration: Exploration) -> Callable[[Columns], Columns]:
         count = self._rollout.num_envs_per_worker
         if exploration.uniform:
-            return lambda _: self._spaces.action.uniform(self._rng, count)
+            return self._uniform
         exponents = torch.linspace(exploration.first_exponent, exploration.last_exponent, count)
         return partial(
             policy.explore, levels=exploration.level**exponents, generator=self._generator
         )
+
+    def _uniform(self, obs: Columns) -> Columns:
+        action, count = self._spaces.action_leaf, self._rollout.num_envs_per_worker
+        if isinstance(action, Discrete):
+            return {ACTION: action.uniform(self._rng, count, obs.get(MASK))}
+        assert isinstance(action, Box), "the algorithms that warm up take no other"
+        return {ACTION: action.uniform(self._rng, count)}

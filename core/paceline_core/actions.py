@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline_core.spaces import Box, Discrete
+from paceline_core.heads import MASKED
+from paceline_core.leaves import Box, Discrete, Leaf, MultiDiscrete
 
 
 class ActionBounds(nn.Module):
@@ -32,6 +33,9 @@ class ActionBounds(nn.Module):
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
         self._shape, self.size = box.shape, box.size
 
+    def by_choice(self, out: Tensor) -> Tensor:
+        return out
+
     def to_env(self, unit: Tensor) -> Tensor:
         """[B, size] -> [B, *shape] in the Box's dtype, and clipped to lie inside it."""
         scaled = torch.addcmul(self.centre, self.radius, unit).to(self.low.dtype)
@@ -51,6 +55,9 @@ class ActionIndex(nn.Module):
         self._start, self.size = space.start, space.size
         self._dtype: torch.dtype = getattr(torch, space.dtype)
 
+    def by_choice(self, out: Tensor) -> Tensor:
+        return out
+
     def to_env(self, index: Tensor) -> Tensor:
         """int64 [B] -> [B] in the space's dtype."""
         return (index + self._start).to(self._dtype)
@@ -58,3 +65,41 @@ class ActionIndex(nn.Module):
     def from_env(self, action: Tensor) -> Tensor:
         """[B] as the env received it -> int64 [B]."""
         return action.long() - self._start
+
+
+class ActionIndices(nn.Module):
+    """As `ActionIndex`, for each of the D choices of a MultiDiscrete."""
+
+    starts: Tensor
+    option: Tensor
+    padding: Tensor
+
+    def __init__(self, space: MultiDiscrete) -> None:
+        super().__init__()
+        self._shape = space.shape
+        self._dtype: torch.dtype = getattr(torch, space.dtype)
+        sizes, places = torch.tensor(space.sizes)[:, None], torch.arange(max(space.sizes))
+        for name, values in {
+            "starts": torch.tensor(space.starts),
+            "option": sizes.cumsum(0) - sizes + places.minimum(sizes - 1),
+            "padding": places >= sizes,
+        }.items():
+            self.register_buffer(name, values, persistent=False)
+
+    def by_choice(self, out: Tensor) -> Tensor:
+        """Logits [B, options] -> [B, D, most options], in which the places left over are masked."""
+        return out[:, self.option].masked_fill(self.padding, MASKED)
+
+    def to_env(self, index: Tensor) -> Tensor:
+        """int64 [B, D] -> [B, *shape] in the space's dtype."""
+        return (index + self.starts).to(self._dtype).reshape(-1, *self._shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """[B, *shape] as the env received it -> int64 [B, D]."""
+        return action.long().reshape(-1, len(self.starts)) - self.starts
+
+
+def actions_of(space: Leaf) -> ActionBounds | ActionIndex | ActionIndices:
+    if isinstance(space, Box):
+        return ActionBounds(space)
+    return ActionIndex(space) if isinstance(space, Discrete) else ActionIndices(space)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from paceline_core.errors import InputError, RunError
-from paceline_core.user_modules import import_from_here
+from paceline_core.user_code import look_up, why_missing
 
 ON_SAMPLE_END = "on_sample_end"
 ON_EPISODE_END = "on_episode_end"
@@ -51,10 +51,8 @@ class Callbacks:
 
 
 def _find(name: str) -> type:
-    module_name, _, class_name = name.partition(":")
-    found = getattr(import_from_here(module_name), class_name, None)
-    if not isinstance(found, type):
-        raise InputError(f"{module_name} has no class {class_name}")
+    if not isinstance(found := look_up(name), type):
+        raise InputError(why_missing(name, "has no class"))
     return found
 
 

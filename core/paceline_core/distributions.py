@@ -1,6 +1,7 @@
 """Action distributions as plain arithmetic, which costs far less than `torch.distributions`."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -47,15 +48,33 @@ class Categorical:
     """Outputs are logits [B, n], and samples are indices [B]."""
 
     def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
-        return pick(out.log_softmax(dim=1), sample)
+        return pick(out.log_softmax(dim=-1), sample)
 
     def entropy(self, out: Tensor) -> Tensor:
-        log_probs = out.log_softmax(dim=1)
-        return -(log_probs.exp() * log_probs).sum(dim=1)
+        log_probs = out.log_softmax(dim=-1)
+        return -(log_probs.exp() * log_probs).sum(dim=-1)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        log_probs = old.log_softmax(dim=1)
-        return (log_probs.exp() * (log_probs - new.log_softmax(dim=1))).sum(dim=1)
+        log_probs = old.log_softmax(dim=-1)
+        return (log_probs.exp() * (log_probs - new.log_softmax(dim=-1))).sum(dim=-1)
+
+
+class MultiCategorical:
+    """Independent choices. Outputs are the logits of all of them, and samples are [B, D]."""
+
+    def __init__(self, by_choice: Callable[[Tensor], Tensor]) -> None:
+        """`by_choice` makes outputs [B, D, most options]."""
+        self._by_choice = by_choice
+        self._each = Categorical()
+
+    def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
+        return self._each.log_prob(self._by_choice(out), sample).sum(dim=1)
+
+    def entropy(self, out: Tensor) -> Tensor:
+        return self._each.entropy(self._by_choice(out)).sum(dim=1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        return self._each.kl(self._by_choice(old), self._by_choice(new)).sum(dim=1)
 
 
 class Gaussian:

@@ -1,13 +1,15 @@
 """Fragments: the one format in which experience travels and is stored."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Self
 
 import numpy as np
 
 from paceline_core.columns import Array, Columns, ColumnType, Layout, row_bytes
-from paceline_core.spaces import ACTION, Discrete, Spaces
+from paceline_core.leaves import Box, Discrete
+from paceline_core.spaces import Spaces
 
 REWARD = "reward"
 DISCOUNT = "discount"
@@ -20,6 +22,9 @@ ACTION_VALUE = "action_value"
 # draw from it before that was scaled and clipped into an action.
 BEHAVIOUR = "behaviour"
 SAMPLE = "sample"
+# The state of a recurrent policy before a step; and in a batch, the rows that start from theirs.
+MEMORY = "memory"
+BEGINS = "begins"
 
 
 class Ending(IntFlag):
@@ -103,6 +108,8 @@ class Fragment:
     serial: int
     weights_version: int
     experience: Experience
+    # For each of `info_keys`, its value at the end of each episode here that gave one.
+    episode_info: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -113,14 +120,22 @@ class Schema:
     steps: Layout
 
     @classmethod
-    def of(cls, spaces: Spaces, with_values: bool = False, with_behaviour: bool = False) -> Self:
+    def of(
+        cls,
+        spaces: Spaces,
+        with_values: bool = False,
+        with_behaviour: bool = False,
+        memory_size: int = 0,
+    ) -> Self:
         # float64 holds any reward exactly, whichever type the env gave it.
         steps = {**spaces.action.layout, REWARD: ColumnType("float64")}
-        observations = spaces.observation.layout
+        observations = spaces.observation_layout
         if with_values:
             observations[VALUE] = steps[ACTION_VALUE] = ColumnType("float32")
         if with_behaviour:
             steps |= _behaviour_layout(spaces)
+        if memory_size:
+            steps[MEMORY] = ColumnType("float32", (memory_size,))
         return cls(observations, steps)
 
     @property
@@ -131,7 +146,7 @@ class Schema:
 
     @property
     def transitions(self) -> Layout:
-        """The columns of the rows that are drawn from replay."""
+        """The columns of the rows that are drawn from replay, without frame stacks."""
         return {**self.steps_with_observations, DISCOUNT: ColumnType("float64")}
 
     def experience_bytes(self, steps: int, slices: int) -> int:
@@ -142,8 +157,11 @@ class Schema:
 
 
 def _behaviour_layout(spaces: Spaces) -> Layout:
-    """Logits and an index; or each axis's mean, then each one's log std, and a point."""
-    size = spaces.action.size
-    if isinstance(spaces.action.leaves[ACTION], Discrete):
-        return {BEHAVIOUR: ColumnType("float32", (size,)), SAMPLE: ColumnType("int64")}
-    return {BEHAVIOUR: ColumnType("float32", (2 * size,)), SAMPLE: ColumnType("float32", (size,))}
+    """Logits and indices; or each axis's mean, then each one's log std, and a point."""
+    action, size = spaces.action_leaf, spaces.action.size
+    if isinstance(action, Box):
+        outputs, sample = 2 * size, ColumnType("float32", (size,))
+    else:
+        choices = () if isinstance(action, Discrete) else (len(action.sizes),)
+        outputs, sample = size, ColumnType("int64", choices)
+    return {BEHAVIOUR: ColumnType("float32", (outputs,)), SAMPLE: sample}

@@ -1,9 +1,10 @@
 """How a network's output [B, outputs] becomes an action: [B, A], or an index [B].
 
+Several choices at once come as [B, D, options], and give [B, D].
 The bounds of a Box lie at -1 and 1. Only `gaussian` goes past them, to be clipped for the env.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,15 @@ from torch import Generator, Tensor
 
 from paceline_core.distributions import mean_and_log_std
 from paceline_core.policy_spec import HeadName
+from paceline_core.spaces import MASK
+
+# Its exponential is exactly 0. Unlike minus infinity, it gives no NaN when multiplied by that.
+MASKED = -1e30
+
+
+def masked(out: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
+    """Logits or values [B, options], with `MASKED` for those that `obs` does not allow."""
+    return out.where(obs[MASK], MASKED) if MASK in obs else out
 
 
 class Head(NamedTuple):
@@ -46,7 +56,7 @@ def _with_noise(out: Tensor, std: Tensor, generator: Generator) -> Tensor:
 
 
 def _highest(out: Tensor) -> Tensor:
-    return out.argmax(dim=1)
+    return out.argmax(dim=-1)
 
 
 def _softmax_draw(logits: Tensor, _level: Tensor, generator: Generator) -> Tensor:
@@ -55,9 +65,9 @@ def _softmax_draw(logits: Tensor, _level: Tensor, generator: Generator) -> Tenso
 
 
 def _epsilon_greedy(values: Tensor, epsilon: Tensor, generator: Generator) -> Tensor:
-    rows, actions = values.shape
-    at_random = torch.rand(rows, generator=generator) < epsilon
-    return torch.randint(actions, (rows,), generator=generator).where(at_random, _highest(values))
+    at_random = torch.rand(len(values), generator=generator) < epsilon
+    lots = torch.rand(values.shape, generator=generator).where(values > MASKED, MASKED)
+    return _highest(lots.where(at_random[:, None], values))
 
 
 HEADS: dict[HeadName, Head] = {

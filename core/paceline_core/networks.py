@@ -1,65 +1,11 @@
 """The pieces that policies and critics are built from."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-
-from paceline_core.moments import Moments
-from paceline_core.spaces import Box, Discrete, SpaceCodec
-
-_STD_FLOOR = 1e-8
-_MOST_DEVIATIONS = 10.0  # a number that has hardly varied so far would otherwise come out huge
-
-
-class MeanStdFilter(nn.Module):
-    """Standardises each number of a vector. Its statistics are weights: acting never moves them."""
-
-    count: Tensor
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("std", torch.ones(size, dtype=torch.float64))
-
-    def adopt(self, moments: Moments) -> None:
-        self.count.fill_(moments.count)
-        self.mean.copy_(torch.tensor(moments.mean))
-        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)))
-
-    def forward(self, values: Tensor) -> Tensor:
-        """[B, size] of any dtype -> float32 [B, size], rounded only once the mean is gone."""
-        standard = (values - self.mean) / (self.std + _STD_FLOOR)
-        return standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).float()
-
-
-class Features(nn.Module):
-    """Raw observations as one float vector: Boxes flattened, Discretes one-hot."""
-
-    def __init__(self, observation: SpaceCodec, filtered: bool = False) -> None:
-        super().__init__()
-        self._leaves = observation.leaves
-        self.size = observation.size
-        self.filter = MeanStdFilter(self.size) if filtered else None
-
-    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
-        """Leaves of [B, ...] in their own dtypes -> float32 [B, size]."""
-        dtype = torch.float32 if self.filter is None else torch.float64
-        parts = [_flatten(leaf, obs[name]).to(dtype) for name, leaf in self._leaves.items()]
-        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        return features if self.filter is None else self.filter.forward(features)
-
-
-def _flatten(leaf: Box | Discrete, values: Tensor) -> Tensor:
-    if isinstance(leaf, Discrete):
-        return nn.functional.one_hot(values.long() - leaf.start, leaf.size)
-    return values.reshape(-1, leaf.size)
 
 
 class Mlp(nn.Module):

@@ -1,6 +1,7 @@
 """The policy: one module from raw observation to env-ready action.
 
 Workers, the learner, `evaluate` and `load_policy` all run this module, so they cannot disagree.
+Its `obs` has the leaves, stacked; the mask, if the env gives one; and the memory, if it has any.
 """
 
 from collections.abc import Mapping
@@ -8,58 +9,65 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from paceline_core.actions import ActionBounds, ActionIndex
+from paceline_core.actions import actions_of
 from paceline_core.columns import Columns
-from paceline_core.fragment import ACTION_VALUE, BEHAVIOUR, SAMPLE, VALUE, Experience
-from paceline_core.heads import HEADS
-from paceline_core.networks import DuelingMlp, Features, GaussianMlp, Mlp, critic_values, pick
+from paceline_core.features import Features
+from paceline_core.fragment import ACTION_VALUE, BEHAVIOUR, MEMORY, SAMPLE, VALUE, Experience
+from paceline_core.heads import HEADS, masked
+from paceline_core.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
 from paceline_core.policy_spec import PolicySpec
-from paceline_core.spaces import ACTION, Box
+from paceline_core.spaces import ACTION
+from paceline_core.stacks import stacked_observations
 
 
 class Policy(nn.Module):
     """Features, a network, a head, and the way back to the env's action space."""
 
     def __init__(self, spec: PolicySpec, generator: torch.Generator | None = None) -> None:
+        """With a generator it is to be trained; without, to be given weights and act."""
         super().__init__()
-        action = spec.spaces.action.leaves[ACTION]
         self.spec = spec
         self.spec_json = spec.model_dump_json()  # goes out with every set of weights
-        self.features = Features(spec.spaces.observation, spec.filtered)
+        self.features = Features(spec, generator)
+        self.layer_sizes = spec.layer_sizes(self.features.size)
+        self.critic_sizes = spec.critic_sizes(self.features.size)
         kind = GaussianMlp if spec.head == "gaussian" else DuelingMlp if spec.dueling else Mlp
-        self.network: Mlp = kind(spec.layer_sizes, generator)
-        self.actions = ActionBounds(action) if isinstance(action, Box) else ActionIndex(action)
-        self.critics = Mlp(spec.critic_sizes, generator, spec.critics) if spec.critics else None
+        self.network: Mlp = kind(self.layer_sizes, generator)
+        self.actions = actions_of(spec.spaces.action_leaf)
+        self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
         self._head = HEADS[spec.head]
+        self.train(generator is not None)
 
-    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
-        """Raw observations [B, ...] -> greedy, env-ready actions [B, ...]."""
-        return self.actions.to_env(self._head.greedy(self.network(self.features(obs))))
+    def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""
+        out, memory = self._outputs(obs)
+        return {
+            ACTION: self.actions.to_env(self._head.greedy(self.actions.by_choice(out)))
+        } | memory
 
     @torch.inference_mode()
     def act(self, obs: Columns) -> Columns:
         """`forward`, from columns to columns."""
-        return {ACTION: self(_as_tensors(obs)).numpy()}
+        return _as_columns(self.forward(_as_tensors(obs)))
 
     @torch.inference_mode()
     def explore(self, obs: Columns, levels: Tensor, generator: torch.Generator) -> Columns:
         """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
-        out = self.network(self.features(_as_tensors(obs)))
-        sample = self._head.explore(out, levels, generator)
-        chosen = {ACTION: self.actions.to_env(sample).numpy()}
-        if self.spec.records_behaviour:
-            chosen |= {BEHAVIOUR: out.numpy(), SAMPLE: sample.numpy()}
-        return chosen
+        out, memory = self._outputs(_as_tensors(obs))
+        sample = self._head.explore(self.actions.by_choice(out), levels, generator)
+        behaviour = {BEHAVIOUR: out, SAMPLE: sample} if self.spec.records_behaviour else {}
+        return _as_columns({ACTION: self.actions.to_env(sample)} | behaviour | memory)
 
     @torch.inference_mode()
     def with_values(self, experience: Experience) -> Experience:
         """Adds the greedy value of each observation, and the value of each action taken."""
-        features = self.features(_as_tensors(experience.observations))
+        obs = _as_tensors(stacked_observations(experience, self.spec.frame_stack))
+        features = self.features(obs)
         acted_on = torch.from_numpy(experience.slices.observation_rows())
         taken = self.actions.from_env(torch.from_numpy(experience.steps[ACTION]))
         out = self.network(features)
         if self.critics is None:
-            value, action_value = out.amax(dim=1), pick(out[acted_on], taken)
+            value, action_value = pick(out, masked(out, obs).argmax(1)), pick(out[acted_on], taken)
         else:
             value = critic_values(self.critics, features, self._head.greedy(out)).amin(dim=0)
             action_value = critic_values(self.critics, features[acted_on], taken).mean(dim=0)
@@ -69,6 +77,14 @@ class Policy(nn.Module):
             experience.steps | {ACTION_VALUE: action_value.numpy()},
         )
 
+    def _outputs(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        features, memory = self.features.step(obs)
+        return masked(self.network(features), obs), {} if memory is None else {MEMORY: memory}
+
 
 def _as_tensors(columns: Columns) -> dict[str, Tensor]:
     return {name: torch.from_numpy(column) for name, column in columns.items()}
+
+
+def _as_columns(tensors: Mapping[str, Tensor]) -> Columns:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}

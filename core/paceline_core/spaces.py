@@ -1,76 +1,44 @@
 """The space codec: gymnasium spaces as plain data, and their values as columns.
 
-Everything past the envs sees a space as named leaves, one column each. A Box or a Discrete is one
-leaf. Nested spaces need only give `SpaceCodec` more leaves.
+Everything past the envs sees a space as named leaves, one column each: `obs`, or inside a Dict or
+a Tuple `obs/camera` and `obs/arms/0`.
 """
 
-import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
 
 import gymnasium
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
 
 from paceline_core.columns import Array, Columns, ColumnType
 from paceline_core.errors import InputError
+from paceline_core.leaves import Box, Discrete, Leaf, MultiDiscrete, PlainData
 
 OBS = "obs"
 ACTION = "action"
+MASK = "action_mask"  # the key that envs give it under, and its column
 
 
-class PlainData(BaseModel):
-    """Immutable, comparable, and the same after a trip through JSON."""
+class Branch(PlainData):
+    """A Dict or a Tuple. A part that is text is a leaf's name."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
-
-
-class Box(PlainData):
-    kind: Literal["box"] = "box"
-    dtype: str
-    shape: tuple[int, ...]
-    low: tuple[float, ...]  # flattened; one number where all axes agree, as in images
-    high: tuple[float, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def bounds(self) -> tuple[Array, Array]:
-        """Lowest and highest values, as float64 [size]."""
-        return np.resize(self.low, self.size), np.resize(self.high, self.size)
-
-    def uniform(self, rng: np.random.Generator, count: int) -> Array:
-        """[count, *shape] members of a bounded space of floats."""
-        drawn = rng.uniform(*self.bounds(), size=(count, self.size))
-        return drawn.astype(self.dtype).reshape(count, *self.shape)
-
-
-class Discrete(PlainData):
-    kind: Literal["discrete"] = "discrete"
-    dtype: str
-    size: int
-    start: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return ()
-
-    def uniform(self, rng: np.random.Generator, count: int) -> Array:
-        """[count] members."""
-        return rng.integers(self.start, self.start + self.size, count).astype(self.dtype)
-
-
-Leaf = Annotated[Box | Discrete, Field(discriminator="kind")]
+    keys: tuple[str | int, ...] | None  # None for a Tuple
+    parts: tuple["Branch | str", ...]
 
 
 class SpaceCodec(PlainData):
     """Turns the values of one space into columns and back. Values stay raw, offsets included."""
 
     leaves: dict[str, Leaf]  # by column name
+    nesting: Branch | None = None  # None if the space is one leaf
 
     @classmethod
     def of(cls, space: gymnasium.Space[Any], name: str) -> Self:
-        return cls(leaves={name: _describe(space, name)})
+        leaves: dict[str, Leaf] = {}
+        root = _describe(space, name, leaves)
+        if not any(leaf.size for leaf in leaves.values()):
+            raise InputError(f"its {name} space is empty")
+        return cls(leaves=leaves, nesting=root if isinstance(root, Branch) else None)
 
     @property
     def layout(self) -> dict[str, ColumnType]:
@@ -78,18 +46,19 @@ class SpaceCodec(PlainData):
 
     @property
     def size(self) -> int:
-        """How many numbers a network needs for one value, with a Discrete as one-hot."""
+        """How many numbers a network needs for one value, with each choice as one-hot."""
         return sum(leaf.size for leaf in self.leaves.values())
 
     def flatten(self, value: Any) -> dict[str, Any]:
         """The leaves of one value, or of a batch of values."""
+        if self.nesting is not None:
+            return dict(_leaves_of(self.nesting, value))
         (name,) = self.leaves
         return {name: value}
 
-    def unflatten(self, columns: Columns) -> Any:
-        """The value, or batch of values, whose leaves are in `columns`."""
-        (name,) = self.leaves
-        return columns[name]
+    def unflatten(self, leaves: Mapping[str, Any], prefix: str = "") -> Any:
+        """The value, or batch of values, with these leaves. Their names may have a prefix."""
+        return _nested(self.nesting or next(iter(self.leaves)), leaves, prefix)
 
     def check(self, value: Any, *leading: int) -> None:
         """Refuses what numpy would broadcast, round or wrap into a column without a word."""
@@ -101,33 +70,109 @@ class SpaceCodec(PlainData):
             if converted and (array.astype(leaf.dtype) != array).any():
                 raise ValueError(f"{name} does not fit the {leaf.dtype} that the env declares")
 
-    def uniform(self, rng: np.random.Generator, count: int) -> Columns:
-        return {name: leaf.uniform(rng, count) for name, leaf in self.leaves.items()}
-
 
 class Spaces(PlainData):
     """What one env observes and accepts."""
 
     observation: SpaceCodec
     action: SpaceCodec
+    mask_source: Literal["obs", "info"] | None = None  # where it says which actions are allowed
 
     @classmethod
     def of(cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Self:
-        return cls(
+        spaces = cls(
             observation=SpaceCodec.of(observation, OBS), action=SpaceCodec.of(action, ACTION)
         )
+        if spaces.action.nesting is not None:
+            kinds = "Box, Discrete, MultiDiscrete or MultiBinary"
+            raise InputError(f"its action space is a {type(action).__name__}, not a {kinds}")
+        in_obs = isinstance(observation, gymnasium.spaces.Dict) and MASK in observation.spaces
+        if in_obs and spaces.can_be_masked:
+            return spaces.model_copy(update={"mask_source": "obs"})
+        return spaces
+
+    def given(self, info: Mapping[str, Any]) -> Self:
+        """These spaces, for an env whose `reset` gives this info."""
+        if self.mask_source is None and self.can_be_masked and MASK in info:
+            return self.model_copy(update={"mask_source": "info"})
+        return self
+
+    def declared_alike(self, other: "Spaces") -> bool:
+        return (self.observation, self.action) == (other.observation, other.action)
+
+    @property
+    def action_leaf(self) -> Box | Discrete | MultiDiscrete:
+        return self.action.leaves[ACTION]
+
+    @property
+    def can_be_masked(self) -> bool:
+        return not isinstance(self.action_leaf, Box)
+
+    @property
+    def observation_layout(self) -> dict[str, ColumnType]:
+        """The leaves, and the mask in one form wherever it came from."""
+        mask = {MASK: ColumnType("bool", (self.action.size,))} if self.mask_source else {}
+        return self.observation.layout | mask
+
+    def action_at(self, actions: Columns, row: int) -> Any:
+        """One row as a member of the action space, and a copy that the env may keep or change."""
+        if isinstance(self.action_leaf, Discrete):
+            return actions[ACTION][row]
+        return actions[ACTION][row, ...].copy()
 
 
-def _describe(space: gymnasium.Space[Any], name: str) -> Box | Discrete:
-    if isinstance(space, gymnasium.spaces.Discrete):
-        return Discrete(dtype=str(space.dtype), size=int(space.n), start=int(space.start))
-    if isinstance(space, gymnasium.spaces.Box):
+def _describe(space: gymnasium.Space[Any], name: str, leaves: dict[str, Leaf]) -> Branch | str:
+    """Adds its leaves to `leaves`."""
+    if isinstance(space, gymnasium.spaces.Tuple):
+        keys, parts = None, dict[Any, Any](enumerate(space.spaces))
+    elif isinstance(space, gymnasium.spaces.Dict):
+        keys, parts = tuple(space.spaces), space.spaces
+        if not all(isinstance(key, str | int) for key in keys):
+            raise InputError(f"the keys of its {name} space must be text or whole numbers")
+    else:
+        if name in leaves:
+            raise InputError(f"two parts of its space would both be called {name}; rename a key")
+        leaves[name] = _leaf(space, name)
+        return name
+    described = [_describe(part, f"{name}/{key}", leaves) for key, part in parts.items()]
+    return Branch(keys=keys, parts=tuple(described))
+
+
+def _leaf(space: gymnasium.Space[Any], name: str) -> Box | Discrete | MultiDiscrete:
+    dtype, kinds = str(space.dtype), gymnasium.spaces
+    if isinstance(space, kinds.Discrete):
+        return Discrete(dtype=dtype, size=int(space.n), start=int(space.start))
+    if isinstance(space, kinds.MultiDiscrete):
+        sizes, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
+        return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=sizes, starts=starts)
+    if isinstance(space, kinds.MultiBinary) and name == ACTION:
+        bits = int(np.prod(space.shape))
+        return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=(2,) * bits, starts=(0,) * bits)
+    if isinstance(space, kinds.MultiBinary):
+        return Box(dtype=dtype, shape=space.shape, low=(0,), high=(1,))
+    if isinstance(space, kinds.Box):
         low, high = _compact(space.low), _compact(space.high)
-        return Box(dtype=str(space.dtype), shape=space.shape, low=low, high=high)
-    advice = "; gymnasium.wrappers.FlattenObservation makes a Box of it" if name == OBS else ""
-    raise InputError(f"its {name} space is a {type(space).__name__}, not a Box or Discrete{advice}")
+        return Box(dtype=dtype, shape=space.shape, low=low, high=high)
+    advice = "wrap the env so that it gives a padded Box in its place"
+    raise InputError(f"its {name} space is a {type(space).__name__}, of no fixed size; {advice}")
 
 
 def _compact(bounds: Array) -> tuple[float, ...]:
     flat = bounds.astype(np.float64).ravel()
     return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist())
+
+
+def _leaves_of(branch: Branch, value: Any) -> Iterator[tuple[str, Any]]:
+    for key, part in zip(branch.keys or range(len(branch.parts)), branch.parts, strict=True):
+        try:
+            inner = value[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"the obs lacks the part {key!r} that the env declares") from None
+        yield from _leaves_of(part, inner) if isinstance(part, Branch) else [(part, inner)]
+
+
+def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:
+    if isinstance(part, str):
+        return leaves[prefix + part]
+    inner = tuple(_nested(each, leaves, prefix) for each in part.parts)
+    return inner if part.keys is None else dict(zip(part.keys, inner, strict=True))

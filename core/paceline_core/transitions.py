@@ -7,19 +7,31 @@ import numpy as np
 
 from paceline_core.columns import Columns, ColumnType, Layout
 from paceline_core.fragment import NEXT, REWARD, Ending, Fragment, Schema, Slices
-from paceline_core.spaces import Spaces
+from paceline_core.spaces import ACTION, OBS, Spaces
 
 _FLAGS = {"terminated": Ending.TERMINATED, "truncated": Ending.TRUNCATED}
 
 
 def step_layout(spaces: Spaces) -> Layout:
-    """The columns of `steps_of`."""
+    """The columns of `step_columns`."""
     flags = dict.fromkeys(_FLAGS, ColumnType("bool"))
     places = dict.fromkeys(["episode_id", "t", "worker", "unroll_id"], ColumnType("int64"))
     return {**Schema.of(spaces).steps_with_observations, **flags, **places}
 
 
-def steps_of(fragment: Fragment, spaces: Spaces) -> Columns:
+def steps_of(fragment: Fragment, spaces: Spaces) -> dict[str, Any]:
+    return with_nested_observations(step_columns(fragment, spaces), spaces)
+
+
+def with_nested_observations(columns: Columns, spaces: Spaces) -> dict[str, Any]:
+    """`obs` and `next_obs` as dicts and tuples of arrays, where the space is nested."""
+    codec = spaces.observation
+    leaves = {prefix + name for name in codec.leaves for prefix in ("", NEXT)}
+    nested = {prefix + OBS: codec.unflatten(columns, prefix) for prefix in ("", NEXT)}
+    return nested | {name: column for name, column in columns.items() if name not in leaves}
+
+
+def step_columns(fragment: Fragment, spaces: Spaces) -> Columns:
     """The fragment's own steps, as the env produced them. Every array is a copy."""
     experience = fragment.experience
     slices, count = experience.slices, experience.num_steps
@@ -28,10 +40,10 @@ def steps_of(fragment: Fragment, spaces: Spaces) -> Columns:
     ends = np.cumsum(slices.length)
 
     steps = {}
-    for name in spaces.observation.leaves:
+    for name in spaces.observation_layout:
         steps[name] = experience.observations[name][acted_on]
         steps[NEXT + name] = experience.observations[name][acted_on + 1]
-    for name in (*spaces.action.leaves, REWARD):
+    for name in (ACTION, REWARD):
         steps[name] = experience.steps[name][own]
     for name, flag in _FLAGS.items():
         steps[name] = np.zeros(count, bool)

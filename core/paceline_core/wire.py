@@ -1,14 +1,17 @@
 """Columns and fragments as protobuf messages. Decoding trusts nothing but the run's schema."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import zstandard
 
-from paceline_core.columns import Columns, Layout
+from paceline_core.columns import Array, Columns, Layout
 from paceline_core.fragment import SLICE_LAYOUT, Ending, Experience, Fragment, Schema, Slices
+from paceline_core.rpc import MAX_MESSAGE_BYTES
 from paceline_protos.v1 import fragment_pb2
 
 _LONGEST_EPISODE = 1 << 62  # so that adding a length cannot overflow
+_LEAST_BYTES_TO_COMPRESS = 4096
 
 
 class MalformedError(ValueError):
@@ -16,10 +19,7 @@ class MalformedError(ValueError):
 
 
 def encode_columns(columns: Columns) -> list[fragment_pb2.Column]:
-    return [
-        fragment_pb2.Column(name=name, dtype=rows.dtype.str, shape=rows.shape, data=rows.tobytes())
-        for name, rows in columns.items()
-    ]
+    return [_encode(name, rows) for name, rows in columns.items()]
 
 
 def decode_columns(messages: Sequence[fragment_pb2.Column], layout: Layout, rows: int) -> Columns:
@@ -31,6 +31,8 @@ def decode_columns(messages: Sequence[fragment_pb2.Column], layout: Layout, rows
     for name, message in zip(names, messages, strict=True):
         kind, data = layout[name], message.data  # each read of `data` would copy it
         expected = (np.dtype(kind.dtype).str, (rows, *kind.shape), rows * kind.row_bytes)
+        if message.compressed:
+            data = _decompressed(name, data, expected[2])
         found = (message.dtype, tuple(message.shape), len(data))
         if found != expected:
             raise MalformedError(f"{name}: expected dtype, shape, bytes {expected}, found {found}")
@@ -53,6 +55,7 @@ def encode_fragment(fragment: Fragment) -> fragment_pb2.Fragment:
         slices=encode_columns(vars(fragment.experience.slices)),
         observations=encode_columns(fragment.experience.observations),
         steps=encode_columns(fragment.experience.steps),
+        episode_info=encode_info(fragment.episode_info),
     )
 
 
@@ -64,9 +67,14 @@ def decode_fragment(message: fragment_pb2.Fragment, schema: Schema) -> Fragment:
         decode_columns(message.observations, schema.observations, steps + len(slices.length)),
         decode_columns(message.steps, schema.steps, steps),
     )
+    info = {each.key: list(each.values) for each in message.episode_info}
     return Fragment(
-        message.worker, message.unroll_id, message.serial, message.weights_version, experience
+        message.worker, message.unroll_id, message.serial, message.weights_version, experience, info
     )
+
+
+def encode_info(info: Mapping[str, Sequence[float]]) -> list[fragment_pb2.EpisodeInfo]:
+    return [fragment_pb2.EpisodeInfo(key=key, values=values) for key, values in info.items()]
 
 
 def decode_slices(messages: Sequence[fragment_pb2.Column]) -> Slices:
@@ -85,3 +93,23 @@ def decode_slices(messages: Sequence[fragment_pb2.Column]) -> Slices:
     if not sound.all():
         raise MalformedError(f"slice {sound.argmin()} has an impossible place, length or ending")
     return slices
+
+
+def _encode(name: str, rows: Array) -> fragment_pb2.Column:
+    """Only pictures are compressed: other columns would cost the time, and hardly shrink."""
+    data = raw = rows.tobytes()
+    if rows.itemsize == 1 and rows.ndim > 2 and len(raw) >= _LEAST_BYTES_TO_COMPRESS:
+        data = min(raw, zstandard.compress(raw, level=1), key=len)
+    return fragment_pb2.Column(
+        name=name, dtype=rows.dtype.str, shape=rows.shape, data=data, compressed=data is not raw
+    )
+
+
+def _decompressed(name: str, data: bytes, size: int) -> bytes:
+    try:
+        # Checked first, since a few bytes can stand for more than the machine holds.
+        if not zstandard.frame_content_size(data) == size <= MAX_MESSAGE_BYTES:
+            raise MalformedError(f"{name}: does not unpack to {size} bytes that fit a message")
+        return zstandard.decompress(data)
+    except zstandard.ZstdError as error:
+        raise MalformedError(f"{name}: {error}") from error

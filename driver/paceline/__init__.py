@@ -1,6 +1,6 @@
 """Paceline: actor-learner reinforcement learning at an exact training intensity."""
 
-from paceline.inference import TrainedPolicy, load_policy
+from paceline.inference import TrainedPolicy, load_policy, make_env
 from paceline.recording import read_transitions
 from paceline.training import Result, resume, train
 from paceline_core.errors import InputError, RunError
@@ -11,6 +11,7 @@ __all__ = [
     "RunError",
     "TrainedPolicy",
     "load_policy",
+    "make_env",
     "read_transitions",
     "resume",
     "train",

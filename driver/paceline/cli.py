@@ -24,6 +24,7 @@ from paceline.plan import plan_from
 from paceline.run_directory import RunDirectory
 from paceline.status import describe_status, read_status
 from paceline.training import Outcome, carry_on, start
+from paceline.trial import trial_faults
 from paceline_core.errors import InputError, RunError
 from paceline_core.settings.resolve import algorithm_named
 
@@ -110,7 +111,10 @@ def set_(
 def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Say what the settings mean, without starting a run."""
     with _stdout_reserved():
-        planned = plan_from(lambda: config.settings_from_arguments(arguments or []))
+        planned = plan_from(
+            lambda: config.settings_from_arguments(arguments or []),
+            lambda _, planned: trial_faults(planned),
+        )
     print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
     if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):
         print(f"warning: {shortage}", file=sys.stderr)

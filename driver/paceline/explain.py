@@ -7,7 +7,9 @@ from fractions import Fraction
 from rich.filesize import decimal
 
 from paceline.plan import Plan
+from paceline_core.policy_spec import BUILT_IN_ENCODERS
 from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.atari import is_atari
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import groups_of
 
@@ -31,6 +33,8 @@ def explain_plan(plan: Plan) -> Iterator[str]:
     if warmup := pacing.warmup_steps:
         yield f"Warm-up is {_count(warmup, 'step')} of random actions, which earn no updates."
     yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
+    if seen := " ".join(_explain_inputs(plan)):
+        yield seen
     yield _explain_end(plan)
     if interval := settings.evaluation.evaluation_interval_steps:
         episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
@@ -46,7 +50,8 @@ def explain_plan(plan: Plan) -> Iterator[str]:
 def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
     """The key, default and meaning of each setting that an algorithm takes."""
     aliases = aliases_of(algorithm)
-    yield "algorithm", "required", "The algorithm, in any letter case."
+    yield "algorithm", "required", "The algorithm, in any letter case; or your own `module:Class`."
+    yield "base_algorithm", "null", "For your own class: the algorithm whose settings it takes."
     for group in groups_of(algorithm).values():
         defaults = group.model_construct().model_dump(mode="json")
         defaults |= ALGORITHMS[algorithm].defaults
@@ -56,6 +61,25 @@ def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
                 meaning += f" Also accepted: {', '.join(others)}."
             default = None if field.default_factory else defaults.get(key, "required")
             yield key, default if isinstance(default, str) else json.dumps(default), meaning
+
+
+def _explain_inputs(plan: Plan) -> Iterator[str]:
+    """Whatever lies between the env and the loss, beyond the plain case."""
+    spec, settings = plan.policy_spec, plan.settings
+    if is_atari(settings.env.env) and spec.images:
+        yield "Atari frames are skipped, pooled and shrunk, as in the published results."
+    reader = "your encoder" if spec.encoder not in BUILT_IN_ENCODERS else f"the {spec.encoder} one"
+    for name, image in spec.images.items():
+        shape = f"{image.height} x {image.width} with {_count(image.channels, 'channel')}"
+        yield f"{name} is an image of {shape}; its network is {reader}."
+    if spec.frame_stack > 1:
+        yield f"The policy sees the last {spec.frame_stack:,} observations."
+    if spec.recurrent:
+        yield f"Its memory is {spec.recurrent.upper()}, with {_count(spec.recurrent_size, 'unit')}."
+    if source := plan.spaces.mask_source:
+        yield f"Only actions that the action_mask of the env's {source} allows are taken."
+    if clip := settings.training.clip_rewards:
+        yield f"The loss clips rewards to ±{clip:g}; reports keep the env's own."
 
 
 def _explain_ratio(plan: Plan) -> str:

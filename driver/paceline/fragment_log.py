@@ -35,6 +35,7 @@ class _Header(PlainData):
     spaces: Spaces
     with_values: bool
     with_behaviour: bool = False
+    memory_size: int = 0
 
 
 class LogWriter:
@@ -75,6 +76,7 @@ class LogWriter:
             spaces=self._spec.spaces,
             with_values=self._spec.estimates_values,
             with_behaviour=self._spec.records_behaviour,
+            memory_size=self._spec.memory_size,
         )
         self._write(header.model_dump_json().encode())
 
@@ -103,7 +105,9 @@ class LogReader:
                 header = _Header.model_validate_json(first)
                 if header.first_fragment != count:
                     raise ValueError(f"it follows {count} fragments, not {header.first_fragment}")
-                schema = Schema.of(self.spaces, header.with_values, header.with_behaviour)
+                schema = Schema.of(
+                    self.spaces, header.with_values, header.with_behaviour, header.memory_size
+                )
                 for record in records:
                     yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
                     count += 1

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from paceline.launchers.ray_cluster import runtime_env_problems
 from paceline.plan import Plan
 from paceline.tls import read_tls
+from paceline.trial import trial_faults
 from paceline_core.errors import InputError
 from paceline_core.settings.resolve import fault
 from paceline_core.settings.resolved import Settings
@@ -17,7 +18,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
-    faults, all_here = [], settings.launch.ray_address is None
+    faults, all_here = trial_faults(plan), settings.launch.ray_address is None
     if settings.launch.launcher == "ray" and importlib.util.find_spec("ray") is None:
         faults.append(fault("launcher", "ray", "Ray is not installed; pip install ray"))
     elif runtime_env := settings.launch.ray_runtime_env:

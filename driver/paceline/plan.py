@@ -3,21 +3,23 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
+from paceline.handover import Handover, hand_over
 from paceline_actors.envs import EnvSource
 from paceline_core.callbacks import ON_EPISODE_END, ON_SAMPLE_END, hooks_of
 from paceline_core.columns import row_bytes
 from paceline_core.errors import InputError
 from paceline_core.fragment import Schema
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.images import IMAGE_FEATURES
+from paceline_core.policy_spec import FLAT, PolicySpec
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 from paceline_core.settings.groups import EnvSettings
 from paceline_core.settings.resolve import SettingsError, fault
 from paceline_core.settings.resolved import Settings
-from paceline_core.spaces import OBS, Discrete, Spaces
+from paceline_core.spaces import Spaces
 from paceline_replay.client.protocol import PRIORITY_LAYOUT
 from paceline_replay.sizing import PRIORITY_BYTES_PER_ROW, expected_bytes, expected_slots
 
@@ -27,6 +29,7 @@ class Plan:
     settings: Settings
     spaces: Spaces
     hooks: Mapping[str, frozenset[str]]  # by the name of each callback
+    handover: Handover = field(default_factory=Handover)
 
     def callbacks_with(self, *hooks: str) -> list[str]:
         """The callbacks that have any of these hooks."""
@@ -76,7 +79,8 @@ class Plan:
         if settings.on_policy:
             steps = self.most_untrained_steps
             slices = steps // settings.rollout.rollout_fragment_length
-            return self.policy_spec.fragment_schema.experience_bytes(steps, slices)
+            rows = steps + slices * settings.context_steps
+            return self.policy_spec.fragment_schema.experience_bytes(rows, slices)
         schema, capacities = Schema.of(self.spaces), settings.shard_capacities
         stores = [expected_bytes(schema, each, self.slots(each)) for each in capacities]
         prioritized = sum(capacities) * settings.priorities.prioritized_replay
@@ -132,6 +136,10 @@ def make_plan(settings: Settings, check: Check = lambda *_: []) -> Plan:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, spaces, hooks)
     faults += [*_oversized_messages(plan), *_misfits(settings, spaces), *option_faults(settings)]
+    try:
+        plan = replace(plan, handover=hand_over(settings, plan.callbacks_with(ON_SAMPLE_END)))
+    except InputError as error:
+        faults += error.faults
     faults += check(settings, plan)
     if faults:
         raise InputError(*faults)
@@ -145,8 +153,11 @@ def read_spaces(env: EnvSettings) -> Spaces:
         raise InputError(fault("env", env.env, str(error))) from error
     except (Exception, SystemExit) as error:  # the user's own code, which may do anything
         problem = f"cannot be built: {type(error).__name__}: {error}"
-        if env.env_config:
-            problem = f"with {fault('env_config', env.env_config, problem)}"
+        if "MuJoCo is not installed" in problem:
+            problem = "MuJoCo is an extra: pip install 'paceline[mujoco]'"
+        for key in ("env_options", "env_config"):
+            if given := getattr(env, key):
+                problem = f"with {fault(key, given, problem)}"
         raise InputError(fault("env", env.env, problem)) from error
 
 
@@ -178,9 +189,6 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
             if name in hooks:
                 raise InputError("is listed twice")
             hooks[name] = hooks_of(name)
-            in_script = name.startswith("__main__:")
-            if in_script and ON_SAMPLE_END in hooks[name] and settings.rollout.num_workers:
-                raise InputError("workers do not run your script; move it into a module of its own")
         except InputError as error:
             faults.append(fault("callbacks", name, str(error)))
         except (Exception, SystemExit) as error:  # the user's own code, which may do anything
@@ -192,11 +200,15 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
 def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
     env, training = settings.env.env, settings.training
     if misfit := training.misfit(spaces):
-        yield fault("algorithm", settings.algorithm, f"{env}: {misfit}")
-    discrete = isinstance(spaces.observation.leaves[OBS], Discrete)
-    if discrete and settings.policy_spec(spaces).filtered:
-        problem = f"has no effect on the Discrete observations of {env}, which are one-hot"
+        yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {misfit}")
+    spec = settings.policy_spec(spaces)
+    if spec.filtered and not spec.filtered_leaves:
+        how = "images are scaled by their bounds" if spec.images else "Discrete ones are one-hot"
+        problem = f"has no effect on the observations of {env}: {how}"
         yield fault("observation_filter", training.observation_filter, problem)
+    idle = training.encoder in (*IMAGE_FEATURES, FLAT)
+    if idle and not spec.model_copy(update={"encoder": "nature"}).images:
+        yield fault("encoder", training.encoder, f"has no effect, since {env} shows no image")
     if settings.rollout.whole_episodes and not EnvSource(settings.env).has_plain_form:
         problem = f"needs envs that can pause one by one, and {env} has only a vector form"
         yield fault("batch_mode", settings.rollout.batch_mode, problem)
@@ -211,11 +223,12 @@ def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
 def _oversized_messages(plan: Plan) -> list[str]:
     settings, rollout = plan.settings, plan.settings.rollout
     batch_rows, steps = settings.pacing.train_batch_size, rollout.steps_per_fragment
-    batch = batch_rows * row_bytes({**Schema.of(plan.spaces).transitions, **PRIORITY_LAYOUT})
+    batch = batch_rows * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
     context = rollout.num_envs_per_worker * settings.context_steps
     # At worst every step ends an episode, and so brings a slice of its own.
     fragment = plan.policy_spec.fragment_schema.experience_bytes(steps + context, slices=steps)
     envs = f"num_envs_per_worker={rollout.num_envs_per_worker} envs"
+    reach = {"n_step": settings.replay.n_step, "frame_stack": settings.training.frame_stack}
     messages = {
         "hidden_sizes": (
             list(settings.training.hidden_sizes),
@@ -225,7 +238,7 @@ def _oversized_messages(plan: Plan) -> list[str]:
         "train_batch_size": (batch_rows, "batch", batch),
         "rollout_fragment_length": (
             rollout.rollout_fragment_length,
-            f"fragment of {envs}" + (f" with n_step={settings.replay.n_step}" if context else ""),
+            f"fragment of {envs}" + "".join(f" with {k}={v}" for k, v in reach.items() if v > 1),
             fragment,
         ),
     }

@@ -60,6 +60,7 @@ class Reporter:
             "episodes": status.episodes,
             "episode_return_mean": optional(status, "episode_return_mean"),
             "episode_length_mean": optional(status, "episode_length_mean"),
+            **{f"info_{key}_mean": mean for key, mean in sorted(status.info_means.items())},
             "step_reward_mean": _ratio(status.reward_sum - last.reward_sum, steps),
             "training_intensity": optional(status, "training_intensity"),
             "target_intensity": optional(status, "target_intensity"),
@@ -87,6 +88,7 @@ def status_at_start(settings: Settings) -> Status:
         shard_sizes=[0] * settings.shards.num_replay_shards,
         policy_lag_bound=settings.lag_bound,
         total_steps=settings.stop.total_steps,
+        info_means=dict.fromkeys(settings.env.info_keys, math.nan),
     )
 
 

@@ -21,7 +21,7 @@ CHANGEABLE = {
     *(ComputeSettings.model_fields.keys() - {"seed"}),
     *LIVE_KEYS,
     *("num_envs_per_worker", "rollout_fragment_length", "max_lead_steps"),
-    *("replay_capacity", "checkpoint_replay", "lr", "callbacks"),
+    *("replay_capacity", "checkpoint_replay", "lr", "callbacks", "info_keys"),
     *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
     "evaluation_env_options",
 }
@@ -42,8 +42,8 @@ def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
 
     before, after = saved.flat(), wanted.flat()
     changed = [key for key in after if key not in CHANGEABLE and after[key] != before.get(key)]
-    if wanted.algorithm != saved.algorithm:
-        changed, faults = ["algorithm"], []  # all else follows from that
+    if named := [key for key in ("algorithm", "base_algorithm") if key in changed]:
+        changed, faults = named[:1], []  # all else follows from that
     elif (wanted.intensity is None) != (saved.intensity is None):
         changed.append("training_intensity")
     for key in changed:

@@ -31,6 +31,13 @@ from paceline_replay.windows import Horizon
 
 # More than this slows down the small matrix products that most updates consist of.
 _MOST_AUTO_THREADS = 4
+# The settings whose classes and functions each kind of role runs.
+_CODE_OF = {
+    "learner": ("algorithm", "encoder"),
+    "shard": (),
+    "worker": ("env", "encoder", "callbacks"),
+    "evaluator": ("env", "encoder"),
+}
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ def role_specs(plan: Plan, access: Access) -> list[RoleSpec]:
 def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
+    spec.plan.handover.unpack(*_CODE_OF[spec.kind])
     match spec.kind:
         case "learner":
             return _learner(spec, host, pulse.meters)
@@ -100,6 +108,8 @@ def _learner(spec: RoleSpec, host: str, meters: Meters) -> Role:
     torch.set_num_threads(_learner_threads(settings))
     # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
     torch.set_flush_denormal(True)
+    if settings.rollout.num_workers:  # for the user's dropout; but not in the user's own process
+        torch.manual_seed(derive_seed(settings.compute.seed, Stream.LEARNER))
     return Learner(settings, spec.plan.spaces, host, spec.access, meters)
 
 
@@ -117,14 +127,18 @@ def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
         FragmentQueue(note_ages) if settings.on_policy else _buffer(plan, spec.index, note_ages)
     )
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
-    intake = Intake(plan.policy_spec.fragment_schema, plan.policy_spec.filtered, outbox, meters)
+    policy = plan.policy_spec
+    intake = Intake(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
     return Shard(spec.index, intake, holder, host, spec.access)
 
 
 def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
     settings = plan.settings
     capacity, by_error = settings.shard_capacities[shard], settings.priorities
-    horizon = Horizon(settings.replay.n_step, settings.training.gamma)
+    training = settings.training
+    horizon = Horizon(
+        settings.replay.n_step, training.gamma, training.frame_stack, training.clip_rewards
+    )
     store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), horizon)
     alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
     priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None

@@ -1,11 +1,14 @@
 """The networks of an on-policy algorithm, and the part of the loss that all of them share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Generator, Tensor, nn
 
-from paceline_core.distributions import Categorical, Distribution, Gaussian
+from paceline_core.actions import ActionIndices
+from paceline_core.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from paceline_core.fragment import BEGINS
+from paceline_core.heads import masked
 from paceline_core.networks import GaussianMlp, Mlp
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
@@ -16,9 +19,14 @@ from paceline_learner.optimiser import Optimiser
 _LAST_LAYER_SCALE = 0.01
 _MOST_FEATURES = 1 << 22  # at a time, since a round of images is far larger as floats
 
+Obs = Mapping[str, Tensor]
+
 
 class ActorCritic:
-    """The critic stays with the learner, also where it shares the policy's hidden layers."""
+    """The critic stays with the learner, also where it shares the policy's hidden layers.
+
+    An encoder and memory serve both, and learn from both losses.
+    """
 
     SAVED = ("policy", "critic", "_optimiser")
 
@@ -27,33 +35,37 @@ class ActorCritic:
     ) -> None:
         self.policy = Policy(spec, init).to(device)
         self.actor = self.policy.network
-        self.distribution: Distribution = Gaussian() if spec.head == "gaussian" else Categorical()
+        self.distribution = _distribution_of(self.policy)
         with torch.no_grad():
             self.actor.weights[-1].mul_(_LAST_LAYER_SCALE)
             self.actor.biases[-1].zero_()
         if isinstance(self.actor, GaussianMlp):
             nn.init.constant_(self.actor.log_std, settings.log_std_init)
 
-        trunk = spec.layer_sizes[:-1]
+        trunk = self.policy.layer_sizes[:-1]
         self.critic = Mlp([*(trunk[-1:] if settings.vf_share_layers else trunk), 1], init)
         self.critic.to(device)
         self._settings = settings
-        self._optimiser = Optimiser([*self.actor.parameters(), *self.critic.parameters()], settings)
+        networks = nn.ModuleList([self.actor, self.critic, self.policy.features])
+        self._optimiser = Optimiser(networks.parameters(), settings)
 
-    def __call__(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def __call__(self, obs: Obs) -> tuple[Tensor, Tensor]:
         """Raw observations [B, ...] -> their distributions [B, outputs] and values [B]."""
         features = self.policy.features(obs)
         hidden = self.actor.hidden(features)
         value = self.critic(hidden if self._settings.vf_share_layers else features)
-        return self.actor.output(hidden), value.squeeze(1)
+        return masked(self.actor.output(hidden), obs), value.squeeze(1)
 
     @torch.no_grad()
-    def survey(self, obs: Mapping[str, Tensor], actor: Mlp | None = None) -> tuple[Tensor, Tensor]:
+    def survey(
+        self, obs: Obs, actor: Callable[[Obs], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """As a call, for a whole round, a piece at a time. `actor` gives other distributions."""
-        rows, pieces = max(1, _MOST_FEATURES // self.policy.features.size), []
-        for leaves in zip(*(leaf.split(rows) for leaf in obs.values()), strict=True):
-            out, value = self(piece := dict(zip(obs, leaves, strict=True)))
-            pieces.append((out if actor is None else actor(self.policy.features(piece)), value))
+        spec, pieces = self.policy.spec, []
+        numbers = spec.frame_stack * spec.spaces.observation.size
+        for piece in _pieces(obs, rows=max(1, _MOST_FEATURES // numbers)):
+            out, value = self(piece)
+            pieces.append((out if actor is None else actor(piece), value))
         outs, values = zip(*pieces, strict=True)
         return torch.cat(outs), torch.cat(values)
 
@@ -67,3 +79,19 @@ class ActorCritic:
         self._optimiser.minimise(loss, step)
         figures = {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy}
         return {name: figure.detach() for name, figure in figures.items()}
+
+
+def _distribution_of(policy: Policy) -> Distribution:
+    if isinstance(policy.actions, ActionIndices):
+        return MultiCategorical(policy.actions.by_choice)
+    return Gaussian() if policy.spec.head == "gaussian" else Categorical()
+
+
+def _pieces(obs: Obs, rows: int) -> Iterator[Obs]:
+    """Of about that many rows each. No sequence is cut."""
+    cuts = list(range(rows, len(next(iter(obs.values()))), rows))
+    if BEGINS in obs:
+        firsts = obs[BEGINS].nonzero().squeeze(1).cpu().numpy()
+        cuts = sorted(set(firsts[firsts.searchsorted(cuts, "right") - 1].tolist()) - {0})
+    for leaves in zip(*(leaf.tensor_split(cuts) for leaf in obs.values()), strict=True):
+        yield dict(zip(obs, leaves, strict=True))

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from paceline_core.columns import Array, Columns
 from paceline_core.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
-from paceline_core.spaces import ACTION, Spaces
+from paceline_core.spaces import ACTION, MASK, Spaces
+from paceline_core.stacks import NEW_FRAMES
 
 
 @dataclass(frozen=True)
 class Batch:
     """B n-step transitions on the learner's device. Observations and actions are raw."""
 
-    obs: dict[str, Tensor]  # [B, ...] for each leaf
+    obs: dict[str, Tensor]  # [B, ...] for each leaf, stacked; and any mask
     action: Tensor  # [B, ...]
     reward: Tensor  # [B]; the discounted sum over the window
     discount: Tensor  # [B]; gamma to the window's length, or 0 if it ends in termination
@@ -28,15 +29,32 @@ def make_batches(
 ) -> list[Batch]:
     """Moves the rows of several batches to the device in one go, and splits them there."""
 
-    def split(column: Array) -> tuple[Tensor, ...]:
-        return torch.split(torch.from_numpy(column).to(device), batch_rows)
+    def moved(column: Array) -> Tensor:
+        return torch.from_numpy(column).to(device)
 
-    def split_leaves(prefix: str) -> list[dict[str, Tensor]]:
-        names = spaces.observation.leaves
-        parts = zip(*(split(rows[prefix + name]) for name in names), strict=True)
-        return [dict(zip(names, part, strict=True)) for part in parts]
+    def split_leaves(leaves: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        parts = zip(*(leaf.split(batch_rows) for leaf in leaves.values()), strict=True)
+        return [dict(zip(leaves, part, strict=True)) for part in parts]
 
+    obs, next_obs = (
+        {name: moved(rows[prefix + name]) for name in spaces.observation_layout}
+        for prefix in ("", NEXT)
+    )
+    if NEW_FRAMES in rows:
+        count = moved(rows[NEW_FRAMES])
+        next_obs |= {n: _advanced(obs[n], next_obs[n], count) for n in obs if n != MASK}
     numbers = rows[REWARD], rows[DISCOUNT], rows.get(WEIGHT, np.ones(len(rows[REWARD])))
-    reward, discount, weight = (split(column.astype(np.float32)) for column in numbers)
-    obs, next_obs = split_leaves(""), split_leaves(NEXT)
-    return list(map(Batch, obs, split(rows[ACTION]), reward, discount, next_obs, weight))
+    columns = rows[ACTION], *(column.astype(np.float32) for column in numbers)
+    action, reward, discount, weight = (moved(column).split(batch_rows) for column in columns)
+    return list(
+        map(Batch, split_leaves(obs), action, reward, discount, split_leaves(next_obs), weight)
+    )
+
+
+def _advanced(stack: Tensor, new: Tensor, count: Tensor) -> Tensor:
+    """The stacks [B, K, ...] once the first `count` [B] of the `new` frames have come in."""
+    frames = torch.cat([stack, new], dim=1)
+    rows, room = frames.shape[:2]
+    firsts = torch.arange(rows, device=count.device) * room + count
+    index = firsts[:, None] + torch.arange(stack.shape[1], device=count.device)
+    return frames.flatten(0, 1).index_select(0, index.flatten()).view(stack.shape)

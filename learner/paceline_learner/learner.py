@@ -41,7 +41,8 @@ class Learner:
         self._meters = meters
         self._device = device = choose_device(settings.compute.device)
         seed = derive_seed(settings.compute.seed, Stream.LEARNER)
-        algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), device, seed)
+        spec = settings.policy_spec(spaces)
+        algorithm = build_algorithm(settings.training, spec, device, seed, settings.algorithm_class)
         tally, ledger = _tally(settings), Ledger(_terms(settings))
         self._trainee = trainee = Trainee(algorithm, tally, settings, meters)
         self._pacer = pacer = Pacer(ledger, tally, trainee.dump, settings.stop.stop_return)
@@ -158,4 +159,5 @@ def _terms(settings: Settings) -> Terms:
 
 def _tally(settings: Settings) -> Tally:
     window = settings.stop.metrics_num_episodes_for_smoothing
-    return Tally(settings.rollout.worker_count, settings.shard_capacities, window)
+    workers, capacities = settings.rollout.worker_count, settings.shard_capacities
+    return Tally(workers, capacities, window, settings.env.info_keys)

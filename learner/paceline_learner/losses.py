@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 
-def squared_error(values: Tensor, target: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted mean squared error of the critics' `values` [critics, B] from `target` [B].
+def squared_error(values: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """The weighted mean squared error of the critics' `values` [critics, B] from `target` [B]."""
+    return (weight * (values - target).square()).mean()
 
-    Also each row's absolute error, [B], as the mean over the critics and detached.
-    """
-    error = values - target
-    return (weight * error.square()).mean(), error.detach().abs().mean(dim=0)
+
+def absolute_errors(values: Tensor, target: Tensor) -> Tensor:
+    """Each row's, [B], as the mean over the critics and detached."""
+    return (values.detach() - target).abs().mean(dim=0)
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:

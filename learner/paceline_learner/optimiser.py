@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from paceline_core.features import MeanStdFilter
 from paceline_core.settings.training import AlgorithmSettings
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -23,7 +24,7 @@ class Optimiser:
     SAVED = ("_adam",)
 
     def __init__(self, parameters: Iterable[Tensor], settings: AlgorithmSettings) -> None:
-        self._parameters = list(parameters)
+        self._parameters = [each for each in parameters if each.requires_grad]
         self._lr = settings.lr
         self._grad_clip = settings.grad_clip
         self._adam = torch.optim.Adam(self._parameters, fused=True)
@@ -47,11 +48,13 @@ class Optimiser:
 
 
 def target_of(network: Network) -> Network:
-    """A copy that changes only through `move_towards`."""
-    return copy.deepcopy(network).requires_grad_(False)
+    """A copy whose weights change only through `move_towards`. A filter stays shared."""
+    shared = {id(part): part for part in network.modules() if isinstance(part, MeanStdFilter)}
+    return copy.deepcopy(network, shared).requires_grad_(False)
 
 
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: moves each weight of `target` the fraction `tau` of the way."""
-    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), tau)
+    if weights := list(target.parameters()):
+        torch._foreach_lerp_(weights, list(source.parameters()), tau)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from paceline_core.columns import row_bytes
-from paceline_core.fragment import Schema
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
@@ -45,13 +44,13 @@ class ReplayLoop:
 
     def run(self, shards: Shards) -> None:
         spaces, batch_rows = self._algorithm.policy.spec.spaces, self._settings().pacing.update_rows
-        schema = Schema.of(spaces)
-        self._source = source = open_source(self._settings(), schema, shards, self._rng, self._beta)
+        layout = self._settings().drawn_layout(spaces)
+        self._source = source = open_source(self._settings(), layout, shards, self._rng, self._beta)
 
         def fetch(due: Due, errors: Sequence[Tensor]) -> list[Batch]:
             return make_batches(source.draw(due, errors), batch_rows, spaces, self._device)
 
-        fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(schema.transitions))
+        fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(layout))
         per_call = max(1, min(source.most_batches, fitting))
         train_on_prefetched(self._pacer, fetch, per_call, self._update)
         with self._trainee.changing():

@@ -16,7 +16,9 @@ _MOST_DEVIATIONS = 10.0  # returns that have hardly varied so far would make rew
 class RewardScale:
     """By a fixed factor; or with none, by the spread of the discounted return so far."""
 
-    def __init__(self, factor: float | None, gamma: float) -> None:
+    def __init__(self, factor: float | None, gamma: float, clip: float | None = None) -> None:
+        """Rewards are clipped before they are scaled."""
+        self._clip = clip
         self._factor = factor
         self._gamma = gamma
         self._moments: Moments | None = None
@@ -24,6 +26,8 @@ class RewardScale:
 
     def scaled(self, reward: Array, slices: Slices) -> Array:
         """Give it each step once, and the slices of an episode in their order."""
+        if self._clip is not None:
+            reward = reward.clip(-self._clip, self._clip)
         if self._factor is not None:
             return reward * self._factor
         new = Moments.of(self._returns_so_far(reward, slices)[:, None])

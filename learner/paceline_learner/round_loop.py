@@ -10,6 +10,7 @@ from paceline_core.fragment import Fragment
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings
+from paceline_core.stacks import stacked_without_context
 from paceline_core.state import State
 from paceline_core.wire import decode_fragment, encode_fragment
 from paceline_learner.algorithms.protocol import RoundAlgorithm
@@ -40,8 +41,8 @@ class RoundLoop:
         self._trainee = trainee
         self._pacer = pacer
         self._device = device
-        self._gamma = training.gamma
-        self._scale = RewardScale(training.reward_scale, training.gamma)
+        self._training = training
+        self._scale = RewardScale(training.reward_scale, training.gamma, training.clip_rewards)
         self._drop_last = isinstance(training, VtraceSettings) and training.vtrace_drop_last_ts
         self._batch_rows = settings.pacing.update_rows
         self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.MINIBATCHES))
@@ -110,8 +111,13 @@ class RoundLoop:
         fragments = [self._in_hand.pop(each.serial) for each in begun.fragments]
         self._measure_lag(fragments)
         self._trainee.snapshot_before(begun.last_step)
-        parts = [fragment.experience for fragment in fragments]
-        made = make_trajectories(parts, self._gamma, self._scale, self._drop_last, self._device)
+        training = self._training
+        parts = [
+            stacked_without_context(each.experience, training.frame_stack) for each in fragments
+        ]
+        made = make_trajectories(
+            parts, training.gamma, self._scale, self._drop_last, self._device, training.max_seq_len
+        )
         return RoundWork(made, skipping=not len(made))
 
     def _measure_lag(self, fragments: Sequence[Fragment]) -> None:

@@ -24,7 +24,8 @@ class RoundWork:
         begins_pass = len(self.order) < size
         if self.rows is None or (begins_pass and algorithm.targets_each_pass):
             self.rows = algorithm.targets(self.trajectories)
-        index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng)
+        starts = self.trajectories.sequence_starts() if begins_pass else None
+        index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng, starts)
         return self.rows.take(torch.from_numpy(index).to(self.rows.advantage.device))
 
     def state(self) -> State:
@@ -43,12 +44,20 @@ class RoundWork:
 
 
 def next_minibatch(
-    order: Array, steps: int, size: int, rng: np.random.Generator
+    order: Array, steps: int, size: int, rng: np.random.Generator, starts: Array | None = None
 ) -> tuple[Array, Array]:
     """The first `size` of `order` and the rest, with more shuffled passes behind it if need be.
 
-    So wherever the round stops, no step has been used twice more than another.
+    So wherever the round stops, no step has been used twice more than another. With `starts`,
+    the sequences that begin at those steps are shuffled, and each keeps its own order.
     """
     if (passes := -(-(size - len(order)) // steps)) > 0:
-        order = np.concatenate([order, *(rng.permutation(steps) for _ in range(passes))])
+        order = np.concatenate([order, *(_shuffled(steps, starts, rng) for _ in range(passes))])
     return order[:size], order[size:]
+
+
+def _shuffled(steps: int, starts: Array | None, rng: np.random.Generator) -> Array:
+    if starts is None:
+        return rng.permutation(steps)
+    rank = np.repeat(rng.permutation(len(starts)), np.diff(starts, append=steps))
+    return rank.argsort(kind="stable")

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from paceline_core.errors import DivergedError
 
+_OPTIONAL = {"target_features"}  # missing from some checkpoints of policies that have no encoder
+
 
 def state_of(part: Any) -> Any:
     """A copy, so training may go on."""
@@ -49,7 +51,8 @@ def restored(part: Any, state: Any) -> Any:
             part.manual_seed(zlib.crc32(state["state"].tobytes()))
         case object(SAVED=names):
             for name in names:
-                setattr(part, name, restored(getattr(part, name), state[name.lstrip("_")]))
+                if name in state or name not in _OPTIONAL:
+                    setattr(part, name, restored(getattr(part, name), state[name.lstrip("_")]))
         case _:
             return state
     return part

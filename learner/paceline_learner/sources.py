@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_core.columns import Array, Columns
-from paceline_core.fragment import Schema
+from paceline_core.columns import Array, Columns, Layout
 from paceline_core.settings.resolved import Settings
 from paceline_learner.pacer import Due
 from paceline_replay.client.protocol import ROW_ID
@@ -64,12 +63,10 @@ class PrioritizedSource:
 
 
 def open_source(
-    settings: Settings, schema: Schema, shards: Shards, rng: np.random.Generator, beta: Beta
+    settings: Settings, layout: Layout, shards: Shards, rng: np.random.Generator, beta: Beta
 ) -> Source:
     batch_rows = settings.pacing.train_batch_size
     if settings.priorities.prioritized_replay:
-        return PrioritizedSource(
-            PrioritizedReader(shards, schema.transitions, rng), batch_rows, beta
-        )
+        return PrioritizedSource(PrioritizedReader(shards, layout, rng), batch_rows, beta)
     capacities = settings.shard_capacities
-    return UniformSource(UniformReader(shards, schema.transitions, capacities, rng), batch_rows)
+    return UniformSource(UniformReader(shards, layout, capacities, rng), batch_rows)

@@ -27,6 +27,7 @@ def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         episodes=tally.episodes,
         episode_return_mean=tally.return_mean,
         episode_length_mean=tally.length_mean,
+        info_means=tally.info_means,
         reward_sum=tally.reward_sum,
         worker_steps=tally.worker_steps,
         shard_sizes=sizes,

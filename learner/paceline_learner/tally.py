@@ -1,5 +1,6 @@
 """What counted receipts say beyond steps: episodes, rewards, observations, and who holds what."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -11,7 +12,13 @@ from paceline_protos.v1.learner_pb2 import SettleRequest
 
 
 class Tally:
-    def __init__(self, workers: int, shard_capacities: Sequence[int], window: int) -> None:
+    def __init__(
+        self,
+        workers: int,
+        shard_capacities: Sequence[int],
+        window: int,
+        info_keys: Sequence[str] = (),
+    ) -> None:
         self.worker_steps = [0] * workers
         self.shard_rows = [0] * len(shard_capacities)  # since the shards started
         self.shard_fragments = [0] * len(shard_capacities)  # likewise, but for refilled ones
@@ -22,6 +29,7 @@ class Tally:
         self._capacities = shard_capacities
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[float] = deque(maxlen=window)
+        self._info = {key: deque[float](maxlen=window) for key in info_keys}
 
     def add(self, worker: int, receipt: SettleRequest) -> None:
         self.worker_steps[worker] += receipt.steps
@@ -32,6 +40,9 @@ class Tally:
         self.reward_sum += receipt.reward_sum
         self._returns.extend(receipt.episode_returns)
         self._lengths.extend(receipt.episode_lengths)
+        for info in receipt.episode_info:
+            if info.key in self._info:
+                self._info[info.key].extend(info.values)
         if data := receipt.observation_moments:
             new = Moments.from_bytes(receipt.steps, data)
             self.moments = new if self.moments is None else self.moments.merged(new)
@@ -51,6 +62,12 @@ class Tally:
     def length_mean(self) -> float | None:
         return _mean(self._lengths)
 
+    @property
+    def info_means(self) -> dict[str, float]:
+        """NaN for a key that no episode has given."""
+        means = {key: _mean(values) for key, values in self._info.items()}
+        return {key: math.nan if mean is None else mean for key, mean in means.items()}
+
     def reached(self, stop_return: float) -> bool:
         """Only a full window counts, or one lucky episode could end the run."""
         mean = self.return_mean if len(self._returns) == self._returns.maxlen else None
@@ -65,6 +82,7 @@ class Tally:
             "moments": self.moments and vars(self.moments),
             "returns": np.array(self._returns, np.float64),
             "lengths": np.array(self._lengths, np.int64),
+            "info": [(key, np.array(values, np.float64)) for key, values in self._info.items()],
             "replay_size": sum(self.shard_sizes),
         }
 
@@ -77,6 +95,9 @@ class Tally:
         self.moments = Moments.from_state(state["moments"])
         self._returns.extend(state["returns"].tolist())
         self._lengths.extend(state["lengths"].tolist())
+        for key, values in state.get("info", []):
+            if key in self._info:
+                self._info[key].extend(values.tolist())
 
 
 def _mean(values: deque[float]) -> float | None:

@@ -8,8 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_core.columns import Array, concatenate
-from paceline_core.fragment import BEHAVIOUR, REWARD, SAMPLE, Ending, Experience, Slices
+from paceline_core.columns import Array, Columns, concatenate
+from paceline_core.fragment import (
+    BEGINS,
+    BEHAVIOUR,
+    MEMORY,
+    REWARD,
+    SAMPLE,
+    Ending,
+    Experience,
+    Slices,
+)
 from paceline_learner.returns import Steps
 from paceline_learner.reward_scale import RewardScale
 
@@ -27,6 +36,8 @@ class Rows(NamedTuple):
 
     def take(self, index: Tensor) -> "Rows":
         obs = {name: leaf.index_select(0, index) for name, leaf in self.obs.items()}
+        if BEGINS in obs:  # a minibatch may start in the middle of a sequence, or end there
+            obs[BEGINS] |= index.diff(prepend=index[:1]) != 1
         return Rows(obs, *(column.index_select(0, index) for column in self[1:]))
 
 
@@ -45,6 +56,12 @@ class Trajectories:
     def __len__(self) -> int:
         return len(self.acted_on)
 
+    def sequence_starts(self) -> Array | None:
+        """For a policy with memory, the steps that begin the runs which are trained on whole."""
+        if BEGINS not in self.obs:
+            return None
+        return np.flatnonzero(self.obs[BEGINS][self.acted_on].cpu().numpy())
+
     def with_values(self, values: Tensor) -> Steps:
         """`values` is [M]."""
         value, next_value = values[self.acted_on], values[self.acted_on + 1]
@@ -62,12 +79,18 @@ def make_trajectories(
     scale: RewardScale,
     drop_last: bool,
     device: torch.device,
+    max_seq_len: int = 1,
 ) -> Trajectories:
-    """With `drop_last`, an unfinished slice ends one step sooner, which may leave none of it."""
+    """Of parts that have no context.
+
+    With `drop_last`, an unfinished slice ends one step sooner, which may leave none of it.
+    """
     slices = Slices(**concatenate([vars(part.slices) for part in parts]))
     observations = concatenate([part.observations for part in parts])
     steps = concatenate([part.steps for part in parts])
     reward = scale.scaled(steps[REWARD], slices)
+    if MEMORY in steps:
+        observations |= _sequences(slices, steps[MEMORY], max_seq_len)
 
     kept = slices.length - (drop_last & (slices.ending == Ending.UNFINISHED))
     ends = np.cumsum(slices.length) - slices.length + kept
@@ -87,3 +110,17 @@ def make_trajectories(
         discount=of_kept(np.where(terminated, 0.0, gamma)).float(),
         last=of_kept(last),
     )
+
+
+def _sequences(slices: Slices, memory: Array, most_steps: int) -> Columns:
+    """For each observation: whether a sequence begins there, and the worker's memory before it.
+
+    A slice's closing observation has no step and so no memory; it goes on with the last sequence.
+    """
+    acted_on, rows = slices.observation_rows(), len(memory) + len(slices.length)
+    place = np.arange(len(memory)) - np.repeat(
+        slices.length.cumsum() - slices.length, slices.length
+    )
+    begins, before = np.zeros(rows, bool), np.zeros((rows, memory.shape[1]), memory.dtype)
+    begins[acted_on], before[acted_on] = place % most_steps == 0, memory
+    return {BEGINS: begins, MEMORY: before}

@@ -30,7 +30,7 @@ class Intake:
     """What arrives at a shard, and what is done with it besides storing it."""
 
     schema: Schema
-    with_moments: bool = False  # whether receipts carry statistics for the observation filter
+    filtered: tuple[str, ...] = ()  # the leaves whose statistics receipts carry
     outbox: Outbox | None = None
     meters: Meters = field(default_factory=Meters)
 
@@ -77,7 +77,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         except MalformedError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed fragment: {error}")
         rows = self._holder.rows_in(fragment)
-        receipt = receipt_for(fragment, self._index, rows, intake.with_moments)
+        receipt = receipt_for(fragment, self._index, rows, intake.filtered)
         try:
             learner = self._learner.result(rpc.DEADLINE_S)
             with intake.meters.timing(Meter.RPC_S, "Settle"):

@@ -9,13 +9,14 @@ from paceline_core.fragment import Schema
 ROW_LAYOUT: Layout = {
     "slot": ColumnType("int64"),
     "length": ColumnType("uint16"),
+    "earlier": ColumnType("uint16"),
     "terminated": ColumnType("bool"),
     "origin": ColumnType("int64"),
 }
 PRIORITY_BYTES_PER_ROW = 10  # a double, and its share of the tree above it
 
-# Episode ends add a slot each. This covers episodes of twenty steps; shorter ones grow the ring.
-_SPARE_SLOTS_PER_STEP = 0.05
+# Episode ends add a slot each. This covers episodes of fifty steps; shorter ones grow the ring.
+_SPARE_SLOTS_PER_STEP = 0.02
 
 
 def slot_layout(schema: Schema) -> Layout:

@@ -4,19 +4,22 @@ import numpy as np
 
 from paceline_core.columns import Array, Columns, allocate, put, take
 from paceline_core.fragment import DISCOUNT, NEXT, REWARD, Experience, Schema
+from paceline_core.spaces import MASK
+from paceline_core.stacks import NEW_FRAMES, stack_rows
 from paceline_replay.sizing import ROW_LAYOUT, slot_layout
 from paceline_replay.windows import Horizon, Windows
 
-_GROWTH = 1.25
+_GROWTH = 1.125
+_SLOTS_MOVED_AT_ONCE = 4096
 
 
 class Store:
     """Two rings. Not thread-safe.
 
-    Slices lie whole in a ring of *slots*, one to an observation, so the steps of a window and the
-    observation that it ends in are neighbours. A ring of *rows* lists the windows, which are what
-    is drawn. Slots and rows are numbered from the start, and wrap only when they index
-    a column.
+    Slices lie whole in a ring of *slots*, one to an observation, so the steps of a window, the
+    frames before it and the observation that it ends in are neighbours. A ring of *rows* lists the
+    windows, which are what is drawn. Slots and rows are numbered from the start, and wrap only
+    when they index a column.
     """
 
     def __init__(self, schema: Schema, capacity: int, slots: int, horizon: Horizon) -> None:
@@ -36,7 +39,7 @@ class Store:
         """Keeps the columns of its schema. `windows` are consecutive ones of its horizon."""
         if not len(windows.length):
             return  # these steps will come again, as context
-        first = int(windows.observation_row[0])
+        first = int(windows.observation_row[0] - windows.earlier[0])
         stop = int(windows.observation_row[-1] + windows.length[-1]) + 1
         shift = self._slots_written - first  # from a row of the observation columns to its slot
         self._add_rows(windows, shift, first_origin)
@@ -66,9 +69,16 @@ class Store:
         rows = take(self._rows, places)
         first, length = rows["slot"] % self._slots, rows["length"]
         last = (first + length) % self._slots
-        drawn = {name: column.take(first, axis=0) for name, column in self._columns.items()}
+        drawn = {name: self._columns[name].take(first, axis=0) for name in self._schema.steps}
+        stacks = first, last
+        if (frames := self.horizon.frame_stack) > 1:
+            drawn[NEW_FRAMES] = new = np.minimum(length, frames).astype(np.int64)
+            ahead = np.minimum(np.arange(min(frames, self.horizon.n_step)) + 1 - new[:, None], 0)
+            behind = stack_rows(first, first - rows["earlier"], frames)
+            stacks = behind % self._slots, (last[:, None] + ahead) % self._slots
         for name in self._schema.observations:
-            drawn[NEXT + name] = self._columns[name].take(last, axis=0)
+            slots = (first, last) if name == MASK else stacks
+            drawn[name], drawn[NEXT + name] = (self._columns[name].take(s, axis=0) for s in slots)
         drawn[REWARD] = self.horizon.reward(self._columns[REWARD], first, length)
         drawn[DISCOUNT] = self.horizon.discount(length, rows["terminated"])
         return drawn
@@ -77,6 +87,7 @@ class Store:
         rows = {
             "slot": shift + windows.observation_row,
             "length": windows.length,
+            "earlier": windows.earlier,
             "terminated": windows.terminated,
             "origin": first_origin + np.arange(len(windows.length)),
         }
@@ -90,12 +101,13 @@ class Store:
 
         Short slices take more slots for the same steps, and capacity is promised in steps.
         """
-        oldest_row = (self.rows_added - len(self)) % self.capacity
-        first = min(int(self._rows["slot"][oldest_row]), self._slots_written)
+        oldest = take(self._rows, (self.rows_added - len(self)) % self.capacity)
+        first = min(int(oldest["slot"]) - int(oldest["earlier"]), self._slots_written)
         if end - first <= self._slots:
             return
         slots = max(end - first, int(self._slots * _GROWTH))
-        live = np.arange(first, self._slots_written)
         grown = allocate(slot_layout(self._schema), slots)
-        put(grown, live % slots, take(self._columns, live % self._slots))
+        for start in range(first, self._slots_written, _SLOTS_MOVED_AT_ONCE):
+            live = np.arange(start, min(start + _SLOTS_MOVED_AT_ONCE, self._slots_written))
+            put(grown, live % slots, take(self._columns, live % self._slots))
         self._columns, self._slots = grown, slots

@@ -16,12 +16,15 @@ class Windows:
     observation_row: Array  # and in its observation columns
     length: Array
     terminated: Array  # whether its last step terminated the episode
+    earlier: Array  # how many observations before its first belong to that one's frame stack
 
 
 @dataclass(frozen=True)
 class Horizon:
     n_step: int
     gamma: float
+    frame_stack: int = 1
+    clip_rewards: float | None = None
 
     def windows(self, slices: Slices) -> Windows:
         """The windows whose last step is one of the slices' own, in order. Some start in context.
@@ -35,7 +38,8 @@ class Horizon:
         steps_left = rows[owner] - start
         step_row = (np.cumsum(rows) - rows)[owner] + start
         terminated = slices.ended_by(Ending.TERMINATED)[owner] & (steps_left <= n)
-        return Windows(step_row, step_row + owner, np.minimum(steps_left, n), terminated)
+        earlier = np.minimum(start, self.frame_stack - 1)
+        return Windows(step_row, step_row + owner, np.minimum(steps_left, n), terminated, earlier)
 
     def starts(self, slices: Slices) -> tuple[Array, Array]:
         """For each slice, the step row at which its first window starts, and how many it has."""
@@ -48,6 +52,8 @@ class Horizon:
         """The discounted sum of `length` rewards from each `start`. `rewards` may be a ring."""
         offsets = np.arange(self.n_step)
         gathered = rewards[(start[:, None] + offsets) % len(rewards)]
+        if self.clip_rewards is not None:
+            gathered = gathered.clip(-self.clip_rewards, self.clip_rewards)
         sums: Array = (gathered * self.gamma**offsets).sum(1, where=offsets < length[:, None])
         return sums
 

@@ -167,7 +167,7 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
             ["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}", TD3],
             ["algorithm='td3'", "finite"],
         ),
-        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: dict}"], ["is a Dict"]),
+        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: text}"], ["is a Dict"]),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}"], ["finite"]),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: integer}"], ["int64"]),
         (["train", *SAC, "train_batch_size=1e9"], ["train_batch_size=1000000000", "1,024 MiB"]),

@@ -49,7 +49,7 @@ def make(case, device="cpu", **changes):
         "reward": rng.normal(size=count),
         "discount": rng.choice([0, 0.81, 0.9], count),
         "weight": rng.random(count),
-        **spaces.action.uniform(rng, count),
+        "action": spaces.action_leaf.uniform(rng, count),
     }
     device = torch.device(device)
     algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), device, seed=0)
@@ -278,6 +278,7 @@ CHANGES = {
 }
 # These act in the shards and workers, and have tests of their own.
 ELSEWHERE = {"gamma", "epsilon", "exploration_noise", "exploration_spread"}
+ELSEWHERE |= {"encoder", "frame_stack", "clip_rewards"}
 
 
 @pytest.mark.parametrize("case", ["sac", "discrete sac", "td3", "dqn"])

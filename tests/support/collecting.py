@@ -33,7 +33,7 @@ def collect(
     tape = Tape(schema, batch.reset(range(envs)), rows, context, first_episode_id=100)
     collector = WholeEpisodes(batch, tape, length, schema) if whole else FixedLength(batch, tape)
     while True:
-        yield collector.collect(lambda obs: {"action": choose(obs["obs"])}, lambda: False)
+        yield collector.collect(lambda obs, _: {"action": choose(obs["obs"])}, lambda: False)
 
 
 def layouts(test):

@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Text
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 
@@ -335,8 +335,8 @@ class Levels(Counter):
 
 def with_spaces(kind):
     env = Counter()
-    if kind == "dict":
-        env.observation_space = Dict({"a": Discrete(2)})
+    if kind == "text":
+        env.observation_space = Dict({"a": Text(5)})
     elif kind == "unbounded":
         env.action_space = Box(-np.inf, np.inf, (1,))
     elif kind == "integer":

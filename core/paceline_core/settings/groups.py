@@ -5,6 +5,7 @@ import secrets
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
+import gymnasium
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, field_validator
 
 from paceline_core.settings.schedules import AutoShare, Schedule
@@ -18,6 +19,9 @@ from paceline_core.settings.values import (
     Real,
     Text,
     Whole,
+    is_code_name,
+    read_code,
+    read_list,
     read_mapping,
 )
 
@@ -39,13 +43,29 @@ class Group(BaseModel):
 class EnvSettings(Group):
     env: Text
     """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. Modules in the current directory
-    are found."""
+    are found. From Python, also a class or a function."""
 
     env_config: Keywords = {}
-    """Keyword arguments for the env."""
+    """Keyword arguments for the env; or one dict, if its argument is `config` or the like."""
 
     env_options: Keywords = {}
     """The `options` of every `reset`. With any, workers step plain envs and no vector form."""
+
+    info_keys: Annotated[tuple[Text, ...], BeforeValidator(read_list), Field(max_length=100)] = ()
+    """Keys of an episode's last `info`, such as `is_success`. Reports give each one's mean over
+    the latest episodes, as `info_KEY_mean`."""
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _as_name(cls, value: Any) -> Any:
+        if isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
+            raise ValueError("each worker makes its own envs, so give a function that makes one")
+        return read_code(value)
+
+    @field_validator("info_keys")
+    @classmethod
+    def _each_once(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(keys))
 
 
 class StopSettings(Group):
@@ -211,7 +231,7 @@ class EvaluationSettings(Group):
     def env_settings(self, training: EnvSettings) -> EnvSettings:
         config = training.env_config | self.evaluation_env_config
         options = training.env_options | self.evaluation_env_options
-        return EnvSettings(env=training.env, env_config=config, env_options=options)
+        return training.model_copy(update={"env_config": config, "env_options": options})
 
 
 class ObserverSettings(Group):
@@ -225,15 +245,10 @@ class ObserverSettings(Group):
     @field_validator("callbacks", mode="before")
     @classmethod
     def _as_names(cls, value: Any) -> Any:
-        listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
-        names = [
-            f"{each.__module__}:{each.__qualname__}" if isinstance(each, type) else each
-            for each in listed
-        ]
-        if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+:\w+", name) for name in names):
+        names = [read_code(each) for each in read_list(value)]
+        if not all(map(is_code_name, names)):
             raise ValueError(
-                "must list classes at the top level of a module, each as module:Class, with no "
-                "space after the colon"
+                "must list classes, each as module:Class with no space after the colon"
             )
         return names
 

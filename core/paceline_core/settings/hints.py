@@ -24,6 +24,10 @@ _ON_POLICY_KEYS = {
     "sgd_minibatch_size": "did you mean train_batch_size?",
     "num_epochs": "did you mean training_intensity?",
     "num_sgd_iter": "did you mean training_intensity?",
+    **dict.fromkeys(
+        ["recurrent", "recurrent_size", "max_seq_len"],
+        "for memory use ppo, a2c, appo or impala, or give this one a frame_stack",
+    ),
 }
 _OFF_POLICY_KEYS = {
     "num_steps_sampled_before_learning_starts": "it has no warm-up",
@@ -82,6 +86,14 @@ _FOREIGN_KEYS = {
     "normalize_advantage": "standardize_advantages",
     "norm_reward": "reward_scale",
     "train_batch_size_per_learner": "train_batch_size",
+    "use_lstm": "recurrent",
+    "lstm_cell_size": "recurrent_size",
+    "lstm_hidden_size": "recurrent_size",
+    "n_stack": "frame_stack",
+    "framestack": "frame_stack",
+    "custom_model": "encoder",
+    "features_extractor_class": "encoder",
+    "info_keywords": "info_keys",
 }
 _FOREIGN_ON_POLICY_KEYS = _FOREIGN_KEYS | {
     "n_steps": "rollout_fragment_length",

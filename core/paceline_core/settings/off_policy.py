@@ -5,13 +5,19 @@ from typing import Annotated
 
 from pydantic import Field
 
+from paceline_core.leaves import Box, Discrete, MultiDiscrete
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.schedules import Schedule, Share
 from paceline_core.settings.training import AlgorithmSettings, not_floats
 from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
-from paceline_core.spaces import ACTION, Box, Discrete, Spaces
+from paceline_core.spaces import Spaces
 
 Tau = Annotated[Positive, Field(le=1)]
+
+_SEVERAL_CHOICES = (
+    "it takes no MultiDiscrete or MultiBinary actions; use ppo, a2c, appo or impala, "
+    "or wrap the env so that each combination is one Discrete action"
+)
 
 
 class SacSettings(AlgorithmSettings):
@@ -23,10 +29,13 @@ class SacSettings(AlgorithmSettings):
 
     target_entropy: Annotated[Real | None, READ_AUTO, WRITE_AUTO] = None
     """The entropy that the temperature steers for, with each action axis scaled to [-1, 1].
-    `auto` is minus the number of axes; for Discrete actions, half the entropy of uniform ones."""
+    `auto` is minus the number of axes; for Discrete actions, half the entropy of uniform ones.
+    Where a mask leaves fewer, it shrinks as the entropy of uniform ones does."""
 
     def misfit(self, spaces: Spaces) -> str | None:
-        action, target = spaces.action.leaves[ACTION], self.target_entropy
+        action, target = spaces.action_leaf, self.target_entropy
+        if isinstance(action, MultiDiscrete):
+            return _SEVERAL_CHOICES
         if isinstance(action, Box):
             return _not_continuous(action)
         most = math.log(action.size)
@@ -35,7 +44,7 @@ class SacSettings(AlgorithmSettings):
         return None
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        discrete = isinstance(spaces.action.leaves[ACTION], Discrete)
+        discrete = isinstance(spaces.action_leaf, Discrete)
         return self._spec(spaces, head="categorical" if discrete else "squashed_gaussian")
 
 
@@ -85,7 +94,8 @@ class Td3Settings(GreedySettings):
         return 2 if self.twin_q else 1
 
     def misfit(self, spaces: Spaces) -> str | None:
-        action = spaces.action.leaves[ACTION]
+        if isinstance(action := spaces.action_leaf, MultiDiscrete):
+            return _SEVERAL_CHOICES
         if isinstance(action, Discrete):
             return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
         return _not_continuous(action)
@@ -114,7 +124,9 @@ class DqnSettings(GreedySettings):
         return "epsilon", self.epsilon
 
     def misfit(self, spaces: Spaces) -> str | None:
-        if isinstance(spaces.action.leaves[ACTION], Discrete):
+        if isinstance(spaces.action_leaf, MultiDiscrete):
+            return _SEVERAL_CHOICES
+        if isinstance(spaces.action_leaf, Discrete):
             return None
         return "it needs Discrete actions, and the env's are a Box; use sac or td3"
 

@@ -4,11 +4,12 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.leaves import Box
+from paceline_core.policy_spec import PolicySpec, Recurrent
 from paceline_core.settings.schedules import Coefficient, OptionalRate, Schedule
 from paceline_core.settings.training import AlgorithmSettings, not_floats
-from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
-from paceline_core.spaces import ACTION, Box, Spaces
+from paceline_core.settings.values import ANY_CASE, READ_AUTO, WRITE_AUTO, Count, Positive, Real
+from paceline_core.spaces import Spaces
 
 KL_COEFF_RANGE = (1e-4, 1e4)  # so that it can come back after a long stretch on one side
 
@@ -17,6 +18,17 @@ _NULL_IS_ONE = BeforeValidator(lambda value: 1 if value is None else value)
 
 
 class OnPolicySettings(AlgorithmSettings):
+    recurrent: Annotated[Recurrent | None, ANY_CASE] = None
+    """Gives the policy memory, `lstm` or `gru`. It is carried across fragments, and cleared when
+    an episode ends."""
+
+    recurrent_size: Annotated[Count, Field(le=65_536)] = 64
+    """The units of that memory."""
+
+    max_seq_len: Count = 20
+    """The most steps that a gradient flows back through memory. Each such stretch starts from the
+    state that the worker had."""
+
     lambda_: Annotated[Real, Field(ge=0, le=1)] = 1.0
     """How far advantages and value targets look ahead, from 0 (one step) to 1 (the whole slice)."""
 
@@ -31,8 +43,8 @@ class OnPolicySettings(AlgorithmSettings):
     """The weight of the entropy bonus. May be a schedule."""
 
     vf_loss_coeff: Positive = 0.5
-    """The weight of the values' mean squared error. It tells only through shared layers, or
-    through a `grad_clip` that is reached."""
+    """The weight of the values' mean squared error. It tells only through shared layers, such as
+    an encoder or memory, or through a `grad_clip` that is reached."""
 
     vf_share_layers: bool = False
     """Values come from the policy's last hidden layer, and not from a network of their own."""
@@ -51,15 +63,18 @@ class OnPolicySettings(AlgorithmSettings):
         return super().update_schedules | {"entropy_coeff": self.entropy_coeff} | clipping
 
     def misfit(self, spaces: Spaces) -> str | None:
-        if isinstance(action := spaces.action.leaves[ACTION], Box):
+        if isinstance(action := spaces.action_leaf, Box):
             return not_floats(action)
         if self.log_std_init != _LOG_STD_INIT:
             return f"log_std_init={self.log_std_init:g} has no effect on its Discrete actions"
         return None
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        head = "gaussian" if isinstance(spaces.action.leaves[ACTION], Box) else "categorical"
-        return self._spec(spaces, head=head, records_behaviour=True)
+        head = "gaussian" if isinstance(spaces.action_leaf, Box) else "categorical"
+        memory = {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
+        return self._spec(
+            spaces, head=head, records_behaviour=True, **(memory if self.recurrent else {})
+        )
 
 
 class PpoSettings(OnPolicySettings):

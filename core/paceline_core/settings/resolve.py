@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError
 from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.atari import ATARI_DEFAULTS, is_atari
 from paceline_core.settings.groups import (
     EnvSettings,
     Group,
@@ -17,10 +18,13 @@ from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.inert import inert_settings
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
+from paceline_core.settings.values import is_code_name, read_code
+from paceline_core.user_code import find
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 2
+_NAMING_KEYS = ("algorithm", "base_algorithm")
 
 
 class SettingsError(InputError):
@@ -39,10 +43,15 @@ def fault(key: object, value: object, problem: str) -> str:
     return f"{key}={_SHORT.repr(value)}: {problem}"
 
 
-def algorithm_named(name: object) -> str:
+def algorithm_named(name: object, base: object = None) -> str:
+    """The built-in one: that of this name, or the one whose settings the user's class takes."""
+    choices = f"choose from: {', '.join(ALGORITHMS)}"
+    if is_code_name(name):
+        if (base := str(base or _base_of(str(name))).lower()) not in ALGORITHMS:
+            raise InputError(fault("base_algorithm", base, f"no such algorithm; {choices}"))
+        return base
     if isinstance(name, str) and name.lower() in ALGORITHMS:
         return name.lower()
-    choices = f"choose from: {', '.join(ALGORITHMS)}"
     if name is None:
         raise InputError(f"algorithm: missing; {choices}")
     raise InputError(fault("algorithm", name, f"no such algorithm; {choices}"))
@@ -51,13 +60,17 @@ def algorithm_named(name: object) -> str:
 def resolve(*sources: Mapping[str, Any]) -> Settings:
     """The settings that these sources give, later ones winning. Raises `SettingsError`."""
     typed = {key: value for source in sources for key, value in source.items()}
+    name, base = read_code(typed.get("algorithm")), typed.get("base_algorithm")
+    own_class = name if is_code_name(name) else None
     try:
-        algorithm, faults = algorithm_named(typed.get("algorithm")), []
+        algorithm, faults, named = algorithm_named(name, base), [], True
     except InputError as error:
-        algorithm, faults = _stand_in(typed), list(error.faults)
+        algorithm, faults, named = _stand_in(typed), list(error.faults), False
+    if base is not None and named and not own_class:
+        faults.append(fault("base_algorithm", base, "has no effect unless algorithm is your class"))
     given, clashes = _merge(sources, aliases_of(algorithm))
     faults += clashes
-    values = {key: entry.value for key, entry in given.items() if key != "algorithm"}
+    values = {key: entry.value for key, entry in given.items() if key not in _NAMING_KEYS}
     if (framework := values.pop("framework", "torch")) != "torch":
         faults.append(fault("framework", framework, "Paceline uses torch only"))
 
@@ -84,10 +97,20 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     if faults:
         faulty = {str(detail["loc"][0]) for error in errors for detail in error.errors()}
         sound, errors = _build(algorithm, {k: v for k, v in values.items() if k not in faulty})
-        rest = None if errors else Settings(algorithm, **sound)
-        named = str(typed.get("algorithm")).lower() == algorithm
+        rest = None if errors else Settings(algorithm, **sound, algorithm_class=own_class)
         raise SettingsError(*faults, rest=rest if named else None, env=sound.get("env"))
-    return Settings(algorithm, **groups)
+    return Settings(algorithm, **groups, algorithm_class=own_class)
+
+
+def _base_of(name: str) -> object:
+    try:
+        found = find(name)
+    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(fault("algorithm", name, str(cause))) from error
+    if not hasattr(found, "base_algorithm"):
+        raise InputError(fault("algorithm", name, "must subclass one of paceline.algorithms"))
+    return found.base_algorithm
 
 
 class _Given(NamedTuple):
@@ -128,7 +151,8 @@ def _build(
     algorithm: str, values: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[ValidationError]]:
     """The groups that are sound, and what is wrong with the others."""
-    values = {**ALGORITHMS[algorithm].defaults, **values}
+    of_env = ATARI_DEFAULTS if is_atari(values.get("env")) else {}
+    values = {**ALGORITHMS[algorithm].defaults, **of_env, **values}
     groups, errors = {}, []
     for name, group in groups_of(algorithm).items():
         try:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+from paceline_core.columns import Layout
+from paceline_core.fragment import Schema
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.groups import (
@@ -28,13 +30,14 @@ from paceline_core.settings.launch import LaunchSettings
 from paceline_core.settings.on_policy import PpoSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.spaces import Spaces
+from paceline_core.stacks import drawn_layout
 
 _ENV_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
 class Settings:
-    algorithm: str
+    algorithm: str  # a built-in one, whose settings these are
     env: EnvSettings
     stop: StopSettings
     pacing: ReplayPacing | RoundPacing
@@ -51,6 +54,7 @@ class Settings:
     # On-policy algorithms take neither of these, whose defaults turn nothing on.
     replay: ReplaySettings = field(default_factory=ReplaySettings)
     priorities: PrioritySettings = field(default_factory=PrioritySettings)
+    algorithm_class: str | None = None  # the user's `module:Class`, which trains in its place
 
     @property
     def on_policy(self) -> bool:
@@ -97,7 +101,8 @@ class Settings:
     @property
     def context_steps(self) -> int:
         """How many earlier steps of its episode a slice must repeat."""
-        return 0 if self.rollout.whole_episodes else self.replay.n_step - 1
+        reach = (self.replay.n_step - 1) + (self.training.frame_stack - 1)
+        return 0 if self.rollout.whole_episodes else reach
 
     @property
     def saves_replay(self) -> bool:
@@ -115,9 +120,14 @@ class Settings:
     def policy_spec(self, spaces: Spaces) -> PolicySpec:
         return self.training.policy_spec(spaces, self.priorities.prioritized_replay)
 
+    def drawn_layout(self, spaces: Spaces) -> Layout:
+        return drawn_layout(Schema.of(spaces), self.training.frame_stack, self.replay.n_step)
+
     def flat(self) -> dict[str, Any]:
         """Every setting, as a mapping that resolves to these settings again."""
         flat = {"algorithm": self.algorithm}
+        if self.algorithm_class:
+            flat = {"algorithm": self.algorithm_class, "base_algorithm": self.algorithm}
         for name in groups_of(self.algorithm):
             flat |= getattr(self, name).model_dump()
         return flat

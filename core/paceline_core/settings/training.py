@@ -2,29 +2,47 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.images import image_of
+from paceline_core.leaves import Box
+from paceline_core.policy_spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
 from paceline_core.settings.groups import Group
 from paceline_core.settings.schedules import Rate, Schedule
-from paceline_core.settings.values import Count, Positive, Real
-from paceline_core.spaces import Box, Spaces
+from paceline_core.settings.values import Count, Positive, Real, Text, is_code_name, read_code
+from paceline_core.spaces import Spaces
 
 _FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
+
+
+def _read_switch(value: Any) -> Any:
+    return (1 if value else None) if isinstance(value, bool) else value
 
 
 class AlgorithmSettings(Group):
     hidden_sizes: Annotated[
         tuple[Annotated[Count, Field(le=65_536)], ...], Field(max_length=100)
     ] = (256, 256)
-    """The hidden layers of each network."""
+    """The hidden layers of each network, after the encoder and any memory."""
+
+    encoder: Text = "auto"
+    """What reads images: `nature`, `impala`, or `flat`, which takes them for plain numbers. `auto`
+    is `nature`. Or your own `module:Class`, which reads the whole observation."""
+
+    frame_stack: Annotated[Count, Field(le=1000)] = 1
+    """How many of the latest observations the policy sees. Each is still stored once. For Atari
+    the default is 4."""
+
+    clip_rewards: Annotated[Positive | None, BeforeValidator(_read_switch)] = None
+    """Clips each reward to plus or minus this, in the loss alone. True is 1, which is the default
+    for Atari; false and null are no limit."""
 
     observation_filter: Annotated[
         Literal["NoFilter", "MeanStdFilter"],
         BeforeValidator(lambda name: _FILTERS.get(str(name).lower(), name)),
     ] = "NoFilter"
-    """`MeanStdFilter` standardises Box observations inside the policy, with one set of statistics
-    for the whole run. Stored steps stay raw."""
+    """`MeanStdFilter` standardises Box observations other than images inside the policy, with one
+    set of statistics for the whole run. Stored steps stay raw."""
 
     gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
     """The discount."""
@@ -34,6 +52,15 @@ class AlgorithmSettings(Group):
 
     grad_clip: Positive | None = None
     """The largest gradient norm that an optimiser step may use. Null is no limit."""
+
+    @field_validator("encoder", mode="before")
+    @classmethod
+    def _known_encoder(cls, value: Any) -> Any:
+        if is_code_name(name := read_code(value)):
+            return name
+        if (name := str(name or "auto").lower()) not in ("auto", *BUILT_IN_ENCODERS):
+            raise ValueError(f"must be auto, {', '.join(BUILT_IN_ENCODERS)} or module:Class")
+        return name
 
     @property
     def update_schedules(self) -> dict[str, Schedule]:
@@ -48,8 +75,16 @@ class AlgorithmSettings(Group):
         raise NotImplementedError
 
     def _spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
-        filtered = self.observation_filter == "MeanStdFilter"
-        return PolicySpec(spaces=spaces, hidden_sizes=self.hidden_sizes, filtered=filtered, **own)
+        has_images = any(map(image_of, spaces.observation.leaves.values()))
+        usual = "nature" if has_images else FLAT
+        return PolicySpec(
+            spaces=spaces,
+            hidden_sizes=self.hidden_sizes,
+            filtered=self.observation_filter == "MeanStdFilter",
+            encoder=usual if self.encoder == "auto" else self.encoder,
+            frame_stack=self.frame_stack,
+            **own,
+        )
 
 
 def not_floats(action: Box) -> str | None:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
+from paceline_core.user_code import name_of
+
 _RATIO = re.compile(r"\s*(\d{1,18})\s*/\s*([1-9]\d{0,17})\s*")
 
 
@@ -57,6 +59,20 @@ def read_mapping(value: Any) -> Any:
         if entry is None and re.search("[:=]", str(key)):
             raise ValueError("write each entry as `key: value`, with a space after the colon")
     return {} if value is None else value
+
+
+def read_code(value: Any) -> Any:
+    """From Python, a class or a function may stand for its name."""
+    return name_of(value) if callable(value) else value
+
+
+def read_list(value: Any) -> Any:
+    """Null is an empty one, and a single entry needs no brackets."""
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def is_code_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[\w.]+:[\w.<>]+", value))
 
 
 def _auto_as_none(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The metrics that follow from the learner's status, and from the run's settings."""
 
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -114,7 +115,7 @@ def _counts_of(status: Status, scores: Scores) -> _Counts:
 
 def _of_settings(settings: Settings) -> Iterator[Metric]:
     name, env = settings.report.name or "", settings.env.env
-    info = {"name": name, "algorithm": settings.algorithm, "env": env}
+    info = {"name": name, "algorithm": settings.algorithm_class or settings.algorithm, "env": env}
     yield InfoMetricFamily("paceline_run", "What is being trained.", info)
     yield gauge("goal_steps", "The setting total_steps.", settings.stop.total_steps)
     yield gauge("workers_wanted", "The setting num_workers.", settings.rollout.worker_count)
@@ -142,6 +143,8 @@ def _of_status(status: Status, scores: Scores) -> Iterator[Metric]:
     yield gauge("replay_steps", "Steps in replay, by shard.", sizes, "shard")
     meaning = "The algorithm's losses and other figures at its latest update."
     yield gauge("algorithm_value", meaning, dict(sorted(status.losses.items())), "name")
+    known = {key: mean for key, mean in sorted(status.info_means.items()) if not math.isnan(mean)}
+    yield gauge("episode_info_mean", "Each of info_keys, over the latest episodes.", known, "key")
     meaning = "The mean greedy return in the {} evaluation."
     yield gauge("evaluation_return_mean", meaning.format("latest"), scores.evaluation_return_mean)
     yield gauge("best_return_mean", meaning.format("best"), scores.best_return_mean)

@@ -1,11 +1,15 @@
 """One file to an algorithm. None of them knows of gRPC, Ray or pacing."""
 
+from typing import Any
+
 import torch
 
+from paceline_core.errors import InputError
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
@@ -13,21 +17,33 @@ from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
 
+_CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
+    SacSettings: Sac,
+    Td3Settings: Td3,
+    DqnSettings: Dqn,
+    PpoSettings: Ppo,
+    VtraceSettings: Impala,
+}
+
+
+def class_for(settings: AlgorithmSettings, own_class: str | None) -> type[Any]:
+    """The built-in class that takes these settings, or the user's subclass of it."""
+    built_in = _CLASSES[type(settings)]
+    found = built_in if own_class is None else find(own_class)
+    if not isinstance(found, type) or not issubclass(found, built_in):
+        name = f"paceline.algorithms.{built_in.__name__}"
+        raise InputError(f"its base_algorithm needs a subclass of {name}")
+    return found
+
 
 def build_algorithm(
-    settings: AlgorithmSettings, spec: PolicySpec, device: torch.device, seed: int
+    settings: AlgorithmSettings,
+    spec: PolicySpec,
+    device: torch.device,
+    seed: int,
+    own_class: str | None = None,
 ) -> Algorithm | RoundAlgorithm:
     init = torch.Generator().manual_seed(seed)  # on the CPU, so every device starts alike
     noise = torch.Generator(device).manual_seed(seed + 1)
-    match settings:
-        case SacSettings():
-            return Sac(settings, spec, init, noise)
-        case Td3Settings():
-            return Td3(settings, spec, init, noise)
-        case DqnSettings():
-            return Dqn(settings, spec, init, device)
-        case PpoSettings():
-            return Ppo(settings, spec, init, device)
-        case VtraceSettings():
-            return Impala(settings, spec, init, device)
-    raise TypeError(f"no algorithm takes {type(settings).__name__}")
+    built: Algorithm | RoundAlgorithm = class_for(settings, own_class)(settings, spec, init, noise)
+    return built

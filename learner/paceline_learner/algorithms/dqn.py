@@ -3,6 +3,7 @@
 import torch
 from torch import Generator, Tensor, nn
 
+from paceline_core.heads import masked
 from paceline_core.networks import pick
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
@@ -13,35 +14,44 @@ from paceline_learner.optimiser import Optimiser, move_towards, target_of
 
 
 class Dqn:
-    SAVED = ("policy", "target_network", "_optimiser", "_period")
+    SAVED = ("policy", "target_features", "target_network", "_optimiser", "_period")
+    base_algorithm = "dqn"
 
     def __init__(
-        self, settings: DqnSettings, spec: PolicySpec, init: Generator, device: torch.device
+        self, settings: DqnSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
-        self.policy = Policy(spec, init).to(device)
-        self.network = self.policy.network
-        self.target_network = target_of(self.network)
+        self.policy = Policy(spec, init).to(noise.device)
+        self.features, self.network = self.policy.features, self.policy.network
+        self.target_features, self.target_network = (
+            target_of(self.features),
+            target_of(self.network),
+        )
         self._settings = settings
-        self._optimiser = Optimiser(self.network.parameters(), settings)
+        self._optimiser = Optimiser(self.policy.parameters(), settings)
         self._period = 0  # of target_network_update_freq steps, as of the last copy
 
     def update(self, batch: Batch, step: int) -> Update:
         target = self.target(batch)
         taken = self.policy.actions.from_env(batch.action)
-        q = pick(self.network(self.policy.features(batch.obs)), taken)
-        loss = (batch.weight * nn.functional.huber_loss(q, target, reduction="none")).mean()
+        q = pick(self.network(self.features(batch.obs)), taken)
+        loss = self.q_loss(q, target, batch.weight)
         self._optimiser.minimise(loss, step)
 
         if (period := step // self._settings.target_network_update_freq) > self._period:
             self._period = period
+            move_towards(self.target_features, self.features, 1.0)
             move_towards(self.target_network, self.network, 1.0)
         q = q.detach()
         return Update((q - target).abs(), {"q_loss": loss.detach(), "q_mean": q.mean()})
 
+    def q_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        """Of the values of the actions taken. All three are [B]."""
+        return (weight * nn.functional.huber_loss(q, target, reduction="none")).mean()
+
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
         """The Bellman target of each row, [B]."""
-        next_features = self.policy.features(batch.next_obs)
-        next_q = self.target_network(next_features)
-        chooser = self.network(next_features) if self._settings.double_q else next_q
-        return batch.reward + batch.discount * pick(next_q, chooser.argmax(dim=1))
+        obs = batch.next_obs
+        next_q = self.target_network(self.target_features(obs))
+        chooser = self.network(self.features(obs)) if self._settings.double_q else next_q
+        return batch.reward + batch.discount * pick(next_q, masked(chooser, obs).argmax(dim=1))

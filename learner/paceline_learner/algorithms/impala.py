@@ -5,10 +5,12 @@ keeps the actor near that (Luo et al. 2020, arXiv:1912.00167).
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Generator, Tensor
 
+from paceline_core.heads import masked
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import VtraceSettings
 from paceline_learner.actor_critic import ActorCritic
@@ -24,15 +26,17 @@ _MOST_RATIO_GAIN = 2.0
 
 
 class Impala:
-    SAVED = ("networks", "target_actor", "_period")
+    SAVED = ("networks", "target_actor", "target_features", "_period")
+    base_algorithm = "impala"
     targets_each_pass = True  # V-trace is of the present values and policy
 
     def __init__(
-        self, settings: VtraceSettings, spec: PolicySpec, init: Generator, device: torch.device
+        self, settings: VtraceSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
-        self.networks = ActorCritic(settings, spec, init, device)
+        self.networks = ActorCritic(settings, spec, init, noise.device)
         self.policy = self.networks.policy
         self.target_actor = target_of(self.networks.actor) if settings.clip_param else None
+        self.target_features = target_of(self.policy.features) if settings.clip_param else None
         self._distribution = self.networks.distribution
         self._settings = settings
         self._period = 0  # of target_network_update_freq steps, as of the last copy
@@ -40,7 +44,8 @@ class Impala:
     @torch.no_grad()
     def targets(self, trajectories: Trajectories) -> Rows:
         settings, sample = self._settings, trajectories.sample
-        out, values = self.networks.survey(trajectories.obs, self.target_actor)
+        lagging = None if self.target_actor is None else self._target_outputs
+        out, values = self.networks.survey(trajectories.obs, lagging)
         log_prob = self._distribution.log_prob(out[trajectories.acted_on], sample)
         old_log_prob = self._distribution.log_prob(trajectories.behaviour, sample)
         ratio = (log_prob - old_log_prob).exp()
@@ -58,23 +63,35 @@ class Impala:
 
     def update(self, batch: Rows, step: int) -> Figures:
         out, value = self.networks(batch.obs)
-        vf_loss = (value - batch.value_target).square().mean()
-        return self.networks.minimise(self.policy_loss(out, batch, step), vf_loss, out, step)
+        log_prob = self._distribution.log_prob(out, batch.sample)
+        policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
+        vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
+        return self.networks.minimise(policy_loss, vf_loss, out, step)
 
     def finish_round(self, rows: Rows, step: int) -> Figures:
         period = step // self._settings.target_network_update_freq
-        if self.target_actor is not None and period > self._period:
+        if self.target_actor and self.target_features and period > self._period:
             self._period = period
             move_towards(self.target_actor, self.networks.actor, 1.0)
+            move_towards(self.target_features, self.policy.features, 1.0)
         return {}
 
-    def policy_loss(self, out: Tensor, batch: Rows, step: int) -> Tensor:
-        """`out` is the actor's, [B, outputs]."""
-        log_prob = self._distribution.log_prob(out, batch.sample)
-        ratio = (log_prob - batch.old_log_prob).exp()
+    def policy_loss(
+        self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, step: int
+    ) -> Tensor:
+        """Of the actions taken. The tensors are [B]."""
+        ratio = (log_prob - old_log_prob).exp()
         if self._settings.clip_param is None:
-            return -(log_prob * self._weighted(batch.advantage, ratio.detach())).mean()
-        return clipped_objective(ratio, batch.advantage, self._settings.clip_param.at(step))
+            return -(log_prob * self._weighted(advantage, ratio.detach())).mean()
+        return clipped_objective(ratio, advantage, self._settings.clip_param.at(step))
+
+    def vf_loss(self, value: Tensor, old_value: Tensor, target: Tensor) -> Tensor:
+        """All are [B]."""
+        return (value - target).square().mean()
+
+    def _target_outputs(self, obs: Mapping[str, Tensor]) -> Tensor:
+        assert self.target_actor and self.target_features  # noqa: PT018
+        return masked(self.target_actor(self.target_features(obs)), obs)
 
     def _weighted(self, advantage: Tensor, ratio: Tensor) -> Tensor:
         return ratio.clamp(max=self._settings.vtrace_clip_pg_rho_threshold) * advantage

@@ -19,12 +19,13 @@ _KL_TOLERANCE = 1.5
 
 class Ppo:
     SAVED = ("networks", "kl_coeff")
+    base_algorithm = "ppo"
     targets_each_pass = False
 
     def __init__(
-        self, settings: PpoSettings, spec: PolicySpec, init: Generator, device: torch.device
+        self, settings: PpoSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
-        self.networks = ActorCritic(settings, spec, init, device)
+        self.networks = ActorCritic(settings, spec, init, noise.device)
         self.policy = self.networks.policy
         self.kl_coeff = settings.kl_coeff
         self._distribution = self.networks.distribution
@@ -43,13 +44,15 @@ class Ppo:
 
     def update(self, batch: Rows, step: int) -> Figures | None:
         out, value = self.networks(batch.obs)
-        policy_loss = self.policy_loss(out, batch, step)
+        log_prob = self._distribution.log_prob(out, batch.sample)
+        policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
         if self.kl_coeff or self._settings.kl_stop:
             kl = self._distribution.kl(batch.behaviour, out).mean()
             if self._settings.kl_stop and kl > self._settings.kl_stop:
                 return None
             policy_loss = policy_loss + self.kl_coeff * kl
-        return self.networks.minimise(policy_loss, self.vf_loss(value, batch), out, step)
+        vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
+        return self.networks.minimise(policy_loss, vf_loss, out, step)
 
     @torch.no_grad()
     def finish_round(self, rows: Rows, step: int) -> Figures:
@@ -59,19 +62,21 @@ class Ppo:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
         return {"kl": kl, "kl_coeff": kl.new_full((), self.kl_coeff, dtype=torch.float64)}
 
-    def policy_loss(self, out: Tensor, batch: Rows, step: int) -> Tensor:
-        """`out` is the actor's, [B, outputs]."""
-        ratio = (self._distribution.log_prob(out, batch.sample) - batch.old_log_prob).exp()
+    def policy_loss(
+        self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, step: int
+    ) -> Tensor:
+        """Of the actions taken. The tensors are [B]."""
+        ratio = (log_prob - old_log_prob).exp()
         if self._settings.clip_param is None:
-            return -(ratio * batch.advantage).mean()
-        return clipped_objective(ratio, batch.advantage, self._settings.clip_param.at(step))
+            return -(ratio * advantage).mean()
+        return clipped_objective(ratio, advantage, self._settings.clip_param.at(step))
 
-    def vf_loss(self, value: Tensor, batch: Rows) -> Tensor:
-        """`value` is [B]. Moving it further than the clip gains nothing, but may cost."""
-        error = (value - batch.value_target).square()
+    def vf_loss(self, value: Tensor, old_value: Tensor, target: Tensor) -> Tensor:
+        """All are [B]. Moving a value further than the clip gains nothing, but may cost."""
+        error = (value - target).square()
         if (clip := self._settings.vf_clip_param) is not None:
-            near = value.clamp(batch.old_value - clip, batch.old_value + clip)
-            error = torch.maximum(error, (near - batch.value_target).square())
+            near = value.clamp(old_value - clip, old_value + clip)
+            error = torch.maximum(error, (near - target).square())
         return error.mean()
 
 

@@ -4,59 +4,75 @@ For discrete actions, expectations are exact sums (Christodoulou 2019, arXiv:191
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Generator, Tensor, nn
 
 from paceline_core.distributions import mean_and_log_std, squashed_gaussian
+from paceline_core.heads import masked
 from paceline_core.networks import Mlp, critic_values, pick
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import SacSettings
+from paceline_core.spaces import MASK
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.batch import Batch
-from paceline_learner.losses import squared_error
+from paceline_learner.losses import absolute_errors, squared_error
 from paceline_learner.optimiser import Optimiser, move_towards, target_of
 
 
 class Sac:
+    """An encoder learns from the critics' loss alone, and the actor uses what it gives."""
+
     SAVED = (
-        *("policy", "critics", "target_critics", "log_alpha", "_noise"),
+        *("policy", "critics", "target_critics", "target_features", "log_alpha", "_noise"),
         *("_critic_optimiser", "_actor_optimiser", "_alpha_optimiser"),
     )
+    base_algorithm = "sac"
 
     def __init__(
         self, settings: SacSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
         device = noise.device
         self.policy = Policy(spec, init).to(device)
-        self._actions = _Discrete(spec) if spec.head == "categorical" else _Continuous(spec, noise)
+        self.features = self.policy.features
+        discrete = spec.head == "categorical"
+        self._actions = _Discrete(self.policy) if discrete else _Continuous(self.policy, noise)
         self.critics = Mlp(self._actions.critic_sizes, init, copies=2).to(device)
         self.target_critics = target_of(self.critics)
+        self.target_features = target_of(self.features)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha), device=device))
 
         self._noise = noise
         self._tau = settings.tau
         chosen = settings.target_entropy
         self._target_entropy = self._actions.usual_entropy if chosen is None else chosen
-        self._critic_optimiser = Optimiser(self.critics.parameters(), settings)
+        judging = [*self.critics.parameters(), *self.features.parameters()]
+        self._critic_optimiser = Optimiser(judging, settings)
         self._actor_optimiser = Optimiser(self.policy.network.parameters(), settings)
         self._alpha_optimiser = Optimiser([self.log_alpha], settings)
 
     def update(self, batch: Batch, step: int) -> Update:
-        features = self.policy.features(batch.obs)
-        alpha = self.log_alpha.detach().exp()
+        features, alpha = self.features(batch.obs), self.log_alpha.detach().exp()
 
-        critic_loss, errors = self.critic_loss(features, batch, alpha)
+        target = self._target(batch, alpha)
+        q = self._actions.values(self.critics, features, self.policy.actions.from_env(batch.action))
+        critic_loss = self.critic_loss(q, target, batch.weight)
         self._critic_optimiser.minimise(critic_loss, step)
 
-        actor_loss, entropy = self.actor_loss(features, alpha)
+        features = features.detach()
+        out = masked(self.policy.network(features), batch.obs)
+        own_q, entropies = self._actions.expect(self.critics, features, out)
+        actor_loss = self.actor_loss(own_q, entropies, alpha)
         self._actor_optimiser.minimise(actor_loss, step)
 
-        alpha_loss = self.log_alpha * (entropy - self._target_entropy)
+        entropy = entropies.detach().mean()
+        alpha_loss = self.log_alpha * (entropy - self._entropy_to_reach(batch.obs))
         self._alpha_optimiser.minimise(alpha_loss, step)
 
         move_towards(self.target_critics, self.critics, self._tau)
+        move_towards(self.target_features, self.features, self._tau)
         figures = {
             "critic_loss": critic_loss.detach(),
             "actor_loss": actor_loss.detach(),
@@ -64,33 +80,38 @@ class Sac:
             "alpha": alpha,
             "entropy": entropy,
         }
-        return Update(errors, figures)
+        return Update(absolute_errors(q, target), figures)
 
-    def critic_loss(self, features: Tensor, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """The critics' distance from the soft Bellman target, and each row's. Features [B, F]."""
-        with torch.no_grad():
-            next_features = self.policy.features(batch.next_obs)
-            next_q, next_entropy = self._expect(self.target_critics, next_features)
-            target = batch.reward + batch.discount * (next_q + alpha * next_entropy)
-        q = self._actions.values(self.critics, features, self.policy.actions.from_env(batch.action))
-        return squared_error(q, target, batch.weight)
+    def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        """Of both critics' values of the actions taken, [2, B]. The others are [B]."""
+        return squared_error(q, target, weight)
 
-    def actor_loss(self, features: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Minus the soft value of the policy's own actions; and its entropy, detached."""
-        q, entropy = self._expect(self.critics, features)
-        return -(q + alpha * entropy).mean(), entropy.detach().mean()
+    def actor_loss(self, q: Tensor, entropy: Tensor, alpha: Tensor) -> Tensor:
+        """Of the lower critic's value of the policy's own actions, and its entropy; [B] each."""
+        return -(q + alpha * entropy).mean()
 
-    def _expect(self, critics: Mlp, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The lower critic's value of following the policy, and the policy's entropy; [B] each."""
-        return self._actions.expect(critics, features, self.policy.network(features))
+    @torch.no_grad()
+    def _target(self, batch: Batch, alpha: Tensor) -> Tensor:
+        """The soft Bellman target of each row, [B]."""
+        obs = batch.next_obs
+        out = masked(self.policy.network(features := self.features(obs)), obs)
+        lagging = self.target_features(obs) if self.features.learns else features
+        q, entropy = self._actions.expect(self.target_critics, lagging, out)
+        return batch.reward + batch.discount * (q + alpha * entropy)
+
+    def _entropy_to_reach(self, obs: Mapping[str, Tensor]) -> Tensor | float:
+        """Masks may put the plain target out of reach, and the temperature would grow for ever."""
+        if MASK not in obs or (options := obs[MASK].shape[1]) == 1:
+            return self._target_entropy
+        return self._target_entropy * obs[MASK].sum(dim=1).log().mean() / math.log(options)
 
 
 class _Continuous:
     """Critics and entropy see actions scaled to [-1, 1], so settings suit any action bounds."""
 
-    def __init__(self, spec: PolicySpec, noise: Generator) -> None:
-        self.critic_sizes = spec.critic_sizes
-        self.usual_entropy = -float(spec.spaces.action.size)
+    def __init__(self, policy: Policy, noise: Generator) -> None:
+        self.critic_sizes = policy.critic_sizes
+        self.usual_entropy = -float(policy.spec.spaces.action.size)
         self._noise = noise
 
     def values(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
@@ -108,10 +129,10 @@ class _Continuous:
 class _Discrete:
     """A critic gives the values of all actions at once."""
 
-    def __init__(self, spec: PolicySpec) -> None:
-        self.critic_sizes = spec.layer_sizes
+    def __init__(self, policy: Policy) -> None:
+        self.critic_sizes = policy.layer_sizes
         # The paper's 0.98 of the most possible leaves a policy with few actions all but uniform.
-        self.usual_entropy = math.log(spec.spaces.action.size) / 2
+        self.usual_entropy = math.log(policy.spec.spaces.action.size) / 2
 
     def values(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
         """[B, F] and indices [B] -> [2, B]."""

@@ -22,12 +22,15 @@ class Column(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    COMPRESSED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What the column holds, such as "obs" or "reward"."""
     dtype: builtins.str
     """The element type as numpy spells it, byte order included, such as "<f4"."""
     data: builtins.bytes
     """The elements, in C order."""
+    compressed: builtins.bool
+    """Whether `data` is one Zstandard frame that holds them."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The size of each axis."""
@@ -39,10 +42,35 @@ class Column(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         data: builtins.bytes = ...,
+        compressed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "dtype", b"dtype", "name", b"name", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compressed", b"compressed", "data", b"data", "dtype", b"dtype", "name", b"name", "shape", b"shape"]) -> None: ...
 
 global___Column = Column
+
+@typing.final
+class EpisodeInfo(google.protobuf.message.Message):
+    """What envs gave under one key of their info at the ends of episodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """One of the run's info_keys."""
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """One for each episode whose last info had it."""
+
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "values", b"values"]) -> None: ...
+
+global___EpisodeInfo = EpisodeInfo
 
 @typing.final
 class Fragment(google.protobuf.message.Message):
@@ -61,6 +89,7 @@ class Fragment(google.protobuf.message.Message):
     SLICES_FIELD_NUMBER: builtins.int
     OBSERVATIONS_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    EPISODE_INFO_FIELD_NUMBER: builtins.int
     worker: builtins.int
     """The index of the worker that made it."""
     unroll_id: builtins.int
@@ -75,11 +104,15 @@ class Fragment(google.protobuf.message.Message):
 
     @property
     def observations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:
-        """One row per observation; the leaves of the observation space, and whatever the policy adds."""
+        """One row per observation; the leaves of its space, any mask, and whatever the policy adds."""
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:
         """One row per step: action, reward, and whatever the policy adds."""
+
+    @property
+    def episode_info(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EpisodeInfo]:
+        """Of the episodes that end in it."""
 
     def __init__(
         self,
@@ -91,7 +124,8 @@ class Fragment(google.protobuf.message.Message):
         slices: collections.abc.Iterable[global___Column] | None = ...,
         observations: collections.abc.Iterable[global___Column] | None = ...,
         steps: collections.abc.Iterable[global___Column] | None = ...,
+        episode_info: collections.abc.Iterable[global___EpisodeInfo] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["observations", b"observations", "serial", b"serial", "slices", b"slices", "steps", b"steps", "unroll_id", b"unroll_id", "weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episode_info", b"episode_info", "observations", b"observations", "serial", b"serial", "slices", b"slices", "steps", b"steps", "unroll_id", b"unroll_id", "weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
 
 global___Fragment = Fragment

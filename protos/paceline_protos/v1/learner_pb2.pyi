@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import paceline_protos.v1.fragment_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -193,6 +194,7 @@ class SettleRequest(google.protobuf.message.Message):
     EPISODE_RETURNS_FIELD_NUMBER: builtins.int
     EPISODE_LENGTHS_FIELD_NUMBER: builtins.int
     OBSERVATION_MOMENTS_FIELD_NUMBER: builtins.int
+    EPISODE_INFO_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """The serial of the fragment's permit."""
     shard: builtins.int
@@ -215,6 +217,10 @@ class SettleRequest(google.protobuf.message.Message):
     def episode_lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The length of each of those episodes."""
 
+    @property
+    def episode_info(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.EpisodeInfo]:
+        """As in the fragment."""
+
     def __init__(
         self,
         *,
@@ -226,8 +232,9 @@ class SettleRequest(google.protobuf.message.Message):
         episode_returns: collections.abc.Iterable[builtins.float] | None = ...,
         episode_lengths: collections.abc.Iterable[builtins.int] | None = ...,
         observation_moments: builtins.bytes = ...,
+        episode_info: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.EpisodeInfo] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
 
 global___SettleRequest = SettleRequest
 
@@ -335,6 +342,22 @@ class Status(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class InfoMeansEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     END_REASON_FIELD_NUMBER: builtins.int
     STEPS_SAMPLED_FIELD_NUMBER: builtins.int
     STEPS_TRAINED_FIELD_NUMBER: builtins.int
@@ -364,6 +387,7 @@ class Status(google.protobuf.message.Message):
     RECENT_WAITS_FIELD_NUMBER: builtins.int
     POLICY_LAG_UPDATES_FIELD_NUMBER: builtins.int
     GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    INFO_MEANS_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -436,6 +460,10 @@ class Status(google.protobuf.message.Message):
     def recent_waits(self) -> global___Waits:
         """The latest part of `waits`, from which `bottleneck` follows."""
 
+    @property
+    def info_means(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """For each of info_keys, its mean over the latest episodes that gave it. NaN before the first."""
+
     def __init__(
         self,
         *,
@@ -468,9 +496,10 @@ class Status(google.protobuf.message.Message):
         recent_waits: global___Waits | None = ...,
         policy_lag_updates: builtins.int | None = ...,
         gpu_memory_bytes: builtins.int | None = ...,
+        info_means: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "losses", b"losses", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload

@@ -1,0 +1,69 @@
+"""What roles in other processes need of the user's script or notebook, and cannot import."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from paceline_actors.envs import EnvSource
+from paceline_core.errors import InputError
+from paceline_core.settings.resolve import fault
+from paceline_core.settings.resolved import Settings
+from paceline_core.user_code import SCRIPT, adopt, cannot_be_imported, look_up, pack
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Packed, so that a role unpacks only what it runs, and imports nothing for the rest."""
+
+    code: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)  # by setting and name
+    registration: bytes | None = None  # of an env id that only this process may know
+
+    def unpack(self, *keys: str) -> None:
+        """What these settings name."""
+        for key in keys:
+            adopt(self.code.get(key, {}).items())
+        if "env" in keys and self.registration is not None:
+            spec = cloudpickle.loads(self.registration)
+            gymnasium.registry[spec.id] = spec
+
+
+def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
+    """Raises `InputError` for what cannot be sent."""
+    if not settings.rollout.num_workers:
+        return Handover()  # all roles are threads of this process
+    env = settings.env.env
+    known_to_all = env.rpartition(":")[0] not in ("", SCRIPT)  # its module registers it
+    spec = None if known_to_all else EnvSource(settings.env).registration
+    named = {
+        "env": [env],
+        "encoder": [settings.training.encoder],
+        "algorithm": [settings.algorithm_class or ""],
+        "callbacks": worker_callbacks,
+    }
+    code = {
+        key: {
+            name: _packed(key, name, found)
+            for name in filter(cannot_be_imported, names)
+            if (found := look_up(name)) is not None
+        }
+        for key, names in named.items()
+    }
+    return Handover(code, spec and _packed("env", env, _without_names_in_script(spec)))
+
+
+def _without_names_in_script(spec: EnvSpec) -> EnvSpec:
+    """An entry point such as `__main__:Maze` becomes the class itself."""
+    entries = {"entry_point": spec.entry_point, "vector_entry_point": spec.vector_entry_point}
+    own = {key: name for key, name in entries.items() if isinstance(name, str)}
+    return replace(spec, **{key: look_up(n) for key, n in own.items() if cannot_be_imported(n)})
+
+
+def _packed(key: str, name: str, code: Any) -> bytes:
+    try:
+        return pack(code)
+    except InputError as error:
+        raise InputError(fault(key, name, str(error))) from error

@@ -1,0 +1,20 @@
+# Long: Ape-X DQN plays Pong from pixels. Needs the atari extra.
+algorithm: apex_dqn
+env: PongNoFrameskip-v4
+total_steps: 10000000
+num_workers: 2
+num_envs_per_worker: 4
+rollout_fragment_length: 50
+training_intensity: 4
+train_batch_size: 64
+num_steps_sampled_before_learning_starts: 20000
+replay_capacity: 100000
+frame_stack: 4
+clip_rewards: 1
+hidden_sizes: []
+lr: 1e-4
+grad_clip: 40
+target_network_update_freq: 8000
+metrics_num_episodes_for_smoothing: 20
+evaluation_interval_steps: 250000
+evaluation_episodes: 4

@@ -1,0 +1,60 @@
+"""Builds the user's encoder and algorithm once, so that no role has to find them wrong."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any
+
+from paceline.plan import Plan
+from paceline_core.errors import InputError
+from paceline_core.policy_spec import BUILT_IN_ENCODERS
+from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from paceline_core.settings.resolve import fault
+
+
+def trial_faults(plan: Plan | None) -> list[str]:
+    """Imports torch only where the user's own code does."""
+    if plan is None or plan.settings.training.misfit(plan.spaces):
+        return []
+    encoder, algorithm = plan.policy_spec.encoder, plan.settings.algorithm_class
+    if encoder not in BUILT_IN_ENCODERS and (found := _tried("encoder", encoder, _policy, plan)):
+        return found
+    return _tried("algorithm", algorithm, _algorithm, plan) if algorithm else []
+
+
+def _tried(key: str, name: str, build: Callable[[Plan], None], plan: Plan) -> list[str]:
+    try:
+        build(plan)
+    except InputError as error:
+        return [fault(key, name, str(error))]
+    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
+        return [fault(key, name, f"cannot be built: {type(error).__name__}: {error}")]
+    return []
+
+
+def _policy(plan: Plan) -> None:
+    from paceline_core.policy import Policy
+
+    size = sum(each.nbytes for each in Policy(plan.policy_spec).state_dict().values())
+    if size > MAX_PAYLOAD_BYTES:
+        limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
+        raise InputError(f"one set of weights takes {size >> 20:,} MiB, and {limit}")
+
+
+def _algorithm(plan: Plan) -> None:
+    import torch
+
+    from paceline_learner.algorithms import build_algorithm, class_for
+
+    training, name = plan.settings.training, plan.settings.algorithm_class
+    _refuse_misspelt_losses(class_for(training, name), class_for(training, None))
+    build_algorithm(training, plan.policy_spec, torch.device("cpu"), 0, name)
+
+
+def _refuse_misspelt_losses(own: type[Any], built_in: type[Any]) -> None:
+    """A class that replaces no method would train as the built-in one does, without a word."""
+    methods = [name for name, value in vars(built_in).items() if callable(value)]
+    if all(getattr(own, name) is getattr(built_in, name) for name in methods):
+        losses = [name for name in methods if name.endswith("_loss")]
+        added = [name for name in dir(own) if difflib.get_close_matches(name, losses)]
+        if strays := sorted(set(added) - set(losses)):
+            raise InputError(f"{strays[0]} would never be called; only {', '.join(losses)} are")
