@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 
-.PHONY: run test tools lint format protos bench learning recovery chaos fuzz
+.PHONY: run test tools lint format protos bench learning long recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -35,9 +35,12 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 bench: .venv/.installed .venv-sb3/.installed  ## Speed beside Stable-Baselines3
 	$(BIN)/python benchmarks/sac_pendulum.py --sb3-python .venv-sb3/bin/python
 
-learning: .venv/.installed  ## Train every preset on three seeds, and write the results into docs/
+learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
 	$(BIN)/python $(PIP) -c constraints.txt matplotlib
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
+
+long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less
+	$(BIN)/python benchmarks/long_presets.py $(if $(PRESETS),--presets $(PRESETS)) $(if $(STEPS),--steps $(STEPS))
 
 recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and learning across a resume
 	$(BIN)/python benchmarks/recovery.py

@@ -1,4 +1,4 @@
-"""Trains each preset on several seeds, and evaluates its best greedy policy on fresh episodes.
+"""Trains each short preset on several seeds, and evaluates its best policy on fresh episodes.
 
 A run of a whole family writes its table and curves into docs/. Exits with status 1 if any seed
 misses its preset's target.
@@ -8,7 +8,6 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from long_presets import long_presets, paceline
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
@@ -75,14 +75,13 @@ def family_of(preset: str) -> str:
     return "on-policy" if settings_from(preset).on_policy else "off-policy"
 
 
+def short_presets() -> list[str]:
+    return [name for name in presets() if name not in long_presets()]
+
+
 def presets_of(family: str) -> list[str]:
-    names = [name for name in presets() if family_of(name) == family]
+    names = [name for name in short_presets() if family_of(name) == family]
     return sorted(names, key=lambda name: list(TARGETS[family]).index(env_of(name)))
-
-
-def paceline(*arguments: object) -> str:
-    command = [sys.executable, "-m", "paceline", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 @cache
@@ -157,7 +156,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--families", nargs="+", choices=TARGETS, default=list(TARGETS))
-    chosen.add_argument("--presets", nargs="+", choices=presets())
+    chosen.add_argument("--presets", nargs="+", choices=short_presets())
     arguments = parser.parse_args()
 
     print(*HEADER, sep="\n")

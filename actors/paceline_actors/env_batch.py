@@ -156,7 +156,7 @@ class NativeEnvs:
         real = ~self._resetting
         self._resetting = np.logical_or(terminated, truncated) & real
         self._keep(obs, info)
-        for index in np.flatnonzero(self._resetting) if self._info_keys else ():
+        for index in np.flatnonzero(self._resetting).tolist() if self._info_keys else ():
             self.episode_info.note(_info_of_one(info, index, self._info_keys))
         return Outcome(self._obs, self._obs, reward, terminated, truncated, real)
 

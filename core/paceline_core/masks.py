@@ -35,7 +35,8 @@ def _flat(mask: Any) -> Array:
     """gymnasium's masks of a MultiDiscrete are tuples, with an array for each choice."""
     if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
         return np.concatenate([_flat(part) for part in mask])
-    return np.greater(mask, 0).ravel()
+    allowed: Array = np.greater(mask, 0)
+    return allowed.ravel()
 
 
 def _leaves_a_choice(spaces: Spaces, mask: Array) -> bool:

@@ -143,7 +143,7 @@ def _leaf(space: gymnasium.Space[Any], name: str) -> Box | Discrete | MultiDiscr
     if isinstance(space, kinds.Discrete):
         return Discrete(dtype=dtype, size=int(space.n), start=int(space.start))
     if isinstance(space, kinds.MultiDiscrete):
-        sizes, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
+        sizes, starts = (tuple(each.ravel().tolist()) for each in (space.nvec, space.start))
         return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=sizes, starts=starts)
     if isinstance(space, kinds.MultiBinary) and name == ACTION:
         bits = int(np.prod(space.shape))

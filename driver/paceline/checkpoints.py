@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from paceline.files import sync, write_through, write_whole
 from paceline.reports import Scores
 from paceline_core.errors import InputError
-from paceline_core.spaces import PlainData
+from paceline_core.leaves import PlainData
 from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE
 from paceline_protos.v1.learner_pb2 import Status
 

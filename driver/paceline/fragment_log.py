@@ -18,8 +18,9 @@ from google.protobuf.message import DecodeError
 from paceline.files import sync
 from paceline_core.errors import InputError
 from paceline_core.fragment import Fragment, Schema
+from paceline_core.leaves import PlainData
 from paceline_core.policy_spec import PolicySpec
-from paceline_core.spaces import PlainData, Spaces
+from paceline_core.spaces import Spaces
 from paceline_core.wire import decode_fragment
 from paceline_protos.v1 import fragment_pb2
 

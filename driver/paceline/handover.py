@@ -52,7 +52,9 @@ def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
         }
         for key, names in named.items()
     }
-    return Handover(code, spec and _packed("env", env, _without_names_in_script(spec)))
+    if spec is None:
+        return Handover(code)
+    return Handover(code, _packed("env", env, _without_names_in_script(spec)))
 
 
 def _without_names_in_script(spec: EnvSpec) -> EnvSpec:

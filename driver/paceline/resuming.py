@@ -42,7 +42,7 @@ def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
 
     before, after = saved.flat(), wanted.flat()
     changed = [key for key in after if key not in CHANGEABLE and after[key] != before.get(key)]
-    if named := [key for key in ("algorithm", "base_algorithm") if key in changed]:
+    if named := sorted({"algorithm", "base_algorithm"}.intersection(changed)):
         changed, faults = named[:1], []  # all else follows from that
     elif (wanted.intensity is None) != (saved.intensity is None):
         changed.append("training_intensity")

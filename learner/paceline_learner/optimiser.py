@@ -56,5 +56,5 @@ def target_of(network: Network) -> Network:
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: moves each weight of `target` the fraction `tau` of the way."""
-    if weights := list(target.parameters()):
+    if weights := tuple(target.parameters()):
         torch._foreach_lerp_(weights, list(source.parameters()), tau)

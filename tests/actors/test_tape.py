@@ -101,7 +101,7 @@ def test_native_cartpole_yields_no_reset_rows():
 
 def test_offsets_stay_in_raw_data():
     codec, rng = SpaceCodec.of(Offsets.action_space, "action"), np.random.default_rng(0)
-    choose = lambda obs: codec.uniform(rng, len(obs))["action"]  # noqa: E731
+    choose = lambda obs: codec.leaves["action"].uniform(rng, len(obs))  # noqa: E731
     experience = next(collect("toy_envs:Offsets", length=50, choose=choose))
     assert set(experience.steps["action"]) == {-1, 0, 1}
     np.testing.assert_array_equal(experience.steps["action"], experience.steps["reward"])

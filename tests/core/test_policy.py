@@ -9,7 +9,7 @@ from paceline_core.actions import ActionBounds
 from paceline_core.distributions import mean_and_log_std, squashed_gaussian
 from paceline_core.errors import InputError, RunError
 from paceline_core.moments import Moments
-from paceline_core.networks import Features, Mlp
+from paceline_core.networks import Mlp
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.spaces import SpaceCodec, Spaces
@@ -56,7 +56,7 @@ def test_batched_copies_equal_separate_networks():
 
 
 def test_discrete_observations_lose_their_offset():
-    features = Features(SpaceCodec.of(Discrete(19, start=2), "obs"))
+    features = make_policy(ACTION_BOXES[0], Discrete(19, start=2)).features
     assert torch.equal(features({"obs": torch.arange(2, 21)}), torch.eye(19))
 
 
@@ -75,7 +75,7 @@ def test_every_action_is_a_member_of_its_space(box, head):
     for actions in (
         policy.act(obs),
         policy.explore(obs, torch.ones(200), torch.Generator().manual_seed(0)),
-        policy.spec.spaces.action.uniform(rng, 200),
+        {"action": policy.spec.spaces.action_leaf.uniform(rng, 200)},
     ):
         assert actions["action"].dtype == box.dtype
         assert all(box.contains(np.asarray(action)) for action in actions["action"])
@@ -133,7 +133,8 @@ def test_the_filter_standardises_values_that_float32_could_not_tell_apart():
         moments = moments.merged(Moments.from_bytes(len(piece), Moments.of(piece).to_bytes()))
     np.testing.assert_allclose(moments.variance, rows.var(0), rtol=1e-6)
 
-    features = Features(SpaceCodec.of(Box(-np.inf, np.inf, (3,), np.float64), "obs"), True)
+    wide = Box(-np.inf, np.inf, (3,), np.float64)
+    features = make_policy(ACTION_BOXES[0], wide, filtered=True).features
     features.filter.adopt(moments)
     standard = features({"obs": torch.tensor(rows)}).numpy()
     np.testing.assert_allclose([standard.mean(0), standard.std(0)], [[0] * 3, [1, 1, 0]], atol=1e-3)

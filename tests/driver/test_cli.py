@@ -56,7 +56,7 @@ def test_plan_gives_the_figures(command):
         "policy_lag_bound": None,
         "total_steps_sampled": 110,
         "total_updates": 132,  # 85 steps past warm-up earn 8,500 rows
-        "replay_bytes": 1251 * (12 + 4 + 8) + 1000 * 19,
+        "replay_bytes": 1221 * (12 + 4 + 8) + 1000 * 21,
     }
 
 
@@ -167,7 +167,10 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
             ["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}", TD3],
             ["algorithm='td3'", "finite"],
         ),
-        (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: text}"], ["is a Dict"]),
+        (
+            ["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: text}"],
+            ["obs/a space is a Text"],
+        ),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: unbounded}"], ["finite"]),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: integer}"], ["int64"]),
         (["train", *SAC, "train_batch_size=1e9"], ["train_batch_size=1000000000", "1,024 MiB"]),
