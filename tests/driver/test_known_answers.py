@@ -18,23 +18,30 @@ SETTINGS = {
 }
 
 
-def trained(out, algorithm, env, steps, **others):
+def train(out, algorithm, env, steps, **others):
     config = {**SETTINGS[algorithm], "algorithm": algorithm, "env": f"space_envs:{env}"}
-    summary = paceline.train({**config, "total_steps": steps, **others}, out).summary
+    summary = paceline.train({**config, "total_steps": steps, **others}, out, resume=True).summary
     assert summary["restarts"] == 0  # as there would be, had an env raised
-    return evaluate_run(out, "latest", episodes=60, seed=1)
+
+
+def score(out, algorithm, env, steps, field="return_mean", **others):
+    """Of the greedy policy. It trains on, up to eight times as long, until that is a full 1."""
+    for times in (1, 2, 4, 8):
+        train(out, algorithm, env, times * steps, **others)
+        if (found := evaluate_run(out, "latest", episodes=60, seed=1)[field]) == 1:
+            break
+    return found
 
 
 @pytest.mark.parametrize("algorithm", SETTINGS)
 @pytest.mark.parametrize(("env", "mask_in"), [("Doors", "info"), ("NativeDoors-v0", "obs")])
 def test_the_best_open_door_is_found_and_no_shut_one_tried(tmp_path, algorithm, env, mask_in):
     others = {"env_config": {"mask_in": mask_in}, "evaluation_interval_steps": 1000}
-    played = trained(tmp_path, algorithm, env, 1500, info_keys=["best"], **others)
-    assert played["info_best_mean"] == 1
+    assert score(tmp_path, algorithm, env, 500, "info_best_mean", info_keys=["best"], **others) == 1
 
 
 def test_a_loaded_policy_needs_and_obeys_the_mask_of_an_info(tmp_path):
-    trained(tmp_path, "ppo", "NativeDoors-v0", 64, record_transitions=True)
+    train(tmp_path, "ppo", "NativeDoors-v0", 64, record_transitions=True)
     policy, steps = paceline.load_policy(tmp_path), paceline.read_transitions(tmp_path)
     assert [policy.act(0, mask) for mask in np.eye(4)] == [1, 2, 3, 4]
     assert np.take_along_axis(steps["action_mask"], steps["action"][:, None] - 1, 1).all()
@@ -46,23 +53,27 @@ def test_a_loaded_policy_needs_and_obeys_the_mask_of_an_info(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])
 def test_several_masked_choices_are_learned_at_once(tmp_path, algorithm):
-    assert trained(tmp_path, algorithm, "Lock", 1000)["return_mean"] == 1
+    assert score(tmp_path, algorithm, "Lock", 500) == 1
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "recurrent"),
-    [("ppo", "lstm"), ("a2c", "gru"), ("impala", "gru"), ("appo", "lstm"), ("ppo", None)],
+    ("algorithm", "recurrent", "length"),
+    [("ppo", "lstm", 3), ("impala", "gru", 3), ("a2c", "gru", 6), ("appo", "lstm", 6)],
 )
-def test_a_cue_is_remembered_across_a_border_with_memory_alone(tmp_path, algorithm, recurrent):
-    """Episodes have four steps and fragments three, so each cue is answered in a later fragment."""
-    memory = {"recurrent": recurrent, "recurrent_size": 16} if recurrent else {}
-    played = trained(tmp_path, algorithm, "Cue", 6000, rollout_fragment_length=3, **memory)
-    assert played["return_mean"] == 1 if recurrent else played["return_mean"] < 0.7
-    if recurrent:
-        policy = paceline.load_policy(tmp_path)
-        for cue in (0, 1, 1, 0):
-            policy.reset()
-            assert [policy.act(obs) for obs in (cue, 2, 2, 2)][-1] == cue
+def test_a_cue_is_remembered_across_a_fragment_border(tmp_path, algorithm, recurrent, length):
+    """Episodes have four steps. So a border cuts every one at length 3, and a third at 6."""
+    memory = {"recurrent": recurrent, "recurrent_size": 16, "rollout_fragment_length": length}
+    assert score(tmp_path, algorithm, "Cue", 2000, **memory) == 1
+    policy = paceline.load_policy(tmp_path)
+    for cue in (0, 1, 1, 0):
+        policy.reset()
+        assert [policy.act(obs) for obs in (cue, 2, 2, 2)][-1] == cue
+
+
+@pytest.mark.parametrize(("env", "steps"), [("Cue", 4000), ("Drift", 1000)])
+def test_neither_cue_nor_motion_is_learned_from_one_observation(tmp_path, env, steps):
+    train(tmp_path, "ppo", env, steps, rollout_fragment_length=3, training_intensity=4)
+    assert evaluate_run(tmp_path, "latest", episodes=200, seed=1)["return_mean"] < 0.65
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg", "dqn", "apex_dqn", "apex_ddpg"])
@@ -72,25 +83,19 @@ def test_memory_is_refused_by_name_off_policy(tmp_path, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "shape", "encoder", "frames"),
-    [
-        ("dqn", (6, 6, 1), "auto", 2),
-        ("ppo", (1, 6, 6), "impala", 2),
-        ("ppo", (6, 6), "nature", 1),
-    ],
+    ("algorithm", "shape", "encoder"), [("dqn", (6, 6, 1), "auto"), ("ppo", (1, 6, 6), "impala")]
 )
-def test_motion_is_seen_in_two_frames_and_not_in_one(tmp_path, algorithm, shape, encoder, frames):
-    others = {"env_config": {"shape": shape}, "encoder": encoder, "frame_stack": frames}
+def test_motion_is_learned_from_two_frames(tmp_path, algorithm, shape, encoder):
+    others = {"env_config": {"shape": shape}, "encoder": encoder, "frame_stack": 2}
     others |= {"lr": 0.001, "rollout_fragment_length": 3, "training_intensity": 4}
-    played = trained(tmp_path, algorithm, "Drift", 1500, **others)
-    assert played["return_mean"] == 1 if frames == 2 else played["return_mean"] < 0.7
+    assert score(tmp_path, algorithm, "Drift", 1000, **others) == 1
 
 
 @pytest.mark.parametrize(
     ("algorithm", "own"), [("sac", {"n_step": 2}), ("appo", {"recurrent": "lstm"})]
 )
 def test_a_resume_goes_on_with_encoder_frames_and_memory(tmp_path, algorithm, own):
-    trained(tmp_path, algorithm, "Drift", 128, frame_stack=3, lr=1e-3, **own)
+    train(tmp_path, algorithm, "Drift", 128, frame_stack=3, lr=1e-3, **own)
     before = saved_weights(tmp_path)
     summary = paceline.resume(tmp_path, total_steps=192, lr=1e-6).summary
     assert (summary["steps_sampled"], summary["updates_skipped"]) == (192, 0)

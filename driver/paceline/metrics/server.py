@@ -1,5 +1,7 @@
 """The run's one `/metrics` address."""
 
+import contextlib
+import socket
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
@@ -31,5 +33,7 @@ class MetricsServer:
         yield from self.roles.collect()
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # wakes its loop, which would sleep for half a second
+            self._server.socket.shutdown(socket.SHUT_RDWR)
         self._server.shutdown()
         self._server.server_close()
