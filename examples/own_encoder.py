@@ -7,11 +7,18 @@ from torch import Tensor, nn
 
 import paceline
 
+gymnasium.register(
+    "LunarPendulum-v0",
+    gymnasium.spec("Pendulum-v1").entry_point,
+    max_episode_steps=200,
+    kwargs={"g": 1.6},
+)
+
 
 def split_pendulum() -> gymnasium.Env:
     space = Dict({"angle": Box(-1, 1, (2,)), "speed": Box(-8, 8, (1,))})
     return gymnasium.wrappers.TransformObservation(
-        gymnasium.make("Pendulum-v1"), lambda obs: {"angle": obs[:2], "speed": obs[2:]}, space
+        gymnasium.make("LunarPendulum-v0"), lambda obs: {"angle": obs[:2], "speed": obs[2:]}, space
     )
 
 

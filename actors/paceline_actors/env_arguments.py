@@ -29,7 +29,10 @@ def arguments_for(
     wanted = {key: index for key, index in place.items() if key in declared}
     first = next((name for name in declared if name not in place), "")
     takes_a_dict = _CONFIG_NAME.fullmatch(first) and not _is_variadic(declared[first])
-    if not takes_a_dict or first in registered or (config and config.keys() <= declared.keys()):
+    if not takes_a_dict or first in registered:
+        return wanted | config
+    needs_it = declared[first].default is inspect.Parameter.empty and first not in config
+    if config and config.keys() <= declared.keys() and not needs_it:
         return wanted | config
     context = EnvContext(config)
     vars(context).update(place, vector_index=env_index)

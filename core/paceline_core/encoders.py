@@ -56,16 +56,22 @@ class UserEncoder(nn.Module):
         if not isinstance(self.module, nn.Module):
             raise InputError(f"it gives a {type(self.module).__name__}, not a torch.nn.Module")
         with torch.no_grad():
+            modes = {part: part.training for part in self.modules()}
             out = self.eval()(example)
+        for part, mode in modes.items():  # as the user's constructor left them
+            part.training = mode
         rows = len(next(iter(example.values())))
         if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != rows:
             found = list(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
             raise InputError(f"for {rows} rows it gives {found}, not a tensor [{rows}, features]")
+        if out.dtype != torch.float32:
+            raise InputError(f"it gives {out.dtype}, not torch.float32")
         self.size = out.shape[1]
 
     def forward(self, leaves: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] -> [B, size]."""
-        encoded: Tensor = self.module(self._codec.unflatten(leaves))
+        copies = {name: leaf.clone() for name, leaf in leaves.items()}  # which it may change
+        encoded: Tensor = self.module(self._codec.unflatten(copies))
         return encoded
 
 

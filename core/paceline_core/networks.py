@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 class Mlp(nn.Module):
     """ReLU layers and a linear output; or several such networks, run as one batched product."""
@@ -81,3 +83,10 @@ def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """[..., B, n] and [B] -> each row's value at its index, [..., B]."""
     return values.gather(-1, index.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def rows_of(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, but faster, and also for the dtypes that torch cannot index."""
+    if (signed := _SIGNED.get(values.dtype)) is None:
+        return values.index_select(0, index)
+    return values.view(signed).index_select(0, index).view(values.dtype)

@@ -36,7 +36,8 @@ class Policy(nn.Module):
         self.actions = actions_of(spec.spaces.action_leaf)
         self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
         self._head = HEADS[spec.head]
-        self.train(generator is not None)
+        if generator is None:
+            self.eval()
 
     def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""

@@ -4,8 +4,12 @@ What a script or a notebook defines cannot be imported by another process. The d
 the launcher hands it to the roles. Nothing packed is ever stored, or sent over gRPC.
 """
 
+import functools
 import importlib
+import inspect
+import re
 import sys
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -25,10 +29,24 @@ def name_of(code: Any) -> str:
     named = code if hasattr(code, "__qualname__") else type(code)
     module, path = named.__module__, named.__qualname__ if named is code else f"<{named.__name__}>"
     if getattr(sys.modules.get(module), path, None) is code:
-        _held.pop(f"{module}:{path}", None)
-    else:
-        _held[f"{module}:{path}"] = code
-    return f"{module}:{path}"
+        _held.pop(name := f"{module}:{path}", None)
+        return name
+    # Lambdas and closures share their names, and one run must not get another's.
+    traits = re.sub(r" at 0x[0-9a-f]+", "", repr(_traits(code)))
+    _held[name := f"{module}:{path}.{zlib.crc32(traits.encode()):08x}"] = code
+    return name
+
+
+def _traits(code: Any) -> Any:
+    """What sets it apart from others of its name, and is the same when its script runs again."""
+    if isinstance(code, functools.partial):
+        return code.func, _traits(code.func), code.args, code.keywords
+    if inspect.isclass(code):
+        return [_traits(member) for member in vars(code).values() if inspect.isfunction(member)]
+    if not inspect.isfunction(code):
+        return getattr(getattr(code, "__self__", code), "__dict__", None)
+    body = (code.__code__.co_consts, code.__code__.co_names) if code.__name__ == "<lambda>" else ()
+    return body, code.__defaults__, code.__kwdefaults__, inspect.getclosurevars(code).nonlocals
 
 
 def look_up(name: str) -> Any:

@@ -7,6 +7,7 @@ import safetensors
 import safetensors.numpy
 import torch
 
+from paceline_core.columns import Columns
 from paceline_core.errors import DivergedError, InputError
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
@@ -15,11 +16,19 @@ POLICY_FORMAT = "1"
 
 
 def dump_policy(policy: Policy) -> bytes:
-    arrays = {name: tensor.cpu().numpy() for name, tensor in policy.state_dict().items()}
-    if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise DivergedError("the weights are no longer finite")
+    # safetensors would take the bytes of any other order for this one.
+    arrays = {name: t.cpu().contiguous().numpy() for name, t in policy.state_dict().items()}
+    refuse_diverged(policy, arrays)
     metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec_json}
     return safetensors.numpy.save(arrays, metadata)
+
+
+def refuse_diverged(module: torch.nn.Module, arrays: Columns) -> None:
+    """`arrays` are its state. A buffer may be infinite on purpose, as an attention mask is."""
+    if suspects := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        buffers = dict(module.named_buffers())
+        if any(name not in buffers or np.isnan(arrays[name]).any() for name in suspects):
+            raise DivergedError("the weights are no longer finite")
 
 
 def load_weights(policy: Policy, data: bytes) -> None:

@@ -1,5 +1,6 @@
 """What roles in other processes need of the user's script or notebook, and cannot import."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +13,7 @@ from paceline_actors.envs import EnvSource
 from paceline_core.errors import InputError
 from paceline_core.settings.resolve import fault
 from paceline_core.settings.resolved import Settings
-from paceline_core.user_code import SCRIPT, adopt, cannot_be_imported, look_up, pack
+from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,15 @@ class Handover:
     """Packed, so that a role unpacks only what it runs, and imports nothing for the rest."""
 
     code: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)  # by setting and name
-    registration: bytes | None = None  # of an env id that only this process may know
+    registrations: Mapping[str, bytes] = field(default_factory=dict)  # of env ids
 
     def unpack(self, *keys: str) -> None:
         """What these settings name."""
         for key in keys:
             adopt(self.code.get(key, {}).items())
-        if "env" in keys and self.registration is not None:
-            spec = cloudpickle.loads(self.registration)
-            gymnasium.registry[spec.id] = spec
+        for env_id, packed in self.registrations.items() if "env" in keys else ():
+            with contextlib.suppress(ImportError):  # which matters only if the id is ever made
+                gymnasium.registry[env_id] = cloudpickle.loads(packed)
 
 
 def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
@@ -36,8 +37,6 @@ def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
     if not settings.rollout.num_workers:
         return Handover()  # all roles are threads of this process
     env = settings.env.env
-    known_to_all = env.rpartition(":")[0] not in ("", SCRIPT)  # its module registers it
-    spec = None if known_to_all else EnvSource(settings.env).registration
     named = {
         "env": [env],
         "encoder": [settings.training.encoder],
@@ -52,9 +51,24 @@ def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
         }
         for key, names in named.items()
     }
-    if spec is None:
-        return Handover(code)
-    return Handover(code, _packed("env", env, _without_names_in_script(spec)))
+    known_to_all = ":" in env and not cannot_be_imported(env)  # its module registers what it needs
+    return Handover(code, {} if known_to_all else _registrations(settings))
+
+
+def _registrations(settings: Settings) -> dict[str, bytes]:
+    """Of the run's env. The script's own code may make any other id that is registered here."""
+    own, packed = EnvSource(settings.env).registration, {}
+    if own is None or not _is_gymnasiums(own):
+        for spec in list(gymnasium.registry.values()):
+            with contextlib.suppress(InputError):
+                packed[spec.id] = pack(_without_names_in_script(spec))
+    if own is not None:
+        packed[own.id] = _packed("env", settings.env.env, _without_names_in_script(own))
+    return packed
+
+
+def _is_gymnasiums(spec: EnvSpec) -> bool:
+    return isinstance(spec.entry_point, str) and spec.entry_point.startswith("gymnasium.")
 
 
 def _without_names_in_script(spec: EnvSpec) -> EnvSpec:

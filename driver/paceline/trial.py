@@ -51,10 +51,9 @@ def _algorithm(plan: Plan) -> None:
 
 
 def _refuse_misspelt_losses(own: type[Any], built_in: type[Any]) -> None:
-    """A class that replaces no method would train as the built-in one does, without a word."""
-    methods = [name for name, value in vars(built_in).items() if callable(value)]
-    if all(getattr(own, name) is getattr(built_in, name) for name in methods):
-        losses = [name for name in methods if name.endswith("_loss")]
-        added = [name for name in dir(own) if difflib.get_close_matches(name, losses)]
-        if strays := sorted(set(added) - set(losses)):
-            raise InputError(f"{strays[0]} would never be called; only {', '.join(losses)} are")
+    """It would train as the built-in class does, without a word. Helpers start with `_`."""
+    losses = [name for name in vars(built_in) if name.endswith("_loss")]
+    kept = [name for name in losses if getattr(own, name) is getattr(built_in, name)]
+    for name in sorted(set(dir(own)) - set(dir(built_in))):
+        if not name.startswith("_") and difflib.get_close_matches(name, kept, cutoff=0.8):
+            raise InputError(f"{name} would never be called; only {', '.join(losses)} are")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paceline_core.columns import Array, Columns
 from paceline_core.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
+from paceline_core.networks import rows_of
 from paceline_core.spaces import ACTION, MASK, Spaces
 from paceline_core.stacks import NEW_FRAMES
 
@@ -57,4 +58,4 @@ def _advanced(stack: Tensor, new: Tensor, count: Tensor) -> Tensor:
     rows, room = frames.shape[:2]
     firsts = torch.arange(rows, device=count.device) * room + count
     index = firsts[:, None] + torch.arange(stack.shape[1], device=count.device)
-    return frames.flatten(0, 1).index_select(0, index.flatten()).view(stack.shape)
+    return rows_of(frames.flatten(0, 1), index.flatten()).view(stack.shape)

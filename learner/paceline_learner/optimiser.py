@@ -50,7 +50,7 @@ class Optimiser:
 def target_of(network: Network) -> Network:
     """A copy whose weights change only through `move_towards`. A filter stays shared."""
     shared = {id(part): part for part in network.modules() if isinstance(part, MeanStdFilter)}
-    return copy.deepcopy(network, shared).requires_grad_(False)
+    return copy.deepcopy(network, shared).requires_grad_(False).eval()
 
 
 @torch.no_grad()
@@ -58,3 +58,5 @@ def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: moves each weight of `target` the fraction `tau` of the way."""
     if weights := tuple(target.parameters()):
         torch._foreach_lerp_(weights, list(source.parameters()), tau)
+    for own, other in zip(target.buffers(), source.buffers(), strict=True):
+        own.copy_(other)  # such as the statistics of a batch norm

@@ -13,6 +13,7 @@ from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
 from paceline_core.errors import DivergedError
+from paceline_core.weights import refuse_diverged
 
 _OPTIONAL = {"target_features"}  # missing from some checkpoints of policies that have no encoder
 
@@ -21,7 +22,8 @@ def state_of(part: Any) -> Any:
     """A copy, so training may go on."""
     match part:
         case nn.Module():
-            return _finite(as_arrays(dict(part.state_dict())))
+            refuse_diverged(part, arrays := as_arrays(dict(part.state_dict())))
+            return arrays
         case Tensor():
             return _finite(as_arrays(part))
         case Optimizer():
@@ -62,7 +64,7 @@ def as_arrays(tree: Any) -> Any:
     """Of a tensor, or of dicts of them."""
     if isinstance(tree, dict):
         return {key: as_arrays(value) for key, value in tree.items()}
-    return tree.detach().to("cpu", copy=True).numpy()
+    return tree.detach().to("cpu", copy=True).contiguous().numpy()
 
 
 def as_tensors(tree: Any, device: torch.device | str = "cpu") -> Any:

@@ -19,6 +19,7 @@ from paceline_core.fragment import (
     Experience,
     Slices,
 )
+from paceline_core.networks import rows_of
 from paceline_learner.returns import Steps
 from paceline_learner.reward_scale import RewardScale
 
@@ -35,7 +36,7 @@ class Rows(NamedTuple):
     value_target: Tensor  # [B]
 
     def take(self, index: Tensor) -> "Rows":
-        obs = {name: leaf.index_select(0, index) for name, leaf in self.obs.items()}
+        obs = {name: rows_of(leaf, index) for name, leaf in self.obs.items()}
         if BEGINS in obs:  # a minibatch may start in the middle of a sequence, or end there
             obs[BEGINS] |= index.diff(prepend=index[:1]) != 1
         return Rows(obs, *(column.index_select(0, index) for column in self[1:]))
@@ -69,7 +70,7 @@ class Trajectories:
 
     def rows(self, log_prob: Tensor, value: Tensor, advantage: Tensor, target: Tensor) -> Rows:
         """Every argument is [N]."""
-        obs = {name: leaf[self.acted_on] for name, leaf in self.obs.items()}
+        obs = {name: rows_of(leaf, self.acted_on) for name, leaf in self.obs.items()}
         return Rows(obs, self.sample, self.behaviour, log_prob, value, advantage, target)
 
 

@@ -112,7 +112,7 @@ def test_presets_are_listed_and_all_valid(command):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_settings_lists_every_key_with_that_algorithms_default(command, algorithm):
     code, out, _ = command("settings", algorithm.upper())
-    listed = dict(re.split(r"  +", line)[:2] for line in out.splitlines()[3:])
+    listed = dict(re.split(r"  +", line)[:2] for line in out.splitlines()[4:])
     defaults = resolve({"algorithm": algorithm, "env": "any", "seed": 0})
     assert (code, ["algorithm", "env", *listed]) == (0, list(defaults.flat()))
     typed = [f"{key}={default}" for key, default in listed.items()]

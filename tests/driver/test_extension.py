@@ -1,6 +1,7 @@
 """The user's own encoders, algorithms and env classes."""
 
 import threading
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -22,8 +23,8 @@ class Halved(Sac):
         return 0 * q.sum() + 0.5
 
 
-class Misspelt(Sac):
-    def critics_loss(self, q, target, weight):
+class Misspelt(Halved):
+    def actors_loss(self, q, entropy, alpha):
         return q.sum()
 
 
@@ -69,6 +70,44 @@ def test_an_encoder_learns_and_is_saved_with_the_policy(tmp_path, algorithm):
     assert Counter.action_space.contains(paceline.load_policy(tmp_path).act(np.ones(3)))
 
 
+class Awkward(nn.Module):
+    """Changes its input, and has frozen, infinite and oddly laid out parts."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.frozen, self.norm = nn.BatchNorm1d(3).requires_grad_(False).eval(), nn.BatchNorm1d(3)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        self.turned = nn.Parameter(torch.arange(6.0).view(3, 2).T, requires_grad=False)
+
+    def forward(self, obs):
+        obs /= 100
+        return nn.functional.dropout(self.norm(self.frozen(obs)), 0.5, self.training)
+
+
+def test_an_awkward_encoder_harms_neither_data_nor_weights_nor_targets(tmp_path, built):
+    own = {"algorithm": "td3", "policy_delay": 1, "encoder": Awkward, "record_transitions": True}
+    paceline.train({**TINY, **SHORT, **own}, tmp_path)
+    steps, saved = paceline.read_transitions(tmp_path), saved_weights(tmp_path)
+    assert steps["obs"][:, 2].tolist() == steps["t"].tolist()
+    assert saved["features.encoder.module.turned"].tolist() == [[0, 2, 4], [1, 3, 5]]
+    assert not saved["features.encoder.module.frozen.running_mean"].any()
+    target, obs = built[0].target_features, {"obs": torch.ones(9, 3)}
+    assert torch.equal(target(obs), target(obs))
+    statistics = target.encoder.module.norm.running_mean.tolist()
+    assert statistics == saved["features.encoder.module.norm.running_mean"].tolist() != [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda n: partial(Counter, [n]), lambda n: lambda: Counter([n])],
+    ids=["partial", "lambda"],
+)
+def test_each_run_keeps_its_own_nameless_env(tmp_path, wrap):
+    for length in (2, 7, 2):  # the third is the first again, as when a script is run anew
+        paceline.train({**TINY, **SHORT, "env": wrap(length)}, tmp_path / str(length), resume=True)
+    assert [paceline.make_env(tmp_path / name).lengths for name in "27"] == [[2], [7]]
+
+
 def holding_a_lock():
     lock = threading.Lock()
     return lambda: lock and Counter()
@@ -77,7 +116,7 @@ def holding_a_lock():
 @pytest.mark.parametrize(
     ("own", "why"),
     [
-        ({"algorithm": Misspelt}, "critics_loss would never be called"),
+        ({"algorithm": Misspelt}, "actors_loss would never be called"),
         ({"algorithm": NoSac}, "needs a subclass of paceline.algorithms.Sac"),
         ({"algorithm": Counter}, "algorithm='toy_envs:Counter'"),
         ({"algorithm": "toy_envs:Nothing"}, "has no Nothing"),
@@ -102,6 +141,7 @@ def test_what_would_not_work_is_refused_before_a_role_starts(tmp_path, own, why)
         (lambda config: 0, {"size": 2}, {"config": {"size": 2}}),
         (lambda env_config=None: 0, {}, {"env_config": {}}),
         (lambda config: 0, {"config": "a.xml"}, {"config": "a.xml"}),
+        (lambda config, mode=0: 0, {"mode": 1}, {"config": {"mode": 1}}),
         (lambda **config: 0, {"size": 2}, {"size": 2}),
     ],
 )

@@ -94,6 +94,7 @@ EVERY_OBSERVATION = Dict(
         "last": Box(0, 255, (7, 7, 3), np.uint8),
         "grid": MultiDiscrete([[2, 3], [4, 5]], start=[[1, 1], [-2, 0]]),
         "rest": Tuple([Discrete(19, start=2), MultiBinary(3), Dict({"x": Box(-1, 1, (2, 2))})]),
+        "unsigned": Tuple([Box(0, 9, (), np.uint16), Discrete(5, dtype=np.uint64)]),
     }
 )
 # The action space, the algorithms that take it, and what the others say.

@@ -17,6 +17,8 @@ from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
 from paceline_core.stacks import stacked_without_context
 from paceline_learner.algorithms import build_algorithm
+from paceline_learner.algorithms.dqn import Dqn
+from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.batch import Batch, make_batches
@@ -24,6 +26,8 @@ from paceline_replay.store import Store
 from paceline_replay.windows import Horizon
 from references import counter_windows
 from running import TINY, TINY_ROUNDS
+from space_envs import sampler
+from toy_envs import Offsets
 
 CPU = torch.device("cpu")
 
@@ -39,7 +43,8 @@ def test_stacks_from_replay_and_in_rounds_are_the_last_frames(env, envs, length,
     frames, n, capacity = (data.draw(st.integers(*each)) for each in [(2, 4), (1, 5), (1, 30)])
     horizon = Horizon(n, 0.9, frames)
     store = Store(COUNTER_SCHEMA, capacity, 1, horizon)
-    fragments = collect(env, envs, length, n + frames - 2, lengths=lengths)
+    context = resolve({**TINY, "n_step": n, "frame_stack": frames}).context_steps
+    fragments = collect(env, envs, length, context, lengths=lengths)
     for experience in (next(fragments) for _ in range(8)):
         store.add(experience, horizon.windows(experience.slices))
         stacks = stacked_without_context(experience, frames).observations["obs"].tolist()
@@ -118,6 +123,69 @@ def test_a_masked_action_feeds_no_target_and_no_entropy(own):
             network.biases[-1].data[..., 2] += lure
         updates.append(algorithm.update(batch, step=0))
     torch.testing.assert_close(*updates)
+
+
+def test_every_distribution_of_an_on_policy_learner_is_masked(tmp_path, spy):
+    """With equal weights, a ratio is 1 only if worker, learner and target network all mask."""
+    ratios = spy(Impala, "policy_loss", lambda _, __, new, old, *rest: (new - old).detach().exp())
+    olds = spy(Impala, "targets", lambda rows, *_: rows.old_log_prob.exp())
+    own = {"algorithm": "appo", "env": "space_envs:Doors", "lr": 1e-12, "num_workers": 0}
+    paceline.train({**TINY_ROUNDS, **own, "total_steps": 40}, tmp_path)
+    assert torch.cat(ratios).tolist() == pytest.approx([1] * 80, abs=1e-5)
+    assert torch.cat(olds).sub(0.5).abs().max() < 0.01  # two doors are open
+
+
+def test_replay_gives_the_masks_of_both_ends_of_a_window(tmp_path, spy):
+    batches = spy(Dqn, "update", lambda _, __, batch, ___: batch)
+    own = {"algorithm": "dqn", "env": "space_envs:Doors", "env_config": {"mask_in": "obs"}}
+    own |= {"n_step": 2, "frame_stack": 2, "num_workers": 0, "total_steps": 40}
+    paceline.train({**TINY, **own}, tmp_path)
+    assert len(batches) == 8
+    for obs in (each for batch in batches for each in (batch.obs, batch.next_obs)):
+        assert torch.equal(obs["action_mask"], obs["obs/action_mask"][:, -1].bool())
+
+
+def test_a_workers_estimates_pass_over_masked_actions():
+    choose = lambda obs: np.ones(1, int)  # noqa: E731
+    experience = next(collect("toy_envs:Offsets", choose=choose))
+    experience.observations["action_mask"] = np.tile([False, False, True], (5, 1))
+    spaces = Spaces.of(Offsets.observation_space, Offsets.action_space).given({"action_mask": 0})
+    policy = Policy(PolicySpec(spaces=spaces, hidden_sizes=(), head="q_values"))
+    policy.network.biases[-1].data[:] = torch.tensor([9.0, 8.0, 7.0])
+    assert policy.with_values(experience).observations["value"].tolist() == [7] * 5
+
+
+def test_sac_aims_at_half_the_entropy_of_the_allowed_actions():
+    spaces = Spaces.of(Box(0, 1, (2,)), Discrete(8)).given({"action_mask": None})
+    settings = resolve({**TINY, "initial_alpha": np.e})
+    sac = build_algorithm(settings.training, settings.policy_spec(spaces), CPU, 0)
+    obs = {"obs": torch.rand(4, 2), "action_mask": torch.arange(8).expand(4, 8) < 2}
+    figures = sac.update(
+        Batch(obs, torch.zeros(4), *torch.ones(2, 4), obs, torch.ones(4)), 0
+    ).figures
+    assert figures["entropy"] - figures["alpha_loss"] == pytest.approx(np.log(2) / 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "sac", "td3", "appo"])
+def test_target_networks_follow_the_encoder(tmp_path, built, algorithm):
+    copying = {"tau": 1} if algorithm in ("sac", "td3") else {"target_network_update_freq": 1}
+    copying |= {"policy_delay": 1} if algorithm == "td3" else {}
+    actions = Box(-1, 1, (1,)) if algorithm == "td3" else Discrete(2)
+    own = {"algorithm": algorithm, "env": sampler(Box(0, 1, (1, 5, 5)), actions, []), **copying}
+    base = TINY_ROUNDS if algorithm == "appo" else TINY
+    paceline.train({**base, **own, "num_workers": 0, "total_steps": 16}, tmp_path)
+    target, own = built[0].target_features.state_dict(), built[0].policy.features.state_dict()
+    assert len(target) == 8
+    torch.testing.assert_close(target, own, atol=1e-6, rtol=0)
+
+
+def test_channels_first_and_last_give_the_same_features():
+    frames, features = torch.randint(256, (4, 2, 3, 7, 9), dtype=torch.uint8), []
+    for pixels in (frames, frames.movedim(2, -1).contiguous()):
+        spaces = Spaces.of(Box(0, 255, pixels.shape[2:], np.uint8), Discrete(2))
+        spec = resolve({**TINY, "frame_stack": 2}).policy_spec(spaces)
+        features.append(Policy(spec, torch.Generator().manual_seed(0)).features({"obs": pixels}))
+    torch.testing.assert_close(*features)
 
 
 @pytest.mark.parametrize("base", [TINY, TINY_ROUNDS], ids=["replay", "rounds"])

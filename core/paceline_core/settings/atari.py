@@ -6,4 +6,4 @@ ATARI_DEFAULTS = {"frame_stack": 4, "clip_rewards": 1}
 
 
 def is_atari(env: object) -> bool:
-    return bool(re.fullmatch(r"(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v[04])", str(env)))
+    return bool(re.fullmatch(r"ALE/\w+-v5|\w+NoFrameskip-v[04]|ale_py:[\w/]+-v\d", str(env)))
