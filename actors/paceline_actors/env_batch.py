@@ -16,7 +16,7 @@ from paceline_core.columns import Array, Columns, allocate, put, take
 from paceline_core.errors import RunError
 from paceline_core.masks import observation_columns
 from paceline_core.pulse import Pulse
-from paceline_core.spaces import ACTION, MASK, Spaces
+from paceline_core.spaces import ACTION, MASK, OBS, Spaces
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class PlainEnvs:
             truncated=np.zeros(count, bool),
             real=np.ones(count, bool),
         )
+        self._lone_column = None if spaces.mask_source else self._outcome.obs.get(OBS)
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
@@ -84,24 +85,27 @@ class PlainEnvs:
         return self._outcome.obs
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
-        out, spaces = self._outcome, self._spaces
+        """Its loop may cost more than a small env does, so it holds only what every step needs."""
+        out, lone, enter_env = self._outcome, self._lone_column, self._pulse.enter_env
         out.real[:] = True if paused is None else ~paused
-        for index, env in itertools.compress(enumerate(self._envs), out.real.tolist()):
-            self._pulse.enter_env()
-            result = env.step(spaces.action_at(actions, index))
-            if not self._has_stepped:  # once is enough to catch a mistake, and costs nothing later
+        out.terminated[:] = out.truncated[:] = False
+        rewards, checked = out.reward, self._has_stepped
+        turns = zip(itertools.count(), self._envs, self._spaces.each_action(actions))
+        for index, env, action in turns if paused is None else itertools.compress(turns, out.real):
+            enter_env()
+            result = env.step(action)
+            if not checked:  # once is enough to catch a mistake, and costs nothing later
                 self._check_step(result)
             obs, reward, terminated, truncated, info = result
             # Some envs return their reward as an array of one number.
-            out.reward[index] = reward.item() if isinstance(reward, np.ndarray) else reward
-            out.terminated[index], out.truncated[index] = terminated, truncated
+            rewards[index] = reward.item() if type(reward) is np.ndarray else reward
             if terminated or truncated:
-                # Copied before the reset, which may write over the same array.
-                put(out.final_obs, index, observation_columns(spaces, obs, info or {}, final=True))
-                self.episode_info.note(info or {})
-                self._pulse.enter_env()
-                obs, info = self._source.reset(env)
-            put(out.obs, index, observation_columns(spaces, obs, info or {}))
+                out.terminated[index], out.truncated[index] = terminated, truncated
+                obs, info = self._restart(index, obs, info or {})
+            if lone is None or (info and MASK in info):
+                put(out.obs, index, observation_columns(self._spaces, obs, info or {}))
+            else:
+                lone[index] = obs
         self._pulse.leave_env()
         self._has_stepped = True
         return out
@@ -117,6 +121,14 @@ class PlainEnvs:
         with ExitStack() as closing:  # all of them, even if one raises
             for env in self._envs:
                 closing.callback(env.close)
+
+    def _restart(self, index: int, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The last observation is copied before the reset, which may write over the same array."""
+        last = observation_columns(self._spaces, obs, info, final=True)
+        put(self._outcome.final_obs, index, last)
+        self.episode_info.note(info)
+        self._pulse.enter_env()
+        return self._source.reset(self._envs[index])
 
     def _check_step(self, result: Sequence[object]) -> None:
         if len(result) != 5:

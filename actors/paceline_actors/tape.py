@@ -49,12 +49,12 @@ class Tape:
     def record_outcome(self, outcome: Outcome) -> None:
         row = self._row
         self._steps[REWARD][row] = outcome.reward
-        put(self._flags, row, {name: getattr(outcome, name) for name in _FLAGS})
-        ended = np.logical_or(outcome.terminated, outcome.truncated)
-        if ended.any():
-            put(self._final_obs, (row, ended), take(outcome.final_obs, ended))
-        put(self._obs, row + 1, outcome.obs)
+        for name, column in self._flags.items():
+            column[row] = getattr(outcome, name)
         self.first = outcome.between_episodes
+        if np.count_nonzero(self.first):
+            put(self._final_obs, row, outcome.final_obs)  # of which only the ended are ever read
+        put(self._obs, row + 1, outcome.obs)
         self._row += 1
 
     def cut(self) -> Experience:

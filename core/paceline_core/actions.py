@@ -60,7 +60,7 @@ class ActionIndex(nn.Module):
 
     def to_env(self, index: Tensor) -> Tensor:
         """int64 [B] -> [B] in the space's dtype."""
-        return (index + self._start).to(self._dtype)
+        return (index + self._start if self._start else index).to(self._dtype)
 
     def from_env(self, action: Tensor) -> Tensor:
         """[B] as the env received it -> int64 [B]."""

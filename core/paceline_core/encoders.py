@@ -35,7 +35,7 @@ class BuiltInEncoder(nn.Module):
     def forward(self, leaves: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] -> [B, size]."""
         parts = [
-            self._networks[name](leaf) if name in self._networks else leaf.unsqueeze(-1).flatten(1)
+            self._networks[name](leaf) if name in self._networks else _flat(leaf)
             for name, leaf in leaves.items()
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
@@ -73,6 +73,10 @@ class UserEncoder(nn.Module):
         copies = {name: leaf.clone() for name, leaf in leaves.items()}  # which it may change
         encoded: Tensor = self.module(self._codec.unflatten(copies))
         return encoded
+
+
+def _flat(leaf: Tensor) -> Tensor:
+    return leaf if leaf.ndim == 2 else leaf.unsqueeze(-1).flatten(1)
 
 
 def _as_space(nested: object) -> gymnasium.Space[object]:

@@ -22,7 +22,7 @@ class NotFinite(NamedTuple):
 
 
 def is_finite(column: Array) -> bool:
-    return column.dtype.kind != "f" or bool(_finite(column).all())
+    return column.dtype.kind != "f" or np.count_nonzero(_finite(column)) == column.size
 
 
 def find_not_finite(experience: Experience) -> list[NotFinite]:

@@ -4,7 +4,7 @@ Everything past the envs sees a space as named leaves, one column each: `obs`, o
 a Tuple `obs/camera` and `obs/arms/0`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import gymnasium
@@ -114,11 +114,12 @@ class Spaces(PlainData):
         mask = {MASK: ColumnType("bool", (self.action.size,))} if self.mask_source else {}
         return self.observation.layout | mask
 
-    def action_at(self, actions: Columns, row: int) -> Any:
-        """One row as a member of the action space, and a copy that the env may keep or change."""
-        if isinstance(self.action_leaf, Discrete):
-            return actions[ACTION][row]
-        return actions[ACTION][row, ...].copy()
+    def each_action(self, actions: Columns) -> Iterable[Any]:
+        """The rows as members of the action space, and copies that an env may keep or change."""
+        column = actions[ACTION].copy()
+        if column.ndim > 1 or isinstance(self.action_leaf, Discrete):
+            return column
+        return map(np.array, column)  # a Box of no axes holds arrays, and not numbers
 
 
 def _describe(space: gymnasium.Space[Any], name: str, leaves: dict[str, Leaf]) -> Branch | str:

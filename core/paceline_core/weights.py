@@ -16,9 +16,14 @@ POLICY_FORMAT = "1"
 
 
 def dump_policy(policy: Policy) -> bytes:
-    # safetensors would take the bytes of any other order for this one.
-    arrays = {name: t.cpu().contiguous().numpy() for name, t in policy.state_dict().items()}
+    return dump_weights(policy, {name: t.cpu().numpy() for name, t in policy.state_dict().items()})
+
+
+def dump_weights(policy: Policy, arrays: Columns) -> bytes:
+    """`arrays` are its weights, as they are or once were."""
     refuse_diverged(policy, arrays)
+    # safetensors would take the bytes of any other order for this one.
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec_json}
     return safetensors.numpy.save(arrays, metadata)
 

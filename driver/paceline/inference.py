@@ -48,7 +48,8 @@ class TrainedPolicy:
         put(batch, 0, observation_columns(spaces, obs, info))
         chosen = self._history.choose(self._policy.act, batch, np.array([self._first]))
         self._first = False
-        return spaces.action_at(chosen, 0)
+        (action,) = spaces.each_action(chosen)
+        return action
 
     def reset(self) -> None:
         """Call this between episodes. It clears the policy's memory and frames, if it has any."""

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_core.columns import Array, Columns
+from paceline_core.columns import Columns
 from paceline_core.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
 from paceline_core.networks import rows_of
 from paceline_core.spaces import ACTION, MASK, Spaces
 from paceline_core.stacks import NEW_FRAMES
+from paceline_learner.transfers import to_device
 
 
 @dataclass(frozen=True)
@@ -30,23 +31,18 @@ def make_batches(
 ) -> list[Batch]:
     """Moves the rows of several batches to the device in one go, and splits them there."""
 
-    def moved(column: Array) -> Tensor:
-        return torch.from_numpy(column).to(device)
-
     def split_leaves(leaves: dict[str, Tensor]) -> list[dict[str, Tensor]]:
         parts = zip(*(leaf.split(batch_rows) for leaf in leaves.values()), strict=True)
         return [dict(zip(leaves, part, strict=True)) for part in parts]
 
-    obs, next_obs = (
-        {name: moved(rows[prefix + name]) for name in spaces.observation_layout}
-        for prefix in ("", NEXT)
-    )
+    numbers = {WEIGHT: np.ones(len(rows[REWARD]))} | rows
+    floats = {name: numbers[name].astype(np.float32) for name in (REWARD, DISCOUNT, WEIGHT)}
+    moved, names = to_device(rows | floats, device), spaces.observation_layout
+    obs, next_obs = ({name: moved[prefix + name] for name in names} for prefix in ("", NEXT))
     if NEW_FRAMES in rows:
-        count = moved(rows[NEW_FRAMES])
+        count = moved[NEW_FRAMES]
         next_obs |= {n: _advanced(obs[n], next_obs[n], count) for n in obs if n != MASK}
-    numbers = rows[REWARD], rows[DISCOUNT], rows.get(WEIGHT, np.ones(len(rows[REWARD])))
-    columns = rows[ACTION], *(column.astype(np.float32) for column in numbers)
-    action, reward, discount, weight = (moved(column).split(batch_rows) for column in columns)
+    action, reward, discount, weight = (moved[name].split(batch_rows) for name in (ACTION, *floats))
     return list(
         map(Batch, split_leaves(obs), action, reward, discount, split_leaves(next_obs), weight)
     )

@@ -16,3 +16,8 @@ def choose_device(name: str) -> torch.device:
             fault("device", name, f"torch finds {found} CUDA devices; use auto or cpu")
         )
     return device
+
+
+def works_apart(device: torch.device) -> bool:
+    """Whether to ask the device for a number is to wait for all that it has been given."""
+    return device.type != "cpu"

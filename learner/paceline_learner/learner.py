@@ -45,7 +45,8 @@ class Learner:
         algorithm = build_algorithm(settings.training, spec, device, seed, settings.algorithm_class)
         tally, ledger = _tally(settings), Ledger(_terms(settings))
         self._trainee = trainee = Trainee(algorithm, tally, settings, meters)
-        self._pacer = pacer = Pacer(ledger, tally, trainee.dump, settings.stop.stop_return)
+        self._pacer = pacer = Pacer(ledger, tally, trainee.publish, settings.stop.stop_return)
+        trainee.on_late_skip = pacer.note_skipped
         self._loop = (
             RoundLoop(algorithm, trainee, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
@@ -74,6 +75,8 @@ class Learner:
         self._shards.set_result(shards := Shards(peers.shards, self._access, self._meters))
         try:
             self._loop.run(shards)
+            with self._trainee.changing():
+                self._trainee.hear_of_skips(everything=True)
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from paceline_core.features import MeanStdFilter
 from paceline_core.settings.training import AlgorithmSettings
+from paceline_learner.adam import Adam
+from paceline_learner.devices import works_apart
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -27,24 +29,32 @@ class Optimiser:
         self._parameters = [each for each in parameters if each.requires_grad]
         self._lr = settings.lr
         self._grad_clip = settings.grad_clip
-        self._adam = torch.optim.Adam(self._parameters, fused=True)
+        self._adam = Adam(self._parameters)
+        self._left_out: list[Tensor] = []
 
     def minimise(self, loss: Tensor, step: int) -> None:
         """One change, at the learning rate of that env step.
 
-        Other networks that `loss` runs through get no gradient, and cost none.
+        Other networks that `loss` runs through get no gradient, and cost none. Where a loss or
+        its gradient is not finite, a CPU raises, and a GPU leaves the change out by itself.
         """
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward(inputs=self._parameters)
         gradients = [each.grad for each in self._parameters if each.grad is not None]
-        norm = torch.stack(torch._foreach_norm(gradients)).norm()
-        if not math.isfinite(norm + loss.detach()):
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        total, left_out = norm + loss.detach(), None
+        if works_apart(total.device):
+            self._left_out.append(left_out := total.isfinite().logical_not().float().reshape(()))
+        elif not math.isfinite(total):
             raise NotFiniteError
-        if self._grad_clip is not None:
-            nn.utils.clip_grads_with_norm_(self._parameters, self._grad_clip, norm, foreach=True)
-        self._adam.param_groups[0]["lr"] = self._lr.at(step)
-        self._adam.step()
+        excess = None if self._grad_clip is None else (norm / self._grad_clip).clamp_(min=1)
+        self._adam.step(self._lr.at(step), excess, left_out)
+
+    def take_left_out(self) -> list[Tensor]:
+        """On a GPU, a scalar for each change since the last call: 1 if it was left out."""
+        flags, self._left_out = self._left_out, []
+        return flags
 
 
 def target_of(network: Network) -> Network:

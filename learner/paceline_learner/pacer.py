@@ -17,12 +17,13 @@ from paceline_learner.tally import Tally
 from paceline_protos.v1 import learner_pb2 as pb
 
 T = TypeVar("T")
+Published = bytes | Future[bytes]  # the latter while they leave a GPU
 
 
 @dataclass(frozen=True)
 class Weights:
     version: int
-    data: bytes
+    data: Published
     updates: int  # that they have had
 
 
@@ -56,7 +57,7 @@ class Pacer:
         self,
         ledger: Ledger,
         tally: Tally,
-        dump_weights: Callable[[], bytes],
+        dump_weights: Callable[[], Published],
         stop_return: float | None,
     ) -> None:
         self._ledger = ledger
@@ -152,6 +153,11 @@ class Pacer:
             wanted = (ledger.queue or self._weights_taken) and ledger.may_permit
             if wanted or not ledger.updates_due(1):
                 self._publish(self._dump_weights())
+
+    def note_skipped(self) -> None:
+        """Of an update that has been paid for."""
+        with self._due:
+            self._ledger.updates_skipped += 1
 
     def wait_for_round(self) -> Round | None:
         """The round under way, as after a restore, or the next once it is due; None at the end."""
@@ -260,7 +266,7 @@ class Pacer:
         self._updates_given = {s: self._updates_given[s] for s in self._ledger.open_permits}
         self._due.notify_all()  # a round may have been waiting for a permit that is now void
 
-    def _publish(self, data: bytes) -> None:
+    def _publish(self, data: Published) -> None:
         self._weights = Weights(self._weights.version + 1, data, self._ledger.updates)
         self._weights_taken = False
 

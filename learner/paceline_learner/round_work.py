@@ -11,6 +11,7 @@ from paceline_core.state import State
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.saving import as_arrays, as_tensors
 from paceline_learner.trajectories import Rows, Trajectories
+from paceline_learner.transfers import to_device
 
 
 @dataclass
@@ -26,7 +27,7 @@ class RoundWork:
             self.rows = algorithm.targets(self.trajectories)
         starts = self.trajectories.sequence_starts() if begins_pass else None
         index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng, starts)
-        return self.rows.take(torch.from_numpy(index).to(self.rows.advantage.device))
+        return self.rows.take(**to_device({"index": index}, self.rows.advantage.device))
 
     def state(self) -> State:
         return {

@@ -5,15 +5,16 @@ underscore, are part of the checkpoint format.
 """
 
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Generator, Tensor, nn
-from torch.optim import Optimizer
 
 from paceline_core.errors import DivergedError
 from paceline_core.weights import refuse_diverged
+from paceline_learner.adam import Adam
 
 _OPTIONAL = {"target_features"}  # missing from some checkpoints of policies that have no encoder
 
@@ -26,9 +27,8 @@ def state_of(part: Any) -> Any:
             return arrays
         case Tensor():
             return _finite(as_arrays(part))
-        case Optimizer():
-            by_place = part.state_dict()["state"]
-            return _finite(as_arrays({str(place): own for place, own in by_place.items()}))
+        case Adam():
+            return _finite(as_arrays({str(place): own for place, own in enumerate(part.moments)}))
         case Generator():
             return {"device": part.device.type, "state": part.get_state().numpy()}
         case object(SAVED=names):
@@ -43,10 +43,10 @@ def restored(part: Any, state: Any) -> Any:
             part.load_state_dict(as_tensors(state))
         case Tensor():
             part.data.copy_(as_tensors(state))
-        case Optimizer():
-            # Its own options stay, since they suit the device that it is on now.
-            by_place = {int(place): as_tensors(own) for place, own in state.items()}
-            part.load_state_dict(part.state_dict() | {"state": by_place})
+        case Adam():
+            for place, own in state.items():
+                for name, tensor in part.moments[int(place)].items():
+                    tensor.copy_(as_tensors(own[name]))
         case Generator() if part.device.type == state["device"]:
             part.set_state(as_tensors(state["state"]))
         case Generator():  # each kind of device has a kind of generator
@@ -58,6 +58,13 @@ def restored(part: Any, state: Any) -> Any:
         case _:
             return state
     return part
+
+
+def parts_of(whole: Any) -> Iterator[Any]:
+    """All that `SAVED` names, at any depth."""
+    for name in getattr(whole, "SAVED", ()):
+        yield (part := getattr(whole, name))
+        yield from parts_of(part)
 
 
 def as_arrays(tree: Any) -> Any:

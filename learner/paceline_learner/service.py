@@ -82,12 +82,13 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         if grant is None:
             return pb.AcquirePermitResponse(training_ended=True)
         permit, weights = grant
+        data = b"" if weights.version == request.weights_version else weights.data
         return pb.AcquirePermitResponse(
             serial=permit.serial,
             unroll_id=permit.unroll_id,
             exploration=self._briefing.exploration(permit),
             weights_version=weights.version,
-            weights=b"" if weights.version == request.weights_version else weights.data,
+            weights=data if isinstance(data, bytes) else await _result(data),
             env_options=self._briefing.env_options,
         )
 

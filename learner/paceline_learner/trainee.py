@@ -1,7 +1,8 @@
 """The algorithm under training, with what either training loop keeps up beside it."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import SupportsFloat
 
@@ -10,11 +11,15 @@ from paceline_core.meters import Meter, Meters
 from paceline_core.moments import Moments
 from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
-from paceline_core.weights import dump_policy
+from paceline_core.weights import dump_policy, dump_weights
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
-from paceline_learner.saving import restored, state_of
+from paceline_learner.devices import works_apart
+from paceline_learner.late_skips import LateSkips
+from paceline_learner.optimiser import Optimiser
+from paceline_learner.saving import parts_of, restored, state_of
 from paceline_learner.snapshots import Snapshots
 from paceline_learner.tally import Tally
+from paceline_learner.transfers import Arriving
 
 _MOST_NOT_FINITE_IN_A_ROW = 100
 
@@ -37,6 +42,10 @@ class Trainee:
         self._moments: Moments | None = None  # those that the policy's filter holds
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
         self._not_finite = 0
+        self._late = LateSkips([p for p in parts_of(algorithm) if isinstance(p, Optimiser)])
+        self._apart = works_apart(next(self._policy.parameters()).device)
+        self._serialiser = ThreadPoolExecutor(1, "weights")
+        self.on_late_skip: Callable[[], None] = lambda: None
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
 
     @contextmanager
@@ -55,6 +64,7 @@ class Trainee:
         with self._alone():
             if self.failure is not None:
                 raise RunError(f"training has failed: {self.failure}")
+            self.hear_of_skips(everything=True)
             yield
 
     def timing_update(self) -> AbstractContextManager[None]:
@@ -62,6 +72,13 @@ class Trainee:
 
     def dump(self) -> bytes:
         return dump_policy(self._policy)
+
+    def publish(self) -> bytes | Future[bytes]:
+        """As `dump`, without waiting for a GPU."""
+        if not self._apart:
+            return self.dump()
+        arriving = Arriving(self._policy.state_dict())
+        return self._serialiser.submit(lambda: dump_weights(self._policy, arriving.wait()))
 
     def snapshot_before(self, step: int) -> None:
         """Call this before training on anything that `step` has earned."""
@@ -75,7 +92,11 @@ class Trainee:
 
     def note_update(self, step: int, figures: Mapping[str, SupportsFloat]) -> None:
         """Of an update that `step` earned."""
-        self._not_finite = 0
+        if self._apart:
+            self._late.note_update()
+            self.hear_of_skips()
+        else:
+            self._not_finite = 0
         self._latest = step, {**(self._latest[1] if self._latest else {}), **figures}
 
     def note_figures(self, figures: Mapping[str, SupportsFloat]) -> None:
@@ -88,6 +109,15 @@ class Trainee:
         self._not_finite += 1
         if self._not_finite == _MOST_NOT_FINITE_IN_A_ROW:
             raise DivergedError(f"the loss of {self._not_finite} updates in a row was not finite")
+
+    def hear_of_skips(self, everything: bool = False) -> None:
+        """Those that a GPU has made by itself."""
+        for skipped in self._late.known(everything):
+            if skipped:
+                self.on_late_skip()
+                self.note_not_finite()
+            else:
+                self._not_finite = 0
 
     def figures(self) -> dict[str, float]:
         """Read on demand, so that no update waits for them."""
@@ -108,7 +138,7 @@ class Trainee:
         restored(self._algorithm, state["algorithm"])
         self.snapshots.restore(state["snapshots"], evaluated)
         if state["latest"]:
-            self.note_update(*state["latest"])
+            self._latest = tuple(state["latest"])
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_core.columns import Array, Columns, concatenate
+from paceline_core.columns import Array, Columns, concatenate, take
 from paceline_core.fragment import (
     BEGINS,
     BEHAVIOUR,
@@ -22,6 +22,7 @@ from paceline_core.fragment import (
 from paceline_core.networks import rows_of
 from paceline_learner.returns import Steps
 from paceline_learner.reward_scale import RewardScale
+from paceline_learner.transfers import to_device
 
 
 class Rows(NamedTuple):
@@ -99,18 +100,16 @@ def make_trajectories(
     last, keep = steps_left == 1, steps_left > 0
     terminated = last & np.repeat(slices.ended_by(Ending.TERMINATED), slices.length)
 
-    def of_kept(column: Array) -> Tensor:
-        return torch.from_numpy(column[keep]).to(device)
-
-    return Trajectories(
-        obs={name: torch.from_numpy(leaf).to(device) for name, leaf in observations.items()},
-        acted_on=of_kept(slices.observation_rows()),
-        sample=of_kept(steps[SAMPLE]),
-        behaviour=of_kept(steps[BEHAVIOUR]),
-        reward=of_kept(reward).float(),
-        discount=of_kept(np.where(terminated, 0.0, gamma)).float(),
-        last=of_kept(last),
-    )
+    columns = {
+        "acted_on": slices.observation_rows(),
+        "sample": steps[SAMPLE],
+        "behaviour": steps[BEHAVIOUR],
+        "reward": reward.astype(np.float32),
+        "discount": np.where(terminated, np.float32(0), np.float32(gamma)),
+        "last": last,
+    }
+    kept_columns = columns if keep.all() else take(columns, keep)
+    return Trajectories(to_device(observations, device), **to_device(kept_columns, device))
 
 
 def _sequences(slices: Slices, memory: Array, most_steps: int) -> Columns:

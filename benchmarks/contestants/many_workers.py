@@ -1,0 +1,31 @@
+"""A whole run with simulated workers. Fails unless the ratio is exact and every worker is fed."""
+
+import time
+
+from reporting import Reporter, given_settings
+from swarm import swarming
+
+from paceline.plan import make_plan
+from paceline_core.settings.resolve import resolve
+
+
+def main() -> None:
+    plan = make_plan(resolve(given_settings()))
+    total = plan.settings.stop.total_steps
+    with swarming(plan) as swarm:
+        # Timed after the first rush for permits, and only while fragments still arrive.
+        first = swarm.status_once(lambda status: status.steps_sampled > total / 2)
+        began = time.monotonic()
+        last = swarm.status_once(lambda status: status.steps_sampled >= total)
+        rate = (last.updates - first.updates) / (time.monotonic() - began)
+        final = swarm.status_once(lambda status: status.end_reason)
+    if final.updates != plan.total_updates:
+        raise SystemExit(f"{final.updates} updates were made, and {plan.total_updates} were due")
+    least_share = min(final.worker_steps) * len(final.worker_steps) / total
+    if least_share < 0.5:
+        raise SystemExit(f"one worker got only {least_share:.0%} of an even share")
+    Reporter().report(updates_per_s=rate, least_share_percent=100 * least_share)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Real shards and a real learner, with threads that speak the protocol in place of workers."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from random_steps import random_steps
+
+from paceline.launchers.local import LocalLauncher
+from paceline.launchers.protocol import Failed, Ready
+from paceline.plan import Plan
+from paceline.roles import role_specs
+from paceline_core import rpc
+from paceline_core.access import Access
+from paceline_core.fragment import Experience, Fragment
+from paceline_core.learner_client import LearnerClient
+from paceline_core.role import Peers
+from paceline_protos.v1.learner_pb2 import Status, WorkerId
+from paceline_replay.client.writer import ReplayWriter
+
+ACCESS = Access(secrets.token_hex())
+# Or the channels of one process would share their connections, which real workers cannot.
+rpc._CHANNEL_OPTIONS += (("grpc.use_local_subchannel_pool", 1),)
+
+
+@dataclass(frozen=True)
+class Swarm:
+    pids: dict[str, int]  # by role
+    learner: LearnerClient
+    workers: list[Future[None]]
+
+    def status_once(self, wanted: Callable[[Status], object]) -> Status:
+        while not wanted(status := self.learner.status()):
+            for worker in filter(Future.done, self.workers):
+                worker.result()  # raises if it has failed
+            time.sleep(0.1)
+        return status
+
+
+@contextlib.contextmanager
+def swarming(plan: Plan, always_stale: bool = False) -> Iterator[Swarm]:
+    """Workers that are `always_stale` get the weights with every permit."""
+    rollout = plan.settings.rollout
+    experience = random_steps(plan, rollout.num_envs_per_worker, rollout.rollout_fragment_length)
+    specs = [spec for spec in role_specs(plan, ACCESS) if not spec.has_envs]
+    with (
+        ThreadPoolExecutor(rollout.num_workers) as threads,
+        contextlib.closing(LocalLauncher(lambda name: Path(f"{name}.log"))) as launcher,
+    ):
+        launcher.start(specs)
+        ready = _wait_until_ready(launcher, len(specs))
+        learner, *shards = (ready[spec.name].address for spec in specs)
+        peers = Peers(learner, tuple(shards))
+        for spec in specs:
+            launcher.connect(spec.name, peers)
+        workers = [
+            threads.submit(_work, WorkerId(index=index), peers, experience, always_stale)
+            for index in range(rollout.num_workers)
+        ]
+        pids = {name: each.pid for name, each in ready.items()}
+        yield Swarm(pids, LearnerClient(learner, ACCESS), workers)
+
+
+def _wait_until_ready(launcher: LocalLauncher, count: int) -> dict[str, Ready]:
+    ready = {}
+    while len(ready) < count:
+        for event in launcher.poll(1.0):
+            if isinstance(event, Failed):
+                raise RuntimeError(f"{event.name} did not start: {event.cause}")
+            if isinstance(event, Ready):
+                ready[event.name] = event
+    return ready
+
+
+def _work(identity: WorkerId, peers: Peers, experience: Experience, always_stale: bool) -> None:
+    """A worker's loop, but for stepping envs."""
+    learner = LearnerClient(peers.learner, ACCESS)
+    with contextlib.closing(ReplayWriter(peers.shards, ACCESS, learner.close)) as replay:
+        learner.join(identity)
+        version = 0
+        while not (permit := learner.acquire_permit(identity, version)).training_ended:
+            version = 0 if always_stale else permit.weights_version
+            place = identity.index, permit.unroll_id, permit.serial, permit.weights_version
+            replay.send(Fragment(*place, experience))

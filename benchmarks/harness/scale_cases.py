@@ -1,0 +1,95 @@
+"""The cases that set Paceline beside itself, at a larger size."""
+
+from harness.case import Case, Row
+from harness.contestant import Contestant
+from harness.measures import reported, steady_rate
+
+NOISE = {
+    "algorithm": "sac",
+    "env": "bench_envs:Noise",
+    "env_config": {"observation_size": 17, "action_size": 6},
+    "device": "cpu",
+    "checkpoint_replay": False,
+}
+SLEEPY = {
+    "algorithm": "impala",
+    "env": "bench_envs:sleepy_cartpole",
+    "num_envs_per_worker": 1,
+    "rollout_fragment_length": 32,
+    "train_batch_size": 512,
+    "hidden_sizes": [64, 64],
+    "device": "cpu",
+    "min_time_s_per_iteration": 0.25,
+}
+# A fragment of 256 steps earns four updates, so nearly every permit carries new weights.
+SWARM = NOISE | {
+    "num_envs_per_worker": 8,
+    "rollout_fragment_length": 32,
+    "num_replay_shards": 2,
+    "training_intensity": 4,
+    "learning_starts": 256,
+}
+FLOOD = SWARM | {"num_replay_shards": 1, "learning_starts": 10**12}
+
+
+def sampling(name: str, prioritized: bool) -> Case:
+    def buffer(steps: int) -> Contestant:
+        own = {"replay_capacity": steps, "prioritized_replay": prioritized}
+        return Contestant(f"{steps:,} steps", NOISE | own, "buffer_sampling")
+
+    title = f"{name.capitalize()} draws from 10,000,000 steps; rows/s"
+    row = Row(title, "rows_per_s", at_least={"100,000 steps": 0.5})
+    return Case(name, [buffer(10**7), buffer(10**5)], steady_rate("rows"), [row])
+
+
+def swarm(workers: int, fragments: int) -> Contestant:
+    own = {"num_workers": workers, "total_steps": 256 * fragments}
+    return Contestant(f"{workers} simulated workers", SWARM | own, "many_workers")
+
+
+SCALE_CASES = [
+    sampling("uniform", prioritized=False),
+    sampling("prioritized", prioritized=True),
+    Case(
+        "sleepy",
+        [
+            Contestant("16 workers", SLEEPY | {"num_workers": 16}),
+            Contestant("1 worker", SLEEPY | {"num_workers": 1, "train_batch_size": 32}),
+        ],
+        steady_rate("steps_sampled"),
+        [
+            Row(
+                "An env that sleeps 10 ms a step, 16 workers; steps/s",
+                "steps_sampled_per_s",
+                at_least={"1 worker": 0.85 * 16},
+            )
+        ],
+    ),
+    Case(
+        "swarm",
+        [swarm(256, fragments=1280), swarm(2, fragments=400)],
+        reported("updates_per_s", "least_share_percent"),
+        [
+            Row(
+                "SAC fed by 256 simulated workers; updates/s",
+                "updates_per_s",
+                at_least={"2 simulated workers": 0.8},
+            ),
+            Row("The least fed of them; % of an even share", "least_share_percent"),
+        ],
+    ),
+    Case(
+        "calls",
+        [
+            Contestant(f"{workers:,} simulated", FLOOD | {"num_workers": workers}, "call_costs")
+            for workers in (1000, 16)
+        ],
+        reported("learner_us", "weights_us", "shard_us"),
+        [
+            Row("With 1,000 simulated workers, a permit and a receipt; learner µs", "learner_us"),
+            Row("Sending 290 KB of weights; learner µs", "weights_us"),
+            Row("Storing a fragment of 256 steps; shard µs", "shard_us"),
+        ],
+        times_itself=True,
+    ),
+]
