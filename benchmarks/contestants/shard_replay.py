@@ -1,0 +1,109 @@
+"""The replay case on one shard, started as a run starts it, and called through the real clients."""
+
+import contextlib
+import itertools
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+import grpc
+import numpy as np
+from random_steps import random_steps
+from replay_phases import Settings, run_phases
+from reporting import given_settings
+
+from paceline.launchers.local import LocalLauncher
+from paceline.launchers.protocol import Failed, Ready
+from paceline.plan import Plan, make_plan
+from paceline.roles import role_specs
+from paceline_core import rpc
+from paceline_core.access import Access
+from paceline_core.fragment import Fragment
+from paceline_core.role import Peers
+from paceline_core.settings.resolve import resolve
+from paceline_protos.v1 import learner_pb2, learner_pb2_grpc
+from paceline_replay.client.protocol import ROW_ID
+from paceline_replay.client.readers import PrioritizedReader
+from paceline_replay.client.shards import Shards
+from paceline_replay.client.writer import ReplayWriter
+
+ACCESS = Access(secrets.token_hex())
+
+
+class CountsAll(learner_pb2_grpc.LearnerServiceServicer):
+    """Stands in for the learner, so that each insert still pays for its receipt's round trip."""
+
+    def Settle(
+        self, request: learner_pb2.SettleRequest, context: grpc.ServicerContext
+    ) -> learner_pb2.SettleResponse:
+        return learner_pb2.SettleResponse(number=request.serial, place=request.serial - 1)
+
+    def register(self, server: grpc.Server) -> str:
+        learner_pb2_grpc.add_LearnerServiceServicer_to_server(self, server)
+        return learner_pb2.DESCRIPTOR.services_by_name["LearnerService"].full_name
+
+
+def plan_for(settings: Settings) -> Plan:
+    run = {
+        "algorithm": "sac",
+        "env": "bench_envs:Noise",
+        "env_config": {key: settings[key] for key in ("observation_size", "action_size")},
+        "num_envs_per_worker": settings["envs"],
+        "rollout_fragment_length": settings["fragment_length"],
+        "replay_capacity": settings["capacity"],
+        "prioritized_replay": True,
+        "prioritized_replay_alpha": settings["alpha"],
+        "checkpoint_replay": False,  # there is no driver to take the fragments
+        "seed": settings["seed"],
+    }
+    return make_plan(resolve(run))
+
+
+@contextlib.contextmanager
+def shard_process(plan: Plan) -> Iterator[str]:
+    """Yields its address."""
+    spec = next(spec for spec in role_specs(plan, ACCESS) if spec.kind == "shard")
+    with (
+        contextlib.closing(rpc.Server(rpc.LOOPBACK, ACCESS, CountsAll().register)) as learner,
+        contextlib.closing(LocalLauncher(lambda name: Path(f"{name}.log"))) as launcher,
+    ):
+        launcher.start([spec])
+        events = (event for _ in itertools.count() for event in launcher.poll(1.0))
+        if isinstance(ready := next(e for e in events if isinstance(e, Ready | Failed)), Failed):
+            raise RuntimeError(f"the shard did not start: {ready.cause}")
+        launcher.connect(spec.name, Peers(learner.address, (ready.address,)))
+        yield ready.address
+
+
+def measure(settings: Settings, plan: Plan, writer: ReplayWriter, shards: Shards) -> None:
+    experience = random_steps(plan, settings["envs"], settings["fragment_length"])
+    rng, steps, sent = np.random.default_rng(settings["seed"]), experience.num_steps, 0
+    reader = PrioritizedReader(shards, plan.settings.drawn_layout(plan.spaces), rng)
+    count = settings["batch_size"] * settings["batches_per_call"]
+
+    def insert() -> int:
+        nonlocal sent
+        sent += 1
+        writer.send(Fragment(0, sent - 1, sent, 1, experience))  # waits for the one before
+        return steps
+
+    def sample() -> int:
+        drawn = reader.draw(count, [sent * steps], settings["beta"])
+        reader.update(drawn[ROW_ID], rng.random(count))
+        return count
+
+    run_phases(settings, insert, sample)
+
+
+def main() -> None:
+    settings = given_settings()
+    with (
+        shard_process(plan := plan_for(settings)) as address,
+        contextlib.closing(ReplayWriter([address], ACCESS, on_error=lambda: None)) as writer,
+        contextlib.closing(Shards([address], ACCESS)) as shards,
+    ):
+        measure(settings, plan, writer, shards)
+
+
+if __name__ == "__main__":
+    main()
