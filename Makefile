@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
+PEERS := $(patsubst %,.venv-%/.installed,sb3 rllib sample-factory reverb cpprb)
 
 .PHONY: run test tools lint format protos bench learning recovery chaos fuzz
 
@@ -32,8 +33,10 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 	cd protos && ../.venv-protos/bin/python -c \
 		"from paceline_protos.v1 import evaluator_pb2_grpc, learner_pb2_grpc, replay_pb2_grpc"
 
-bench: .venv/.installed .venv-sb3/.installed  ## Speed beside Stable-Baselines3
-	$(BIN)/python benchmarks/sac_pendulum.py --sb3-python .venv-sb3/bin/python
+# A peer that cannot be installed stops nothing; the table says that it was not run.
+bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", REPEATS=1, and ALONE=1 for no peers
+	$(if $(ALONE),,-$(MAKE) --no-print-directory --silent --keep-going $(PEERS))
+	$(BIN)/python benchmarks/speed.py $(CASES) $(if $(ALONE),--alone) $(if $(REPEATS),--repeats $(REPEATS))
 
 learning: .venv/.installed  ## Train every preset on three seeds, and write the results into docs/
 	$(BIN)/python $(PIP) -c constraints.txt matplotlib
@@ -67,7 +70,9 @@ fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	.venv-protos/bin/python $(PIP) -r $<
 	touch $@
 
-.venv-sb3/.installed: benchmarks/requirements-sb3.txt constraints.txt
-	$(PYTHON) -m venv .venv-sb3
-	.venv-sb3/bin/python $(PIP) -c constraints.txt -r $<
+$(PEERS): .venv-%/.installed: benchmarks/requirements/%.txt benchmarks/requirements/constraints.txt
+	@echo "Setting up .venv-$*."
+	rm -f $@
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python $(PIP) -c benchmarks/requirements/constraints.txt -r $<
 	touch $@

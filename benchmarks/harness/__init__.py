@@ -1,0 +1,1 @@
+"""Runs the speed benchmark's contestants, and compares them."""

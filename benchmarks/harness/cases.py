@@ -1,0 +1,173 @@
+"""The cases: who runs with which settings, and what Paceline must reach."""
+
+from typing import Any
+
+from harness.case import Case, Row
+from harness.contestant import Contestant
+from harness.measures import first_update, replay_rates, solved, steady_rate
+
+Settings = dict[str, Any]
+
+COMMON = {"device": "cpu", "min_time_s_per_iteration": 0.25}
+CARTPOLE = COMMON | {
+    "algorithm": "impala",
+    "env": "CartPole-v1",
+    "num_envs_per_worker": 64,
+    "rollout_fragment_length": 32,
+    "hidden_sizes": [64, 64],
+    "train_batch_size": 2048,
+    "training_intensity": 1,
+}
+PLAIN = CARTPOLE | {"env": "bench_envs:plain_cartpole", "num_workers": 1}
+PROMPT = CARTPOLE | {"min_time_s_per_iteration": 0.02}  # the first update is seen in a report
+SAC = COMMON | {
+    "algorithm": "sac",
+    "env": "Pendulum-v1",
+    "rollout_fragment_length": 25,
+    "hidden_sizes": [256, 256],
+    "train_batch_size": 256,
+    "training_intensity": 256,
+    "learning_starts": 256,
+}
+REPLAY = {
+    "observation_size": 17,
+    "action_size": 6,
+    "capacity": 100_000,
+    "alpha": 0.6,
+    "beta": 0.4,
+    "envs": 64,  # with the next, the size of an insert, where a buffer takes many rows at once
+    "fragment_length": 32,
+    "batch_size": 256,
+    "batches_per_call": 8,  # as the learner draws them, and sends their priorities back
+}
+# Which is faster for networks of 256-256 depends on the machine. For 64-64 it is one thread.
+THREADS = ({"num_threads": 1}, {"num_threads": 2})
+
+
+def sb3(settings: Settings, algorithm: str, choices: tuple[Settings, ...] = ()) -> Contestant:
+    """It has no way into a native vector env, so it always steps plain ones."""
+    own = {"algorithm": algorithm, "num_threads": 1}
+    return Contestant("SB3", settings | own, "sb3_train", "sb3", choices=choices)
+
+
+def rllib(settings: Settings) -> Contestant:
+    return Contestant("RLlib", settings | {"num_threads": 1}, "rllib_train", "rllib")
+
+
+def bare_envs(name: str, form: str) -> Contestant:
+    return Contestant(name, CARTPOLE | {"form": form}, "bare_envs")
+
+
+def to_solved(
+    algorithm: str, env: str, stop_return: int, episodes: int, choices: tuple[Settings, ...] = ()
+) -> Case:
+    """Paceline's preset against the zoo's settings. Neither side spends time on evaluation."""
+    game = env.partition("-")[0]
+    goal = COMMON | {"stop_return": stop_return, "metrics_num_episodes_for_smoothing": episodes}
+    preset = f"{algorithm}-{game.lower()}"
+    title = (
+        f"Command to solved: {game} by {algorithm.upper()}, to a mean return of {stop_return} "
+        f"over the last {episodes} training episodes; s"
+    )
+    return Case(
+        f"solve-{game.lower()}",
+        [
+            Contestant("Paceline", goal | {"evaluation_interval_steps": None}, preset=preset),
+            sb3(goal | {"env": env}, f"zoo_{algorithm}", choices),
+        ],
+        solved(stop_return, episodes),
+        [Row(title, "seconds", at_most={"SB3": 0.5})],
+        repeats=5,
+    )
+
+
+_CASES = [
+    Case(
+        "cartpole",
+        [
+            Contestant("Paceline", CARTPOLE),
+            sb3(CARTPOLE, "a2c"),
+            rllib(CARTPOLE | {"min_time_s_per_iteration": 1}),  # each report has a cost
+            Contestant("Sample Factory", CARTPOLE, "sample_factory_train", "sample-factory"),
+            bare_envs("native env alone", "native"),
+        ],
+        steady_rate("steps_trained"),
+        [
+            Row(
+                "CartPole, 64 envs; env steps/s trained on",
+                "steps_trained_per_s",
+                at_least={"RLlib": 25, "SB3": 6},
+            ),
+            Row(
+                "Memory (PSS) of all processes in that case; MB",
+                "pss_mb",
+                at_most={"RLlib": 0.4},
+                without=("native env alone",),
+            ),
+        ],
+    ),
+    Case(
+        "plain",
+        [Contestant("Paceline", PLAIN), bare_envs("bare stepping", "loop")],
+        steady_rate("steps_trained"),
+        [
+            Row(
+                "CartPole, 64 plain Python envs, one worker; env steps/s trained on",
+                "steps_trained_per_s",
+                at_least={"bare stepping": 0.75},
+            )
+        ],
+    ),
+    Case(
+        "sac",
+        [
+            Contestant("Paceline", SAC),
+            Contestant("bare update loop", SAC, "bare_sac"),
+            sb3(SAC, "sac", THREADS),
+            rllib(SAC),
+        ],
+        steady_rate("updates"),
+        [
+            Row(
+                "SAC on Pendulum, one update a step; updates/s",
+                "updates_per_s",
+                at_least={"SB3": 1.5, "bare update loop": 0.92},
+            )
+        ],
+    ),
+    Case(
+        "replay",
+        [
+            Contestant("Paceline", REPLAY, "shard_replay"),
+            Contestant("Reverb", REPLAY, "reverb_replay", "reverb"),
+            Contestant("cpprb in process", REPLAY, "cpprb_replay", "cpprb"),
+        ],
+        replay_rates,
+        [
+            Row("One prioritized shard; inserts/s", "inserts_per_s", at_least={"Reverb": 50}),
+            Row("One prioritized shard; samples/s", "samples_per_s", at_least={"Reverb": 6}),
+        ],
+        times_itself=True,
+    ),
+    Case(
+        "startup",
+        [Contestant("Paceline", PROMPT), sb3(PROMPT, "a2c"), rllib(PROMPT)],
+        first_update,
+        [Row("Command to first update, `local` launcher; s", "seconds", at_most={"SB3": 1.5})],
+    ),
+    Case(
+        "ray",
+        [Contestant("ray", CARTPOLE | {"launcher": "ray"}), Contestant("local", CARTPOLE)],
+        steady_rate("steps_trained"),
+        [
+            Row(
+                "CartPole, 64 envs, `ray` launcher; env steps/s trained on",
+                "steps_trained_per_s",
+                at_least={"local": 0.9},
+            )
+        ],
+    ),
+    to_solved("ppo", "CartPole-v1", 450, episodes=20),
+    to_solved("sac", "Pendulum-v1", -200, episodes=10, choices=THREADS),
+]
+CASES = {case.name: case for case in _CASES}
