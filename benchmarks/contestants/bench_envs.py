@@ -1,5 +1,6 @@
 """The envs that have no registered id."""
 
+import time
 from typing import Any
 
 import gymnasium
@@ -10,6 +11,11 @@ from gymnasium.spaces import Box
 def plain_cartpole() -> gymnasium.Env:
     """A factory has no native vector form, so whoever is given it must step plain envs."""
     return gymnasium.make("CartPole-v1", disable_env_checker=True)
+
+
+def sleepy_cartpole() -> gymnasium.Env:
+    """Like a simulator on another machine: each step takes 10 ms, and next to no CPU."""
+    return gymnasium.wrappers.TransformReward(plain_cartpole(), lambda pay: time.sleep(0.01) or pay)
 
 
 class Noise(gymnasium.Env):

@@ -4,7 +4,8 @@ from typing import Any
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
-from harness.measures import first_update, replay_rates, solved, steady_rate
+from harness.measures import first_update, reported, solved, steady_rate
+from harness.scale_cases import SCALE_CASES
 
 Settings = dict[str, Any]
 
@@ -142,7 +143,7 @@ _CASES = [
             Contestant("Reverb", REPLAY, "reverb_replay", "reverb"),
             Contestant("cpprb in process", REPLAY, "cpprb_replay", "cpprb"),
         ],
-        replay_rates,
+        reported("inserts_per_s", "samples_per_s"),
         [
             Row("One prioritized shard; inserts/s", "inserts_per_s", at_least={"Reverb": 50}),
             Row("One prioritized shard; samples/s", "samples_per_s", at_least={"Reverb": 6}),
@@ -170,4 +171,4 @@ _CASES = [
     to_solved("ppo", "CartPole-v1", 450, episodes=20),
     to_solved("sac", "Pendulum-v1", -200, episodes=10, choices=THREADS),
 ]
-CASES = {case.name: case for case in _CASES}
+CASES = {case.name: case for case in (*_CASES, *SCALE_CASES)}

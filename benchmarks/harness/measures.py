@@ -28,10 +28,14 @@ def steady_rate(count: str) -> Measure:
     return measure
 
 
-def replay_rates(run: Running, window_s: float) -> Figures:
-    """These contestants time their two phases themselves."""
-    report = run.wait_for(bool)
-    return {name: report[name] for name in ("inserts_per_s", "samples_per_s")}
+def reported(*names: str) -> Measure:
+    """For contestants that time themselves."""
+
+    def measure(run: Running, window_s: float) -> Figures:
+        report = run.wait_for(bool)
+        return {name: report[name] for name in names}
+
+    return measure
 
 
 def first_update(run: Running, window_s: float) -> Figures:

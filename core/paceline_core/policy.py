@@ -80,7 +80,9 @@ class Policy(nn.Module):
 
     def _outputs(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         features, memory = self.features.step(obs)
-        return masked(self.network.forward(features), obs), {} if memory is None else {MEMORY: memory}
+        return masked(self.network.forward(features), obs), {} if memory is None else {
+            MEMORY: memory
+        }
 
 
 def _as_tensors(columns: Columns) -> dict[str, Tensor]:

@@ -40,7 +40,9 @@ def as_on_a_gpu(monkeypatch):
 def spoil(monkeypatch, calls):
     count, minimise = itertools.count(), Optimiser.minimise
     monkeypatch.setattr(
-        Optimiser, "minimise", lambda o, loss, step: minimise(o, loss / (next(count) not in calls), step)
+        Optimiser,
+        "minimise",
+        lambda o, loss, step: minimise(o, loss / (next(count) not in calls), step),
     )
 
 
