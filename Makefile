@@ -4,7 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 PEERS := $(patsubst %,.venv-%/.installed,sb3 rllib sample-factory reverb cpprb)
 
-.PHONY: run test tools lint format protos bench learning long recovery chaos fuzz
+.PHONY: run test tools lint format protos bench bench-gpu learning long recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -37,6 +37,11 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", REPEATS=1, and ALONE=1 for no peers
 	$(if $(ALONE),,-$(MAKE) --no-print-directory --silent --keep-going $(PEERS))
 	$(BIN)/python benchmarks/speed.py $(CASES) $(if $(ALONE),--alone) $(if $(REPEATS),--repeats $(REPEATS))
+
+bench-gpu: .venv/.installed  ## The tests that need a GPU, and speed on it. Starts no Ray
+	$(BIN)/pytest -m cuda tests/learner tests/driver/test_checkpoints.py
+	-$(MAKE) --no-print-directory --silent .venv-sb3/.installed
+	$(BIN)/python benchmarks/speed.py gpu-sac gpu-pong
 
 learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
 	$(BIN)/python $(PIP) -c constraints.txt matplotlib

@@ -12,14 +12,14 @@ import time
 from pathlib import Path
 
 from harness.case import Case, run_case
-from harness.cases import CASES
+from harness.cases import CASES, CPU_CASES
 from harness.record import conditions, save_case
 from harness.table import Results, all_met, markdown
 
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all but gpu-*")
     parser.add_argument("--alone", action="store_true", help="run no peers, only the bare loops")
     parser.add_argument("--repeats", type=int, help="by default 3, or 5 seeds for time to solved")
     parser.add_argument("--window", type=float, default=10, help="seconds that a rate is timed for")
@@ -46,7 +46,7 @@ def main() -> None:
     (logs := out / "logs").mkdir(parents=True, exist_ok=True)
     heading = ", ".join(f"{name}: {value}" for name, value in about.items())
     results: Results = []
-    for name in arguments.cases or CASES:
+    for name in arguments.cases or CPU_CASES:
         case, start = as_asked(CASES[name], arguments), time.monotonic()
         results.append((case, outcomes := run_case(case, arguments.window, logs)))
         save_case(out, case, outcomes, about | {"took_s": round(time.monotonic() - start)})

@@ -16,6 +16,14 @@ hypothesis.settings.load_profile("seeded")
 hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture
 def built(monkeypatch):
     """The algorithms that learners in this process build."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 
 def plain_cartpole() -> gymnasium.Env:
@@ -34,3 +34,23 @@ class Noise(gymnasium.Env):
 
     def _observe(self) -> np.ndarray:
         return self.np_random.standard_normal(self.observation_space.shape, np.float32)
+
+
+class Screen(gymnasium.Env):
+    """Pong's spaces without its emulator: a line that moves over a plain background."""
+
+    observation_space = Box(0, 255, (84, 84), np.uint8)
+    action_space = Discrete(6)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        self._steps = 0
+        return self._draw(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self._steps += 1
+        return self._draw(), float(action == 0), self._steps == 1000, False, {}
+
+    def _draw(self) -> np.ndarray:
+        frame = np.full((84, 84), 87, np.uint8)
+        frame[self._steps % 84] = 236
+        return frame

@@ -4,7 +4,7 @@ from typing import Any
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
-from harness.measures import first_update, reported, solved, steady_rate
+from harness.measures import busy_share, first_update, reported, solved, steady_rate
 from harness.scale_cases import SCALE_CASES
 
 Settings = dict[str, Any]
@@ -171,4 +171,36 @@ _CASES = [
     to_solved("ppo", "CartPole-v1", 450, episodes=20),
     to_solved("sac", "Pendulum-v1", -200, episodes=10, choices=THREADS),
 ]
-CASES = {case.name: case for case in (*_CASES, *SCALE_CASES)}
+ON_GPU = {"device": "cuda"}
+PONG_SIZED = (
+    COMMON
+    | ON_GPU
+    | {
+        "algorithm": "dqn",
+        "env": "bench_envs:Screen",
+        "frame_stack": 4,
+        "hidden_sizes": [],
+        "num_workers": 4,
+        "num_replay_shards": 2,
+        "rollout_fragment_length": 50,
+        "train_batch_size": 256,
+        "training_intensity": 64,
+        "replay_capacity": 50_000,
+    }
+)
+_GPU_CASES = [
+    Case(
+        "gpu-sac",
+        [Contestant("Paceline", SAC | ON_GPU), sb3(SAC | ON_GPU, "sac")],
+        steady_rate("updates"),
+        [Row("SAC on Pendulum, on a GPU; updates/s", "updates_per_s", at_least={"SB3": 5})],
+    ),
+    Case(
+        "gpu-pong",
+        [Contestant("Paceline", PONG_SIZED)],
+        busy_share,
+        [Row("DQN on four 84 x 84 frames; % of its time that the learner updates", "busy")],
+    ),
+]
+CPU_CASES = [case.name for case in (*_CASES, *SCALE_CASES)]
+CASES = {case.name: case for case in (*_CASES, *SCALE_CASES, *_GPU_CASES)}

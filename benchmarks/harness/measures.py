@@ -38,6 +38,13 @@ def reported(*names: str) -> Measure:
     return measure
 
 
+def busy_share(run: Running, window_s: float) -> Figures:
+    """In percent. A report's waits are those of the last half minute, so it outwaits warm-up."""
+    first = run.wait_for(lambda report: report["updates"])
+    last = run.wait_for(lambda report: report["wall_s"] >= first["wall_s"] + max(window_s, 31))
+    return {"busy": 100 * (1 - last["waited_for_workers"] - last["waited_for_replay"])}
+
+
 def first_update(run: Running, window_s: float) -> Figures:
     run.wait_for(lambda report: report["updates"])
     return {"seconds": run.age_s}

@@ -47,7 +47,7 @@ class Arriving:
 
 @contextmanager
 def _on_side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    """Yields the stream of the updates. This thread waits for the copies, and the updates do not."""
+    """Yields the stream of the updates. Only this thread waits for the copies."""
     training, side = torch.cuda.current_stream(device), _side_stream(device)
     with torch.cuda.stream(side):
         yield training

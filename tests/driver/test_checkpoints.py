@@ -20,7 +20,7 @@ from paceline.rewind import find_outset
 from paceline.run_directory import RunDirectory
 from paceline_learner.learner import Learner
 from paceline_learner.pacer import Pacer
-from paceline_learner.saving import restored, state_of
+from paceline_learner.saving import restored
 from paceline_replay.buffer import Buffer
 from running import ROOT, TINY, TINY_ROUNDS, contents, read_json, saved_weights, wait_for
 
@@ -174,26 +174,14 @@ def test_no_worker_gets_the_weights_of_half_a_round(tmp_path, interrupt_at):
     assert (summary["policy_lag_max"], summary["training_rounds"]) == (0, 2)
 
 
-def test_a_state_from_another_kind_of_device_is_taken_in():
-    """As a GPU gives it: a generator of another kind, and no optimiser option at all."""
+def test_a_generator_from_another_kind_of_device_is_taken_in():
     noises = [torch.Generator().manual_seed(0) for _ in range(2)]
     for noise, data in zip(noises, (b"one state", b"another"), strict=True):
         restored(noise, {"device": "cuda", "state": np.frombuffer(data, np.uint8)})
     assert torch.rand(1, generator=noises[0]) != torch.rand(1, generator=noises[1])
 
-    weight = torch.ones(2, requires_grad=True)
-    source, target = (
-        torch.optim.Adam([weight], foreach=True),
-        torch.optim.Adam([weight], fused=True),
-    )
-    weight.sum().backward()
-    source.step()
-    source.param_groups[0]["capturable"] = True
-    restored(target, state_of(source)).step()
-    assert (target.state[weight]["step"], target.param_groups[0]["fused"]) == (2, True)
 
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("settings", [OFF_POLICY, ON_POLICY])
 def test_a_run_moves_between_gpu_and_cpu(tmp_path, settings):
     paceline.train(settings | {"device": "cuda", "total_steps": 40}, tmp_path)

@@ -20,7 +20,6 @@ from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.pacer import Pacer
 from paceline_learner.trainee import Trainee
 from paceline_replay.client.shards import Shards
-from references import torch_distribution
 from running import ROOT, TINY_ROUNDS, read_json, read_reports, train_in_threads, wait_for
 
 # With one worker and no lead, a seed repeats a run exactly.
@@ -83,9 +82,8 @@ def test_the_guarantee_holds_and_each_step_reaches_one_round(
 def test_ppos_first_minibatch_of_every_round_has_ratio_1(
     tmp_path, monkeypatch, spy, merged_too_soon
 ):
-    def ratio_error(_loss, ppo, out, batch, _step):
-        log_prob = torch_distribution(out.detach(), discrete=False).log_prob(batch.sample)
-        return ((log_prob - batch.old_log_prob).exp() - 1).abs().max().item()
+    def ratio_error(_loss, _ppo, log_prob, old_log_prob, *_):
+        return ((log_prob - old_log_prob).exp() - 1).abs().max().item()
 
     errors, taken = spy(Ppo, "policy_loss", ratio_error), spy(Shards, "take")
     firsts = spy(Ppo, "targets", lambda *_: len(errors))
@@ -249,6 +247,12 @@ def test_only_vtrace_is_worked_out_again_for_each_pass(tmp_path, spy, algorithm,
 CHANGES = {
     "hidden_sizes": [9],
     "observation_filter": "MeanStdFilter",
+    "encoder": lambda space: torch.nn.Tanh(),
+    "frame_stack": 2,
+    "clip_rewards": 0.2,
+    "recurrent": "gru",
+    "recurrent_size": 5,
+    "max_seq_len": 1,
     "gamma": 0.5,
     "lr": 0.02,
     "grad_clip": 0.001,
@@ -280,7 +284,10 @@ def test_every_setting_changes_the_policy_and_lockstep_repeats(tmp_path, built, 
     usual, changes = weights(), CHANGES | {"standardize_advantages": algorithm != "ppo"}
     assert weights(num_replay_shards=3) == usual
     for key in ALGORITHMS[algorithm].settings.model_fields:
-        assert weights(**{key: changes[key]}) != usual, key
+        needs = {"recurrent": "lstm"} if key in ("recurrent_size", "max_seq_len") else {}
+        assert weights(**needs, **{key: changes[key]}) != (weights(**needs) if needs else usual), (
+            key
+        )
     assert weights(reward_scale=0.1) != usual
 
 

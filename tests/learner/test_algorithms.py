@@ -299,7 +299,7 @@ def test_an_update_makes_no_tensor_on_the_default_device(case):
     assert all(t.device.type == "cpu" and t.isfinite().all() for t in (errors, *figures.values()))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 def test_every_algorithm_trains_on_cuda():
     for case in CASES:
         changes = {"grad_clip": 1, "observation_filter": "MeanStdFilter"}

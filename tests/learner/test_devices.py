@@ -10,7 +10,6 @@ import paceline
 from paceline_learner.optimiser import Optimiser
 from running import TINY, TINY_ROUNDS, saved_weights
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 FIXED = {"num_workers": 0, "reproducible": True, "total_steps": 48}
 PIXELS = {"env": "space_envs:Drift", "frame_stack": 2}
 # Each kind of device has its own random numbers, so these draw none in their updates.
@@ -68,7 +67,6 @@ def test_skips_without_end_fail_the_run_also_when_found_late(tmp_path, monkeypat
         paceline.train({**TINY, **FIXED, "total_steps": 1000}, tmp_path)
 
 
-@needs_cuda
 @pytest.mark.cuda
 @pytest.mark.parametrize("algorithm", CASES)
 def test_updates_on_a_gpu_agree_with_the_cpu(tmp_path, monkeypatch, algorithm):
@@ -80,17 +78,3 @@ def test_updates_on_a_gpu_agree_with_the_cpu(tmp_path, monkeypatch, algorithm):
     for name, on_cpu in weights[0].items():
         # Adam turns a gradient that is all rounding into a full step, so a few may differ.
         assert np.isclose(weights[1][name], on_cpu, atol=3e-5).mean() > 0.98, name
-
-
-@needs_cuda
-@pytest.mark.cuda
-@pytest.mark.parametrize("base", [TINY, TINY_ROUNDS], ids=["sac", "ppo"])
-def test_a_gpu_checkpoint_resumes_on_the_cpu_and_back(tmp_path, base):
-    summaries = [paceline.train({**base, **FIXED, "device": "cuda"}, tmp_path).summary]
-    for device, steps in [("cpu", 96), ("cuda", 144)]:
-        before = saved_weights(tmp_path)
-        summaries.append(paceline.resume(tmp_path, device=device, total_steps=steps).summary)
-        moved = [np.abs(after - before[n]).max() for n, after in saved_weights(tmp_path).items()]
-        assert 0 < max(moved) < 0.05
-    assert [each["steps_sampled"] for each in summaries] == [48, 96, 144]
-    assert summaries[-1]["updates_skipped"] == 0

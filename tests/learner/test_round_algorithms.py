@@ -207,16 +207,7 @@ def test_an_update_past_kl_stop_changes_no_weight():
 
 @pytest.mark.parametrize("discrete", [True, False])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda",
-            marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-        ),
-    ],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_round_stays_on_the_learners_device(case, discrete, device):
     """With another default, any tensor that is not put beside the data makes the round fail."""
     algorithm, (trajectories, _) = make(case, discrete, device), random_round(0, discrete, device)
