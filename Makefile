@@ -35,6 +35,7 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 
 # A peer that cannot be installed stops nothing; the table says that it was not run.
 bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", REPEATS=1, and ALONE=1 for no peers
+	$(BIN)/python -m compileall -q protos core replay actors learner driver  # as pip does for the peers
 	$(if $(ALONE),,-$(MAKE) --no-print-directory --silent --keep-going $(PEERS))
 	$(BIN)/python benchmarks/speed.py $(CASES) $(if $(ALONE),--alone) $(if $(REPEATS),--repeats $(REPEATS))
 

@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import Wrapper
@@ -19,8 +18,7 @@ from paceline_core.pulse import Pulse
 from paceline_core.spaces import ACTION, MASK, OBS, Spaces
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """One step of N envs. Every array is [N, ...], and valid only until the next step."""
 
     obs: Columns  # what to act on next

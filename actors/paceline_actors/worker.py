@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from paceline_actors.collector import (
     Collector,
@@ -68,9 +67,7 @@ class Worker:
         life = (identity.index, identity.generation)
         count = rollout.num_envs_per_worker
         self._env_seeds = [derive_seed(seed, Stream.ENVS, *life, env) for env in range(count)]
-        action_seed = derive_seed(seed, Stream.ACTIONS, *life)
-        self._rng = np.random.default_rng(action_seed)
-        self._generator = torch.Generator().manual_seed(action_seed)
+        self._rng = np.random.default_rng(derive_seed(seed, Stream.ACTIONS, *life))
         native = not rollout.whole_episodes  # only plain envs can pause
         self._source = EnvSource(env)
         self._envs = open_envs(self._source, spaces, range(count), identity.index, native, pulse)
@@ -151,10 +148,9 @@ class Worker:
         count = self._rollout.num_envs_per_worker
         if exploration.uniform:
             return self._uniform
-        exponents = torch.linspace(exploration.first_exponent, exploration.last_exponent, count)
-        return partial(
-            policy.explore, levels=exploration.level**exponents, generator=self._generator
-        )
+        exponents = np.linspace(exploration.first_exponent, exploration.last_exponent, count)
+        levels = (exploration.level**exponents).astype(np.float32)
+        return partial(policy.explore, levels=levels, rng=self._rng)
 
     def _uniform(self, obs: Columns) -> Columns:
         action, count = self._spaces.action_leaf, self._rollout.num_envs_per_worker

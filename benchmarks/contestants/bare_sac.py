@@ -9,6 +9,7 @@ from reporting import Reporter, given_settings
 
 from paceline.plan import make_plan
 from paceline.roles import _learner_threads
+from paceline.tuning import keep_freed_memory
 from paceline_core.fragment import Schema
 from paceline_core.settings.resolve import resolve
 from paceline_learner.algorithms import build_algorithm
@@ -25,6 +26,7 @@ def main() -> None:
     settings = plan.settings
     torch.set_num_threads(_learner_threads(settings))  # as many as the run's learner gets
     torch.set_flush_denormal(True)
+    keep_freed_memory()
 
     experience, horizon = random_steps(plan, 1, STEPS), Horizon(1, settings.training.gamma)
     store = Store(Schema.of(plan.spaces), STEPS, 2 * STEPS, horizon)

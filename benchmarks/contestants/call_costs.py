@@ -28,7 +28,8 @@ def main() -> None:
     settings = given_settings()
     window_s, plan = settings.pop("window_s"), make_plan(resolve(settings))
     plain, stale = (microseconds(plan, window_s / 2, each) for each in (False, True))
-    weights = stale["learner"] - plain["learner"]
+    # The shard's work is the same both times, so it shows how the machine's speed has drifted.
+    weights = stale["learner"] * plain["shard-0"] / stale["shard-0"] - plain["learner"]
     Reporter().report(learner_us=plain["learner"], shard_us=plain["shard-0"], weights_us=weights)
 
 

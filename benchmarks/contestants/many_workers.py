@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 from reporting import Reporter, given_settings
 from swarm import swarming
 
@@ -21,7 +22,8 @@ def main() -> None:
         final = swarm.status_once(lambda status: status.end_reason)
     if final.updates != plan.total_updates:
         raise SystemExit(f"{final.updates} updates were made, and {plan.total_updates} were due")
-    least_share = min(final.worker_steps) * len(final.worker_steps) / total
+    gained = np.subtract(last.worker_steps, first.worker_steps)
+    least_share = gained.min() / gained.mean()
     if least_share < 0.5:
         raise SystemExit(f"one worker got only {least_share:.0%} of an even share")
     Reporter().report(updates_per_s=rate, least_share_percent=100 * least_share)

@@ -1,7 +1,7 @@
 """The replay case on Reverb, with its server in a process of its own.
 
-It pays by the column, so each transition is packed into one. Of its writers the structured one is
-the fastest, and two streams of samples are faster than one.
+It pays by the column, so each transition is packed into one. Two streams of samples are faster than
+one. The structured writer makes its items in C++, and the usual one in Python.
 """
 
 import functools
@@ -52,6 +52,15 @@ def measure(settings: Settings, address: str) -> None:
         writer.flush(block_until_num_items=len(steps))
         return len(steps)
 
+    trajectories = client.trajectory_writer(num_keep_alive_refs=1)
+
+    def insert_from_python() -> int:
+        for step in steps:
+            trajectories.append(step)
+            trajectories.create_item(TABLE, 1.0, {"row": trajectories.history["row"][-1]})
+        trajectories.flush(block_until_num_items=len(steps))
+        return len(steps)
+
     def stream(_: tf.Tensor) -> tf.data.Dataset:
         rows = reverb.TrajectoryDataset.from_table_signature(
             address, TABLE, max_in_flight_samples_per_worker=2 * count
@@ -70,7 +79,7 @@ def measure(settings: Settings, address: str) -> None:
         client.mutate_priorities(TABLE, dict(zip(keys, rng.random(count).tolist(), strict=True)))
         return count
 
-    run_phases(settings, insert, sample)
+    run_phases(settings, insert if settings["structured"] else insert_from_python, sample)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from paceline.launchers.local import LocalLauncher
 from paceline.launchers.protocol import Failed, Ready
 from paceline.plan import Plan, make_plan
 from paceline.roles import role_specs
+from paceline.tuning import keep_freed_memory
 from paceline_core import rpc
 from paceline_core.access import Access
 from paceline_core.fragment import Fragment
@@ -23,7 +24,7 @@ from paceline_core.role import Peers
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1 import learner_pb2, learner_pb2_grpc
 from paceline_replay.client.protocol import ROW_ID
-from paceline_replay.client.readers import PrioritizedReader
+from paceline_replay.client.readers import PrioritizedReader, UniformReader
 from paceline_replay.client.shards import Shards
 from paceline_replay.client.writer import ReplayWriter
 
@@ -44,6 +45,7 @@ class CountsAll(learner_pb2_grpc.LearnerServiceServicer):
 
 
 def plan_for(settings: Settings) -> Plan:
+    by_priority = {"prioritized_replay": True, "prioritized_replay_alpha": settings["alpha"]}
     run = {
         "algorithm": "sac",
         "env": "bench_envs:Noise",
@@ -51,8 +53,7 @@ def plan_for(settings: Settings) -> Plan:
         "num_envs_per_worker": settings["envs"],
         "rollout_fragment_length": settings["fragment_length"],
         "replay_capacity": settings["capacity"],
-        "prioritized_replay": True,
-        "prioritized_replay_alpha": settings["alpha"],
+        **(by_priority if settings["alpha"] else {}),
         "checkpoint_replay": False,  # there is no driver to take the fragments
         "seed": settings["seed"],
     }
@@ -75,16 +76,19 @@ def shard_process(plan: Plan) -> Iterator[str]:
         yield ready.address
 
 
-def measure(settings: Settings, plan: Plan, writer: ReplayWriter, shards: Shards) -> None:
+def measure(settings: Settings, plan: Plan, writers: list[ReplayWriter], shards: Shards) -> None:
     experience = random_steps(plan, settings["envs"], settings["fragment_length"])
     rng, steps, sent = np.random.default_rng(settings["seed"]), experience.num_steps, 0
-    reader = PrioritizedReader(shards, plan.settings.drawn_layout(plan.spaces), rng)
+    layout = plan.settings.drawn_layout(plan.spaces)
+    reader = PrioritizedReader(shards, layout, rng)
+    uniform = UniformReader(shards, layout, [settings["capacity"]], rng)
     count = settings["batch_size"] * settings["batches_per_call"]
 
     def insert() -> int:
         nonlocal sent
         sent += 1
-        writer.send(Fragment(0, sent - 1, sent, 1, experience))  # waits for the one before
+        # It waits for that writer's last one.
+        writers[sent % len(writers)].send(Fragment(0, sent - 1, sent, 1, experience))
         return steps
 
     def sample() -> int:
@@ -92,17 +96,23 @@ def measure(settings: Settings, plan: Plan, writer: ReplayWriter, shards: Shards
         reader.update(drawn[ROW_ID], rng.random(count))
         return count
 
-    run_phases(settings, insert, sample)
+    def sample_uniformly() -> int:
+        uniform.draw(count, [sent * steps])
+        return count
+
+    run_phases(settings, insert, sample if settings["alpha"] else sample_uniformly)
 
 
 def main() -> None:
     settings = given_settings()
+    keep_freed_memory()  # as the workers and the learner do, for which this process stands
     with (
         shard_process(plan := plan_for(settings)) as address,
-        contextlib.closing(ReplayWriter([address], ACCESS, on_error=lambda: None)) as writer,
+        contextlib.closing(ReplayWriter([address], ACCESS, on_error=lambda: None)) as first,
+        contextlib.closing(ReplayWriter([address], ACCESS, on_error=lambda: None)) as second,
         contextlib.closing(Shards([address], ACCESS)) as shards,
     ):
-        measure(settings, plan, writer, shards)
+        measure(settings, plan, [first, second], shards)  # as from two workers
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any
 from harness.case import Case, Row
 from harness.contestant import Contestant
 from harness.measures import busy_share, first_update, reported, solved, steady_rate
-from harness.scale_cases import SCALE_CASES
+from harness.scale_cases import REPLAY, SCALE_CASES
 
 Settings = dict[str, Any]
 
@@ -30,17 +30,7 @@ SAC = COMMON | {
     "training_intensity": 256,
     "learning_starts": 256,
 }
-REPLAY = {
-    "observation_size": 17,
-    "action_size": 6,
-    "capacity": 100_000,
-    "alpha": 0.6,
-    "beta": 0.4,
-    "envs": 64,  # with the next, the size of an insert, where a buffer takes many rows at once
-    "fragment_length": 32,
-    "batch_size": 256,
-    "batches_per_call": 8,  # as the learner draws them, and sends their priorities back
-}
+STRUCTURED = "Reverb, structured writer"
 # Which is faster for networks of 256-256 depends on the machine. For 64-64 it is one thread.
 THREADS = ({"num_threads": 1}, {"num_threads": 2})
 
@@ -122,8 +112,8 @@ _CASES = [
     Case(
         "sac",
         [
-            Contestant("Paceline", SAC),
-            Contestant("bare update loop", SAC, "bare_sac"),
+            Contestant("Paceline", SAC, choices=THREADS),
+            Contestant("bare update loop", SAC, "bare_sac", choices=THREADS),
             sb3(SAC, "sac", THREADS),
             rllib(SAC),
         ],
@@ -140,13 +130,23 @@ _CASES = [
         "replay",
         [
             Contestant("Paceline", REPLAY, "shard_replay"),
-            Contestant("Reverb", REPLAY, "reverb_replay", "reverb"),
+            Contestant("Reverb", REPLAY | {"structured": False}, "reverb_replay", "reverb"),
+            Contestant(STRUCTURED, REPLAY | {"structured": True}, "reverb_replay", "reverb"),
             Contestant("cpprb in process", REPLAY, "cpprb_replay", "cpprb"),
         ],
         reported("inserts_per_s", "samples_per_s"),
         [
-            Row("One prioritized shard; inserts/s", "inserts_per_s", at_least={"Reverb": 50}),
-            Row("One prioritized shard; samples/s", "samples_per_s", at_least={"Reverb": 6}),
+            Row(
+                "One prioritized shard; inserts/s",
+                "inserts_per_s",
+                at_least={"Reverb": 50, STRUCTURED: 50},
+            ),
+            Row(
+                "One prioritized shard; samples/s",
+                "samples_per_s",
+                at_least={"Reverb": 6},
+                without=(STRUCTURED,),
+            ),
         ],
         times_itself=True,
     ),

@@ -4,6 +4,17 @@ from harness.case import Case, Row
 from harness.contestant import Contestant
 from harness.measures import reported, steady_rate
 
+REPLAY = {
+    "observation_size": 17,
+    "action_size": 6,
+    "capacity": 100_000,
+    "alpha": 0.6,
+    "beta": 0.4,
+    "envs": 64,  # with the next, the size of an insert, where a buffer takes many rows at once
+    "fragment_length": 32,
+    "batch_size": 256,
+    "batches_per_call": 8,  # as the learner draws them, and sends their priorities back
+}
 NOISE = {
     "algorithm": "sac",
     "env": "bench_envs:Noise",
@@ -32,14 +43,15 @@ SWARM = NOISE | {
 FLOOD = SWARM | {"num_replay_shards": 1, "learning_starts": 10**12}
 
 
-def sampling(name: str, prioritized: bool) -> Case:
-    def buffer(steps: int) -> Contestant:
-        own = {"replay_capacity": steps, "prioritized_replay": prioritized}
-        return Contestant(f"{steps:,} steps", NOISE | own, "buffer_sampling")
+def sampling(name: str, alpha: float) -> Case:
+    def shard(steps: int) -> Contestant:
+        own = {"capacity": steps, "alpha": alpha}
+        return Contestant(f"{steps:,} steps", REPLAY | own, "shard_replay")
 
-    title = f"{name.capitalize()} draws from 10,000,000 steps; rows/s"
-    row = Row(title, "rows_per_s", at_least={"100,000 steps": 0.5})
-    return Case(name, [buffer(10**7), buffer(10**5)], steady_rate("rows"), [row])
+    title = f"{name.capitalize()} draws from a shard of 10,000,000 steps; rows/s"
+    row = Row(title, "samples_per_s", at_least={"100,000 steps": 0.5})
+    shards = [shard(10**7), shard(10**5)]
+    return Case(name, shards, reported("samples_per_s"), [row], times_itself=True)
 
 
 def swarm(workers: int, fragments: int) -> Contestant:
@@ -48,8 +60,8 @@ def swarm(workers: int, fragments: int) -> Contestant:
 
 
 SCALE_CASES = [
-    sampling("uniform", prioritized=False),
-    sampling("prioritized", prioritized=True),
+    sampling("uniform", alpha=0),
+    sampling("prioritized", alpha=0.6),
     Case(
         "sleepy",
         [
@@ -80,10 +92,7 @@ SCALE_CASES = [
     ),
     Case(
         "calls",
-        [
-            Contestant(f"{workers:,} simulated", FLOOD | {"num_workers": workers}, "call_costs")
-            for workers in (1000, 16)
-        ],
+        [Contestant("Paceline", FLOOD | {"num_workers": 1000}, "call_costs")],
         reported("learner_us", "weights_us", "shard_us"),
         [
             Row("With 1,000 simulated workers, a permit and a receipt; learner µs", "learner_us"),

@@ -10,13 +10,13 @@ from torch import Tensor
 from paceline_core.networks import pick
 
 _LOG_NORMALISER = 0.5 * math.log(2 * math.pi)
-_LOG_STD_RANGE = (-20.0, 2.0)
+LOG_STD_RANGE = (-20.0, 2.0)
 
 
 def mean_and_log_std(out: Tensor) -> tuple[Tensor, Tensor]:
     """A network's output [B, 2A] as the parameters of a Gaussian, [B, A] each."""
     mean, log_std = out.chunk(2, dim=1)
-    return mean, log_std.clamp(*_LOG_STD_RANGE)
+    return mean, log_std.clamp(*LOG_STD_RANGE)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -83,7 +83,7 @@ class Features(nn.Module):
 
     def _as_floats(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Images as [B, channels, height, width], choices one-hot, and Boxes in their shapes."""
-        standard = self._standardised(obs)
+        standard = self._standardised(obs) if self._filtered else {}
         floats = {}
         for name, leaf in self._leaves.items():
             if name in self._images:
@@ -98,8 +98,7 @@ class Features(nn.Module):
         return floats
 
     def _standardised(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if self.filter is None:
-            return {}
+        assert self.filter is not None
         sizes = self._filtered
         rows = [obs[name].double().reshape(*self._leading, size) for name, size in sizes.items()]
         if len(rows) == 1:

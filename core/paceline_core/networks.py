@@ -29,7 +29,7 @@ class Mlp(nn.Module):
             self.weights.append(nn.Parameter(weight))
             self.biases.append(nn.Parameter(bias))
         self._copies = copies
-        self._affine = torch.addmm if copies is None else torch.baddbmm
+        self._product = torch.mm if copies is None else torch.bmm
         # Indexing a ParameterList costs more than a small layer does.
         *self._hidden_layers, self._last_layer = zip(self.weights, self.biases, strict=True)
 
@@ -42,13 +42,13 @@ class Mlp(nn.Module):
         if self._copies is not None:
             x = x.expand(self._copies, -1, -1)
         for weight, bias in self._hidden_layers:
-            x = self._affine(bias, x, weight).relu_()
+            x = self._product(x, weight).add_(bias).relu_()  # which beats addmm, by one copy
         return x
 
     def output(self, hidden: Tensor) -> Tensor:
         """The rest of `forward`."""
         weight, bias = self._last_layer
-        return self._affine(bias, hidden, weight)
+        return self._product(hidden, weight).add_(bias)
 
 
 class DuelingMlp(Mlp):

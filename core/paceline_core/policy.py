@@ -6,14 +6,16 @@ Its `obs` has the leaves, stacked; the mask, if the env gives one; and the memor
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from paceline_core.actions import actions_of
-from paceline_core.columns import Columns
+from paceline_core.columns import Array, Columns
+from paceline_core.draws import DRAWS
 from paceline_core.features import Features
 from paceline_core.fragment import ACTION_VALUE, BEHAVIOUR, MEMORY, SAMPLE, VALUE, Experience
-from paceline_core.heads import HEADS, masked
+from paceline_core.heads import GREEDY, masked
 from paceline_core.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.spaces import ACTION
@@ -35,29 +37,28 @@ class Policy(nn.Module):
         self.network: Mlp = kind(self.layer_sizes, generator)
         self.actions = actions_of(spec.spaces.action_leaf)
         self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
-        self._head = HEADS[spec.head]
+        self._greedy, self._draw = GREEDY[spec.head], DRAWS[spec.head]
         if generator is None:
             self.eval()
 
     def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""
         out, memory = self._outputs(obs)
-        return {
-            ACTION: self.actions.to_env(self._head.greedy(self.actions.by_choice(out)))
-        } | memory
+        return {ACTION: self.actions.to_env(self._greedy(self.actions.by_choice(out)))} | memory
 
     @torch.inference_mode()
     def act(self, obs: Columns) -> Columns:
         """`forward`, from columns to columns."""
         return _as_columns(self.forward(_as_tensors(obs)))
 
-    @torch.inference_mode()
-    def explore(self, obs: Columns, levels: Tensor, generator: torch.Generator) -> Columns:
+    def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
         """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
-        out, memory = self._outputs(_as_tensors(obs))
-        sample = self._head.explore(self.actions.by_choice(out), levels, generator)
-        behaviour = {BEHAVIOUR: out, SAMPLE: sample} if self.spec.records_behaviour else {}
-        return _as_columns({ACTION: self.actions.to_env(sample)} | behaviour | memory)
+        with torch.inference_mode():
+            out, memory = self._outputs(_as_tensors(obs))
+            sample = self._draw(self.actions.by_choice(out).numpy(), levels, rng)
+            action = self.actions.to_env(torch.from_numpy(sample)).numpy()
+        behaviour = {BEHAVIOUR: out.numpy(), SAMPLE: sample} if self.spec.records_behaviour else {}
+        return {ACTION: action, **behaviour, **_as_columns(memory)}
 
     @torch.inference_mode()
     def with_values(self, experience: Experience) -> Experience:
@@ -70,7 +71,7 @@ class Policy(nn.Module):
         if self.critics is None:
             value, action_value = pick(out, masked(out, obs).argmax(1)), pick(out[acted_on], taken)
         else:
-            value = critic_values(self.critics, features, self._head.greedy(out)).amin(dim=0)
+            value = critic_values(self.critics, features, self._greedy(out)).amin(dim=0)
             action_value = critic_values(self.critics, features[acted_on], taken).mean(dim=0)
         return Experience(
             experience.slices,

@@ -9,6 +9,7 @@ from typing import Literal
 
 from paceline.machine import memory_shortage
 from paceline.plan import Plan
+from paceline.tuning import import_torch, keep_freed_memory
 from paceline_actors.envs import EnvSource
 from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END
@@ -87,6 +88,10 @@ def role_specs(plan: Plan, access: Access) -> list[RoleSpec]:
 def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
+    if spec.plan.settings.rollout.num_workers:  # otherwise this is the user's own process
+        keep_freed_memory()
+        if spec.kind != "shard":
+            import_torch()
     spec.plan.handover.unpack(*_CODE_OF[spec.kind])
     match spec.kind:
         case "learner":

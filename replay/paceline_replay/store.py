@@ -66,7 +66,7 @@ class Store:
 
     def transitions(self, places: Array) -> Columns:
         """The n-step transitions in these places of the row ring, each below `len(self)`."""
-        rows = take(self._rows, places)
+        rows = {name: self._rows[name].take(places) for name in ROW_LAYOUT if name != "origin"}
         first, length = rows["slot"] % self._slots, rows["length"]
         last = (first + length) % self._slots
         drawn = {name: self._columns[name].take(first, axis=0) for name in self._schema.steps}

@@ -7,6 +7,7 @@ import numpy as np
 from paceline_core.columns import Array
 
 _FAN_OUT = 16  # few levels, since each costs a handful of numpy calls
+_MOST_SEARCHED = 8192  # a level this small is searched whole, and not from the root
 
 
 class SumTree:
@@ -23,6 +24,7 @@ class SumTree:
         # From the leaves to the root. A row of one level holds the children of a node of the next.
         self._sums = [np.zeros((math.ceil(size / _FAN_OUT), _FAN_OUT)) for size in sizes]
         self._minima = [self._sums[0], *(np.zeros(level.shape) for level in self._sums[1:])]
+        self._searched_level = sum(size > _MOST_SEARCHED for size in sizes)
 
     @property
     def total(self) -> float:
@@ -40,19 +42,29 @@ class SumTree:
     def set(self, places: Array, masses: Array) -> None:
         """Masses must be positive and finite. Of several for one place, the last counts."""
         self._sums[0].ravel()[places] = masses
-        nodes = places
+        nodes = np.sort(places)
         for level in range(1, len(self._sums)):
-            nodes = np.unique(nodes // _FAN_OUT)
-            self._sums[level].ravel()[nodes] = self._sums[level - 1][nodes].sum(axis=1)
-            below = self._minima[level - 1][nodes]
-            self._minima[level].ravel()[nodes] = below.min(1, where=below > 0, initial=np.inf)
+            nodes //= _FAN_OUT
+            nodes = nodes[np.diff(nodes, prepend=-1) > 0]
+            self._sums[level].ravel()[nodes] = _children(self._sums[level - 1], nodes).sum(axis=0)
+            below = _children(self._minima[level - 1], nodes)
+            below[below == 0] = np.inf
+            self._minima[level].ravel()[nodes] = below.min(axis=0)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """`count` places, independently. The tree must not be empty."""
-        nodes = np.zeros(count, np.int64)
-        for level in reversed(self._sums[:-1]):
-            bounds = level[nodes].cumsum(axis=1)
-            # A fresh draw below these very bounds: no rounding can lead to an empty child.
-            target = rng.random((count, 1)) * bounds[:, -1:]
-            nodes = nodes * _FAN_OUT + (bounds > target).argmax(axis=1)
+        # Each target is a fresh draw below its very bounds: no rounding leads to an empty node.
+        *lower, top = self._sums[: self._searched_level + 1]
+        bounds = top.ravel().cumsum()
+        nodes: Array = bounds.searchsorted(rng.random(count) * bounds[-1], side="right")
+        for level in reversed(lower):
+            bounds = _children(level, nodes)
+            for child in range(1, _FAN_OUT):
+                bounds[child] += bounds[child - 1]
+            nodes = nodes * _FAN_OUT + (bounds <= rng.random(count) * bounds[-1]).sum(axis=0)
         return nodes
+
+
+def _children(level: Array, nodes: Array) -> Array:
+    """A copy, [children, nodes]: numpy is far faster along a long axis than along a short one."""
+    return level.take(nodes, axis=0).T.copy()

@@ -33,7 +33,7 @@ def explored(action_space, bias, rows=20_000):
     policy = Policy(spec)
     policy.network.biases[-1].data[:] = torch.tensor(bias)
     obs = {"obs": np.zeros(rows, int)}
-    chosen = policy.explore(obs, torch.ones(rows), torch.Generator().manual_seed(0))
+    chosen = policy.explore(obs, np.ones(rows), np.random.default_rng(0))
     for name, column in chosen.items():
         kind = spec.fragment_schema.steps[name]
         assert (column.dtype, column.shape[1:]) == (kind.dtype, kind.shape)

@@ -22,7 +22,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("capacity", [2, 16, 17, 5000])
+@pytest.mark.parametrize("capacity", [2, 16, 17, 5000, 20_000])
 def test_sums_do_not_drift_and_no_empty_place_is_drawn(capacity, rng):
     tree, masses, filled = SumTree(capacity), np.zeros(capacity), capacity // 2
     for _ in range(300):
@@ -43,9 +43,18 @@ def test_not_even_the_most_extreme_random_number_draws_an_empty_place(extreme, r
             return np.full(shape, extreme)
 
     for _ in range(200):
-        tree, places = SumTree(300), rng.choice(np.arange(1, 299), 5, replace=False)
+        tree = SumTree(int(rng.choice([300, 140_000])))  # searched whole, and descended twice
+        places = rng.choice(np.arange(1, 299), 5, replace=False)
         tree.set(places, 10 ** rng.uniform(-9, 9, 5))
         assert tree.draw(1, Stuck()).item() in places
+
+
+def test_draws_from_a_deep_tree_follow_the_masses(rng):
+    tree, places = SumTree(140_000), np.array([0, 1, 15, 16, 255, 256, 70_001, 139_999])
+    tree.set(places, masses := np.arange(1.0, 9))
+    counts = np.bincount(tree.draw(30_000, rng))[places]
+    assert counts.sum() == 30_000
+    assert chi_square_is_plausible(counts, masses / masses.sum())
 
 
 def test_three_equal_priorities_are_each_drawn_a_third_of_the_time(rng):
