@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.contestant import Contestant, NotRunError, running
-from harness.measures import Figures, Measure, steady_rate
+from harness.measures import Figures, Measure
+from harness.turns import InTurns
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Row:
 class Case:
     name: str
     contestants: Sequence[Contestant]
-    measure: Measure
+    measure: Measure | InTurns
     rows: Sequence[Row]
     repeats: int = 3
     times_itself: bool = False  # whether its contestants need to be told the window
@@ -42,29 +43,34 @@ class Outcome:
 
 
 def run_case(case: Case, window_s: float, logs: Path) -> dict[str, Outcome]:
-    """Contestants take turns, so that a machine whose speed drifts treats them alike."""
     outcomes = {each.name: Outcome(dict(each.settings)) for each in case.contestants}
     for seed in range(case.repeats):
-        for contestant in case.contestants:
-            if (outcome := outcomes[contestant.name]).not_run:
-                continue
-            log = logs / (re.sub(r"\W+", "-", f"{case.name} {contestant.name} {seed}") + ".log")
-            extra = {"seed": seed} | ({"window_s": window_s} if case.times_itself else {})
+        extra = {"seed": seed} | ({"window_s": window_s} if case.times_itself else {})
+        commands = {}
+        for each in (each for each in case.contestants if not outcomes[each.name].not_run):
+            log = logs / (re.sub(r"\W+", "-", f"{case.name} {each.name} {seed}") + ".log")
             try:
-                if contestant.choices and not seed:
-                    outcome.settings |= _fastest_choice(contestant, window_s / 2, log)
-                with running(contestant.command(outcome.settings | extra), log) as run:
-                    outcome.runs.append(figures := case.measure(run, window_s))
-                news = ", ".join(f"{name} {value:,.1f}" for name, value in figures.items())
+                commands[each.name] = each.command(extra), log
             except NotRunError as error:
-                outcome.not_run = news = str(error)
-            print(f"{case.name}, seed {seed}, {contestant.name}: {news}", file=sys.stderr)
+                outcomes[each.name].not_run = str(error)
+        if isinstance(case.measure, InTurns):
+            found = case.measure.measure(commands, window_s)
+        else:
+            found = {n: _alone(case.measure, *own, window_s) for n, own in commands.items()}
+        for name, figures in found.items():
+            print(f"{case.name}, seed {seed}, {name}: {figures}", file=sys.stderr)
+            if isinstance(figures, NotRunError):
+                outcomes[name].not_run = str(figures)
+            else:
+                outcomes[name].runs.append(figures)
     return outcomes
 
 
-def _fastest_choice(contestant: Contestant, window_s: float, log: Path) -> Mapping[str, Any]:
-    def rate(choice: Mapping[str, Any]) -> float:
-        with running(contestant.command({**choice, "seed": 0}), log) as run:
-            return steady_rate("updates")(run, window_s)["updates_per_s"]
-
-    return max(contestant.choices, key=rate)
+def _alone(
+    measure: Measure, command: list[str], log: Path, window_s: float
+) -> Figures | NotRunError:
+    try:
+        with running(command, log) as run:
+            return measure(run, window_s)
+    except NotRunError as error:
+        return error

@@ -4,8 +4,9 @@ from typing import Any
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
-from harness.measures import busy_share, first_update, reported, solved, steady_rate
+from harness.measures import busy_share, first_update, reported, solved
 from harness.scale_cases import REPLAY, SCALE_CASES
+from harness.turns import InTurns
 
 Settings = dict[str, Any]
 
@@ -31,14 +32,15 @@ SAC = COMMON | {
     "learning_starts": 256,
 }
 STRUCTURED = "Reverb, structured writer"
-# Which is faster for networks of 256-256 depends on the machine. For 64-64 it is one thread.
-THREADS = ({"num_threads": 1}, {"num_threads": 2})
+# For networks of 256-256, two threads beat one on most machines. For 64-64 they do not.
+TWO_THREADS = {"num_threads": 2}
 
 
-def sb3(settings: Settings, algorithm: str, choices: tuple[Settings, ...] = ()) -> Contestant:
+def sb3(settings: Settings, algorithm: str, name: str = "SB3") -> Contestant:
     """It has no way into a native vector env, so it always steps plain ones."""
-    own = {"algorithm": algorithm, "num_threads": 1}
-    return Contestant("SB3", settings | own, "sb3_train", "sb3", choices=choices)
+    return Contestant(
+        name, {"num_threads": 1, **settings, "algorithm": algorithm}, "sb3_train", "sb3"
+    )
 
 
 def rllib(settings: Settings) -> Contestant:
@@ -49,9 +51,7 @@ def bare_envs(name: str, form: str) -> Contestant:
     return Contestant(name, CARTPOLE | {"form": form}, "bare_envs")
 
 
-def to_solved(
-    algorithm: str, env: str, stop_return: int, episodes: int, choices: tuple[Settings, ...] = ()
-) -> Case:
+def to_solved(algorithm: str, env: str, stop_return: int, episodes: int, sb3_threads: int) -> Case:
     """Paceline's preset against the zoo's settings. Neither side spends time on evaluation."""
     game = env.partition("-")[0]
     goal = COMMON | {"stop_return": stop_return, "metrics_num_episodes_for_smoothing": episodes}
@@ -64,7 +64,7 @@ def to_solved(
         f"solve-{game.lower()}",
         [
             Contestant("Paceline", goal | {"evaluation_interval_steps": None}, preset=preset),
-            sb3(goal | {"env": env}, f"zoo_{algorithm}", choices),
+            sb3(goal | {"env": env, "num_threads": sb3_threads}, f"zoo_{algorithm}"),
         ],
         solved(stop_return, episodes),
         [Row(title, "seconds", at_most={"SB3": 0.5})],
@@ -82,25 +82,19 @@ _CASES = [
             Contestant("Sample Factory", CARTPOLE, "sample_factory_train", "sample-factory"),
             bare_envs("native env alone", "native"),
         ],
-        steady_rate("steps_trained"),
+        InTurns("steps_trained"),
         [
             Row(
                 "CartPole, 64 envs; env steps/s trained on",
                 "steps_trained_per_s",
                 at_least={"RLlib": 25, "SB3": 6},
             ),
-            Row(
-                "Memory (PSS) of all processes in that case; MB",
-                "pss_mb",
-                at_most={"RLlib": 0.4},
-                without=("native env alone",),
-            ),
         ],
     ),
     Case(
         "plain",
         [Contestant("Paceline", PLAIN), bare_envs("bare stepping", "loop")],
-        steady_rate("steps_trained"),
+        InTurns("steps_trained"),
         [
             Row(
                 "CartPole, 64 plain Python envs, one worker; env steps/s trained on",
@@ -112,15 +106,17 @@ _CASES = [
     Case(
         "sac",
         [
-            Contestant("Paceline", SAC, choices=THREADS),
-            Contestant("bare update loop", SAC, "bare_sac", choices=THREADS),
-            sb3(SAC, "sac", THREADS),
+            Contestant("Paceline", SAC | TWO_THREADS),
+            Contestant("bare update loop", SAC | TWO_THREADS, "bare_sac"),
+            sb3(SAC | TWO_THREADS, "sac"),
+            sb3(SAC, "sac", "SB3, one thread"),
+            Contestant("Paceline, one thread", SAC),
             rllib(SAC),
         ],
-        steady_rate("updates"),
+        InTurns("updates"),
         [
             Row(
-                "SAC on Pendulum, one update a step; updates/s",
+                "SAC on Pendulum, one update a step, two threads; updates/s",
                 "updates_per_s",
                 at_least={"SB3": 1.5, "bare update loop": 0.92},
             )
@@ -154,12 +150,15 @@ _CASES = [
         "startup",
         [Contestant("Paceline", PROMPT), sb3(PROMPT, "a2c"), rllib(PROMPT)],
         first_update,
-        [Row("Command to first update, `local` launcher; s", "seconds", at_most={"SB3": 1.5})],
+        [
+            Row("Command to first update in the first case; s", "seconds", at_most={"SB3": 1.5}),
+            Row("Memory (PSS) of all its processes; MB", "pss_mb", at_most={"RLlib": 0.4}),
+        ],
     ),
     Case(
         "ray",
         [Contestant("ray", CARTPOLE | {"launcher": "ray"}), Contestant("local", CARTPOLE)],
-        steady_rate("steps_trained"),
+        InTurns("steps_trained"),
         [
             Row(
                 "CartPole, 64 envs, `ray` launcher; env steps/s trained on",
@@ -168,8 +167,8 @@ _CASES = [
             )
         ],
     ),
-    to_solved("ppo", "CartPole-v1", 450, episodes=20),
-    to_solved("sac", "Pendulum-v1", -200, episodes=10, choices=THREADS),
+    to_solved("ppo", "CartPole-v1", 450, episodes=20, sb3_threads=1),
+    to_solved("sac", "Pendulum-v1", -200, episodes=10, sb3_threads=2),
 ]
 ON_GPU = {"device": "cuda"}
 PONG_SIZED = (
@@ -192,7 +191,7 @@ _GPU_CASES = [
     Case(
         "gpu-sac",
         [Contestant("Paceline", SAC | ON_GPU), sb3(SAC | ON_GPU, "sac")],
-        steady_rate("updates"),
+        InTurns("updates"),
         [Row("SAC on Pendulum, on a GPU; updates/s", "updates_per_s", at_least={"SB3": 5})],
     ),
     Case(

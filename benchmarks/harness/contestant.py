@@ -40,7 +40,6 @@ class Contestant:
     script: str | None = None  # in contestants/; without one it is `paceline train`
     peer: str | None = None  # whose environment it runs in; without one, in Paceline's
     preset: str | None = None
-    choices: tuple[Mapping[str, Any], ...] = ()  # further settings, of which it gets the fastest
 
     def command(self, extra: Mapping[str, Any]) -> list[str]:
         settings = {**self.settings, **extra}
@@ -106,10 +105,20 @@ class Running:
                 total += process.memory_full_info().pss
         return total
 
+    def suspend(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        """Passes over the reports so far."""
+        for _ in self._new_reports():
+            pass
+        self._signal(signal.SIGCONT)
+
     def close(self) -> None:
         """Leaves nothing behind to slow the next contestant down."""
         family = self._family()
         self._process.terminate()
+        self._signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_STOP_GRACE_S)
         for process in family:
@@ -118,6 +127,11 @@ class Running:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)  # the orphans of one that has crashed
         self._process.wait()
+
+    def _signal(self, number: int) -> None:
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def _family(self) -> list[psutil.Process]:
         if self._process.poll() is not None:

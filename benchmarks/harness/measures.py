@@ -8,25 +8,6 @@ from harness.contestant import EndedError, Report, Running
 Figures = dict[str, float]
 Measure = Callable[[Running, float], Figures]  # given the seconds over which to take a rate
 
-_WARM_UP_S = 2.0
-
-
-def steady_rate(count: str) -> Measure:
-    """How fast a report's field grows, by the contestant's own clock; and its memory after that."""
-
-    def measure(run: Running, window_s: float) -> Figures:
-        def seconds_after(earlier: Report, seconds: float) -> Report:
-            """One that shows progress, or a contestant that trains in bursts could score 0."""
-            due_s, done = earlier["wall_s"] + seconds, earlier[count]
-            return run.wait_for(lambda report: report["wall_s"] >= due_s and report[count] > done)
-
-        first = seconds_after(run.wait_for(lambda report: report[count]), _WARM_UP_S)
-        last = seconds_after(first, window_s)
-        rate = (last[count] - first[count]) / (last["wall_s"] - first["wall_s"])
-        return {f"{count}_per_s": rate, "pss_mb": run.pss_bytes() / 1e6}
-
-    return measure
-
 
 def reported(*names: str) -> Measure:
     """For contestants that time themselves."""
@@ -38,6 +19,15 @@ def reported(*names: str) -> Measure:
     return measure
 
 
+def sampling_rate(run: Running, window_s: float) -> Figures:
+    """In one long window, since slow envs deliver their steps in rare lumps."""
+    began = run.wait_for(lambda report: report["updates"])
+    first = run.wait_for(lambda report: report["steps_trained"] > began["steps_trained"])
+    last = run.wait_for(lambda report: report["wall_s"] >= first["wall_s"] + window_s)
+    steps = last["steps_sampled"] - first["steps_sampled"]
+    return {"steps_sampled_per_s": steps / (last["wall_s"] - first["wall_s"])}
+
+
 def busy_share(run: Running, window_s: float) -> Figures:
     """In percent. A report's waits are those of the last half minute, so it outwaits warm-up."""
     first = run.wait_for(lambda report: report["updates"])
@@ -46,8 +36,11 @@ def busy_share(run: Running, window_s: float) -> Figures:
 
 
 def first_update(run: Running, window_s: float) -> Figures:
-    run.wait_for(lambda report: report["updates"])
-    return {"seconds": run.age_s}
+    """And its memory some seconds later."""
+    first = run.wait_for(lambda report: report["updates"])
+    seconds = run.age_s
+    run.wait_for(lambda report: report["wall_s"] >= first["wall_s"] + window_s / 2)
+    return {"seconds": seconds, "pss_mb": run.pss_bytes() / 1e6}
 
 
 def solved(stop_return: float, episodes: int) -> Measure:

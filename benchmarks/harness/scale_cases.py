@@ -2,7 +2,7 @@
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
-from harness.measures import reported, steady_rate
+from harness.measures import reported, sampling_rate
 
 REPLAY = {
     "observation_size": 17,
@@ -68,7 +68,7 @@ SCALE_CASES = [
             Contestant("16 workers", SLEEPY | {"num_workers": 16}),
             Contestant("1 worker", SLEEPY | {"num_workers": 1, "train_batch_size": 32}),
         ],
-        steady_rate("steps_sampled"),
+        sampling_rate,
         [
             Row(
                 "An env that sleeps 10 ms a step, 16 workers; steps/s",
