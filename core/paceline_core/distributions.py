@@ -25,10 +25,9 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     All arguments are [B, A], and `noise` is standard normal. Returns [B, A] and [B].
     """
     raw = torch.addcmul(mean, log_std.exp(), noise)
-    # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
-    log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))
-    log_density = -0.5 * noise.square() - _LOG_NORMALISER - log_std - log_slope
-    return raw.tanh(), log_density.sum(dim=1)
+    # log(1 - tanh(x)^2) is log 4 - 2 log(e^x + e^-x), which stays finite where tanh rounds to 1.
+    terms = log_std.sub(torch.logaddexp(raw, -raw), alpha=2).addcmul(noise, noise, value=0.5)
+    return raw.tanh(), -mean.shape[1] * (_LOG_NORMALISER + math.log(4)) - terms.sum(dim=1)
 
 
 class Distribution(Protocol):

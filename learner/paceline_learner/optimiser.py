@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterable
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from paceline_learner.adam import Adam
 from paceline_learner.devices import works_apart
 
 Network = TypeVar("Network", bound=nn.Module)
+_Tensors = tuple[tuple[Tensor, ...], tuple[Tensor, ...]]
+_TENSORS: WeakKeyDictionary[nn.Module, _Tensors] = WeakKeyDictionary()
 
 
 class NotFiniteError(ArithmeticError):
@@ -66,7 +69,15 @@ def target_of(network: Network) -> Network:
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: moves each weight of `target` the fraction `tau` of the way."""
-    if weights := tuple(target.parameters()):
-        torch._foreach_lerp_(weights, list(source.parameters()), tau)
-    for own, other in zip(target.buffers(), source.buffers(), strict=True):
+    (weights, buffers), (goals, others) = _tensors_of(target), _tensors_of(source)
+    if weights:
+        torch._foreach_lerp_(weights, goals, tau)
+    for own, other in zip(buffers, others, strict=True):
         own.copy_(other)  # such as the statistics of a batch norm
+
+
+def _tensors_of(module: nn.Module) -> _Tensors:
+    """Its weights and buffers. Walking a module costs more than averaging a small one does."""
+    if module not in _TENSORS:
+        _TENSORS[module] = tuple(module.parameters()), tuple(module.buffers())
+    return _TENSORS[module]
