@@ -4,7 +4,7 @@ from typing import Any
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
-from harness.measures import busy_share, first_update, reported, solved
+from harness.measures import first_update, gpu_share, reported, solved
 from harness.scale_cases import REPLAY, SCALE_CASES
 from harness.turns import InTurns
 
@@ -32,14 +32,12 @@ SAC = COMMON | {
     "learning_starts": 256,
 }
 STRUCTURED = "Reverb, structured writer"
-# For networks of 256-256, two threads beat one on most machines. For 64-64 they do not.
-TWO_THREADS = {"num_threads": 2}
 
 
-def sb3(settings: Settings, algorithm: str, name: str = "SB3") -> Contestant:
+def sb3(settings: Settings, algorithm: str) -> Contestant:
     """It has no way into a native vector env, so it always steps plain ones."""
     return Contestant(
-        name, {"num_threads": 1, **settings, "algorithm": algorithm}, "sb3_train", "sb3"
+        "SB3", {"num_threads": 1, **settings, "algorithm": algorithm}, "sb3_train", "sb3"
     )
 
 
@@ -49,6 +47,19 @@ def rllib(settings: Settings) -> Contestant:
 
 def bare_envs(name: str, form: str) -> Contestant:
     return Contestant(name, CARTPOLE | {"form": form}, "bare_envs")
+
+
+def sac(name: str, threads: int, others: list[Contestant]) -> Case:
+    """Which number of threads is best depends on the machine, so both are cases."""
+    settings = SAC | {"num_threads": threads}
+    bare = Contestant("bare update loop", settings, "bare_sac")
+    title = f"SAC on Pendulum, one update a step, torch threads: {threads}; updates/s"
+    return Case(
+        name,
+        [Contestant("Paceline", settings), bare, sb3(settings, "sac"), *others],
+        InTurns("updates"),
+        [Row(title, "updates_per_s", at_least={"SB3": 1.5, bare.name: 0.92})],
+    )
 
 
 def to_solved(algorithm: str, env: str, stop_return: int, episodes: int, sb3_threads: int) -> Case:
@@ -103,25 +114,8 @@ _CASES = [
             )
         ],
     ),
-    Case(
-        "sac",
-        [
-            Contestant("Paceline", SAC | TWO_THREADS),
-            Contestant("bare update loop", SAC | TWO_THREADS, "bare_sac"),
-            sb3(SAC | TWO_THREADS, "sac"),
-            sb3(SAC, "sac", "SB3, one thread"),
-            Contestant("Paceline, one thread", SAC),
-            rllib(SAC),
-        ],
-        InTurns("updates"),
-        [
-            Row(
-                "SAC on Pendulum, one update a step, two threads; updates/s",
-                "updates_per_s",
-                at_least={"SB3": 1.5, "bare update loop": 0.92},
-            )
-        ],
-    ),
+    sac("sac", threads=1, others=[rllib(SAC)]),
+    sac("sac-threads", threads=2, others=[]),
     Case(
         "replay",
         [
@@ -138,7 +132,7 @@ _CASES = [
                 at_least={"Reverb": 50, STRUCTURED: 50},
             ),
             Row(
-                "One prioritized shard; samples/s",
+                "Its draws, eight batches of 256 to a call; rows/s",
                 "samples_per_s",
                 at_least={"Reverb": 6},
                 without=(STRUCTURED,),
@@ -197,8 +191,8 @@ _GPU_CASES = [
     Case(
         "gpu-pong",
         [Contestant("Paceline", PONG_SIZED)],
-        busy_share,
-        [Row("DQN on four 84 x 84 frames; % of its time that the learner updates", "busy")],
+        gpu_share,
+        [Row("DQN on four 84 x 84 frames; % of time that the GPU is busy, of 90 wanted", "busy")],
     ),
 ]
 CPU_CASES = [case.name for case in (*_CASES, *SCALE_CASES)]

@@ -1,6 +1,8 @@
 """The ways to get figures out of one run of a contestant."""
 
 import math
+import statistics
+import subprocess
 from collections.abc import Callable
 
 from harness.contestant import EndedError, Report, Running
@@ -28,11 +30,13 @@ def sampling_rate(run: Running, window_s: float) -> Figures:
     return {"steps_sampled_per_s": steps / (last["wall_s"] - first["wall_s"])}
 
 
-def busy_share(run: Running, window_s: float) -> Figures:
-    """In percent. A report's waits are those of the last half minute, so it outwaits warm-up."""
-    first = run.wait_for(lambda report: report["updates"])
-    last = run.wait_for(lambda report: report["wall_s"] >= first["wall_s"] + max(window_s, 31))
-    return {"busy": 100 * (1 - last["waited_for_workers"] - last["waited_for_replay"])}
+def gpu_share(run: Running, window_s: float) -> Figures:
+    """The percentage of time in which the first GPU runs a kernel, as its driver counts it."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+    first, shares = run.wait_for(lambda report: report["updates"] > 100), []
+    while run.wait_for(bool)["wall_s"] < first["wall_s"] + window_s:
+        shares.append(float(subprocess.check_output(query)))
+    return {"busy": statistics.fmean(shares)}
 
 
 def first_update(run: Running, window_s: float) -> Figures:

@@ -37,8 +37,8 @@ class MeanStdFilter(nn.Module):
 
     def adopt(self, moments: Moments) -> None:
         self.count.fill_(moments.count)
-        self.mean.copy_(torch.tensor(moments.mean))
-        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)))
+        self.mean.copy_(torch.tensor(moments.mean), non_blocking=True)
+        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)), non_blocking=True)
 
     def forward(self, values: Tensor) -> Tensor:
         """[..., size] in float64 -> in float32, rounded only once the mean is gone."""

@@ -12,7 +12,9 @@ from paceline_core.columns import Array
 class PlainData(BaseModel):
     """Immutable, comparable, and the same after a trip through JSON."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+    model_config = ConfigDict(
+        defer_build=True, frozen=True, extra="forbid", ser_json_inf_nan="constants"
+    )
 
 
 class Box(PlainData):

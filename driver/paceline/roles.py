@@ -9,7 +9,7 @@ from typing import Literal
 
 from paceline.machine import memory_shortage
 from paceline.plan import Plan
-from paceline.tuning import import_torch, keep_freed_memory
+from paceline.tuning import finish_imports, keep_freed_memory
 from paceline_actors.envs import EnvSource
 from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END
@@ -90,8 +90,7 @@ def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     if spec.plan.settings.rollout.num_workers:  # otherwise this is the user's own process
         keep_freed_memory()
-        if spec.kind != "shard":
-            import_torch()
+        finish_imports(with_torch=spec.kind != "shard")
     spec.plan.handover.unpack(*_CODE_OF[spec.kind])
     match spec.kind:
         case "learner":

@@ -8,11 +8,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 << 20  # the largest that glibc takes for the latter
 
 
-def import_torch() -> None:
-    """It makes no garbage, and looking for some takes a quarter of its time."""
+def finish_imports(with_torch: bool) -> None:
+    """Looking for garbage would take a quarter of their time, and of every full search later."""
     gc.disable()
     try:
-        import torch  # noqa: F401
+        if with_torch:
+            import torch  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()

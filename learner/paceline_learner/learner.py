@@ -46,7 +46,7 @@ class Learner:
         tally, ledger = _tally(settings), Ledger(_terms(settings))
         self._trainee = trainee = Trainee(algorithm, tally, settings, meters)
         self._pacer = pacer = Pacer(ledger, tally, trainee.publish, settings.stop.stop_return)
-        trainee.on_late_skip = pacer.note_skipped
+        trainee.on_late_skip, trainee.on_late_failure = pacer.note_skipped, pacer.halt
         self._loop = (
             RoundLoop(algorithm, trainee, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)

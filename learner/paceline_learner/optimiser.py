@@ -15,8 +15,7 @@ from paceline_learner.adam import Adam
 from paceline_learner.devices import works_apart
 
 Network = TypeVar("Network", bound=nn.Module)
-_Tensors = tuple[tuple[Tensor, ...], tuple[Tensor, ...]]
-_TENSORS: WeakKeyDictionary[nn.Module, _Tensors] = WeakKeyDictionary()
+_SURVEYS: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], bool]] = WeakKeyDictionary()
 
 
 class NotFiniteError(ArithmeticError):
@@ -51,7 +50,7 @@ class Optimiser:
             self._left_out.append(left_out := total.isfinite().logical_not().float().reshape(()))
         elif not math.isfinite(total):
             raise NotFiniteError
-        excess = None if self._grad_clip is None else (norm / self._grad_clip).clamp_(min=1)
+        excess = None if self._grad_clip is None else (norm.float() / self._grad_clip).clamp_(min=1)
         self._adam.step(self._lr.at(step), excess, left_out)
 
     def take_left_out(self) -> list[Tensor]:
@@ -69,15 +68,16 @@ def target_of(network: Network) -> Network:
 @torch.no_grad()
 def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: moves each weight of `target` the fraction `tau` of the way."""
-    (weights, buffers), (goals, others) = _tensors_of(target), _tensors_of(source)
+    weights, has_buffers = _survey(target)
     if weights:
-        torch._foreach_lerp_(weights, goals, tau)
-    for own, other in zip(buffers, others, strict=True):
-        own.copy_(other)  # such as the statistics of a batch norm
+        torch._foreach_lerp_(weights, _survey(source)[0], tau)
+    if has_buffers:  # such as the statistics of a batch norm
+        for own, other in zip(target.buffers(), source.buffers(), strict=True):
+            own.copy_(other)
 
 
-def _tensors_of(module: nn.Module) -> _Tensors:
-    """Its weights and buffers. Walking a module costs more than averaging a small one does."""
-    if module not in _TENSORS:
-        _TENSORS[module] = tuple(module.parameters()), tuple(module.buffers())
-    return _TENSORS[module]
+def _survey(module: nn.Module) -> tuple[tuple[Tensor, ...], bool]:
+    """Its weights, and whether it has buffers. Walking a small module costs more than averaging."""
+    if module not in _SURVEYS:
+        _SURVEYS[module] = tuple(module.parameters()), bool(list(module.buffers()))
+    return _SURVEYS[module]

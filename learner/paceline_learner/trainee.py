@@ -46,12 +46,15 @@ class Trainee:
         self._apart = works_apart(next(self._policy.parameters()).device)
         self._serialiser = ThreadPoolExecutor(1, "weights")
         self.on_late_skip: Callable[[], None] = lambda: None
+        self.on_late_failure: Callable[[], None] = lambda: None
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         """For the training thread. A change that fails half way leaves nothing fit to be saved."""
         with self._alone():
+            if self.failure is not None:  # found by another thread
+                raise self.failure
             try:
                 yield
             except BaseException as error:
@@ -78,7 +81,19 @@ class Trainee:
         if not self._apart:
             return self.dump()
         arriving = Arriving(self._policy.state_dict())
-        return self._serialiser.submit(lambda: dump_weights(self._policy, arriving.wait()))
+        dumped: Future[bytes] = Future()
+        dumped.set_running_or_notify_cancel()  # one worker that goes must not cancel it for all
+
+        def dump() -> None:
+            try:
+                dumped.set_result(dump_weights(self._policy, arriving.wait()))
+            except Exception as error:
+                self.failure = error
+                self.on_late_failure()
+                dumped.set_exception(error)
+
+        self._serialiser.submit(dump)
+        return dumped
 
     def snapshot_before(self, step: int) -> None:
         """Call this before training on anything that `step` has earned."""
@@ -107,8 +122,9 @@ class Trainee:
     def note_not_finite(self) -> None:
         """One bad batch is skipped. When all are, no later one will be better."""
         self._not_finite += 1
-        if self._not_finite == _MOST_NOT_FINITE_IN_A_ROW:
-            raise DivergedError(f"the loss of {self._not_finite} updates in a row was not finite")
+        if (count := self._not_finite) >= _MOST_NOT_FINITE_IN_A_ROW:
+            self.failure = DivergedError(f"the loss of {count} updates in a row was not finite")
+            raise self.failure
 
     def hear_of_skips(self, everything: bool = False) -> None:
         """Those that a GPU has made by itself."""

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import paceline
+from paceline_core.settings.resolve import resolve
+from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.optimiser import Optimiser
 from running import TINY, TINY_ROUNDS, saved_weights
 
@@ -78,3 +80,36 @@ def test_updates_on_a_gpu_agree_with_the_cpu(tmp_path, monkeypatch, algorithm):
     for name, on_cpu in weights[0].items():
         # Adam turns a gradient that is all rounding into a full step, so a few may differ.
         assert np.isclose(weights[1][name], on_cpu, atol=3e-5).mean() > 0.98, name
+
+
+def test_weights_that_fail_on_their_way_out_fail_the_run(tmp_path, monkeypatch, as_on_a_gpu, built):
+    def poisoning(dqn, batch, step, update=Dqn.update):
+        found = update(dqn, batch, step)
+        dqn.network.biases[0].data.fill_(-torch.inf)  # which a ReLU hides from every loss
+        return found
+
+    as_on_a_gpu()
+    monkeypatch.setattr(Dqn, "update", poisoning)
+    with pytest.raises(paceline.RunError, match=r"learner failed: .*weights are no longer finite"):
+        paceline.train({**CASES["dqn"], **FIXED, "algorithm": "dqn"}, tmp_path)
+    assert len(built) == 1
+
+
+def test_the_optimiser_equals_torchs_adam_with_clipping_and_mixed_dtypes():
+    def start():
+        dtypes = [torch.float32, torch.float64, torch.float32]
+        return [torch.linspace(-1, 2, 5, dtype=each).requires_grad_() for each in dtypes]
+
+    def loss(weights, step):
+        return sum((each**4).sum() for each in weights[: 2 + step % 2]) / (1 + step) ** 3
+
+    ours, theirs = start(), start()
+    optimiser = Optimiser(ours, resolve({**TINY, "lr": 0.1, "grad_clip": 2}).training)
+    reference = torch.optim.Adam(theirs, lr=0.1)
+    for step in range(8):
+        optimiser.minimise(loss(ours, step), step)
+        reference.zero_grad()
+        loss(theirs, step).backward()
+        torch.nn.utils.clip_grad_norm_(theirs, 2)
+        reference.step()
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)

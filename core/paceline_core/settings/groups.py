@@ -36,7 +36,11 @@ Keywords = Annotated[dict[StrictStr, Any], BeforeValidator(read_mapping)]
 
 class Group(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True
+        defer_build=True,  # a role gets its settings ready-made, and starts sooner for this
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
     )
 
 

@@ -1,4 +1,4 @@
-"""The main module of a process that the `local` launcher starts: `child NAME PIPE_FD`."""
+"""A process that the `local` launcher starts. Its arguments are `NAME PIPE_FD`."""
 
 import contextlib
 import os
@@ -50,7 +50,3 @@ def _listen(pipe: Connection, host: RoleHost) -> None:
         while True:
             host.connect(pipe.recv())
     host.stop()
-
-
-if __name__ == "__main__":
-    main()

@@ -15,6 +15,9 @@ from paceline.launchers.protocol import STOP_GRACE_S, Event, Failed
 from paceline.roles import RoleSpec
 from paceline_core.role import Peers
 
+# Until `finish_imports`, nothing makes garbage that is worth looking for.
+_CHILD = "import gc; gc.disable(); from paceline.launchers.child import main; main()"
+
 
 @dataclass
 class _Child:
@@ -70,7 +73,7 @@ class LocalLauncher:
     def _spawn(self, spec: RoleSpec) -> _Child:
         ours, theirs = Pipe()
         # -P keeps the user's files from standing in for libraries; -u keeps the log current.
-        command = [sys.executable, "-P", "-u", "-m", "paceline.launchers.child"]
+        command = [sys.executable, "-P", "-u", "-c", _CHILD]
         with theirs, self._log_path(spec.name).open("ab") as log:
             process = subprocess.Popen(
                 [*command, spec.name, str(theirs.fileno())],
