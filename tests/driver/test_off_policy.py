@@ -128,10 +128,10 @@ def test_epsilon_follows_the_steps_of_all_workers_together(tmp_path):
 def test_each_env_of_each_worker_has_its_own_rung(tmp_path, monkeypatch, algorithm):
     used, explore = set(), Policy.explore
 
-    def noting(policy, obs, levels, generator):
+    def noting(policy, obs, levels, rng):
         used.add(tuple(levels.tolist()))
         wait_for(lambda: len(used) > 1)  # or one worker could take every permit
-        return explore(policy, obs, levels, generator)
+        return explore(policy, obs, levels, rng)
 
     monkeypatch.setattr(Policy, "explore", noting)
     settings = {"algorithm": algorithm, "num_workers": 2, "num_envs_per_worker": 3}

@@ -250,10 +250,14 @@ def test_a_full_disk_fails_the_run_and_leaves_a_recording_without_gaps(monkeypat
         assert paceline.read_transitions("run")["unroll_id"].tolist() == [0] * 4 + [1] * 4
 
 
-def test_a_class_of_the_script_may_not_run_in_worker_processes(monkeypatch):
-    monkeypatch.setattr("__main__.Mine", toy_callbacks.Witness, raising=False)
-    with pytest.raises(paceline.InputError, match="move it into a module"):
-        paceline.train(TINY | {"callbacks": "__main__:Mine"}, "run")
+def test_a_class_that_cannot_be_imported_runs_in_worker_processes(tmp_path):
+    class Mine:
+        def on_sample_end(self, steps):
+            with (tmp_path / "seen").open("ab") as file:
+                file.write(b"." * len(steps["t"]))
+
+    paceline.train(TINY | {"callbacks": Mine, "total_steps": 12}, "run")
+    assert (tmp_path / "seen").stat().st_size == 12
 
 
 @pytest.fixture(scope="module")

@@ -84,11 +84,11 @@ def test_every_worker_goes_on_with_the_saved_epsilon_and_filter(tmp_path, spy):
     paceline.train(TINY | settings | {"total_steps": 5000}, tmp_path)
     saved, first = saved_weights(tmp_path), {}
 
-    def explore(policy, obs, levels, generator, explore=Policy.explore):
+    def explore(policy, obs, levels, rng, explore=Policy.explore):
         state = {name: tensor.numpy().copy() for name, tensor in policy.state_dict().items()}
         first.setdefault(policy, (levels[0].item(), state))
         wait_for(lambda: len(first) == 2)
-        return explore(policy, obs, levels, generator)
+        return explore(policy, obs, levels, rng)
 
     with mock.patch.object(Policy, "explore", explore):
         paceline.resume(tmp_path, total_steps=6000)

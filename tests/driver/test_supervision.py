@@ -170,7 +170,7 @@ def test_an_obs_that_overflows_in_the_policy_is_blamed_on_the_env():
     for obs, error in ((1e3, DivergedError), (1e30, EnvError)):
         tape.obs["obs"][:] = obs
         with pytest.raises(error):
-            FixedLength(envs, tape).collect(lambda _: {"action": np.full((1, 1), np.nan)}, bool)
+            FixedLength(envs, tape).collect(lambda *_: {"action": np.full((1, 1), np.nan)}, bool)
 
 
 def test_checkpoints_of_no_new_work_do_not_end_a_series_of_failures(tmp_path, monkeypatch, spy):

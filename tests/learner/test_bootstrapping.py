@@ -1,7 +1,5 @@
 """The critic must learn the known values of a toy env, through the whole pipeline."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -73,7 +71,7 @@ def test_the_values_are_missed_when_that_is_broken(
 ):
     record = Tape.record_outcome
     monkeypatch.setattr(
-        Tape, "record_outcome", lambda tape, o: record(tape, dataclasses.replace(o, **damage(o)))
+        Tape, "record_outcome", lambda tape, o: record(tape, o._replace(**damage(o)))
     )
     values = learned_values()
     assert values != TRUE_VALUES
@@ -99,14 +97,15 @@ def test_a_chain_that_pays_at_its_end_is_worth_gamma_squared_gamma_and_1(
         "env_config": {"discrete": discrete},
         "num_workers": 0,
         "rollout_fragment_length": 20,
+        "reproducible": True,
         "max_lead_steps": 0,
         "learning_starts": 100,
-        "total_steps": 300,
+        "total_steps": 500,
         "train_batch_size": 32,
         "training_intensity": 32,
         "hidden_sizes": [32],
         "gamma": GAMMA,
-        "lr": [[100, 0.02], [300, 0]],
+        "lr": [[100, 0.02], [500, 0]],
         "device": "cpu",
         "seed": 0,
     }
