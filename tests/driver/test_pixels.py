@@ -75,8 +75,8 @@ def test_real_pong_runs_under_its_presets(tmp_path, preset, own):
 def test_atari_reports_the_true_score_and_trains_on_clipped_rewards(tmp_path, spy):
     rewards = spy(Dqn, "update", lambda _, __, batch, ___: batch.reward.max().item())
     config = {**TINY, "algorithm": "dqn", "env": "ale_py:MsPacman-v4", "num_workers": 0}
-    config |= {"env_config": {"obs_type": "ram", "max_episode_steps": 150}}
-    summary = paceline.train({**config, "total_steps": 152}, tmp_path).summary
+    config |= {"env_config": {"obs_type": "ram", "max_episode_steps": 400}, "epsilon": 1}
+    summary = paceline.train({**config, "total_steps": 404}, tmp_path).summary
     assert (max(rewards), summary["episodes"], summary["episode_return_mean"] % 10) == (1, 1, 0)
     assert summary["episode_return_mean"] >= 10
 
