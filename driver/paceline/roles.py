@@ -9,7 +9,6 @@ from typing import Literal
 
 from paceline.machine import memory_shortage
 from paceline.plan import Plan
-from paceline.tuning import finish_imports, keep_freed_memory
 from paceline_actors.envs import EnvSource
 from paceline_core.access import Access
 from paceline_core.callbacks import ON_SAMPLE_END
@@ -62,6 +61,10 @@ class RoleSpec:
         return self.kind in ("worker", "evaluator")
 
     @property
+    def needs_torch(self) -> bool:
+        return self.kind != "shard"
+
+    @property
     def timeout_s(self) -> float:
         settings = self.plan.settings
         return settings.env_timeout_s if self.has_envs else settings.recovery.role_timeout_s
@@ -88,9 +91,6 @@ def role_specs(plan: Plan, access: Access) -> list[RoleSpec]:
 def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
-    if spec.plan.settings.rollout.num_workers:  # otherwise this is the user's own process
-        keep_freed_memory()
-        finish_imports(with_torch=spec.kind != "shard")
     spec.plan.handover.unpack(*_CODE_OF[spec.kind])
     match spec.kind:
         case "learner":

@@ -8,7 +8,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 << 20  # the largest that glibc takes for the latter
 
 
-def finish_imports(with_torch: bool) -> None:
+def tune_process(with_torch: bool) -> None:
+    keep_freed_memory()
+    _finish_imports(with_torch)
+
+
+def _finish_imports(with_torch: bool) -> None:
     """Looking for garbage would take a quarter of their time, and of every full search later."""
     gc.disable()
     try:

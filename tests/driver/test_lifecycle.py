@@ -164,10 +164,28 @@ def test_a_killed_shard_is_blamed_and_not_those_who_miss_it(tmp_path):
 def test_roles_do_not_outlive_a_killed_driver_not_even_frozen_ones(tmp_path):
     with start_training(faulty("spawn"), tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")
-        assert len(driver.family()) == 8  # with three watchdogs, and the env's own process
+        assert len(driver.family()) == 9  # with the nursery, three watchdogs, and the env's own
         psutil.Process(live["roles"][2]["pid"]).suspend()
         driver.popen.kill()
         wait_for(lambda: not driver.family())
+
+
+def test_forked_workers_do_not_share_the_global_generators(tmp_path):
+    settings = TINY | {"env": "toy_envs:Dice", "num_workers": 2, "record_transitions": True}
+    paceline.train(settings | {"total_steps": 40, "reproducible": True}, tmp_path)
+    steps = paceline.read_transitions(tmp_path)
+    first, second = (steps["obs"][steps["worker"] == worker][0] for worker in (0, 1))
+    assert (first != second).all()
+
+
+def test_a_run_outlives_the_process_that_its_roles_are_forked_from(tmp_path):
+    with start_training(TINY, tmp_path) as driver:
+        live = wait_until_training(driver, tmp_path / "run")
+        psutil.Process(live["roles"][0]["pid"]).parent().kill()
+        driver.wait_for(lambda: any(r["restarts"] for r in read_reports(tmp_path / "run")))
+        driver.popen.terminate()
+        assert_ended(driver, tmp_path / "run", 143, "interrupted")
+        assert "lost the process that it is forked from" in driver.stderr
 
 
 def test_a_little_chaos(tmp_path):

@@ -50,7 +50,7 @@ def test_a_run_under_tls_refuses_plain_calls_and_keeps_its_secrets(tmp_path, spy
     assert paceline.train(TINY | tls[0] | settings, tmp_path).summary["updates"] == 8
     assert codes == [grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED]
     ((access, shown),) = seen
-    assert b"paceline.launchers.child" in shown
+    assert b"paceline.launchers.nursery" in shown
     for secret in (access.token.encode(), access.tls.key.splitlines()[1]):
         assert not any(secret in data for data in [shown, *contents(tmp_path).values()])
 

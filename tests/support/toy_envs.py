@@ -56,6 +56,20 @@ class Counter(gymnasium.Env):
         return self.obs, step / 10, ended and episode % 2 == 0, ended and episode % 2 == 1, {}
 
 
+class Dice(gymnasium.Env):
+    """Draws from the global generators of Python, numpy and torch, as careless envs do."""
+
+    observation_space = action_space = gymnasium.spaces.Box(0, 1, (3,))
+
+    def reset(self, *, seed=None, options=None):
+        import torch
+
+        return np.float32([random.random(), np.random.rand(), torch.rand(())]), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, False, False, {}
+
+
 def vector_form(env_class, mode=AutoresetMode.NEXT_STEP):
     def make(num_envs, **config):
         makers = [lambda i=i: env_class(env_index=i, **config) for i in range(num_envs)]

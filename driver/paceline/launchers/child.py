@@ -1,4 +1,4 @@
-"""A process that the `local` launcher starts. Its arguments are `NAME PIPE_FD`."""
+"""The life of a process that the `local` launcher has asked for."""
 
 import contextlib
 import os
@@ -16,9 +16,9 @@ from paceline_core.rpc import LOOPBACK
 _SIGTERM_GRACE_S = 25
 
 
-def main() -> None:
-    pipe, sending = Connection(int(sys.argv[2])), threading.Lock()
-    os.set_inheritable(pipe.fileno(), False)
+def main(pipe_descriptor: int) -> None:
+    pipe, sending = Connection(pipe_descriptor), threading.Lock()
+    os.set_inheritable(pipe_descriptor, False)
     _start_watchdog()
 
     def tell(event: Event) -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     if not (spec := pipe.recv()).has_envs:
         # Schedulers signal all of a job's processes, and the driver's checkpoint needs this one.
         signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SIGTERM_GRACE_S))
-    host = RoleHost(spec, LOOPBACK, sys.stderr, tell)
+    host = RoleHost(spec, LOOPBACK, sys.stderr, tell, own_process=True)
     threading.Thread(target=_listen, args=(pipe, host), name="driver", daemon=True).start()
     host.live()  # on the main thread, which some simulators insist on
     os.killpg(os.getpid(), signal.SIGKILL)  # with whatever its envs left running

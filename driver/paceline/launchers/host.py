@@ -13,6 +13,7 @@ from prometheus_client import ProcessCollector
 
 from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Ready
 from paceline.roles import RoleSpec, build_role
+from paceline.tuning import tune_process
 from paceline_core.errors import DivergedError, EnvError, InputError, RunError, cause_of
 from paceline_core.pulse import Pulse
 from paceline_core.role import Peers, Role
@@ -21,8 +22,16 @@ from paceline_core.role import Peers, Role
 class RoleHost:
     """`live` takes one thread from start to end; `connect` and `stop` come from any other."""
 
-    def __init__(self, spec: RoleSpec, host: str, log: TextIO, tell: Callable[[Event], None]):
+    def __init__(
+        self,
+        spec: RoleSpec,
+        host: str,
+        log: TextIO,
+        tell: Callable[[Event], None],
+        own_process: bool,
+    ) -> None:
         self._spec = spec
+        self._own_process = own_process
         self._host = host
         self._log = log
         self._tell = tell
@@ -53,6 +62,8 @@ class RoleHost:
 
     def _build_and_run(self) -> None:
         self._note(f"starting on {self._host} in process {os.getpid()}")
+        if self._own_process:
+            tune_process(self._spec.needs_torch)
         self._role = role = build_role(self._spec, self._host, self._pulse)
         self._tell(Ready(self._spec.name, self._host, os.getpid(), role.address))
         self._told.wait()

@@ -28,7 +28,8 @@ class RayHost:
         os.environ.update(variables)
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._log = _Output()
-        self._host = RoleHost(spec, ray.util.get_node_ip_address(), sys.stderr, self._events.put)
+        address = ray.util.get_node_ip_address()
+        self._host = RoleHost(spec, address, sys.stderr, self._events.put, own_process=True)
         self._thread = threading.Thread(target=self._host.live, name=spec.name, daemon=True)
         self._thread.start()
 

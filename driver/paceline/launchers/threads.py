@@ -27,7 +27,7 @@ class ThreadLauncher:
 
         for spec in specs:
             log = self._log_path(spec.name).open("a", encoding="utf-8", errors="backslashreplace")
-            host = RoleHost(spec, LOOPBACK, log, partial(self._tell, spec))
+            host = RoleHost(spec, LOOPBACK, log, partial(self._tell, spec), own_process=False)
             # A daemon, since nothing can end a thread whose env never returns.
             thread = threading.Thread(None, _live, spec.name, (host, log.close), daemon=True)
             self._specs[spec.name], self._roles[spec.name] = spec, (host, thread)
