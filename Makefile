@@ -45,7 +45,6 @@ bench-gpu: .venv/.installed  ## The tests that need a GPU, and speed on it. Star
 	$(BIN)/python benchmarks/speed.py gpu-sac gpu-pong
 
 learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
-	$(BIN)/python $(PIP) -c constraints.txt matplotlib
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
 
 long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less

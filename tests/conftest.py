@@ -1,4 +1,5 @@
 import shutil
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -50,6 +51,23 @@ def spy(monkeypatch):
         return notes
 
     return watch
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `paceline` in this process and in `tmp_path`. Gives its status, output and errors."""
+    from paceline import cli
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -40,6 +40,11 @@ class MeanStdFilter(nn.Module):
         self.mean.copy_(torch.tensor(moments.mean), non_blocking=True)
         self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)), non_blocking=True)
 
+    def moments(self) -> Moments | None:
+        """None before any were adopted."""
+        mean, std = (each.cpu().numpy().copy() for each in (self.mean, self.std))
+        return Moments(int(self.count), mean, std**2) if self.count else None
+
     def forward(self, values: Tensor) -> Tensor:
         """[..., size] in float64 -> in float32, rounded only once the mean is gone."""
         standard = (values - self.mean) / (self.std + _STD_FLOOR)

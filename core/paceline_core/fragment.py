@@ -26,6 +26,8 @@ SAMPLE = "sample"
 MEMORY = "memory"
 BEGINS = "begins"
 
+DEMONSTRATION_SERIAL = 0  # those of permits count from 1
+
 
 class Ending(IntFlag):
     """How a slice ends. An env may set both flags; for learning, that episode has terminated."""

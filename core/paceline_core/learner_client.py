@@ -40,6 +40,9 @@ class LearnerClient:
     def status(self, deadline_s: float = DEADLINE_S) -> pb.Status:
         return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status
 
+    def begin_status(self) -> "grpc.Future[pb.GetStatusResponse]":
+        return self._stub.GetStatus.future(pb.GetStatusRequest(), DEADLINE_S, self._metadata)
+
     def begin_change(self, values: Mapping[str, Any]) -> "grpc.Future[pb.ChangeResponse]":
         request = pb.ChangeRequest(settings=json.dumps(values))
         return self._stub.Change.future(request, DEADLINE_S, self._metadata)
@@ -61,9 +64,14 @@ class LearnerClient:
         return first.status, files
 
     def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None:
-        first = pb.RestoreRequest(shard_rows=shard_rows, evaluations=evaluations)
-        rest = (pb.RestoreRequest(data=piece) for piece in pieces(data))
-        self._stub.Restore(itertools.chain([first], rest), None, self._metadata)
+        self._restore(pb.RestoreRequest(shard_rows=shard_rows, evaluations=evaluations), data)
+
+    def give_head_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
+        self._restore(pb.RestoreRequest(shard_rows=shard_rows, head_start=True), data)
 
     def close(self) -> None:
         self._connection.close()
+
+    def _restore(self, first: pb.RestoreRequest, data: bytes) -> None:
+        rest = (pb.RestoreRequest(data=piece) for piece in pieces(data))
+        self._stub.Restore(itertools.chain([first], rest), None, self._metadata)

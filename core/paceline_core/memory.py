@@ -1,5 +1,7 @@
 """A policy's memory: an LSTM or a GRU, whose whole state is one vector."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +15,11 @@ class Memory(nn.Module):
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One step of each of B episodes: [B, inputs], [B, state] -> [B, size], [B, state]."""
-        out, state = self._run(x.unsqueeze(0), state)
-        return out.squeeze(0), state
+        weights = self.cell.all_weights[0]
+        if isinstance(self.cell, nn.GRU):
+            return (out := torch.gru_cell(x, state, *weights)), out
+        out, cell = torch.lstm_cell(x, state.chunk(2, dim=1), *weights)
+        return out, torch.cat([out, cell], dim=1)
 
     def unroll(self, x: Tensor, state: Tensor, begins: Tensor) -> Tensor:
         """Sequences that lie one after another: [N, inputs] -> [N, size].
@@ -24,14 +29,8 @@ class Memory(nn.Module):
         firsts, sequence = begins.nonzero().squeeze(1), begins.cumsum(0) - 1
         place = torch.arange(len(x), device=x.device) - firsts[sequence]
         padded = x.new_zeros(int(place.max()) + 1, len(firsts), x.shape[1])
-        out, _ = self._run(padded.index_put((place, sequence), x), state[firsts])
+        start: Any = state[firsts].unsqueeze(0)
+        if isinstance(self.cell, nn.LSTM):
+            start = tuple(half.contiguous() for half in start.chunk(2, dim=2))
+        out: Tensor = self.cell(padded.index_put((place, sequence), x), start)[0]
         return out[place, sequence]
-
-    def _run(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """[T, B, inputs], [B, state] -> [T, B, size], and the state after the last step."""
-        if isinstance(self.cell, nn.GRU):
-            out, after = self.cell(x, state.unsqueeze(0))
-            return out, after.squeeze(0)
-        halves = tuple(half.contiguous() for half in state.unsqueeze(0).chunk(2, dim=2))
-        out, after = self.cell(x, halves)
-        return out, torch.cat(after, dim=2).squeeze(0)

@@ -1,6 +1,6 @@
 """The policy: one module from raw observation to env-ready action.
 
-Workers, the learner, `evaluate` and `load_policy` all run this module, so they cannot disagree.
+Workers, the learner, `evaluate`, `load_policy` and export all run this one module.
 Its `obs` has the leaves, stacked; the mask, if the env gives one; and the memory, if it has any.
 """
 
@@ -43,7 +43,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""
-        out, memory = self._outputs(obs)
+        out, memory = self.outputs(obs)
         return {ACTION: self.actions.to_env(self._greedy(self.actions.by_choice(out)))} | memory
 
     @torch.inference_mode()
@@ -54,7 +54,7 @@ class Policy(nn.Module):
     def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
         """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
         with torch.inference_mode():
-            out, memory = self._outputs(_as_tensors(obs))
+            out, memory = self.outputs(_as_tensors(obs))
             sample = self._draw(self.actions.by_choice(out).numpy(), levels, rng)
             action = self.actions.to_env(torch.from_numpy(sample)).numpy()
         behaviour = {BEHAVIOUR: out.numpy(), SAMPLE: sample} if self.spec.records_behaviour else {}
@@ -79,11 +79,11 @@ class Policy(nn.Module):
             experience.steps | {ACTION_VALUE: action_value.numpy()},
         )
 
-    def _outputs(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def outputs(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """What the head is given, [B, outputs], and the column of the memory after it, if any."""
         features, memory = self.features.step(obs)
-        return masked(self.network.forward(features), obs), {} if memory is None else {
-            MEMORY: memory
-        }
+        out = masked(self.network.forward(features), obs)
+        return out, ({} if memory is None else {MEMORY: memory})
 
 
 def _as_tensors(columns: Columns) -> dict[str, Tensor]:

@@ -100,6 +100,24 @@ class Spaces(PlainData):
     def declared_alike(self, other: "Spaces") -> bool:
         return (self.observation, self.action) == (other.observation, other.action)
 
+    def fit(self, other: "Spaces") -> bool:
+        """Whether one policy can serve both: only the bounds of observations may differ."""
+        return self._unbounded() == other._unbounded()
+
+    def _unbounded(self) -> Self:
+        leaves = {
+            name: leaf.model_copy(update={"low": (), "high": ()}) if isinstance(leaf, Box) else leaf
+            for name, leaf in self.observation.leaves.items()
+        }
+        observation = self.observation.model_copy(update={"leaves": leaves})
+        return self.model_copy(update={"observation": observation})
+
+    @property
+    def mask_leaves(self) -> list[str]:
+        """The leaves of the observation that its mask consists of, if it has one."""
+        leaves = self.observation.leaves if self.mask_source == "obs" else ()
+        return [name for name in leaves if f"{name}/".startswith(f"{OBS}/{MASK}/")]
+
     @property
     def action_leaf(self) -> Box | Discrete | MultiDiscrete:
         return self.action.leaves[ACTION]

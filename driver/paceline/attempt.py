@@ -63,8 +63,11 @@ class Attempt:
         """The stop condition that was met, or None if the run was interrupted."""
         run, supervisor = self._run, self._supervisor
         with contextlib.closing(self._learner), contextlib.closing(self._keeper):
-            if outset and not self._await(self._keeper.restore(outset), patient=False):
-                return None
+            if setting_up := self._keeper.set_up(outset):
+                if not self._await(setting_up, patient=False):
+                    return None
+                if outset is None:  # for the fragments and rows of demonstrations
+                    run.progress.take(self._answer(self._learner.begin_status()).status)
             fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
             with run.followers.connected(self._peers, evaluator, self._access, fragments):
                 supervisor.connect(self._peers)

@@ -32,9 +32,9 @@ def keeping_changes(command: Settings, saved: Settings, last: Mapping[str, Any])
 
 
 def describe_change(change: Mapping[str, Any]) -> str:
-    old, new = (_as_typed(change[side]) for side in ("from", "to"))
+    old, new = (as_typed(change[side]) for side in ("from", "to"))
     return f"{change['key']}: {old} -> {new}, from step {change['step']:,}"
 
 
-def _as_typed(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -9,20 +9,26 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.table import Table
+from typer.core import TyperCommand
 
 from paceline import config
+from paceline.curves import RETURN, STEPS, field_named, find_runs
 from paceline.display import Display, PlainConsole
 from paceline.explain import describe_settings, explain_plan
-from paceline.inference import evaluate_run
+from paceline.exporting import export_run
+from paceline.head_start import head_start_faults
 from paceline.machine import memory_shortage
 from paceline.mailbox import ask_driver
 from paceline.plan import plan_from
+from paceline.plotting import plot_runs
 from paceline.run_directory import RunDirectory
+from paceline.scoring import describe_score, evaluate_run
 from paceline.status import describe_status, read_status
+from paceline.sweeping import sweep as run_sweep
 from paceline.training import Outcome, carry_on, start
 from paceline.trial import trial_faults
 from paceline_core.errors import InputError, RunError
@@ -45,6 +51,7 @@ Arguments = Annotated[
     ),
 ]
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
+Checkpoint = Annotated[str, typer.Option(help="latest, best, or a checkpoint's path.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
@@ -113,7 +120,7 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     with _stdout_reserved():
         planned = plan_from(
             lambda: config.settings_from_arguments(arguments or []),
-            lambda _, planned: trial_faults(planned),
+            lambda _, planned: trial_faults(planned) + head_start_faults(planned),
         )
     print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
     if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):
@@ -138,30 +145,81 @@ def settings(algorithm: str) -> None:
     table.add_column("meaning", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console = PlainConsole()
-    if not console.is_terminal:
-        console.width = 400  # a line to a setting, for grep
-    console.print(table)
+    PlainConsole().show(table)
 
 
 @app.command()
 def evaluate(
     run: RunPath,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[key=value ...]", help="Other settings for the env."),
+    ] = None,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
-    checkpoint: Annotated[
-        str, typer.Option(help="latest, best, or a checkpoint's path.")
-    ] = "latest",
+    checkpoint: Checkpoint = "latest",
+    video: Annotated[Path | None, typer.Option(help="Film them, into an .mp4 or .gif.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's greedy policy."""
     with _stdout_reserved():
-        result = evaluate_run(run, checkpoint, episodes, seed)
-    mean, std = result["return_mean"], result["return_std"]
-    words = f"Return over {episodes} episodes: mean {mean:,.2f}, standard deviation {std:,.2f}"
-    if capped := result["episodes_capped"]:
-        words += f". {capped} of them reached evaluation_max_episode_steps and were cut short."
-    print(json.dumps(result) if as_json else words)
+        result = evaluate_run(run, checkpoint, episodes, seed, arguments or [], video)
+    lines = [*describe_score(result), *([f"Wrote {video}"] if video else [])]
+    print(json.dumps(result) if as_json else "\n".join(lines))
+
+
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("policy.onnx"),
+    checkpoint: Checkpoint = "latest",
+) -> None:
+    """Write a policy as one ONNX file, from raw observation to env-ready action."""
+    print("\n".join(export_run(run, checkpoint, out)))
+
+
+@app.command()
+def plot(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="DIR ...", help="Runs, or directories of runs.")
+    ],
+    out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")] = Path("curves.png"),
+    x: Annotated[str, typer.Option(help="A field of the reports, such as wall_s.")] = STEPS,
+    y: Annotated[str, typer.Option(help="Likewise, such as evaluation_return_mean.")] = RETURN,
+) -> None:
+    """Draw learning curves. The seeds of one setting become a band."""
+    for path in plot_runs(find_runs(paths), out, field_named(x), field_named(y)):
+        print(f"warning: {path} has no {y} yet, and is left out", file=sys.stderr)
+    print(f"Wrote {out}")
+
+
+class _SweepCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Lets one --grid take several axes."""
+        spelt_out, after_grid = list[str](), False
+        for word in args:
+            if word.startswith("-"):
+                after_grid = word.partition("=")[0] == "--grid"
+            elif after_grid and "," in word and spelt_out[-1] != "--grid":
+                spelt_out.append("--grid")
+            spelt_out.append(word)
+        return super().parse_args(ctx, spelt_out)
+
+
+@app.command(cls=_SweepCommand)
+def sweep(
+    grid: Annotated[list[str], typer.Option(metavar="key=a,b ...", help="The values to try.")],
+    out: Annotated[Path, typer.Option(help="The directory for its runs and results.")],
+    arguments: Arguments = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, help="Runs at once. Default: as many as have cores.")
+    ] = None,
+) -> None:
+    """Train every combination of values, and compare them. Run it again to carry on."""
+    console = PlainConsole()
+    if interrupt := run_sweep(arguments or [], grid, out, parallel, console):
+        console.say("Interrupted. The same command carries on.")
+        raise typer.Exit(128 + interrupt)
 
 
 def _watch(work: Callable[[Display], Outcome]) -> None:

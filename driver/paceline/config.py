@@ -16,8 +16,9 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import Group
-from paceline_core.settings.resolve import SettingsError, fault, resolve
+from paceline_core.settings.resolve import SettingsError, resolve
 from paceline_core.settings.resolved import Settings
 
 MAX_FILE_BYTES = 256 << 10
@@ -65,11 +66,16 @@ def settings_from(
 
 def settings_from_arguments(arguments: Sequence[str], seed: int | None = None) -> Settings:
     """The settings of `[PRESET or FILE] [key=value ...]`."""
+    config, overrides, faults = split_arguments(arguments)
+    return settings_from(config, overrides, seed=seed, faults=faults)
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[Config, dict[str, Any], list[str]]:
+    """The preset or file, if one comes first; then what `parse_overrides` makes of the rest."""
     config: Config = {}
     if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
         config, *arguments = arguments
-    overrides, faults = parse_overrides(arguments)
-    return settings_from(config, overrides, seed=seed, faults=faults)
+    return config, *parse_overrides(arguments)
 
 
 def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

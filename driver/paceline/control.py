@@ -15,9 +15,9 @@ from paceline.resuming import CHANGEABLE, going_on
 from paceline.run_directory import RunDirectory
 from paceline_actors.envs import EnvSource
 from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.live import LIVE_KEYS
-from paceline_core.settings.resolve import fault
 from paceline_core.settings.resolved import Settings
 
 logger = logging.getLogger("paceline")
@@ -109,9 +109,7 @@ def changed_settings(settings: Settings, arguments: Sequence[str]) -> Settings:
 def outdated_kinds(old: Settings, new: Settings) -> set[str]:
     """The kinds of role that cannot take a change while they run."""
     kinds = set()
-    evaluation_changes = new.evaluation.env_settings(new.env) != old.evaluation.env_settings(
-        old.env
-    )
+    evaluation_changes = new.evaluation_env != old.evaluation_env
     # A new worker takes the evaluator's worker_index.
     if evaluation_changes or new.rollout.num_workers > old.rollout.num_workers:
         kinds.add("evaluator")

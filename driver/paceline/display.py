@@ -19,10 +19,20 @@ _CURVE_POINTS = 40
 
 
 class PlainConsole(Console):
-    """Prints users' text as it is, and outlives a pipe whose reader has gone."""
+    """Prints users' text as it is, and outlives a terminal or a pipe's reader that has gone."""
 
     def __init__(self) -> None:
         super().__init__(markup=False, emoji=False, highlight=False)
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self.print(text, soft_wrap=True)
+
+    def show(self, table: Table) -> None:
+        if not self.is_terminal:
+            self.width = 1000  # a line to a row, for grep
+        with contextlib.suppress(OSError):
+            self.print(table)
 
     def on_broken_pipe(self) -> None:
         with contextlib.suppress(SystemExit):
@@ -32,7 +42,7 @@ class PlainConsole(Console):
 class Display:
     """A terminal that was closed raises OSError, and that must not cost a run its results."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: PlainConsole) -> None:
         self._console = console
         self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
         self._rollout = RolloutSettings()
@@ -57,8 +67,7 @@ class Display:
             self.say(" | ".join(f"{label} {value}" for label, value in rows.items()))
 
     def say(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            self._console.print(text, soft_wrap=True)
+        self._console.say(text)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

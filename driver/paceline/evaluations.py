@@ -11,6 +11,7 @@ from typing import Any
 
 import grpc
 
+from paceline.intervals import confidence_interval
 from paceline.reports import Scores
 from paceline.run_directory import RunDirectory
 from paceline_core.access import Access
@@ -31,6 +32,7 @@ def describe_episodes(
         "returns": list(returns),
         "return_mean": statistics.mean(returns),
         "return_std": statistics.pstdev(returns),
+        "return_ci95": confidence_interval(returns),
         "length_mean": statistics.fmean(lengths),
         "episodes_capped": capped,
     }
@@ -81,14 +83,9 @@ class Evaluations:
                 if self._closed.wait(_POLL_S):
                     return False
             result = describe_episodes(played.returns, played.lengths, played.episodes_capped)
-            scores, best = (
-                self.record.scores.after(snapshot.step, result["return_mean"]),
-                self.record.best,
-            )
-            if (scores.best_step, scores.best_return_mean) == (
-                snapshot.step,
-                result["return_mean"],
-            ):
+            score, best = (snapshot.step, result["return_mean"]), self.record.best
+            scores = self.record.scores.after(*score)
+            if (scores.best_step, scores.best_return_mean) == score:
                 self._directory.checkpoints.write_best_policy(best := policy)
             self._directory.append_evaluation({"step": snapshot.step, **result})
             self.record = Record(scores, best)

@@ -30,8 +30,13 @@ def explain_plan(plan: Plan) -> Iterator[str]:
     )
     if rollout.whole_episodes:
         yield "Each env goes on to the end of its episode, so rounds and totals may be larger."
+    if source := settings.origin.init_from:
+        yield f"The networks start from those of {source}."
+    if sources := settings.replay.demonstrations:
+        yield f"Replay starts with the steps of {', '.join(sources)}, which earn no updates."
     if warmup := pacing.warmup_steps:
-        yield f"Warm-up is {_count(warmup, 'step')} of random actions, which earn no updates."
+        actions = "that policy's" if settings.origin.init_from else "random"
+        yield f"Warm-up is {_count(warmup, 'step')} of {actions} actions, which earn no updates."
     yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
     if seen := " ".join(_explain_inputs(plan)):
         yield seen

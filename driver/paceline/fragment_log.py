@@ -9,7 +9,7 @@ import itertools
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -112,6 +112,14 @@ class LogReader:
                 for record in records:
                     yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
                     count += 1
+
+
+def write_log(directory: Path, spec: PolicySpec, fragments: Iterable[bytes]) -> None:
+    """Begins a log with these."""
+    with contextlib.closing(LogWriter(directory, spec)) as log:
+        for fragment in fragments:
+            log.append(fragment)
+        log.sync(end_segment=False)
 
 
 def read_numbered(directory: Path, numbers: range) -> Iterator[tuple[int, bytes]]:

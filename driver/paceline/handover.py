@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from paceline_actors.envs import EnvSource
 from paceline_core.errors import InputError
-from paceline_core.settings.resolve import fault
+from paceline_core.settings.faults import fault
 from paceline_core.settings.resolved import Settings
 from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
 

@@ -1,28 +1,18 @@
 """Using the policy that a run saved. Torch is imported only when one is loaded."""
 
-import contextlib
-import os
-import statistics
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paceline.evaluations import describe_episodes
-from paceline.plan import read_spaces
-from paceline.run_directory import RunDirectory
+from paceline.run_directory import PathLike, RunDirectory
 from paceline_actors.envs import Env, EnvSource
 from paceline_core.columns import allocate, put
-from paceline_core.errors import InputError, RunError, cause_of
 from paceline_core.history import History
 from paceline_core.masks import observation_columns
-from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.resolve import fault
 from paceline_core.spaces import MASK
 
 if TYPE_CHECKING:
     from paceline_core.policy import Policy
-
-PathLike = str | os.PathLike[str]
 
 
 class TrainedPolicy:
@@ -58,42 +48,15 @@ class TrainedPolicy:
 
 def load_policy(run: PathLike, checkpoint: PathLike = "latest") -> TrainedPolicy:
     """The policy of a run directory. `checkpoint` is `latest`, `best`, or a checkpoint's path."""
-    return TrainedPolicy(_read(RunDirectory(run), checkpoint))
+    return TrainedPolicy(saved_policy(RunDirectory(run), checkpoint))
 
 
 def make_env(run: PathLike) -> Env:
     """One env as the run's evaluations have it, with any Atari preprocessing."""
-    settings = RunDirectory(run).read_settings()
-    return EnvSource(settings.evaluation.env_settings(settings.env)).make()
+    return EnvSource(RunDirectory(run).read_settings().evaluation_env).make()
 
 
-def evaluate_run(run: PathLike, checkpoint: PathLike, episodes: int, seed: int) -> dict[str, Any]:
-    """What `paceline evaluate --json` prints."""
-    directory = RunDirectory(run)
-    settings = directory.read_settings()
-    policy = _read(directory, checkpoint)
-    env, spaces = settings.evaluation.env_settings(settings.env), policy.spec.spaces
-    if read_spaces(env) != spaces:
-        raise InputError(fault("env", env.env, "its spaces are not those of the policy"))
-
-    from paceline_actors.evaluation import Arena
-
-    seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]
-    cap = settings.evaluation.evaluation_max_episode_steps
-    try:
-        with contextlib.closing(Arena(EnvSource(env), spaces, 1, 0, cap)) as arena:
-            played = arena.play(policy, seeds)
-    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
-        raise RunError(f"evaluation failed: {cause_of(error)}") from error
-    returns, lengths = [each.total_reward for each in played], [each.length for each in played]
-    described = describe_episodes(returns, lengths, sum(each.capped for each in played))
-    for key in env.info_keys:
-        values = [each.info[key] for each in played if key in each.info]
-        described[f"info_{key}_mean"] = statistics.fmean(values) if values else None
-    return described
-
-
-def _read(directory: RunDirectory, checkpoint: PathLike) -> "Policy":
+def saved_policy(directory: RunDirectory, checkpoint: PathLike) -> "Policy":
     path = directory.checkpoints.policy_path(checkpoint)
 
     from paceline_core.weights import read_policy

@@ -1,6 +1,7 @@
 """Moves cuts between the roles and the disk, on a thread that no signal has to wait for."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from google.protobuf.json_format import MessageToDict
@@ -8,17 +9,20 @@ from google.protobuf.json_format import MessageToDict
 from paceline.checkpoints import BEST_FILE, Cut
 from paceline.failures import Failures
 from paceline.followers import Followers
-from paceline.fragment_log import drop_before, read_numbered
+from paceline.fragment_log import drop_before, read_numbered, write_log
+from paceline.head_start import read_head_start
 from paceline.plan import Plan
 from paceline.rewind import Outset
 from paceline.run_directory import RunDirectory
 from paceline_core.access import Access
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
-from paceline_core.state import LEARNER_FILE, REPLAY_FILE, unpack
+from paceline_core.state import LEARNER_FILE, REPLAY_FILE, pack, unpack
 from paceline_replay.client.inventory import Inventory
 from paceline_replay.client.refill import fragments_needed, refill_requests
 from paceline_replay.client.shards import Shards
+
+logger = logging.getLogger("paceline")
 
 
 class Keeper:
@@ -26,11 +30,14 @@ class Keeper:
         self._learner = LearnerClient(peers.learner, access)
         self._shards = Shards(peers.shards, access)
         self._directory = directory
-        self._settings, self._spaces = plan.settings, plan.spaces
+        self._plan, self._settings = plan, plan.settings
         self._thread = ThreadPoolExecutor(1, "checkpoints")
 
-    def restore(self, outset: Outset) -> Future[None]:
-        return self._thread.submit(self._restore, outset)
+    def set_up(self, outset: Outset | None) -> Future[None] | None:
+        """Gives the roles what they go on from, or begin with. None if there is nothing to give."""
+        if outset:
+            return self._thread.submit(self._restore, outset)
+        return self._thread.submit(self._begin) if self._settings.has_head_start else None
 
     def save(
         self, followers: Followers, failures: Failures, clock: Callable[[], float]
@@ -46,11 +53,33 @@ class Keeper:
     def _restore(self, outset: Outset) -> None:
         checkpoint, inventories = outset.checkpoint, outset.inventories
         log = read_numbered(self._directory.fragments, fragments_needed(inventories))
+        rows, evaluations = self._refill(inventories, log), checkpoint.cut.scores.evaluations
+        self._learner.restore(checkpoint.files[LEARNER_FILE], rows, evaluations)
+
+    def _begin(self) -> None:
+        head_start = read_head_start(self._plan)
+        networks, preload = head_start.networks, head_start.preload
+        if networks and networks.lacking:
+            lacking = " and ".join(networks.lacking)
+            logger.warning("init_from has no %s to fit this run: starting untrained.", lacking)
+        if preload.fragments and self._settings.logs_fragments:
+            write_log(self._directory.fragments, self._plan.policy_spec, preload.fragments)
+        inventories = preload.inventories if preload.fragments else []
+        rows = self._refill(inventories, enumerate(preload.fragments, start=1))
+        state = {
+            "fragments": len(preload.fragments),
+            "policy": networks and networks.policy,
+            "others": networks and networks.others,
+        }
+        self._learner.give_head_start(pack(state), rows)
+
+    def _refill(
+        self, inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
+    ) -> list[int]:
+        """The rows that each shard then has."""
         for requests in refill_requests(inventories, log):
             self._shards.refill(requests)
-        rows = [len(each.origins) for each in inventories] or [0] * len(self._shards)
-        evaluations = checkpoint.cut.scores.evaluations
-        self._learner.restore(checkpoint.files[LEARNER_FILE], rows, evaluations)
+        return [len(each.origins) for each in inventories] or [0] * len(self._shards)
 
     def _save(self, followers: Followers, failures: Failures, clock: Callable[[], float]) -> None:
         record = followers.record  # first, so that it has no policy from after the cut
@@ -62,7 +91,7 @@ class Keeper:
             needed = fragments_needed(list(map(Inventory.from_bytes, saved)))
         cut = Cut(
             learner_status=MessageToDict(status, preserving_proto_field_name=True),
-            spaces=self._spaces.model_dump_json(),
+            spaces=self._plan.spaces.model_dump_json(),
             wall_s=wall_s,
             generation=failures.generation,
             scores=record.scores,

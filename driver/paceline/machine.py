@@ -2,16 +2,18 @@
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 from rich.filesize import decimal
 
+from paceline.extras import lack_of
 from paceline.launchers.ray_cluster import runtime_env_problems
 from paceline.plan import Plan
 from paceline.tls import read_tls
 from paceline.trial import trial_faults
 from paceline_core.errors import InputError
-from paceline_core.settings.resolve import fault
+from paceline_core.settings.faults import fault
 from paceline_core.settings.resolved import Settings
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -26,6 +28,8 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
         faults += [fault("ray_runtime_env", runtime_env, problem) for problem in problems]
     if plan and all_here and (shortage := memory_shortage(plan, settings.shards.num_replay_shards)):
         faults.append(shortage)
+    if settings.report.tensorboard and (lack := lack_of("tensorboard")):
+        faults.append(fault("tensorboard", True, lack))
     try:
         read_tls(settings.tls)
     except InputError as error:
@@ -53,6 +57,11 @@ def memory_shortage(plan: Plan, shards_here: int) -> str | None:
         f"well under {value * memory // needed:,}, or spread more shards over a Ray cluster"
     )
     return fault(key, value, problem)
+
+
+def usable_cores() -> list[int]:
+    every = range(os.cpu_count() or 1)
+    return sorted(os.sched_getaffinity(0) if sys.platform == "linux" else every)
 
 
 def memory_bytes() -> int:

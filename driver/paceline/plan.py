@@ -16,12 +16,14 @@ from paceline_core.fragment import Schema
 from paceline_core.images import IMAGE_FEATURES
 from paceline_core.policy_spec import FLAT, PolicySpec
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from paceline_core.settings.faults import blaming, fault
 from paceline_core.settings.groups import EnvSettings
-from paceline_core.settings.resolve import SettingsError, fault
+from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
 from paceline_replay.client.protocol import PRIORITY_LAYOUT
 from paceline_replay.sizing import PRIORITY_BYTES_PER_ROW, expected_bytes, expected_slots
+from paceline_replay.windows import Horizon
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ class Plan:
         stores = [expected_bytes(schema, each, self.slots(each)) for each in capacities]
         prioritized = sum(capacities) * settings.priorities.prioritized_replay
         return sum(stores) + prioritized * PRIORITY_BYTES_PER_ROW
+
+    @property
+    def horizon(self) -> Horizon:
+        n_step, training = self.settings.replay.n_step, self.settings.training
+        return Horizon(n_step, training.gamma, training.frame_stack, training.clip_rewards)
 
     def slots(self, capacity: int) -> int:
         """What a shard of that capacity starts with."""
@@ -165,7 +172,7 @@ def option_faults(settings: Settings, worker_index: int = 0) -> Iterator[str]:
     """Resets one env with each set of options, so that no worker has to find them wrong."""
     trials = {"env_options": settings.env}
     if settings.evaluation.evaluation_env_options:
-        trials["evaluation_env_options"] = settings.evaluation.env_settings(settings.env)
+        trials["evaluation_env_options"] = settings.evaluation_env
     for key, env in trials.items():
         if not env.env_options:
             continue
@@ -183,17 +190,15 @@ def option_faults(settings: Settings, worker_index: int = 0) -> Iterator[str]:
 
 def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list[str]]:
     """The hooks of each callback, and the faults of those that would not do."""
-    hooks, faults = {}, []
+    hooks, faults = {}, list[str]()
     for name in settings.observers.callbacks:
         try:
-            if name in hooks:
-                raise InputError("is listed twice")
-            hooks[name] = hooks_of(name)
+            with blaming("callbacks", name, "cannot be imported"):
+                if name in hooks:
+                    raise InputError("is listed twice")
+                hooks[name] = hooks_of(name)
         except InputError as error:
-            faults.append(fault("callbacks", name, str(error)))
-        except (Exception, SystemExit) as error:  # the user's own code, which may do anything
-            problem = f"cannot be imported: {type(error).__name__}: {error}"
-            faults.append(fault("callbacks", name, problem))
+            faults += error.faults
     return hooks, faults
 
 
@@ -214,7 +219,7 @@ def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
         yield fault("batch_mode", settings.rollout.batch_mode, problem)
     if config := settings.evaluation.evaluation_env_config:
         try:
-            if read_spaces(settings.evaluation.env_settings(settings.env)) != spaces:
+            if read_spaces(settings.evaluation_env) != spaces:
                 raise InputError("it changes the env's spaces")
         except InputError as error:
             yield fault("evaluation_env_config", config, str(error))
@@ -248,12 +253,18 @@ def _oversized_messages(plan: Plan) -> list[str]:
         messages["replay_capacity"] = (settings.replay.replay_capacity, what, size)
     if settings.on_policy:
         del messages["train_batch_size"]  # a round travels as its fragments
-    limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
     return [
-        fault(key, value, f"one {what} can take {size >> 20:,} MiB, and {limit}")
+        fault(key, value, problem)
         for key, (value, what, size) in messages.items()
-        if size > MAX_PAYLOAD_BYTES
+        if (problem := too_large(what, size))
     ]
+
+
+def too_large(what: str, size: int) -> str | None:
+    limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
+    return (
+        f"one {what} can take {size >> 20:,} MiB, and {limit}" if size > MAX_PAYLOAD_BYTES else None
+    )
 
 
 def _as_json(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from paceline.board import Board
 from paceline.failures import Failures
 from paceline.followers import Followers
 from paceline.metrics.of_training import TrainingMetrics
@@ -32,6 +33,7 @@ class Progress:
         self._show = show
         self._reporter = Reporter(settings.report)
         self._clock_zero: float | None = None
+        self._board: Board | None = None
 
     def go_back_to(self, status: Status | None, wall_s: float) -> None:
         """To a checkpoint's numbers, or the start. The clock stands until `start_clock`."""
@@ -39,7 +41,7 @@ class Progress:
         status = status or status_at_start(self._settings)
         self._metrics.go_back_to(status, self._followers.record.scores)
         self.take(status)
-        self.status.end_reason = ""
+        self.status.end_reason, self._board = "", None
         self._reporter.go_back_to(self.status, self.wall_s)
 
     def follow(self, settings: Settings) -> None:
@@ -67,6 +69,11 @@ class Progress:
         return self._reporter.report(self.status, self._followers.record.scores, self.wall_s)
 
     def publish(self, report: Report) -> None:
-        self._directory.append_report(report)
+        directory = self._directory
+        if self._settings.report.tensorboard and self._board is None:
+            self._board = Board(directory.tensorboard, directory.read_reports())
+        directory.append_report(report)
+        if self._board:
+            self._board.add([report])
         self._show(report)
         self._followers.tell(report)

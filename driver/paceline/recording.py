@@ -1,17 +1,19 @@
-"""`paceline.read_transitions`."""
+"""What a run has written down: `paceline.read_transitions` and `paceline.read_progress`."""
 
-import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from paceline.fragment_log import LogReader
-from paceline.run_directory import RunDirectory
-from paceline_core.columns import allocate, put
+from paceline.run_directory import PathLike, RunDirectory
+from paceline_core.columns import Columns, allocate, put
 from paceline_core.errors import InputError
+from paceline_core.fragment import DEMONSTRATION_SERIAL, Fragment
+from paceline_core.spaces import Spaces
 from paceline_core.transitions import step_columns, step_layout, with_nested_observations
 
 
-def read_transitions(run: str | os.PathLike[str]) -> dict[str, Any]:
+def read_transitions(run: PathLike) -> dict[str, Any]:
     """Every step of a run with `record_transitions`, as its envs produced them.
 
     The arrays are equally long: `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`,
@@ -19,21 +21,33 @@ def read_transitions(run: str | os.PathLike[str]) -> dict[str, Any]:
     For a Dict or a Tuple, `obs` and `next_obs` are dicts or tuples of such arrays. Masks add
     `action_mask` and `next_action_mask`.
     """
-    directory = RunDirectory(run)
+    return with_nested_observations(*recorded_columns(RunDirectory(run)))
+
+
+def read_progress(run: PathLike) -> list[dict[str, Any]]:
+    """The reports of a live or ended run, oldest first: the lines of its progress.jsonl."""
+    (directory := RunDirectory(run)).read_config()
+    return directory.read_reports()
+
+
+def recorded_columns(directory: RunDirectory) -> tuple[Columns, Spaces]:
     if not directory.read_settings().observers.record_transitions:
         raise InputError(f"{directory.path}: not recorded; train with record_transitions=true")
     summary = directory.read_summary()  # first, so that the log is at least as new
     log = LogReader(directory.fragments)
 
+    def sampled_fragments() -> Iterator[Fragment]:
+        return (each for each in log if each.serial != DEMONSTRATION_SERIAL)
+
     # Reading twice takes half the memory of joining the pieces.
-    counts = [fragment.experience.num_steps for fragment in log]
+    counts = [fragment.experience.num_steps for fragment in sampled_fragments()]
     if sum(counts) != (sampled := summary.get("steps_sampled", sum(counts))):
         found = f"{directory.fragments}: holds {sum(counts)} steps, but the run sampled {sampled}"
         if "error" not in summary:
             raise InputError(f"{found}; it is damaged")
-        warnings.warn(f"{found}; summary.json says why it ended", stacklevel=2)
+        warnings.warn(f"{found}; summary.json says why it ended", stacklevel=3)
     steps, row = allocate(step_layout(log.spaces), sum(counts)), 0
-    for count, fragment in zip(counts, log, strict=False):
+    for count, fragment in zip(counts, sampled_fragments(), strict=False):
         put(steps, slice(row, row + count), step_columns(fragment, log.spaces))
         row += count
-    return with_nested_observations(steps, log.spaces)
+    return steps, log.spaces

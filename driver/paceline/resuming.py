@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import (
     ComputeSettings,
     RecoverySettings,
@@ -12,7 +13,7 @@ from paceline_core.settings.groups import (
 )
 from paceline_core.settings.launch import LaunchSettings
 from paceline_core.settings.live import LIVE_KEYS, with_live_values
-from paceline_core.settings.resolve import SettingsError, fault
+from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings
 
 _GROUPS = StopSettings, ShardSettings, RecoverySettings, TlsSettings, LaunchSettings, ReportSettings

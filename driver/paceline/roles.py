@@ -1,13 +1,12 @@
 """Which roles a run has, and how each is built where it is to run."""
 
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from paceline.machine import memory_shortage
+from paceline.machine import memory_shortage, usable_cores
 from paceline.plan import Plan
 from paceline_actors.envs import EnvSource
 from paceline_core.access import Access
@@ -27,7 +26,6 @@ from paceline_replay.outbox import Outbox
 from paceline_replay.priorities import Priorities
 from paceline_replay.shard import Intake, Shard
 from paceline_replay.store import Store
-from paceline_replay.windows import Horizon
 
 # More than this slows down the small matrix products that most updates consist of.
 _MOST_AUTO_THREADS = 4
@@ -139,11 +137,7 @@ def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
 def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
     settings = plan.settings
     capacity, by_error = settings.shard_capacities[shard], settings.priorities
-    training = settings.training
-    horizon = Horizon(
-        settings.replay.n_step, training.gamma, training.frame_stack, training.clip_rewards
-    )
-    store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), horizon)
+    store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), plan.horizon)
     alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
     priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
     seed = derive_seed(settings.compute.seed, Stream.SHARD, shard)
@@ -176,7 +170,7 @@ def _evaluator(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     episodes = range(evaluation.evaluation_episodes)
     seeds = [derive_seed(settings.compute.seed, Stream.SELECTION, index) for index in episodes]
     arena = Arena(
-        EnvSource(evaluation.env_settings(settings.env)),
+        EnvSource(settings.evaluation_env),
         spec.plan.spaces,
         count=min(len(seeds), settings.rollout.num_envs_per_worker),
         worker_index=settings.rollout.worker_count,  # envs may choose a port or a file by it
@@ -194,7 +188,7 @@ def _act_on_one_thread(settings: Settings) -> None:
 
 
 def _learner_threads(settings: Settings) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(usable_cores())
     spare = int(settings.launch.learner_resources.get("CPU", cores - settings.rollout.worker_count))
     if settings.compute.reproducible:
         spare = 1  # their number decides the order of sums, so a machine must not choose it

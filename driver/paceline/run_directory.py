@@ -15,6 +15,7 @@ from typing import IO, Any, Self
 from paceline.checkpoints import Checkpoints
 from paceline.config import read_file, to_yaml
 from paceline.files import sync, write_whole
+from paceline.json_lines import append_line, as_json, cut_lines, read_lines
 from paceline_core.errors import InputError
 from paceline_core.settings.resolve import resolve
 from paceline_core.settings.resolved import Settings
@@ -44,16 +45,19 @@ _OF_A_RUN = (
 )
 _LOCK_TRIES = 10
 
+PathLike = str | os.PathLike[str]
+
 
 class RunDirectory:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
         self.fragments = self.path / _FRAGMENTS  # the directory of the fragment log
+        self.tensorboard = self.path / "tensorboard"
 
     @classmethod
     @contextlib.contextmanager
-    def created(cls, out: str | os.PathLike[str] | None, settings: Settings) -> Iterator[Self]:
+    def created(cls, out: PathLike | None, settings: Settings) -> Iterator[Self]:
         """Starts a run directory at `out`, or under runs/, and locks it. Overwrites nothing."""
         with contextlib.ExitStack() as stack:
             try:
@@ -134,13 +138,13 @@ class RunDirectory:
         return self.path / _LOGS / f"{role_name}.log"
 
     def write_live(self, live: Mapping[str, Any]) -> None:
-        write_whole(self.path / _LIVE, _json(live, indent=2).encode())
+        write_whole(self.path / _LIVE, as_json(live, indent=2).encode())
 
     def append_report(self, report: Mapping[str, Any]) -> None:
-        _append_line(self.path / _PROGRESS, report)
+        append_line(self.path / _PROGRESS, report)
 
     def append_evaluation(self, evaluation: Mapping[str, Any]) -> None:
-        _append_line(self.path / _EVALUATIONS, evaluation)
+        append_line(self.path / _EVALUATIONS, evaluation)
 
     def append_changes(self, changes: Iterable[Mapping[str, Any]]) -> None:
         self._write_changes([*self.read_changes(), *changes])
@@ -159,11 +163,11 @@ class RunDirectory:
 
     def _write_changes(self, changes: Sequence[Mapping[str, Any]]) -> None:
         if changes:
-            write_whole(self.path / _CHANGES, "".join(map(_json, changes)).encode())
+            write_whole(self.path / _CHANGES, "".join(map(as_json, changes)).encode())
 
     def write_command(self, values: Mapping[str, Any]) -> None:
         """What the latest `train` gave for the settings that can change while the run is live."""
-        write_whole(self.path / _COMMAND, _json(values).encode())
+        write_whole(self.path / _COMMAND, as_json(values).encode())
 
     def read_command(self) -> dict[str, Any]:
         return read_file(self.path / _COMMAND) if (self.path / _COMMAND).exists() else {}
@@ -183,11 +187,17 @@ class RunDirectory:
                 return json.loads(line), age_s
         return {}, age_s
 
+    def read_reports(self) -> list[dict[str, Any]]:
+        return read_lines(self.path / _PROGRESS)
+
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        return read_lines(self.path / _EVALUATIONS)
+
     def cut_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
         """Ends the reports at the first that is not kept, and the evaluations after that many."""
         numbers = itertools.count()
-        _cut_lines(self.path / _PROGRESS, keep_report)
-        _cut_lines(self.path / _EVALUATIONS, lambda _: next(numbers) < evaluations)
+        cut_lines(self.path / _PROGRESS, keep_report)
+        cut_lines(self.path / _EVALUATIONS, lambda _: next(numbers) < evaluations)
 
     def reopen(self) -> None:
         """Marks the run as not ended."""
@@ -197,7 +207,7 @@ class RunDirectory:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Marks the run as ended."""
         (self.path / _LIVE).unlink(missing_ok=True)
-        write_whole(self.path / _SUMMARY, _json(summary, indent=2).encode())
+        write_whole(self.path / _SUMMARY, as_json(summary, indent=2).encode())
 
     def read_summary(self) -> dict[str, Any]:
         """Empty while the run is live, or if it was killed."""
@@ -240,25 +250,3 @@ def _fresh_directory(settings: Settings) -> Path:
             path = Path("runs", f"{stem}-{next(attempts)}")
         else:
             return path
-
-
-def _json(mapping: Mapping[str, Any], indent: int | None = None) -> str:
-    return json.dumps(mapping, indent=indent, allow_nan=False) + "\n"
-
-
-def _append_line(path: Path, mapping: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(_json(mapping))
-
-
-def _cut_lines(path: Path, keep: Callable[[Any], bool]) -> None:
-    if not path.exists():
-        return
-    size = 0
-    with path.open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a damaged line may stay
-                if not (line.endswith(b"\n") and keep(json.loads(line))):
-                    break
-            size += len(line)
-    os.truncate(path, size)

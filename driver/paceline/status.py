@@ -1,13 +1,12 @@
 """`paceline status`: how a run is doing, and what would make it faster."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from paceline.changes import describe_change
 from paceline.display import report_rows
 from paceline.reports import Reporter, Scores, status_at_start
-from paceline.run_directory import RunDirectory
+from paceline.run_directory import PathLike, RunDirectory
 from paceline_core.errors import InputError
 from paceline_core.settings.resolved import Settings
 
@@ -15,7 +14,7 @@ _STALE_S = 10.0
 _CHANGES_SHOWN = 5
 
 
-def read_status(run: str | os.PathLike[str]) -> dict[str, Any]:
+def read_status(run: PathLike) -> dict[str, Any]:
     """What `--json` prints. It reads the run directory alone, and changes nothing."""
     directory = RunDirectory(run)
     settings = directory.read_settings()

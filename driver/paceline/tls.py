@@ -6,8 +6,8 @@ from pathlib import Path
 
 from paceline_core.access import Tls
 from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import TlsSettings
-from paceline_core.settings.resolve import fault
 
 _HANDSHAKE_TURNS = 3
 

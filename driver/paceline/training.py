@@ -1,7 +1,6 @@
 """`paceline.train` and `paceline.resume`, and the part of them that the command line shares."""
 
 import contextlib
-import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from paceline.changes import RESUME, changes_between, keeping_changes
 from paceline.config import Config, settings_from
+from paceline.head_start import head_start_faults
 from paceline.interrupts import Interrupts, caught_interrupts
 from paceline.machine import machine_faults
 from paceline.metrics import MetricsServer
@@ -19,14 +19,12 @@ from paceline.reports import Report
 from paceline.resuming import going_on
 from paceline.rewind import find_outset
 from paceline.run import Run
-from paceline.run_directory import RunDirectory
+from paceline.run_directory import PathLike, RunDirectory
 from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
 from paceline_core.settings.live import live_values
-from paceline_core.settings.resolve import fault
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def start(
             return keeping_changes(command, saved, directory.read_command())
 
         return _go_on(directory, repeated, watcher, lambda: directory.write_command(given))
-    plan = plan_from(lambda: read(None), machine_faults)
+    plan = plan_from(lambda: read(None), faults_before_start)
     with (
         contextlib.closing(MetricsServer(plan.settings)) as metrics,
         caught_interrupts() as interrupts,
@@ -93,6 +91,11 @@ def start(
         directory.write_command(live_values(plan.settings))
         run = _make_run(plan, directory, metrics, interrupts, watcher)
         return Outcome(Result(directory.path, run.execute()), interrupts.first)
+
+
+def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
+    """A run that goes on from a checkpoint no longer needs the files of its head start."""
+    return machine_faults(settings, plan) + head_start_faults(plan)
 
 
 def carry_on(

@@ -4,11 +4,10 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from paceline.plan import Plan
+from paceline.plan import Plan, too_large
 from paceline_core.errors import InputError
 from paceline_core.policy_spec import BUILT_IN_ENCODERS
-from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
-from paceline_core.settings.resolve import fault
+from paceline_core.settings.faults import blaming
 
 
 def trial_faults(plan: Plan | None) -> list[str]:
@@ -23,11 +22,10 @@ def trial_faults(plan: Plan | None) -> list[str]:
 
 def _tried(key: str, name: str, build: Callable[[Plan], None], plan: Plan) -> list[str]:
     try:
-        build(plan)
+        with blaming(key, name, "cannot be built"):
+            build(plan)
     except InputError as error:
-        return [fault(key, name, str(error))]
-    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
-        return [fault(key, name, f"cannot be built: {type(error).__name__}: {error}")]
+        return list(error.faults)
     return []
 
 
@@ -35,9 +33,8 @@ def _policy(plan: Plan) -> None:
     from paceline_core.policy import Policy
 
     size = sum(each.nbytes for each in Policy(plan.policy_spec).state_dict().values())
-    if size > MAX_PAYLOAD_BYTES:
-        limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
-        raise InputError(f"one set of weights takes {size >> 20:,} MiB, and {limit}")
+    if problem := too_large("set of weights", size):
+        raise InputError(problem)
 
 
 def _algorithm(plan: Plan) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from paceline_core.errors import InputError
-from paceline_core.settings.resolve import fault
+from paceline_core.settings.faults import fault
 
 
 def choose_device(name: str) -> torch.device:

@@ -62,7 +62,7 @@ class Learner:
             JoinResponse(
                 policy_spec=algorithm.policy.spec_json, context_steps=settings.context_steps
             ),
-            lambda permit: exploration_for(settings.training, self._settings.rollout, permit),
+            lambda permit: exploration_for(self._settings, permit),
             json.dumps(settings.env.env_options),
         )
         service = LearnerService(
@@ -121,6 +121,11 @@ class Learner:
         self._trainee.restore(state["trainee"], evaluations)
         self._loop.restore(state["loop"])
         self._pacer.restore(state["books"], shard_rows)
+
+    def take_head_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
+        state = unpack(data)
+        moments = state["policy"] and self._trainee.inherit(state["policy"], state["others"])
+        self._pacer.take_head_start(state["fragments"], shard_rows, moments)
 
     def _hand_over_policy(self) -> None:
         if isinstance(failure := self._trainee.failure, DivergedError):

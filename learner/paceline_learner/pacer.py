@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from paceline_core.moments import Moments
 from paceline_core.state import State
 from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Terms, Verdict
 from paceline_learner.rounds import Queued, Round
@@ -243,6 +244,15 @@ class Pacer:
             if state["tally"]["replay_size"] and not (ledger.rounds or any(shard_rows)):
                 ledger.await_rows(max(terms.warmup_steps, terms.batch_rows))
             self._weights = Weights(state["version"], self._dump_weights(), ledger.updates)
+
+    def take_head_start(
+        self, fragments: int, shard_rows: Sequence[int], moments: Moments | None
+    ) -> None:
+        """Call this once the policy has its weights. The ledger hears nothing of it."""
+        with self._turn():
+            tally = self._tally
+            tally.fragments, tally.shard_rows, tally.moments = fragments, list(shard_rows), moments
+            self._weights = Weights(self._weights.version, self._dump_weights(), 0)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -46,6 +46,8 @@ class Keeper(Protocol):
 
     def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None: ...
 
+    def take_head_start(self, data: bytes, shard_rows: Sequence[int]) -> None: ...
+
 
 class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     def __init__(
@@ -141,7 +143,10 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     ) -> pb.RestoreResponse:
         first, *rest = [request async for request in requests]
         data = b"".join(request.data for request in rest)
-        await asyncio.to_thread(self._keeper.restore, data, first.shard_rows, first.evaluations)
+        if first.head_start:
+            await asyncio.to_thread(self._keeper.take_head_start, data, first.shard_rows)
+        else:
+            await asyncio.to_thread(self._keeper.restore, data, first.shard_rows, first.evaluations)
         return pb.RestoreResponse()
 
 

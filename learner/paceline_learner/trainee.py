@@ -14,6 +14,7 @@ from paceline_core.state import State
 from paceline_core.weights import dump_policy, dump_weights
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
 from paceline_learner.devices import works_apart
+from paceline_learner.inheritance import inherit
 from paceline_learner.late_skips import LateSkips
 from paceline_learner.optimiser import Optimiser
 from paceline_learner.saving import parts_of, restored, state_of
@@ -155,6 +156,13 @@ class Trainee:
         self.snapshots.restore(state["snapshots"], evaluated)
         if state["latest"]:
             self._latest = tuple(state["latest"])
+
+    def inherit(self, policy: bytes, others: State) -> Moments | None:
+        """Returns the statistics of that policy's filter, for this run's steps to add to."""
+        inherit(self._algorithm, policy, others)
+        standardiser = self._policy.features.filter
+        self._moments = standardiser.moments() if standardiser else None
+        return self._moments
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

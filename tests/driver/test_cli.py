@@ -2,14 +2,12 @@ import json
 import re
 import socket
 import statistics
-import sys
 
 import gymnasium
 import numpy as np
 import pytest
 
 import paceline
-from paceline import cli
 from paceline.config import settings_from_arguments
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.algorithms import ALGORITHMS
@@ -19,20 +17,6 @@ from running import ROOT, TINY, Process, as_arguments
 FIXTURE = ROOT / "tests/fixtures/format-1"
 SAC = ["algorithm=sac", "env=Pendulum-v1"]
 TD3 = "algorithm=td3"
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_plan_gives_the_figures(command):

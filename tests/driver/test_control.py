@@ -12,9 +12,9 @@ import pytest
 import paceline
 from paceline.config import settings_from
 from paceline.control import changed_settings
-from paceline.inference import evaluate_run
 from paceline.mailbox import ask_driver
 from paceline.run_directory import RunDirectory
+from paceline.scoring import evaluate_run
 from paceline.status import describe_status, read_status
 from paceline_learner.algorithms.sac import Sac
 from running import (

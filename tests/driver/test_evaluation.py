@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import paceline
-from paceline.inference import evaluate_run
 from paceline.reports import Scores
+from paceline.scoring import evaluate_run
 from paceline_actors.envs import EnvSource
 from paceline_actors.evaluation import Arena
 from paceline_core.policy import Policy

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import paceline
-from paceline.inference import evaluate_run
+from paceline.scoring import evaluate_run
 from running import TINY, TINY_ROUNDS, saved_weights
 
 COMMON = {"num_workers": 0, "reproducible": True, "hidden_sizes": [16], "lr": 0.01, "gamma": 0.5}

@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 import paceline
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
-from running import TINY, TINY_ROUNDS, saved_weights
+from running import ON_POLICY, saved_weights, tiny
 from space_envs import sampler
 
-ON_POLICY = ["ppo", "a2c", "impala", "appo"]
 CONTINUOUS = ["sac", "td3", "ddpg", "apex_ddpg", *ON_POLICY]
 DISCRETE = ["sac", "dqn", "apex_dqn", *ON_POLICY]
 WHOLE = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -45,11 +44,6 @@ nested = st.recursive(
     ),
     max_leaves=6,
 )
-
-
-def tiny(algorithm, **others):
-    base = TINY_ROUNDS if algorithm in ON_POLICY else TINY
-    return {**base, "algorithm": algorithm, "num_workers": 0, "total_steps": 24, **others}
 
 
 def leaves_in(space, value):

@@ -40,6 +40,12 @@ TINY_ROUNDS = {
     "algorithm": "ppo",
     "minibatch_size": 4,
 }
+ON_POLICY = ["ppo", "a2c", "impala", "appo"]
+
+
+def tiny(algorithm, **others):
+    base = TINY_ROUNDS if algorithm in ON_POLICY else TINY
+    return {**base, "algorithm": algorithm, "num_workers": 0, "total_steps": 24, **others}
 
 
 def as_arguments(settings):

@@ -15,6 +15,7 @@ from paceline_core.settings.values import (
     WRITE_AUTO,
     Count,
     Intensity,
+    PathText,
     Positive,
     Real,
     Text,
@@ -194,6 +195,18 @@ class ReplaySettings(Group):
     checkpoint_replay: bool = True
     """Checkpoints hold replay. Without it, a resumed run refills replay before it trains."""
 
+    demonstrations: Annotated[
+        tuple[PathText, ...], BeforeValidator(read_list), Field(max_length=1000)
+    ] = ()
+    """Steps that replay starts with: a recorded run or an `.npz` file, or a list of them. They earn
+    no updates, and are no part of warm-up."""
+
+
+class OriginSettings(Group):
+    init_from: PathText | None = None
+    """A run directory or a checkpoint, whose networks and filter this run starts from. Warm-up
+    then acts with that policy."""
+
 
 class PrioritySettings(Group):
     prioritized_replay: bool = False
@@ -328,6 +341,9 @@ class ReportSettings(Group):
 
     min_sample_timesteps_per_iteration: Whole = 0
     """The fewest env steps between reports. It never changes what is sampled or trained."""
+
+    tensorboard: bool = False
+    """Also writes each report to `tensorboard/` in the run directory."""
 
     metrics_host: Text = "127.0.0.1"
     """The address on which `/metrics` is served."""

@@ -33,6 +33,7 @@ _OFF_POLICY_KEYS = {
     "num_steps_sampled_before_learning_starts": "it has no warm-up",
     "replay_capacity": "it keeps steps only until they are trained on; see train_batch_size",
     "checkpoint_replay": "its checkpoints always hold the steps that are still to be trained on",
+    "demonstrations": "it trains only on its own steps; see init_from",
     "n_step": "its horizon is set by rollout_fragment_length and lambda_",
     **dict.fromkeys(PrioritySettings.model_fields, "it trains on all steps alike"),
 }

@@ -31,6 +31,9 @@ _CONDITIONS = {
         lambda workers, envs: max(workers, envs) > 1,
         "with one worker that has one env",
     ),
+    "log_std_init": _Condition(
+        ("init_from",), lambda source: not source, "with init_from, whose policy has its own"
+    ),
     "kl_target": _Condition(("kl_coeff",), bool, "while kl_coeff is 0"),
     "target_network_update_freq": _Condition(("clip_param",), bool, "without clip_param"),
     "vf_loss_coeff": _Condition(

@@ -25,7 +25,8 @@ class SacSettings(AlgorithmSettings):
     """How far the target critics move towards the critics after each update."""
 
     initial_alpha: Positive = 1.0
-    """The entropy temperature at the start. It is learned from there."""
+    """The entropy temperature at the start. It is learned from there. With `init_from`, any other
+    value than the default takes the place of the earlier run's."""
 
     target_entropy: Annotated[Real | None, READ_AUTO, WRITE_AUTO] = None
     """The entropy that the temperature steers for, with each action axis scaled to [-1, 1].

@@ -1,6 +1,5 @@
 """From the flat mappings that users write to typed groups, with every fault named at once."""
 
-import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,10 +9,8 @@ from pydantic.fields import FieldInfo
 from paceline_core.errors import InputError
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.atari import ATARI_DEFAULTS, is_atari
-from paceline_core.settings.groups import (
-    EnvSettings,
-    Group,
-)
+from paceline_core.settings.faults import as_given, blaming, fault
+from paceline_core.settings.groups import EnvSettings, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.inert import inert_settings
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
@@ -21,9 +18,6 @@ from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 120
-_SHORT.maxlevel = 2
 _NAMING_KEYS = ("algorithm", "base_algorithm")
 
 
@@ -36,11 +30,6 @@ class SettingsError(InputError):
         super().__init__(*faults)
         self.rest = rest  # with defaults in place of the faulty values
         self.env = env
-
-
-def fault(key: object, value: object, problem: str) -> str:
-    """One line of an `InputError`."""
-    return f"{key}={_SHORT.repr(value)}: {problem}"
 
 
 def algorithm_named(name: object, base: object = None) -> str:
@@ -103,11 +92,8 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
 
 
 def _base_of(name: str) -> object:
-    try:
+    with blaming("algorithm", name, "cannot be imported"):
         found = find(name)
-    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(fault("algorithm", name, str(cause))) from error
     if not hasattr(found, "base_algorithm"):
         raise InputError(fault("algorithm", name, "must subclass one of paceline.algorithms"))
     return found.base_algorithm
@@ -129,7 +115,7 @@ def _merge(
         for typed, value in source.items():
             key = aliases.get(typed, typed)
             if (earlier := given.get(key)) and earlier.source == index and earlier.value != value:
-                other = f"{earlier.typed_as}={_SHORT.repr(earlier.value)}"
+                other = as_given(earlier.typed_as, earlier.value)
                 faults.append(fault(typed, value, f"another name for {other}; keep one of them"))
             given[key] = _Given(value, typed, index)
         if source.get("ray_address") is not None and "launcher" not in source:

@@ -15,6 +15,7 @@ from paceline_core.settings.groups import (
     EvaluationSettings,
     Group,
     ObserverSettings,
+    OriginSettings,
     PrioritySettings,
     RecoverySettings,
     ReplayPacing,
@@ -44,6 +45,7 @@ class Settings:
     rollout: RolloutSettings
     shards: ShardSettings
     training: AlgorithmSettings
+    origin: OriginSettings
     evaluation: EvaluationSettings
     observers: ObserverSettings
     compute: ComputeSettings
@@ -109,6 +111,10 @@ class Settings:
         return self.replay.checkpoint_replay and not self.on_policy
 
     @property
+    def has_head_start(self) -> bool:
+        return bool(self.origin.init_from or self.replay.demonstrations)
+
+    @property
     def logs_fragments(self) -> bool:
         return self.saves_replay or self.observers.record_transitions
 
@@ -116,6 +122,10 @@ class Settings:
     def env_timeout_s(self) -> float:
         usual = _ENV_TIMEOUT_S if self.rollout.num_workers else math.inf
         return self.recovery.env_timeout_s or usual
+
+    @property
+    def evaluation_env(self) -> EnvSettings:
+        return self.evaluation.env_settings(self.env)
 
     def policy_spec(self, spaces: Spaces) -> PolicySpec:
         return self.training.policy_spec(spaces, self.priorities.prioritized_replay)
@@ -144,6 +154,7 @@ def groups_of(algorithm: str) -> dict[str, type[Group]]:
         "shards": ShardSettings,
         **({} if on_policy else {"replay": ReplaySettings, "priorities": PrioritySettings}),
         "training": ALGORITHMS[algorithm].settings,
+        "origin": OriginSettings,
         "evaluation": EvaluationSettings,
         "observers": ObserverSettings,
         "compute": ComputeSettings,

@@ -1,6 +1,7 @@
 """The kinds of value that settings take, read as people write them."""
 
 import math
+import os
 import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal
@@ -79,6 +80,10 @@ def _auto_as_none(value: Any) -> Any:
     return None if isinstance(value, str) and value.lower() == "auto" else value
 
 
+def _read_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -88,6 +93,7 @@ Count = Annotated[int, BeforeValidator(read_number), Field(ge=1, le=10**18)]
 Real = Annotated[float, BeforeValidator(read_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
+PathText = Annotated[Text, BeforeValidator(_read_path)]
 Intensity = Annotated[
     Fraction | Literal["natural", "free"],
     PlainValidator(_intensity),

@@ -71,11 +71,13 @@ class Nursery:
     def fork(self, log_path: Path, with_torch: bool) -> Fork:
         """Returns at once."""
         ours, theirs = zip(Pipe(), Pipe(), Pipe(), strict=True)
-        with contextlib.ExitStack() as stack:
-            sent = [*map(stack.enter_context, theirs), stack.enter_context(log_path.open("ab"))]
-            kind = WITH_TORCH if with_torch else WITHOUT_TORCH
-            with contextlib.suppress(ConnectionError):  # it has died, as the fork will tell
-                socket.send_fds(self._requests, [kind], [each.fileno() for each in sent])
+        kind = WITH_TORCH if with_torch else WITHOUT_TORCH
+        # If it has died, the fork will tell.
+        with log_path.open("ab") as log, contextlib.suppress(ConnectionError):
+            descriptors = [*(each.fileno() for each in theirs), log.fileno()]
+            socket.send_fds(self._requests, [kind], descriptors)
+        for connection in theirs:
+            connection.close()
         return Fork(*ours)
 
     def close(self) -> None:

@@ -40,7 +40,8 @@ def main() -> None:
         gc.freeze()  # or a search for garbage would write to, and so copy, every shared page
         status, others = Connection(descriptors[0]), descriptors[1:]
         if (pid := os.fork()) == 0:
-            for inherited in (requests, *statuses.values()):
+            requests.close()
+            for inherited in statuses.values():
                 inherited.close()
             _become_role(status, *others)
         statuses[pid] = status

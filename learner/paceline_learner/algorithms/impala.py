@@ -35,8 +35,9 @@ class Impala:
     ) -> None:
         self.networks = ActorCritic(settings, spec, init, noise.device)
         self.policy = self.networks.policy
-        self.target_actor = target_of(self.networks.actor) if settings.clip_param else None
-        self.target_features = target_of(self.policy.features) if settings.clip_param else None
+        self.actor, self.features = self.networks.actor, self.policy.features
+        self.target_actor = target_of(self.actor) if settings.clip_param else None
+        self.target_features = target_of(self.features) if settings.clip_param else None
         self._distribution = self.networks.distribution
         self._settings = settings
         self._period = 0  # of target_network_update_freq steps, as of the last copy
@@ -72,8 +73,8 @@ class Impala:
         period = step // self._settings.target_network_update_freq
         if self.target_actor and self.target_features and period > self._period:
             self._period = period
-            move_towards(self.target_actor, self.networks.actor, 1.0)
-            move_towards(self.target_features, self.policy.features, 1.0)
+            move_towards(self.target_actor, self.actor, 1.0)
+            move_towards(self.target_features, self.features, 1.0)
         return {}
 
     def policy_loss(

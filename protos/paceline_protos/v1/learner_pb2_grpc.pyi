@@ -79,7 +79,7 @@ class LearnerServiceStub:
         paceline_protos.v1.learner_pb2.RestoreRequest,
         paceline_protos.v1.learner_pb2.RestoreResponse,
     ]
-    """The driver brings a cut back, before the learner is set to work."""
+    """The driver brings a cut back, or gives a head start, before the learner is set to work."""
 
 class LearnerServiceAsyncStub:
     """The learner, which owns the ledger."""
@@ -142,7 +142,7 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.RestoreRequest,
         paceline_protos.v1.learner_pb2.RestoreResponse,
     ]
-    """The driver brings a cut back, before the learner is set to work."""
+    """The driver brings a cut back, or gives a head start, before the learner is set to work."""
 
 class LearnerServiceServicer(metaclass=abc.ABCMeta):
     """The learner, which owns the ledger."""
@@ -225,6 +225,6 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[paceline_protos.v1.learner_pb2.RestoreRequest],
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.learner_pb2.RestoreResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.RestoreResponse]]:
-        """The driver brings a cut back, before the learner is set to work."""
+        """The driver brings a cut back, or gives a head start, before the learner is set to work."""
 
 def add_LearnerServiceServicer_to_server(servicer: LearnerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

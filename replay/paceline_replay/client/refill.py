@@ -30,6 +30,13 @@ def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventor
     return dealt
 
 
+def first_inventories(origins: Array, shards: int, prioritized: bool) -> list[Inventory]:
+    """For rows that no shard has held yet. They get the priority that a run's first rows get."""
+    owners = _owners(len(origins), shards)
+    dealt = [origins[owners == shard] for shard in range(shards)]
+    return [Inventory(own, np.ones(len(own)) if prioritized else None, {}) for own in dealt]
+
+
 def fragments_needed(inventories: Sequence[Inventory]) -> range:
     """The numbers from the oldest fragment that has a row here to the newest."""
     held = [each.origins for each in inventories if len(each.origins)]

@@ -1,0 +1,116 @@
+"""Learning curves as numbers: runs grouped by their settings, and a band over each group."""
+
+import difflib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.changes import as_typed
+from paceline.run_directory import RunDirectory
+from paceline_core.columns import Array
+from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
+from paceline_core.settings.groups import TlsSettings
+
+STEPS, RETURN = "steps_sampled", "episode_return_mean"
+GREEDY_RETURN = "evaluation_return_mean"
+# Runs that differ in nothing else repeat one experiment.
+INCIDENTAL = {"seed", "name", "metrics_host", "metrics_port", "tensorboard"}
+INCIDENTAL |= TlsSettings.model_fields.keys()
+
+_SHORT_NAMES = {"steps": STEPS, "time": "wall_s"}
+_MOST_KEYS_IN_A_LABEL = 4
+_MOST_BAND_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class Curve:
+    label: str
+    runs: list[Array]  # each [2, points]: rising x, and y
+
+    def band(self) -> Array:
+        """[4, points]: x, and the lowest, mean and highest y. Only where every run has a value."""
+        start, end = max(x[0] for x, _ in self.runs), min(x[-1] for x, _ in self.runs)
+        grid = np.unique(np.concatenate([x[(start <= x) & (x <= end)] for x, _ in self.runs]))
+        if len(grid) > _MOST_BAND_POINTS:
+            grid = np.linspace(start, end, _MOST_BAND_POINTS)
+        values = np.array([np.interp(grid, x, y) for x, y in self.runs])
+        return np.array([grid, values.min(axis=0), values.mean(axis=0), values.max(axis=0)])
+
+
+def field_named(name: str) -> str:
+    return _SHORT_NAMES.get(name, name)
+
+
+def find_runs(paths: Iterable[Path]) -> list[RunDirectory]:
+    """Each path is a run, or a directory of runs, such as a sweep's. Files are passed over."""
+    found, given = {}, [RunDirectory(path) for path in paths]
+    for directory in [each for each in given if not each.path.is_file()] or given:
+        inside = [] if directory.holds_a_run else sorted(directory.path.glob("[!.]*/"))
+        for run in [each for each in map(RunDirectory, inside) if each.holds_a_run] or [directory]:
+            run.read_config()  # which says why it is no run
+            found[run.path.resolve()] = run
+    return list(found.values())
+
+
+def read_curves(runs: Sequence[RunDirectory], x: str, y: str) -> tuple[list[Curve], list[Path]]:
+    """A curve for each setting; and the runs that have no point yet."""
+    groups: defaultdict[str, list[tuple[RunDirectory, Array]]] = defaultdict(list)
+    fields: set[str] = set()
+    empty = []
+    for run in runs:
+        reports = run.read_reports()
+        fields.update(k for each in reports for k, v in each.items() if not isinstance(v, str))
+        if (points := _points(run, reports, x, y)).size:
+            flat = {k: v for k, v in run.read_settings().flat().items() if k not in INCIDENTAL}
+            groups[json.dumps(_comparable(flat))].append((run, points))
+        else:
+            empty.append(run.path)
+    if not groups:
+        raise InputError(*_why_empty(fields, {"--x": x, "--y": y}))
+    labels = _labels([json.loads(key) for key in groups], [own[0][0] for own in groups.values()])
+    lines = ([points for _, points in own] for own in groups.values())
+    return list(map(Curve, labels, lines)), empty
+
+
+def _comparable(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return json.loads(json.dumps(value, default=str))
+    return {str(key): _comparable(value[key]) for key in sorted(value, key=str)}
+
+
+def _points(run: RunDirectory, reports: Sequence[Mapping[str, Any]], x: str, y: str) -> Array:
+    if (x, y) == (STEPS, GREEDY_RETURN):  # a report has only the latest, and has it late
+        pairs = [(each["step"], each["return_mean"]) for each in run.read_evaluations()]
+    else:
+        pairs = [(each.get(x), each.get(y)) for each in reports]
+    numbers = [pair for pair in pairs if all(isinstance(each, int | float) for each in pair)]
+    return np.array(sorted(numbers, key=lambda pair: pair[0]), float).T
+
+
+def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:
+    unknown = {flag: field for flag, field in chosen.items() if fields and field not in fields}
+    for flag, field in unknown.items():
+        near = difflib.get_close_matches(field[:200], fields, 1)
+        advice = f"did you mean {near[0]}?" if near else f"they have {', '.join(sorted(fields))}"
+        yield fault(flag, field, f"the reports have no such number; {advice}")
+    if not unknown:
+        yield f"no report has both {' and '.join(chosen.values())} yet"
+
+
+def _labels(settings: Sequence[Mapping[str, Any]], runs: Sequence[RunDirectory]) -> list[str]:
+    """What sets each apart; or if that is much, its algorithm and env, or else its directory."""
+    keys = dict.fromkeys(key for each in settings for key in each)
+    differing = [key for key in keys if any(s.get(key) != settings[0].get(key) for s in settings)]
+    if 0 < len(differing) <= _MOST_KEYS_IN_A_LABEL:
+        return [", ".join(f"{k}={as_typed(s[k])}" for k in differing if k in s) for s in settings]
+    named = [f"{each['algorithm']} on {each['env']}" for each in settings]
+    if len(set(named)) == len(named):
+        return named
+    short = [run.path.name for run in runs]
+    return short if len(set(short)) == len(short) else [str(run.path) for run in runs]

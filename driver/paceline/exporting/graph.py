@@ -1,0 +1,109 @@
+"""The policy with its history and mask around it, traced into an ONNX graph."""
+
+import contextlib
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from paceline.exporting.signature import STATE_IN, Signature
+from paceline_core.columns import allocate
+from paceline_core.errors import RunError
+from paceline_core.fragment import MEMORY
+from paceline_core.leaves import Box
+from paceline_core.policy import Policy
+from paceline_core.spaces import ACTION, MASK
+
+_OPSET = 18  # which onnxruntime has read since 1.14
+_EXAMPLE_ROWS = 3  # the exporter would take 0 or 1 for a constant
+
+
+class Standalone(nn.Module):
+    """Does in tensors what `History` and `observation_columns` do around a live policy."""
+
+    def __init__(self, policy: Policy, signature: Signature) -> None:
+        super().__init__()
+        self.policy = policy
+        self._signature = signature
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The signature's inputs -> its outputs. Each is [B, ...]."""
+        spec, signature = self.policy.spec, self._signature
+        inputs = dict(zip(signature.inputs, tensors, strict=True))
+        obs = {leaf: inputs[name] for leaf, name in signature.leaf_inputs.items()}
+        given = {MASK: self._mask(inputs, obs)} if spec.spaces.mask_source else {}
+        if signature.state is None:
+            return (self.policy(obs | given)[ACTION],)
+
+        state, frames = inputs[STATE_IN], list[Tensor]()
+        if spec.recurrent:
+            given[MEMORY] = state[:, : spec.memory_size].float()
+        if signature.frames:
+            obs, frames = self._stacked(obs, state[:, spec.memory_size :])
+        out = self.policy(obs | given)
+        memory = [out[MEMORY].to(state.dtype)] if spec.recurrent else []
+        return out[ACTION], torch.cat([*memory, *frames], dim=1)
+
+    def _mask(self, inputs: Mapping[str, Tensor], obs: Mapping[str, Tensor]) -> Tensor:
+        """bool [B, options]."""
+        parts = [obs[name] for name in self.policy.spec.spaces.mask_leaves] or [inputs[MASK]]
+        return torch.cat([_flat(part.float()) for part in parts], dim=1) > 0
+
+    def _stacked(
+        self, obs: Mapping[str, Tensor], state: Tensor
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Each leaf as [B, frames, ...], and the pieces of the state that follows."""
+        count, sizes = self.policy.spec.frame_stack, self._signature.frames
+        begun, *earlier = state.split([1, *sizes.values()], dim=1)
+        stacks, following = {}, [torch.ones_like(begun)]
+        for (name, newest), before in zip(obs.items(), earlier, strict=True):
+            frame = _flat(newest.to(state.dtype))
+            before = torch.where(begun > 0, before, frame.repeat(1, count - 1))
+            stack = torch.cat([before, frame], dim=1)
+            stacks[name] = stack.reshape(-1, count, *newest.shape[1:]).to(newest.dtype)
+            following.append(stack[:, math.prod(newest.shape[1:]) :])
+        return stacks, following
+
+
+def to_onnx(policy: Policy, signature: Signature) -> bytes:
+    example = allocate(signature.inputs, _EXAMPLE_ROWS)
+    for name, leaf in policy.spec.spaces.observation.leaves.items():
+        if not isinstance(leaf, Box):
+            example[signature.leaf_inputs[name]].reshape(_EXAMPLE_ROWS, -1)[:] = leaf.starts
+    batch = {0: torch.export.Dim("batch")}
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                Standalone(policy, signature).eval(),
+                tuple(map(torch.from_numpy, example.values())),
+                input_names=list(signature.inputs),
+                output_names=list(signature.outputs),
+                dynamic_shapes=(tuple(batch for _ in example),),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:  # the user's encoder may do anything
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise RunError(f"torch cannot export this policy: {cause}") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    return bytes(program.model_proto.SerializeToString())
+
+
+def _flat(values: Tensor) -> Tensor:
+    return values.unsqueeze(-1).flatten(1)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter talks of its own internals, and the check afterwards is what counts."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,74 @@
+"""`init_from`: finds an earlier run's networks, and tries them on."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.checkpoints import holds_policy_alone, read_checkpoint
+from paceline.plan import Plan
+from paceline.run_directory import RunDirectory
+from paceline_core.errors import InputError
+from paceline_core.policy_spec import PolicySpec
+from paceline_core.settings.faults import blaming
+from paceline_core.settings.off_policy import SacSettings
+from paceline_core.state import LEARNER_FILE, State, unpack
+
+_SETTINGS = ("hidden_sizes", "dueling", "encoder", "frame_stack", "recurrent", "recurrent_size")
+
+
+@dataclass(frozen=True)
+class Networks:
+    policy: bytes
+    others: State  # the earlier algorithm's state; empty where there is a policy alone
+    lacking: list[str]  # the networks that this run has to start anew
+
+
+def read_networks(plan: Plan) -> Networks | None:
+    if (source := plan.settings.origin.init_from) is None:
+        return None
+    with blaming("init_from", source, "cannot be read"):
+        return _tried_on(*_files(Path(source).expanduser()), plan)
+
+
+def _files(source: Path) -> tuple[Path, State]:
+    """Of a run directory, a checkpoint, or a policy's file."""
+    if not source.exists():
+        raise InputError("no such run directory, checkpoint or policy file")
+    run = RunDirectory(source)
+    policy = run.checkpoints.policy_path("latest" if run.holds_a_run else run.path)
+    if source.is_file() or holds_policy_alone(policy.parent):
+        return policy, {}
+    saved = unpack(read_checkpoint(policy.parent).files[LEARNER_FILE])
+    return policy, saved["trainee"]["algorithm"]
+
+
+def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
+    import torch
+
+    from paceline_core.weights import dump_policy, read_policy
+    from paceline_learner.algorithms import build_algorithm
+    from paceline_learner.inheritance import inherit, networks_among
+
+    earlier, training = read_policy(policy), plan.settings.training
+    if differences := list(_differences(earlier.spec, plan.policy_spec)):
+        raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
+    if isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha:
+        others.pop("log_alpha", None)
+    own_class, data = plan.settings.algorithm_class, dump_policy(earlier)
+    algorithm = build_algorithm(training, plan.policy_spec, torch.device("cpu"), 0, own_class)
+    others = networks_among(others, algorithm)
+    return Networks(data, others, inherit(algorithm, data, others))
+
+
+def _differences(earlier: PolicySpec, wanted: PolicySpec) -> Iterator[str]:
+    if not earlier.spaces.fit(wanted.spaces):
+        yield "its env has other spaces"
+    if earlier.head != wanted.head:
+        yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"
+        return
+    if earlier.filtered != wanted.filtered:
+        yield f"it has observation_filter={'MeanStdFilter' if earlier.filtered else 'NoFilter'}"
+    for key in _SETTINGS:
+        if (value := getattr(earlier, key)) != getattr(wanted, key):
+            yield f"it has {key}={json.dumps(value)}"

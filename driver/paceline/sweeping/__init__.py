@@ -1,0 +1,62 @@
+"""`paceline sweep`: one run for each combination of values, then a table and a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from paceline.curves import RETURN, STEPS
+from paceline.display import PlainConsole
+from paceline.extras import require
+from paceline.plotting import plot_runs
+from paceline.run_directory import RunDirectory
+from paceline.sweeping.grid import read_grid
+from paceline.sweeping.pool import default_parallel, run_all
+from paceline.sweeping.table import results_table, write_results
+from paceline.sweeping.trials import Trial, plan_trials
+from paceline_core.errors import InputError, RunError
+
+
+def sweep(
+    arguments: Sequence[str],
+    axes: Sequence[str],
+    out: Path,
+    parallel: int | None,
+    console: PlainConsole,
+) -> int | None:
+    """Returns the number of the signal that interrupted it, if one did."""
+    require("plot", "paceline sweep")
+    if (home := RunDirectory(out)).holds_a_run:
+        raise InputError(f"{home.path}: holds a run; give the sweep a directory of its own")
+    trials = plan_trials(arguments, read_grid(axes), home.path)
+    try:
+        home.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{out}: cannot hold a sweep: {error.strerror}") from error
+    with home.locked():
+        left = [trial for trial in trials if trial.plan is not None]
+        at_once = min(parallel or default_parallel(left), len(left))
+        how = f", {at_once} at a time" if left else ""
+        console.say(f"{len(trials):,} runs in {home.path}: {len(left):,} to do{how}.")
+        interrupt, failed = run_all(left, at_once, console.say)
+        if interrupt:
+            return interrupt
+        _report(trials, home.path, console)
+    if failed:
+        raise RunError(f"{failed:,} of {len(trials):,} runs failed; this command tries them again")
+    return None
+
+
+def _report(trials: Sequence[Trial], home: Path, console: PlainConsole) -> None:
+    write_results(trials, home / "results.csv")
+    console.show(results_table(trials))
+    console.say(f"Each run: {home / 'results.csv'}")
+    try:
+        runs = [trial.directory for trial in trials if trial.directory.holds_a_run]
+        field = RETURN if _has_returns(trials) else "step_reward_mean"
+        plot_runs(runs, home / "curves.png", STEPS, field)
+        console.say(f"Curves: {home / 'curves.png'}")
+    except InputError as error:
+        console.say(f"No curves: {error}")
+
+
+def _has_returns(trials: Sequence[Trial]) -> bool:
+    return any(trial.directory.read_summary().get(RETURN) is not None for trial in trials)

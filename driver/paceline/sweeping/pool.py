@@ -1,0 +1,95 @@
+"""Runs a sweep's trials as `paceline train` commands, each on cores and a port of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from paceline.config import to_yaml
+from paceline.interrupts import caught_interrupts
+from paceline.machine import memory_bytes, usable_cores
+from paceline.sweeping.trials import Trial
+
+_POLL_S = 0.05
+_LAST_PORT = 65535
+
+
+def default_parallel(trials: Sequence[Trial]) -> int:
+    """A core for the learner and each worker of every run, and memory for its replay."""
+    cores, most = len(usable_cores()), len(trials)
+    for plan in (trial.plan for trial in trials if trial.plan):
+        settings = plan.settings
+        needed = settings.rollout.num_workers + (settings.compute.num_threads or 1)
+        most = min(most, cores // needed, memory_bytes() // 2 // max(1, plan.replay_bytes))
+    return max(1, most)
+
+
+def cores_of(slot: int, slots: int, cores: Sequence[int]) -> Sequence[int]:
+    """Even shares, so that wall times can be compared. Too many slots take single cores in turn."""
+    share = max(1, len(cores) // slots)
+    return cores[(first := slot * share % len(cores)) : first + share]
+
+
+def run_all(
+    trials: Sequence[Trial], slots: int, say: Callable[[str], None]
+) -> tuple[int | None, int]:
+    """The signal that came, if any, and how many runs failed. A failure stops no other run."""
+    waiting, failed, ended, passed_on = deque(trials), 0, 0, 0
+    running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}  # by slot
+    with caught_interrupts() as interrupts, tempfile.TemporaryDirectory() as scratch:
+        while running or (waiting and not interrupts.first):
+            free = sorted(set(range(slots)) - running.keys())
+            # A run may have outlived a sweep that was killed.
+            if free and waiting and not interrupts.first and not waiting[0].directory.is_live:
+                trial = waiting.popleft()
+                running[free[0]] = trial, _start(trial, free[0], slots, Path(scratch))
+                say(f"Started {trial.label}")
+            if passed_on < (signals := bool(interrupts.first) + interrupts.repeated):
+                passed_on = signals
+                for _, process in running.values():
+                    process.send_signal(signal.SIGTERM)
+            for slot, (trial, process) in list(running.items()):
+                if process.poll() is not None:
+                    del running[slot]
+                    ended, failed = ended + 1, failed + bool(process.returncode)
+                    say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial, process)}")
+            time.sleep(_POLL_S)
+    return interrupts.first, failed
+
+
+def _start(trial: Trial, slot: int, slots: int, scratch: Path) -> subprocess.Popen[bytes]:
+    assert trial.plan is not None
+    flat, config = trial.plan.settings.flat(), scratch / f"{slot}.yaml"
+    if flat["metrics_port"]:
+        flat["metrics_port"] = min(flat["metrics_port"] + slot, _LAST_PORT)
+    config.write_text(to_yaml(flat), "utf-8")
+    command = ["-m", "paceline", "train", str(config), f"--out={trial.directory.path}", "--resume"]
+    with _log_of(trial).open("ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+    if sys.platform == "linux":
+        with contextlib.suppress(ProcessLookupError):  # its roles inherit this
+            os.sched_setaffinity(process.pid, cores_of(slot, slots, usable_cores()))
+    return process
+
+
+def _ending(trial: Trial, process: subprocess.Popen[bytes]) -> str:
+    summary = trial.directory.read_summary()
+    if process.returncode == 0:
+        mean = summary["episode_return_mean"]
+        return f"finished in {summary['wall_s']:,.0f} s" + (
+            "" if mean is None else f", with a return of {mean:,.2f}"
+        )
+    how = "interrupted" if summary.get("status") == "interrupted" else "failed"
+    return f"{how}; see {_log_of(trial)}"
+
+
+def _log_of(trial: Trial) -> Path:
+    return Path(f"{trial.directory.path}.log")

@@ -1,0 +1,80 @@
+"""The runs of a sweep, all checked before the first one starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from paceline.config import settings_from, split_arguments
+from paceline.curves import INCIDENTAL
+from paceline.machine import machine_faults
+from paceline.plan import Plan, plan_from
+from paceline.run_directory import RunDirectory
+from paceline.sweeping.grid import Point, directory_name, label_of
+from paceline.training import faults_before_start
+from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
+from paceline_core.settings.groups import RecoverySettings
+from paceline_core.settings.launch import LaunchSettings
+from paceline_core.settings.resolved import Settings
+
+_STOPS = ("total_steps", "stop_return", "max_time_s")
+# A change to any other would put runs of different settings under one label.
+_MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fields, "device"}
+_MAY_CHANGE |= INCIDENTAL - {"seed"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    point: Point
+    directory: RunDirectory
+    plan: Plan | None  # None if it has finished
+
+    @property
+    def label(self) -> str:
+        return label_of(self.point)
+
+
+def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: Path) -> list[Trial]:
+    """Raises one `InputError` for all of them. It changes nothing on disk."""
+    config, overrides, faults = split_arguments(arguments)
+    faults += [
+        fault(key, overrides[key], "is on the grid too; keep one of them")
+        for key in points[0]
+        if key in overrides
+    ]
+    trials: dict[str, Trial] = {}
+    for point in points:
+        directory = RunDirectory(home / (name := directory_name(point)))
+        if name in trials:
+            faults.append(f"--grid: {label_of(point)} is there twice")
+        try:
+            saved = directory.read_settings() if directory.holds_a_run else None
+            seed = saved.compute.seed if saved else None
+            wanted = settings_from(config, overrides | point, seed=seed)
+            trials[name] = Trial(point, directory, _plan(_named(wanted, point), saved, directory))
+        except InputError as error:
+            faults += error.faults
+    if faults:
+        raise InputError(*dict.fromkeys(faults))
+    return list(trials.values())
+
+
+def _plan(wanted: Settings, saved: Settings | None, directory: RunDirectory) -> Plan | None:
+    flat = wanted.flat()
+    if all(flat[key] is None for key in _STOPS):
+        raise InputError(f"a sweep's runs must end by themselves; give one of {', '.join(_STOPS)}")
+    if saved is None:
+        return plan_from(lambda: wanted, faults_before_start)
+    before, advice = saved.flat(), "keep that, or sweep into another directory"
+    if changed := [key for key in flat if key not in _MAY_CHANGE and flat[key] != before.get(key)]:
+        was = f"{directory.path.name} was run with {before.get(key := changed[0])!r}"
+        raise InputError(fault(key, flat[key], f"{was}; {advice}"))
+    if directory.read_summary().get("status") == "finished" and wanted.stop == saved.stop:
+        return None
+    return plan_from(lambda: wanted, machine_faults)
+
+
+def _named(settings: Settings, point: Point) -> Settings:
+    """So that the runs can be told apart in their metrics."""
+    name = " ".join(filter(None, [(settings.report.name or "")[:500], directory_name(point)]))
+    return replace(settings, report=settings.report.model_copy(update={"name": name}))
