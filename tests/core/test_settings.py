@@ -213,6 +213,41 @@ def test_a_wrong_setting_is_named_with_its_value(wrong, message):
     assert len(caught.value.faults) == 1
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "key", "advice"),
+    [
+        ("sac", "gradient_steps", r"training_intensity\? .*x gradient_steps / \(train_freq x n_e"),
+        ("dqn", "train_freq", r"training_intensity\? .*x gradient_steps / \(train_freq x n_envs"),
+        ("ppo", "gradient_steps", r"training_intensity\? .*number of passes$"),
+        ("ppo", "n_steps", r"rollout_fragment_length\? .*train_batch_size to n_steps x n_envs"),
+        ("dqn", "n_steps", r"n_step\?$"),
+        ("ppo", "target_kl", r"kl_stop\? Multiply by 1\.5"),
+        ("sac", "evaluation_interval", r"evaluation_interval_steps\? .*steps, not iterations"),
+        ("ppo", "eval_freq", r"evaluation_interval_steps\? .*multiply by n_envs"),
+        ("sac", "checkpoint_frequency", r"checkpoint_interval_s\? .*seconds, not iterations"),
+        ("dqn", "exploration_fraction", r"epsilon\? .*env steps, not a share"),
+        ("sac", "exploration_fraction", "`paceline settings sac` lists them$"),
+        ("ppo", "model_config", r"hidden_sizes\?$"),
+        ("impala", "num_learners", "one learner; multiply train_batch_size"),
+        ("sac", "twin_q", "SAC always has two critics"),
+        ("dqn", "twin_q", "only of td3, ddpg, apex_ddpg"),
+        ("sac", "ent_coef", "always learns its temperature.*initial_alpha"),
+        ("ppo", "ent_coef", r"entropy_coeff\?$"),
+        ("sac", "target_update_interval", "after every update, by tau"),
+        ("dqn", "target_update_interval", r"target_network_update_freq\?$"),
+        ("sac", "alpha_lr", r"mean lr\?$"),
+        ("sac", "fcnet_hiddens", r"hidden_sizes\?$"),
+        ("td3", "policy_kwargs", r"hidden_sizes\?$"),
+        ("ppo", "norm_obs", r"observation_filter\? .*MeanStdFilter"),
+        ("ppo", "stats_window_size", r"metrics_num_episodes_for_smoothing\?$"),
+        ("ppo", "tensorboard_log", r"tensorboard\? .*true or false"),
+    ],
+)
+def test_a_key_of_another_library_is_refused_with_advice(algorithm, key, advice):
+    with pytest.raises(InputError, match=f"{key}=1: not a setting of {algorithm}.*{advice}"):
+        resolve(BASE, {"algorithm": algorithm, key: 1})
+
+
 def test_all_faults_are_named_at_once():
     with pytest.raises(InputError) as caught:
         resolve({"algorithm": "x", "lr": -1, "gamma": 2, "num_workers": "many", "colour": "red"})

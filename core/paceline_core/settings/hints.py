@@ -42,12 +42,16 @@ _FOREIGN_KEYS = {
     "learning_rate": "lr",
     "actor_lr": "lr",
     "critic_lr": "lr",
+    "alpha_lr": "lr",
     "buffer_size": "replay_capacity",
     "batch_size": "train_batch_size",
     "net_arch": "hidden_sizes",
     "model": "hidden_sizes",
+    "model_config": "hidden_sizes",
+    "fcnet_hiddens": "hidden_sizes",
+    "policy_kwargs": "hidden_sizes",
     "n_envs": "num_envs_per_worker",
-    "train_freq": "rollout_fragment_length",
+    "train_freq": "training_intensity",
     "gradient_steps": "training_intensity",
     "total_timesteps": "total_steps",
     "num_gpus": "device",
@@ -69,6 +73,7 @@ _FOREIGN_KEYS = {
     "smooth_target_policy": "target_noise",
     "replay_buffer_config": "replay_capacity",
     "evaluation_interval": "evaluation_interval_steps",
+    "eval_freq": "evaluation_interval_steps",
     "evaluation_duration": "evaluation_episodes",
     "evaluation_config": "evaluation_env_config",
     "callbacks_class": "callbacks",
@@ -85,6 +90,7 @@ _FOREIGN_KEYS = {
     "target_kl": "kl_stop",
     "use_kl_loss": "kl_coeff",
     "normalize_advantage": "standardize_advantages",
+    "norm_obs": "observation_filter",
     "norm_reward": "reward_scale",
     "train_batch_size_per_learner": "train_batch_size",
     "use_lstm": "recurrent",
@@ -95,11 +101,38 @@ _FOREIGN_KEYS = {
     "custom_model": "encoder",
     "features_extractor_class": "encoder",
     "info_keywords": "info_keys",
+    "stats_window_size": "metrics_num_episodes_for_smoothing",
+    "tensorboard_log": "tensorboard",
 }
 _FOREIGN_ON_POLICY_KEYS = _FOREIGN_KEYS | {
     "n_steps": "rollout_fragment_length",
     "n_epochs": "training_intensity",
     "batch_size": "minibatch_size",
+}
+# Where the value cannot be copied as it is.
+_CAVEATS = {
+    **dict.fromkeys(
+        ["train_freq", "gradient_steps"],
+        "It is batch_size x gradient_steps / (train_freq x n_envs)",
+    ),
+    "target_kl": "Multiply by 1.5",
+    "evaluation_interval": "It counts env steps, not iterations",
+    "eval_freq": "It counts the steps of all envs, so multiply by n_envs",
+    "checkpoint_frequency": "It counts seconds, not iterations",
+    "exploration_fraction": "Its schedule is in env steps, not a share of the run",
+    "norm_obs": "Set it to MeanStdFilter",
+    "tensorboard_log": "It is true or false, and writes into the run directory",
+}
+_ON_POLICY_CAVEATS = _CAVEATS | {
+    **dict.fromkeys(["train_freq", "gradient_steps"], "On-policy it is the number of passes"),
+    "n_steps": "Also set train_batch_size to n_steps x n_envs",
+}
+# What is not a choice here.
+_FIXED = {"num_learners": "a run has one learner; multiply train_batch_size by this instead"}
+_FIXED_IN_SAC = _FIXED | {
+    "twin_q": "SAC always has two critics",
+    "ent_coef": "SAC always learns its temperature, starting from initial_alpha",
+    "target_update_interval": "SAC moves its targets after every update, by tau",
 }
 
 
@@ -114,14 +147,18 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
+    if advice := (_FIXED_IN_SAC if algorithm == "sac" else _FIXED).get(key):
+        return f"not a setting of {algorithm}; {advice}"
     parent, dot, _ = key.partition(".")
     if dot and parent in known and parent.endswith(("_config", "_options", "_resources", "_env")):
         return f"give the whole mapping, as in {parent}='{{size: 3}}'"
     if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
         return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
     foreign = _FOREIGN_ON_POLICY_KEYS if on_policy else _FOREIGN_KEYS
-    meant = [foreign[key]] if foreign.get(key) in known else []
+    if foreign.get(key) in known:
+        caveat = (_ON_POLICY_CAVEATS if on_policy else _CAVEATS).get(key, "")
+        return f"not a setting of {algorithm}; did you mean {foreign[key]}? {caveat}".rstrip()
     aliases = [alias for alias, own in aliases_of(algorithm).items() if own in known]
-    meant += difflib.get_close_matches(key[:200].lower(), ["algorithm", *aliases, *known], 1, 0.7)
+    meant = difflib.get_close_matches(key[:200].lower(), ["algorithm", *aliases, *known], 1, 0.7)
     advice = f"did you mean {meant[0]}?" if meant else f"`paceline settings {algorithm}` lists them"
     return f"not a setting of {algorithm}; {advice}"
