@@ -14,7 +14,7 @@ import paceline
 from paceline.supervisor import Supervisor
 from paceline_core.access import Access
 from paceline_core.learner_client import LearnerClient
-from running import ROOT, TINY, contents
+from running import ROOT, TINY, contents, tiny
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,24 @@ def test_a_run_under_tls_refuses_plain_calls_and_keeps_its_secrets(tmp_path, spy
     assert b"paceline.launchers.nursery" in shown
     for secret in (access.token.encode(), access.tls.key.splitlines()[1]):
         assert not any(secret in data for data in [shown, *contents(tmp_path).values()])
+
+
+def test_a_run_works_with_a_certificate_that_an_authority_signed_for_another_name(tmp_path, tls):
+    authority = tls[1]
+    request = "openssl req -newkey rsa:2048 -nodes -subj /CN=trainer -keyout run.key -out run.csr"
+    signing = "openssl x509 -req -in run.csr -set_serial 1 -extfile names -out run.crt"
+    signer = ["-CA", authority["tls_certificate"], "-CAkey", authority["tls_key"]]
+    (tmp_path / "names").write_text("subjectAltName=DNS:trainer.test\n")
+    for command in (request.split(), signing.split() + signer):
+        subprocess.run(command, check=True, cwd=tmp_path, capture_output=True)
+
+    settings = tiny("sac", tls_certificate=f"{tmp_path}/run.crt", tls_key=f"{tmp_path}/run.key")
+    needed = {"tls_authority": authority["tls_certificate"], "tls_name": "trainer.test"}
+    for key, value in needed.items():
+        with pytest.raises(paceline.InputError, match="CERTIFICATE_VERIFY_FAILED"):
+            paceline.train(settings | {key: value}, tmp_path / "run")
+    summary = paceline.train(settings | needed, tmp_path / "run").summary
+    assert (summary["updates"], summary["restarts"]) == (4, 0)
 
 
 def test_a_certificate_that_would_not_work_is_refused_before_the_start(tmp_path, tls):

@@ -1,6 +1,7 @@
 """Envs that break, and numbers that are not finite."""
 
 import itertools
+import sys
 import threading
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 import paceline
 from chaos import adam_steps
 from paceline.checkpoints import Checkpoints
+from paceline.progress import Progress
 from paceline_actors.collector import FixedLength
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource, spaces_of
 from paceline_actors.tape import Tape
+from paceline_core import rpc
 from paceline_core.errors import DivergedError, EnvError
 from paceline_core.fragment import Schema
 from paceline_core.settings.groups import EnvSettings
@@ -98,6 +101,29 @@ def test_a_slow_env_is_left_alone_though_its_fragment_and_each_pass_outlast_the_
     settings |= {"rollout_fragment_length": 1, "total_steps": 16, "role_timeout_s": 2.5}
     summary = paceline.train(TINY | settings, "run").summary
     assert (summary["restarts"], summary["updates"]) == (0, 2)
+
+
+@pytest.mark.parametrize(("settings", "updates"), [(TINY, 4), (TINY_ROUNDS, 12)])
+def test_a_fragment_may_outlast_the_deadline_of_calls(monkeypatch, spy, settings, updates):
+    """Meanwhile the learner waits for steps, and the other worker for a permit."""
+    deadline_s, usual_s = 3, rpc.DEADLINE_S
+    for name, module in list(sys.modules.items()):
+        if name.startswith("paceline") and vars(module).get("DEADLINE_S") == usual_s:
+            monkeypatch.setattr(module, "DEADLINE_S", deadline_s)
+    clock = spy(Progress, "take", lambda _, progress, status: progress.wall_s)
+    calls, step = itertools.count(), Counter.step
+
+    def slow_once(env, action):
+        if next(calls) == 13:
+            began = clock[-1]
+            wait_for(lambda: clock[-1] > began + deadline_s + 0.5)
+        return step(env, action)
+
+    monkeypatch.setattr(Counter, "step", slow_once)
+    layout = {"num_workers": 2, "max_lead_steps": 0, "total_steps": 24}
+    summary = paceline.train(settings | layout, "run").summary
+    assert summary["wall_s"] > deadline_s
+    assert (summary["restarts"], summary["steps_sampled"], summary["updates"]) == (0, 24, updates)
 
 
 def test_failures_in_a_row_end_the_run_with_the_cause_and_a_checkpoint(tmp_path):

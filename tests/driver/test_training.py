@@ -5,11 +5,14 @@ import threading
 import numpy as np
 import pytest
 import torch
+from prometheus_client import generate_latest
 
 import paceline
 from paceline.config import settings_from
+from paceline.metrics import MetricsServer
+from paceline.progress import Progress
 from running import ROOT, TINY, read_json, read_reports, wait_for
-from toy_envs import Aim
+from toy_envs import Aim, Counter
 
 THREADS = TINY | {"num_workers": 0}
 REPORT_FIELDS = {
@@ -117,6 +120,29 @@ def test_an_unfinished_episode_has_no_return_yet(tmp_path):
     summary = paceline.train(THREADS | settings, tmp_path).summary
     assert summary["episode_return_mean"] is summary["training_intensity"] is None
     assert summary["step_reward_mean"] == pytest.approx(0.25)
+
+
+def test_reports_during_a_long_episode_advance_and_show_no_return(tmp_path, monkeypatch, spy):
+    servers, step = spy(MetricsServer, "__init__", lambda _, server, *rest: server), Counter.step
+    scrapes = spy(Progress, "publish", lambda *_: generate_latest(servers[0]).decode())
+
+    def waits_for_each_report(env, action):
+        wait_for(lambda: len(scrapes) >= env.obs[2] // 100)
+        return step(env, action)
+
+    monkeypatch.setattr(Counter, "step", waits_for_each_report)
+    settings = {"env_config": {"lengths": [10_000]}, "min_sample_timesteps_per_iteration": 100}
+    settings |= {"total_steps": 400, "rollout_fragment_length": 50, "training_intensity": 0.1}
+    paceline.train(THREADS | settings, tmp_path)
+
+    reports = read_reports(tmp_path)[:4]
+    assert [report["steps_sampled"] for report in reports] == [100, 200, 300, 400]
+    rewards = [report["step_reward_mean"] for report in reports]
+    assert rewards == pytest.approx([5.05, 15.05, 25.05, 35.05])  # step t pays t / 10
+    for report, scrape in zip(reports, scrapes[:4], strict=True):
+        assert report["episode_return_mean"] is report["episode_length_mean"] is None
+        assert f"\npaceline_steps_sampled_total {report['steps_sampled']}.0\n" in scrape
+        assert "\npaceline_episode_return_mean" not in scrape
 
 
 def test_in_lockstep_only_the_seed_changes_the_result_and_reporting_does_not(tmp_path):
