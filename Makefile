@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+PACKAGES := protos core replay actors learner driver
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 PEERS := $(patsubst %,.venv-%/.installed,sb3 rllib sample-factory reverb cpprb)
 
-.PHONY: run test tools lint format protos bench bench-gpu learning long recovery chaos fuzz
+.PHONY: run test tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -25,6 +26,12 @@ format: .venv/.installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+docs: .venv/.installed  ## Write docs/settings.md again after a change to a setting
+	$(BIN)/python docs/write_settings.py
+
+install-check: .venv/.installed  ## Install a wheel and a git URL with all dependencies, and train
+	INSTALL_FROM_SCRATCH=1 $(BIN)/pytest tests/test_install.py
+
 # The last line proves that the stubs load on the oldest runtime that the package accepts.
 protos: .venv-protos/.installed  ## Write the stubs again after a change to a .proto file
 	PATH="$(CURDIR)/.venv-protos/bin:$$PATH" python -m grpc_tools.protoc -I protos \
@@ -35,7 +42,7 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 
 # A peer that cannot be installed stops nothing; the table says that it was not run.
 bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", REPEATS=1, and ALONE=1 for no peers
-	$(BIN)/python -m compileall -q protos core replay actors learner driver  # as pip does for the peers
+	$(BIN)/python -m compileall -q $(PACKAGES)  # as pip does for the peers
 	$(if $(ALONE),,-$(MAKE) --no-print-directory --silent --keep-going $(PEERS))
 	$(BIN)/python benchmarks/speed.py $(CASES) $(if $(ALONE),--alone) $(if $(REPEATS),--repeats $(REPEATS))
 
@@ -43,6 +50,13 @@ bench-gpu: .venv/.installed  ## The tests that need a GPU, and speed on it. Star
 	$(BIN)/pytest -m cuda tests/learner tests/driver/test_checkpoints.py
 	-$(MAKE) --no-print-directory --silent .venv-sb3/.installed
 	$(BIN)/python benchmarks/speed.py gpu-sac gpu-pong
+
+intensity: .venv/.installed  ## The worked example of docs/training-intensity.md, and its figures
+	$(BIN)/paceline sweep sac-pendulum stop_return=-200 total_steps=100000 \
+		evaluation_interval_steps=null min_time_s_per_iteration=0.5 \
+		--grid training_intensity=4,16,64,256,1024 seed=0,1,2,3,4 --out runs/intensity
+	$(BIN)/paceline plot runs/intensity --out docs/intensity-by-steps.svg
+	$(BIN)/paceline plot runs/intensity --x wall_s --out docs/intensity-by-time.svg
 
 learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
@@ -67,10 +81,12 @@ fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	apt-get update -qq
 	cd .tools && apt-get download -qq prometheus && dpkg --extract prometheus_*.deb . && rm *.deb
 
+# pip would compile on one core, and also what is never imported.
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) -c constraints.txt -e ".[dev]"
+	$(BIN)/python $(PIP) -c constraints.txt --no-compile -e ".[dev]"
+	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib|serve)/' .venv/lib $(PACKAGES)
 	touch $@
 
 .venv-protos/.installed: protos/requirements.txt

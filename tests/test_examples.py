@@ -1,5 +1,7 @@
 """Each example runs as a script, with its roles in other processes."""
 
+import re
+
 import pytest
 
 from running import ROOT, Process
@@ -8,6 +10,7 @@ from running import ROOT, Process
 PRINTED = {
     "own_encoder.py": ("torque", -2, 2),
     "own_env.py": ("mean length", 3.1, 5.9),
+    "ray_tune.py": ("best lr", 1e-3, 1e-3),
     "own_loss.py": ("critic loss", 0, 10),
 }
 
@@ -16,8 +19,7 @@ PRINTED = {
 def test_an_example_runs_once(tmp_path, script):
     with Process(script, cwd=tmp_path) as process:
         assert process.wait() == 0, process.stderr
-    (line,) = process.stdout.splitlines()
-    (label, number), (expected, low, high) = line.split(": "), PRINTED[script.name]
-    assert label == expected
+    label, low, high = PRINTED[script.name]
+    (number,) = re.findall(f"^{label}: (.*)$", process.stdout, re.M)
     assert low <= float(number.strip("[]")) <= high
     assert len(list(tmp_path.glob("runs/*"))) == 1

@@ -1,9 +1,7 @@
 """Paceline: actor-learner reinforcement learning at an exact training intensity."""
 
-from paceline.inference import TrainedPolicy, load_policy, make_env
-from paceline.recording import read_progress, read_transitions
-from paceline.training import Result, resume, train
-from paceline_core.errors import InputError, RunError
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = [
     "InputError",
@@ -12,8 +10,22 @@ __all__ = [
     "TrainedPolicy",
     "load_policy",
     "make_env",
+    "private_ray",
     "read_progress",
     "read_transitions",
     "resume",
     "train",
 ]
+
+if TYPE_CHECKING:
+    from paceline.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """On first use, so that the command can start its nursery before these imports."""
+        if name not in __all__:
+            raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+        return getattr(importlib.import_module("paceline.api"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,3 +1,3 @@
-from paceline.cli import main
+from paceline.command import main
 
 main()

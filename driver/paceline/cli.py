@@ -20,11 +20,11 @@ from paceline.curves import RETURN, STEPS, field_named, find_runs
 from paceline.display import Display, PlainConsole
 from paceline.explain import describe_settings, explain_plan
 from paceline.exporting import export_run
-from paceline.head_start import head_start_faults
 from paceline.machine import memory_shortage
 from paceline.mailbox import ask_driver
 from paceline.plan import plan_from
 from paceline.plotting import plot_runs
+from paceline.preflight import new_run_faults
 from paceline.run_directory import RunDirectory
 from paceline.scoring import describe_score, evaluate_run
 from paceline.status import describe_status, read_status
@@ -120,7 +120,7 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     with _stdout_reserved():
         planned = plan_from(
             lambda: config.settings_from_arguments(arguments or []),
-            lambda _, planned: trial_faults(planned) + head_start_faults(planned),
+            lambda _, planned: trial_faults(planned) + new_run_faults(planned),
         )
     print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
     if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):

@@ -14,6 +14,7 @@ from paceline.evaluations import Record
 from paceline.failures import Failures
 from paceline.followers import Followers
 from paceline.interrupts import Interrupts
+from paceline.launchers.forks import drop_nursery_ahead
 from paceline.launchers.local import LocalLauncher
 from paceline.launchers.protocol import Launcher
 from paceline.launchers.threads import ThreadLauncher
@@ -132,11 +133,14 @@ class Run:
 
     def _launcher(self) -> Launcher:
         settings, log_path = self._plan.settings, self._directory.log_path
+        if settings.launch.launcher == "local" and settings.rollout.num_workers:
+            return LocalLauncher(log_path)
+        drop_nursery_ahead()
         if settings.launch.launcher == "ray":
             from paceline.launchers.ray_actors import RayLauncher  # the others work without Ray
 
             return RayLauncher(self._directory, settings.launch)
-        return LocalLauncher(log_path) if settings.rollout.num_workers else ThreadLauncher(log_path)
+        return ThreadLauncher(log_path)
 
     def _explained(self, error: Exception) -> Exception:
         if isinstance(error, InputError):  # as from a damaged checkpoint, but the run had started

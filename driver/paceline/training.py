@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 from paceline.changes import RESUME, changes_between, keeping_changes
 from paceline.config import Config, settings_from
-from paceline.head_start import head_start_faults
 from paceline.interrupts import Interrupts, caught_interrupts
 from paceline.machine import machine_faults
 from paceline.metrics import MetricsServer
 from paceline.plan import Plan, plan_from
+from paceline.preflight import faults_before_start
 from paceline.reports import Report
 from paceline.resuming import going_on
 from paceline.rewind import find_outset
@@ -91,11 +91,6 @@ def start(
         directory.write_command(live_values(plan.settings))
         run = _make_run(plan, directory, metrics, interrupts, watcher)
         return Outcome(Result(directory.path, run.execute()), interrupts.first)
-
-
-def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
-    """A run that goes on from a checkpoint no longer needs the files of its head start."""
-    return machine_faults(settings, plan) + head_start_faults(plan)
 
 
 def carry_on(

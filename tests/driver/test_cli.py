@@ -44,6 +44,13 @@ def test_plan_gives_the_figures(command):
     }
 
 
+def test_a2c_refuses_limits_within_a_round_unless_a_round_has_several_updates(command):
+    a2c = ["algorithm=a2c", "env=Pendulum-v1"]
+    code, _, err = command("plan", *a2c, "clip_param=0.2", "kl_stop=0.1")
+    assert (code, err.count("has no effect with one update")) == (2, 2)
+    assert command("plan", *a2c, "clip_param=0.2", "num_epochs=2")[0] == 0
+
+
 def test_plan_gives_the_figures_of_training_rounds(command):
     layout = ["num_workers=3", "num_envs_per_worker=2", "rollout_fragment_length=5"]
     ratio = ["num_epochs=2.5", "train_batch_size=35", "minibatch_size=4", "total_steps=101"]

@@ -67,7 +67,10 @@ CASES = {
         FILTERED | showing(EVERYTHING, DIALS) | {"recurrent": "lstm", "frame_stack": 2},
         EVERY_INPUT,
     ),
-    "a2c": (showing(Box(-9, 9, (3,)), MultiBinary(5)) | {"recurrent": "gru"}, ["obs"]),
+    "a2c": (
+        showing(Box(-9, 9, (3,)), MultiDiscrete([2, 3, 4], "u8")) | {"recurrent": "gru"},
+        ["obs"],
+    ),
     "impala": (
         showing(Box(0, 255, (8, 8), np.uint8), Box(-np.inf, np.inf, (2,), np.float16))
         | {"frame_stack": 3, "encoder": "impala"},

@@ -69,6 +69,7 @@ def _agrees(
 @torch.inference_mode()
 def _near(policy: Policy, obs: Columns, found: Array, wanted: Array) -> bool:
     """Rounding may decide between two choices whose scores are all but equal."""
+    found = found.view(wanted.dtype)  # onnxruntime's uint64 is a twin that torch does not know
     ours, theirs = (policy.actions.from_env(torch.tensor(each)) for each in (wanted, found))
     if not isinstance(policy.spec.spaces.action_leaf, Box):
         out, _ = policy.outputs({name: torch.tensor(column) for name, column in obs.items()})

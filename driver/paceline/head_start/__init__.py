@@ -20,8 +20,8 @@ def read_head_start(plan: Plan) -> HeadStart:
     return HeadStart(read_networks(plan), preload_of(read_demonstrations(plan), plan))
 
 
-def head_start_faults(plan: Plan | None) -> list[str]:
-    if plan is None or plan.settings.training.misfit(plan.spaces):
+def head_start_faults(plan: Plan) -> list[str]:
+    if plan.settings.training.misfit(plan.spaces):
         return []
     faults: list[str] = []
     for read in (read_networks, read_demonstrations):

@@ -1,4 +1,7 @@
-"""The driver's side of the nursery: asks it for processes, and follows them."""
+"""The driver's side of the nursery: asks it for processes, and follows them.
+
+It imports only the standard library, so that a nursery can be started before all else.
+"""
 
 import contextlib
 import os
@@ -7,12 +10,14 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from paceline.launchers.nursery import WITH_TORCH, WITHOUT_TORCH
-from paceline.launchers.protocol import STOP_GRACE_S
+# A request is one of these bytes, with the descriptors that the nursery's `_become_role` takes.
+WITH_TORCH, WITHOUT_TORCH = b"t", b"-"
 
+_DYING_S = 5.0
 # Looking for garbage would take a quarter of the time of its imports.
 _NURSERY = "import gc; gc.disable(); from paceline.launchers.nursery import main; main()"
 
@@ -44,7 +49,7 @@ class Fork:
         if pid := self._heard.get("pid"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
-            self.ending(STOP_GRACE_S)
+            self.ending(_DYING_S)
         for connection in (self.pipe, self._status, self._lifeline):
             connection.close()
 
@@ -84,3 +89,25 @@ class Nursery:
         self._requests.close()
         self._process.kill()
         self._process.wait()
+
+
+_started_ahead: list[Nursery] = []
+
+
+@contextlib.contextmanager
+def nursery_ahead() -> Iterator[None]:
+    """Starts one for `next_nursery` to give."""
+    _started_ahead.append(Nursery())
+    try:
+        yield
+    finally:
+        drop_nursery_ahead()
+
+
+def next_nursery() -> Nursery:
+    return _started_ahead.pop() if _started_ahead else Nursery()
+
+
+def drop_nursery_ahead() -> None:
+    while _started_ahead:
+        _started_ahead.pop().close()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from paceline.launchers.forks import Fork, Nursery
+from paceline.launchers.forks import Fork, next_nursery
 from paceline.launchers.protocol import STOP_GRACE_S, Event, Failed
 from paceline.roles import RoleSpec
 from paceline_core.role import Peers
@@ -15,13 +15,13 @@ from paceline_core.role import Peers
 class LocalLauncher:
     def __init__(self, log_path: Callable[[str], Path]) -> None:
         self._log_path = log_path
-        self._nursery = Nursery()
+        self._nursery = next_nursery()
         self._children: dict[str, Fork] = {}
 
     def start(self, specs: Sequence[RoleSpec]) -> None:
         if not self._nursery.lives:
             self._nursery.close()
-            self._nursery = Nursery()
+            self._nursery = next_nursery()
         specs = sorted(specs, key=lambda spec: spec.needs_torch)  # the others need not wait for it
         for spec in specs:
             log_path = self._log_path(spec.name)

@@ -17,9 +17,7 @@ from typing import NoReturn
 import numpy as np
 
 from paceline.launchers import child
-
-# A request is one of these bytes, with the descriptors of a `_become_role`.
-WITH_TORCH, WITHOUT_TORCH = b"t", b"-"
+from paceline.launchers.forks import WITH_TORCH
 
 _POLL_S = 0.02
 

@@ -37,7 +37,7 @@ def ray_session(settings: LaunchSettings, roles: int, run: Path) -> Iterator[boo
     elif address is None:
         # Ray starts a process for each CPU. Their real number matters only to reservations.
         reserves = settings.worker_resources | settings.learner_resources | settings.shard_resources
-        with _private_ray(num_cpus=None if "CPU" in reserves else roles, runtime_env=runtime_env):
+        with private_ray(num_cpus=None if "CPU" in reserves else roles, runtime_env=runtime_env):
             yield True
     else:
         _check_reachable(address)
@@ -69,7 +69,12 @@ def _without_runs(runtime_env: Mapping[str, Any], run: Path) -> dict[str, Any] |
 
 
 @contextmanager
-def _private_ray(**options: Any) -> Iterator[None]:
+def private_ray(**options: Any) -> Iterator[None]:
+    """A Ray on this machine that stays on loopback, and ends with the block.
+
+    `options` are those of `ray.init`. Runs with `launcher: ray` use it meanwhile.
+    """
+    usual = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
     with ExitStack() as stack:
         # Not TMPDIR: Ray puts sockets in here, and their paths may have only about 100 bytes.
         home = tempfile.TemporaryDirectory("", "paceline-", "/tmp", ignore_cleanup_errors=True)
@@ -82,10 +87,8 @@ def _private_ray(**options: Any) -> Iterator[None]:
                 stack.enter_context(_replaced(ray_constants, name, False))
             connection = _connection(
                 address="local",  # never a cluster that RAY_ADDRESS names or that is left over
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
                 _temp_dir=str(directory),
-                **options,
+                **usual | options,
             )
             stack.enter_context(connection)
         yield
@@ -98,7 +101,7 @@ def _connection(**options: Any) -> Iterator[None]:
     try:
         try:
             with _sigterm_kept():
-                ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+                ray.init(**{"log_to_driver": False, "logging_level": logging.ERROR} | options)
         except Exception as error:
             raise RunError(f"cannot start or join Ray: {error}") from error
         yield

@@ -8,9 +8,9 @@ from paceline.config import settings_from, split_arguments
 from paceline.curves import INCIDENTAL
 from paceline.machine import machine_faults
 from paceline.plan import Plan, plan_from
+from paceline.preflight import faults_before_start
 from paceline.run_directory import RunDirectory
 from paceline.sweeping.grid import Point, directory_name, label_of
-from paceline.training import faults_before_start
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import RecoverySettings

@@ -1,0 +1,80 @@
+"""Writes settings.md from the settings' own classes. `make docs` runs it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from paceline.explain import describe_settings
+from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.resolved import groups_of
+
+PAGE = Path(__file__).with_name("settings.md")
+INTRODUCTION = """\
+# Settings
+
+<!-- `make docs` writes this page from the docstrings in core/paceline_core/settings/. -->
+
+`paceline settings ALGORITHM` prints the keys of one algorithm. [Running Paceline](running.md#settings) says how to give them.
+A key that does not apply to the run's algorithm is refused.
+"""
+TITLES = {
+    "env": "The algorithm and the env",
+    "stop": "Stopping",
+    "pacing": "Training intensity",
+    "rollout": "Workers",
+    "shards": "Replay",
+    "replay": "Replay",
+    "priorities": "Replay",
+    "training": "Networks and losses",
+    "origin": "Networks and losses",
+    "evaluation": "Evaluation",
+    "observers": "Recording and callbacks",
+    "compute": "Seed and device",
+    "recovery": "Checkpoints and failures",
+    "tls": "TLS",
+    "launch": "Ray",
+    "report": "Reports and metrics",
+}
+
+
+def named(algorithms: Iterable[str]) -> str:
+    """As few words as name just these."""
+    rest, words = list(algorithms), []
+    if len(rest) == len(ALGORITHMS):
+        return "all"
+    for word, on_policy in (("off-policy", False), ("on-policy", True)):
+        family = [name for name, kind in ALGORITHMS.items() if kind.on_policy == on_policy]
+        if set(family) <= set(rest):
+            words, rest = [word], [name for name in rest if name not in family]
+    return ", ".join(words + rest)
+
+
+def row(key: str, meaning: str, defaults: dict[str, list[str]]) -> str:
+    """`defaults` has the algorithms of each."""
+    (usual, _), *others = sorted(defaults.items(), key=lambda item: -len(item[1]))
+    shown = [usual if usual == "required" else f"`{usual}`"]
+    shown += [f"`{default}` for {named(names)}" for default, names in others]
+    takers = [name for name in ALGORITHMS if any(name in names for names in defaults.values())]
+    return f"| `{key}` | {named(takers)} | {'; '.join(shown)} | {meaning} |"
+
+
+def lines() -> Iterator[str]:
+    sections = {title: defaultdict(lambda: defaultdict(list)) for title in TITLES.values()}
+    for algorithm in ALGORITHMS:
+        groups = groups_of(algorithm).items()
+        group_of = {key: name for name, group in groups for key in group.model_fields}
+        for key, default, meaning in describe_settings(algorithm):
+            sections[TITLES[group_of.get(key, "env")]][key, meaning][default].append(algorithm)
+    yield INTRODUCTION
+    for title, rows in sections.items():
+        yield f"## {title}\n\n| Key | Algorithms | Default | Meaning |\n{'| --- ' * 4}|"
+        yield from (row(*entry, defaults) for entry, defaults in rows.items())
+        yield ""
+
+
+def page() -> str:
+    return "\n".join(lines())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
