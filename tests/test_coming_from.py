@@ -7,7 +7,7 @@ import pytest
 
 import paceline
 from paceline.config import settings_from, settings_from_arguments
-from paceline.plan import make_plan
+from paceline.planning import make_plan
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolve import resolve

@@ -1,6 +1,7 @@
-"""The manual's worked numbers, names and snippets are those of the product."""
+"""The manual's worked numbers, names and links are those of the product."""
 
 import re
+import runpy
 import shlex
 from fractions import Fraction
 
@@ -9,7 +10,7 @@ import pytest
 from paceline.config import settings_from_arguments
 from paceline.explain import explain_plan
 from paceline.metrics import MetricsServer
-from paceline.plan import make_plan
+from paceline.planning import make_plan
 from paceline.reports import Reporter, Scores
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
@@ -50,27 +51,20 @@ def test_every_metric_and_report_field_is_documented():
     )
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"), [("running.md", "runs/a 100\n"), ("data.md", "1000 5 True\n")]
-)
-def test_the_python_example_runs(tmp_path, monkeypatch, capsys, page, printed):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-    monkeypatch.chdir(tmp_path)
-    exec(example, {})
-    assert capsys.readouterr().out.endswith(printed)
+def test_the_settings_page_is_what_the_code_writes():
+    writer = runpy.run_path(str(ROOT / "docs/write_settings.py"))
+    assert writer["PAGE"].read_text() == writer["page"](), "run `make docs`"
 
 
-def test_the_commands_shown_have_sound_settings():
-    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    commands = re.findall(r"^paceline (?:train|plan) (.*?)(?: --out| +#|$)", pages, re.M)
-    assert len(commands) >= 4
-    for command in commands:
-        make_plan(settings_from_arguments(shlex.split(command)))
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

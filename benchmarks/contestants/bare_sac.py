@@ -7,7 +7,7 @@ import torch
 from random_steps import random_steps
 from reporting import Reporter, given_settings
 
-from paceline.plan import make_plan
+from paceline.planning import make_plan
 from paceline.roles import _learner_threads
 from paceline.tuning import keep_freed_memory
 from paceline_core.fragment import Schema

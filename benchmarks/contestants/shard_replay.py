@@ -14,7 +14,8 @@ from reporting import given_settings
 
 from paceline.launchers.local import LocalLauncher
 from paceline.launchers.protocol import Failed, Ready
-from paceline.plan import Plan, make_plan
+from paceline.plan import Plan
+from paceline.planning import make_plan
 from paceline.roles import role_specs
 from paceline.tuning import keep_freed_memory
 from paceline_core import rpc

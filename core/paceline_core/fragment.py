@@ -77,6 +77,11 @@ class Slices:
         slice_of_row = np.repeat(np.arange(len(self.length)), self.step_rows)
         return np.arange(len(slice_of_row)) + slice_of_row
 
+    def places(self) -> Array:
+        """For each of the slices' own steps, how many of them come before it in its slice."""
+        firsts = np.repeat(np.cumsum(self.length) - self.length, self.length)
+        return np.arange(len(firsts)) - firsts
+
     def own_steps(self) -> Array:
         """For each row of the step columns, True unless it is context."""
         runs = np.stack([self.context, self.length], axis=1).ravel()

@@ -50,7 +50,7 @@ def step_columns(fragment: Fragment, spaces: Spaces) -> Columns:
         steps[name][ends - 1] = slices.ended_by(flag)
     return steps | {
         "episode_id": np.repeat(slices.episode_id, slices.length),
-        "t": np.arange(count) + np.repeat(slices.first_step + slices.length - ends, slices.length),
+        "t": np.repeat(slices.first_step, slices.length) + slices.places(),
         "worker": np.full(count, fragment.worker, np.int64),
         "unroll_id": np.full(count, fragment.unroll_id, np.int64),
     }

@@ -18,7 +18,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from paceline.api import *  # noqa: F403
+    from paceline.api import *
 else:
 
     def __getattr__(name: str) -> object:

@@ -22,7 +22,7 @@ from paceline.explain import describe_settings, explain_plan
 from paceline.exporting import export_run
 from paceline.machine import memory_shortage
 from paceline.mailbox import ask_driver
-from paceline.plan import plan_from
+from paceline.planning import plan_from
 from paceline.plotting import plot_runs
 from paceline.preflight import new_run_faults
 from paceline.run_directory import RunDirectory

@@ -10,7 +10,8 @@ from dataclasses import replace
 from paceline.changes import SET, changes_between, describe_change
 from paceline.config import MAX_FILE_BYTES, parse_overrides, settings_from, to_yaml
 from paceline.mailbox import Request, take_request
-from paceline.plan import Plan, option_faults
+from paceline.plan import Plan
+from paceline.planning import option_faults
 from paceline.resuming import CHANGEABLE, going_on
 from paceline.run_directory import RunDirectory
 from paceline_actors.envs import EnvSource

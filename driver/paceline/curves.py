@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,17 +16,17 @@ from paceline.run_directory import RunDirectory
 from paceline_core.columns import Array
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
-from paceline_core.settings.groups import TlsSettings
+from paceline_core.settings.groups import ReportSettings, TlsSettings
 
 STEPS, RETURN = "steps_sampled", "episode_return_mean"
 GREEDY_RETURN = "evaluation_return_mean"
 # Runs that differ in nothing else repeat one experiment.
-INCIDENTAL = {"seed", "name", "metrics_host", "metrics_port", "tensorboard"}
-INCIDENTAL |= TlsSettings.model_fields.keys()
+INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
 _SHORT_NAMES = {"steps": STEPS, "time": "wall_s"}
 _MOST_KEYS_IN_A_LABEL = 4
 _MOST_BAND_POINTS = 1000
+_DEEPEST_RUN = 3  # in directories below the one that was given
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,17 @@ def find_runs(paths: Iterable[Path]) -> list[RunDirectory]:
     """Each path is a run, or a directory of runs, such as a sweep's. Files are passed over."""
     found, given = {}, [RunDirectory(path) for path in paths]
     for directory in [each for each in given if not each.path.is_file()] or given:
-        inside = [] if directory.holds_a_run else sorted(directory.path.glob("[!.]*/"))
-        for run in [each for each in map(RunDirectory, inside) if each.holds_a_run] or [directory]:
+        for run in _runs_in(directory, _DEEPEST_RUN) or [directory]:
             run.read_config()  # which says why it is no run
             found[run.path.resolve()] = run
     return list(found.values())
+
+
+def _runs_in(directory: RunDirectory, depth: int) -> list[RunDirectory]:
+    if directory.holds_a_run:
+        return [directory]
+    inside = sorted(directory.path.glob("[!.]*/")) if depth else []
+    return [run for path in inside for run in _runs_in(RunDirectory(path), depth - 1)]
 
 
 def read_curves(runs: Sequence[RunDirectory], x: str, y: str) -> tuple[list[Curve], list[Path]]:
@@ -75,7 +82,12 @@ def read_curves(runs: Sequence[RunDirectory], x: str, y: str) -> tuple[list[Curv
         raise InputError(*_why_empty(fields, {"--x": x, "--y": y}))
     labels = _labels([json.loads(key) for key in groups], [own[0][0] for own in groups.values()])
     lines = ([points for _, points in own] for own in groups.values())
-    return list(map(Curve, labels, lines)), empty
+    return sorted(map(Curve, labels, lines), key=_numbers_in_order), empty
+
+
+def _numbers_in_order(curve: Curve) -> list[Any]:
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)", curve.label)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _comparable(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -16,13 +17,14 @@ from paceline_core.settings.groups import RolloutSettings
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _CURVE_POINTS = 40
+_LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
 
 
 class PlainConsole(Console):
     """Prints users' text as it is, and outlives a terminal or a pipe's reader that has gone."""
 
-    def __init__(self) -> None:
-        super().__init__(markup=False, emoji=False, highlight=False)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, **options)
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -58,7 +60,8 @@ class Display:
             self._live.start(refresh=True)
 
     def show(self, report: Report) -> None:
-        total = report["total_steps"] and self._rollout.in_fragments(report["total_steps"])
+        if total := report["total_steps"]:  # the last fragment may reach past it
+            total = max(self._rollout.in_fragments(total), report["steps_sampled"])
         rows = report_rows(report, total)
         if self._live.is_started:
             with contextlib.suppress(OSError):
@@ -77,6 +80,9 @@ class Display:
         if report["episode_return_mean"] is not None:
             self._returns.append(report["episode_return_mean"])
             rows["return"] += f"  {_sparkline(self._returns)}"
+        if total_steps and (rate := report["steps_per_s"]):
+            left_s = min((total_steps - report["steps_sampled"]) / rate, _LONGEST_ESTIMATE_S)
+            rows["time"] += f" (about {_clock(left_s)} left)" if left_s >= 1 else ""
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan")
         if total_steps:
@@ -93,7 +99,7 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
     of_total = f" of {total_steps:,}" if total_steps else ""
     target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
     rows = {
-        "time": str(timedelta(seconds=round(report["wall_s"]))),
+        "time": _clock(report["wall_s"]),
         "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
         "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
         "intensity": f"{shown('training_intensity', ',.6g')} (target {target})",
@@ -105,6 +111,10 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
         best = shown("best_return_mean", ",.2f")
         rows["greedy"] = f"{shown('evaluation_return_mean', ',.2f')} (best {best})"
     return rows
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _sparkline(values: list[float]) -> str:

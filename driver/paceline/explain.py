@@ -88,11 +88,8 @@ def _explain_inputs(plan: Plan) -> Iterator[str]:
 
 
 def _explain_ratio(plan: Plan) -> str:
-    intensity, per_step, per_round = (
-        plan.settings.intensity,
-        plan.updates_per_step,
-        plan.updates_per_round,
-    )
+    intensity = plan.settings.intensity
+    per_step, per_round = plan.updates_per_step, plan.updates_per_round
     if intensity is None or per_step is None or per_round is None:
         return "The intensity is free: neither side waits for the other, and it is only measured."
     lead = plan.settings.lead_steps

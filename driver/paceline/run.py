@@ -91,6 +91,9 @@ class Run:
                 else {"status": "interrupted"}
             )
             self._directory.write_summary(summary := last | ended)
+            for key in self._plan.settings.env.info_keys:
+                if last["episodes"] and last[f"info_{key}_mean"] is None:
+                    logger.warning("info_keys: no episode's last info had %r.", key)
         except Exception as error:
             self._followers.dismiss_callbacks()
             failure = self._explained(error)

@@ -9,7 +9,7 @@ from typing import Any
 from paceline.config import parse_overrides, settings_from
 from paceline.evaluations import describe_episodes
 from paceline.inference import saved_policy
-from paceline.plan import read_spaces
+from paceline.planning import read_spaces
 from paceline.run_directory import PathLike, RunDirectory
 from paceline.video import filmed
 from paceline_actors.envs import EnvSource

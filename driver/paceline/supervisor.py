@@ -114,10 +114,8 @@ class Supervisor:
 
     def blame(self, *failures: Failed) -> NoReturn:
         """Raises for the role that failed first, and not for those that only lost touch with it."""
-        known, deadline = (
-            list(filter(self._concerns_all, failures)),
-            time.monotonic() + _CAUSE_DEADLINE_S,
-        )
+        known = list(filter(self._concerns_all, failures))
+        deadline = time.monotonic() + _CAUSE_DEADLINE_S
         while all(each.blame is Blame.LOST_PEER for each in known) and time.monotonic() < deadline:
             known += filter(self._concerns_all, self._poll(_POLL_S))
         culprit = min(known, key=lambda failure: failure.blame)

@@ -13,7 +13,8 @@ from paceline.config import Config, settings_from
 from paceline.interrupts import Interrupts, caught_interrupts
 from paceline.machine import machine_faults
 from paceline.metrics import MetricsServer
-from paceline.plan import Plan, plan_from
+from paceline.plan import Plan
+from paceline.planning import plan_from
 from paceline.preflight import faults_before_start
 from paceline.reports import Report
 from paceline.resuming import going_on

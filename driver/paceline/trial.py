@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from paceline.plan import Plan, too_large
+from paceline.plan import Plan
+from paceline.planning import too_large
 from paceline_core.errors import InputError
 from paceline_core.policy_spec import BUILT_IN_ENCODERS
 from paceline_core.settings.faults import blaming

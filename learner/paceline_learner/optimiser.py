@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from paceline_core.errors import RunError
 from paceline_core.features import MeanStdFilter
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_learner.adam import Adam
@@ -40,6 +41,8 @@ class Optimiser:
         Other networks that `loss` runs through get no gradient, and cost none. Where a loss or
         its gradient is not finite, a CPU raises, and a GPU leaves the change out by itself.
         """
+        if loss.numel() != 1:
+            raise RunError(f"a loss must be one number, and this has the shape {list(loss.shape)}")
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward(inputs=self._parameters)

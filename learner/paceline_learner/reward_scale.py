@@ -45,8 +45,7 @@ class RewardScale:
 
     def _returns_so_far(self, reward: Array, slices: Slices) -> Array:
         """For each step, its reward plus gamma times this sum at the step before."""
-        ends = np.cumsum(slices.length)
-        place = np.arange(len(reward)) - np.repeat(ends - slices.length, slices.length)
+        ends, place = np.cumsum(slices.length), slices.places()
         backwards, first = torch.from_numpy(reward).flip(0), torch.from_numpy(place == 0).flip(0)
         own = sum_ahead(backwards, torch.full_like(backwards, self._gamma), first).flip(0).numpy()
 

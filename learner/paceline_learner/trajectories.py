@@ -95,8 +95,7 @@ def make_trajectories(
         observations |= _sequences(slices, steps[MEMORY], max_seq_len)
 
     kept = slices.length - (drop_last & (slices.ending == Ending.UNFINISHED))
-    ends = np.cumsum(slices.length) - slices.length + kept
-    steps_left = np.repeat(ends, slices.length) - np.arange(len(reward))  # counting this one
+    steps_left = np.repeat(kept, slices.length) - slices.places()  # counting this one
     last, keep = steps_left == 1, steps_left > 0
     terminated = last & np.repeat(slices.ended_by(Ending.TERMINATED), slices.length)
 
@@ -118,9 +117,6 @@ def _sequences(slices: Slices, memory: Array, most_steps: int) -> Columns:
     A slice's closing observation has no step and so no memory; it goes on with the last sequence.
     """
     acted_on, rows = slices.observation_rows(), len(memory) + len(slices.length)
-    place = np.arange(len(memory)) - np.repeat(
-        slices.length.cumsum() - slices.length, slices.length
-    )
     begins, before = np.zeros(rows, bool), np.zeros((rows, memory.shape[1]), memory.dtype)
-    begins[acted_on], before[acted_on] = place % most_steps == 0, memory
+    begins[acted_on], before[acted_on] = slices.places() % most_steps == 0, memory
     return {BEGINS: begins, MEMORY: before}

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 from paceline.config import settings_from_arguments
 from paceline.metrics import MetricsServer
-from paceline.plan import make_plan
+from paceline.planning import make_plan
 from paceline_core.settings.resolve import resolve
 from programs import run_program
 from running import ROOT, TINY

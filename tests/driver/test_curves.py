@@ -56,18 +56,18 @@ def test_tensorboard_mirrors_the_reports_also_after_going_back_to_a_checkpoint(t
 
 
 def test_seeds_of_one_setting_become_a_band(tmp_path):
-    made_up(tmp_path / "a", [(0, None), (10, 0), (30, 4)], seed=1, name="a", lr=0.1)
-    made_up(tmp_path / "b", [(5, 1), (20, 10), (40, 30)], seed=2, name="b", lr=0.1)
-    made_up(tmp_path / "c", [(10, 7), (20, 8)], seed=1, lr=0.2)
-    unbegun = made_up(tmp_path / "d", [(10, None)], seed=2, lr=0.2)
+    made_up(tmp_path / "a", [(0, None), (10, 0), (30, 4)], seed=1, name="a", lr=2)
+    made_up(tmp_path / "b", [(5, 1), (20, 10), (40, 30)], seed=2, name="b", lr=2)
+    made_up(tmp_path / "a sweep/c", [(10, 7), (20, 8)], seed=1, lr=10)
+    unbegun = made_up(tmp_path / "d", [(10, None)], seed=2, lr=10)
     runs = find_runs([tmp_path, tmp_path / "a"])
     (both, alone), left_out = read_curves(runs, *XY)
-    assert (both.label, alone.label, left_out) == ("lr=0.1", "lr=0.2", [unbegun])
+    assert (both.label, alone.label, left_out) == ("lr=2.0", "lr=10.0", [unbegun])
     assert both.band().tolist() == [[10, 20, 30], [0, 2, 4], [2, 6, 12], [4, 10, 20]]
     assert read_curves(runs, "wall_s", XY[1])[0][0].band()[0].tolist() == [1, 2, 3]
 
     (axes,) = draw([both, alone], *XY).axes
-    assert [text.get_text() for text in axes.get_legend().texts] == ["lr=0.1 (2 seeds)", "lr=0.2"]
+    assert [text.get_text() for text in axes.get_legend().texts] == ["lr=2.0 (2 seeds)", "lr=10.0"]
     assert axes.lines[0].get_ydata().tolist() == [2, 6, 12]
     (band,) = axes.collections
     assert {(20, 2), (20, 10)} <= set(map(tuple, band.get_paths()[0].vertices.tolist()))

@@ -1,9 +1,7 @@
 import io
 
-from rich.console import Console
-
-from paceline.display import Display
-from paceline.plan import make_plan
+from paceline.display import Display, PlainConsole
+from paceline.planning import make_plan
 from paceline.reports import Reporter, Scores
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
@@ -12,7 +10,9 @@ from running import TINY
 
 def shown(terminal):
     settings, screen = resolve(TINY, {"total_steps": 2000}), io.StringIO()
-    console = Console(file=screen, force_terminal=terminal, force_interactive=terminal, _environ={})
+    console = PlainConsole(
+        file=screen, force_terminal=terminal, force_interactive=terminal, _environ={}
+    )
     display, reporter = Display(console), Reporter(settings.report)
     display.begin(make_plan(settings), "runs/a", "http://127.0.0.1:1/metrics")
     for second, mean in enumerate([None, -9.0, -1.0], start=1):
@@ -25,6 +25,7 @@ def shown(terminal):
 def test_a_terminal_gets_a_live_panel_with_a_curve():
     screen = shown(terminal=True)
     assert "1,500 of 2,000 (500/s)" in screen
+    assert "0:00:03 (about 0:00:01 left)" in screen
     assert "-1.00  ▁█" in screen
     assert not any("━" in line and "time" in line for line in screen.splitlines())
 

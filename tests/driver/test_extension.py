@@ -46,6 +46,17 @@ class Scalar(Linear):
         return obs.sum(1)
 
 
+class Unreduced(Sac):
+    def actor_loss(self, q, entropy, alpha):
+        return -q
+
+
+def test_a_loss_of_several_numbers_fails_the_run_at_once(tmp_path, caplog):
+    with pytest.raises(paceline.RunError, match=r"a loss must be one number.*\[8\]$"):
+        paceline.train({**TINY, **SHORT, "algorithm": Unreduced}, tmp_path)
+    assert "restart" not in caplog.text
+
+
 def test_a_subclass_changes_the_loss(tmp_path):
     summary = paceline.train({**TINY, **SHORT, "algorithm": Halved}, tmp_path).summary
     assert summary["critic_loss"] == 0.5
@@ -154,7 +165,7 @@ def test_a_config_dict_knows_the_place_of_its_env():
     assert (config.worker_index, config.env_index, config.vector_index) == (3, 4, 4)
 
 
-def test_info_keys_are_averaged_over_the_last_steps_of_episodes(tmp_path):
+def test_info_keys_are_averaged_over_the_last_steps_of_episodes(tmp_path, caplog):
     class Telling(gymnasium.Wrapper):
         def step(self, action):
             obs, *rest, _ = self.env.step(action)
@@ -162,6 +173,7 @@ def test_info_keys_are_averaged_over_the_last_steps_of_episodes(tmp_path):
 
     config = {**TINY, **SHORT, "env": lambda: Telling(Counter())}
     summary = paceline.train({**config, "info_keys": ["step", "no"]}, tmp_path / "a").summary
+    assert caplog.messages == ["info_keys: no episode's last info had 'no'."]
     assert (summary["info_step_mean"], summary["info_no_mean"]) == (4, None)
     with pytest.raises(paceline.RunError, match=r"info\['text'\] is not a number"):
         paceline.train({**config, "info_keys": ["text"]}, tmp_path / "b")

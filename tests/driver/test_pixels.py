@@ -10,7 +10,7 @@ import pytest
 import paceline
 from collecting import collect
 from paceline.config import settings_from
-from paceline.plan import make_plan
+from paceline.planning import make_plan
 from paceline.roles import _buffer
 from paceline_core.fragment import Fragment
 from paceline_core.wire import MalformedError, decode_columns, encode_columns, encode_fragment

@@ -11,7 +11,7 @@ from paceline.launchers.ray_cluster import _without_runs
 from paceline.launchers.ray_needs import cpu_share, lack_of, needs_of
 from paceline.launchers.ray_rooms import Request, Rooms
 from paceline.machine import machine_faults
-from paceline.plan import make_plan, plan_from
+from paceline.planning import make_plan, plan_from
 from paceline.roles import role_specs
 from paceline.supervisor import RestartNeededError, Supervisor
 from paceline_core.access import Access

@@ -76,8 +76,9 @@ def _near(policy: Policy, obs: Columns, found: Array, wanted: Array) -> bool:
         scores = policy.actions.by_choice(out)
         ours, theirs = (scores.gather(-1, index.unsqueeze(-1)) for index in (ours, theirs))
         return torch.allclose(theirs, ours, rtol=_TOLERANCE / 100, atol=_TOLERANCE / 100)
-    finite = bool(np.isfinite(found).all())
-    return finite and torch.allclose(theirs, ours, rtol=_TOLERANCE, atol=_TOLERANCE)
+    near = torch.isclose(theirs, ours, rtol=_TOLERANCE, atol=_TOLERANCE).numpy()
+    neighbours = np.nextafter(wanted, found) == found  # in a dtype that is coarser than that
+    return bool(np.isfinite(found).all() and (near.ravel() | neighbours.ravel()).all())
 
 
 def _observations(policy: Policy, rng: np.random.Generator, rows: int) -> Columns:

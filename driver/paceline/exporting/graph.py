@@ -17,7 +17,7 @@ from paceline_core.leaves import Box
 from paceline_core.policy import Policy
 from paceline_core.spaces import ACTION, MASK
 
-_OPSET = 18  # which onnxruntime has read since 1.14
+_OPSET = 18
 _EXAMPLE_ROWS = 3  # the exporter would take 0 or 1 for a constant
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from paceline.config import to_yaml
@@ -70,23 +70,32 @@ def _start(trial: Trial, slot: int, slots: int, scratch: Path) -> subprocess.Pop
         flat["metrics_port"] = min(flat["metrics_port"] + slot, _LAST_PORT)
     config.write_text(to_yaml(flat), "utf-8")
     command = ["-m", "paceline", "train", str(config), f"--out={trial.directory.path}", "--resume"]
-    with _log_of(trial).open("ab") as log:
-        process = subprocess.Popen(
+    with _log_of(trial).open("ab") as log, _held_to(cores_of(slot, slots, usable_cores())):
+        return subprocess.Popen(
             [sys.executable, "-P", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
-    if sys.platform == "linux":
-        with contextlib.suppress(ProcessLookupError):  # its roles inherit this
-            os.sched_setaffinity(process.pid, cores_of(slot, slots, usable_cores()))
-    return process
+
+
+@contextlib.contextmanager
+def _held_to(cores: Sequence[int]) -> Iterator[None]:
+    """A process that starts meanwhile stays on these cores, and so do its own."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def _ending(trial: Trial, process: subprocess.Popen[bytes]) -> str:
     summary = trial.directory.read_summary()
     if process.returncode == 0:
         mean = summary["episode_return_mean"]
-        return f"finished in {summary['wall_s']:,.0f} s" + (
-            "" if mean is None else f", with a return of {mean:,.2f}"
-        )
+        reached = "" if mean is None else f", with a return of {mean:,.2f}"
+        return f"finished in {summary['wall_s']:,.0f} s{reached}"
     how = "interrupted" if summary.get("status") == "interrupted" else "failed"
     return f"{how}; see {_log_of(trial)}"
 

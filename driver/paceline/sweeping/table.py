@@ -40,12 +40,14 @@ def results_table(trials: Sequence[Trial]) -> Table:
     for trial in trials:
         values = tuple(as_text(trial.point[key]) for key in keys)
         groups[values].append(trial.directory.read_summary())
-    titles = [title for title, _ in _COLUMNS.values()]
+    every = [summary for summaries in groups.values() for summary in summaries]
+    columns = {f: how for f, how in _COLUMNS.items() if any(s.get(f) is not None for s in every)}
+    titles = [title for title, _ in columns.values()]
     table = Table(*keys, "finished", "stopped by", *titles, box=None, pad_edge=False)
     for values, summaries in groups.items():
         done = [each for each in summaries if each.get("status") == "finished"]
         reasons = ", ".join(sorted({each["stopped_by"] for each in done})) or "-"
-        figures = [_spread(done, field, style) for field, (_, style) in _COLUMNS.items()]
+        figures = [_spread(done, field, style) for field, (_, style) in columns.items()]
         table.add_row(*values, f"{len(done)} of {len(summaries)}", reasons, *figures)
     for column in table.columns:
         column.overflow = "fold"

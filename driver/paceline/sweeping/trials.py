@@ -7,7 +7,8 @@ from pathlib import Path
 from paceline.config import settings_from, split_arguments
 from paceline.curves import INCIDENTAL
 from paceline.machine import machine_faults
-from paceline.plan import Plan, plan_from
+from paceline.plan import Plan
+from paceline.planning import plan_from
 from paceline.preflight import faults_before_start
 from paceline.run_directory import RunDirectory
 from paceline.sweeping.grid import Point, directory_name, label_of

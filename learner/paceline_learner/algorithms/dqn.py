@@ -22,10 +22,8 @@ class Dqn:
     ) -> None:
         self.policy = Policy(spec, init).to(noise.device)
         self.features, self.network = self.policy.features, self.policy.network
-        self.target_features, self.target_network = (
-            target_of(self.features),
-            target_of(self.network),
-        )
+        self.target_features = target_of(self.features)
+        self.target_network = target_of(self.network)
         self._settings = settings
         self._optimiser = Optimiser(self.policy.parameters(), settings)
         self._period = 0  # of target_network_update_freq steps, as of the last copy
