@@ -81,12 +81,12 @@ fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	apt-get update -qq
 	cd .tools && apt-get download -qq prometheus && dpkg --extract prometheus_*.deb . && rm *.deb
 
-# pip would compile on one core, and also what is never imported.
+# pip would compile on one core, and also what is never imported. Some files are for newer Pythons.
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) -c constraints.txt --no-compile -e ".[dev]"
-	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib|serve)/' .venv/lib $(PACKAGES)
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib|serve)/' .venv/lib $(PACKAGES) || true
 	touch $@
 
 .venv-protos/.installed: protos/requirements.txt

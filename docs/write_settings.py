@@ -14,7 +14,8 @@ INTRODUCTION = """\
 
 <!-- `make docs` writes this page from the docstrings in core/paceline_core/settings/. -->
 
-`paceline settings ALGORITHM` prints the keys of one algorithm. [Running Paceline](running.md#settings) says how to give them.
+`paceline settings ALGORITHM` prints the keys of one algorithm.
+[Running Paceline](running.md#settings) says how to give them.
 A key that does not apply to the run's algorithm is refused.
 """
 TITLES = {
