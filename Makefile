@@ -5,12 +5,15 @@ PACKAGES := protos core replay actors learner driver
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 PEERS := $(patsubst %,.venv-%/.installed,sb3 rllib sample-factory reverb cpprb)
 
-.PHONY: run test tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz
+.PHONY: run test pytest tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
 
-test: lint  ## Everything that CI runs
+test: .venv/.installed  ## Everything that CI runs
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+pytest: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 tools: .tools/bin/docker-compose .tools/usr/bin/promtool  ## Prometheus and Compose, without which the tests of deploy/ are skipped

@@ -80,7 +80,8 @@ class Slices:
     def places(self) -> Array:
         """For each of the slices' own steps, how many of them come before it in its slice."""
         firsts = np.repeat(np.cumsum(self.length) - self.length, self.length)
-        return np.arange(len(firsts)) - firsts
+        places: Array = np.arange(len(firsts)) - firsts
+        return places
 
     def own_steps(self) -> Array:
         """For each row of the step columns, True unless it is context."""

@@ -19,6 +19,7 @@ from paceline_core.settings.launch import LaunchSettings
 
 _OBJECT_STORE_BYTES = 80 << 20  # next to Ray's minimum; all data goes by gRPC
 _CONNECT_TIMEOUT_S = 10.0
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
 @contextmanager
@@ -101,7 +102,7 @@ def _connection(**options: Any) -> Iterator[None]:
     try:
         try:
             with _sigterm_kept():
-                ray.init(**{"log_to_driver": False, "logging_level": logging.ERROR} | options)
+                ray.init(**_QUIET | options)
         except Exception as error:
             raise RunError(f"cannot start or join Ray: {error}") from error
         yield
