@@ -5,6 +5,8 @@ PACKAGES := protos core replay actors learner driver
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 PEERS := $(patsubst %,.venv-%/.installed,sb3 rllib sample-factory reverb cpprb)
 
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test pytest tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz
 
 run: .venv/.installed  ## Train SAC on Pendulum
@@ -45,7 +47,7 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 
 # A peer that cannot be installed stops nothing; the table says that it was not run.
 bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", REPEATS=1, and ALONE=1 for no peers
-	$(BIN)/python -m compileall -q $(PACKAGES)  # as pip does for the peers
+	-$(BIN)/python -m compileall -qq -j 0 .venv/lib $(PACKAGES)  # as pip does for the peers
 	$(if $(ALONE),,-$(MAKE) --no-print-directory --silent --keep-going $(PEERS))
 	$(BIN)/python benchmarks/speed.py $(CASES) $(if $(ALONE),--alone) $(if $(REPEATS),--repeats $(REPEATS))
 
@@ -84,12 +86,12 @@ fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	apt-get update -qq
 	cd .tools && apt-get download -qq prometheus && dpkg --extract prometheus_*.deb . && rm *.deb
 
-# pip would compile on one core, and also what is never imported. Some files are for newer Pythons.
+# Python compiles what it imports, which is far less than pip would. Some tests mount Ray read-only.
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) -c constraints.txt --no-compile -e ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib|serve)/' .venv/lib $(PACKAGES) || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/(rllib|serve|data|llm)/' .venv/lib/*/site-packages/ray
 	touch $@
 
 .venv-protos/.installed: protos/requirements.txt

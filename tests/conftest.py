@@ -1,9 +1,18 @@
+import gc
+import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 import hypothesis
 import pytest
+
+# Tests run side by side, and idle threads of these libraries spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# Under nohup or `&` these are ignored, and the processes that tests signal would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # The same examples on every run, however slow the machine.
 hypothesis.settings.register_profile(
@@ -15,6 +24,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full search for garbage goes through all that was imported
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,6 @@
 """Runs the commands and snippets of each page, in order, as a reader would.
 
-Each run is cut short at its first report, and its roles are threads under any launcher.
+Each run is cut short, and its roles are threads under any launcher.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def steps_of(page):
 
 def train_two_here(trials, slots, say):
     for trial in trials[:2]:
-        paceline.train(trial.plan.settings.flat() | SHORT, trial.directory.path)
+        paceline.train(trial.plan.settings.flat() | {"total_steps": 200}, trial.directory.path)
     return None, 0
 
 

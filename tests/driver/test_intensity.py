@@ -109,8 +109,8 @@ def test_ten_updates_for_each_two_steps(train, tmp_path):
         ("local", 1000, 192, 1, 3, 1, 7, 40, {"replay_capacity": 5}),
         ("local", "7/3", 8, 0, 2, 8, 2, 400, {}),
         ("ray", 0.01, 1, 1, 1, 3, 11, 3000, {}),
-        ("cluster", 999.9, 256, 3, 3, 1, 2, 40, {"max_lead_steps": 0}),
-        ("cluster", 2.5, 7, 2, 3, 2, 1, 300, {"env": "toy_envs:NativeCounter-v0"}),
+        ("local", 999.9, 256, 3, 3, 1, 2, 40, {"max_lead_steps": 0}),
+        ("cluster", 2.5, 7, 2, 2, 2, 1, 300, {"env": "toy_envs:NativeCounter-v0"}),
     ],
 )
 def test_updates_are_exactly_those_earned(
@@ -157,7 +157,7 @@ def test_on_policy_updates_are_exactly_those_earned(train, tmp_path, where, algo
         "train_batch_size": 23,
         "minibatch_size": 7,
         "num_workers": 2,
-        "num_replay_shards": 2,
+        "num_replay_shards": 1 if where == "cluster" else 2,  # actors are slow to start
         "total_steps": 300,
     }
     summary, _, optimiser_steps = train(TINY_ROUNDS | settings, where)

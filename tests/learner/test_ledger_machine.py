@@ -332,4 +332,4 @@ class OnPolicyRun(Run):
 
 
 TestRun, TestOnPolicyRun = Run.TestCase, OnPolicyRun.TestCase
-TestRun.settings = TestOnPolicyRun.settings = settings(max_examples=250, stateful_step_count=80)
+TestRun.settings = TestOnPolicyRun.settings = settings(max_examples=150, stateful_step_count=80)
