@@ -76,8 +76,8 @@ def test_it_trains_beside_a_replay_and_actors_of_the_users_own(tmp_path, source)
     if FROM_SCRATCH:
         assert summary["best_return_mean"] > -250
         for extra, arguments in {
-            "export": ["export", "ray"],
-            "plot": ["plot", "ray"],
+            "export": ["export", "ray", "--out=a.onnx"],
+            "plot": ["plot", "ray", "--out=a.png"],
             "video": ["evaluate", "ray", "--video=a.mp4"],
             "tensorboard": ["train", "sac-pendulum", "tensorboard=true"],
             "atari": ["train", "ppo-pong"],

@@ -68,7 +68,9 @@ class SpaceCodec(PlainData):
                 raise ValueError(f"{name} has shape {array.shape}, but the env declares {declared}")
             converted = array.dtype != leaf.dtype and not leaf.dtype.startswith("float")
             if converted and (array.astype(leaf.dtype) != array).any():
-                raise ValueError(f"{name} does not fit the {leaf.dtype} that the env declares")
+                raise ValueError(
+                    f"{name} does not fit the {leaf.dtype} that the env declares: {array!r:.80}"
+                )
 
 
 class Spaces(PlainData):

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import errno
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from rich.table import Table
 from typer.core import TyperCommand
 
 from paceline import config
-from paceline.curves import RETURN, STEPS, field_named, find_runs
+from paceline.curves import RETURN, STEPS, find_runs
 from paceline.display import Display, PlainConsole
 from paceline.explain import describe_settings, explain_plan
 from paceline.exporting import export_run
@@ -65,6 +67,11 @@ def main() -> None:
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        print(f"error: {error.filename}: {error.strerror}", file=sys.stderr)
+        sys.exit(2)
 
 
 @app.command()
@@ -171,7 +178,7 @@ def evaluate(
 @app.command()
 def export(
     run: RunPath,
-    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("policy.onnx"),
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
     checkpoint: Checkpoint = "latest",
 ) -> None:
     """Write a policy as one ONNX file, from raw observation to env-ready action."""
@@ -183,12 +190,12 @@ def plot(
     paths: Annotated[
         list[Path], typer.Argument(metavar="DIR ...", help="Runs, or directories of runs.")
     ],
-    out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")] = Path("curves.png"),
+    out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")],
     x: Annotated[str, typer.Option(help="A field of the reports, such as wall_s.")] = STEPS,
     y: Annotated[str, typer.Option(help="Likewise, such as evaluation_return_mean.")] = RETURN,
 ) -> None:
     """Draw learning curves. The seeds of one setting become a band."""
-    for path in plot_runs(find_runs(paths), out, field_named(x), field_named(y)):
+    for path in plot_runs(find_runs(paths), out, x, y):
         print(f"warning: {path} has no {y} yet, and is left out", file=sys.stderr)
     print(f"Wrote {out}")
 
@@ -200,7 +207,7 @@ class _SweepCommand(TyperCommand):
         for word in args:
             if word.startswith("-"):
                 after_grid = word.partition("=")[0] == "--grid"
-            elif after_grid and "," in word and spelt_out[-1] != "--grid":
+            elif after_grid and re.match(r"(?!name=)\w+=", word) and spelt_out[-1] != "--grid":
                 spelt_out.append("--grid")
             spelt_out.append(word)
         return super().parse_args(ctx, spelt_out)
@@ -231,6 +238,8 @@ def _watch(work: Callable[[Display], Outcome]) -> None:
         display.say(f"Carry on: paceline resume {path}")
         raise typer.Exit(128 + interrupt)
     display.say(f"Finished: reached {result.summary['stopped_by']}.")
+    if not result.summary["episodes"]:
+        display.say("No episode has ended. If the env's never do, give it a time limit.")
     best = " --checkpoint best" if result.summary.get("evaluations") else ""
     display.say(f"Try it: paceline evaluate {path}{best}")
 

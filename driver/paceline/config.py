@@ -90,8 +90,9 @@ def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
             faults.append(f"{argument}: has no value; write null for none")
             continue
         try:
-            # A name is text whatever it looks like: 007, 1.10, [a] or "run #2".
-            literal = key.strip() == "name" and text != "null"
+            # A name or a path is text whatever it looks like: 007, 1.10 or "run #2".
+            path = key.strip() in ("init_from", "demonstrations") and not text.startswith("[")
+            literal = (path or key.strip() == "name") and text != "null"
             overrides[key.strip()] = text if literal else _yaml().load(text)
         except _PARSE_ERRORS as error:
             faults.append(fault(key, text, f"not a YAML value: {_describe(error)}"))

@@ -23,7 +23,6 @@ GREEDY_RETURN = "evaluation_return_mean"
 # Runs that differ in nothing else repeat one experiment.
 INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
-_SHORT_NAMES = {"steps": STEPS, "time": "wall_s"}
 _MOST_KEYS_IN_A_LABEL = 4
 _MOST_BAND_POINTS = 1000
 _DEEPEST_RUN = 3  # in directories below the one that was given
@@ -42,10 +41,6 @@ class Curve:
             grid = np.linspace(start, end, _MOST_BAND_POINTS)
         values = np.array([np.interp(grid, x, y) for x, y in self.runs])
         return np.array([grid, values.min(axis=0), values.mean(axis=0), values.max(axis=0)])
-
-
-def field_named(name: str) -> str:
-    return _SHORT_NAMES.get(name, name)
 
 
 def find_runs(paths: Iterable[Path]) -> list[RunDirectory]:

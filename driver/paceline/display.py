@@ -1,6 +1,7 @@
 """Progress for people: a live panel in a terminal, and plain lines anywhere else."""
 
 import contextlib
+from collections import deque
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from paceline_core.settings.groups import RolloutSettings
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _CURVE_POINTS = 40
+_REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
 _LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
 
 
@@ -49,6 +51,7 @@ class Display:
         self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
         self._rollout = RolloutSettings()
         self._returns: list[float] = []
+        self._recent: deque[Report] = deque(maxlen=_REPORTS_FOR_AN_ESTIMATE)
 
     def begin(self, plan: Plan, path: Path, metrics_url: str) -> None:
         settings = plan.settings
@@ -60,8 +63,7 @@ class Display:
             self._live.start(refresh=True)
 
     def show(self, report: Report) -> None:
-        if total := report["total_steps"]:  # the last fragment may reach past it
-            total = max(self._rollout.in_fragments(total), report["steps_sampled"])
+        total = report["total_steps"] and self._rollout.in_fragments(report["total_steps"])
         rows = report_rows(report, total)
         if self._live.is_started:
             with contextlib.suppress(OSError):
@@ -80,8 +82,11 @@ class Display:
         if report["episode_return_mean"] is not None:
             self._returns.append(report["episode_return_mean"])
             rows["return"] += f"  {_sparkline(self._returns)}"
-        if total_steps and (rate := report["steps_per_s"]):
-            left_s = min((total_steps - report["steps_sampled"]) / rate, _LONGEST_ESTIMATE_S)
+        self._recent.append(report)
+        steps, seconds = (report[f] - self._recent[0][f] for f in ("steps_sampled", "wall_s"))
+        if total_steps and steps > 0:
+            left = total_steps - report["steps_sampled"]
+            left_s = min(left * seconds / steps, _LONGEST_ESTIMATE_S)
             rows["time"] += f" (about {_clock(left_s)} left)" if left_s >= 1 else ""
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan")
@@ -96,7 +101,8 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
     def shown(field: str, style: str = ",") -> str:
         return "-" if report[field] is None else format(report[field], style)
 
-    of_total = f" of {total_steps:,}" if total_steps else ""
+    # The last fragment may reach past the total.
+    of_total = f" of {max(total_steps, report['steps_sampled']):,}" if total_steps else ""
     target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
     rows = {
         "time": _clock(report["wall_s"]),

@@ -59,13 +59,20 @@ class Keeper:
     def _begin(self) -> None:
         head_start = read_head_start(self._plan)
         networks, preload = head_start.networks, head_start.preload
-        if networks and networks.lacking:
+        if networks:
             lacking = " and ".join(networks.lacking)
-            logger.warning("init_from has no %s to fit this run: starting untrained.", lacking)
+            but = (
+                f", but for the {lacking}, which it lacks or which would not fit" if lacking else ""
+            )
+            logger.warning(
+                "Starting from the networks of %s%s.", self._settings.origin.init_from, but
+            )
         if preload.fragments and self._settings.logs_fragments:
             write_log(self._directory.fragments, self._plan.policy_spec, preload.fragments)
         inventories = preload.inventories if preload.fragments else []
         rows = self._refill(inventories, enumerate(preload.fragments, start=1))
+        if preload.fragments:
+            logger.warning("Replay starts with %s demonstrated steps.", f"{sum(rows):,}")
         state = {
             "fragments": len(preload.fragments),
             "policy": networks and networks.policy,

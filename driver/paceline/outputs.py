@@ -1,6 +1,7 @@
 """The files that commands write where the user says: whole, or not at all."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from paceline_core.errors import InputError
 @contextlib.contextmanager
 def output_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` if nothing is raised."""
-    path = path.expanduser()
+    path = Path(os.path.expanduser(path))  # noqa: PTH111  (which raises for an unknown user)
     if (suffix := path.suffix.lower()) not in suffixes:
         raise InputError(f"{path}: its name must end in {' or '.join(suffixes)}")
     try:

@@ -1,10 +1,11 @@
 """`paceline evaluate`: plays a saved policy, in the run's env or in one like it."""
 
 import contextlib
+import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.config import parse_overrides, settings_from
 from paceline.evaluations import describe_episodes
@@ -19,6 +20,12 @@ from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import EnvSettings
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import Settings
+
+if TYPE_CHECKING:
+    from paceline_actors.evaluation import Arena, Episode
+    from paceline_core.policy import Policy
+
+logger = logging.getLogger("paceline")
 
 _TAKEN = (
     *EnvSettings.model_fields,
@@ -50,7 +57,7 @@ def evaluate_run(
         seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]
         try:
             with contextlib.closing(Arena(source, spaces, 1, 0, cap)) as arena:
-                played = arena.play(policy, seeds)
+                played = list(_play(arena, policy, seeds))
         except InputError:
             raise
         except (Exception, SystemExit) as error:  # the user's own code, which may do anything
@@ -75,7 +82,20 @@ def describe_score(result: dict[str, Any]) -> Iterator[str]:
         if field.startswith("info_"):
             yield f"{field}: {'no episode gave it' if value is None else format(value, ',.4g')}"
     if capped := result["episodes_capped"]:
-        yield f"{capped} of them reached evaluation_max_episode_steps and were cut short."
+        yield f"Cut short by evaluation_max_episode_steps: {capped:,}"
+
+
+def _play(arena: "Arena", policy: "Policy", seeds: Sequence[int]) -> Iterator["Episode"]:
+    """Says so at the first episode that does not end, since the rest may take long."""
+    warned = False
+    for seed in seeds:
+        (episode,) = arena.play(policy, [seed])
+        if episode.capped and not warned:
+            warned, steps = True, f"{episode.length:,}"
+            logger.warning(
+                "An episode was cut at %s steps; see evaluation_max_episode_steps.", steps
+            )
+        yield episode
 
 
 def _with_overrides(saved: Settings, arguments: Sequence[str]) -> Settings:

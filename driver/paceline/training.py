@@ -1,6 +1,7 @@
 """`paceline.train` and `paceline.resume`, and the part of them that the command line shares."""
 
 import contextlib
+import logging
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from paceline.board import Board
 from paceline.changes import RESUME, changes_between, keeping_changes
 from paceline.config import Config, settings_from
+from paceline.extras import require
 from paceline.interrupts import Interrupts, caught_interrupts
 from paceline.machine import machine_faults
 from paceline.metrics import MetricsServer
@@ -26,6 +29,8 @@ from paceline_core.settings.faults import fault
 from paceline_core.settings.live import live_values
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
+
+logger = logging.getLogger("paceline")
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,7 @@ def _go_on(
         # Before the plan, since doing nothing needs no env, memory or device.
         with contextlib.suppress(InputError):  # which the plan raises again, with its own faults
             if summary.get("status") == "finished" and wanted().stop == saved.stop:
+                _leave_finished(directory, wanted())
                 return Outcome(Result(directory.path, summary), None)
         plan = plan_from(wanted, machine_faults)
         outset = find_outset(directory, plan.settings)
@@ -142,6 +148,13 @@ def _go_on(
                     f"{directory.path}: cannot be written to: {error.strerror}"
                 ) from error
             return Outcome(Result(directory.path, run.execute()), interrupts.first)
+
+
+def _leave_finished(directory: RunDirectory, wanted: Settings) -> None:
+    logger.warning("The run has already finished. To train on, change when it stops.")
+    if wanted.report.tensorboard and not directory.tensorboard.exists():
+        require("tensorboard", "tensorboard=true")  # whose fault the plan then names
+        Board(directory.tensorboard, directory.read_reports())
 
 
 def _make_run(

@@ -1,7 +1,8 @@
 """`paceline evaluate --video`: envs whose every frame goes to a video file."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ import numpy as np
 from paceline.extras import require
 from paceline.outputs import output_file
 from paceline_actors.envs import Env, EnvSource
-from paceline_core.errors import InputError
+from paceline_core.errors import InputError, RunError
 from paceline_core.settings.groups import EnvSettings
 
-_H264 = {"codec": "libx264", "quality": 7, "macro_block_size": 2}
-_GIF = {"codec": "gif", "quality": None, "macro_block_size": 1, "pix_fmt_out": "rgb8"}
-_FORMATS: dict[str, dict[str, Any]] = {".mp4": _H264, ".gif": _GIF}
+_FORMATS = {
+    ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p"],  # as players need it
+    ".gif": [],
+}
 _USUAL_FPS = 30
-_HOW = 'the env must take render_mode="rgb_array", and its render() give bytes [height, width, 3]'
 
 
 @contextlib.contextmanager
@@ -29,34 +30,59 @@ def filmed(settings: EnvSettings, path: Path) -> Iterator[EnvSource]:
         if not (source := _FilmedSource(settings, film)).has_plain_form:
             raise InputError(f"--video: {settings.env} has only a vector form")
         yield source
+        film.finish()
 
 
 class _Film:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._encoder: Generator[None, Any, None] | None = None
+        self._ffmpeg: subprocess.Popen[bytes] | None = None
         self._shape: tuple[int, ...] = ()
 
     def add(self, frame: Any, fps: float) -> None:
-        import imageio_ffmpeg
+        array = np.asarray(frame)
+        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+            found = "nothing" if frame is None else f"{array.dtype} {list(array.shape)}"
+            wanted = 'under render_mode="rgb_array" it must give uint8 [height, width, 3]'
+            raise InputError(f"--video: the env's render() gives {found}; {wanted}")
+        if self._ffmpeg is None:
+            self._shape, self._ffmpeg = array.shape, self._start(array.shape, fps)
+        if array.shape != self._shape:
+            raise InputError(f"--video: frames change in shape, {self._shape} to {array.shape}")
+        assert self._ffmpeg.stdin is not None
+        try:
+            self._ffmpeg.stdin.write(array.tobytes())
+        except BrokenPipeError:
+            self.finish()  # which says why
 
-        frame = np.ascontiguousarray(frame)
-        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
-            raise InputError(f"--video: {_HOW}")
-        if self._encoder is None:
-            self._shape, options = frame.shape, _FORMATS[self._path.suffix]
-            size = frame.shape[1], frame.shape[0]
-            self._encoder = imageio_ffmpeg.write_frames(
-                self._path, size, fps=fps, ffmpeg_log_level="error", **options
-            )
-            next(self._encoder)
-        if frame.shape != self._shape:
-            raise InputError(f"--video: frames change in shape, {self._shape} to {frame.shape}")
-        self._encoder.send(frame)
+    def finish(self) -> None:
+        ffmpeg, self._ffmpeg = self._ffmpeg, None
+        if ffmpeg is not None:
+            ffmpeg.communicate()
+            if ffmpeg.returncode:
+                raise RunError(f"--video: ffmpeg failed with status {ffmpeg.returncode}")
 
     def close(self) -> None:
-        if self._encoder is not None:
-            self._encoder.close()
+        if self._ffmpeg is not None:
+            self._ffmpeg.kill()
+            self._ffmpeg.communicate()
+
+    def _start(self, shape: tuple[int, ...], fps: float) -> subprocess.Popen[bytes]:
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        raw = [
+            "-f",
+            "rawvideo",
+            "-pix_fmt",
+            "rgb24",
+            "-s",
+            f"{shape[1]}x{shape[0]}",
+            "-r",
+            str(fps),
+        ]
+        command = [get_ffmpeg_exe(), "-loglevel", "error", "-xerror", *raw, "-i", "-"]
+        command += [*_FORMATS[self._path.suffix], self._path]
+        return subprocess.Popen(command, stdin=subprocess.PIPE)
 
 
 class _FilmedSource(EnvSource):

@@ -47,6 +47,8 @@ def test_tensorboard_mirrors_the_reports_also_after_going_back_to_a_checkpoint(t
 
     paceline.train(tiny("sac"), tmp_path)
     assert not (tmp_path / "tensorboard").exists()
+    paceline.resume(tmp_path, tensorboard=True)
+    assert_mirrored()
     paceline.resume(tmp_path, total_steps=200, tensorboard=True, keep_checkpoints=3)
     assert_mirrored()
     shutil.rmtree(max(tmp_path.glob("checkpoints/step-*")))
@@ -82,9 +84,9 @@ def test_greedy_returns_stand_at_the_steps_of_their_policies(run):
 def test_plot_writes_users_text_as_it_is(command):
     made_up("_a $\\frac$", [(1, 1), (2, 2)])
     made_up("b", [(1, 2)], gamma=0.1, tau=0.1, lr=0.1, n_step=2, grad_clip=1)
-    assert command("plot", "_a $\\frac$", "b", "--x=time", "--out=c.svg")[0] == 0
+    assert command("plot", "_a $\\frac$", "b", "--x=wall_s", "--out=c.svg")[0] == 0
     assert all(f">{words}<" in Path("c.svg").read_text() for words in ("_a $\\frac$", "b"))
-    assert command("plot", "b") == (0, "Wrote curves.png\n", "")
+    assert command("plot", "b", "--out=curves.png") == (0, "Wrote curves.png\n", "")
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -96,9 +98,10 @@ def test_plot_refuses_what_it_cannot_draw(command):
         (["a", "--out=a/config.yaml"], "must end in .png"),
         (["a", "nowhere"], "nowhere: not a run directory"),
         (["a/config.yaml"], "not a run directory"),
+        (["a" * 300], "too long"),
         (["unbegun"], "no report has both"),
     ]:
-        code, _, err = command("plot", *arguments)
+        code, _, err = command("plot", "--out=curves.png", *arguments)
         assert (code, words in err) == (2, True), err
     assert not Path("curves.png").exists()
 
@@ -106,9 +109,9 @@ def test_plot_refuses_what_it_cannot_draw(command):
 @pytest.mark.parametrize(
     ("arguments", "module", "extra"),
     [
-        (["plot", "run"], "matplotlib", "plot"),
+        (["plot", "run", "--out=a.png"], "matplotlib", "plot"),
         (["sweep", "sac-pendulum", "--grid=seed=1", "--out=b"], "matplotlib", "plot"),
-        (["export", "run"], "onnxruntime", "export"),
+        (["export", "run", "--out=a.onnx"], "onnxruntime", "export"),
         (["evaluate", "run", "--video=a.mp4"], "imageio_ffmpeg", "video"),
         (["train", "sac-pendulum", "tensorboard=true"], "tensorboard", "tensorboard"),
     ],

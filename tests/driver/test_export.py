@@ -17,6 +17,7 @@ from paceline_core.settings.algorithms import ALGORITHMS
 from running import SUPPORT, tiny
 from space_envs import sampler
 
+OUT = "--out=policy.onnx"
 FILTERED = {"observation_filter": "MeanStdFilter"}
 LOPSIDED = Box(np.array([[0, -100.0]]), np.array([[10, -99.0]]), dtype=np.float64)
 DIALS = MultiDiscrete([[2, 3], [4, 3]], dtype=np.int8, start=[[0, -1], [5, 1]])
@@ -142,7 +143,7 @@ def test_one_output_is_one_action_in_training_evaluation_and_export(command):
     still = {"exploration_noise": 0, "lr": 1e-30, "learning_starts": 0}
     paceline.train(tiny("td3", env=env, **still), "run")
     trained = len(diary)
-    assert command("evaluate", "run")[0] == command("export", "run")[0] == 0
+    assert command("evaluate", "run")[0] == command("export", "run", OUT)[0] == 0
     assert len(diary) > trained > 0
     (exported,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": np.zeros(1, int)})
 
@@ -163,14 +164,14 @@ def test_a_file_that_acts_differently_is_not_written(command, monkeypatch, algor
     monkeypatch.setattr(
         graph.Standalone, "forward", lambda self, *given: forward(self, *given[:-1], 1 - given[-1])
     )
-    code, _, err = command("export", "run")
+    code, _, err = command("export", "run", OUT)
     assert (code, "acts differently" in err) == (1, True)
     assert Path("policy.onnx").read_text() == "the last export"
 
 
 def test_what_cannot_be_exported_says_why(command, run):
     paceline.train(tiny("sac", env="Pendulum-v1", encoder=Branching), "branching")
-    code, _, err = command("export", "branching")
+    code, _, err = command("export", "branching", OUT)
     assert (code, "cannot export" in err, "Traceback" in err) == (1, True, False)
     for arguments, words in [
         ([run, "--out", run / "config.yaml"], "must end in .onnx"),
@@ -178,6 +179,14 @@ def test_what_cannot_be_exported_says_why(command, run):
         ([run, "--checkpoint", "first"], "must be latest, best"),
         (["nowhere"], "not a run directory"),
     ]:
-        code, _, err = command("export", *arguments)
+        code, _, err = command("export", OUT, *arguments)
         assert (code, words in err) == (2, True), err
     assert not Path("policy.onnx").exists()
+
+
+def test_keys_that_torch_also_uses_and_a_long_filter_with_a_constant_feature(command):
+    still = Box(np.float32(np.arange(9000) == 0), 1)
+    space = Dict(cat=still, view=Box(-1, 1, (2, 2)))
+    paceline.train(tiny("sac", **FILTERED, **showing(space, Box(-1, 1, (1,)))), "run")
+    code, out, err = command("export", "run", OUT)
+    assert (code, "input   cat: " in out, "input   view: " in out) == (0, True, True), err

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import paceline
+from paceline.config import settings_from_arguments
 from paceline.head_start import slicing
 from paceline_learner.algorithms.sac import Sac
 from paceline_replay.buffer import Buffer
@@ -81,7 +82,7 @@ def test_a_policy_alone_or_another_algorithms_says_what_starts_untrained(tmp_pat
     for algorithm, source, lacking in [("sac", best, "critics"), ("ppo", tmp_path / "a", "critic")]:
         out = tmp_path / algorithm
         paceline.train(tiny(algorithm, **DOORS, **STILL, init_from=source), out)
-        assert f"init_from has no {lacking} to fit" in caplog.text
+        assert f"but for the {lacking}, which" in caplog.text
         for name, weights in saved_weights(tmp_path / "a").items():
             np.testing.assert_allclose(saved_weights(out)[name], weights, atol=1e-7)
 
@@ -231,6 +232,16 @@ def test_bad_demonstrations_are_refused_before_the_start(tmp_path, changes, word
     with pytest.raises(paceline.InputError, match=f"^demonstrations='.*{words}"):
         paceline.train(tiny("sac", demonstrations=tmp_path / "a.npz"), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("path", ["007", "1.10", "2026-12-26", "a #2"])
+def test_a_path_stays_as_it_was_typed(path):
+    settings = settings_from_arguments(
+        ["sac-pendulum", f"init_from={path}", f"demonstrations={path}"]
+    )
+    assert (settings.origin.init_from, settings.replay.demonstrations) == (path, (path,))
+    with pytest.raises(paceline.InputError, match="in quotes"):
+        settings_from_arguments(["sac-pendulum", "demonstrations=[007]"])
 
 
 def test_other_sources_and_algorithms_are_refused(tmp_path, run):

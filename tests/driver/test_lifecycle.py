@@ -185,7 +185,7 @@ def test_a_run_outlives_the_process_that_its_roles_are_forked_from(tmp_path):
         driver.wait_for(lambda: any(r["restarts"] for r in read_reports(tmp_path / "run")))
         driver.popen.terminate()
         assert_ended(driver, tmp_path / "run", 143, "interrupted")
-        assert "lost the process that it is forked from" in driver.stderr
+        assert "the nursery has died" in driver.stderr
 
 
 def test_a_little_chaos(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import paceline
+from paceline import video
 from paceline.intervals import confidence_interval
 from running import contents, tiny
 from toy_envs import Counter
@@ -92,9 +93,17 @@ def test_a_gymnasium_env_is_filmed_without_a_screen(command):
     assert frames[0] != frames[-1]
 
 
+def test_a_film_that_ffmpeg_cannot_finish_replaces_nothing(command, monkeypatch):
+    paceline.train(tiny("sac", env=Lamp), "run")
+    Path("a.mp4").write_text("the last film")
+    monkeypatch.setitem(video._FORMATS, ".mp4", ["-vcodec", "none-such"])
+    code, _, err = command("evaluate", "run", "--video=a.mp4")
+    assert (code, "ffmpeg failed" in err, Path("a.mp4").read_text()) == (1, True, "the last film")
+
+
 def test_what_cannot_be_filmed_says_why_and_leaves_no_file(command, tmp_path):
     paceline.train(tiny("sac"), "run")
-    for name, words in [("a.mp4", 'must take render_mode="rgb_array"'), ("a.avi", ".mp4 or .gif")]:
+    for name, words in [("a.mp4", "render() gives nothing"), ("a.avi", ".mp4 or .gif")]:
         code, _, err = command("evaluate", "run", "--video", name)
         assert (code, words in err) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -40,6 +40,8 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path, command):
         grid = ["--grid", "training_intensity=1,4", "seed=0,1"]
         return ["sweep", *base, *grid, "--parallel=2", "--out=sweep"]
 
+    home.mkdir()
+    (home / "config.yaml").write_text("# the user's own, which makes no run of this directory")
     first = [home / f"seed=0,training_intensity={each}" for each in (1, 4)]
     with Process("-m", "paceline", *arguments(10**9), cwd=tmp_path) as sweep:
         sweep.wait_for(lambda: all(any(r["updates"] for r in read_reports(run)) for run in first))
@@ -55,7 +57,7 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path, command):
         wait_for(lambda: not sweep.family())
     stopped = [read_json(run / "summary.json") for run in first]
     assert [each["status"] for each in stopped] == ["interrupted"] * 2
-    assert sorted(home.glob("*/")) == first
+    assert sorted(home.glob("seed*/")) == first
 
     total = max(each["steps_sampled"] for each in stopped) + 8
     with Process("-m", "paceline", *arguments(total), cwd=tmp_path) as sweep:
@@ -71,7 +73,7 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path, command):
 
     before = [contents(run) for run in home.glob("*/")]
     code, out, _ = command(*arguments(total))
-    assert (code, "4 runs" in out, "0 to do" in out, "2 of 2" in out) == (0, True, True, True)
+    assert (code, "0 of 4 runs to do" in out, "2 of 2" in out) == (0, True, True)
     code, _, err = command(*arguments(total), "lr=0.5")
     assert (code, "lr=0.5: seed=0,training_intensity=1 was run with 0.0003" in err) == (2, True)
     assert [contents(run) for run in home.glob("*/")] == before
@@ -89,6 +91,12 @@ def test_a_failed_run_stops_no_other(tmp_path):
         "reward is not finite"
         in Path(sweep.stdout.split("failed; see ")[1].split("\n")[0]).read_text()
     )
+
+
+def test_a_sweep_overwrites_no_results_but_its_own(command):
+    Path("results.csv").write_text("mine")
+    code, _, err = command("sweep", "sac-pendulum", "--grid=seed=0", "--out=.")
+    assert (code, "already holds a results.csv" in err) == (2, True)
 
 
 def test_values_are_yaml_and_names_are_safe_and_stable():
@@ -120,7 +128,7 @@ def test_cores_are_shared_out_evenly(tmp_path, monkeypatch):
         (["--grid", "lr=1,fast", "gama=1,2"], ["lr='fast': must", "did you mean gamma?"]),
         (["--grid=lr", "--grid=tau=", "--grid=name=a,b"], ["'lr': exp", "'tau=': exp", "is named"]),
         (["--grid=lr=1e-3,0.001"], ["lr=0.001 is there twice"]),
-        (["--grid=lr=1", "--grid=lr=2"], ["given twice"]),
+        (["--grid", "lr=1", "lr=2"], ["given twice"]),
         (["lr=1", "--grid=lr=2,3"], ["is on the grid too"]),
         (["total_steps=null", "--grid=lr=1"], ["must end by themselves"]),
         (["--grid=env=Pendulum-v1,Pendulum-v9"], ["env='Pendulum-v9'"]),

@@ -81,7 +81,10 @@ def _auto_as_none(value: Any) -> Any:
 
 
 def _read_path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    """YAML reads 007 and 2026_01_02 as numbers, whose text would name another file."""
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("must be a path; put one that looks like a number or a date in quotes")
+    return os.fspath(value)
 
 
 def _lower(value: Any) -> Any:

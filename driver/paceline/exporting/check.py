@@ -29,7 +29,7 @@ def check_against(policy: Policy, signature: Signature, data: bytes) -> int:
     except Exception as error:  # onnxruntime's share no base class
         raise RunError(f"onnxruntime cannot run the exported policy: {error}") from error
     if not agreed:
-        advice = "an encoder must not draw random numbers, or keep state outside its tensors"
+        advice = "if it has your own encoder, that must not draw random numbers or keep state"
         raise RunError(f"the exported policy acts differently, so it was not written; {advice}")
     return steps * sum(_BATCHES)
 

@@ -79,18 +79,25 @@ def to_onnx(policy: Policy, signature: Signature) -> bytes:
             program = torch.onnx.export(
                 Standalone(policy, signature).eval(),
                 tuple(map(torch.from_numpy, example.values())),
-                input_names=list(signature.inputs),
+                input_names=[f"paceline.input.{place}" for place in range(len(example))],
                 output_names=list(signature.outputs),
                 dynamic_shapes=(tuple(batch for _ in example),),
                 opset_version=_OPSET,
+                optimize=False,  # it takes the 1e-8 that guards a division for 0, and drops it
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:  # the user's encoder may do anything
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise RunError(f"torch cannot export this policy: {cause}") from error
     assert program is not None
-    for node in program.model.graph.all_nodes():
+    graph = program.model.graph
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+        for value in node.outputs:
+            if value.name in signature.inputs:  # a Dict's key may be `view`, as torch's values are
+                value.name = f"paceline.inner.{value.name}"
+    for value, name in zip(graph.inputs, signature.inputs, strict=True):
+        value.name = name
     return bytes(program.model_proto.SerializeToString())
 
 

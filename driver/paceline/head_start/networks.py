@@ -35,6 +35,8 @@ def _files(source: Path) -> tuple[Path, State]:
     """Of a run directory, a checkpoint, or a policy's file."""
     if not source.exists():
         raise InputError("no such run directory, checkpoint or policy file")
+    if source.suffix == ".onnx":
+        raise InputError("an exported file cannot be trained on; name its run's directory")
     run = RunDirectory(source)
     policy = run.checkpoints.policy_path("latest" if run.holds_a_run else run.path)
     if source.is_file() or holds_policy_alone(policy.parent):

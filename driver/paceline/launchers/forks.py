@@ -40,7 +40,7 @@ class Fork:
             except (EOFError, OSError):
                 self._status.close()
         if (code := self._heard.get("exit_code")) is None:
-            return "lost the process that it is forked from" if self._status.closed else None
+            return "was orphaned, since the nursery has died" if self._status.closed else None
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
     def kill(self) -> None:

@@ -14,6 +14,8 @@ from paceline.sweeping.table import results_table, write_results
 from paceline.sweeping.trials import Trial, plan_trials
 from paceline_core.errors import InputError, RunError
 
+_TABLE, _PLOT = "results.csv", "curves.png"
+
 
 def sweep(
     arguments: Sequence[str],
@@ -26,16 +28,21 @@ def sweep(
     require("plot", "paceline sweep")
     if (home := RunDirectory(out)).holds_a_run:
         raise InputError(f"{home.path}: holds a run; give the sweep a directory of its own")
+    own = RunDirectory(home.path / ".sweep")  # for its lock
+    if not own.path.exists() and (
+        taken := [n for n in (_TABLE, _PLOT) if (home.path / n).exists()]
+    ):
+        raise InputError(f"{home.path}: already holds a {taken[0]}, and is no sweep's directory")
     trials = plan_trials(arguments, read_grid(axes), home.path)
     try:
-        home.path.mkdir(parents=True, exist_ok=True)
+        own.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{out}: cannot hold a sweep: {error.strerror}") from error
-    with home.locked():
+    with own.locked():
         left = [trial for trial in trials if trial.plan is not None]
         at_once = min(parallel or default_parallel(left), len(left))
         how = f", {at_once} at a time" if left else ""
-        console.say(f"{len(trials):,} runs in {home.path}: {len(left):,} to do{how}.")
+        console.say(f"{home.path}: {len(left):,} of {len(trials):,} runs to do{how}.")
         interrupt, failed = run_all(left, at_once, console.say)
         if interrupt:
             return interrupt
@@ -46,14 +53,14 @@ def sweep(
 
 
 def _report(trials: Sequence[Trial], home: Path, console: PlainConsole) -> None:
-    write_results(trials, home / "results.csv")
+    write_results(trials, home / _TABLE)
     console.show(results_table(trials))
-    console.say(f"Each run: {home / 'results.csv'}")
+    console.say(f"Each run: {home / _TABLE}")
     try:
         runs = [trial.directory for trial in trials if trial.directory.holds_a_run]
         field = RETURN if _has_returns(trials) else "step_reward_mean"
-        plot_runs(runs, home / "curves.png", STEPS, field)
-        console.say(f"Curves: {home / 'curves.png'}")
+        plot_runs(runs, home / _PLOT, STEPS, field)
+        console.say(f"Curves: {home / _PLOT}")
     except InputError as error:
         console.say(f"No curves: {error}")
 

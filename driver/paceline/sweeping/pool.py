@@ -42,14 +42,17 @@ def run_all(
     """The signal that came, if any, and how many runs failed. A failure stops no other run."""
     waiting, failed, ended, passed_on = deque(trials), 0, 0, 0
     running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}  # by slot
+    awaited: Trial | None = None
     with caught_interrupts() as interrupts, tempfile.TemporaryDirectory() as scratch:
         while running or (waiting and not interrupts.first):
             free = sorted(set(range(slots)) - running.keys())
-            # A run may have outlived a sweep that was killed.
-            if free and waiting and not interrupts.first and not waiting[0].directory.is_live:
-                trial = waiting.popleft()
-                running[free[0]] = trial, _start(trial, free[0], slots, Path(scratch))
-                say(f"Started {trial.label}")
+            if free and waiting and not interrupts.first:
+                if not waiting[0].directory.is_live:
+                    trial = waiting.popleft()
+                    running[free[0]] = trial, _start(trial, free[0], slots, Path(scratch))
+                    say(f"Started {trial.label}")
+                elif awaited is not waiting[0]:  # it has outlived a sweep that was killed
+                    say(f"Waiting for {(awaited := waiting[0]).label}, which is still running")
             if passed_on < (signals := bool(interrupts.first) + interrupts.repeated):
                 passed_on = signals
                 for _, process in running.values():
