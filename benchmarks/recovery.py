@@ -24,13 +24,14 @@ CHEAP = [
 ]
 MOST_HOLD_S = 1.0
 MOST_GROWTH = 0.03
-# Slows every optimiser step of the learner's down, from outside the product.
 SLOW_LEARNER = """
-import sys
-if "learner" in sys.orig_argv:
-    import time
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-    register_optimizer_step_post_hook(lambda *_: time.sleep(1))
+import time
+from paceline.algorithms import Dqn
+
+class Slow(Dqn):
+    def q_loss(self, *arguments):
+        time.sleep(1)
+        return super().q_loss(*arguments)
 """
 
 
@@ -59,7 +60,9 @@ class Training:
         readings: dict[str, list[int]] = {name: [] for name in pids}
         for _ in range(25):  # over five seconds, since a checkpoint under way adds a few MB
             for name, pid in pids.items():
-                readings[name].append(psutil.Process(pid).memory_info().rss)
+                # Without libraries' pages, which the system may drop and so hide a leak.
+                memory = psutil.Process(pid).memory_info()
+                readings[name].append(memory.rss - memory.shared)
             time.sleep(0.2)
         return {name: statistics.median_low(own) for name, own in readings.items()}
 
@@ -127,9 +130,10 @@ def slow_learner() -> bool:
     print("slow_learner:")
     settings = "replay_capacity=2e4", "training_intensity=free", "checkpoint_interval_s=5"
     with tempfile.TemporaryDirectory() as site:
-        Path(site, "sitecustomize.py").write_text(SLOW_LEARNER)
-        with training(*CHEAP, *settings, PYTHONPATH=site) as run:
-            return is_flat(run, lambda r: r["wall_s"] >= 75, lambda r: r["wall_s"] >= 377)
+        Path(site, "slow.py").write_text(SLOW_LEARNER)
+        with training(*CHEAP, *settings, "algorithm=slow:Slow", PYTHONPATH=site) as run:
+            flat = is_flat(run, lambda r: r["wall_s"] >= 75, lambda r: r["wall_s"] >= 377)
+            return flat and (last := run.lines()[-1])["updates"] <= last["wall_s"]
 
 
 def pendulum() -> bool:
