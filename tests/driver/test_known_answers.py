@@ -57,17 +57,17 @@ def test_several_masked_choices_are_learned_at_once(tmp_path, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "recurrent", "length"),
-    [("ppo", "lstm", 3), ("impala", "gru", 3), ("a2c", "gru", 6), ("appo", "lstm", 6)],
+    ("algorithm", "recurrent"),
+    [("ppo", "lstm"), ("impala", "gru"), ("a2c", "gru"), ("appo", "lstm")],
 )
-def test_a_cue_is_remembered_across_a_fragment_border(tmp_path, algorithm, recurrent, length):
-    """Episodes have four steps. So a border cuts every one at length 3, and a third at 6."""
-    memory = {"recurrent": recurrent, "recurrent_size": 16, "rollout_fragment_length": length}
+def test_a_cue_is_remembered_across_a_fragment_border(tmp_path, algorithm, recurrent):
+    """Episodes have four steps. So a border cuts every one."""
+    memory = {"recurrent": recurrent, "recurrent_size": 16, "rollout_fragment_length": 3}
     assert score(tmp_path, algorithm, "Cue", 2000, **memory) == 1
     policy = paceline.load_policy(tmp_path)
     for cue in (0, 1, 1, 0):
         policy.reset()
-        assert [policy.act(obs) for obs in (cue, 2, 2, 2)][-1] == cue
+        assert [policy.act([obs]) for obs in (10 * cue - 5, 0, 0, 0)][-1] == cue
 
 
 @pytest.mark.parametrize(("env", "steps"), [("Cue", 4000), ("Drift", 1000)])

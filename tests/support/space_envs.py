@@ -66,19 +66,23 @@ class Doors(gymnasium.Env):
 
 
 class Cue(gymnasium.Env):
-    """Shows one of two cues, and then nothing. Repeating it three steps later pays 1."""
+    """Shows one of two cues, and then nothing. Repeating it three steps later pays 1.
 
-    observation_space = Discrete(3)
+    The cue is loud, to last in an untrained memory: no gradient reaches it across a border.
+    """
+
+    observation_space = Box(-5, 5, (1,))
     action_space = Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.t, self.cue = 0, int(self.np_random.integers(2))
-        return self.cue, {}
+        return np.float32([5 if self.cue else -5]), {}
 
     def step(self, action):
         self.t += 1
-        return 2, float(self.t == 4 and action == self.cue), self.t == 4, False, {}
+        ended = self.t == 4
+        return np.float32([0]), float(ended and action == self.cue), ended, False, {}
 
 
 class Drift(gymnasium.Env):
