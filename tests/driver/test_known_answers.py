@@ -11,9 +11,11 @@ COMMON = {"num_workers": 0, "reproducible": True, "hidden_sizes": [16], "lr": 0.
 COMMON |= {"num_envs_per_worker": 8, "train_batch_size": 64, "min_time_s_per_iteration": 1}
 REPLAY = {**TINY, **COMMON, "learning_starts": 64, "training_intensity": 8}
 ROUNDS = {**TINY_ROUNDS, **COMMON, "minibatch_size": 64}
+DQN = REPLAY | {"target_network_update_freq": 100}
 SETTINGS = {
     "sac": REPLAY,
-    **dict.fromkeys(["dqn", "apex_dqn"], REPLAY | {"target_network_update_freq": 100}),
+    "dqn": DQN,
+    "apex_dqn": DQN | {"epsilon": 0.8, "exploration_spread": 1},  # or few envs try a worse door
     **dict.fromkeys(["ppo", "a2c", "impala", "appo"], ROUNDS),
 }
 
@@ -88,6 +90,7 @@ def test_memory_is_refused_by_name_off_policy(tmp_path, algorithm):
 def test_motion_is_learned_from_two_frames(tmp_path, algorithm, shape, encoder):
     others = {"env_config": {"shape": shape}, "encoder": encoder, "frame_stack": 2}
     others |= {"lr": 0.001, "rollout_fragment_length": 3, "training_intensity": 4}
+    others |= {"hidden_sizes": [64]} | ({"vf_loss_coeff": 0.05} if algorithm == "ppo" else {})
     assert score(tmp_path, algorithm, "Drift", 1000, **others) == 1
 
 
