@@ -46,13 +46,29 @@ def test_log_density_is_finite_where_tanh_saturates():
     assert log_prob.isfinite().all()
 
 
-def test_batched_copies_equal_separate_networks():
+@pytest.mark.parametrize("copies", [None, 2])
+@pytest.mark.parametrize("outputs", [1, 2, 8, 9])
+def test_values_and_gradients_equal_those_of_separate_plain_networks(outputs, copies):
     generator = torch.Generator().manual_seed(0)
-    twins, x = Mlp([3, 4, 2], generator, copies=2), torch.randn(5, 3, generator=generator)
-    (w1, w2), (b1, b2) = twins.weights, twins.biases
-    separate = [(x @ w1[i] + b1[i]).relu() @ w2[i] + b2[i] for i in range(2)]
-    torch.testing.assert_close(twins(x), torch.stack(separate))
-    assert not torch.equal(*separate)
+    network = Mlp([3, 16, outputs], generator, copies)
+    x = torch.randn(5, 3, generator=generator, requires_grad=True)
+    inputs = [x, *network.parameters()]
+
+    def plain(w1, w2, b1, b2):
+        return (x @ w1 + b1).relu() @ w2 + b2
+
+    layers = [*network.weights, *network.biases]
+    if copies is None:
+        expected = plain(*layers)
+    else:
+        expected = torch.stack([plain(*copy) for copy in zip(*layers, strict=True)])
+        assert not torch.equal(*expected)
+    found, upstream = network(x), torch.randn(expected.shape, generator=generator)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(found, inputs, upstream),
+        torch.autograd.grad(expected, inputs, upstream),
+    )
 
 
 def test_discrete_observations_lose_their_offset():
