@@ -34,7 +34,7 @@ from paceline.sweeping import sweep as run_sweep
 from paceline.training import Outcome, carry_on, start
 from paceline.trial import trial_faults
 from paceline_core.errors import InputError, RunError
-from paceline_core.settings.resolve import algorithm_named
+from paceline_core.settings.resolve import algorithm_named, is_setting
 
 app = typer.Typer(
     help="Actor-learner reinforcement learning at an exact training intensity.",
@@ -74,7 +74,19 @@ def main() -> None:
         sys.exit(2)
 
 
-@app.command()
+class _TakesSettings(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Explains a setting that is typed as a flag."""
+        own, faults = {flag for option in self.params for flag in option.opts}, []
+        for flag, _, value in (word.partition("=") for word in args if word.startswith("--")):
+            if flag not in own and is_setting(key := flag[2:].replace("-", "_")):
+                faults.append(f"{flag}: a setting is not a flag; write {key}={value or 'VALUE'}")
+        if faults:
+            raise InputError(*faults)
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_TakesSettings)
 def train(
     arguments: Arguments = None,
     out: Annotated[
@@ -89,7 +101,7 @@ def train(
     _watch(partial(start, read, out, resume))
 
 
-@app.command()
+@app.command(cls=_TakesSettings)
 def resume(
     run: RunPath,
     arguments: Annotated[
@@ -108,7 +120,7 @@ def status(run: RunPath, as_json: AsJson = False) -> None:
     print(json.dumps(found) if as_json else "\n".join(describe_status(found)))
 
 
-@app.command("set")
+@app.command("set", cls=_TakesSettings)
 def set_(
     run: RunPath,
     arguments: Annotated[
@@ -121,7 +133,7 @@ def set_(
     )
 
 
-@app.command()
+@app.command(cls=_TakesSettings)
 def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Say what the settings mean, without starting a run."""
     with _stdout_reserved():
@@ -155,7 +167,7 @@ def settings(algorithm: str) -> None:
     PlainConsole().show(table)
 
 
-@app.command()
+@app.command(cls=_TakesSettings)
 def evaluate(
     run: RunPath,
     arguments: Annotated[
@@ -200,7 +212,7 @@ def plot(
     print(f"Wrote {out}")
 
 
-class _SweepCommand(TyperCommand):
+class _SweepCommand(_TakesSettings):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Lets one --grid take several axes."""
         spelt_out, after_grid = list[str](), False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.config import parse_overrides, settings_from
 from paceline.evaluations import describe_episodes
 from paceline.inference import saved_policy
-from paceline.planning import read_spaces
+from paceline.planning import option_faults, read_spaces
 from paceline.run_directory import PathLike, RunDirectory
 from paceline.video import filmed
 from paceline_actors.envs import EnvSource
@@ -47,6 +47,8 @@ def evaluate_run(
     settings = _with_overrides(directory.read_settings(), arguments)
     env, cap = settings.evaluation_env, settings.evaluation.evaluation_max_episode_steps
     spaces = read_spaces(env)
+    if faults := list(option_faults(settings)):
+        raise InputError(*faults)
     with filmed(env, video) if video else contextlib.nullcontext(EnvSource(env)) as source:
         policy = saved_policy(directory, checkpoint)
         if not spaces.fit(policy.spec.spaces):

@@ -185,6 +185,9 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["train", *SAC, "tls_certificate=a.pem", "tls_key=b"], ["='a.pem': no such file"]),
         (["train", *SAC, "tls_key=b"], ["tls_key='b': has no effect"]),
         (["train", *SAC, "--resume"], ["--resume needs --out"]),
+        (["train", *SAC, "--total_steps", "5"], ["--total_steps: ", "write total_steps=VALUE"]),
+        (["plan", *SAC, "--num-workers=2", "--lr"], ["write num_workers=2", "write lr=VALUE"]),
+        (["train", *SAC, "--ot", "run"], ["No such option", "--out"]),
         (["resume", "nowhere"], ["nowhere: not a run directory"]),
         (["train", *SAC, "device=cuda:63"], ["device='cuda:63'"]),
         (["train", *SAC, "--out", "/dev/null/run"], ["/dev/null/run: cannot hold a run"]),
@@ -193,6 +196,7 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["evaluate", FIXTURE, "--checkpoint", "newest"], ["checkpoint=newest"]),
         (["evaluate", FIXTURE, "--checkpoint", "best"], ["only with evaluation_interval_steps"]),
         (["evaluate", FIXTURE, "--episodes", "0"], ["--episodes"]),
+        (["evaluate", FIXTURE, "env_options={x_init: far}"], ["env_options=", "reset fails"]),
     ],
 )
 def test_bad_input_exits_2_names_the_cause_and_leaves_nothing(command, tmp_path, arguments, named):

@@ -149,9 +149,9 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
     if advice := (_FIXED_IN_SAC if algorithm == "sac" else _FIXED).get(key):
         return f"not a setting of {algorithm}; {advice}"
-    parent, dot, _ = key.partition(".")
+    parent, dot, child = key.partition(".")
     if dot and parent in known and parent.endswith(("_config", "_options", "_resources", "_env")):
-        return f"give the whole mapping, as in {parent}='{{size: 3}}'"
+        return f"give the whole mapping, as in {parent}='{{{child}: ...}}'"
     if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
         return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
     foreign = _FOREIGN_ON_POLICY_KEYS if on_policy else _FOREIGN_KEYS

@@ -46,6 +46,13 @@ def algorithm_named(name: object, base: object = None) -> str:
     raise InputError(fault("algorithm", name, f"no such algorithm; {choices}"))
 
 
+def is_setting(key: str) -> bool:
+    """Whether any algorithm takes this key."""
+    return key in _NAMING_KEYS or any(
+        key in _fields(name) or key in aliases_of(name) for name in ALGORITHMS
+    )
+
+
 def resolve(*sources: Mapping[str, Any]) -> Settings:
     """The settings that these sources give, later ones winning. Raises `SettingsError`."""
     typed = {key: value for source in sources for key, value in source.items()}
