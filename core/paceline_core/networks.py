@@ -1,14 +1,13 @@
 """The pieces that policies and critics are built from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_FEW_OUTPUTS = 8
 
 
 class Mlp(nn.Module):
@@ -31,7 +30,6 @@ class Mlp(nn.Module):
             self.biases.append(nn.Parameter(bias))
         self._copies = copies
         self._product = torch.mm if copies is None else torch.bmm
-        self._last_product = _product_for(sizes[-1], copies) or self._product
         # Indexing a ParameterList costs more than a small layer does.
         *self._hidden_layers, self._last_layer = zip(self.weights, self.biases, strict=True)
 
@@ -50,7 +48,7 @@ class Mlp(nn.Module):
     def output(self, hidden: Tensor) -> Tensor:
         """The rest of `forward`."""
         weight, bias = self._last_layer
-        return self._last_product(hidden, weight).add_(bias)
+        return self._product(hidden, weight).add_(bias)
 
 
 class DuelingMlp(Mlp):
@@ -74,23 +72,6 @@ class GaussianMlp(Mlp):
         """The means and then the log stds, [B, 2 x outputs]."""
         mean = super().output(hidden)
         return torch.cat([mean, self.log_std.expand_as(mean)], dim=1)
-
-
-def _product_for(outputs: int, copies: int | None) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """With very few outputs, torch's plain product takes up to four times as long as these."""
-    if outputs == 1:
-        return None if copies is None else _weighted_sum
-    return _by_columns if outputs <= _FEW_OUTPUTS else None
-
-
-def _weighted_sum(x: Tensor, weight: Tensor) -> Tensor:
-    """[copies, B, inputs] and [copies, inputs, 1] -> [copies, B, 1]."""
-    return (x * weight.mT).sum(dim=-1, keepdim=True)
-
-
-def _by_columns(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight`, with the weights of each output side by side in memory."""
-    return x @ weight.mT.contiguous().mT
 
 
 def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def test_log_density_is_finite_where_tanh_saturates():
 
 
 @pytest.mark.parametrize("copies", [None, 2])
-@pytest.mark.parametrize("outputs", [1, 2, 8, 9])
+@pytest.mark.parametrize("outputs", [1, 2])
 def test_values_and_gradients_equal_those_of_separate_plain_networks(outputs, copies):
     generator = torch.Generator().manual_seed(0)
     network = Mlp([3, 16, outputs], generator, copies)
