@@ -22,7 +22,9 @@ from running import ROOT, tiny, wait_for
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
-SHORT = {"max_time_s": 0.05, "device": "cpu", "evaluation_max_episode_steps": 5}
+SHORT = ["device=cpu", "evaluation_max_episode_steps=5"]
+# These go on to read their runs' episodes, which a stop by the clock does not ensure.
+READ_THEIR_RUNS = ("README.md", "results.md")
 # What the last snippet of a page prints.
 PRINTED = {"running.md": "runs/a 100\n", "data.md": "1000 5 True\n", "results.md": "(1, 1)\n"}
 
@@ -77,7 +79,8 @@ def test_a_page_can_be_followed(command, capsys, monkeypatch, page):
         else:
             _, name, *arguments = step
             if name in ("train", "resume"):
-                arguments += [f"{key}={value}" for key, value in SHORT.items()]
+                is_read = page.name in READ_THEIR_RUNS and "--out" in arguments
+                arguments += [*SHORT, "total_steps=525" if is_read else "max_time_s=0.05"]
             with live(arguments[0]) if name == "set" else contextlib.nullcontext():
                 code, out, err = command(name, *arguments)
             assert code == 0, (step, err)
