@@ -90,7 +90,7 @@ def test_a_shard_stores_all_of_a_damaged_fragment_or_refuses_it(shard, data):
     message.serial = sound.serial = served.learner.acquire_permit(WORKER, 0).serial
 
     def insert(fragment):
-        client._stub.Insert(InsertRequest(fragment=fragment), 60, client._metadata)
+        client._insert(InsertRequest(fragment=fragment))
 
     store, steps = served.stores[0], served.ledger.steps_sampled
     before = store.transitions(store.places)

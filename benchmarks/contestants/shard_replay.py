@@ -36,9 +36,10 @@ class CountsAll(learner_pb2_grpc.LearnerServiceServicer):
     """Stands in for the learner, so that each insert still pays for its receipt's round trip."""
 
     def Settle(
-        self, request: learner_pb2.SettleRequest, context: grpc.ServicerContext
-    ) -> learner_pb2.SettleResponse:
-        return learner_pb2.SettleResponse(number=request.serial, place=request.serial - 1)
+        self, requests: Iterator[learner_pb2.SettleRequest], context: grpc.ServicerContext
+    ) -> Iterator[learner_pb2.SettleResponse]:
+        for request in requests:
+            yield learner_pb2.SettleResponse(number=request.serial, place=request.serial - 1)
 
     def register(self, server: grpc.Server) -> str:
         learner_pb2_grpc.add_LearnerServiceServicer_to_server(self, server)

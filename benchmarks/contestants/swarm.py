@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,8 +58,10 @@ def swarming(plan: Plan, always_stale: bool = False) -> Iterator[Swarm]:
         peers = Peers(learner, tuple(shards))
         for spec in specs:
             launcher.connect(spec.name, peers)
+        # Those at work would keep the GIL from the thread that starts the others.
+        together = threading.Barrier(rollout.num_workers)
         workers = [
-            threads.submit(_work, WorkerId(index=index), peers, experience, always_stale)
+            threads.submit(_work, WorkerId(index=index), peers, experience, always_stale, together)
             for index in range(rollout.num_workers)
         ]
         pids = {name: each.pid for name, each in ready.items()}
@@ -76,11 +79,18 @@ def _wait_until_ready(launcher: LocalLauncher, count: int) -> dict[str, Ready]:
     return ready
 
 
-def _work(identity: WorkerId, peers: Peers, experience: Experience, always_stale: bool) -> None:
+def _work(
+    identity: WorkerId,
+    peers: Peers,
+    experience: Experience,
+    always_stale: bool,
+    together: threading.Barrier,
+) -> None:
     """A worker's loop, but for stepping envs."""
     learner = LearnerClient(peers.learner, ACCESS)
     with contextlib.closing(ReplayWriter(peers.shards, ACCESS, learner.close)) as replay:
         learner.join(identity)
+        together.wait(rpc.DEADLINE_S)
         version = 0
         while not (permit := learner.acquire_permit(identity, version)).training_ended:
             version = 0 if always_stale else permit.weights_version

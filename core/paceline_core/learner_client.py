@@ -9,6 +9,7 @@ import grpc
 
 from paceline_core.access import Access
 from paceline_core.rpc import DEADLINE_S, Connection, pieces
+from paceline_core.streams import StreamedCall
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 
@@ -18,6 +19,8 @@ class LearnerClient:
         self._connection = Connection(address, access)
         self._stub = LearnerServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
+        self._acquire_permit = StreamedCall(self._stub.AcquirePermit, self._connection, None)
+        self._settle = StreamedCall(self._stub.Settle, self._connection)
 
     def join(self, worker: pb.WorkerId) -> pb.JoinResponse:
         return self._stub.Join(pb.JoinRequest(worker=worker), DEADLINE_S, self._metadata)
@@ -28,10 +31,10 @@ class LearnerClient:
         A deadline could pass just as the permit is given, which would leave it open for ever.
         """
         request = pb.AcquirePermitRequest(worker=worker, weights_version=weights_version)
-        return self._stub.AcquirePermit(request, None, self._metadata)
+        return self._acquire_permit(request)
 
     def settle(self, receipt: pb.SettleRequest) -> pb.SettleResponse:
-        return self._stub.Settle(receipt, DEADLINE_S, self._metadata)
+        return self._settle(receipt)
 
     def take_snapshot(self) -> pb.TakeSnapshotResponse:
         """Waits until a policy is due for evaluation, training has ended, or `close` is called."""

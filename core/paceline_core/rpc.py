@@ -14,6 +14,7 @@ LOOPBACK = "127.0.0.1"
 MAX_MESSAGE_BYTES = 1 << 30
 MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - (1 << 16)  # leaves room for names and shapes
 DEADLINE_S = 120.0  # for all calls but those that wait for training, or for an evaluation
+CLOSE_GRACE_S = 1.0  # for last answers; and gRPC prints a line for a call that is cut off
 
 PIECE_BYTES = 4 << 20  # of what may outgrow a message, and is sent as a stream
 
@@ -66,8 +67,11 @@ class Connection:
 class Server:
     """A threaded server on a free port. `register` adds a service and returns its name."""
 
-    def __init__(self, host: str, access: Access, register: Callable[[grpc.Server], str]) -> None:
-        self._threads = ThreadPoolExecutor(_SERVER_THREADS, "grpc")
+    def __init__(
+        self, host: str, access: Access, register: Callable[[grpc.Server], str], streams: int = 0
+    ) -> None:
+        """It gets a further thread for each of the `streams` that may stay open."""
+        self._threads = ThreadPoolExecutor(_SERVER_THREADS + streams, "grpc")
         self._server = grpc.server(
             self._threads, interceptors=[_TokenCheck(access.token)], options=_SERVER_OPTIONS
         )
@@ -78,7 +82,7 @@ class Server:
         self._server.start()
 
     def close(self) -> None:
-        self._server.stop(grace=None).wait()
+        self._server.stop(CLOSE_GRACE_S).wait()
         self._threads.shutdown(wait=False)
         del self._server  # it and its service refer to each other, and a shard's memory with them
 

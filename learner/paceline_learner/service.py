@@ -74,30 +74,16 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return self._briefing.welcome
 
     async def AcquirePermit(
-        self, request: pb.AcquirePermitRequest, context: Context
-    ) -> pb.AcquirePermitResponse:
-        try:
-            worker = request.worker
-            grant = await _result(self._pacer.request_permit(worker.index, worker.generation))
-        except ReplacedError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        if grant is None:
-            return pb.AcquirePermitResponse(training_ended=True)
-        permit, weights = grant
-        data = b"" if weights.version == request.weights_version else weights.data
-        return pb.AcquirePermitResponse(
-            serial=permit.serial,
-            unroll_id=permit.unroll_id,
-            exploration=self._briefing.exploration(permit),
-            weights_version=weights.version,
-            weights=data if isinstance(data, bytes) else await _result(data),
-            env_options=self._briefing.env_options,
-        )
+        self, requests: AsyncIterator[pb.AcquirePermitRequest], context: Context
+    ) -> AsyncIterator[pb.AcquirePermitResponse]:
+        async for request in requests:
+            yield await self._permit(request, context)
 
-    async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.SettleResponse:
-        if not (verdict := self._pacer.settle(request)).done():
-            asyncio.get_running_loop().call_later(_EARLY_WAIT_S, self._pacer.withdraw, verdict)
-        return await _result(verdict)
+    async def Settle(
+        self, requests: AsyncIterator[pb.SettleRequest], context: Context
+    ) -> AsyncIterator[pb.SettleResponse]:
+        async for request in requests:
+            yield await self._verdict(request)
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
@@ -149,6 +135,32 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             await asyncio.to_thread(self._keeper.restore, data, first.shard_rows, first.evaluations)
         return pb.RestoreResponse()
 
+    async def _permit(
+        self, request: pb.AcquirePermitRequest, context: Context
+    ) -> pb.AcquirePermitResponse:
+        try:
+            worker = request.worker
+            grant = await _result(self._pacer.request_permit(worker.index, worker.generation))
+        except ReplacedError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        if grant is None:
+            return pb.AcquirePermitResponse(training_ended=True)
+        permit, weights = grant
+        data = b"" if weights.version == request.weights_version else weights.data
+        return pb.AcquirePermitResponse(
+            serial=permit.serial,
+            unroll_id=permit.unroll_id,
+            exploration=self._briefing.exploration(permit),
+            weights_version=weights.version,
+            weights=data if isinstance(data, bytes) else await _result(data),
+            env_options=self._briefing.env_options,
+        )
+
+    async def _verdict(self, request: pb.SettleRequest) -> pb.SettleResponse:
+        if not (verdict := self._pacer.settle(request)).done():
+            asyncio.get_running_loop().call_later(_EARLY_WAIT_S, self._pacer.withdraw, verdict)
+        return await _result(verdict)
+
 
 async def _result(future: Future[T]) -> T:
     # Most are done at once, and wrapping one costs a trip through the event loop.
@@ -180,7 +192,7 @@ class Server:
             return
         bound.set_result(address)
         await asyncio.wrap_future(self._closing)
-        await server.stop(grace=1.0)
+        await server.stop(rpc.CLOSE_GRACE_S)
 
     def _register(self, server: grpc.aio.Server) -> str:
         learner_pb2_grpc.add_LearnerServiceServicer_to_server(self._service, server)

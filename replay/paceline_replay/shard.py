@@ -1,7 +1,8 @@
 """The shard role: a buffer or a queue behind gRPC. It holds only what the learner has counted."""
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -23,6 +24,8 @@ from paceline_replay.receipts import receipt_for
 
 # Calls wait on the outbox only briefly: inserts on every thread would keep out the drain.
 _WAIT_S = 0.2
+# Each holds a thread. Further workers open a stream for every fragment, which costs more.
+_MOST_OPEN_INSERT_STREAMS = 256
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._learner: Future[LearnerClient] = Future()  # a fragment may arrive before `run`
-        self._server = rpc.Server(host, access, self._register)
+        self._spare_streams = threading.Semaphore(_MOST_OPEN_INSERT_STREAMS)
+        self._server = rpc.Server(host, access, self._register, _MOST_OPEN_INSERT_STREAMS)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
@@ -65,6 +69,48 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._server.close()
 
     def Insert(
+        self, requests: Iterator[replay_pb2.InsertRequest], context: grpc.ServicerContext
+    ) -> Iterator[replay_pb2.InsertResponse]:
+        responses = map(self._insert, requests, itertools.repeat(context))
+        if not self._spare_streams.acquire(blocking=False):
+            yield from itertools.islice(responses, 1)
+            return
+        try:
+            yield from responses
+        finally:
+            self._spare_streams.release()
+
+    def Sample(
+        self, requests: Iterator[replay_pb2.SampleRequest], context: grpc.ServicerContext
+    ) -> Iterator[replay_pb2.SampleResponse]:
+        return map(self._sample, requests, itertools.repeat(context))
+
+    def Inventory(
+        self, request: replay_pb2.InventoryRequest, context: grpc.ServicerContext
+    ) -> replay_pb2.InventoryResponse:
+        with self._changed:
+            inventory = self._buffer(request.rows_counted, context).inventory()
+        return replay_pb2.InventoryResponse(inventory=inventory.to_bytes())
+
+    def Refill(
+        self, request: replay_pb2.RefillRequest, context: grpc.ServicerContext
+    ) -> replay_pb2.RefillResponse:
+        with self._changed:
+            self._buffer(0, context).refill(request, self._intake.schema)
+        return replay_pb2.RefillResponse()
+
+    def Take(
+        self, requests: Iterator[replay_pb2.TakeRequest], context: grpc.ServicerContext
+    ) -> Iterator[replay_pb2.TakeResponse]:
+        return map(self._take, requests, itertools.repeat(context))
+
+    def Drain(
+        self, request: replay_pb2.DrainRequest, context: grpc.ServicerContext
+    ) -> replay_pb2.DrainResponse:
+        outbox = self._intake.outbox
+        return replay_pb2.DrainResponse(fragments=outbox.take(_WAIT_S) if outbox else [])
+
+    def _insert(
         self, request: replay_pb2.InsertRequest, context: grpc.ServicerContext
     ) -> replay_pb2.InsertResponse:
         intake = self._intake
@@ -95,27 +141,13 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
                 intake.outbox.put(verdict.number, request.fragment)
         return replay_pb2.InsertResponse(busy=verdict.early)
 
-    def Sample(
+    def _sample(
         self, request: replay_pb2.SampleRequest, context: grpc.ServicerContext
     ) -> replay_pb2.SampleResponse:
         with self._changed:
             return self._buffer(max(1, request.rows_counted), context).sample(request)
 
-    def Inventory(
-        self, request: replay_pb2.InventoryRequest, context: grpc.ServicerContext
-    ) -> replay_pb2.InventoryResponse:
-        with self._changed:
-            inventory = self._buffer(request.rows_counted, context).inventory()
-        return replay_pb2.InventoryResponse(inventory=inventory.to_bytes())
-
-    def Refill(
-        self, request: replay_pb2.RefillRequest, context: grpc.ServicerContext
-    ) -> replay_pb2.RefillResponse:
-        with self._changed:
-            self._buffer(0, context).refill(request, self._intake.schema)
-        return replay_pb2.RefillResponse()
-
-    def Take(
+    def _take(
         self, request: replay_pb2.TakeRequest, context: grpc.ServicerContext
     ) -> replay_pb2.TakeResponse:
         if not isinstance(queue := self._holder, FragmentQueue):
@@ -123,12 +155,6 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         with self._changed:
             self._catch_up(lambda: queue.holds(request.serials), context)
             return queue.take(request.serials)
-
-    def Drain(
-        self, request: replay_pb2.DrainRequest, context: grpc.ServicerContext
-    ) -> replay_pb2.DrainResponse:
-        outbox = self._intake.outbox
-        return replay_pb2.DrainResponse(fragments=outbox.take(_WAIT_S) if outbox else [])
 
     def _buffer(self, rows_counted: int, context: grpc.ServicerContext) -> Buffer:
         """The holder, once it has been given that many rows."""

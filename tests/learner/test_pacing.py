@@ -57,12 +57,12 @@ def test_a_waiting_worker_holds_no_thread():
         for index in range(200):
             served.learner.join(worker := pb.WorkerId(index=index))
             request = pb.AcquirePermitRequest(worker=worker)
-            calls.append(stub.AcquirePermit.future(request, metadata=connection.metadata))
+            calls.append(stub.AcquirePermit(iter([request]), metadata=connection.metadata))
         wait_for(lambda: len(served.ledger.queue) == 199)
-        assert threading.active_count() <= threads + 2  # gRPC's own, for this client's futures
+        wait_for(lambda: threading.active_count() <= threads + 2)  # gRPC's own, for this client
 
         served.pacer.halt()
-        assert sum(call.result().training_ended for call in calls) == 199
+        assert sum(next(call).training_ended for call in calls) == 199
         connection.close()
 
 

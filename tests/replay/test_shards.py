@@ -12,6 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from collecting import COUNTER_SCHEMA, collect
+from paceline_core import rpc
 from paceline_core.access import Access
 from paceline_core.columns import ColumnType
 from paceline_core.fragment import Schema
@@ -20,8 +21,9 @@ from paceline_core.rpc import Connection
 from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import RefillRequest
-from paceline_replay import outbox
+from paceline_replay import outbox, shard
 from paceline_replay.client.feed import Feed
+from paceline_replay.client.protocol import ShardClient
 from paceline_replay.client.readers import UniformReader
 from paceline_replay.client.shards import Shards
 from running import wait_for
@@ -37,8 +39,8 @@ def test_draws_are_uniform_over_shards_of_very_unequal_size():
     capacities = [100, 100, 40]  # they will hold 2, 18 and, having overflowed, 40 steps
     with serving(FREE, COUNTER_SCHEMA, capacities) as served:
         served.learner.join(WORKER)
-        for shard, steps in enumerate([2, 18, 70]):
-            experience = next(collect(length=steps, lengths=[1000], env_index=shard))
+        for index, steps in enumerate([2, 18, 70]):
+            experience = next(collect(length=steps, lengths=[1000], env_index=index))
             send(served, permitted(served, experience))
         assert served.tally.shard_sizes == [len(store) for store in served.stores] == [2, 18, 40]
         rows = draw(served, 60_000, capacities)
@@ -114,6 +116,20 @@ def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(m
             wait_for(lambda: got.extend(feed.arrivals()) or len(got) >= 20)
         sending.result()
     assert [Fragment.FromString(data).unroll_id for data in got] == list(range(20))
+
+
+def test_more_workers_than_a_shard_has_threads_are_all_served(monkeypatch):
+    monkeypatch.setattr(rpc, "_SERVER_THREADS", 2)
+    monkeypatch.setattr(shard, "_MOST_OPEN_INSERT_STREAMS", 2)
+    with serving(FREE, COUNTER_SCHEMA, [100]) as served, contextlib.ExitStack() as stack:
+        served.learner.join(WORKER)
+        clients = [ShardClient(served.peers.shards[0], ACCESS) for _ in range(6)]
+        for client in clients:
+            stack.callback(client.close)
+        for client, experience in zip(clients * 3, collect(length=2), strict=False):
+            client.insert(permitted(served, experience))
+        assert len(served.stores[0]) == served.ledger.steps_sampled == 36
+        assert len(draw(served, 5, [100])["obs"]) == 5
 
 
 def test_large_messages_arrive_intact():

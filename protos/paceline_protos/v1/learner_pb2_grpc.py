@@ -6,7 +6,8 @@ from paceline_protos.v1 import learner_pb2 as paceline__protos_dot_v1_dot_learne
 
 
 class LearnerServiceStub(object):
-    """The learner, which owns the ledger.
+    """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
+    one response before the next is sent.
     """
 
     def __init__(self, channel):
@@ -20,12 +21,12 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.JoinRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.JoinResponse.FromString,
                 )
-        self.AcquirePermit = channel.unary_unary(
+        self.AcquirePermit = channel.stream_stream(
                 '/paceline.v1.LearnerService/AcquirePermit',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitResponse.FromString,
                 )
-        self.Settle = channel.unary_unary(
+        self.Settle = channel.stream_stream(
                 '/paceline.v1.LearnerService/Settle',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.SettleResponse.FromString,
@@ -68,7 +69,8 @@ class LearnerServiceStub(object):
 
 
 class LearnerServiceServicer(object):
-    """The learner, which owns the ledger.
+    """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
+    one response before the next is sent.
     """
 
     def Join(self, request, context):
@@ -78,14 +80,14 @@ class LearnerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def AcquirePermit(self, request, context):
+    def AcquirePermit(self, request_iterator, context):
         """A worker asks leave to collect one fragment. Answered when the ledger allows it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Settle(self, request, context):
+    def Settle(self, request_iterator, context):
         """A shard presents the receipt for a fragment, and learns whether to store it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -149,12 +151,12 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.JoinRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.JoinResponse.SerializeToString,
             ),
-            'AcquirePermit': grpc.unary_unary_rpc_method_handler(
+            'AcquirePermit': grpc.stream_stream_rpc_method_handler(
                     servicer.AcquirePermit,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitResponse.SerializeToString,
             ),
-            'Settle': grpc.unary_unary_rpc_method_handler(
+            'Settle': grpc.stream_stream_rpc_method_handler(
                     servicer.Settle,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.SettleResponse.SerializeToString,
@@ -202,7 +204,8 @@ def add_LearnerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LearnerService(object):
-    """The learner, which owns the ledger.
+    """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
+    one response before the next is sent.
     """
 
     @staticmethod
@@ -223,7 +226,7 @@ class LearnerService(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def AcquirePermit(request,
+    def AcquirePermit(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -233,14 +236,14 @@ class LearnerService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/AcquirePermit',
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.LearnerService/AcquirePermit',
             paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Settle(request,
+    def Settle(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -250,7 +253,7 @@ class LearnerService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/Settle',
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.LearnerService/Settle',
             paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.SettleResponse.FromString,
             options, channel_credentials,

@@ -18,7 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class LearnerServiceStub:
-    """The learner, which owns the ledger."""
+    """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
+    one response before the next is sent.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Join: grpc.UnaryUnaryMultiCallable[
@@ -27,13 +29,13 @@ class LearnerServiceStub:
     ]
     """A worker announces itself, and so replaces any earlier worker with its index."""
 
-    AcquirePermit: grpc.UnaryUnaryMultiCallable[
+    AcquirePermit: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.learner_pb2.AcquirePermitRequest,
         paceline_protos.v1.learner_pb2.AcquirePermitResponse,
     ]
     """A worker asks leave to collect one fragment. Answered when the ledger allows it."""
 
-    Settle: grpc.UnaryUnaryMultiCallable[
+    Settle: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.learner_pb2.SettleRequest,
         paceline_protos.v1.learner_pb2.SettleResponse,
     ]
@@ -82,7 +84,9 @@ class LearnerServiceStub:
     """The driver brings a cut back, or gives a head start, before the learner is set to work."""
 
 class LearnerServiceAsyncStub:
-    """The learner, which owns the ledger."""
+    """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
+    one response before the next is sent.
+    """
 
     Join: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.JoinRequest,
@@ -90,13 +94,13 @@ class LearnerServiceAsyncStub:
     ]
     """A worker announces itself, and so replaces any earlier worker with its index."""
 
-    AcquirePermit: grpc.aio.UnaryUnaryMultiCallable[
+    AcquirePermit: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.learner_pb2.AcquirePermitRequest,
         paceline_protos.v1.learner_pb2.AcquirePermitResponse,
     ]
     """A worker asks leave to collect one fragment. Answered when the ledger allows it."""
 
-    Settle: grpc.aio.UnaryUnaryMultiCallable[
+    Settle: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.learner_pb2.SettleRequest,
         paceline_protos.v1.learner_pb2.SettleResponse,
     ]
@@ -145,7 +149,9 @@ class LearnerServiceAsyncStub:
     """The driver brings a cut back, or gives a head start, before the learner is set to work."""
 
 class LearnerServiceServicer(metaclass=abc.ABCMeta):
-    """The learner, which owns the ledger."""
+    """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
+    one response before the next is sent.
+    """
 
     @abc.abstractmethod
     def Join(
@@ -158,17 +164,17 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def AcquirePermit(
         self,
-        request: paceline_protos.v1.learner_pb2.AcquirePermitRequest,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.learner_pb2.AcquirePermitRequest],
         context: _ServicerContext,
-    ) -> typing.Union[paceline_protos.v1.learner_pb2.AcquirePermitResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.AcquirePermitResponse]]:
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.learner_pb2.AcquirePermitResponse], collections.abc.AsyncIterator[paceline_protos.v1.learner_pb2.AcquirePermitResponse]]:
         """A worker asks leave to collect one fragment. Answered when the ledger allows it."""
 
     @abc.abstractmethod
     def Settle(
         self,
-        request: paceline_protos.v1.learner_pb2.SettleRequest,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.learner_pb2.SettleRequest],
         context: _ServicerContext,
-    ) -> typing.Union[paceline_protos.v1.learner_pb2.SettleResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.SettleResponse]]:
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.learner_pb2.SettleResponse], collections.abc.AsyncIterator[paceline_protos.v1.learner_pb2.SettleResponse]]:
         """A shard presents the receipt for a fragment, and learns whether to store it."""
 
     @abc.abstractmethod

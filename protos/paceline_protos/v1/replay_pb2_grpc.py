@@ -6,7 +6,8 @@ from paceline_protos.v1 import replay_pb2 as paceline__protos_dot_v1_dot_replay_
 
 
 class ReplayServiceStub(object):
-    """One replay shard.
+    """One replay shard. The frequent calls are streams, on which each request gets one response before
+    the next is sent. The shard may end a stream after a response; it has then read no further request.
     """
 
     def __init__(self, channel):
@@ -15,17 +16,17 @@ class ReplayServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Insert = channel.unary_unary(
+        self.Insert = channel.stream_stream(
                 '/paceline.v1.ReplayService/Insert',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.InsertRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.InsertResponse.FromString,
                 )
-        self.Sample = channel.unary_unary(
+        self.Sample = channel.stream_stream(
                 '/paceline.v1.ReplayService/Sample',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 )
-        self.Take = channel.unary_unary(
+        self.Take = channel.stream_stream(
                 '/paceline.v1.ReplayService/Take',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.FromString,
@@ -48,24 +49,25 @@ class ReplayServiceStub(object):
 
 
 class ReplayServiceServicer(object):
-    """One replay shard.
+    """One replay shard. The frequent calls are streams, on which each request gets one response before
+    the next is sent. The shard may end a stream after a response; it has then read no further request.
     """
 
-    def Insert(self, request, context):
+    def Insert(self, request_iterator, context):
         """Offers a fragment. The shard stores it only if the learner counts its receipt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Sample(self, request, context):
+    def Sample(self, request_iterator, context):
         """Draws rows with replacement, uniformly or by priority. One call serves many batches.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Take(self, request, context):
+    def Take(self, request_iterator, context):
         """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -96,17 +98,17 @@ class ReplayServiceServicer(object):
 
 def add_ReplayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Insert': grpc.unary_unary_rpc_method_handler(
+            'Insert': grpc.stream_stream_rpc_method_handler(
                     servicer.Insert,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.InsertRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.InsertResponse.SerializeToString,
             ),
-            'Sample': grpc.unary_unary_rpc_method_handler(
+            'Sample': grpc.stream_stream_rpc_method_handler(
                     servicer.Sample,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
             ),
-            'Take': grpc.unary_unary_rpc_method_handler(
+            'Take': grpc.stream_stream_rpc_method_handler(
                     servicer.Take,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.SerializeToString,
@@ -134,11 +136,12 @@ def add_ReplayServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ReplayService(object):
-    """One replay shard.
+    """One replay shard. The frequent calls are streams, on which each request gets one response before
+    the next is sent. The shard may end a stream after a response; it has then read no further request.
     """
 
     @staticmethod
-    def Insert(request,
+    def Insert(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -148,14 +151,14 @@ class ReplayService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Insert',
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.ReplayService/Insert',
             paceline__protos_dot_v1_dot_replay__pb2.InsertRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.InsertResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Sample(request,
+    def Sample(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -165,14 +168,14 @@ class ReplayService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Sample',
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.ReplayService/Sample',
             paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Take(request,
+    def Take(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -182,7 +185,7 @@ class ReplayService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Take',
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.ReplayService/Take',
             paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.TakeResponse.FromString,
             options, channel_credentials,

@@ -18,22 +18,24 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ReplayServiceStub:
-    """One replay shard."""
+    """One replay shard. The frequent calls are streams, on which each request gets one response before
+    the next is sent. The shard may end a stream after a response; it has then read no further request.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
-    Insert: grpc.UnaryUnaryMultiCallable[
+    Insert: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.InsertRequest,
         paceline_protos.v1.replay_pb2.InsertResponse,
     ]
     """Offers a fragment. The shard stores it only if the learner counts its receipt."""
 
-    Sample: grpc.UnaryUnaryMultiCallable[
+    Sample: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.SampleRequest,
         paceline_protos.v1.replay_pb2.SampleResponse,
     ]
     """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
 
-    Take: grpc.UnaryUnaryMultiCallable[
+    Take: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.TakeRequest,
         paceline_protos.v1.replay_pb2.TakeResponse,
     ]
@@ -58,21 +60,23 @@ class ReplayServiceStub:
     """The driver takes the fragments that were counted since it last asked."""
 
 class ReplayServiceAsyncStub:
-    """One replay shard."""
+    """One replay shard. The frequent calls are streams, on which each request gets one response before
+    the next is sent. The shard may end a stream after a response; it has then read no further request.
+    """
 
-    Insert: grpc.aio.UnaryUnaryMultiCallable[
+    Insert: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.InsertRequest,
         paceline_protos.v1.replay_pb2.InsertResponse,
     ]
     """Offers a fragment. The shard stores it only if the learner counts its receipt."""
 
-    Sample: grpc.aio.UnaryUnaryMultiCallable[
+    Sample: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.SampleRequest,
         paceline_protos.v1.replay_pb2.SampleResponse,
     ]
     """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
 
-    Take: grpc.aio.UnaryUnaryMultiCallable[
+    Take: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.TakeRequest,
         paceline_protos.v1.replay_pb2.TakeResponse,
     ]
@@ -97,30 +101,32 @@ class ReplayServiceAsyncStub:
     """The driver takes the fragments that were counted since it last asked."""
 
 class ReplayServiceServicer(metaclass=abc.ABCMeta):
-    """One replay shard."""
+    """One replay shard. The frequent calls are streams, on which each request gets one response before
+    the next is sent. The shard may end a stream after a response; it has then read no further request.
+    """
 
     @abc.abstractmethod
     def Insert(
         self,
-        request: paceline_protos.v1.replay_pb2.InsertRequest,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.replay_pb2.InsertRequest],
         context: _ServicerContext,
-    ) -> typing.Union[paceline_protos.v1.replay_pb2.InsertResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.InsertResponse]]:
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.replay_pb2.InsertResponse], collections.abc.AsyncIterator[paceline_protos.v1.replay_pb2.InsertResponse]]:
         """Offers a fragment. The shard stores it only if the learner counts its receipt."""
 
     @abc.abstractmethod
     def Sample(
         self,
-        request: paceline_protos.v1.replay_pb2.SampleRequest,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.replay_pb2.SampleRequest],
         context: _ServicerContext,
-    ) -> typing.Union[paceline_protos.v1.replay_pb2.SampleResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.SampleResponse]]:
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.replay_pb2.SampleResponse], collections.abc.AsyncIterator[paceline_protos.v1.replay_pb2.SampleResponse]]:
         """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
 
     @abc.abstractmethod
     def Take(
         self,
-        request: paceline_protos.v1.replay_pb2.TakeRequest,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.replay_pb2.TakeRequest],
         context: _ServicerContext,
-    ) -> typing.Union[paceline_protos.v1.replay_pb2.TakeResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.TakeResponse]]:
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.replay_pb2.TakeResponse], collections.abc.AsyncIterator[paceline_protos.v1.replay_pb2.TakeResponse]]:
         """On-policy, where a shard is a queue: hands fragments over to the learner, and forgets them."""
 
     @abc.abstractmethod

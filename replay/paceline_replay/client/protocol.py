@@ -8,6 +8,7 @@ from paceline_core.access import Access
 from paceline_core.columns import ColumnType, Layout
 from paceline_core.fragment import Fragment
 from paceline_core.rpc import DEADLINE_S, Connection
+from paceline_core.streams import StreamedCall
 from paceline_core.wire import encode_fragment
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1 import replay_pb2 as pb
@@ -26,20 +27,23 @@ class ShardClient:
         self._connection = Connection(address, access)
         self._stub = ReplayServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
+        self._insert = StreamedCall(self._stub.Insert, self._connection)
+        self._sample = StreamedCall(self._stub.Sample, self._connection)
+        self._take = StreamedCall(self._stub.Take, self._connection)
 
     def insert(self, fragment: Fragment) -> None:
         request = pb.InsertRequest(fragment=encode_fragment(fragment))
-        while self._stub.Insert(request, DEADLINE_S, self._metadata).busy:
+        while self._insert(request).busy:
             pass  # the shard has already waited
 
     def sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
-        return self._stub.Sample(request, DEADLINE_S, self._metadata)
+        return self._sample(request)
 
     def take(self, serials: Sequence[int]) -> list[fragment_pb2.Fragment]:
         taken: list[fragment_pb2.Fragment] = []
         while missing := serials[len(taken) :]:
             request = pb.TakeRequest(serials=missing)
-            taken += self._stub.Take(request, DEADLINE_S, self._metadata).fragments
+            taken += self._take(request).fragments
         return taken
 
     def inventory(self, rows_counted: int) -> bytes:
