@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ GREEDY_RETURN = "evaluation_return_mean"
 # Runs that differ in nothing else repeat one experiment.
 INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
+_RISING = (STEPS, "wall_s", "updates", "steps_trained", "episodes")  # from 0, with the steps
 _MOST_KEYS_IN_A_LABEL = 4
 _MOST_BAND_POINTS = 1000
 _DEEPEST_RUN = 3  # in directories below the one that was given
@@ -60,7 +61,9 @@ def _runs_in(directory: RunDirectory, depth: int) -> list[RunDirectory]:
     return [run for path in inside for run in _runs_in(RunDirectory(path), depth - 1)]
 
 
-def read_curves(runs: Sequence[RunDirectory], x: str, y: str) -> tuple[list[Curve], list[Path]]:
+def read_curves(
+    runs: Sequence[RunDirectory], x: str, y: str, incidental: Collection[str] = INCIDENTAL
+) -> tuple[list[Curve], list[Path]]:
     """A curve for each setting; and the runs that have no point yet."""
     groups: defaultdict[str, list[tuple[RunDirectory, Array]]] = defaultdict(list)
     fields: set[str] = set()
@@ -69,7 +72,7 @@ def read_curves(runs: Sequence[RunDirectory], x: str, y: str) -> tuple[list[Curv
         reports = run.read_reports()
         fields.update(k for each in reports for k, v in each.items() if not isinstance(v, str))
         if (points := _points(run, reports, x, y)).size:
-            flat = {k: v for k, v in run.read_settings().flat().items() if k not in INCIDENTAL}
+            flat = {k: v for k, v in run.read_settings().flat().items() if k not in incidental}
             groups[json.dumps(_comparable(flat))].append((run, points))
         else:
             empty.append(run.path)
@@ -92,10 +95,18 @@ def _comparable(value: Any) -> Any:
 
 
 def _points(run: RunDirectory, reports: Sequence[Mapping[str, Any]], x: str, y: str) -> Array:
-    if (x, y) == (STEPS, GREEDY_RETURN):  # a report has only the latest, and has it late
-        pairs = [(each["step"], each["return_mean"]) for each in run.read_evaluations()]
-    else:
-        pairs = [(each.get(x), each.get(y)) for each in reports]
+    if y != GREEDY_RETURN or x not in _RISING:
+        return _pairs(reports, x, y)
+    # A report has only the latest evaluation, and has it late.
+    points, known = _pairs(run.read_evaluations(), "step", "return_mean"), _pairs(reports, STEPS, x)
+    if x != STEPS and points.size:
+        steps, values = np.hstack([np.zeros((2, 1)), known.reshape(2, -1)])
+        points[0] = np.interp(points[0], steps, values)
+    return points
+
+
+def _pairs(lines: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
+    pairs: list[tuple[Any, Any]] = [(each.get(x), each.get(y)) for each in lines]
     numbers = [pair for pair in pairs if all(isinstance(each, int | float) for each in pair)]
     return np.array(sorted(numbers, key=lambda pair: pair[0]), float).T
 

@@ -67,6 +67,8 @@ class Keeper:
             logger.warning(
                 "Starting from the networks of %s%s.", self._settings.origin.init_from, but
             )
+            if networks.sets_alpha:
+                logger.warning("Its temperature is not taken, since initial_alpha is not 1.")
         if preload.fragments and self._settings.logs_fragments:
             write_log(self._directory.fragments, self._plan.policy_spec, preload.fragments)
         inventories = preload.inventories if preload.fragments else []

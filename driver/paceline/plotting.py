@@ -1,10 +1,10 @@
 """`paceline plot`: draws learning curves."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.curves import GREEDY_RETURN, RETURN, STEPS, Curve, read_curves
+from paceline.curves import GREEDY_RETURN, INCIDENTAL, RETURN, STEPS, Curve, read_curves
 from paceline.extras import require
 from paceline.outputs import output_file
 from paceline.run_directory import RunDirectory
@@ -23,12 +23,18 @@ _DASHES = ("-", "--", ":", "-.")  # for when the colours have run out
 _COLOURS = 10
 
 
-def plot_runs(runs: Sequence[RunDirectory], out: Path, x: str, y: str) -> list[Path]:
+def plot_runs(
+    runs: Sequence[RunDirectory],
+    out: Path,
+    x: str,
+    y: str,
+    incidental: Collection[str] = INCIDENTAL,
+) -> list[Path]:
     """Returns the runs that it left out, for having no point yet."""
     require("plot", "paceline plot")
     from matplotlib import rc_context
 
-    curves, empty = read_curves(runs, x, y)
+    curves, empty = read_curves(runs, x, y, incidental)
     with output_file(out, [".png", ".svg", ".pdf"]) as partial, rc_context(_STYLE):
         draw(curves, x, y).savefig(partial, dpi=120, bbox_inches="tight")
     return empty

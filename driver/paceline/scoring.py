@@ -110,7 +110,9 @@ def _with_overrides(saved: Settings, arguments: Sequence[str]) -> Settings:
             problem = f"has no effect on a saved policy; evaluate takes {', '.join(_TAKEN)}"
             faults.append(fault(key, overrides.pop(key), problem))
     for key in ("env_config", "env_options"):  # what is typed now wins over the run's overlay
+        overlay = f"evaluation_{key}"
         if isinstance(typed := overrides.get(key), dict):
-            overlay = flat[f"evaluation_{key}"].items()
-            flat[f"evaluation_{key}"] = {k: v for k, v in overlay if k not in typed}
+            flat[overlay] = {k: v for k, v in flat[overlay].items() if k not in typed}
+        if isinstance(typed := overrides.get(overlay), dict) and typed:
+            overrides[overlay] = flat[overlay] | typed
     return settings_from(flat, overrides, faults=faults)

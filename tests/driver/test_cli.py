@@ -166,7 +166,10 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: integer}"], ["int64"]),
         (["train", *SAC, "train_batch_size=1e9"], ["train_batch_size=1000000000", "1,024 MiB"]),
         (["train", *SAC, "rollout_fragment_length=1e9"], ["rollout_fragment_length=1000000000"]),
-        (["train", *SAC, "hidden_sizes=[2e4, 2e4]"], ["hidden_sizes=[20000, 20000]"]),
+        (
+            ["train", *SAC, "hidden_sizes=[2e4, 2e4]"],
+            ["hidden_sizes=[20000, 20000]", "take 1,526 MiB"],
+        ),
         (["train", *SAC, "launcher=local", "ray_address=auto"], ["ray_address='auto'"]),
         (["train", *SAC, "env=toy_envs:with_spaces", "env_config={kind: exits}"], ["SystemExit"]),
         (["train", *SAC, "env=envs/maze.py:Maze"], ["envs/maze.py is envs.maze"]),

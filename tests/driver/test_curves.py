@@ -81,6 +81,14 @@ def test_greedy_returns_stand_at_the_steps_of_their_policies(run):
     assert curve.runs[0].T.tolist() == [[each["step"], each["return_mean"]] for each in lines] != []
 
 
+def test_greedy_returns_stand_at_the_times_of_their_policies(tmp_path):
+    directory = RunDirectory(made_up(tmp_path / "a", [(20, 0), (100, 0)]))
+    for step in (10, 50, 60):
+        directory.append_evaluation({"step": step, "return_mean": -step})
+    ((curve,), _) = read_curves([directory], "wall_s", "evaluation_return_mean")
+    assert curve.runs[0].tolist() == [[1, 5, 6], [-10, -50, -60]]
+
+
 def test_plot_writes_users_text_as_it_is(command):
     made_up("_a $\\frac$", [(1, 1), (2, 2)])
     made_up("b", [(1, 2)], gamma=0.1, tau=0.1, lr=0.1, n_step=2, grad_clip=1)

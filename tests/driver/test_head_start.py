@@ -87,10 +87,11 @@ def test_a_policy_alone_or_another_algorithms_says_what_starts_untrained(tmp_pat
             np.testing.assert_allclose(saved_weights(out)[name], weights, atol=1e-7)
 
 
-def test_a_temperature_that_is_given_wins(tmp_path):
+def test_a_temperature_that_is_given_wins(tmp_path, caplog):
     paceline.train(tiny("sac", lr=0.05), tmp_path / "a")
     tuning = tiny("sac", **STILL, init_from=tmp_path / "a", initial_alpha=0.25)
     assert paceline.train(tuning, tmp_path / "b").summary["alpha"] == pytest.approx(0.25)
+    assert "Its temperature is not taken" in caplog.text
 
 
 def test_networks_that_do_not_fit_are_refused_by_name(command, tmp_path):
@@ -211,6 +212,16 @@ def test_a_recorded_run_serves_as_demonstrations(tmp_path, spy, mask_in):
     order = np.lexsort([steps["t"], steps["episode_id"]])
     for name in ("action", "reward", "action_mask", "next_action_mask"):
         np.testing.assert_array_equal(held[name], steps[name][order])
+
+
+def test_demonstrations_leave_a_choice_while_an_episode_goes_on(tmp_path):
+    paceline.train(tiny("ppo", **DOORS, record_transitions=True), tmp_path / "a")
+    steps = paceline.read_transitions(tmp_path / "a")
+    steps["next_action_mask"][:] = steps["terminated"][1] = steps["truncated"][1] = False
+    steps["terminated"][0] = True
+    np.savez(tmp_path / "shown.npz", **steps)
+    with pytest.raises(paceline.InputError, match="next_action_mask allows no action in row 1"):
+        paceline.train(tiny("dqn", **DOORS, demonstrations=tmp_path / "shown.npz"), tmp_path / "b")
 
 
 @pytest.mark.parametrize(

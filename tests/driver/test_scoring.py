@@ -62,6 +62,8 @@ def test_overrides_change_the_env_and_not_the_run(command):
     assert played("env_config={pay: 5}")["return_mean"] == 5 * 4
     assert played("env_config={length: 6}")["return_mean"] == 1 * 6
     assert played("evaluation_env_config={length: 7}")["return_mean"] == 2 * 7
+    assert played("evaluation_env_config={pay: 7}")["return_mean"] == 7 * 4
+    assert played("evaluation_env_config={}")["return_mean"] == 2 * 3
     assert played("evaluation_max_episode_steps=3")["episodes_capped"] == 10
     assert played("info_keys=pay")["info_pay_mean"] == 2
     assert contents(Path("run").absolute()) == before

@@ -9,8 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+import paceline
+from paceline import plotting, sweeping
 from paceline.sweeping.grid import directory_name, read_grid
-from paceline.sweeping.pool import cores_of, default_parallel
+from paceline.sweeping.pool import cores_of, default_parallel, run_all
 from paceline.sweeping.trials import plan_trials
 from running import Process, as_arguments, contents, read_json, read_reports, tiny, wait_for
 
@@ -91,6 +93,34 @@ def test_a_failed_run_stops_no_other(tmp_path):
         "reward is not finite"
         in Path(sweep.stdout.split("failed; see ")[1].split("\n")[0]).read_text()
     )
+
+
+def test_the_plot_has_the_runs_and_the_groups_of_the_table(command, monkeypatch, spy):
+    def run_here(trials, *_):
+        for trial in trials:
+            paceline.train(trial.plan.settings.flat(), trial.directory.path)
+            if trial.point["seed"] == 2:
+                (trial.directory.path / "summary.json").write_text('{"status": "failed"}')
+        return None, 0
+
+    monkeypatch.setattr(sweeping, "run_all", run_here)
+    drawn = spy(plotting, "draw", lambda _, curves, *__: [len(each.runs) for each in curves])
+    sweep = ["sweep", *as_arguments(BASE | {"device": "auto"}), "--out=s"]
+    assert command(*sweep, "--grid=seed=0")[0] == 0
+    sweep = ["sweep", *as_arguments(BASE | {"device": "cpu", "num_threads": 1}), "--out=s"]
+    code, out, _ = command(*sweep, "--grid=seed=0,1,2")
+    assert (code, "2 of 3" in out, drawn) == (0, True, [[1], [2]])
+
+
+def test_a_run_that_is_interrupted_as_it_starts_has_not_failed(tmp_path):
+    def say(line):
+        said.append(line)
+        if line.startswith("Started"):
+            signal.raise_signal(signal.SIGINT)
+
+    said, trials = [], plan_trials(as_arguments(BASE), read_grid(["seed=0,1"]), tmp_path)
+    assert run_all(trials, 1, say)[0] == signal.SIGINT
+    assert said == ["Started seed=0", "[1/2] seed=0: interrupted"]
 
 
 def test_a_sweep_overwrites_no_results_but_its_own(command):

@@ -65,6 +65,8 @@ def _checked(given: Mapping[str, Array], spaces: Spaces, room: int) -> Columns:
     if MASK in steps and isinstance(action, Discrete):
         allowed = steps[MASK][np.arange(rows), steps[ACTION].astype(np.int64) - action.start]
         _refuse_unless(allowed, f"{ACTION} is one that {MASK} forbids")
+        ends = steps["terminated"] | steps["truncated"]
+        _refuse_unless(ends | steps[NEXT + MASK].any(axis=1), f"{NEXT + MASK} allows no action")
     if "episode_id" not in steps:
         return steps
     return take(steps, np.lexsort([steps[name] for name in reversed(_PLACES) if name in steps]))

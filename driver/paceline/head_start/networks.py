@@ -22,6 +22,7 @@ class Networks:
     policy: bytes
     others: State  # the earlier algorithm's state; empty where there is a policy alone
     lacking: list[str]  # the networks that this run has to start anew
+    sets_alpha: bool  # whether `initial_alpha` takes the place of a saved temperature
 
 
 def read_networks(plan: Plan) -> Networks | None:
@@ -55,12 +56,14 @@ def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
     earlier, training = read_policy(policy), plan.settings.training
     if differences := list(_differences(earlier.spec, plan.policy_spec)):
         raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
-    if isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha:
-        others.pop("log_alpha", None)
+    own = (
+        isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha
+    )
+    sets_alpha = own and others.pop("log_alpha", None) is not None
     own_class, data = plan.settings.algorithm_class, dump_policy(earlier)
     algorithm = build_algorithm(training, plan.policy_spec, torch.device("cpu"), 0, own_class)
     others = networks_among(others, algorithm)
-    return Networks(data, others, inherit(algorithm, data, others))
+    return Networks(data, others, inherit(algorithm, data, others), sets_alpha)
 
 
 def _differences(earlier: PolicySpec, wanted: PolicySpec) -> Iterator[str]:

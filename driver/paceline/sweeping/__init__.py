@@ -11,7 +11,7 @@ from paceline.run_directory import RunDirectory
 from paceline.sweeping.grid import read_grid
 from paceline.sweeping.pool import default_parallel, run_all
 from paceline.sweeping.table import results_table, write_results
-from paceline.sweeping.trials import Trial, plan_trials
+from paceline.sweeping.trials import MAY_CHANGE, Trial, plan_trials
 from paceline_core.errors import InputError, RunError
 
 _TABLE, _PLOT = "results.csv", "curves.png"
@@ -56,14 +56,14 @@ def _report(trials: Sequence[Trial], home: Path, console: PlainConsole) -> None:
     write_results(trials, home / _TABLE)
     console.show(results_table(trials))
     console.say(f"Each run: {home / _TABLE}")
+    # As in the table: the finished runs, told apart by their place on the grid.
+    if not (runs := [trial.directory for trial in trials if trial.has_finished]):
+        return
+    incidental = {"seed", "name", *MAY_CHANGE.difference(trials[0].point)}
+    has_returns = any(run.read_summary().get(RETURN) is not None for run in runs)
+    field = RETURN if has_returns else "step_reward_mean"
     try:
-        runs = [trial.directory for trial in trials if trial.directory.holds_a_run]
-        field = RETURN if _has_returns(trials) else "step_reward_mean"
-        plot_runs(runs, home / _PLOT, STEPS, field)
+        plot_runs(runs, home / _PLOT, STEPS, field, incidental)
         console.say(f"Curves: {home / _PLOT}")
     except InputError as error:
         console.say(f"No curves: {error}")
-
-
-def _has_returns(trials: Sequence[Trial]) -> bool:
-    return any(trial.directory.read_summary().get(RETURN) is not None for trial in trials)

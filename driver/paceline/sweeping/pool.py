@@ -18,6 +18,12 @@ from paceline.sweeping.trials import Trial
 
 _POLL_S = 0.05
 _LAST_PORT = 65535
+# A run that has only just started dies of the signal.
+_INTERRUPTED = {
+    status
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    for status in (128 + number, -number)
+}
 
 
 def default_parallel(trials: Sequence[Trial]) -> int:
@@ -99,8 +105,9 @@ def _ending(trial: Trial, process: subprocess.Popen[bytes]) -> str:
         mean = summary["episode_return_mean"]
         reached = "" if mean is None else f", with a return of {mean:,.2f}"
         return f"finished in {summary['wall_s']:,.0f} s{reached}"
-    how = "interrupted" if summary.get("status") == "interrupted" else "failed"
-    return f"{how}; see {_log_of(trial)}"
+    if process.returncode in _INTERRUPTED:
+        return "interrupted"
+    return f"failed; see {_log_of(trial)}"
 
 
 def _log_of(trial: Trial) -> Path:

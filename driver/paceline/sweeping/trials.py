@@ -20,8 +20,8 @@ from paceline_core.settings.resolved import Settings
 
 _STOPS = ("total_steps", "stop_return", "max_time_s")
 # A change to any other would put runs of different settings under one label.
-_MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fields, "device"}
-_MAY_CHANGE |= INCIDENTAL - {"seed"}
+MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fields}
+MAY_CHANGE |= {"device", "num_threads", *INCIDENTAL} - {"seed"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Trial:
     @property
     def label(self) -> str:
         return label_of(self.point)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.directory.read_summary().get("status") == "finished"
 
 
 def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: Path) -> list[Trial]:
@@ -67,7 +71,7 @@ def _plan(wanted: Settings, saved: Settings | None, directory: RunDirectory) -> 
     if saved is None:
         return plan_from(lambda: wanted, faults_before_start)
     before, advice = saved.flat(), "keep that, or sweep into another directory"
-    if changed := [key for key in flat if key not in _MAY_CHANGE and flat[key] != before.get(key)]:
+    if changed := [key for key in flat if key not in MAY_CHANGE and flat[key] != before.get(key)]:
         was = f"{directory.path.name} was run with {before.get(key := changed[0])!r}"
         raise InputError(fault(key, flat[key], f"{was}; {advice}"))
     if directory.read_summary().get("status") == "finished" and wanted.stop == saved.stop:
