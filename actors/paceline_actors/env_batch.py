@@ -62,6 +62,7 @@ class PlainEnvs:
         self._envs = envs
         self._spaces = spaces
         self._has_stepped = False
+        self._choices = spaces.observation.choices
         count = len(envs)
         self._outcome = Outcome(
             obs=allocate(spaces.observation_layout, count),
@@ -106,6 +107,8 @@ class PlainEnvs:
                 lone[index] = obs
         self._pulse.leave_env()
         self._has_stepped = True
+        for name in self._choices:
+            self._spaces.observation.check_choice(name, out.obs[name])
         return out
 
     @property
@@ -124,6 +127,8 @@ class PlainEnvs:
         """The last observation is copied before the reset, which may write over the same array."""
         last = observation_columns(self._spaces, obs, info, final=True)
         put(self._outcome.final_obs, index, last)
+        for name in self._choices:
+            self._spaces.observation.check_choice(name, np.asarray(last[name]))
         self.episode_info.note(info)
         self._pulse.enter_env()
         return self._source.reset(self._envs[index])

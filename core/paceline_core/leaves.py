@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from paceline_core.columns import Array
 
+_MOST_SHOWN = 8
+
 
 class PlainData(BaseModel):
     """Immutable, comparable, and the same after a trip through JSON."""
@@ -23,6 +25,9 @@ class Box(PlainData):
     shape: tuple[int, ...]
     low: tuple[float, ...]  # flattened; one number where all axes agree, as in images
     high: tuple[float, ...]
+
+    def __str__(self) -> str:
+        return f"Box({_brief(self.low)}, {_brief(self.high)}, {self.shape}, {self.dtype})"
 
     @property
     def size(self) -> int:
@@ -44,6 +49,10 @@ class Discrete(PlainData):
     size: int
     start: int
 
+    def __str__(self) -> str:
+        start = f", start={self.start}" if self.start else ""
+        return f"Discrete({self.size}{start}{_unless_int64(self.dtype)})"
+
     @property
     def shape(self) -> tuple[int, ...]:
         return ()
@@ -55,6 +64,9 @@ class Discrete(PlainData):
     @property
     def starts(self) -> tuple[int, ...]:
         return (self.start,)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return np.array([self.start]), np.array([self.start + self.size - 1])
 
     def uniform(self, rng: np.random.Generator, count: int, mask: Array | None = None) -> Array:
         """[count] members, each one that its row of `mask` [count, size] allows."""
@@ -73,10 +85,35 @@ class MultiDiscrete(PlainData):
     sizes: tuple[int, ...]  # flattened
     starts: tuple[int, ...]
 
+    def __str__(self) -> str:
+        start = f", start={_brief(self.starts)}" if any(self.starts) else ""
+        shape = f", shape={self.shape}" if len(self.shape) > 1 else ""
+        return f"MultiDiscrete({_brief(self.sizes)}{start}{shape}{_unless_int64(self.dtype)})"
+
     @property
     def size(self) -> int:
         """The options of all choices together."""
         return sum(self.sizes)
 
+    def bounds(self) -> tuple[Array, Array]:
+        return np.array(self.starts), np.add(self.starts, self.sizes) - 1
+
 
 Leaf = Annotated[Box | Discrete | MultiDiscrete, Field(discriminator="kind")]
+
+
+def inside(leaf: Leaf, values: Array) -> Array:
+    """For any number of values, which of their numbers are in bounds: bool [values, numbers]."""
+    low, high = leaf.bounds()
+    flat = values.reshape(-1, len(low) or 1)
+    within: Array = (low <= flat) & (flat <= high)
+    return within
+
+
+def _brief(numbers: tuple[float, ...]) -> str:
+    shown = ", ".join(f"{each:.7g}" for each in numbers[:_MOST_SHOWN])
+    return shown if len(numbers) == 1 else f"[{shown}{', ...' * (len(numbers) > _MOST_SHOWN)}]"
+
+
+def _unless_int64(dtype: str) -> str:
+    return "" if dtype == "int64" else f", dtype={dtype}"

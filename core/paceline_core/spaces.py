@@ -12,7 +12,7 @@ import numpy as np
 
 from paceline_core.columns import Array, Columns, ColumnType
 from paceline_core.errors import InputError
-from paceline_core.leaves import Box, Discrete, Leaf, MultiDiscrete, PlainData
+from paceline_core.leaves import Box, Discrete, Leaf, MultiDiscrete, PlainData, inside
 
 OBS = "obs"
 ACTION = "action"
@@ -49,6 +49,11 @@ class SpaceCodec(PlainData):
         """How many numbers a network needs for one value, with each choice as one-hot."""
         return sum(leaf.size for leaf in self.leaves.values())
 
+    @property
+    def choices(self) -> list[str]:
+        """The leaves that are made one-hot."""
+        return [name for name, leaf in self.leaves.items() if not isinstance(leaf, Box)]
+
     def flatten(self, value: Any) -> dict[str, Any]:
         """The leaves of one value, or of a batch of values."""
         if self.nesting is not None:
@@ -71,6 +76,14 @@ class SpaceCodec(PlainData):
                 raise ValueError(
                     f"{name} does not fit the {leaf.dtype} that the env declares: {array!r:.80}"
                 )
+            if not isinstance(leaf, Box):  # envs may overstep the bounds of a Box, and do
+                self.check_choice(name, array)
+
+    def check_choice(self, name: str, values: Array) -> None:
+        """Of any number of values. One that is out of range has no place in a one-hot."""
+        if not (within := inside(leaf := self.leaves[name], values)).all():
+            stray = values.flat[within.argmin()]
+            raise ValueError(f"{name} holds {stray}, outside the {leaf} that the env declares")
 
 
 class Spaces(PlainData):
@@ -102,9 +115,28 @@ class Spaces(PlainData):
     def declared_alike(self, other: "Spaces") -> bool:
         return (self.observation, self.action) == (other.observation, other.action)
 
-    def fit(self, other: "Spaces") -> bool:
-        """Whether one policy can serve both: only the bounds of observations may differ."""
-        return self._unbounded() == other._unbounded()
+    def misfit(self, earlier: "Spaces") -> str | None:
+        """Why one policy cannot serve both: only the bounds of observations may differ."""
+        return self._first_change(earlier, self._unbounded(), earlier._unbounded())
+
+    def change_from(self, earlier: "Spaces") -> str | None:
+        return self._first_change(earlier, self, earlier)
+
+    def _first_change(self, earlier: "Spaces", own: "Spaces", other: "Spaces") -> str | None:
+        """Compares `own` with `other`, and describes the spaces that they stand for."""
+        if own == other:
+            return None
+        new, old = own._leaves, other._leaves
+        for name in (name for name in new | old if new.get(name) != old.get(name)):
+            was, now = (each._leaves.get(name, "absent") for each in (earlier, self))
+            return f"{name} was {was}, and is now {now}"
+        if self.mask_source != earlier.mask_source:
+            return f"the {MASK} {'is new' if self.mask_source else 'has gone'}"
+        return "the parts of the obs are arranged differently"
+
+    @property
+    def _leaves(self) -> dict[str, Leaf]:
+        return self.observation.leaves | self.action.leaves
 
     def _unbounded(self) -> Self:
         leaves = {

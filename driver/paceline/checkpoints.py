@@ -130,6 +130,8 @@ class Checkpoints:
                 except DamagedError as error:
                     logger.warning("%s; passing it over", error)
             why = "a run saves one with each checkpoint, and when it ends"
+            if (self.path / _BEST / POLICY_FILE).exists():
+                why += "; until then, use --checkpoint best"
             raise InputError(f"{self.path.parent}: no saved policy; {why}")
         if checkpoint == _BEST:
             if not (best := self.path / _BEST / POLICY_FILE).exists():

@@ -23,7 +23,10 @@ GREEDY_RETURN = "evaluation_return_mean"
 # Runs that differ in nothing else repeat one experiment.
 INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
+# Stable-Baselines3's and RLlib's names, whose spelling is nearest to the reward for one step.
+_ELSEWHERE = dict.fromkeys(["ep_rew_mean", "episode_reward_mean", "mean_reward"], RETURN)
 _RISING = (STEPS, "wall_s", "updates", "steps_trained", "episodes")  # from 0, with the steps
+_SEED = re.compile(r",seed=\d+|^seed=\d+,?")  # in a sweep's names; a band has several
 _MOST_KEYS_IN_A_LABEL = 4
 _MOST_BAND_POINTS = 1000
 _DEEPEST_RUN = 3  # in directories below the one that was given
@@ -114,7 +117,8 @@ def _pairs(lines: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
 def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:
     unknown = {flag: field for flag, field in chosen.items() if fields and field not in fields}
     for flag, field in unknown.items():
-        near = difflib.get_close_matches(field[:200], fields, 1)
+        wanted = _ELSEWHERE.get(field.rpartition("/")[2], field[:200])
+        near = difflib.get_close_matches(wanted, fields, 1)
         advice = f"did you mean {near[0]}?" if near else f"they have {', '.join(sorted(fields))}"
         yield fault(flag, field, f"the reports have no such number; {advice}")
     if not unknown:
@@ -130,5 +134,5 @@ def _labels(settings: Sequence[Mapping[str, Any]], runs: Sequence[RunDirectory])
     named = [f"{each['algorithm']} on {each['env']}" for each in settings]
     if len(set(named)) == len(named):
         return named
-    short = [run.path.name for run in runs]
+    short = [_SEED.sub("", run.path.name) or run.path.parent.name for run in runs]
     return short if len(set(short)) == len(short) else [str(run.path) for run in runs]

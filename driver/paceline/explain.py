@@ -74,9 +74,17 @@ def _explain_inputs(plan: Plan) -> Iterator[str]:
     if is_atari(settings.env.env) and spec.images:
         yield "Atari frames are skipped, pooled and shrunk, as in the published results."
     reader = "your encoder" if spec.encoder not in BUILT_IN_ENCODERS else f"the {spec.encoder} one"
+    codec = plan.spaces.observation
+    if codec.nesting or codec.choices:
+        for name, leaf in codec.leaves.items():
+            if name not in spec.images:
+                how = ", one-hot" if name in codec.choices else ""
+                yield f"{name} is a {leaf}, read as {_count(leaf.size, 'number')}{how}."
     for name, image in spec.images.items():
         shape = f"{image.height} x {image.width} with {_count(image.channels, 'channel')}"
         yield f"{name} is an image of {shape}; its network is {reader}."
+    if filtered := spec.filtered_leaves:
+        yield f"The filter standardises {', '.join(filtered)}."
     if spec.frame_stack > 1:
         yield f"The policy sees the last {spec.frame_stack:,} observations."
     if spec.recurrent:

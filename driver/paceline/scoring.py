@@ -51,8 +51,9 @@ def evaluate_run(
         raise InputError(*faults)
     with filmed(env, video) if video else contextlib.nullcontext(EnvSource(env)) as source:
         policy = saved_policy(directory, checkpoint)
-        if not spaces.fit(policy.spec.spaces):
-            raise InputError(fault("env", env.env, "its spaces are not those of the policy"))
+        if change := spaces.misfit(policy.spec.spaces):
+            problem = f"its spaces are not those of the policy: {change}"
+            raise InputError(fault("env", env.env, problem))
 
         from paceline_actors.evaluation import Arena
 

@@ -130,8 +130,10 @@ def _go_on(
         if outset is None and "checkpoint_interval_s" not in directory.read_config():
             why = "it was made by a Paceline that saved policies alone"
             raise InputError(f"{directory.path}: cannot be resumed: {why}")
-        if outset and Spaces.model_validate_json(outset.checkpoint.cut.spaces) != plan.spaces:
-            raise InputError(fault("env", saved.env.env, "its spaces are not those of the run"))
+        earlier = Spaces.model_validate_json(outset.checkpoint.cut.spaces) if outset else None
+        if earlier and (change := plan.spaces.change_from(earlier)):
+            problem = f"its spaces are not those of the run: {change}"
+            raise InputError(fault("env", saved.env.env, problem))
         with (
             contextlib.closing(MetricsServer(plan.settings)) as metrics,
             caught_interrupts() as interrupts,

@@ -1,5 +1,7 @@
 import sys
 
+import gymnasium
+import numpy as np
 import pytest
 
 from collecting import COUNTER_SPACES, collect
@@ -72,6 +74,41 @@ def test_a_name_that_is_no_env_is_explained(name, message):
 def test_an_env_that_breaks_its_word_is_not_silently_mended(kind, message):
     with pytest.raises((ValueError, RunError), match=message):
         next(collect("toy_envs:with_spaces", kind=kind))
+
+
+class Days(gymnasium.Env):
+    """Counts on from the first day, past the end of its space."""
+
+    action_space = Counter.action_space
+
+    def __init__(self, several, last):
+        self.several, self.last = several, last
+        spaces = gymnasium.spaces
+        self.observation_space = (
+            spaces.MultiDiscrete([9, 3], start=[0, 1]) if several else spaces.Discrete(3, start=1)
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.day = 0
+        return self.step(None)[0], {}
+
+    def step(self, action):
+        self.day += 1
+        return [0, self.day] if self.several else self.day, 0, self.day == self.last, False, {}
+
+
+@pytest.mark.parametrize("several", [False, True])
+@pytest.mark.parametrize("length", [3, 4, 9])
+def test_a_choice_outside_its_space_is_named_even_if_it_is_the_last(several, length):
+    def still(obs):
+        return np.zeros((len(obs), 1), np.float32)
+
+    fragments = collect(f"{__name__}:Days", length=8, choose=still, several=several, last=length)
+    if length == 3:
+        assert next(fragments).observations["obs"].max() == 3
+        return
+    with pytest.raises(ValueError, match=r"obs holds 4, outside the \w*Discrete\(.*3.*start="):
+        next(fragments)
 
 
 def test_envs_are_closed_when_a_later_one_cannot_be_made(monkeypatch):

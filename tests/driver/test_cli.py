@@ -77,6 +77,11 @@ def test_plan_says_when_workers_would_idle(command):
     assert "Only" not in command(*arguments, "num_workers=2")[1]
 
 
+def test_plan_says_how_observations_are_read(command):
+    out = command("plan", "algorithm=dqn", "env=Blackjack-v1")[1]
+    assert "obs/0 is a Discrete(32), read as 32 numbers, one-hot." in " ".join(out.split())
+
+
 def test_plan_under_free_promises_no_updates(command):
     code, out, _ = command("plan", "sac-pendulum", "training_intensity=free", "--json")
     assert (code, json.loads(out)["total_updates"]) == (0, None)

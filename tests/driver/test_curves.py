@@ -75,6 +75,14 @@ def test_seeds_of_one_setting_become_a_band(tmp_path):
     assert {(20, 2), (20, 10)} <= set(map(tuple, band.get_paths()[0].vertices.tolist()))
 
 
+def test_a_band_is_not_named_after_one_of_its_seeds(tmp_path):
+    for seed in (0, 1):
+        made_up(tmp_path / f"lr=0.5,seed={seed}", [(1, 1)], seed=seed, lr=0.5)
+    made_up(tmp_path / "other", [(1, 2)], gamma=0.1, tau=0.1, lr=0.1, n_step=2, grad_clip=1)
+    curves, _ = read_curves(find_runs([tmp_path]), *XY)
+    assert [curve.label for curve in curves] == ["lr=0.5", "other"]
+
+
 def test_greedy_returns_stand_at_the_steps_of_their_policies(run):
     lines = list(map(json.loads, (run / "evaluations.jsonl").read_text().splitlines()))
     ((curve,), _) = read_curves(find_runs([run]), XY[0], "evaluation_return_mean")
@@ -103,6 +111,7 @@ def test_plot_refuses_what_it_cannot_draw(command):
     made_up("unbegun", [(1, None)])
     for arguments, words in [
         (["a", "--y=episode_return"], "did you mean episode_return_mean?"),
+        (["a", "--y=rollout/ep_rew_mean"], "did you mean episode_return_mean?"),
         (["a", "--out=a/config.yaml"], "must end in .png"),
         (["a", "nowhere"], "nowhere: not a run directory"),
         (["a/config.yaml"], "not a run directory"),

@@ -124,9 +124,10 @@ def test_onnxruntime_alone_acts_as_the_policy(command, algorithm):
         steps.append((feed, np.array(first)))
         wanted.append(actions)
     Path("steps").write_bytes(pickle.dumps(steps))
-    subprocess.run(
-        [sys.executable, SUPPORT / "onnx_player.py", "out/policy.onnx", "steps"], check=True
-    )
+    player = [sys.executable, SUPPORT / "onnx_player.py", "out/policy.onnx", "steps"]
+    played = subprocess.run(player, capture_output=True, text=True, check=False)
+    assert played.returncode == 0, played.stderr
+    assert "CastLike" not in played.stderr
     found, wanted = pickle.loads(Path("steps").read_bytes()), np.array(wanted)
     np.testing.assert_allclose(
         found, wanted, 2e-3 if found.itemsize == 2 else 1e-5, 1e-5, strict=True

@@ -73,7 +73,10 @@ def test_overrides_change_the_env_and_not_the_run(command):
     for words in ("lr=1: has no effect", "use --seed", "mean env_config?", "expected key=value"):
         assert words in err
     cleared = ["env_config={}", "evaluation_env_config={}"]
-    assert "spaces are not" in command("evaluate", "run", "env=CartPole-v1", *cleared)[2]
+    err = command("evaluate", "run", "env=CartPole-v1", *cleared)[2]
+    assert "spaces are not those of the policy: obs was Box(" in err
+    err = command("evaluate", "run", "env=Pendulum-v1", *cleared)[2]  # its obs has other bounds
+    assert "action was Box(-1, 1, (1,), float32), and is now Box(-2, 2, (1,), float32)" in err
 
 
 @pytest.mark.parametrize("name", ["-a film: 100%.mp4", "films/b.GIF"])

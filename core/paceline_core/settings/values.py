@@ -22,7 +22,8 @@ def read_number(value: Any) -> Any:
     try:
         return int(value) if value.isdecimal() else float(value)
     except ValueError:
-        raise ValueError("must be a number, written like 1000, 0.5 or 1e-3") from None
+        null = "; YAML's word for None is null" if value.lower() == "none" else ""
+        raise ValueError(f"must be a number, written like 1000, 0.5 or 1e-3{null}") from None
 
 
 def _intensity(value: Any) -> Fraction | Literal["natural", "free"]:

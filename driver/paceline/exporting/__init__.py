@@ -23,7 +23,9 @@ def export_run(run: PathLike, checkpoint: PathLike, out: Path) -> Iterator[str]:
         signature = signature_of(policy.spec)
         partial.write_bytes(data := to_onnx(policy, signature))
         checked = check_against(policy, signature, data)
-    return _described(signature, f"Wrote {out}. It acts as the policy on {checked} observations.")
+    headline = f"Wrote {out}. It acts as the policy on {checked} observations."
+    actions = f"Its actions are those of {policy.spec.spaces.action_leaf}."
+    return _described(signature, f"{headline}\n{actions}")
 
 
 def _described(signature: Signature, headline: str) -> Iterator[str]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 
 from paceline.exporting.signature import STATE_IN, Signature
@@ -93,6 +94,10 @@ def to_onnx(policy: Policy, signature: Signature) -> bytes:
     graph = program.model.graph
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
+            node.op_type = "Cast"  # or onnxruntime warns that it cannot fold it
+            node.attributes.add(ir.AttrInt64("to", like.dtype))
+            node.resize_inputs(1)
         for value in node.outputs:
             if value.name in signature.inputs:  # a Dict's key may be `view`, as torch's values are
                 value.name = f"paceline.inner.{value.name}"

@@ -12,7 +12,7 @@ from paceline_core.columns import Array, Columns, ColumnType, take
 from paceline_core.errors import InputError
 from paceline_core.finite import finite_places
 from paceline_core.fragment import NEXT, REWARD, Schema
-from paceline_core.leaves import Box, Discrete, Leaf
+from paceline_core.leaves import Discrete, Leaf, inside
 from paceline_core.settings.faults import blaming
 from paceline_core.spaces import ACTION, MASK, Spaces
 
@@ -32,8 +32,8 @@ def read_demonstrations(plan: Plan) -> list[Columns]:
 def _read(path: Path, spaces: Spaces, room: int) -> Columns:
     if path.is_dir():
         steps, recorded = recorded_columns(RunDirectory(path))
-        if not recorded.fit(spaces):
-            raise InputError("its env has other spaces")
+        if change := spaces.misfit(recorded):
+            raise InputError(f"its env has other spaces: {change}")
         return _checked(steps, spaces, room)
     if not path.exists() or path.suffix.lower() != ".npz":
         raise InputError("must be a run directory or an .npz file that exists")
@@ -56,9 +56,8 @@ def _checked(given: Mapping[str, Array], spaces: Spaces, room: int) -> Columns:
 
     steps = {name: _conformed(name, given[name], kind, rows) for name, kind in layout.items()}
     for prefix in ("", NEXT):
-        for name, leaf in spaces.observation.leaves.items():
-            if not isinstance(leaf, Box):  # envs may overstep the bounds of a Box, and do
-                _refuse_strangers(prefix + name, steps[prefix + name], leaf)
+        for name in spaces.observation.choices:
+            _refuse_strangers(prefix + name, steps[prefix + name], spaces.observation.leaves[name])
         if parts := [steps[prefix + name].reshape(rows, -1) for name in spaces.mask_leaves]:
             steps[prefix + MASK] = np.concatenate(parts, axis=1) > 0
     _refuse_strangers(ACTION, steps[ACTION], action := spaces.action_leaf)
@@ -85,12 +84,7 @@ def _conformed(name: str, given: Array, kind: ColumnType, rows: int) -> Array:
 
 
 def _refuse_strangers(name: str, column: Array, leaf: Leaf) -> None:
-    if isinstance(leaf, Box):
-        low, high = leaf.bounds()
-    else:
-        low, high = np.array(leaf.starts), np.add(leaf.starts, leaf.sizes) - 1
-    flat = column.reshape(len(column), -1)
-    _refuse_unless((low <= flat) & (flat <= high), f"{name} is outside the env's space")
+    _refuse_unless(inside(leaf, column), f"{name} is outside the env's space")
 
 
 def _refuse_unless(sound: Array, problem: str) -> None:

@@ -67,8 +67,8 @@ def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
 
 
 def _differences(earlier: PolicySpec, wanted: PolicySpec) -> Iterator[str]:
-    if not earlier.spaces.fit(wanted.spaces):
-        yield "its env has other spaces"
+    if change := wanted.spaces.misfit(earlier.spaces):
+        yield f"its env has other spaces: {change}"
     if earlier.head != wanted.head:
         yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"
         return
