@@ -95,6 +95,15 @@ def test_a_stream_with_too_little_time_left_gets_no_request(monkeypatch):
     assert streams == [[b"a"], [b"b"]]
 
 
+def test_a_stream_that_broke_while_idle_fails_no_request():
+    with calling() as (call, _, streams):
+        call(b"a")
+        (old,) = call._idle
+        old.call.cancel()
+        assert call(b"b") == b"b"
+    assert streams == [[b"a"], [b"b"]]
+
+
 def test_closing_ends_a_wait_and_leaves_no_thread():
     before = set(threading.enumerate())
     with (

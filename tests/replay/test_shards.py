@@ -18,9 +18,11 @@ from paceline_core.columns import ColumnType
 from paceline_core.fragment import Schema
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
+from paceline_core.wire import encode_fragment
 from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
-from paceline_protos.v1.replay_pb2 import RefillRequest
+from paceline_protos.v1.replay_pb2 import InsertRequest, RefillRequest
+from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 from paceline_replay import outbox, shard
 from paceline_replay.client.feed import Feed
 from paceline_replay.client.protocol import ShardClient
@@ -130,6 +132,20 @@ def test_more_workers_than_a_shard_has_threads_are_all_served(monkeypatch):
             client.insert(permitted(served, experience))
         assert len(served.stores[0]) == served.ledger.steps_sampled == 36
         assert len(draw(served, 5, [100])["obs"]) == 5
+
+
+def test_a_stream_of_inserts_that_ends_makes_room_for_another(monkeypatch):
+    monkeypatch.setattr(shard, "_MOST_OPEN_INSERT_STREAMS", 1)
+    with (
+        serving(FREE, COUNTER_SCHEMA, [100]) as served,
+        contextlib.closing(Connection(served.peers.shards[0], ACCESS)) as connection,
+    ):
+        served.learner.join(WORKER)
+        stub = ReplayServiceStub(connection.channel)
+        for experience in itertools.islice(collect(length=2), 3):
+            request = InsertRequest(fragment=encode_fragment(permitted(served, experience)))
+            assert len(list(stub.Insert(iter([request] * 2), 60, connection.metadata))) == 2
+        assert len(served.stores[0]) == 6
 
 
 def test_large_messages_arrive_intact():
