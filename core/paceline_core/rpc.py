@@ -13,7 +13,8 @@ from paceline_core.access import Access
 LOOPBACK = "127.0.0.1"
 MAX_MESSAGE_BYTES = 1 << 30
 MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - (1 << 16)  # leaves room for names and shapes
-DEADLINE_S = 120.0  # for all calls but those that wait for training, or for an evaluation
+# For all calls but those that wait for training or an evaluation. Up to twice that over a stream.
+DEADLINE_S = 120.0
 CLOSE_GRACE_S = 1.0  # for last answers; and gRPC prints a line for a call that is cut off
 
 PIECE_BYTES = 4 << 20  # of what may outgrow a message, and is sent as a stream

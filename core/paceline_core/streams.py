@@ -12,6 +12,9 @@ from paceline_core.rpc import DEADLINE_S, Connection
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
+# gRPC keeps a stream's last request, twice, and a worker has a stream to every shard.
+_MOST_IDLE_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class _Stream(Generic[Request]):
@@ -37,13 +40,17 @@ class StreamedCall(Generic[Request, Response]):
         self._deadline_s = deadline_s
         self._idle: deque[_Stream[Request]] = deque()
 
-    def __call__(self, request: Request) -> Response:
+    def __call__(self, request: Request, request_bytes: int = 0) -> Response:
+        """Give the size of a request that may be large; protobuf would serialise it to tell."""
         while True:
             stream = self._reused() or self._opened()
             stream.requests.put(request)
             response: Response | None = next(stream.call, None)
             if response is not None:  # or the server ended the stream, and left the request unread
-                self._idle.append(stream)
+                if request_bytes > _MOST_IDLE_BYTES:
+                    stream.requests.put(None)
+                else:
+                    self._idle.append(stream)
                 return response
 
     def _reused(self) -> _Stream[Request] | None:

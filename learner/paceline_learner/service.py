@@ -73,11 +73,12 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return self._briefing.welcome
 
-    async def AcquirePermit(
+    async def AcquirePermit(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AcquirePermitRequest], context: Context
-    ) -> AsyncIterator[pb.AcquirePermitResponse]:
+    ) -> None:
         async for request in requests:
-            yield await self._permit(request, context)
+            # gRPC would keep a yielded answer until the next, so weights for every worker.
+            await context.write(await self._permit(request, context))
 
     async def Settle(
         self, requests: AsyncIterator[pb.SettleRequest], context: Context
@@ -193,6 +194,9 @@ class Server:
         bound.set_result(address)
         await asyncio.wrap_future(self._closing)
         await server.stop(rpc.CLOSE_GRACE_S)
+        # Calls that were cut off end by themselves; cancelled, each would print a traceback.
+        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(calls, timeout=rpc.CLOSE_GRACE_S)
 
     def _register(self, server: grpc.aio.Server) -> str:
         learner_pb2_grpc.add_LearnerServiceServicer_to_server(self._service, server)

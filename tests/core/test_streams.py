@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +103,15 @@ def test_a_stream_that_broke_while_idle_fails_no_request():
         old.call.cancel()
         assert call(b"b") == b"b"
     assert streams == [[b"a"], [b"b"]]
+
+
+def test_a_large_request_ends_its_stream_and_so_is_not_kept():
+    with calling() as (call, _, streams):
+        large, unused = bytes(2 << 20), bytes(2 << 20)
+        assert call(large, len(large)) == large
+        wait_for(lambda: sys.getrefcount(large) == sys.getrefcount(unused))
+        assert call(b"a") == b"a"
+    assert streams == [[large], [b"a"]]
 
 
 def test_closing_ends_a_wait_and_leaves_no_thread():

@@ -1,6 +1,8 @@
 """The ledger as the learner's threads and callers meet it."""
 
+import contextlib
 import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -8,13 +10,15 @@ from fractions import Fraction
 import grpc
 import pytest
 
+from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
 from paceline_learner.ledger import Terms
 from paceline_learner.prefetch import train_on_prefetched
+from paceline_learner.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 from running import wait_for
-from serving import ACCESS, WORKER, serving
+from serving import ACCESS, FREE, WORKER, serving
 
 
 def terms(intensity=1, **others):
@@ -47,6 +51,31 @@ def test_weights_are_fresh_serialised_once_and_sent_only_to_those_who_lack_them(
         (1, b"", False),
         (2, b"2", False),
     ]
+
+
+def test_the_learner_keeps_no_copy_of_the_weights_that_it_sent_to_a_worker(monkeypatch):
+    sent, permit = [], LearnerService._permit
+
+    async def watched(*arguments):
+        sent.append(await permit(*arguments))
+        return sent[0]
+
+    monkeypatch.setattr(LearnerService, "_permit", watched)
+    with serving(terms()) as served:
+        served.learner.join(WORKER)
+        assert served.learner.acquire_permit(WORKER, 0).weights == b"weights"
+        only_listed = [pb.AcquirePermitResponse()]
+        wait_for(lambda: sys.getrefcount(sent[0]) == sys.getrefcount(only_listed[0]))
+
+
+def test_a_learner_that_closes_before_its_workers_prints_no_traceback(capfd):
+    with contextlib.ExitStack() as clients, serving(FREE, workers=50) as served:
+        for index in range(50):
+            client = LearnerClient(served.peers.learner, ACCESS)
+            clients.callback(client.close)
+            client.join(worker := pb.WorkerId(index=index))
+            client.acquire_permit(worker, 0)
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_a_waiting_worker_holds_no_thread():

@@ -33,7 +33,7 @@ class ShardClient:
 
     def insert(self, fragment: Fragment) -> None:
         request = pb.InsertRequest(fragment=encode_fragment(fragment))
-        while self._insert(request).busy:
+        while self._insert(request, fragment.experience.nbytes).busy:
             pass  # the shard has already waited
 
     def sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
