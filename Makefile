@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PACKAGES := protos core replay actors learner driver
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
-PEERS := $(patsubst %,.venv-%/.installed,sb3 rllib sample-factory reverb cpprb)
+PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpprb)
 
 unexport PYTHONDONTWRITEBYTECODE
 
