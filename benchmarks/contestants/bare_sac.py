@@ -13,7 +13,7 @@ from paceline.tuning import keep_freed_memory
 from paceline_core.fragment import Schema
 from paceline_core.settings.resolve import resolve
 from paceline_learner.algorithms import build_algorithm
-from paceline_learner.batch import make_batches
+from paceline_learner.off_policy.batch import make_batches
 from paceline_replay.store import Store
 from paceline_replay.windows import Horizon
 

@@ -35,7 +35,7 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
     except InputError as error:
         faults += error.faults
     if settings.compute.device.startswith("cuda") and all_here:
-        from paceline_learner.devices import choose_device  # only this check needs torch
+        from paceline_learner.training.devices import choose_device  # only this check needs torch
 
         try:
             choose_device(settings.compute.device)

@@ -19,16 +19,16 @@ from paceline_core.spaces import Spaces
 from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.algorithms.protocol import RoundAlgorithm
-from paceline_learner.devices import choose_device
-from paceline_learner.exploration import exploration_for
-from paceline_learner.ledger import Ledger, Terms
-from paceline_learner.pacer import Pacer
-from paceline_learner.replay_loop import ReplayLoop
-from paceline_learner.round_loop import RoundLoop
+from paceline_learner.off_policy.loop import ReplayLoop
+from paceline_learner.on_policy.loop import RoundLoop
+from paceline_learner.pacing.exploration import exploration_for
+from paceline_learner.pacing.ledger import Ledger, Terms
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import Briefing, LearnerService, Server
-from paceline_learner.snapshots import Snapshot
-from paceline_learner.tally import Tally
-from paceline_learner.trainee import Trainee
+from paceline_learner.training.devices import choose_device
+from paceline_learner.training.snapshots import Snapshot
+from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import JoinResponse, Status
 from paceline_replay.client.shards import Shards
 
@@ -43,14 +43,14 @@ class Learner:
         seed = derive_seed(settings.compute.seed, Stream.LEARNER)
         spec = settings.policy_spec(spaces)
         algorithm = build_algorithm(settings.training, spec, device, seed, settings.algorithm_class)
-        tally, ledger = _tally(settings), Ledger(_terms(settings))
-        self._trainee = trainee = Trainee(algorithm, tally, settings, meters)
-        self._pacer = pacer = Pacer(ledger, tally, trainee.publish, settings.stop.stop_return)
-        trainee.on_late_skip, trainee.on_late_failure = pacer.note_skipped, pacer.halt
+        stats, ledger = _stats(settings), Ledger(_terms(settings))
+        self._trainer = trainer = Trainer(algorithm, stats, settings, meters)
+        self._pacer = pacer = Pacer(ledger, stats, trainer.publish, settings.stop.stop_return)
+        trainer.on_late_skip, trainer.on_late_failure = pacer.note_skipped, pacer.halt
         self._loop = (
-            RoundLoop(algorithm, trainee, pacer, settings, device)
+            RoundLoop(algorithm, trainer, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
-            else ReplayLoop(algorithm, trainee, pacer, lambda: self._settings, device)
+            else ReplayLoop(algorithm, trainer, pacer, lambda: self._settings, device)
         )
         self._access = access
         self._saves_replay = settings.saves_replay
@@ -66,7 +66,7 @@ class Learner:
             json.dumps(settings.env.env_options),
         )
         service = LearnerService(
-            pacer, briefing, self._status, trainee.snapshots, self._final_policy, self
+            pacer, briefing, self._status, trainer.snapshots, self._final_policy, self
         )
         self._server = Server(service, host, access)
         self.address = self._server.address
@@ -75,8 +75,8 @@ class Learner:
         self._shards.set_result(shards := Shards(peers.shards, self._access, self._meters))
         try:
             self._loop.run(shards)
-            with self._trainee.changing():
-                self._trainee.hear_of_skips(everything=True)
+            with self._trainer.changing():
+                self._trainer.hear_of_skips(everything=True)
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()
@@ -88,7 +88,7 @@ class Learner:
         self._stopped.set()
 
     def close(self) -> None:
-        self._trainee.snapshots.close(final=None)
+        self._trainer.snapshots.close(final=None)
         if not self._shards.cancel():
             self._shards.result().close()
         self._server.close()
@@ -103,13 +103,13 @@ class Learner:
     def checkpoint(self) -> tuple[Status, dict[str, bytes]]:
         """Holds training up only while it copies."""
         shards = self._shards.result()
-        with self._trainee.at_rest(), self._pacer.books_closed() as books:
+        with self._trainer.at_rest(), self._pacer.books_closed() as books:
             state = {
                 "books": books.state,
-                "trainee": self._trainee.state(),
+                "trainee": self._trainer.state(),
                 "loop": self._loop.state(shards, books),
             }
-            files = {POLICY_FILE: self._trainee.dump()}
+            files = {POLICY_FILE: self._trainer.dump()}
             inventories = shards.inventories(books.rows_counted) if self._saves_replay else None
             status = self._completed(books.status)
         if inventories:
@@ -118,34 +118,34 @@ class Learner:
 
     def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None:
         state = unpack(data)
-        self._trainee.restore(state["trainee"], evaluations)
+        self._trainer.restore(state["trainee"], evaluations)
         self._loop.restore(state["loop"])
         self._pacer.restore(state["books"], shard_rows)
 
     def take_head_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
         state = unpack(data)
-        moments = state["policy"] and self._trainee.inherit(state["policy"], state["others"])
+        moments = state["policy"] and self._trainer.inherit(state["policy"], state["others"])
         self._pacer.take_head_start(state["fragments"], shard_rows, moments)
 
     def _hand_over_policy(self) -> None:
-        if isinstance(failure := self._trainee.failure, DivergedError):
+        if isinstance(failure := self._trainer.failure, DivergedError):
             self._final_policy.set_exception(failure)
             return
         try:
-            policy = self._trainee.dump()
+            policy = self._trainer.dump()
         except Exception as error:
             self._final_policy.set_exception(RunError(str(error)))
             raise
         final = Snapshot(step=self._pacer.status().steps_sampled, policy=policy)
-        self._trainee.snapshots.close(final)
+        self._trainer.snapshots.close(final)
         self._final_policy.set_result(policy)
 
     def _status(self) -> Status:
         return self._completed(self._pacer.status())
 
     def _completed(self, status: Status) -> Status:
-        status.evaluations_skipped = self._trainee.snapshots.skipped
-        status.losses.update(self._trainee.figures())
+        status.evaluations_skipped = self._trainer.snapshots.skipped
+        status.losses.update(self._trainer.figures())
         self._loop.describe(status)
         if self._device.type == "cuda":
             status.gpu_memory_bytes = torch.cuda.memory_reserved(self._device)
@@ -165,7 +165,7 @@ def _terms(settings: Settings) -> Terms:
     )
 
 
-def _tally(settings: Settings) -> Tally:
+def _stats(settings: Settings) -> Stats:
     window = settings.stop.metrics_num_episodes_for_smoothing
     workers, capacities = settings.rollout.worker_count, settings.shard_capacities
-    return Tally(workers, capacities, window, settings.env.info_keys)
+    return Stats(workers, capacities, window, settings.env.info_keys)

@@ -13,9 +13,9 @@ import grpc
 from paceline_core import rpc
 from paceline_core.access import Access
 from paceline_core.errors import RunError
-from paceline_learner.ledger import Permit, ReplacedError
-from paceline_learner.pacer import Pacer
-from paceline_learner.snapshots import Snapshots
+from paceline_learner.pacing.ledger import Permit, ReplacedError
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.training.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 

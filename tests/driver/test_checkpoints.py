@@ -19,8 +19,8 @@ from paceline.interrupts import Interrupts
 from paceline.rewind import find_outset
 from paceline.run_directory import RunDirectory
 from paceline_learner.learner import Learner
-from paceline_learner.pacer import Pacer
-from paceline_learner.saving import restored
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.training.saving import restored
 from paceline_replay.buffer import Buffer
 from running import ROOT, TINY, TINY_ROUNDS, contents, read_json, saved_weights, wait_for
 
@@ -98,7 +98,7 @@ def everything(learner):
         "ledger": pacer._ledger,
         "tally": vars(pacer._tally),
         "version": pacer.weights_version,
-        "figures": learner._trainee.figures(),
+        "figures": learner._trainer.figures(),
         "random": loop._rng,
         "scale": hasattr(loop, "_scale") and loop._scale._moments,
         **{name: getattr(loop, name, None) for name in of_rounds},

@@ -23,9 +23,9 @@ from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
 from paceline_core.stacks import stacked_without_context
 from paceline_learner.algorithms import build_algorithm
-from paceline_learner.batch import make_batches
-from paceline_learner.reward_scale import RewardScale
-from paceline_learner.trajectories import make_trajectories
+from paceline_learner.off_policy.batch import make_batches
+from paceline_learner.on_policy.reward_scale import RewardScale
+from paceline_learner.on_policy.trajectories import make_trajectories
 from running import read_reports, tiny, wait_for
 from toy_envs import Counter
 

@@ -14,11 +14,11 @@ import toy_envs
 from paceline.metrics import MetricsServer
 from paceline_core.fragment import BEHAVIOUR
 from paceline_core.settings.algorithms import ALGORITHMS
-from paceline_learner.actor_critic import ActorCritic
+from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
-from paceline_learner.pacer import Pacer
-from paceline_learner.trainee import Trainee
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.training.trainer import Trainer
 from paceline_replay.client.shards import Shards
 from running import ROOT, TINY_ROUNDS, read_json, read_reports, train_in_threads, wait_for
 
@@ -88,7 +88,7 @@ def test_ppos_first_minibatch_of_every_round_has_ratio_1(
     errors, taken = spy(Ppo, "policy_loss", ratio_error), spy(Shards, "take")
     firsts = spy(Ppo, "targets", lambda *_: len(errors))
     if merged_too_soon:
-        monkeypatch.setattr(Trainee, "snapshot_before", lambda trainee, _: trainee.refresh_filter())
+        monkeypatch.setattr(Trainer, "snapshot_before", lambda trainer, _: trainer.refresh_filter())
     settings = {
         "env": "toy_envs:Diary",
         "env_config": {"directory": str(tmp_path), "together": 3},
@@ -300,7 +300,7 @@ def test_schedules_are_read_at_the_step_that_earned_the_update(tmp_path):
 
 def test_an_evaluated_policy_has_seen_no_step_past_its_own(tmp_path, spy):
     updates = spy(Ppo, "update")
-    dumped_after = spy(Trainee, "dump", lambda data, _: (data, len(updates)))
+    dumped_after = spy(Trainer, "dump", lambda data, _: (data, len(updates)))
     settings = {"env": "toy_envs:Lean", "total_steps": 32, "evaluation_interval_steps": 12}
     settings |= {"evaluation_env_config": {"side": -1}, "lr": 0.02, "gamma": 0}
     settings |= {"train_batch_size": 8, "training_intensity": 4}

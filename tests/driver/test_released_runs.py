@@ -30,7 +30,7 @@ def test_it_acts_the_same_and_has_its_whole_recording(stored):
 
 def test_the_learner_takes_all_of_its_state(stored, spy):
     before = saved_state(stored)["trainee"]["algorithm"]
-    restored = spy(Learner, "restore", lambda _, learner, *__: learner._trainee.state())
+    restored = spy(Learner, "restore", lambda _, learner, *__: learner._trainer.state())
     paceline.resume(stored, total_steps=52)
     np.testing.assert_equal(unpack(pack(restored[0]))["algorithm"], before)
 

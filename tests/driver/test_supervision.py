@@ -21,9 +21,9 @@ from paceline_core.errors import DivergedError, EnvError
 from paceline_core.fragment import Schema
 from paceline_core.settings.groups import EnvSettings
 from paceline_learner.algorithms.sac import Sac
-from paceline_learner.optimiser import Optimiser
-from paceline_learner.pacer import Pacer
-from paceline_learner.replay_loop import ReplayLoop
+from paceline_learner.off_policy.loop import ReplayLoop
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.training.optimiser import Optimiser
 from paceline_replay.buffer import Buffer
 from running import (
     TINY,

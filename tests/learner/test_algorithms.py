@@ -16,8 +16,8 @@ from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
 from paceline_learner.algorithms import build_algorithm
-from paceline_learner.batch import make_batches
-from paceline_learner.devices import choose_device
+from paceline_learner.off_policy.batch import make_batches
+from paceline_learner.training.devices import choose_device
 from references import as_sequential
 
 LOW, HIGH = np.float32([0, -3]), np.float32([10, 1])

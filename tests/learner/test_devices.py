@@ -9,7 +9,7 @@ import torch
 import paceline
 from paceline_core.settings.resolve import resolve
 from paceline_learner.algorithms.dqn import Dqn
-from paceline_learner.optimiser import Optimiser
+from paceline_learner.training.optimiser import Optimiser
 from running import TINY, TINY_ROUNDS, saved_weights
 
 FIXED = {"num_workers": 0, "reproducible": True, "total_steps": 48}

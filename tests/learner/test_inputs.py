@@ -21,7 +21,7 @@ from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.sac import Sac
-from paceline_learner.batch import Batch, make_batches
+from paceline_learner.off_policy.batch import Batch, make_batches
 from paceline_replay.store import Store
 from paceline_replay.windows import Horizon
 from references import counter_windows

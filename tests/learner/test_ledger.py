@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import pytest
 
-from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
-from paceline_learner.waits import Waits
+from paceline_learner.pacing.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.pacing.waits import Waits
 
 
 def make(workers=1, intensity=1, batch_rows=1, fragment_steps=1, **terms):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from paceline_core.state import pack, unpack
-from paceline_learner.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.pacing.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
 
 INTENSITIES = [None, *map(Fraction, ["0.01", "0.3", "1", "7/3", "12.5", "1000"])]
 PICK = st.integers(0, 50)

@@ -12,8 +12,8 @@ import pytest
 
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
-from paceline_learner.ledger import Terms
-from paceline_learner.prefetch import train_on_prefetched
+from paceline_learner.off_policy.prefetch import train_on_prefetched
+from paceline_learner.pacing.ledger import Terms
 from paceline_learner.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub

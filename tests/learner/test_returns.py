@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from collecting import as_experience, collect, layouts
 from paceline_core.fragment import Ending
-from paceline_learner.returns import gae, vtrace
-from paceline_learner.reward_scale import RewardScale
-from paceline_learner.round_work import next_minibatch
-from paceline_learner.trajectories import make_trajectories
+from paceline_learner.on_policy.returns import gae, vtrace
+from paceline_learner.on_policy.reward_scale import RewardScale
+from paceline_learner.on_policy.round_work import next_minibatch
+from paceline_learner.on_policy.trajectories import make_trajectories
 from references import lambda_returns, slow_gae, slow_vtrace
 
 CUT, TERMINATED, TRUNCATED, BOTH = range(4)

@@ -15,8 +15,8 @@ from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.algorithms.ppo import adapted
-from paceline_learner.reward_scale import RewardScale
-from paceline_learner.trajectories import make_trajectories
+from paceline_learner.on_policy.reward_scale import RewardScale
+from paceline_learner.on_policy.trajectories import make_trajectories
 from references import as_sequential, slow_gae, slow_vtrace, torch_distribution
 
 LENGTHS, ENDINGS = [5, 1, 7, 3], [1, 0, 2, 0]
@@ -165,7 +165,7 @@ def assert_same(figures, slow_figures):
 @pytest.mark.parametrize("discrete", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_rounds_equal_a_slow_reference(case, discrete, monkeypatch):
-    monkeypatch.setattr("paceline_learner.actor_critic._MOST_FEATURES", 7 * 3)
+    monkeypatch.setattr("paceline_learner.algorithms.actor_critic._MOST_FEATURES", 7 * 3)
     algorithm = make(case, discrete)
     slow = Slow(algorithm, case, discrete)
     for end in (300, 600, 900, 950):

@@ -10,8 +10,8 @@ import pytest
 from collecting import COUNTER_SCHEMA, collect
 from paceline_core import rpc
 from paceline_core.wire import encode_fragment
-from paceline_learner.ledger import Terms
-from paceline_learner.rounds import serials_by_shard
+from paceline_learner.pacing.ledger import Terms
+from paceline_learner.pacing.rounds import serials_by_shard
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import SampleRequest
 from paceline_replay import fragment_queue

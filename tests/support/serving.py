@@ -10,11 +10,11 @@ from paceline_core.fragment import Fragment
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
 from paceline_core.rpc import LOOPBACK
-from paceline_learner.ledger import Ledger, Terms
-from paceline_learner.pacer import Pacer
+from paceline_learner.pacing.ledger import Ledger, Terms
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import Briefing, LearnerService, Server
-from paceline_learner.snapshots import Snapshots
-from paceline_learner.tally import Tally
+from paceline_learner.training.snapshots import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.buffer import Buffer
 from paceline_replay.client.shards import Shards
@@ -35,7 +35,7 @@ EPS = 1e-6
 @dataclass
 class Served:
     ledger: Ledger
-    tally: Tally
+    stats: Stats
     pacer: Pacer
     stores: list[Store]
     peers: Peers
@@ -57,8 +57,8 @@ def serving(
 ):
     """With `alpha`, replay is prioritized. `sent` is the fragments' schema, if it has values."""
     with contextlib.ExitStack() as stack:
-        ledger, tally = Ledger(terms), Tally(workers, capacities or [1], window=10)
-        pacer = Pacer(ledger, tally, dump_weights, stop_return=None)
+        ledger, stats = Ledger(terms), Stats(workers, capacities or [1], window=10)
+        pacer = Pacer(ledger, stats, dump_weights, stop_return=None)
         briefing = Briefing(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
         service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future(), None)
         server = Server(service, LOOPBACK, ACCESS)
@@ -78,7 +78,7 @@ def serving(
                 stack.callback(step)
         learner = stack.enter_context(contextlib.closing(LearnerClient(server.address, ACCESS)))
         clients = shards and stack.enter_context(contextlib.closing(Shards(peers.shards, ACCESS)))
-        yield Served(ledger, tally, pacer, stores, peers, learner, clients)
+        yield Served(ledger, stats, pacer, stores, peers, learner, clients)
 
 
 def permitted(served, experience, worker=WORKER):

@@ -51,7 +51,7 @@ def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
 
     from paceline_core.weights import dump_policy, read_policy
     from paceline_learner.algorithms import build_algorithm
-    from paceline_learner.inheritance import inherit, networks_among
+    from paceline_learner.training.inheritance import inherit, networks_among
 
     earlier, training = read_policy(policy), plan.settings.training
     if differences := list(_differences(earlier.spec, plan.policy_spec)):

@@ -9,8 +9,8 @@ from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings
 from paceline_learner.algorithms.protocol import Update
-from paceline_learner.batch import Batch
-from paceline_learner.optimiser import Optimiser, move_towards, target_of
+from paceline_learner.off_policy.batch import Batch
+from paceline_learner.training.optimiser import Optimiser, move_towards, target_of
 
 
 class Dqn:

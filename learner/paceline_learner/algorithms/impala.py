@@ -13,12 +13,12 @@ from torch import Generator, Tensor
 from paceline_core.heads import masked
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import VtraceSettings
-from paceline_learner.actor_critic import ActorCritic
+from paceline_learner.algorithms.actor_critic import ActorCritic
+from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures
-from paceline_learner.losses import clipped_objective
-from paceline_learner.optimiser import move_towards, target_of
-from paceline_learner.returns import standardised, vtrace
-from paceline_learner.trajectories import Rows, Trajectories
+from paceline_learner.on_policy.returns import standardised, vtrace
+from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.training.optimiser import move_towards, target_of
 
 # APPO's ratio is never more than this times the ratio to the policy that acted. An action that the
 # target network all but rules out would otherwise get a huge one.

@@ -8,11 +8,11 @@ from torch import Generator, Tensor
 
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import KL_COEFF_RANGE, PpoSettings
-from paceline_learner.actor_critic import ActorCritic
+from paceline_learner.algorithms.actor_critic import ActorCritic
+from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures
-from paceline_learner.losses import clipped_objective
-from paceline_learner.returns import gae, standardised
-from paceline_learner.trajectories import Rows, Trajectories
+from paceline_learner.on_policy.returns import gae, standardised
+from paceline_learner.on_policy.trajectories import Rows, Trajectories
 
 _KL_TOLERANCE = 1.5
 

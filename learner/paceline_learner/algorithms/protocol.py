@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from paceline_core.policy import Policy
-from paceline_learner.batch import Batch
-from paceline_learner.trajectories import Rows, Trajectories
+from paceline_learner.off_policy.batch import Batch
+from paceline_learner.on_policy.trajectories import Rows, Trajectories
 
 Figures = dict[str, Tensor]  # losses and the like, as scalars
 

@@ -16,10 +16,10 @@ from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import SacSettings
 from paceline_core.spaces import MASK
+from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
-from paceline_learner.batch import Batch
-from paceline_learner.losses import absolute_errors, squared_error
-from paceline_learner.optimiser import Optimiser, move_towards, target_of
+from paceline_learner.off_policy.batch import Batch
+from paceline_learner.training.optimiser import Optimiser, move_towards, target_of
 
 
 class Sac:

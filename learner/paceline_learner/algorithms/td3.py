@@ -10,10 +10,10 @@ from paceline_core.networks import Mlp, critic_values
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import Td3Settings
+from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
-from paceline_learner.batch import Batch
-from paceline_learner.losses import absolute_errors, squared_error
-from paceline_learner.optimiser import Optimiser, move_towards, target_of
+from paceline_learner.off_policy.batch import Batch
+from paceline_learner.training.optimiser import Optimiser, move_towards, target_of
 
 
 class Td3:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from paceline_learner.optimiser import Optimiser
-from paceline_learner.transfers import Arriving
+from paceline_learner.training.optimiser import Optimiser
+from paceline_learner.training.transfers import Arriving
 
 _MOST_UNDER_WAY = 8  # which also keeps the reported updates close to those that are really done
 

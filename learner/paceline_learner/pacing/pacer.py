@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from paceline_core.moments import Moments
 from paceline_core.state import State
-from paceline_learner.ledger import Ledger, Permit, Receipt, ReplacedError, Terms, Verdict
-from paceline_learner.rounds import Queued, Round
-from paceline_learner.status import status_of
-from paceline_learner.tally import Tally
+from paceline_learner.pacing.ledger import Ledger, Permit, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.pacing.rounds import Queued, Round
+from paceline_learner.pacing.stats import Stats
+from paceline_learner.pacing.status import status_of
 from paceline_protos.v1 import learner_pb2 as pb
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Due:
 
 @dataclass(frozen=True)
 class Books:
-    """The ledger and the tally at one instant."""
+    """The ledger and the stats at one instant."""
 
     state: State
     status: pb.Status
@@ -57,12 +57,12 @@ class Pacer:
     def __init__(
         self,
         ledger: Ledger,
-        tally: Tally,
+        stats: Stats,
         dump_weights: Callable[[], Published],
         stop_return: float | None,
     ) -> None:
         self._ledger = ledger
-        self._tally = tally
+        self._stats = stats
         self._dump_weights = dump_weights
         self._stop_return = stop_return
         self._due = threading.Condition()
@@ -82,7 +82,7 @@ class Pacer:
     def join(self, worker: int, generation: int) -> None:
         with self._turn():
             self._ledger.join(worker, generation)
-            self._tally.admit(worker)
+            self._stats.admit(worker)
             self._refuse_requests(worker)
 
     def request_permit(self, worker: int, generation: int) -> Future[Grant]:
@@ -123,7 +123,7 @@ class Pacer:
         with self._due:
             self._due.wait_for(lambda: self._end_reason or unfetched() > 0)
             updates = 0 if self._end_reason else unfetched()
-            return Due(updates, list(self._tally.shard_rows), self._ledger.steps_sampled)
+            return Due(updates, list(self._stats.shard_rows), self._ledger.steps_sampled)
 
     # For the training thread
 
@@ -208,7 +208,7 @@ class Pacer:
 
     def status(self) -> pb.Status:
         with self._turn():
-            status = status_of(self._ledger, self._tally, self._end_reason)
+            status = status_of(self._ledger, self._stats, self._end_reason)
             status.MergeFrom(pb.Status(policy_lag_updates=self._lag_updates))
             return status
 
@@ -221,11 +221,11 @@ class Pacer:
         """No fragment is counted meanwhile, so shards hold just what these books say."""
         with self._turn():
             self._counting = False
-            ledger, tally, rounds = self._ledger, self._tally, self._ledger.rounds
+            ledger, stats, rounds = self._ledger, self._stats, self._ledger.rounds
             books = Books(
-                {"ledger": ledger.state(), "tally": tally.state(), "version": self.weights_version},
-                status_of(ledger, tally, self._end_reason),
-                list(tally.shard_rows),
+                {"ledger": ledger.state(), "tally": stats.state(), "version": self.weights_version},
+                status_of(ledger, stats, self._end_reason),
+                list(stats.shard_rows),
                 rounds.current.fragments if rounds and rounds.current else [],
                 list(rounds.waiting) if rounds else [],
             )
@@ -240,7 +240,7 @@ class Pacer:
         with self._turn():
             ledger, terms = self._ledger, self._ledger.terms
             ledger.restore(state["ledger"])
-            self._tally.restore(state["tally"], shard_rows)
+            self._stats.restore(state["tally"], shard_rows)
             if state["tally"]["replay_size"] and not (ledger.rounds or any(shard_rows)):
                 ledger.await_rows(max(terms.warmup_steps, terms.batch_rows))
             self._weights = Weights(state["version"], self._dump_weights(), ledger.updates)
@@ -250,8 +250,8 @@ class Pacer:
     ) -> None:
         """Call this once the policy has its weights. The ledger hears nothing of it."""
         with self._turn():
-            tally = self._tally
-            tally.fragments, tally.shard_rows, tally.moments = fragments, list(shard_rows), moments
+            stats = self._stats
+            stats.fragments, stats.shard_rows, stats.moments = fragments, list(shard_rows), moments
             self._weights = Weights(self._weights.version, self._dump_weights(), 0)
 
     @contextmanager
@@ -299,8 +299,8 @@ class Pacer:
             if verdict is Verdict.EARLY:
                 self._receipts.append((receipt, future))
             elif verdict is Verdict.COUNTED:
-                place = self._tally.shard_fragments[receipt.shard] - 1
-                future.set_result(pb.SettleResponse(number=self._tally.fragments, place=place))
+                place = self._stats.shard_fragments[receipt.shard] - 1
+                future.set_result(pb.SettleResponse(number=self._stats.fragments, place=place))
             else:
                 future.set_result(pb.SettleResponse())
 
@@ -314,11 +314,11 @@ class Pacer:
             Receipt(receipt.serial, receipt.steps, receipt.rows, receipt.shard)
         )
         if permit and verdict is Verdict.COUNTED:
-            self._tally.add(permit.worker, receipt)
+            self._stats.add(permit.worker, receipt)
             self._lag_updates = self._ledger.updates - self._updates_given.pop(permit.serial)
             self._due.notify_all()
             stop = self._stop_return
-            if stop is not None and receipt.episode_returns and self._tally.reached(stop):
+            if stop is not None and receipt.episode_returns and self._stats.reached(stop):
                 self._end("stop_return")
         return verdict
 

@@ -11,7 +11,7 @@ from paceline_core.state import State
 from paceline_protos.v1.learner_pb2 import SettleRequest
 
 
-class Tally:
+class Stats:
     def __init__(
         self,
         workers: int,

@@ -7,7 +7,7 @@ from paceline_core.columns import Array
 from paceline_core.fragment import Slices
 from paceline_core.moments import Moments
 from paceline_core.state import State
-from paceline_learner.returns import sum_ahead
+from paceline_learner.on_policy.returns import sum_ahead
 
 _STD_FLOOR = 1e-8
 _MOST_DEVIATIONS = 10.0  # returns that have hardly varied so far would make rewards huge

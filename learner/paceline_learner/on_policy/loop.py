@@ -14,13 +14,13 @@ from paceline_core.stacks import stacked_without_context
 from paceline_core.state import State
 from paceline_core.wire import decode_fragment, encode_fragment
 from paceline_learner.algorithms.protocol import RoundAlgorithm
-from paceline_learner.optimiser import NotFiniteError
-from paceline_learner.pacer import Books, Pacer
-from paceline_learner.reward_scale import RewardScale
-from paceline_learner.round_work import RoundWork
-from paceline_learner.rounds import Queued, Round, serials_by_shard
-from paceline_learner.trainee import Trainee
-from paceline_learner.trajectories import make_trajectories
+from paceline_learner.on_policy.reward_scale import RewardScale
+from paceline_learner.on_policy.round_work import RoundWork
+from paceline_learner.on_policy.trajectories import make_trajectories
+from paceline_learner.pacing.pacer import Books, Pacer
+from paceline_learner.pacing.rounds import Queued, Round, serials_by_shard
+from paceline_learner.training.optimiser import NotFiniteError
+from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.learner_pb2 import PolicyLag, Status
 from paceline_replay.client.shards import Shards
@@ -30,7 +30,7 @@ class RoundLoop:
     def __init__(
         self,
         algorithm: RoundAlgorithm,
-        trainee: Trainee,
+        trainer: Trainer,
         pacer: Pacer,
         settings: Settings,
         device: torch.device,
@@ -38,7 +38,7 @@ class RoundLoop:
         training = settings.training
         assert isinstance(training, OnPolicySettings)
         self._algorithm = algorithm
-        self._trainee = trainee
+        self._trainer = trainer
         self._pacer = pacer
         self._device = device
         self._training = training
@@ -53,26 +53,26 @@ class RoundLoop:
         self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so that none is asked for twice
 
     def run(self, shards: Shards) -> None:
-        pacer, trainee = self._pacer, self._trainee
+        pacer, trainer = self._pacer, self._trainer
         while (begun := pacer.wait_for_round()) is not None:
             if self._work is None:
                 coming = self._fetcher.submit(self._fetch, shards, begun.fragments)
                 if pacer.wait_unless_ended(coming) is None:
                     return
-                with trainee.changing():
+                with trainer.changing():
                     self._work = self._prepare(begun)
             pacer.round_fetched()
             while self._update(self._work):
                 pass
             if not pacer.round_is_spent:
                 return
-            with trainee.changing():
+            with trainer.changing():
                 if self._work.rows is not None:
                     finished = self._algorithm.finish_round(self._work.rows, begun.last_step)
-                    trainee.note_figures(finished)
+                    trainer.note_figures(finished)
                 self._work = None
                 # Only now, so that the loss saw the statistics that the workers acted with.
-                trainee.refresh_filter()
+                trainer.refresh_filter()
                 pacer.finish_round()
 
     def describe(self, status: Status) -> None:
@@ -110,7 +110,7 @@ class RoundLoop:
     def _prepare(self, begun: Round) -> RoundWork:
         fragments = [self._in_hand.pop(each.serial) for each in begun.fragments]
         self._measure_lag(fragments)
-        self._trainee.snapshot_before(begun.last_step)
+        self._trainer.snapshot_before(begun.last_step)
         training = self._training
         parts = [
             stacked_without_context(each.experience, training.frame_stack) for each in fragments
@@ -128,7 +128,7 @@ class RoundLoop:
 
     def _update(self, work: RoundWork) -> bool:
         """Makes or skips one update. False if none is due."""
-        with self._trainee.changing():
+        with self._trainer.changing():
             if (step := self._pacer.begin_update()) is None:
                 return False
             self._pacer.finish_update(skipped=work.skipping or not self._train(work, step))
@@ -137,11 +137,11 @@ class RoundLoop:
     def _train(self, work: RoundWork, step: int) -> bool:
         batch = work.next_batch(self._algorithm, self._batch_rows, self._rng)
         try:
-            with self._trainee.timing_update():
+            with self._trainer.timing_update():
                 figures = self._algorithm.update(batch, step)
         except NotFiniteError:
-            self._trainee.note_not_finite()
+            self._trainer.note_not_finite()
             return False
-        self._trainee.note_update(step, figures or {})
+        self._trainer.note_update(step, figures or {})
         work.skipping = figures is None
         return not work.skipping

@@ -11,7 +11,7 @@ from paceline_core.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
 from paceline_core.networks import rows_of
 from paceline_core.spaces import ACTION, MASK, Spaces
 from paceline_core.stacks import NEW_FRAMES
-from paceline_learner.transfers import to_device
+from paceline_learner.training.transfers import to_device
 
 
 @dataclass(frozen=True)

@@ -13,23 +13,23 @@ from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
 from paceline_core.weights import dump_policy, dump_weights
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
-from paceline_learner.devices import works_apart
-from paceline_learner.inheritance import inherit
-from paceline_learner.late_skips import LateSkips
-from paceline_learner.optimiser import Optimiser
-from paceline_learner.saving import parts_of, restored, state_of
-from paceline_learner.snapshots import Snapshots
-from paceline_learner.tally import Tally
-from paceline_learner.transfers import Arriving
+from paceline_learner.pacing.stats import Stats
+from paceline_learner.training.devices import works_apart
+from paceline_learner.training.inheritance import inherit
+from paceline_learner.training.late_skips import LateSkips
+from paceline_learner.training.optimiser import Optimiser
+from paceline_learner.training.saving import parts_of, restored, state_of
+from paceline_learner.training.snapshots import Snapshots
+from paceline_learner.training.transfers import Arriving
 
 _MOST_NOT_FINITE_IN_A_ROW = 100
 
 
-class Trainee:
+class Trainer:
     def __init__(
         self,
         algorithm: Algorithm | RoundAlgorithm,
-        tally: Tally,
+        stats: Stats,
         settings: Settings,
         meters: Meters,
     ) -> None:
@@ -38,7 +38,7 @@ class Trainee:
         self.failure: BaseException | None = None
         self._algorithm = algorithm
         self._policy = algorithm.policy
-        self._tally = tally
+        self._stats = stats
         self._schedules = settings.training.update_schedules
         self._moments: Moments | None = None  # those that the policy's filter holds
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
@@ -101,7 +101,7 @@ class Trainee:
         self.snapshots.before_update(step, self.dump)
 
     def refresh_filter(self) -> None:
-        moments, standardiser = self._tally.moments, self._policy.features.filter
+        moments, standardiser = self._stats.moments, self._policy.features.filter
         if standardiser is not None and moments is not None and moments is not self._moments:
             standardiser.adopt(moments)
             self._moments = moments

@@ -16,8 +16,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from paceline_core.state import State
-from paceline_learner.rounds import Queued, Round, Rounds
-from paceline_learner.waits import RecentWaits, Waits
+from paceline_learner.pacing.rounds import Queued, Round, Rounds
+from paceline_learner.pacing.waits import RecentWaits, Waits
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline_core.columns import Array, Columns, Layout
 from paceline_core.settings.resolved import Settings
-from paceline_learner.pacer import Due
+from paceline_learner.pacing.pacer import Due
 from paceline_replay.client.protocol import ROW_ID
 from paceline_replay.client.readers import PrioritizedReader, UniformReader
 from paceline_replay.client.shards import Shards

@@ -11,8 +11,8 @@ import safetensors.numpy
 from torch import Tensor, nn
 
 from paceline_core.state import State
-from paceline_learner.optimiser import move_towards
-from paceline_learner.saving import as_tensors, restored, state_of
+from paceline_learner.training.optimiser import move_towards
+from paceline_learner.training.saving import as_tensors, restored, state_of
 
 _TARGET = "target_"
 _CARRIED_CRITICS = "critics."  # inside an Ape-X policy; they are inherited as the algorithm's own

@@ -1,13 +1,13 @@
-"""The ledger's and the tally's numbers, as the driver gets them."""
+"""The ledger's and the stats's numbers, as the driver gets them."""
 
-from paceline_learner.ledger import Ledger
-from paceline_learner.tally import Tally
+from paceline_learner.pacing.ledger import Ledger
+from paceline_learner.pacing.stats import Stats
 from paceline_protos.v1 import learner_pb2 as pb
 
 
-def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
+def status_of(ledger: Ledger, stats: Stats, end_reason: str) -> pb.Status:
     target = ledger.terms.intensity
-    rounds, sizes = ledger.rounds, tally.shard_sizes
+    rounds, sizes = ledger.rounds, stats.shard_sizes
     if rounds:
         sizes = [rounds.waiting_steps[shard] for shard in range(len(sizes))]
     return pb.Status(
@@ -23,13 +23,13 @@ def status_of(ledger: Ledger, tally: Tally, end_reason: str) -> pb.Status:
         credit_rows=float(ledger.unspent_rows),
         rows_earned=float(ledger.earned),
         total_steps=ledger.terms.total_steps,
-        fragments=tally.fragments,
-        episodes=tally.episodes,
-        episode_return_mean=tally.return_mean,
-        episode_length_mean=tally.length_mean,
-        info_means=tally.info_means,
-        reward_sum=tally.reward_sum,
-        worker_steps=tally.worker_steps,
+        fragments=stats.fragments,
+        episodes=stats.episodes,
+        episode_return_mean=stats.return_mean,
+        episode_length_mean=stats.length_mean,
+        info_means=stats.info_means,
+        reward_sum=stats.reward_sum,
+        worker_steps=stats.worker_steps,
         shard_sizes=sizes,
         waits=pb.Waits(**vars(ledger.waits)),
         recent_waits=pb.Waits(**vars(ledger.recent_waits)),

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from paceline_core.errors import RunError
 from paceline_core.features import MeanStdFilter
 from paceline_core.settings.training import AlgorithmSettings
-from paceline_learner.adam import Adam
-from paceline_learner.devices import works_apart
+from paceline_learner.training.adam import Adam
+from paceline_learner.training.devices import works_apart
 
 Network = TypeVar("Network", bound=nn.Module)
 _SURVEYS: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], bool]] = WeakKeyDictionary()

@@ -9,9 +9,9 @@ import torch
 from paceline_core.columns import Array
 from paceline_core.state import State
 from paceline_learner.algorithms.protocol import RoundAlgorithm
-from paceline_learner.saving import as_arrays, as_tensors
-from paceline_learner.trajectories import Rows, Trajectories
-from paceline_learner.transfers import to_device
+from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.training.saving import as_arrays, as_tensors
+from paceline_learner.training.transfers import to_device
 
 
 @dataclass

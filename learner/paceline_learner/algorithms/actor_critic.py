@@ -13,7 +13,7 @@ from paceline_core.networks import GaussianMlp, Mlp
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import OnPolicySettings
-from paceline_learner.optimiser import Optimiser
+from paceline_learner.training.optimiser import Optimiser
 
 # So that the first policy is close to the same in every state, and favours no action.
 _LAST_LAYER_SCALE = 0.01

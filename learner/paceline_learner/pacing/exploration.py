@@ -2,7 +2,7 @@
 
 from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
-from paceline_learner.ledger import Permit
+from paceline_learner.pacing.ledger import Permit
 from paceline_protos.v1.learner_pb2 import Exploration
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline_learner.devices import works_apart
+from paceline_learner.training.devices import works_apart
 
 
 class Steps(NamedTuple):

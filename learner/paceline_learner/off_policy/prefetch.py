@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
-from paceline_learner.batch import Batch
-from paceline_learner.pacer import Due, Pacer
+from paceline_learner.off_policy.batch import Batch
+from paceline_learner.pacing.pacer import Due, Pacer
 
 # Draws the batches that are due, and passes on the errors that earlier ones gave.
 Fetch = Callable[[Due, Sequence[Tensor]], list[Batch]]

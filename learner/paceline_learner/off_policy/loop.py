@@ -12,12 +12,12 @@ from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
 from paceline_learner.algorithms.protocol import Algorithm
-from paceline_learner.batch import Batch, make_batches
-from paceline_learner.optimiser import NotFiniteError
-from paceline_learner.pacer import Books, Due, Pacer
-from paceline_learner.prefetch import train_on_prefetched
-from paceline_learner.sources import Source, open_source
-from paceline_learner.trainee import Trainee
+from paceline_learner.off_policy.batch import Batch, make_batches
+from paceline_learner.off_policy.prefetch import train_on_prefetched
+from paceline_learner.off_policy.sources import Source, open_source
+from paceline_learner.pacing.pacer import Books, Due, Pacer
+from paceline_learner.training.optimiser import NotFiniteError
+from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import Shards
 
@@ -28,14 +28,14 @@ class ReplayLoop:
     def __init__(
         self,
         algorithm: Algorithm,
-        trainee: Trainee,
+        trainer: Trainer,
         pacer: Pacer,
         settings: Callable[[], Settings],
         device: torch.device,
     ) -> None:
         """`settings` gives the present ones."""
         self._algorithm = algorithm
-        self._trainee = trainee
+        self._trainer = trainer
         self._pacer = pacer
         self._settings = settings
         self._device = device
@@ -53,8 +53,8 @@ class ReplayLoop:
         fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(layout))
         per_call = max(1, min(source.most_batches, fitting))
         train_on_prefetched(self._pacer, fetch, per_call, self._update)
-        with self._trainee.changing():
-            self._trainee.refresh_filter()
+        with self._trainer.changing():
+            self._trainer.refresh_filter()
 
     def state(self, shards: Shards, books: Books) -> State:
         return {"random": self._rng.bit_generator.state}
@@ -77,19 +77,19 @@ class ReplayLoop:
         return settings.priorities.beta(settings.stop.total_steps).at(steps)
 
     def _update(self, batch: Batch) -> Tensor | None:
-        trainee = self._trainee
-        with trainee.changing():
+        trainer = self._trainer
+        with trainer.changing():
             if (step := self._pacer.begin_update()) is None:
                 return None
-            trainee.snapshot_before(step)
-            trainee.refresh_filter()  # only here, so that all of one update sees the same
+            trainer.snapshot_before(step)
+            trainer.refresh_filter()  # only here, so that all of one update sees the same
             try:
-                with trainee.timing_update():
+                with trainer.timing_update():
                     errors, figures = self._algorithm.update(batch, step)
             except NotFiniteError:
-                trainee.note_not_finite()
+                trainer.note_not_finite()
                 self._pacer.finish_update(skipped=True)
                 return torch.full_like(batch.reward, torch.nan)  # which changes no priority
-            trainee.note_update(step, figures)
+            trainer.note_update(step, figures)
             self._pacer.finish_update()
             return errors

@@ -1,0 +1,1 @@
+"""Training in rounds, on each step soon after it was taken."""

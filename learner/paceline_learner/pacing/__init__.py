@@ -1,0 +1,1 @@
+"""Holds the training intensity: who may sample, and which updates are due."""

@@ -1,0 +1,1 @@
+"""What every algorithm trains with: capture, the optimiser, devices and saved state."""
