@@ -6,6 +6,7 @@ Exits with status 1 unless every target is met.
 
 import argparse
 import dataclasses
+import os
 import signal
 import sys
 import time
@@ -44,6 +45,7 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     out, about = arguments.out, conditions(arguments.window)
     (logs := out / "logs").mkdir(parents=True, exist_ok=True)
+    os.environ["XDG_CACHE_HOME"] = str((out / "cache").absolute())  # and not the user's
     heading = ", ".join(f"{name}: {value}" for name, value in about.items())
     results: Results = []
     for name in arguments.cases or CPU_CASES:

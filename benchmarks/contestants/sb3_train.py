@@ -1,6 +1,7 @@
-"""Trains with Stable-Baselines3: at a case's sizes, or with the zoo's settings until it is solved.
+"""Trains with Stable-Baselines3, or with SBX, which is that in JAX: at a case's sizes, or until an
+env is solved.
 
-The zoo's are from hyperparams/ppo.yml and sac.yml of DLR-RM/rl-baselines3-zoo.
+The zoo's are from hyperparams/ppo.yml of DLR-RM/rl-baselines3-zoo.
 """
 
 import statistics
@@ -9,7 +10,7 @@ from typing import Any
 import gymnasium
 import torch
 from reporting import Reporter, given_settings
-from stable_baselines3 import A2C, PPO, SAC
+from stable_baselines3 import A2C
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
@@ -17,28 +18,54 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 Settings = dict[str, Any]
 FOR_EVER = 10**12
-FUSED = {"fused": True}  # the same Adam, but faster
+IN_JAX = given_settings()["library"] == "sbx"
+
+if IN_JAX:
+    from flax.linen import relu
+    from sbx import PPO, SAC
+
+    RELU, ADAM, PPO_ADAM = relu, {}, {}
+else:
+    from stable_baselines3 import PPO, SAC
+
+    RELU = torch.nn.ReLU
+    ADAM = {"optimizer_kwargs": {"fused": True}}  # the same Adam, but faster
+    PPO_ADAM = {"optimizer_kwargs": {"fused": True, "eps": 1e-5}}  # its own default eps
 
 
-def a2c(settings: Settings) -> tuple[BaseAlgorithm, int]:
-    """The nearest to IMPALA that it has: one update on each batch of fresh fragments."""
+def impala(settings: Settings) -> tuple[BaseAlgorithm, int]:
+    """The nearest that each has: one update on each batch of fresh fragments."""
+    if IN_JAX:
+        return ppo(settings | {"minibatch_size": settings["train_batch_size"]})
     model = A2C(
         **_common(settings, settings["num_envs_per_worker"]),
         n_steps=settings["rollout_fragment_length"],
-        policy_kwargs={"net_arch": settings["hidden_sizes"], "activation_fn": torch.nn.ReLU},
+        policy_kwargs={"net_arch": settings["hidden_sizes"], "activation_fn": RELU},
     )
     return model, FOR_EVER
 
 
-def sac(settings: Settings) -> tuple[BaseAlgorithm, int]:
+def ppo(settings: Settings) -> tuple[BaseAlgorithm, int]:
+    model = PPO(
+        **_common(settings, settings["num_envs_per_worker"]),
+        n_steps=settings["rollout_fragment_length"],
+        batch_size=settings["minibatch_size"],
+        n_epochs=settings["training_intensity"],
+        policy_kwargs={"net_arch": settings["hidden_sizes"], "activation_fn": RELU, **PPO_ADAM},
+    )
+    return model, FOR_EVER
+
+
+def sac(settings: Settings, **rates: float) -> tuple[BaseAlgorithm, int]:
     length = settings["rollout_fragment_length"]
     model = SAC(
         **_common(settings, 1),
+        **rates,
         learning_starts=settings["learning_starts"],
         batch_size=settings["train_batch_size"],
         train_freq=length,
         gradient_steps=length * settings["training_intensity"] // settings["train_batch_size"],
-        policy_kwargs={"net_arch": settings["hidden_sizes"], "optimizer_kwargs": FUSED},
+        policy_kwargs={"net_arch": settings["hidden_sizes"], **ADAM},
     )
     return model, FOR_EVER
 
@@ -54,16 +81,15 @@ def zoo_ppo(settings: Settings) -> tuple[BaseAlgorithm, int]:
         ent_coef=0.0,
         learning_rate=lambda remaining: 1e-3 * remaining,
         clip_range=lambda remaining: 0.2 * remaining,
-        policy_kwargs={"optimizer_kwargs": FUSED | {"eps": 1e-5}},  # its own default eps
+        policy_kwargs=PPO_ADAM,
     )
     return model, 100_000
 
 
-def zoo_sac(settings: Settings) -> tuple[BaseAlgorithm, int]:
-    model = SAC(
-        **_common(settings, 1), learning_rate=1e-3, policy_kwargs={"optimizer_kwargs": FUSED}
-    )
-    return model, 20_000
+def preset_sac(settings: Settings) -> tuple[BaseAlgorithm, int]:
+    """With the networks and all other settings of Paceline's preset."""
+    rates = {"learning_rate": settings["lr"], "gamma": settings["gamma"], "tau": settings["tau"]}
+    return sac(settings, **rates)[0], 20_000
 
 
 def _common(settings: Settings, envs: int) -> Settings:
@@ -89,7 +115,8 @@ class Progress(BaseCallback):
     def _on_rollout_start(self) -> None:
         """Here it has trained on every step so far."""
         if (updates := self.model._n_updates) and self._reporter.is_due:
-            self._reporter.report(updates=updates, steps_trained=self.model.num_timesteps)
+            rows = self.model.num_timesteps * getattr(self.model, "n_epochs", 1)
+            self._reporter.report(updates=updates, steps_trained=rows)
 
     def _on_step(self) -> bool:
         latest = self.model.ep_info_buffer
@@ -109,7 +136,7 @@ def main() -> None:
     torch.set_num_threads(settings["num_threads"])
     torch.set_flush_denormal(True)  # as Paceline's learner does
     torch.distributions.Distribution.set_default_validate_args(False)
-    models = {"a2c": a2c, "sac": sac, "zoo_ppo": zoo_ppo, "zoo_sac": zoo_sac}
+    models = {each.__name__: each for each in (impala, ppo, sac, zoo_ppo, preset_sac)}
     model, steps = models[settings["algorithm"]](settings)
     model.learn(steps, Progress(settings.get("stop_return")), log_interval=None)
 

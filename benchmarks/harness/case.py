@@ -50,6 +50,8 @@ def run_case(case: Case, window_s: float, logs: Path) -> dict[str, Outcome]:
         for each in (each for each in case.contestants if not outcomes[each.name].not_run):
             log = logs / (re.sub(r"\W+", "-", f"{case.name} {each.name} {seed}") + ".log")
             try:
+                if each.cache == "warm" and not seed:
+                    each.warm_cache(log)
                 commands[each.name] = each.command(extra), log
             except NotRunError as error:
                 outcomes[each.name].not_run = str(error)

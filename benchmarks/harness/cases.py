@@ -1,10 +1,11 @@
 """The cases: who runs with which settings, and what Paceline must reach."""
 
+from functools import partial
 from typing import Any
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
-from harness.measures import first_update, gpu_share, reported, solved
+from harness.measures import first_update, gpu_share, reported, solved, until_compiled
 from harness.scale_cases import REPLAY, SCALE_CASES
 from harness.turns import InTurns
 
@@ -31,14 +32,42 @@ SAC = COMMON | {
     "training_intensity": 256,
     "learning_starts": 256,
 }
+PPO = COMMON | {
+    "algorithm": "ppo",
+    "env": "bench_envs:plain_cartpole",
+    "num_envs_per_worker": 8,
+    "rollout_fragment_length": 256,
+    "hidden_sizes": [64, 64],
+    "train_batch_size": 2048,
+    "minibatch_size": 64,
+    "training_intensity": 10,
+}
+PENDULUM = SAC | {  # the preset sac-pendulum
+    "algorithm": "preset_sac",
+    "hidden_sizes": [64, 64],
+    "learning_starts": 500,
+    "lr": 3e-3,
+    "gamma": 0.98,
+    "tau": 0.02,
+}
+WARM = "Paceline, warm cache"
 STRUCTURED = "Reverb, structured writer"
 
 
-def sb3(settings: Settings, algorithm: str) -> Contestant:
+def sb3(settings: Settings, threads: int = 1, name: str = "SB3") -> Contestant:
     """It has no way into a native vector env, so it always steps plain ones."""
-    return Contestant(
-        "SB3", {"num_threads": 1, **settings, "algorithm": algorithm}, "sb3_train", "sb3"
-    )
+    own = {"library": "sb3", "num_threads": threads, "env": _registered(settings)}
+    return Contestant(name, settings | own, "sb3_train", "sb3")
+
+
+def sbx(settings: Settings) -> Contestant:
+    """Likewise. JAX chooses its own threads."""
+    own = {"library": "sbx", "num_threads": 1, "env": _registered(settings)}
+    return Contestant("SBX", settings | own, "sb3_train", "sbx")
+
+
+def _registered(settings: Settings) -> str:
+    return settings["env"].replace("bench_envs:plain_cartpole", "CartPole-v1")
 
 
 def rllib(settings: Settings) -> Contestant:
@@ -49,38 +78,41 @@ def bare_envs(name: str, form: str) -> Contestant:
     return Contestant(name, CARTPOLE | {"form": form}, "bare_envs")
 
 
-def sac(name: str, threads: int, others: list[Contestant]) -> Case:
-    """Which number of threads is best depends on the machine, so both are cases."""
-    settings = SAC | {"num_threads": threads}
-    bare = Contestant("bare update loop", settings, "bare_sac")
-    title = f"SAC on Pendulum, one update a step, torch threads: {threads}; updates/s"
-    return Case(
-        name,
-        [Contestant("Paceline", settings), bare, sb3(settings, "sac"), *others],
-        InTurns("updates"),
-        [Row(title, "updates_per_s", at_least={"SB3": 1.5, bare.name: 0.92})],
-    )
+def sac(name: str, width: int, target: float, others: list[Contestant]) -> Case:
+    settings = SAC | {"hidden_sizes": [width, width]}
+    peers = [sbx(settings), sb3(settings), sb3(settings, 2, "SB3, 2 threads"), *others]
+    title = f"SAC on Pendulum, {width}-{width}, one update a step; updates/s"
+    row = Row(title, "updates_per_s", at_least={"SBX": target})
+    return Case(name, [Contestant("Paceline", settings), *peers], InTurns("updates"), [row])
 
 
-def to_solved(algorithm: str, env: str, stop_return: int, episodes: int, sb3_threads: int) -> Case:
-    """Paceline's preset against the zoo's settings. Neither side spends time on evaluation."""
+def to_solved(algorithm: str, env: str, stop_return: int, episodes: int, peers: Settings) -> Case:
+    """Paceline's preset against the peers with those settings. None spends time on evaluation."""
     game = env.partition("-")[0]
     goal = COMMON | {"stop_return": stop_return, "metrics_num_episodes_for_smoothing": episodes}
-    preset = f"{algorithm}-{game.lower()}"
+    own = {"evaluation_interval_steps": None, "env": env}
+    if game == "CartPole":
+        own["env"] = PLAIN["env"]  # as the peers have it
+    ours = partial(Contestant, settings=goal | own, preset=f"{algorithm}-{game.lower()}")
+    peers = peers | goal | {"env": env}
     title = (
-        f"Command to solved: {game} by {algorithm.upper()}, to a mean return of {stop_return} "
-        f"over the last {episodes} training episodes; s"
+        f"Command to solved, cold cache: {game} by {algorithm.upper()}, to a mean return of "
+        f"{stop_return} over the last {episodes} training episodes; s"
     )
     return Case(
         f"solve-{game.lower()}",
-        [
-            Contestant("Paceline", goal | {"evaluation_interval_steps": None}, preset=preset),
-            sb3(goal | {"env": env, "num_threads": sb3_threads}, f"zoo_{algorithm}"),
-        ],
+        [ours("Paceline", cache="cold"), ours(WARM, cache="warm"), sbx(peers), sb3(peers)],
         solved(stop_return, episodes),
         [Row(title, "seconds", at_most={"SB3": 0.5})],
         repeats=5,
     )
+
+
+def building(name: str, settings: Settings) -> Case:
+    """Beside the training, of a run that is plainly long enough."""
+    ours = Contestant("Paceline", settings | {"total_steps": 10**9}, cache="cold")
+    title = f"{name.upper()}, from the first update to the first compiled one, cold cache; s"
+    return Case(f"build-{name}", [ours], until_compiled, [Row(title, "seconds")])
 
 
 _CASES = [
@@ -88,7 +120,6 @@ _CASES = [
         "cartpole",
         [
             Contestant("Paceline", CARTPOLE),
-            sb3(CARTPOLE, "a2c"),
             rllib(CARTPOLE | {"min_time_s_per_iteration": 1}),  # each report has a cost
             Contestant("Sample Factory", CARTPOLE, "sample_factory_train", "sample-factory"),
             bare_envs("native env alone", "native"),
@@ -96,26 +127,40 @@ _CASES = [
         InTurns("steps_trained"),
         [
             Row(
-                "CartPole, 64 envs; env steps/s trained on",
+                "IMPALA on CartPole, a native vector env of 64; steps/s",
                 "steps_trained_per_s",
-                at_least={"RLlib": 25, "SB3": 6},
+                at_least={"RLlib": 25},
             ),
         ],
     ),
     Case(
         "plain",
-        [Contestant("Paceline", PLAIN), bare_envs("bare stepping", "loop")],
+        [Contestant("Paceline", PLAIN), bare_envs("bare stepping", "loop"), sbx(PLAIN), sb3(PLAIN)],
         InTurns("steps_trained"),
         [
             Row(
-                "CartPole, 64 plain Python envs, one worker; env steps/s trained on",
+                "IMPALA on CartPole, 64 plain envs; steps/s",
                 "steps_trained_per_s",
                 at_least={"bare stepping": 0.75},
             )
         ],
     ),
-    sac("sac", threads=1, others=[rllib(SAC)]),
-    sac("sac-threads", threads=2, others=[]),
+    Case(
+        "ppo",
+        [Contestant("Paceline", PPO), sbx(PPO), sb3(PPO)],
+        InTurns("steps_trained", per=PPO["training_intensity"]),
+        [
+            Row(
+                "PPO on CartPole, 8 plain envs, 10 epochs; steps/s",
+                "steps_trained_per_s",
+                at_least={"SBX": 2.5},
+            )
+        ],
+    ),
+    sac("sac", 256, target=1.1, others=[rllib(SAC)]),
+    sac("sac-small", 64, target=1.2, others=[]),
+    building("sac", SAC),
+    building("ppo", PPO),
     Case(
         "replay",
         [
@@ -142,7 +187,7 @@ _CASES = [
     ),
     Case(
         "startup",
-        [Contestant("Paceline", PROMPT), sb3(PROMPT, "a2c"), rllib(PROMPT)],
+        [Contestant("Paceline", PROMPT), sb3(PROMPT), rllib(PROMPT)],
         first_update,
         [
             Row("Command to first update in the first case; s", "seconds", at_most={"SB3": 1.5}),
@@ -161,10 +206,10 @@ _CASES = [
             )
         ],
     ),
-    to_solved("ppo", "CartPole-v1", 450, episodes=20, sb3_threads=1),
-    to_solved("sac", "Pendulum-v1", -200, episodes=10, sb3_threads=2),
+    to_solved("ppo", "CartPole-v1", 450, episodes=20, peers={"algorithm": "zoo_ppo"}),
+    to_solved("sac", "Pendulum-v1", -200, episodes=10, peers=PENDULUM),
 ]
-ON_GPU = {"device": "cuda"}
+ON_GPU = {"device": "cuda", "compile": True}
 PONG_SIZED = (
     COMMON
     | ON_GPU
@@ -184,9 +229,9 @@ PONG_SIZED = (
 _GPU_CASES = [
     Case(
         "gpu-sac",
-        [Contestant("Paceline", SAC | ON_GPU), sb3(SAC | ON_GPU, "sac")],
+        [Contestant("Paceline", SAC | ON_GPU), sb3(SAC | ON_GPU)],
         InTurns("updates"),
-        [Row("SAC on Pendulum, on a GPU; updates/s", "updates_per_s", at_least={"SB3": 5})],
+        [Row("SAC on Pendulum, on a GPU; updates/s", "updates_per_s", at_least={"SB3": 8})],
     ),
     Case(
         "gpu-pong",

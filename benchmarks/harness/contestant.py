@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -40,6 +40,7 @@ class Contestant:
     script: str | None = None  # in contestants/; without one it is `paceline train`
     peer: str | None = None  # whose environment it runs in; without one, in Paceline's
     preset: str | None = None
+    cache: Literal["cold", "warm"] | None = None  # of compiled updates; else the benchmark's own
 
     def command(self, extra: Mapping[str, Any]) -> list[str]:
         settings = {**self.settings, **extra}
@@ -47,7 +48,12 @@ class Contestant:
             return [self._python(), str(SCRIPTS / f"{self.script}.py"), json.dumps(settings)]
         words = [self.preset] if self.preset else []
         words += [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-        return [self._python(), "-m", "paceline", "train", *words, "--out", "run"]
+        own_cache = ["env", "XDG_CACHE_HOME=cache"] if self.cache == "cold" else []
+        return [*own_cache, self._python(), "-m", "paceline", "train", *words, "--out", "run"]
+
+    def warm_cache(self, log: Path) -> None:
+        with running(self.command({"compile": True}), log) as run:
+            run.wait_for(lambda report: report["compiled"])
 
     def _python(self) -> str:
         if self.peer is None:

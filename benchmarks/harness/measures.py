@@ -47,6 +47,12 @@ def first_update(run: Running, window_s: float) -> Figures:
     return {"seconds": seconds, "pss_mb": run.pss_bytes() / 1e6}
 
 
+def until_compiled(run: Running, window_s: float) -> Figures:
+    """From the first update."""
+    first = run.wait_for(lambda report: report["updates"])
+    return {"seconds": run.wait_for(lambda report: report["compiled"])["wall_s"] - first["wall_s"]}
+
+
 def solved(stop_return: float, episodes: int) -> Measure:
     """Seconds from the command until that many training episodes in a row have this mean return.
 

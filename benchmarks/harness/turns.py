@@ -20,6 +20,7 @@ class InTurns:
     """How fast a report's field grows, by the contestant's own clock."""
 
     count: str
+    per: int = 1  # how much of that makes one unit, as ten rows make a step in ten epochs
 
     def measure(
         self, commands: Mapping[str, tuple[list[str], Path]], window_s: float
@@ -31,7 +32,7 @@ class InTurns:
             for name, (command, log) in commands.items():
                 try:
                     run = stack.enter_context(running(command, log))
-                    _after(run, run.wait_for(lambda report: report[self.count]), _WARM_UP_S)
+                    _after(run, run.wait_for(self._is_steady), _WARM_UP_S)
                     run.suspend()
                     runs[name] = run
                 except NotRunError as error:
@@ -45,8 +46,12 @@ class InTurns:
                         found[name] = error
         for name in turns.keys() - found.keys():
             gained, seconds = map(sum, zip(*turns[name], strict=True))
-            found[name] = {f"{self.count}_per_s": gained / seconds}
+            found[name] = {f"{self.count}_per_s": gained / self.per / seconds}
         return found
+
+    def _is_steady(self, report: Report) -> bool:
+        """Paceline compiles while it trains, and SBX before its first report."""
+        return report[self.count] and report.get("compiled", True)
 
     def _turn(self, run: Running) -> tuple[float, float]:
         """The growth, and the seconds that it took."""

@@ -1,6 +1,8 @@
 """From an observation's leaves, as floats, to one vector: the built-in ways, and the user's."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -25,6 +27,7 @@ class BuiltInEncoder(nn.Module):
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
         self.size = spec.encoded_size
+        self.in_bf16 = False  # for the learner alone to set
         build = _impala if spec.encoder == "impala" else _nature
         self._networks = {
             name: build(image._replace(channels=image.channels * spec.frame_stack))
@@ -35,10 +38,17 @@ class BuiltInEncoder(nn.Module):
     def forward(self, leaves: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] -> [B, size]."""
         parts = [
-            self._networks[name](leaf) if name in self._networks else _flat(leaf)
+            self._seen(name, leaf) if name in self._networks else _flat(leaf)
             for name, leaf in leaves.items()
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _seen(self, name: str, image: Tensor) -> Tensor:
+        # Weights that were cast and kept would go stale in a CUDA graph.
+        bf16 = partial(torch.autocast, image.device.type, torch.bfloat16, cache_enabled=False)
+        with bf16() if self.in_bf16 else nullcontext():
+            features: Tensor = self._networks[name](image)
+        return features.float()
 
 
 class UserEncoder(nn.Module):

@@ -96,8 +96,9 @@ class Features(nn.Module):
             elif isinstance(leaf, Box):
                 floats[name] = standard[name] if name in standard else obs[name].float()
             elif isinstance(leaf, Discrete):
-                index = obs[name].long() - leaf.start
-                floats[name] = nn.functional.one_hot(index, leaf.size).float()
+                index = obs[name].long() - leaf.start  # torch's `one_hot` would read its values
+                options = torch.arange(leaf.size, device=index.device)
+                floats[name] = (index.unsqueeze(-1) == options).float()
             else:
                 floats[name] = self._one_hots[name](obs[name], self._leading)
         return floats

@@ -113,6 +113,8 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
         "return": shown("episode_return_mean", ",.2f"),
         "bottleneck": shown("bottleneck", ""),
     }
+    if device := report.get("device"):
+        rows["learner"] = f"{device}, compiled" if report["compiled"] else device
     if report.get("evaluations"):
         best = shown("best_return_mean", ",.2f")
         rows["greedy"] = f"{shown('evaluation_return_mean', ',.2f')} (best {best})"

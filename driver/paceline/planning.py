@@ -118,6 +118,12 @@ def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
     idle = training.encoder in (*IMAGE_FEATURES, FLAT)
     if idle and not spec.model_copy(update={"encoder": "nature"}).images:
         yield fault("encoder", training.encoder, f"has no effect, since {env} shows no image")
+    if settings.compute.bf16_convolutions and not (spec.encoder in IMAGE_FEATURES and spec.images):
+        yield fault(
+            "bf16_convolutions", True, "has no effect unless a built-in encoder reads images"
+        )
+    if settings.compute.compile is True and (obstacle := settings.obstacle_to_capture):
+        yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
     if settings.rollout.whole_episodes and not EnvSource(settings.env).has_plain_form:
         problem = f"needs envs that can pause one by one, and {env} has only a vector form"
         yield fault("batch_mode", settings.rollout.batch_mode, problem)

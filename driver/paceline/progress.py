@@ -1,5 +1,6 @@
 """The run's latest numbers and its clock, and all who are told of them."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -11,6 +12,8 @@ from paceline.reports import Report, Reporter, status_at_start
 from paceline.run_directory import RunDirectory
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status
+
+logger = logging.getLogger("paceline")
 
 
 class Progress:
@@ -34,6 +37,7 @@ class Progress:
         self._reporter = Reporter(settings.report)
         self._clock_zero: float | None = None
         self._board: Board | None = None
+        self._noticed: set[str] = set()  # by any learner of the run
 
     def go_back_to(self, status: Status | None, wall_s: float) -> None:
         """To a checkpoint's numbers, or the start. The clock stands until `start_clock`."""
@@ -56,6 +60,9 @@ class Progress:
     def take(self, status: Status) -> None:
         status.restarts = self._failures.restarts
         self.status = status
+        for notice in (notice for notice in status.notices if notice not in self._noticed):
+            self._noticed.add(notice)
+            logger.warning("%s", notice)
         self._metrics.show(status, self._followers.record.scores)
         if self._clock_zero is not None:
             self.wall_s = time.monotonic() - self._clock_zero

@@ -71,6 +71,8 @@ class Reporter:
             **asdict(scores),
             "evaluations_skipped": status.evaluations_skipped,
             "restarts": status.restarts,
+            "device": status.device or None,
+            "compiled": status.compiled,
             "bottleneck": status.bottleneck or None,
             **_shares(status.recent_waits),
             "wall_s": wall_s,

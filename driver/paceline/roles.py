@@ -27,8 +27,6 @@ from paceline_replay.priorities import Priorities
 from paceline_replay.shard import Intake, Shard
 from paceline_replay.store import Store
 
-# More than this slows down the small matrix products that most updates consist of.
-_MOST_AUTO_THREADS = 4
 # The settings whose classes and functions each kind of role runs.
 _CODE_OF = {
     "learner": ("algorithm", "encoder"),
@@ -107,12 +105,11 @@ def _learner(spec: RoleSpec, host: str, meters: Meters) -> Role:
     from paceline_learner.learner import Learner
 
     settings = spec.plan.settings
-    torch.set_num_threads(_learner_threads(settings))
     # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
     torch.set_flush_denormal(True)
     if settings.rollout.num_workers:  # for the user's dropout; but not in the user's own process
         torch.manual_seed(derive_seed(settings.compute.seed, Stream.LEARNER))
-    return Learner(settings, spec.plan.spaces, host, spec.access, meters)
+    return Learner(settings, spec.plan.spaces, len(usable_cores()), host, spec.access, meters)
 
 
 def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
@@ -185,11 +182,3 @@ def _act_on_one_thread(settings: Settings) -> None:
 
     if settings.rollout.num_workers:  # otherwise it shares the learner's process, and its setting
         torch.set_num_threads(1)
-
-
-def _learner_threads(settings: Settings) -> int:
-    cores = len(usable_cores())
-    spare = int(settings.launch.learner_resources.get("CPU", cores - settings.rollout.worker_count))
-    if settings.compute.reproducible:
-        spare = 1  # their number decides the order of sums, so a machine must not choose it
-    return settings.compute.num_threads or max(1, min(_MOST_AUTO_THREADS, spare))

@@ -17,7 +17,7 @@ from paceline_core.settings.live import with_live_values
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
 from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
-from paceline_learner.algorithms import build_algorithm
+from paceline_learner.algorithms import build_algorithm, convolve_in_bf16
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.on_policy.loop import RoundLoop
@@ -26,8 +26,11 @@ from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import Briefing, LearnerService, Server
-from paceline_learner.training.devices import choose_device
-from paceline_learner.training.snapshots import Snapshot
+from paceline_learner.snapshots import Snapshot
+from paceline_learner.training.capture import captured_in
+from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.devices import choose_device, prepare
+from paceline_learner.training.threads import Threads
 from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import JoinResponse, Status
 from paceline_replay.client.shards import Shards
@@ -35,18 +38,32 @@ from paceline_replay.client.shards import Shards
 
 class Learner:
     def __init__(
-        self, settings: Settings, spaces: Spaces, host: str, access: Access, meters: Meters
+        self,
+        settings: Settings,
+        spaces: Spaces,
+        cores: int,
+        host: str,
+        access: Access,
+        meters: Meters,
     ) -> None:
         self._settings = settings
         self._meters = meters
-        self._device = device = choose_device(settings.compute.device)
+        self._notices: list[str] = []
+        self._device = device = choose_device(settings.compute.device, self._notices.append)
+        prepare(device)
+        threads = Threads(settings, cores, device)
         seed = derive_seed(settings.compute.seed, Stream.LEARNER)
         spec = settings.policy_spec(spaces)
         algorithm = build_algorithm(settings.training, spec, device, seed, settings.algorithm_class)
+        if settings.compute.bf16_convolutions:
+            convolve_in_bf16(algorithm)
+        self._compiler = Compiler(captured_in(algorithm), settings, device, self._notices.append)
         stats, ledger = _stats(settings), Ledger(_terms(settings))
-        self._trainer = trainer = Trainer(algorithm, stats, settings, meters)
+        self._trainer = trainer = Trainer(
+            algorithm, self._compiler, threads, stats, settings, meters
+        )
         self._pacer = pacer = Pacer(ledger, stats, trainer.publish, settings.stop.stop_return)
-        trainer.on_late_skip, trainer.on_late_failure = pacer.note_skipped, pacer.halt
+        trainer.pace = pacer
         self._loop = (
             RoundLoop(algorithm, trainer, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
@@ -76,10 +93,11 @@ class Learner:
         try:
             self._loop.run(shards)
             with self._trainer.changing():
-                self._trainer.hear_of_skips(everything=True)
+                self._trainer.hear(everything=True)
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()
+            self._compiler.close()
             self._hand_over_policy()
         self._stopped.wait()
 
@@ -141,12 +159,15 @@ class Learner:
         self._final_policy.set_result(policy)
 
     def _status(self) -> Status:
-        return self._completed(self._pacer.status())
+        status = self._completed(self._pacer.status())
+        status.notices.extend(self._notices)
+        return status
 
     def _completed(self, status: Status) -> Status:
         status.evaluations_skipped = self._trainer.snapshots.skipped
         status.losses.update(self._trainer.figures())
         self._loop.describe(status)
+        status.device, status.compiled = str(self._device), self._compiler.compiled
         if self._device.type == "cuda":
             status.gpu_memory_bytes = torch.cuda.memory_reserved(self._device)
         return status

@@ -15,7 +15,7 @@ from paceline_core.access import Access
 from paceline_core.errors import RunError
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.training.snapshots import Snapshots
+from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
@@ -147,13 +147,13 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         if grant is None:
             return pb.AcquirePermitResponse(training_ended=True)
         permit, weights = grant
-        data = b"" if weights.version == request.weights_version else weights.data
+        held = weights.version == request.weights_version
         return pb.AcquirePermitResponse(
             serial=permit.serial,
             unroll_id=permit.unroll_id,
             exploration=self._briefing.exploration(permit),
             weights_version=weights.version,
-            weights=data if isinstance(data, bytes) else await _result(data),
+            weights=b"" if held else await _result(weights.data),
             env_options=self._briefing.env_options,
         )
 

@@ -15,7 +15,7 @@ from paceline_actors.evaluation import Arena
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.groups import EnvSettings
-from paceline_learner.training.snapshots import Snapshot, Snapshots
+from paceline_learner.snapshots import Snapshot, Snapshots
 from running import TINY, read_json, start_training, wait_for
 
 EVALUATED = TINY | {"num_workers": 0, "evaluation_interval_steps": 25, "evaluation_episodes": 3}

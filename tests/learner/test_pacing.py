@@ -9,10 +9,10 @@ from fractions import Fraction
 
 import grpc
 import pytest
+from paceline_learner.off_policy.prefetch import train_on_prefetched
 
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
-from paceline_learner.off_policy.prefetch import train_on_prefetched
 from paceline_learner.pacing.ledger import Terms
 from paceline_learner.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb

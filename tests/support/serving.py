@@ -14,7 +14,7 @@ from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import Briefing, LearnerService, Server
-from paceline_learner.training.snapshots import Snapshots
+from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.buffer import Buffer
 from paceline_replay.client.shards import Shards

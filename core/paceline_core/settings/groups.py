@@ -6,7 +6,17 @@ from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 import gymnasium
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 
 from paceline_core.settings.schedules import AutoShare, Schedule
 from paceline_core.settings.values import (
@@ -270,17 +280,36 @@ class ObserverSettings(Group):
         return names
 
 
+def _read_compile(value: Any) -> bool | str:
+    if value is None or str(value).lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("must be auto, true or false") from None
+
+
 class ComputeSettings(Group):
     seed: Whole = Field(default_factory=lambda: secrets.randbelow(2**31))
     """Seeds the envs, networks, exploration and replay. If null, one is drawn and written to
     `config.yaml`."""
 
     device: Annotated[Text, ANY_CASE] = "auto"
-    """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is one."""
+    """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is a GPU that
+    works."""
+
+    compile: Annotated[bool | Literal["auto"], PlainValidator(_read_compile)] = "auto"
+    """Runs each update as one compiled function. `auto` does so on a CPU, if the run is long enough
+    to gain or the cache has it, and never waits. `true` waits for it, or fails with the reason; on
+    a GPU it uses CUDA graphs."""
+
+    bf16_convolutions: bool = False
+    """The learner runs the networks that read images in bfloat16, which recent GPUs do faster.
+    Weights, and all that acts, stay float32."""
 
     num_threads: Annotated[Annotated[Count, Field(le=1024)] | None, READ_AUTO, WRITE_AUTO] = None
-    """The learner's torch threads. `auto` is the cores that the workers leave, or the CPUs of
-    `learner_resources`, from 1 to 4; or 1 under `reproducible`."""
+    """The learner's torch threads. `auto` is as many as make updates faster, of the cores that busy
+    workers leave or the CPUs of `learner_resources`; or 1 under `reproducible`."""
 
     reproducible: bool = False
     """The same seed gives the same weights on a CPU, whatever the timing. Workers take turns in a

@@ -28,8 +28,9 @@ from paceline_core.settings.groups import (
     TlsSettings,
 )
 from paceline_core.settings.launch import LaunchSettings
-from paceline_core.settings.on_policy import PpoSettings
+from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings
 from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.settings.values import is_code_name
 from paceline_core.spaces import Spaces
 from paceline_core.stacks import drawn_layout
 
@@ -109,6 +110,16 @@ class Settings:
     @property
     def saves_replay(self) -> bool:
         return self.replay.checkpoint_replay and not self.on_policy
+
+    @property
+    def obstacle_to_capture(self) -> str | None:
+        """Why one update could not stand for all, if the settings show it."""
+        if self.algorithm_class or is_code_name(self.training.encoder):
+            own = "algorithm" if self.algorithm_class else "encoder"
+            return f"your own {own} may do something else at each update"
+        if isinstance(self.training, OnPolicySettings) and self.training.recurrent:
+            return "a recurrent policy's sequences have another shape at each update"
+        return None
 
     @property
     def has_head_start(self) -> bool:

@@ -21,7 +21,7 @@ from paceline_core.settings.resolved import Settings
 _STOPS = ("total_steps", "stop_return", "max_time_s")
 # A change to any other would put runs of different settings under one label.
 MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fields}
-MAY_CHANGE |= {"device", "num_threads", *INCIDENTAL} - {"seed"}
+MAY_CHANGE |= {"device", "compile", "num_threads", *INCIDENTAL} - {"seed"}
 
 
 @dataclass(frozen=True)

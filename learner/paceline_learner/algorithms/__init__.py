@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from paceline_core.encoders import BuiltInEncoder
 from paceline_core.errors import InputError
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
@@ -16,6 +17,7 @@ from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
+from paceline_learner.training.saving import parts_of
 
 _CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
     SacSettings: Sac,
@@ -47,3 +49,11 @@ def build_algorithm(
     noise = torch.Generator(device).manual_seed(seed + 1)
     built: Algorithm | RoundAlgorithm = class_for(settings, own_class)(settings, spec, init, noise)
     return built
+
+
+def convolve_in_bf16(algorithm: Algorithm | RoundAlgorithm) -> None:
+    """In all its networks, targets too. Weights stay float32."""
+    for network in (part for part in parts_of(algorithm) if isinstance(part, torch.nn.Module)):
+        for module in network.modules():
+            if isinstance(module, BuiltInEncoder):
+                module.in_bf16 = True

@@ -13,7 +13,9 @@ from paceline_core.networks import GaussianMlp, Mlp
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.optimiser import Optimiser
+from paceline_learner.training.schedules import Schedules
 
 # So that the first policy is close to the same in every state, and favours no action.
 _LAST_LAYER_SCALE = 0.01
@@ -47,7 +49,8 @@ class ActorCritic:
         self.critic.to(device)
         self._settings = settings
         networks = nn.ModuleList([self.actor, self.critic, self.policy.features])
-        self._optimiser = Optimiser(networks.parameters(), settings)
+        self.schedules = Schedules(settings, device)
+        self._optimiser = Optimiser(networks.parameters(), self.schedules["lr"], settings.grad_clip)
 
     def __call__(self, obs: Obs) -> tuple[Tensor, Tensor]:
         """Raw observations [B, ...] -> their distributions [B, outputs] and values [B]."""
@@ -56,29 +59,35 @@ class ActorCritic:
         value = self.critic(hidden if self._settings.vf_share_layers else features)
         return masked(self.actor.output(hidden), obs), value.squeeze(1)
 
+    def outputs(self, obs: Obs) -> tuple[Tensor]:
+        """The distributions alone."""
+        return (masked(self.actor(self.policy.features(obs)), obs),)
+
+    def values(self, obs: Obs) -> tuple[Tensor]:
+        """The values alone."""
+        features = self.policy.features(obs)
+        hidden = self.actor.hidden(features) if self._settings.vf_share_layers else features
+        return (self.critic(hidden).squeeze(1),)
+
     @torch.no_grad()
-    def survey(
-        self, obs: Obs, actor: Callable[[Obs], Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """As a call, for a whole round, a piece at a time. `actor` gives other distributions."""
-        spec, pieces = self.policy.spec, []
-        numbers = spec.frame_stack * spec.spaces.observation.size
-        for piece in _pieces(obs, rows=max(1, _MOST_FEATURES // numbers)):
-            out, value = self(piece)
-            pieces.append((out if actor is None else actor(piece), value))
-        outs, values = zip(*pieces, strict=True)
-        return torch.cat(outs), torch.cat(values)
+    def survey(self, obs: Obs, network: Callable[[Obs], tuple[Tensor, ...]]) -> list[Tensor]:
+        """What `network` gives for a whole round, a piece at a time."""
+        spec = self.policy.spec
+        rows = max(1, _MOST_FEATURES // (spec.frame_stack * spec.spaces.observation.size))
+        columns = zip(*map(network, _pieces(obs, rows)), strict=True)
+        return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in columns]
 
     def minimise(
-        self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, step: int
-    ) -> dict[str, Tensor]:
-        """One change, for both losses and the entropy of `out` [B, outputs]. Gives the figures."""
-        bonus = self._settings.entropy_coeff.at(step)
-        entropy = self.distribution.entropy(out if bonus else out.detach()).mean()
-        loss = policy_loss + self._settings.vf_loss_coeff * vf_loss - bonus * entropy
-        self._optimiser.minimise(loss, step)
+        self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, allowed: Tensor | None = None
+    ) -> Update:
+        """One change, for both losses and the entropy of `out` [B, outputs]."""
+        has_bonus = any(self._settings.entropy_coeff.values)
+        entropy = self.distribution.entropy(out if has_bonus else out.detach()).mean()
+        bonus = self.schedules["entropy_coeff"] * entropy
+        loss = policy_loss + self._settings.vf_loss_coeff * vf_loss - bonus
+        kept = self._optimiser.minimise(loss, allowed)
         figures = {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy}
-        return {name: figure.detach() for name, figure in figures.items()}
+        return Update({name: figure.detach() for name, figure in figures.items()}, kept)
 
 
 def _distribution_of(policy: Policy) -> Distribution:

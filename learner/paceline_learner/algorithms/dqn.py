@@ -10,7 +10,9 @@ from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.off_policy.batch import Batch
-from paceline_learner.training.optimiser import Optimiser, move_towards, target_of
+from paceline_learner.training.capture import Captured
+from paceline_learner.training.optimiser import Optimiser, Polyak, target_of
+from paceline_learner.training.schedules import Schedules
 
 
 class Dqn:
@@ -25,22 +27,33 @@ class Dqn:
         self.target_features = target_of(self.features)
         self.target_network = target_of(self.network)
         self._settings = settings
-        self._optimiser = Optimiser(self.policy.parameters(), settings)
+        self._schedules = Schedules(settings, noise.device)
+        self._optimiser = Optimiser(
+            self.policy.parameters(), self._schedules["lr"], settings.grad_clip
+        )
+        self._polyak = Polyak(
+            [self.target_features, self.target_network], [self.features, self.network]
+        )
         self._period = 0  # of target_network_update_freq steps, as of the last copy
+        self._captured = Captured(self._learn)
 
     def update(self, batch: Batch, step: int) -> Update:
+        self._schedules.move_to(step)
+        update = self._captured(batch)
+        if (period := step // self._settings.target_network_update_freq) > self._period:
+            self._period = period
+            self._polyak.copy()
+        return update
+
+    def _learn(self, batch: Batch) -> Update:
         target = self.target(batch)
         taken = self.policy.actions.from_env(batch.action)
         q = pick(self.network(self.features(batch.obs)), taken)
         loss = self.q_loss(q, target, batch.weight)
-        self._optimiser.minimise(loss, step)
+        kept = self._optimiser.minimise(loss)
 
-        if (period := step // self._settings.target_network_update_freq) > self._period:
-            self._period = period
-            move_towards(self.target_features, self.features, 1.0)
-            move_towards(self.target_network, self.network, 1.0)
         q = q.detach()
-        return Update((q - target).abs(), {"q_loss": loss.detach(), "q_mean": q.mean()})
+        return Update({"q_loss": loss.detach(), "q_mean": q.mean()}, kept, (q - target).abs())
 
     def q_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """Of the values of the actions taken. All three are [B]."""

@@ -15,10 +15,11 @@ from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import VtraceSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.losses import clipped_objective
-from paceline_learner.algorithms.protocol import Figures
+from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.on_policy.returns import standardised, vtrace
 from paceline_learner.on_policy.trajectories import Rows, Trajectories
-from paceline_learner.training.optimiser import move_towards, target_of
+from paceline_learner.training.capture import Captured
+from paceline_learner.training.optimiser import Polyak, target_of
 
 # APPO's ratio is never more than this times the ratio to the policy that acted. An action that the
 # target network all but rules out would otherwise get a huge one.
@@ -41,12 +42,14 @@ class Impala:
         self._distribution = self.networks.distribution
         self._settings = settings
         self._period = 0  # of target_network_update_freq steps, as of the last copy
+        self._schedules = self.networks.schedules
+        self._captured = Captured(self._learn)
 
     @torch.no_grad()
     def targets(self, trajectories: Trajectories) -> Rows:
         settings, sample = self._settings, trajectories.sample
-        lagging = None if self.target_actor is None else self._target_outputs
-        out, values = self.networks.survey(trajectories.obs, lagging)
+        network = self.networks if self.target_actor is None else self._with_target_actor
+        out, values = self.networks.survey(trajectories.obs, network)
         log_prob = self._distribution.log_prob(out[trajectories.acted_on], sample)
         old_log_prob = self._distribution.log_prob(trajectories.behaviour, sample)
         ratio = (log_prob - old_log_prob).exp()
@@ -62,19 +65,22 @@ class Impala:
             old_log_prob = torch.maximum(log_prob, old_log_prob - math.log(_MOST_RATIO_GAIN))
         return trajectories.rows(old_log_prob, steps.value, advantage, target)
 
-    def update(self, batch: Rows, step: int) -> Figures:
-        out, value = self.networks(batch.obs)
+    def update(self, batch: Rows, step: int) -> Update:
+        self._schedules.move_to(step)
+        return self._captured(batch)
+
+    def _learn(self, batch: Rows) -> Update:
+        (out, value), step = self.networks(batch.obs), self._schedules.step
         log_prob = self._distribution.log_prob(out, batch.sample)
         policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
         vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
-        return self.networks.minimise(policy_loss, vf_loss, out, step)
+        return self.networks.minimise(policy_loss, vf_loss, out)
 
     def finish_round(self, rows: Rows, step: int) -> Figures:
         period = step // self._settings.target_network_update_freq
         if self.target_actor and self.target_features and period > self._period:
             self._period = period
-            move_towards(self.target_actor, self.actor, 1.0)
-            move_towards(self.target_features, self.features, 1.0)
+            Polyak([self.target_actor, self.target_features], [self.actor, self.features]).copy()
         return {}
 
     def policy_loss(
@@ -84,15 +90,16 @@ class Impala:
         ratio = (log_prob - old_log_prob).exp()
         if self._settings.clip_param is None:
             return -(log_prob * self._weighted(advantage, ratio.detach())).mean()
-        return clipped_objective(ratio, advantage, self._settings.clip_param.at(step))
+        return clipped_objective(ratio, advantage, self._schedules.at("clip_param", step))
 
     def vf_loss(self, value: Tensor, old_value: Tensor, target: Tensor) -> Tensor:
         """All are [B]."""
         return (value - target).square().mean()
 
-    def _target_outputs(self, obs: Mapping[str, Tensor]) -> Tensor:
+    def _with_target_actor(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
         assert self.target_actor and self.target_features  # noqa: PT018
-        return masked(self.target_actor(self.target_features(obs)), obs)
+        out = masked(self.target_actor(self.target_features(obs)), obs)
+        return out, *self.networks.values(obs)
 
     def _weighted(self, advantage: Tensor, ratio: Tensor) -> Tensor:
         return ratio.clamp(max=self._settings.vtrace_clip_pg_rho_threshold) * advantage

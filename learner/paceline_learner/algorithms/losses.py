@@ -14,6 +14,6 @@ def absolute_errors(values: Tensor, target: Tensor) -> Tensor:
     return (values.detach() - target).abs().mean(dim=0)
 
 
-def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:
     """Minus the mean of ratio x advantage, which gains nothing past 1 ± `clip`. Both are [B]."""
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()

@@ -10,9 +10,10 @@ from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import KL_COEFF_RANGE, PpoSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.losses import clipped_objective
-from paceline_learner.algorithms.protocol import Figures
+from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.on_policy.returns import gae, standardised
 from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.training.capture import Captured
 
 _KL_TOLERANCE = 1.5
 
@@ -30,10 +31,14 @@ class Ppo:
         self.kl_coeff = settings.kl_coeff
         self._distribution = self.networks.distribution
         self._settings = settings
+        self._schedules = self.networks.schedules
+        self._kl_coeff = torch.zeros((), device=noise.device)  # `kl_coeff`, for a captured update
+        self._stopped = torch.zeros((), dtype=torch.bool, device=noise.device)  # by `kl_stop`
+        self._captured = Captured(self._learn)
 
     @torch.no_grad()
     def targets(self, trajectories: Trajectories) -> Rows:
-        _, values = self.networks.survey(trajectories.obs)
+        (values,) = self.networks.survey(trajectories.obs, self.networks.values)
         steps = trajectories.with_values(values)
         advantage = gae(steps, self._settings.lambda_)
         value_target = steps.value + advantage
@@ -42,21 +47,30 @@ class Ppo:
         log_prob = self._distribution.log_prob(trajectories.behaviour, trajectories.sample)
         return trajectories.rows(log_prob, steps.value, advantage, value_target)
 
-    def update(self, batch: Rows, step: int) -> Figures | None:
+    def update(self, batch: Rows, step: int) -> Update:
+        self._schedules.move_to(step)
+        self._kl_coeff.fill_(self.kl_coeff)
+        return self._captured(batch)
+
+    def _learn(self, batch: Rows) -> Update:
+        settings, step = self._settings, self._schedules.step
         out, value = self.networks(batch.obs)
         log_prob = self._distribution.log_prob(out, batch.sample)
         policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
-        if self.kl_coeff or self._settings.kl_stop:
-            kl = self._distribution.kl(batch.behaviour, out).mean()
-            if self._settings.kl_stop and kl > self._settings.kl_stop:
-                return None
-            policy_loss = policy_loss + self.kl_coeff * kl
         vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
-        return self.networks.minimise(policy_loss, vf_loss, out, step)
+        if settings.kl_coeff or settings.kl_stop:
+            kl = self._distribution.kl(batch.behaviour, out).mean()
+            policy_loss = policy_loss + self._kl_coeff * kl
+        if not settings.kl_stop:
+            return self.networks.minimise(policy_loss, vf_loss, out)
+        self._stopped |= kl > settings.kl_stop
+        update = self.networks.minimise(policy_loss, vf_loss, out, allowed=~self._stopped)
+        return update._replace(stopped=self._stopped.clone())
 
     @torch.no_grad()
     def finish_round(self, rows: Rows, step: int) -> Figures:
-        out, _ = self.networks.survey(rows.obs)
+        self._stopped.zero_()
+        (out,) = self.networks.survey(rows.obs, self.networks.outputs)
         kl = self._distribution.kl(rows.behaviour, out).mean()
         if self.kl_coeff and self._settings.kl_target:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
@@ -69,7 +83,7 @@ class Ppo:
         ratio = (log_prob - old_log_prob).exp()
         if self._settings.clip_param is None:
             return -(ratio * advantage).mean()
-        return clipped_objective(ratio, advantage, self._settings.clip_param.at(step))
+        return clipped_objective(ratio, advantage, self._schedules.at("clip_param", step))
 
     def vf_loss(self, value: Tensor, old_value: Tensor, target: Tensor) -> Tensor:
         """All are [B]. Moving a value further than the clip gains nothing, but may cost."""

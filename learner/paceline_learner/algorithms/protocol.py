@@ -14,8 +14,10 @@ Figures = dict[str, Tensor]  # losses and the like, as scalars
 class Update(NamedTuple):
     """What one update found. Everything is detached, and stays on the device."""
 
-    errors: Tensor  # [B]; each row's absolute distance from its target, for prioritized replay
     figures: Figures
+    kept: Tensor  # bool []; False if it was left out, as when a loss is not finite
+    errors: Tensor | None = None  # [B]; each row's distance from its target, for priorities
+    stopped: Tensor | None = None  # bool []; True if it and the round's rest are left out by choice
 
 
 class Algorithm(Protocol):
@@ -24,7 +26,10 @@ class Algorithm(Protocol):
     policy: Policy
 
     def update(self, batch: Batch, step: int) -> Update:
-        """Trains once. `step` is the env step that earned this update, for schedules."""
+        """Trains once. `step` is the env step that earned this update, for schedules.
+
+        It moves the schedules and draws any noise, and a `Captured` function does the rest.
+        """
 
 
 @runtime_checkable
@@ -36,8 +41,8 @@ class RoundAlgorithm(Protocol):
 
     def targets(self, trajectories: Trajectories) -> Rows: ...
 
-    def update(self, batch: Rows, step: int) -> Figures | None:
-        """Trains once, or returns None to skip this update and the rest of the round's."""
+    def update(self, batch: Rows, step: int) -> Update:
+        """As `Algorithm.update`."""
 
     def finish_round(self, rows: Rows, step: int) -> Figures:
         """Follows a round's last update. `step` is the round's last env step."""

@@ -5,6 +5,7 @@ For discrete actions, expectations are exact sums (Christodoulou 2019, arXiv:191
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Generator, Tensor, nn
@@ -19,7 +20,9 @@ from paceline_core.spaces import MASK
 from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.off_policy.batch import Batch
-from paceline_learner.training.optimiser import Optimiser, move_towards, target_of
+from paceline_learner.training.capture import Captured
+from paceline_learner.training.optimiser import Optimiser, Polyak, target_of
+from paceline_learner.training.schedules import Schedules
 
 
 class Sac:
@@ -38,7 +41,7 @@ class Sac:
         self.policy = Policy(spec, init).to(device)
         self.features = self.policy.features
         discrete = spec.head == "categorical"
-        self._actions = _Discrete(self.policy) if discrete else _Continuous(self.policy, noise)
+        self._actions = _Discrete(self.policy) if discrete else _Continuous(self.policy)
         self.critics = Mlp(self._actions.critic_sizes, init, copies=2).to(device)
         self.target_critics = target_of(self.critics)
         self.target_features = target_of(self.features)
@@ -48,31 +51,42 @@ class Sac:
         self._tau = settings.tau
         chosen = settings.target_entropy
         self._target_entropy = self._actions.usual_entropy if chosen is None else chosen
-        judging = [*self.critics.parameters(), *self.features.parameters()]
-        self._critic_optimiser = Optimiser(judging, settings)
-        self._actor_optimiser = Optimiser(self.policy.network.parameters(), settings)
-        self._alpha_optimiser = Optimiser([self.log_alpha], settings)
+        self._schedules = Schedules(settings, device)
+        adam = partial(Optimiser, lr=self._schedules["lr"], grad_clip=settings.grad_clip)
+        self._critic_optimiser = adam([*self.critics.parameters(), *self.features.parameters()])
+        self._actor_optimiser = adam(self.policy.network.parameters())
+        self._alpha_optimiser = adam([self.log_alpha])
+        self._polyak = Polyak(
+            [self.target_critics, self.target_features], [self.critics, self.features]
+        )
+        self._captured = Captured(self._learn)
 
     def update(self, batch: Batch, step: int) -> Update:
+        self._schedules.move_to(step)
+        shape, device = (len(batch.reward), self._actions.noise_axes), self._noise.device
+        draws = (torch.randn(shape, generator=self._noise, device=device) for _ in range(2))
+        return self._captured(batch, *draws)
+
+    def _learn(self, batch: Batch, next_noise: Tensor, noise: Tensor) -> Update:
+        """The noise is standard normal, [B, A]: for the actions of the target and of the actor."""
         features, alpha = self.features(batch.obs), self.log_alpha.detach().exp()
 
-        target = self._target(batch, alpha)
+        target = self._target(batch, alpha, next_noise)
         q = self._actions.values(self.critics, features, self.policy.actions.from_env(batch.action))
         critic_loss = self.critic_loss(q, target, batch.weight)
-        self._critic_optimiser.minimise(critic_loss, step)
+        kept = self._critic_optimiser.minimise(critic_loss)
 
         features = features.detach()
         out = masked(self.policy.network(features), batch.obs)
-        own_q, entropies = self._actions.expect(self.critics, features, out)
+        own_q, entropies = self._actions.expect(self.critics, features, out, noise)
         actor_loss = self.actor_loss(own_q, entropies, alpha)
-        self._actor_optimiser.minimise(actor_loss, step)
+        kept = self._actor_optimiser.minimise(actor_loss, kept)
 
         entropy = entropies.detach().mean()
         alpha_loss = self.log_alpha * (entropy - self._entropy_to_reach(batch.obs))
-        self._alpha_optimiser.minimise(alpha_loss, step)
+        kept = self._alpha_optimiser.minimise(alpha_loss, kept)
 
-        move_towards(self.target_critics, self.critics, self._tau)
-        move_towards(self.target_features, self.features, self._tau)
+        self._polyak.move(self._tau * kept)
         figures = {
             "critic_loss": critic_loss.detach(),
             "actor_loss": actor_loss.detach(),
@@ -80,7 +94,7 @@ class Sac:
             "alpha": alpha,
             "entropy": entropy,
         }
-        return Update(absolute_errors(q, target), figures)
+        return Update(figures, kept, absolute_errors(q, target))
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """Of both critics' values of the actions taken, [2, B]. The others are [B]."""
@@ -91,12 +105,12 @@ class Sac:
         return -(q + alpha * entropy).mean()
 
     @torch.no_grad()
-    def _target(self, batch: Batch, alpha: Tensor) -> Tensor:
+    def _target(self, batch: Batch, alpha: Tensor, noise: Tensor) -> Tensor:
         """The soft Bellman target of each row, [B]."""
         obs = batch.next_obs
         out = masked(self.policy.network(features := self.features(obs)), obs)
         lagging = self.target_features(obs) if self.features.learns else features
-        q, entropy = self._actions.expect(self.target_critics, lagging, out)
+        q, entropy = self._actions.expect(self.target_critics, lagging, out, noise)
         return batch.reward + batch.discount * (q + alpha * entropy)
 
     def _entropy_to_reach(self, obs: Mapping[str, Tensor]) -> Tensor | float:
@@ -109,20 +123,20 @@ class Sac:
 class _Continuous:
     """Critics and entropy see actions scaled to [-1, 1], so settings suit any action bounds."""
 
-    def __init__(self, policy: Policy, noise: Generator) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.critic_sizes = policy.critic_sizes
-        self.usual_entropy = -float(policy.spec.spaces.action.size)
-        self._noise = noise
+        self.noise_axes = policy.spec.spaces.action.size
+        self.usual_entropy = -float(self.noise_axes)
 
     def values(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
         """[B, F] and [B, A] -> [2, B]."""
         return critic_values(critics, features, action)
 
-    def expect(self, critics: Mlp, features: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    def expect(
+        self, critics: Mlp, features: Tensor, out: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """From one reparameterised draw. `out` is the actor's, [B, 2A]."""
-        mean, log_std = mean_and_log_std(out)
-        noise = torch.randn(mean.shape, generator=self._noise, device=mean.device)
-        action, log_prob = squashed_gaussian(mean, log_std, noise)
+        action, log_prob = squashed_gaussian(*mean_and_log_std(out), noise)
         return critic_values(critics, features, action).min(dim=0).values, -log_prob
 
 
@@ -131,6 +145,7 @@ class _Discrete:
 
     def __init__(self, policy: Policy) -> None:
         self.critic_sizes = policy.layer_sizes
+        self.noise_axes = 0
         # The paper's 0.98 of the most possible leaves a policy with few actions all but uniform.
         self.usual_entropy = math.log(policy.spec.spaces.action.size) / 2
 
@@ -138,7 +153,9 @@ class _Discrete:
         """[B, F] and indices [B] -> [2, B]."""
         return pick(critics(features), action)
 
-    def expect(self, critics: Mlp, features: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def expect(
+        self, critics: Mlp, features: Tensor, logits: Tensor, _noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """As sums over the actions. `logits` is [B, n]."""
         with torch.no_grad():
             q = critics(features).amin(dim=0)

@@ -3,6 +3,8 @@
 With one critic, no delay and no target noise it is DDPG (Lillicrap et al. 2015, arXiv:1509.02971).
 """
 
+from functools import partial
+
 import torch
 from torch import Generator, Tensor
 
@@ -13,7 +15,9 @@ from paceline_core.settings.off_policy import Td3Settings
 from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.off_policy.batch import Batch
-from paceline_learner.training.optimiser import Optimiser, move_towards, target_of
+from paceline_learner.training.capture import Captured
+from paceline_learner.training.optimiser import Optimiser, Polyak, target_of
+from paceline_learner.training.schedules import Schedules
 
 
 class Td3:
@@ -41,32 +45,45 @@ class Td3:
 
         self._settings = settings
         self._noise = noise
-        judging = [*self.critics.parameters(), *self.features.parameters()]
-        self._critic_optimiser = Optimiser(judging, settings)
-        self._actor_optimiser = Optimiser(self.actor.parameters(), settings)
+        self._schedules = Schedules(settings, noise.device)
+        adam = partial(Optimiser, lr=self._schedules["lr"], grad_clip=settings.grad_clip)
+        self._critic_optimiser = adam([*self.critics.parameters(), *self.features.parameters()])
+        self._actor_optimiser = adam(self.actor.parameters())
+        self._polyak = Polyak(
+            [self.target_actor, self.target_critics, self.target_features],
+            [self.actor, self.critics, self.features],
+        )
         self._updates = 0
-        self._figures: dict[str, Tensor] = {}
+        self._with_actor = Captured(partial(self._learn, with_actor=True))
+        if settings.policy_delay > 1:
+            self._without_actor = Captured(partial(self._learn, with_actor=False))
 
     def update(self, batch: Batch, step: int) -> Update:
-        features, target = self.features(batch.obs), self._target(batch)
+        self._schedules.move_to(step)
+        shape, noise = (len(batch.reward), self.policy.actions.size), None
+        if self._settings.target_noise:
+            noise = torch.randn(shape, generator=self._noise, device=self._noise.device)
+        delayed = self._updates % self._settings.policy_delay
+        self._updates += 1
+        return (self._without_actor if delayed else self._with_actor)(batch, noise)
+
+    def _learn(self, batch: Batch, noise: Tensor | None, with_actor: bool) -> Update:
+        """`noise` is standard normal, [B, A]."""
+        features, target = self.features(batch.obs), self._target(batch, noise)
 
         q = critic_values(self.critics, features, self.policy.actions.from_env(batch.action))
         critic_loss = self.critic_loss(q, target, batch.weight)
-        self._critic_optimiser.minimise(critic_loss, step)
-        self._figures["critic_loss"] = critic_loss.detach()
+        kept = self._critic_optimiser.minimise(critic_loss)
+        figures = {"critic_loss": critic_loss.detach()}
 
-        if self._updates % self._settings.policy_delay == 0:
+        if with_actor:
             features = features.detach()
             own_q = critic_values(self.critics, features, self.actor(features).tanh())
             actor_loss = self.actor_loss(own_q[0])
-            self._actor_optimiser.minimise(actor_loss, step)
-            self._figures["actor_loss"] = actor_loss.detach()
-            move_towards(self.target_actor, self.actor, self._settings.tau)
-            move_towards(self.target_critics, self.critics, self._settings.tau)
-            move_towards(self.target_features, self.features, self._settings.tau)
-
-        self._updates += 1
-        return Update(absolute_errors(q, target), dict(self._figures))
+            kept = self._actor_optimiser.minimise(actor_loss, kept)
+            figures["actor_loss"] = actor_loss.detach()
+            self._polyak.move(self._settings.tau * kept)
+        return Update(figures, kept, absolute_errors(q, target))
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """Of the critics' values of the actions taken, [critics, B]. The others are [B]."""
@@ -77,17 +94,12 @@ class Td3:
         return -q.mean()
 
     @torch.no_grad()
-    def _target(self, batch: Batch) -> Tensor:
+    def _target(self, batch: Batch, noise: Tensor | None) -> Tensor:
         """The Bellman target of each row, [B]."""
         features = self.target_features(batch.next_obs)
-        action = self._smoothed(self.target_actor(features).tanh())
+        action = self.target_actor(features).tanh()
+        if noise is not None:  # so that a narrow peak of the critics is no target
+            std, most = self._settings.target_noise, self._settings.target_noise_clip
+            action = (action + (std * noise).clamp(-most, most)).clamp(-1, 1)
         next_q = critic_values(self.target_critics, features, action).amin(dim=0)
         return batch.reward + batch.discount * next_q
-
-    def _smoothed(self, action: Tensor) -> Tensor:
-        """[B, A], with clipped noise, so that a narrow peak of the critics is no target."""
-        std, most = self._settings.target_noise, self._settings.target_noise_clip
-        if not std:
-            return action
-        noise = std * torch.randn(action.shape, generator=self._noise, device=action.device)
-        return (action + noise.clamp(-most, most)).clamp(-1, 1)

@@ -1,6 +1,6 @@
 """What an off-policy algorithm trains on, and how it is made from the rows of replay."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,10 @@ from paceline_core.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
 from paceline_core.networks import rows_of
 from paceline_core.spaces import ACTION, MASK, Spaces
 from paceline_core.stacks import NEW_FRAMES
-from paceline_learner.training.transfers import to_device
+from paceline_learner.training.devices import to_device
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """B n-step transitions on the learner's device. Observations and actions are raw."""
 
     obs: dict[str, Tensor]  # [B, ...] for each leaf, stacked; and any mask

@@ -1,22 +1,21 @@
 """Off-policy training: one batch from replay for each update that the ledger allows."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from paceline_core.columns import row_bytes
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
-from paceline_learner.algorithms.protocol import Algorithm
+from paceline_learner.algorithms.protocol import Algorithm, Update
 from paceline_learner.off_policy.batch import Batch, make_batches
-from paceline_learner.off_policy.prefetch import train_on_prefetched
 from paceline_learner.off_policy.sources import Source, open_source
-from paceline_learner.pacing.pacer import Books, Due, Pacer
-from paceline_learner.training.optimiser import NotFiniteError
+from paceline_learner.pacing.pacer import Books, Pacer
+from paceline_learner.training.devices import SIDE_WORK
 from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import Shards
@@ -47,12 +46,18 @@ class ReplayLoop:
         layout = self._settings().drawn_layout(spaces)
         self._source = source = open_source(self._settings(), layout, shards, self._rng, self._beta)
 
-        def fetch(due: Due, errors: Sequence[Tensor]) -> list[Batch]:
-            return make_batches(source.draw(due, errors), batch_rows, spaces, self._device)
-
         fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(layout))
         per_call = max(1, min(source.most_batches, fitting))
-        train_on_prefetched(self._pacer, fetch, per_call, self._update)
+
+        def fetch(fetched: int, made: Sequence[Update]) -> list[Batch]:
+            """Only batches that are already earned, so each can hold the steps that earned it."""
+            if not (due := self._pacer.wait_for_updates(fetched, per_call)).updates:
+                return []
+            rows = source.draw(due, made)
+            with SIDE_WORK:
+                return make_batches(rows, batch_rows, spaces, self._device)
+
+        self._train_on_prefetched(fetch)
         with self._trainer.changing():
             self._trainer.refresh_filter()
 
@@ -76,20 +81,31 @@ class ReplayLoop:
         settings = self._settings()
         return settings.priorities.beta(settings.stop.total_steps).at(steps)
 
-    def _update(self, batch: Batch) -> Tensor | None:
+    def _train_on_prefetched(self, fetch: Callable[[int, Sequence[Update]], list[Batch]]) -> None:
+        """Until the run ends, with two calls' worth in memory at most: this one, and the next.
+
+        The errors of one call's batches ride on the call after the next, whatever the timing.
+        """
+        fetcher = ThreadPoolExecutor(1, "prefetch")
+        try:
+            fetched = self._pacer.updates
+            made: list[Update] = []
+            coming = fetcher.submit(fetch, fetched, made)
+            while batches := self._pacer.wait_unless_ended(coming):
+                fetched += len(batches)
+                coming = fetcher.submit(fetch, fetched, made)
+                made = [update for update in map(self._update, batches) if update is not None]
+        finally:
+            fetcher.shutdown(wait=False)  # its thread ends once the pacer has
+
+    def _update(self, batch: Batch) -> Update | None:
         trainer = self._trainer
         with trainer.changing():
             if (step := self._pacer.begin_update()) is None:
                 return None
             trainer.snapshot_before(step)
             trainer.refresh_filter()  # only here, so that all of one update sees the same
-            try:
-                with trainer.timing_update():
-                    errors, figures = self._algorithm.update(batch, step)
-            except NotFiniteError:
-                trainer.note_not_finite()
-                self._pacer.finish_update(skipped=True)
-                return torch.full_like(batch.reward, torch.nan)  # which changes no priority
-            trainer.note_update(step, figures)
+            update = trainer.update(batch, step)
             self._pacer.finish_update()
-            return errors
+            trainer.hear()
+            return update

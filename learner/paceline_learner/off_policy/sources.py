@@ -5,11 +5,12 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from paceline_core.columns import Array, Columns, Layout
 from paceline_core.settings.resolved import Settings
+from paceline_learner.algorithms.protocol import Update
 from paceline_learner.pacing.pacer import Due
+from paceline_learner.training.devices import SIDE_WORK
 from paceline_replay.client.protocol import ROW_ID
 from paceline_replay.client.readers import PrioritizedReader, UniformReader
 from paceline_replay.client.shards import Shards
@@ -23,8 +24,8 @@ class Source(Protocol):
     @property
     def priorities_refused(self) -> int: ...
 
-    def draw(self, due: Due, errors: Sequence[Tensor]) -> Columns:
-        """Rows for the updates that are due. `errors` are of the oldest batches that lack them."""
+    def draw(self, due: Due, made: Sequence[Update]) -> Columns:
+        """Rows for the updates that are due. `made` are those of the oldest batches not yet told."""
 
 
 class UniformSource:
@@ -35,7 +36,7 @@ class UniformSource:
         self._reader = reader
         self._batch_rows = batch_rows
 
-    def draw(self, due: Due, errors: Sequence[Tensor]) -> Columns:
+    def draw(self, due: Due, made: Sequence[Update]) -> Columns:
         return self._reader.draw(due.updates * self._batch_rows, due.rows_counted)
 
 
@@ -52,14 +53,22 @@ class PrioritizedSource:
     def priorities_refused(self) -> int:
         return self._reader.refused
 
-    def draw(self, due: Due, errors: Sequence[Tensor]) -> Columns:
-        if errors:
-            ids, self._ids_out = np.split(self._ids_out, [len(errors) * self._batch_rows])
-            self._reader.update(ids, torch.cat(list(errors)).cpu().numpy())
+    def draw(self, due: Due, made: Sequence[Update]) -> Columns:
+        if made:
+            ids, self._ids_out = np.split(self._ids_out, [len(made) * self._batch_rows])
+            self._reader.update(ids, _errors_of(made))
         beta = self._beta(due.steps_sampled)
         rows = self._reader.draw(due.updates * self._batch_rows, due.rows_counted, beta)
         self._ids_out = np.concatenate([self._ids_out, rows[ROW_ID]])
         return rows
+
+
+def _errors_of(made: Sequence[Update]) -> Array:
+    """NaN, which changes no priority, for the rows of an update that was left out."""
+    with SIDE_WORK:
+        errors = torch.stack([update.errors for update in made if update.errors is not None])
+        kept = torch.stack([update.kept for update in made])
+        return errors.where(kept[:, None], torch.nan).flatten().cpu().numpy()
 
 
 def open_source(

@@ -19,7 +19,6 @@ from paceline_learner.on_policy.round_work import RoundWork
 from paceline_learner.on_policy.trajectories import make_trajectories
 from paceline_learner.pacing.pacer import Books, Pacer
 from paceline_learner.pacing.rounds import Queued, Round, serials_by_shard
-from paceline_learner.training.optimiser import NotFiniteError
 from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.learner_pb2 import PolicyLag, Status
@@ -131,17 +130,9 @@ class RoundLoop:
         with self._trainer.changing():
             if (step := self._pacer.begin_update()) is None:
                 return False
-            self._pacer.finish_update(skipped=work.skipping or not self._train(work, step))
+            if not (skipped := work.skipping):
+                batch = work.next_batch(self._algorithm, self._batch_rows, self._rng)
+                self._trainer.update(batch, step, on_stop=work.skip_the_rest)
+            self._pacer.finish_update(skipped)
+            self._trainer.hear()
             return True
-
-    def _train(self, work: RoundWork, step: int) -> bool:
-        batch = work.next_batch(self._algorithm, self._batch_rows, self._rng)
-        try:
-            with self._trainer.timing_update():
-                figures = self._algorithm.update(batch, step)
-        except NotFiniteError:
-            self._trainer.note_not_finite()
-            return False
-        self._trainer.note_update(step, figures or {})
-        work.skipping = figures is None
-        return not work.skipping

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline_learner.training.devices import works_apart
+from paceline_learner.training.devices import is_asynchronous
 
 
 class Steps(NamedTuple):
@@ -30,7 +30,7 @@ def sum_ahead(terms: Tensor, decay: Tensor, last: Tensor) -> Tensor:
     """
     sums, carried = terms.clone(), decay.masked_fill(last, 0)
     for reach in (1 << power for power in range(max(0, len(terms) - 1).bit_length())):
-        if not works_apart(terms.device) and not carried.count_nonzero():
+        if not is_asynchronous(terms.device) and not carried.count_nonzero():
             break  # every sum has reached the end of its slice
         sums[:-reach] += carried[:-reach] * sums[reach:]
         carried[:-reach] = carried[:-reach] * carried[reach:]

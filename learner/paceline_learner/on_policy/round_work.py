@@ -10,8 +10,8 @@ from paceline_core.columns import Array
 from paceline_core.state import State
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.training.devices import to_device
 from paceline_learner.training.saving import as_arrays, as_tensors
-from paceline_learner.training.transfers import to_device
 
 
 @dataclass
@@ -28,6 +28,9 @@ class RoundWork:
         starts = self.trajectories.sequence_starts() if begins_pass else None
         index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng, starts)
         return self.rows.take(**to_device({"index": index}, self.rows.advantage.device))
+
+    def skip_the_rest(self) -> None:
+        self.skipping = True
 
     def state(self) -> State:
         return {

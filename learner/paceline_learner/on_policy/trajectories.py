@@ -22,7 +22,7 @@ from paceline_core.fragment import (
 from paceline_core.networks import rows_of
 from paceline_learner.on_policy.returns import Steps
 from paceline_learner.on_policy.reward_scale import RewardScale
-from paceline_learner.training.transfers import to_device
+from paceline_learner.training.devices import to_device
 
 
 class Rows(NamedTuple):

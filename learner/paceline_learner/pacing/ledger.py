@@ -275,6 +275,19 @@ class Ledger:
         return self.credit + (self.rounds.waiting_credit if self.rounds else 0)
 
     @property
+    def updates_left(self) -> float | None:
+        """Until the total, if there is one and an intensity."""
+        terms = self.terms
+        if terms.total_steps is None or terms.intensity is None:
+            return None
+        steps = max(0, terms.total_steps - max(self.steps_sampled, terms.warmup_steps))
+        return (float(self.unspent_rows) + float(terms.intensity) * steps) / terms.batch_rows
+
+    @property
+    def workers(self) -> int:
+        return len(self._generations) - len(self._absent)
+
+    @property
     def steps_trained(self) -> int:
         return self.updates * self.terms.batch_rows
 
@@ -312,8 +325,7 @@ class Ledger:
             self.waits.learner_for_workers_s += seconds
         # With no update due, a queued worker waits for other workers and not for the learner.
         if self.queue and (in_round or self.credit >= self.terms.batch_rows):
-            workers = len(self._generations) - len(self._absent)
-            self.waits.workers_for_learner_s += seconds * len(self.queue) / workers
+            self.waits.workers_for_learner_s += seconds * len(self.queue) / self.workers
 
     # Checkpoints
 

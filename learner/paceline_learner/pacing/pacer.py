@@ -1,5 +1,6 @@
 """Shares the ledger among the learner's threads, and turns its answers into waits and wake-ups."""
 
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -18,13 +19,14 @@ from paceline_learner.pacing.status import status_of
 from paceline_protos.v1 import learner_pb2 as pb
 
 T = TypeVar("T")
-Published = bytes | Future[bytes]  # the latter while they leave a GPU
+
+_GUESS_AHEAD = 5  # a run with no total is taken to go on for this many times as long as so far
 
 
 @dataclass(frozen=True)
 class Weights:
     version: int
-    data: Published
+    data: Future[bytes]  # which are serialised outside the lock
     updates: int  # that they have had
 
 
@@ -58,7 +60,7 @@ class Pacer:
         self,
         ledger: Ledger,
         stats: Stats,
-        dump_weights: Callable[[], Published],
+        dump_weights: Callable[[Future[bytes]], None],
         stop_return: float | None,
     ) -> None:
         self._ledger = ledger
@@ -69,7 +71,7 @@ class Pacer:
         self._booked_until = time.monotonic()
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
         self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
-        self._weights = Weights(1, dump_weights(), 0)
+        self._weights = Weights(1, self._dumped(), 0)
         self._updates_given: dict[int, int] = {}  # by serial, those that its weights had had
         self._lag_updates: int | None = None
         self._weights_taken = False
@@ -86,8 +88,7 @@ class Pacer:
             self._refuse_requests(worker)
 
     def request_permit(self, worker: int, generation: int) -> Future[Grant]:
-        request: Future[Grant] = Future()
-        request.set_running_or_notify_cancel()  # the ledger's queue knows no cancelling
+        request: Future[Grant] = _running_future()
         with self._turn():
             self._ledger.ask(worker, generation)
             self._requests[worker].append(request)
@@ -95,8 +96,7 @@ class Pacer:
 
     def settle(self, receipt: pb.SettleRequest) -> Future[pb.SettleResponse]:
         """An early receipt waits for its turn, or until it is withdrawn."""
-        verdict: Future[pb.SettleResponse] = Future()
-        verdict.set_running_or_notify_cancel()
+        verdict: Future[pb.SettleResponse] = _running_future()
         with self._turn():
             self._receipts.append((receipt, verdict))
         return verdict
@@ -152,13 +152,29 @@ class Pacer:
             # Serialise only weights that a worker may well get: when a permit is about to go out,
             # or when no further update is in sight to do it later.
             wanted = (ledger.queue or self._weights_taken) and ledger.may_permit
-            if wanted or not ledger.updates_due(1):
-                self._publish(self._dump_weights())
+            if not wanted and ledger.updates_due(1):
+                return
+            self._publish(data := _running_future())
+        self._dump_weights(data)
 
     def note_skipped(self) -> None:
         """Of an update that has been paid for."""
         with self._due:
             self._ledger.updates_skipped += 1
+
+    def busy_workers(self) -> float:
+        """How many have lately been at work while the learner updated, on average."""
+        with self._due:
+            waits, workers = self._ledger.recent_waits, self._ledger.workers
+        waiting = waits.workers_for_learner_s / (waits.learner_updating_s or math.inf)
+        return workers * max(0.0, 1 - waiting)
+
+    def training_left_s(self, update_s: float, max_time_s: float) -> float:
+        """Roughly what the updates still to come will take, at `update_s` each."""
+        with self._due:
+            updates, waits = self._ledger.updates_left, self._ledger.waits
+        guess_s = _GUESS_AHEAD * waits.learner_updating_s
+        return min(guess_s if updates is None else updates * update_s, max_time_s - waits.elapsed_s)
 
     def wait_for_round(self) -> Round | None:
         """The round under way, as after a restore, or the next once it is due; None at the end."""
@@ -181,7 +197,7 @@ class Pacer:
 
     def finish_round(self) -> None:
         """Both in one turn, so that every permit carries the weights of its own round."""
-        data = self._dump_weights()
+        data = self._dumped()
         with self._turn():
             self._ledger.finish_round()
             self._publish(data)
@@ -237,22 +253,24 @@ class Pacer:
 
     def restore(self, state: State, shard_rows: Sequence[int]) -> None:
         """Call this once the policy is restored. `shard_rows` is what each shard has got back."""
+        data = self._dumped()
         with self._turn():
             ledger, terms = self._ledger, self._ledger.terms
             ledger.restore(state["ledger"])
             self._stats.restore(state["tally"], shard_rows)
             if state["tally"]["replay_size"] and not (ledger.rounds or any(shard_rows)):
                 ledger.await_rows(max(terms.warmup_steps, terms.batch_rows))
-            self._weights = Weights(state["version"], self._dump_weights(), ledger.updates)
+            self._weights = Weights(state["version"], data, ledger.updates)
 
     def take_head_start(
         self, fragments: int, shard_rows: Sequence[int], moments: Moments | None
     ) -> None:
         """Call this once the policy has its weights. The ledger hears nothing of it."""
+        data = self._dumped()
         with self._turn():
             stats = self._stats
             stats.fragments, stats.shard_rows, stats.moments = fragments, list(shard_rows), moments
-            self._weights = Weights(self._weights.version, self._dump_weights(), 0)
+            self._weights = Weights(self._weights.version, data, 0)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -276,7 +294,11 @@ class Pacer:
         self._updates_given = {s: self._updates_given[s] for s in self._ledger.open_permits}
         self._due.notify_all()  # a round may have been waiting for a permit that is now void
 
-    def _publish(self, data: Published) -> None:
+    def _dumped(self) -> Future[bytes]:
+        self._dump_weights(data := _running_future())
+        return data
+
+    def _publish(self, data: Future[bytes]) -> None:
         self._weights = Weights(self._weights.version + 1, data, self._ledger.updates)
         self._weights_taken = False
 
@@ -327,3 +349,10 @@ class Pacer:
             self._end_reason = reason
             self._due.notify_all()
             self._ended.set_result(None)
+
+
+def _running_future() -> Future[Any]:
+    """One that no waiter can cancel: the ledger's queue knows no cancelling."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future

@@ -1,23 +1,105 @@
-"""Where the learner computes."""
+"""Where the learner computes, and copies to and from there that hold no update up."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 
 import torch
+from torch import Tensor
 
+from paceline_core.columns import Array
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
 
+# Held by a thread that uses a GPU beside the training thread, and by that one during a capture.
+SIDE_WORK = threading.RLock()
 
-def choose_device(name: str) -> torch.device:
+
+def choose_device(name: str, notify: Callable[[str], None] = lambda _: None) -> torch.device:
     """The device for a value of the `device` setting."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise InputError(
-            fault("device", name, f"torch finds {found} CUDA devices; use auto or cpu")
-        )
-    return device
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda" if name == "auto" else name)
+    if (problem := _problem_with(device)) is None:
+        return device
+    if name != "auto":
+        raise InputError(fault("device", name, f"{problem}; use auto or cpu"))
+    notify(f"The learner does not use the GPU, since {problem}.")
+    return torch.device("cpu")
 
 
-def works_apart(device: torch.device) -> bool:
+def prepare(device: torch.device) -> None:
+    """For the thread that trains."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        torch.backends.cuda.matmul.allow_tf32 = True  # convolutions have it already
+
+
+def is_asynchronous(device: torch.device) -> bool:
     """Whether to ask the device for a number is to wait for all that it has been given."""
     return device.type != "cpu"
+
+
+def to_device(columns: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:
+    """In their own dtypes. Any thread may call this, and use the result at once."""
+    tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
+    if device.type != "cuda":
+        return tensors
+    with _on_side_stream(device) as training:
+        moved = {name: t.pin_memory().to(device, non_blocking=True) for name, t in tensors.items()}
+    for tensor in moved.values():
+        tensor.record_stream(training)  # or its memory could be reused while updates still read it
+    return moved
+
+
+class Arriving:
+    """Tensors on their way to the CPU, as the updates so far leave them. A CPU's are not copied."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        self._tensors, self._event = tensors, None
+        if is_asynchronous(device):
+            self._tensors = {
+                name: tensor.detach().to("cpu", non_blocking=True, copy=True)
+                for name, tensor in tensors.items()
+            }
+            self._event = _event_after_work_on(device)
+
+    @property
+    def is_here(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> Mapping[str, Tensor]:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._tensors
+
+
+def _problem_with(gpu: torch.device) -> str | None:
+    """torch lists a GPU also if it has no kernels for it, or if another process has filled it."""
+    if (gpu.index or 0) >= (found := torch.cuda.device_count()):
+        return f"torch finds {found} CUDA devices"
+    try:
+        ones = torch.ones(2, 2, device=gpu)
+        (ones @ ones).sum().item()
+    except Exception as error:
+        return "a first product on it failed: " + str(error).partition("\n")[0]
+    return None
+
+
+def _event_after_work_on(device: torch.device) -> torch.cuda.Event:
+    return torch.cuda.current_stream(device).record_event()
+
+
+@contextmanager
+def _on_side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Yields the stream of the updates. Only this thread waits for the copies."""
+    training, side = torch.cuda.current_stream(device), _side_stream(device)
+    with torch.cuda.stream(side):
+        yield training
+    side.synchronize()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

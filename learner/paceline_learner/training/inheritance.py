@@ -11,7 +11,7 @@ import safetensors.numpy
 from torch import Tensor, nn
 
 from paceline_core.state import State
-from paceline_learner.training.optimiser import move_towards
+from paceline_learner.training.optimiser import Polyak
 from paceline_learner.training.saving import as_tensors, restored, state_of
 
 _TARGET = "target_"
@@ -49,7 +49,7 @@ def _take(whole: Any, others: State) -> Iterator[str]:
             yield name
     for name in whole.SAVED:
         if name.startswith(_TARGET) and (target := getattr(whole, name)) is not None:
-            move_towards(target, getattr(whole, name.removeprefix(_TARGET)), 1.0)
+            Polyak([target], [getattr(whole, name.removeprefix(_TARGET))]).copy()
 
 
 def _sources(whole: Any) -> Iterator[tuple[str, Any]]:

@@ -1,86 +1,134 @@
-"""The one place where weights change."""
+"""The one place where weights change.
+
+Nothing here branches on a value. A change that must not be made is masked by `kept`, a bool [].
+"""
 
 import copy
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from paceline_core.errors import RunError
 from paceline_core.features import MeanStdFilter
-from paceline_core.settings.training import AlgorithmSettings
-from paceline_learner.training.adam import Adam
-from paceline_learner.training.devices import works_apart
 
 Network = TypeVar("Network", bound=nn.Module)
-_SURVEYS: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], bool]] = WeakKeyDictionary()
-
-
-class NotFiniteError(ArithmeticError):
-    """A loss or its gradient is NaN or infinite, and so has changed no weight."""
 
 
 class Optimiser:
-    """Adam over one set of parameters."""
+    """Adam over one set of parameters, which leaves out any change that is not finite."""
 
     SAVED = ("_adam",)
 
-    def __init__(self, parameters: Iterable[Tensor], settings: AlgorithmSettings) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: Tensor, grad_clip: float | None) -> None:
         self._parameters = [each for each in parameters if each.requires_grad]
-        self._lr = settings.lr
-        self._grad_clip = settings.grad_clip
+        self._lr = lr
+        self._grad_clip = grad_clip
         self._adam = Adam(self._parameters)
-        self._left_out: list[Tensor] = []
 
-    def minimise(self, loss: Tensor, step: int) -> None:
-        """One change, at the learning rate of that env step.
+    def minimise(self, loss: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """One change, if `allowed`. Returns whether it was kept."""
+        return self.step(self.gradients(loss), loss.detach().reshape(()), allowed)
 
-        Other networks that `loss` runs through get no gradient, and cost none. Where a loss or
-        its gradient is not finite, a CPU raises, and a GPU leaves the change out by itself.
-        """
+    def gradients(self, loss: Tensor) -> dict[int, Tensor]:
+        """By the place of each parameter that has one. Other networks get none, and cost none."""
         if loss.numel() != 1:
             raise RunError(f"a loss must be one number, and this has the shape {list(loss.shape)}")
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward(inputs=self._parameters)
-        gradients = [each.grad for each in self._parameters if each.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        total, left_out = norm + loss.detach(), None
-        if works_apart(total.device):
-            self._left_out.append(left_out := total.isfinite().logical_not().float().reshape(()))
-        elif not math.isfinite(total):
-            raise NotFiniteError
-        excess = None if self._grad_clip is None else (norm.float() / self._grad_clip).clamp_(min=1)
-        self._adam.step(self._lr.at(step), excess, left_out)
+        return {n: each.grad for n, each in enumerate(self._parameters) if each.grad is not None}
 
-    def take_left_out(self) -> list[Tensor]:
-        """On a GPU, a scalar for each change since the last call: 1 if it was left out."""
-        flags, self._left_out = self._left_out, []
-        return flags
+    @torch.no_grad()
+    def step(self, gradients: dict[int, Tensor], loss: Tensor, allowed: Tensor | None) -> Tensor:
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
+        finite = (norm + loss).abs() < math.inf
+        kept = finite if allowed is None else finite & allowed
+        excess = None if self._grad_clip is None else (norm.float() / self._grad_clip).clamp(min=1)
+        self._adam.step(gradients, self._lr, excess, kept)
+        return kept
+
+
+class Adam:
+    """With torch's defaults, and straight on its fused kernel.
+
+    `torch.optim` imports a compiler, which takes over a second, and its bookkeeping costs more
+    than a small network's step does.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self.moments = [  # by parameter, under the names that checkpoints hold
+            {
+                "step": each.new_zeros((), dtype=torch.float32),
+                "exp_avg": torch.zeros_like(each),
+                "exp_avg_sq": torch.zeros_like(each),
+            }
+            for each in parameters
+        ]
+
+    def step(
+        self, gradients: dict[int, Tensor], lr: Tensor, divisor: Tensor | None, kept: Tensor
+    ) -> None:
+        """Gradients are divided by `divisor`. The last three are []."""
+        by_dtype, counted = defaultdict(list), kept.float()  # the kernel takes one dtype at a time
+        for place, gradient in gradients.items():
+            own = self.moments[place]
+            row = self._parameters[place], gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]
+            by_dtype[gradient.dtype].append(row)
+        for rows in by_dtype.values():
+            *tensors, steps = zip(*rows, strict=True)
+            torch._foreach_add_(steps, [counted] * len(steps))
+            torch._fused_adam_(
+                *(*tensors, (), steps),
+                lr=lr,
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=0.0,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=divisor,
+                found_inf=1 - counted,
+            )
 
 
 def target_of(network: Network) -> Network:
-    """A copy whose weights change only through `move_towards`. A filter stays shared."""
+    """A copy whose weights change only through `Polyak`. A filter stays shared."""
     shared = {id(part): part for part in network.modules() if isinstance(part, MeanStdFilter)}
     return copy.deepcopy(network, shared).requires_grad_(False).eval()
 
 
-@torch.no_grad()
-def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """Polyak averaging: moves each weight of `target` the fraction `tau` of the way."""
-    weights, has_buffers = _survey(target)
-    if weights:
-        torch._foreach_lerp_(weights, _survey(source)[0], tau)
-    if has_buffers:  # such as the statistics of a batch norm
-        for own, other in zip(target.buffers(), source.buffers(), strict=True):
-            own.copy_(other)
+class Polyak:
+    """Moves target networks towards the trained ones."""
 
+    def __init__(self, targets: Sequence[nn.Module], sources: Sequence[nn.Module]) -> None:
+        # Walking a small module costs more than averaging it, so that is done once.
+        own, others = nn.ModuleList(targets), nn.ModuleList(sources)
+        self._weights: list[Tensor] = list(own.parameters())
+        self._sources: list[Tensor] = list(others.parameters())
+        self._with_buffers = [  # such as the statistics of a batch norm
+            (target, source)
+            for target, source in zip(own.modules(), others.modules(), strict=True)
+            if target is not source and list(target.buffers(recurse=False))
+        ]
 
-def _survey(module: nn.Module) -> tuple[tuple[Tensor, ...], bool]:
-    """Its weights, and whether it has buffers. Walking a small module costs more than averaging."""
-    if module not in _SURVEYS:
-        _SURVEYS[module] = tuple(module.parameters()), bool(list(module.buffers()))
-    return _SURVEYS[module]
+    @torch.no_grad()
+    def move(self, tau: Tensor) -> None:
+        """Each weight goes that fraction, [], of the way. Buffers are copied."""
+        torch._foreach_lerp_(self._weights, self._sources, [tau] * len(self._weights))
+        self._copy_buffers()
+
+    @torch.no_grad()
+    def copy(self) -> None:
+        for weight, source in zip(self._weights, self._sources, strict=True):
+            weight.copy_(source)
+        self._copy_buffers()
+
+    def _copy_buffers(self) -> None:
+        for target, source in self._with_buffers:
+            for own, other in zip(target.buffers(False), source.buffers(False), strict=True):
+                own.copy_(other)

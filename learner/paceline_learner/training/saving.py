@@ -14,7 +14,7 @@ from torch import Generator, Tensor, nn
 
 from paceline_core.errors import DivergedError
 from paceline_core.weights import refuse_diverged
-from paceline_learner.training.adam import Adam
+from paceline_learner.training.optimiser import Adam
 
 _OPTIONAL = {"target_features"}  # missing from some checkpoints of policies that have no encoder
 

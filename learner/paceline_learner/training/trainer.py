@@ -1,10 +1,15 @@
 """The algorithm under training, with what either training loop keeps up beside it."""
 
+import math
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from typing import SupportsFloat
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol, SupportsFloat
+
+from torch import Tensor
 
 from paceline_core.errors import DivergedError, RunError
 from paceline_core.meters import Meter, Meters
@@ -12,132 +17,168 @@ from paceline_core.moments import Moments
 from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
 from paceline_core.weights import dump_policy, dump_weights
-from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
+from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm, Update
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.training.devices import works_apart
+from paceline_learner.snapshots import Snapshots
+from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.devices import SIDE_WORK, Arriving, is_asynchronous
 from paceline_learner.training.inheritance import inherit
-from paceline_learner.training.late_skips import LateSkips
-from paceline_learner.training.optimiser import Optimiser
-from paceline_learner.training.saving import parts_of, restored, state_of
-from paceline_learner.training.snapshots import Snapshots
-from paceline_learner.training.transfers import Arriving
+from paceline_learner.training.saving import restored, state_of
+from paceline_learner.training.threads import Threads
 
 _MOST_NOT_FINITE_IN_A_ROW = 100
+_MOST_UNDER_WAY = 8  # which also keeps the reported updates close to those that are really done
+_KEPT, _STOPPED = "_kept", "_stopped"  # beside the figures
+
+
+class Pace(Protocol):
+    """The `Pacer`, as far as a trainer needs it."""
+
+    def note_skipped(self) -> None: ...
+
+    def halt(self) -> None: ...
+
+    def wait_unless_ended(self, coming: Future[Any]) -> Any: ...
+
+    def busy_workers(self) -> float: ...
+
+    def training_left_s(self, update_s: float, max_time_s: float) -> float: ...
+
+
+class _UnderWay(NamedTuple):
+    step: int
+    found: Arriving
+    on_stop: Callable[[], None] | None
 
 
 class Trainer:
+    pace: Pace  # given once there is one, which takes the first weights
+
     def __init__(
         self,
         algorithm: Algorithm | RoundAlgorithm,
+        compiler: Compiler,
+        threads: Threads,
         stats: Stats,
         settings: Settings,
         meters: Meters,
     ) -> None:
-        self._meters = meters
         self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
         self.failure: BaseException | None = None
         self._algorithm = algorithm
         self._policy = algorithm.policy
+        self._compiler = compiler
+        self._threads = threads
         self._stats = stats
+        self._meters = meters
         self._schedules = settings.training.update_schedules
+        self._max_time_s = settings.stop.max_time_s or math.inf
+        self._device = next(self._policy.parameters()).device
         self._moments: Moments | None = None  # those that the policy's filter holds
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
         self._not_finite = 0
-        self._late = LateSkips([p for p in parts_of(algorithm) if isinstance(p, Optimiser)])
-        self._apart = works_apart(next(self._policy.parameters()).device)
+        self._under_way: deque[_UnderWay] = deque()
         self._serialiser = ThreadPoolExecutor(1, "weights")
-        self.on_late_skip: Callable[[], None] = lambda: None
-        self.on_late_failure: Callable[[], None] = lambda: None
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         """For the training thread. A change that fails half way leaves nothing fit to be saved."""
-        with self._alone():
+        self._take_turn()
+        try:
             if self.failure is not None:  # found by another thread
                 raise self.failure
-            try:
-                yield
-            except BaseException as error:
-                self.failure = error
-                raise
+            yield
+        except BaseException as error:
+            self.failure = error
+            raise
+        finally:
+            self._lock.release()
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
         """Waits for the change under way, and holds the next one up."""
-        with self._alone():
+        self._take_turn()
+        try:
             if self.failure is not None:
                 raise RunError(f"training has failed: {self.failure}")
-            self.hear_of_skips(everything=True)
+            self.hear(everything=True)
             yield
+        finally:
+            self._lock.release()
 
-    def timing_update(self) -> AbstractContextManager[None]:
-        return self._meters.timing(Meter.UPDATE_S)
+    def update(self, batch: Any, step: int, on_stop: Callable[[], None] | None = None) -> Update:
+        """One that `step` earned. Pay for it, and then `hear`, which may call `on_stop`."""
+        compiler, began = self._compiler, time.perf_counter()
+        with SIDE_WORK if compiler.may_capture_a_graph else nullcontext():
+            update = self._algorithm.update(batch, step)
+        self._meters.observe(Meter.UPDATE_S, "", seconds := time.perf_counter() - began)
+        flags = {_KEPT: update.kept} | (
+            {} if update.stopped is None else {_STOPPED: update.stopped}
+        )
+        self._await(step, update.figures | flags, on_stop)
+        self._threads.note_update(seconds, self._busy_cores)
+        if compiler.advance(self._training_left_s, self.pace.wait_unless_ended):
+            self._threads.reconsider()
+        return update
+
+    def note_figures(self, figures: Mapping[str, Tensor]) -> None:
+        """More of the latest update's."""
+        if figures:
+            self._await(-1, figures, None)
+            self.hear()
+
+    def hear(self, everything: bool = False) -> None:
+        """Of the updates that the device has finished: on a CPU all, and on a GPU all but a few."""
+        waiting, most = self._under_way, 0 if everything else _MOST_UNDER_WAY
+        while waiting and (len(waiting) > most or waiting[0].found.is_here):
+            step, arriving, on_stop = waiting.popleft()
+            figures = dict(arriving.wait())
+            stopped = figures.pop(_STOPPED, False)
+            if (kept := figures.pop(_KEPT, None)) is None:
+                self._latest = self._latest and (self._latest[0], self._latest[1] | figures)
+            elif kept:
+                self._not_finite = 0
+                self._latest = step, (self._latest[1] if self._latest else {}) | figures
+            else:
+                self.pace.note_skipped()
+                on_stop() if on_stop and stopped else self._note_not_finite()
 
     def dump(self) -> bytes:
         return dump_policy(self._policy)
 
-    def publish(self) -> bytes | Future[bytes]:
-        """As `dump`, without waiting for a GPU."""
-        if not self._apart:
-            return self.dump()
-        arriving = Arriving(self._policy.state_dict())
-        dumped: Future[bytes] = Future()
-        dumped.set_running_or_notify_cancel()  # one worker that goes must not cancel it for all
+    def publish(self, weights: Future[bytes]) -> None:
+        """Gives it the result of `dump`, without waiting for a GPU."""
+        arriving = Arriving(self._policy.state_dict(), self._device)
 
         def dump() -> None:
             try:
-                dumped.set_result(dump_weights(self._policy, arriving.wait()))
+                with SIDE_WORK:
+                    arrays = {name: tensor.numpy() for name, tensor in arriving.wait().items()}
+                weights.set_result(dump_weights(self._policy, arrays))
             except Exception as error:
                 self.failure = error
-                self.on_late_failure()
-                dumped.set_exception(error)
+                weights.set_exception(error)
+                raise
 
-        self._serialiser.submit(dump)
-        return dumped
+        if is_asynchronous(self._device):
+            dumping = self._serialiser.submit(dump)
+            dumping.add_done_callback(lambda _: self.failure and self.pace.halt())
+        else:
+            dump()
 
     def snapshot_before(self, step: int) -> None:
         """Call this before training on anything that `step` has earned."""
         self.snapshots.before_update(step, self.dump)
 
     def refresh_filter(self) -> None:
-        moments, standardiser = self._stats.moments, self._policy.features.filter
-        if standardiser is not None and moments is not None and moments is not self._moments:
-            standardiser.adopt(moments)
+        moments = self._stats.moments
+        if moments is not self._moments and moments and self._policy.features.filter:
+            self._policy.features.filter.adopt(moments)
             self._moments = moments
 
-    def note_update(self, step: int, figures: Mapping[str, SupportsFloat]) -> None:
-        """Of an update that `step` earned."""
-        if self._apart:
-            self._late.note_update()
-            self.hear_of_skips()
-        else:
-            self._not_finite = 0
-        self._latest = step, {**(self._latest[1] if self._latest else {}), **figures}
-
-    def note_figures(self, figures: Mapping[str, SupportsFloat]) -> None:
-        """More of the latest update's."""
-        if self._latest is not None:
-            self._latest = self._latest[0], {**self._latest[1], **figures}
-
-    def note_not_finite(self) -> None:
-        """One bad batch is skipped. When all are, no later one will be better."""
-        self._not_finite += 1
-        if (count := self._not_finite) >= _MOST_NOT_FINITE_IN_A_ROW:
-            self.failure = DivergedError(f"the loss of {count} updates in a row was not finite")
-            raise self.failure
-
-    def hear_of_skips(self, everything: bool = False) -> None:
-        """Those that a GPU has made by itself."""
-        for skipped in self._late.known(everything):
-            if skipped:
-                self.on_late_skip()
-                self.note_not_finite()
-            else:
-                self._not_finite = 0
-
     def figures(self) -> dict[str, float]:
-        """Read on demand, so that no update waits for them."""
+        """Of the latest update that has been heard of, so no device is waited for."""
         if self._latest is None:
             return {}
         step, figures = self._latest
@@ -164,12 +205,25 @@ class Trainer:
         self._moments = standardiser.moments() if standardiser else None
         return self._moments
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _await(
+        self, step: int, found: Mapping[str, Tensor], on_stop: Callable[[], None] | None
+    ) -> None:
+        self._under_way.append(_UnderWay(step, Arriving(found, self._device), on_stop))
+
+    def _note_not_finite(self) -> None:
+        """One bad batch is skipped. When all are, no later one will be better."""
+        self._not_finite += 1
+        if (count := self._not_finite) >= _MOST_NOT_FINITE_IN_A_ROW:
+            self.failure = DivergedError(f"the loss of {count} updates in a row was not finite")
+            raise self.failure
+
+    def _busy_cores(self) -> float:
+        return self.pace.busy_workers() + self._compiler.is_building
+
+    def _training_left_s(self) -> float:
+        return self.pace.training_left_s(self._threads.update_s, self._max_time_s)
+
+    def _take_turn(self) -> None:
         """With one lock, the training thread would take it again before any other woke up."""
         with self._next_in_line:
             self._lock.acquire()
-        try:
-            yield
-        finally:
-            self._lock.release()

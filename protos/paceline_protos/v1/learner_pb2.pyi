@@ -388,6 +388,9 @@ class Status(google.protobuf.message.Message):
     POLICY_LAG_UPDATES_FIELD_NUMBER: builtins.int
     GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     INFO_MEANS_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    COMPILED_FIELD_NUMBER: builtins.int
+    NOTICES_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -436,6 +439,10 @@ class Status(google.protobuf.message.Message):
     """The updates between the latest fragment's weights and its being counted."""
     gpu_memory_bytes: builtins.int
     """What torch has reserved of the learner's GPU. Unset on a CPU."""
+    device: builtins.str
+    """Where the learner trains, such as "cpu" or "cuda:1"."""
+    compiled: builtins.bool
+    """Whether its updates run compiled, or as CUDA graphs."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
@@ -463,6 +470,10 @@ class Status(google.protobuf.message.Message):
     @property
     def info_means(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """For each of info_keys, its mean over the latest episodes that gave it. NaN before the first."""
+
+    @property
+    def notices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """All that this learner has had to tell the user, such as why it cannot compile."""
 
     def __init__(
         self,
@@ -497,9 +508,12 @@ class Status(google.protobuf.message.Message):
         policy_lag_updates: builtins.int | None = ...,
         gpu_memory_bytes: builtins.int | None = ...,
         info_means: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        device: builtins.str = ...,
+        compiled: builtins.bool = ...,
+        notices: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "credit_rows", b"credit_rows", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload

@@ -1,0 +1,133 @@
+"""Builds a library from a recorded function, with AOTInductor and the machine's C++ compiler.
+
+This is the work of a process of its own, since it takes many seconds and much memory.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+Tensors = Sequence[Tensor]
+
+_NARROW = 4  # BLAS is up to ten times slower than a plain loop on an axis this short
+_LEAST_NUMBERS_FOR_THREADS = 1 << 16
+# Each shortens the build, and costs functions this small no speed.
+_OPTIONS = {
+    "cpp.vec_isa_ok": True,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.enable_line_tables": False,
+    "compile_threads": 1,
+    "pattern_matcher": False,
+    "reorder_for_peak_memory": False,
+    "size_asserts": False,
+}
+
+
+def build(program: dict[str, Any], most_threads: int, library: Path) -> None:
+    """`program` is a `Recording`'s. The library takes its inputs, and then its state."""
+    examples = tuple(
+        torch.empty_strided(shape, strides, dtype=getattr(torch, dtype["torch"]))
+        for _, dtype, shape, strides in program["sources"]
+    )
+    graph = make_fx(lambda *sources: replay(program, sources), tracing_mode="fake")(*examples)
+    torch.set_num_threads(most_threads)  # with one to a core, loops take the learner's own number
+    options = {
+        "aot_inductor.output_path": str(library),
+        "cpp.min_chunk_size": _LEAST_NUMBERS_FOR_THREADS // most_threads,
+    }
+    torch._inductor.aot_compile(graph, examples, options=_OPTIONS | options)
+
+
+def replay(program: dict[str, Any], sources: Tensors) -> tuple[Tensor, ...]:
+    """Makes the recorded calls again, in the forms that compile best."""
+    tensors = {number: each for (number, *_), each in zip(program["sources"], sources, strict=True)}
+
+    def real(value: Any) -> Any:
+        match value:
+            case {"tensor": number}:
+                return tensors[number]
+            case {"torch": name}:
+                return getattr(torch, name)
+            case list():
+                return [real(each) for each in value]
+        return value
+
+    for name, args, kwargs, numbers in program["calls"]:
+        op = _PLAIN_FORMS.get(name) or operator.attrgetter(name)(torch.ops)
+        result = op(*real(args), **{key: real(value) for key, value in kwargs.items()})
+        results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        tensors.update(zip(numbers, results, strict=True))
+    return tuple(real(program["outputs"]))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """[..., M, K] and [..., K, N] -> [..., M, N]. Narrow ones fuse with their neighbours."""
+    if (inner := left.shape[-1]) <= _NARROW:
+        terms = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
+        return functools.reduce(operator.add, terms).contiguous()
+    if right.shape[-1] > _NARROW:
+        return left @ right
+    if left.stride(-1) == 1:
+        columns = right.mT.contiguous().split(1, dim=-2)
+        return torch.stack([(left * column).sum(dim=-1) for column in columns], dim=-1)
+    return (right.mT.contiguous() @ left.mT).mT.contiguous()
+
+
+def _adam(
+    weights: Tensors,
+    gradients: Tensors,
+    means: Tensors,
+    squares: Tensors,
+    _largest_squares: Tensors,
+    steps: Tensors,
+    *,
+    lr: Tensor,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    found_inf: Tensor,
+    grad_scale: Tensor | None = None,
+    **_unused: Any,
+) -> None:
+    """The parameters of a captured function have all had the same number of steps."""
+    kept, step = 1 - found_inf, steps[0].clamp(min=1)
+    first, second = (-(step * math.log(beta)).expm1() for beta in (beta1, beta2))
+    scale = kept if grad_scale is None else 1 / grad_scale
+    # Stacked, these are worked out once. Otherwise that would be done for every weight.
+    numbers = torch.stack([kept, scale, kept * lr / first, second.rsqrt()])
+    kept, scale, rate, correction = numbers.unbind()
+    for weight, gradient, mean, square in zip(weights, gradients, means, squares, strict=True):
+        gradient = (scale * gradient).where(kept > 0, 0)
+        mean.add_((1 - beta1) * kept * (gradient - mean))
+        square.add_((1 - beta2) * kept * (gradient * gradient - square))
+        weight.sub_(rate * mean / (square.sqrt() * correction + eps))
+
+
+def _add_each(tensors: Tensors, others: Tensors) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.add_(other)
+
+
+def _lerp_each(tensors: Tensors, ends: Tensors, shares: Tensors) -> None:
+    for tensor, end, share in zip(tensors, ends, shares, strict=True):
+        tensor.add_(share * (end - tensor))
+
+
+_PLAIN_FORMS: dict[str, Callable[..., Any]] = {
+    "aten.mm.default": _product,
+    "aten.bmm.default": _product,
+    "aten._fused_adam_.tensor_lr": _adam,
+    "aten._foreach_add_.List": _add_each,
+    "aten._foreach_lerp_.List": _lerp_each,
+    "aten._foreach_norm.Scalar": lambda tensors: [each.norm() for each in tensors],
+}

@@ -1,0 +1,187 @@
+"""Runs a function of tensors alone: eagerly, compiled ahead of time for a CPU, or as a CUDA graph.
+
+Either fast form replays the operations of one call, and no Python. So such a function
+
+- takes and returns tensors of fixed shapes, alone or in tuples and dicts;
+- may read any other tensor and change it in place, so long as nothing replaces that tensor;
+- has no branch on a value, no `.item()`, no generator, and no Python number that changes.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Result = TypeVar("Result")
+
+_WARM_UP_CALLS = 3  # in which libraries allocate and tune, as no graph may
+_UNREPEATABLE = {
+    torch.Tag.data_dependent_output: "reads a tensor's value",
+    torch.Tag.dynamic_output_shape: "gives a shape that depends on values",
+    torch.Tag.nondeterministic_seeded: "draws random numbers",
+}
+
+
+class Captured(Generic[Result]):
+    """Eager until it is told otherwise. Every call is a real one, in every form."""
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self.recording: Recording | None = None
+        self.is_fast = False
+        self._function = self._run = function
+
+    def __call__(self, *inputs: Any) -> Result:
+        return self._run(*inputs)
+
+    def record_next_call(self) -> None:
+        def record(*inputs: Any) -> Result:
+            self._run, recording = self._function, Recording(_leaves(inputs))
+            with recording:
+                result = self._function(*inputs)
+            self.recording = recording.finished(result)
+            return result
+
+        self._run = record
+
+    def use_library(self, path: Path) -> None:
+        """Of the recording, as `aot` builds it."""
+        assert (recording := self.recording) is not None
+        library = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+
+        def run(*inputs: Any) -> Result:
+            if _layouts(tensors := _leaves(inputs)) != recording.layouts:  # it checks nothing
+                return self._function(*inputs)
+            result: Result = _filled(recording.result, iter(library.run(tensors + recording.state)))
+            return result
+
+        self._run, self.is_fast = run, True
+
+    def use_cuda_graph(self) -> None:
+        calls, side = iter(range(_WARM_UP_CALLS)), torch.cuda.Stream()
+
+        def warm_up(*inputs: Any) -> Result:
+            if next(calls, None) is None:
+                self._run, self.is_fast = _as_cuda_graph(self._function, inputs, side), True
+                return self._run(*inputs)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                result = self._function(*inputs)
+            side.synchronize()
+            return result
+
+        self._run = warm_up
+
+
+class Recording(TorchDispatchMode):
+    """The operations of one call, backward passes too. Tensors are numbered as they appear."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.layouts = _layouts(inputs)
+        self.state: list[Tensor] = []  # what the function reads or changes besides its inputs
+        self.result: Any = None
+        self.program = ""  # JSON, and all that a compiler needs
+        self.obstacle: str | None = None  # why the call cannot stand for others
+        self._inputs = inputs
+        self._seen = {id(tensor): (number, tensor) for number, tensor in enumerate(inputs)}
+        self._calls: list[Any] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(
+        self, op: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for tag in _UNREPEATABLE.keys() & op.tags:
+            self.obstacle = self.obstacle or f"{op} {_UNREPEATABLE[tag]}"
+        arguments = self._plain(args), {key: self._plain(v) for key, v in (kwargs or {}).items()}
+        result = op(*args, **(kwargs or {}))
+        self._calls.append([str(op), *arguments, [self._number(each) for each in _leaves(result)]])
+        return result
+
+    def finished(self, result: Any) -> "Recording":
+        outputs = [self._plain(each) for each in _leaves(result)]
+        sources = [
+            [self._number(each), self._plain(each.dtype), each.shape, each.stride()]
+            for each in self._inputs + self.state
+        ]
+        if len({each.untyped_storage().data_ptr() for each in self.state}) < len(self.state):
+            self.obstacle = self.obstacle or "two of its tensors share memory"
+        self.program = json.dumps({"sources": sources, "calls": self._calls, "outputs": outputs})
+        self.result, self._seen, self._inputs = result, {}, []
+        return self
+
+    def _number(self, tensor: Tensor) -> int:
+        # It is kept, so that no other tensor gets its id.
+        return self._seen.setdefault(id(tensor), (len(self._seen), tensor))[0]
+
+    def _plain(self, value: Any) -> Any:
+        match value:
+            case Tensor():
+                if id(value) not in self._seen:
+                    self.state.append(value)
+                return {"tensor": self._number(value)}
+            case list() | tuple():
+                return [self._plain(each) for each in value]
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return {"torch": str(value).removeprefix("torch.")}
+        return value if isinstance(value, int | float | None) else str(value)
+
+
+def captured_in(algorithm: object) -> list[Captured[Any]]:
+    return [part for part in vars(algorithm).values() if isinstance(part, Captured)]
+
+
+def _as_cuda_graph(
+    function: Callable[..., Result], example: tuple[Any, ...], stream: torch.cuda.Stream
+) -> Callable[..., Result]:
+    """Capturing runs nothing. A graph has fixed addresses, so tensors are copied in and out."""
+    slots, graph = [tensor.clone() for tensor in _leaves(example)], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        result = function(*_filled(example, iter(slots)))
+    outputs = _leaves(result)
+
+    def replay(*inputs: Any) -> Result:
+        torch._foreach_copy_(slots, _leaves(inputs))
+        graph.replay()
+        copy: Result = _filled(result, map(torch.clone, outputs))
+        return copy
+
+    return replay
+
+
+def _layouts(tensors: list[Tensor]) -> list[object]:
+    return [(each.dtype, each.shape, each.stride()) for each in tensors]
+
+
+# torch's own pytrees take a tenth of a small update's time.
+
+
+def _leaves(tree: Any) -> list[Tensor]:
+    leaves = []
+    for part in tree.values() if type(tree) is dict else tree if _is_sequence(tree) else [tree]:
+        if isinstance(part, Tensor):
+            leaves.append(part)
+        elif isinstance(part, dict | tuple | list):
+            leaves += _leaves(part)
+    return leaves
+
+
+def _filled(tree: Any, leaves: Iterator[Tensor]) -> Any:
+    """`tree`, with other tensors in the places of its own."""
+    if isinstance(tree, Tensor):
+        return next(leaves)
+    if isinstance(tree, dict):
+        return {key: _filled(part, leaves) for key, part in tree.items()}
+    if _is_sequence(tree):
+        return getattr(tree, "_make", tuple)([_filled(part, leaves) for part in tree])
+    return tree
+
+
+def _is_sequence(tree: Any) -> bool:
+    return isinstance(tree, tuple | list)

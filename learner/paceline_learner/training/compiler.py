@@ -1,0 +1,161 @@
+"""The `compile` setting: gives an algorithm's captured functions their fast form, if that pays."""
+
+import hashlib
+import json
+import os
+import platform
+import shutil
+import sys
+import timeit
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline_core.errors import RunError
+from paceline_core.settings.resolved import Settings
+from paceline_learner.training import libraries
+from paceline_learner.training.capture import Captured
+
+Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
+
+_BUILD_IN_YARDSTICKS = 150_000
+
+
+class _CannotCompileError(Exception):
+    """And this is why."""
+
+
+class Compiler:
+    """For the training thread, between two updates."""
+
+    def __init__(
+        self,
+        functions: Sequence[Captured[Any]],
+        settings: Settings,
+        device: torch.device,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.compiled = False
+        self._functions = functions
+        self._notify = notify
+        self._required = (wanted := settings.compute.compile) is True
+        self._obstacle = settings.obstacle_to_capture
+        self._most_threads = max(os.cpu_count() or 1, settings.compute.num_threads or 1)
+        self._orders: dict[Captured[Any], str] = {}  # of those that have been looked up
+        self._build: libraries.Build | None = None
+        self._building: list[Captured[Any]] = []
+        self._build_s: float | None = None
+        # A switch at no fixed update would change the bits, and graphs have to be asked for.
+        unasked = wanted == "auto" and device.type == "cpu" and not settings.compute.reproducible
+        self._at_work = self._required or unasked
+        self._graphs = device.type == "cuda"
+        if self._at_work and not self._obstacle:
+            for function in functions:
+                function.use_cuda_graph() if self._graphs else function.record_next_call()
+
+    @property
+    def is_building(self) -> bool:
+        return self._build is not None
+
+    @property
+    def may_capture_a_graph(self) -> bool:
+        return self._at_work and self._graphs
+
+    def advance(self, seconds_left: Callable[[], float], wait: Wait) -> bool:
+        """Follows each update. Returns whether that was the last step to `compiled`.
+
+        `seconds_left` is what the run's other updates would take, as they are now.
+        """
+        if not self._at_work:
+            return False
+        try:
+            if not self._graphs:
+                self._advance(seconds_left, wait)
+        except (_CannotCompileError, OSError) as error:
+            self.close()
+            if self._required:
+                raise RunError(f"compile=true, but {error}") from error
+            self._notify(f"The learner trains without compiling, since {error}.")
+        fast = [each.is_fast for each in self._functions]
+        # Under `true`, one that is not yet fast has not been needed yet.
+        self.compiled = any(fast) if self._required else all(fast)
+        self._at_work &= not all(fast)
+        return all(fast)
+
+    def close(self) -> None:
+        self._at_work = False
+        self._end_build()
+
+    def _advance(self, seconds_left: Callable[[], float], wait: Wait) -> None:
+        for function in self._functions:
+            if function.recording and function not in self._orders:
+                self._obstacle = self._obstacle or function.recording.obstacle
+                self._orders[function] = self._order_for(function.recording.program)
+                if problem := self._load(function):
+                    self._notify(f"The learner has removed a compiled update, since {problem}.")
+        if self._build is None:
+            missing = [each for each in self._orders if not each.is_fast]
+            if (missing or self._obstacle) and (self._required or self._pays(seconds_left())):
+                self._begin_build(missing)
+        if self._build and self._required:
+            wait(self._build.ended)
+        if self._build and self._build.ended.done():
+            self._take_build(self._build)
+
+    def _order_for(self, program: str) -> str:
+        """The program holds every shape, and each setting that reaches it as a constant."""
+        builder = Path(__file__).with_name("aot.py").read_bytes()
+        order = {
+            "program": program,
+            "most_threads": self._most_threads,
+            "builder": hashlib.sha256(builder).hexdigest(),
+            "torch": [torch.__version__, torch.version.git_version],
+            "system": [sys.platform, platform.libc_ver()],
+            "processor": dict(torch.cpu.get_capabilities()),
+        }
+        return json.dumps(order, sort_keys=True)
+
+    def _load(self, function: Captured[Any]) -> str | None:
+        """From the cache, if it is there. Returns what is wrong with the one that was."""
+        library = libraries.path_for(self._orders[function])
+        try:
+            if libraries.is_cached(library):
+                function.use_library(library)
+        except (ValueError, RuntimeError) as error:
+            library.unlink(missing_ok=True)
+            return f"{library} cannot be loaded: {error}"
+        return None
+
+    def _pays(self, seconds_left: float) -> bool:
+        if self._build_s is None:  # a build is mostly Python, so it follows Python's speed here
+            yardstick = timeit.repeat(lambda: sorted(map(str, range(1000))), number=1, repeat=10)
+            self._build_s = _BUILD_IN_YARDSTICKS * min(yardstick)
+        return seconds_left > self._build_s
+
+    def _begin_build(self, functions: list[Captured[Any]]) -> None:
+        if self._obstacle:
+            raise _CannotCompileError(self._obstacle)
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+        if shutil.which(compiler) is None:  # the one that torch will call
+            raise _CannotCompileError(f"it finds no C++ compiler; install {compiler}, or set CXX")
+        orders, self._building = [self._orders[each] for each in functions], functions
+        self._build = libraries.Build(orders, in_background=not self._required)
+
+    def _take_build(self, build: libraries.Build) -> None:
+        status, log = build.ended.result(), build.log
+        self._end_build()
+        for function in self._building:
+            if problem := self._load(function):
+                raise _CannotCompileError(problem)
+        if not all(function.is_fast for function in self._building):
+            print(log, file=sys.stderr)  # the learner's own log
+            cause = log.rpartition("\n")[2] if status > 0 else f"it ended with status {status}"
+            raise _CannotCompileError(f"the build failed: {cause}")
+
+    def _end_build(self) -> None:
+        build, self._build = self._build, None
+        if build:
+            build.close()

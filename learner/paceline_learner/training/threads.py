@@ -1,0 +1,82 @@
+"""How many threads the learner computes with, and how long an update takes with them."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from paceline_core.settings.resolved import Settings
+
+_MOST_AT_FIRST = 4  # more slow down the small matrix products that most updates consist of
+_STRETCH_UPDATES, _STRETCH_S = 4, 0.1  # a stretch has at least as much of each
+_STRETCHES_BETWEEN_TRIALS = 40
+_LEAST_GAIN = 1.1  # for more threads to be worth their cores
+
+
+class Threads:
+    """Now and then it tries twice or half as many for a short stretch, and keeps the better.
+
+    No rule could tell: threads slow a small network down, and any that has to share its cores.
+    """
+
+    def __init__(self, settings: Settings, cores: int, device: torch.device) -> None:
+        reserved, compute = settings.launch.learner_resources.get("CPU"), settings.compute
+        self.update_s = 0.0  # the mean of the latest stretch; 0 before the first
+        self._cores, self._shares_cores = int(reserved or cores), not reserved
+        self._fixed = bool(compute.num_threads or compute.reproducible) or device.type != "cpu"
+        self._stretch: list[float] = []
+        self._stretch_s = 0.0
+        self._until_trial = 0
+        self._doubling = True
+        self._on_trial: int | None = None
+        # Their number decides the order of sums, so under `reproducible` no machine may choose it.
+        usual = 1 if compute.reproducible else self._free(settings.rollout.worker_count)
+        self._chosen = compute.num_threads or min(usual, _MOST_AT_FIRST)
+        torch.set_num_threads(self._chosen)
+
+    def note_update(self, seconds: float, busy_cores: Callable[[], float]) -> None:
+        """`busy_cores` gives those that the rest of the run uses while the learner updates."""
+        self._stretch.append(seconds)
+        self._stretch_s += seconds
+        if len(self._stretch) < _STRETCH_UPDATES or self._stretch_s < _STRETCH_S:
+            return
+        mean_s = statistics.fmean(self._stretch[1:])  # the first may have had to wake threads
+        self._stretch, self._stretch_s = [], 0.0
+        if self._on_trial:
+            self._judge(self._on_trial, mean_s)
+        else:
+            self.update_s = mean_s
+            if not self._fixed:
+                self._plan(self._free(busy_cores()))
+
+    def reconsider(self) -> None:
+        """For when updates have become other work, so that no timing so far counts."""
+        self._stretch, self._stretch_s, self._until_trial, self._doubling = [], 0.0, 0, True
+        self._use(self._chosen)
+
+    def _plan(self, free: int) -> None:
+        self._until_trial -= 1
+        if self._chosen > free:
+            self._use(free)
+        elif self._until_trial < 0:
+            more, fewer = min(2 * self._chosen, free), max(1, self._chosen // 2)
+            self._doubling = more > self._chosen and (self._doubling or self._chosen == 1)
+            if (other := more if self._doubling else fewer) != self._chosen:
+                self._on_trial = other
+                torch.set_num_threads(other)
+
+    def _judge(self, tried: int, mean_s: float) -> None:
+        allowed_s = self.update_s / _LEAST_GAIN if self._doubling else self.update_s
+        if mean_s < allowed_s:
+            self._use(tried)
+        else:
+            self._until_trial, self._doubling = _STRETCHES_BETWEEN_TRIALS, not self._doubling
+            self._use(self._chosen)
+
+    def _use(self, threads: int) -> None:
+        if threads != (self._on_trial or self._chosen):
+            torch.set_num_threads(threads)
+        self._chosen, self._on_trial = threads, None
+
+    def _free(self, busy: float) -> int:
+        return max(1, self._cores - round(busy) * self._shares_cores)
