@@ -1,8 +1,8 @@
 """Many envs stepped as one, whether they are plain envs or a native vector env."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -72,7 +72,8 @@ class PlainEnvs:
             truncated=np.zeros(count, bool),
             real=np.ones(count, bool),
         )
-        self._lone_column = None if spaces.mask_source else self._outcome.obs.get(OBS)
+        self._is_lone = [*self._outcome.obs] == [OBS]
+        self._rows = [next(iter(self._outcome.obs.values()))[index, ...] for index in range(count)]
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
@@ -85,13 +86,15 @@ class PlainEnvs:
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
         """Its loop may cost more than a small env does, so it holds only what every step needs."""
-        out, lone, enter_env = self._outcome, self._lone_column, self._pulse.enter_env
+        out, pulse, is_lone = self._outcome, self._pulse, self._is_lone
         out.real[:] = True if paused is None else ~paused
         out.terminated[:] = out.truncated[:] = False
         rewards, checked = out.reward, self._has_stepped
-        turns = zip(itertools.count(), self._envs, self._spaces.each_action(actions))
-        for index, env, action in turns if paused is None else itertools.compress(turns, out.real):
-            enter_env()
+        each_action = self._spaces.each_action(actions)
+        turns = zip(range(len(rewards)), self._envs, each_action, self._rows, strict=True)
+        pulse.enter_env()
+        for index, env, action, row in turns if paused is None else compress(turns, out.real):
+            pulse.env_index = index
             result = env.step(action)
             if not checked:  # once is enough to catch a mistake, and costs nothing later
                 self._check_step(result)
@@ -101,10 +104,10 @@ class PlainEnvs:
             if terminated or truncated:
                 out.terminated[index], out.truncated[index] = terminated, truncated
                 obs, info = self._restart(index, obs, info or {})
-            if lone is None or (info and MASK in info):
+            if not is_lone or (info and MASK in info):
                 put(out.obs, index, observation_columns(self._spaces, obs, info or {}))
             else:
-                lone[index] = obs
+                row[...] = obs
         self._pulse.leave_env()
         self._has_stepped = True
         for name in self._choices:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from paceline_actors.acting import Actor
 from paceline_actors.env_batch import EnvBatch, open_envs
 from paceline_actors.envs import EnvSource
 from paceline_core.columns import allocate, put, take
@@ -58,7 +59,7 @@ class Arena:
         waiting = episodes[::-1]
         playing: dict[int, Episode] = {}  # by env
         obs = allocate(self._spaces.observation_layout, len(self._envs))
-        history = History(policy.spec, len(self._envs))
+        actor, history = Actor(policy), History(policy.spec, len(self._envs))
         while (waiting or playing) and not stopped():
             first = np.zeros(len(self._envs), bool)
             for index, env in enumerate(self._envs):
@@ -67,7 +68,7 @@ class Arena:
                     put(obs, index, take(env.reset([playing[index].seed]), 0))
             if idle := [index for index in range(len(self._envs)) if index not in playing]:
                 put(obs, idle, take(obs, next(iter(playing))))  # zeros may be no observation
-            actions = history.choose(policy.act, obs, first)
+            actions = history.choose(actor.act, obs, first)
             for index, episode in list(playing.items()):
                 outcome = self._envs[index].step(take(actions, slice(index, index + 1)))
                 put(obs, index, take(outcome.obs, 0))

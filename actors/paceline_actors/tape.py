@@ -3,10 +3,8 @@
 import numpy as np
 
 from paceline_actors.env_batch import Outcome
-from paceline_core.columns import Array, Columns, ColumnType, allocate, put, take
+from paceline_core.columns import Array, Columns, allocate, put, take
 from paceline_core.fragment import REWARD, Ending, Experience, Schema, Slices
-
-_FLAGS = dict.fromkeys(["terminated", "truncated", "real"], ColumnType("bool"))
 
 
 class Tape:
@@ -23,7 +21,7 @@ class Tape:
         self._obs = allocate(schema.observations, rows + 1, envs)
         self._final_obs = allocate(schema.observations, rows, envs)
         self._steps = allocate(schema.steps, rows, envs)
-        self._flags = allocate(_FLAGS, rows, envs)
+        self._terminated, self._truncated, self._real = np.zeros((3, rows, envs), bool)
         put(self._obs, context, first_obs)
 
         # The episode under way in each env, as of the last cut. An id is given with its first step.
@@ -49,8 +47,8 @@ class Tape:
     def record_outcome(self, outcome: Outcome) -> None:
         row = self._row
         self._steps[REWARD][row] = outcome.reward
-        for name, column in self._flags.items():
-            column[row] = getattr(outcome, name)
+        self._terminated[row], self._truncated[row] = outcome.terminated, outcome.truncated
+        self._real[row] = outcome.real
         self.first = outcome.between_episodes
         if np.count_nonzero(self.first):
             put(self._final_obs, row, outcome.final_obs)  # of which only the ended are ever read
@@ -60,24 +58,22 @@ class Tape:
     def cut(self) -> Experience:
         """Empties the tape into slices, ordered by env and then by time."""
         context = np.minimum(self._episode_steps, self._context)
-        real, terminated, truncated = (
-            self._flags[name][: self._row] for name in ("real", "terminated", "truncated")
-        )
+        real = self._real[: self._row]
         real[: self._context] = np.arange(self._context, 0, -1)[:, None] <= context
         env, row = np.nonzero(real.T)
-        endings = terminated[row, env] * np.uint8(Ending.TERMINATED)
-        endings |= truncated[row, env] * np.uint8(Ending.TRUNCATED)
+        cells = row * len(self.first) + env
+        endings = self._terminated.take(cells) * np.uint8(Ending.TERMINATED)
+        endings |= self._truncated.take(cells) * np.uint8(Ending.TRUNCATED)
         last = np.flatnonzero((endings != 0) | (row == self._row - 1))
-        steps = take(self._steps, (row, env))
+        steps = _gathered(self._steps, cells)
         slices = self._slices(env, row, last, steps[REWARD], context, endings[last])
 
-        observations = allocate(self._schema.observations, len(row) + len(last))
-        put(observations, slices.observation_rows(), take(self._obs, (row, env)))
-        closing = last + np.arange(1, len(last) + 1)
-        ended = slices.ending != Ending.UNFINISHED
-        finals, cuts = last[ended], last[~ended]
-        put(observations, closing[ended], take(self._final_obs, (row[finals], env[finals])))
-        put(observations, closing[~ended], take(self._obs, (self._row, env[cuts])))
+        # Each slice closes with what its env showed next, or with its episode's true last.
+        closing, ended = last + np.arange(1, len(last) + 1), slices.ending != Ending.UNFINISHED
+        places = np.empty(len(row) + len(last), np.int64)
+        places[slices.observation_rows()], places[closing] = cells, cells[last] + len(self.first)
+        observations = _gathered(self._obs, places)
+        put(observations, closing[ended], _gathered(self._final_obs, cells[last[ended]]))
 
         self._carry_over(slices, env[last], ~ended)
         return Experience(slices, observations, steps)
@@ -122,3 +118,11 @@ class Tape:
         put(self._obs, slice(self._context + 1), take(self._obs, slice(first, self._row + 1)))
         put(self._steps, slice(self._context), take(self._steps, slice(first, self._row)))
         self._row = self._context
+
+
+def _gathered(buffers: Columns, cells: Array) -> Columns:
+    """Of [rows, N, ...], in one copy. Cells are numbered row by row."""
+    return {
+        name: buffer.reshape(buffer.shape[0] * buffer.shape[1], *buffer.shape[2:]).take(cells, 0)
+        for name, buffer in buffers.items()
+    }

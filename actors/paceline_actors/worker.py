@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from paceline_actors.acting import Actor
 from paceline_actors.collector import (
     Collector,
     FixedLength,
@@ -33,7 +34,6 @@ from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.groups import MAX_WORKERS, EnvSettings, RolloutSettings
 from paceline_core.spaces import ACTION, MASK, Spaces
 from paceline_core.transitions import steps_of
-from paceline_core.weights import load_weights
 from paceline_protos.v1.learner_pb2 import Exploration, WorkerId
 from paceline_replay.client.writer import ReplayWriter
 
@@ -105,16 +105,17 @@ class Worker:
         welcome = learner.join(identity)
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
         collector = self._collector(policy.spec, welcome.context_steps)
+        actor = Actor(policy)
         history = History(policy.spec, self._rollout.num_envs_per_worker)
 
         version, options = 0, ""
         while not (permit := learner.acquire_permit(identity, version)).training_ended:
             if permit.weights_version != version:
-                load_weights(policy, permit.weights)
+                actor.load(permit.weights)
                 version = permit.weights_version
             if permit.env_options != options:
                 self._source.options = json.loads(options := permit.env_options)
-            choose = partial(history.choose, self._decider(policy, permit.exploration))
+            choose = partial(history.choose, self._decider(actor, permit.exploration))
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return
             refuse_not_finite(experience)
@@ -144,13 +145,13 @@ class Worker:
             return FixedLength(self._envs, tape)
         return WholeEpisodes(self._envs, tape, length, spec.fragment_schema)
 
-    def _decider(self, policy: Policy, exploration: Exploration) -> Callable[[Columns], Columns]:
+    def _decider(self, actor: Actor, exploration: Exploration) -> Callable[[Columns], Columns]:
         count = self._rollout.num_envs_per_worker
         if exploration.uniform:
             return self._uniform
         exponents = np.linspace(exploration.first_exponent, exploration.last_exponent, count)
         levels = (exploration.level**exponents).astype(np.float32)
-        return partial(policy.explore, levels=levels, rng=self._rng)
+        return partial(actor.explore, levels=levels, rng=self._rng)
 
     def _uniform(self, obs: Columns) -> Columns:
         action, count = self._spaces.action_leaf, self._rollout.num_envs_per_worker

@@ -100,7 +100,6 @@ def _common(settings: Settings, envs: int) -> Settings:
     return {
         "policy": "MlpPolicy",
         "env": DummyVecEnv([make] * envs),
-        "stats_window_size": settings.get("metrics_num_episodes_for_smoothing", 100),
         "device": settings["device"],
         "seed": settings["seed"],
     }
@@ -138,6 +137,7 @@ def main() -> None:
     torch.distributions.Distribution.set_default_validate_args(False)
     models = {each.__name__: each for each in (impala, ppo, sac, zoo_ppo, preset_sac)}
     model, steps = models[settings["algorithm"]](settings)
+    model._stats_window_size = settings.get("metrics_num_episodes_for_smoothing", 100)
     model.learn(steps, Progress(settings.get("stop_return")), log_interval=None)
 
 

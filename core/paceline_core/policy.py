@@ -6,15 +6,13 @@ Its `obs` has the leaves, stacked; the mask, if the env gives one; and the memor
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from paceline_core.actions import actions_of
-from paceline_core.columns import Array, Columns
-from paceline_core.draws import DRAWS
+from paceline_core.columns import Columns
 from paceline_core.features import Features
-from paceline_core.fragment import ACTION_VALUE, BEHAVIOUR, MEMORY, SAMPLE, VALUE, Experience
+from paceline_core.fragment import ACTION_VALUE, MEMORY, VALUE, Experience
 from paceline_core.heads import GREEDY, masked
 from paceline_core.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
 from paceline_core.policy_spec import PolicySpec
@@ -37,7 +35,7 @@ class Policy(nn.Module):
         self.network: Mlp = kind(self.layer_sizes, generator)
         self.actions = actions_of(spec.spaces.action_leaf)
         self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
-        self._greedy, self._draw = GREEDY[spec.head], DRAWS[spec.head]
+        self._greedy = GREEDY[spec.head]
         if generator is None:
             self.eval()
 
@@ -50,15 +48,6 @@ class Policy(nn.Module):
     def act(self, obs: Columns) -> Columns:
         """`forward`, from columns to columns."""
         return _as_columns(self.forward(_as_tensors(obs)))
-
-    def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
-        """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
-        with torch.inference_mode():
-            out, memory = self.outputs(_as_tensors(obs))
-            sample = self._draw(self.actions.by_choice(out).numpy(), levels, rng)
-            action = self.actions.to_env(torch.from_numpy(sample)).numpy()
-        behaviour = {BEHAVIOUR: out.numpy(), SAMPLE: sample} if self.spec.records_behaviour else {}
-        return {ACTION: action, **behaviour, **_as_columns(memory)}
 
     @torch.inference_mode()
     def with_values(self, experience: Experience) -> Experience:

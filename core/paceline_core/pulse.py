@@ -9,8 +9,9 @@ class Pulse:
     def __init__(self, on_first_delivery: Callable[[], None] = lambda: None) -> None:
         self.meters = Meters()
         self.in_env = False  # stays set if the env raises
+        self.env_index = 0  # set in place of a call to `enter_env`, by a loop over envs
         self._env_calls = 0
-        self._env_calls_seen = 0
+        self._seen = 0, 0
         self._delivered = False
         self._on_first_delivery = on_first_delivery
 
@@ -30,5 +31,5 @@ class Pulse:
 
     def has_moved(self) -> bool:
         """False while the role is in the same call to an env as when this was last asked."""
-        calls, self._env_calls_seen = self._env_calls_seen, self._env_calls
-        return not self.in_env or calls != self._env_calls_seen
+        seen, self._seen = self._seen, (self._env_calls, self.env_index)
+        return not self.in_env or seen != self._seen

@@ -133,7 +133,10 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         if verdict.number:
             with self._changed:
                 self._catch_up(lambda: self._stored == verdict.place, context)
-                self._holder.add(fragment, verdict.number)
+                if isinstance(self._holder, FragmentQueue):
+                    self._holder.add(fragment, request.fragment)
+                else:
+                    self._holder.add(fragment, verdict.number)
                 self._stored += 1
                 self._changed.notify_all()
             intake.meters.observe(Meter.STORED_STEPS, str(self._index), receipt.steps)

@@ -9,11 +9,12 @@ from paceline_core.actions import ActionIndices
 from paceline_core.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from paceline_core.fragment import BEGINS
 from paceline_core.heads import masked
-from paceline_core.networks import GaussianMlp, Mlp
+from paceline_core.networks import GaussianMlp, Mlp, rows_of
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_learner.algorithms.protocol import Update
+from paceline_learner.on_policy.trajectories import Trajectories, WholeRound
 from paceline_learner.training.optimiser import Optimiser
 from paceline_learner.training.schedules import Schedules
 
@@ -22,6 +23,7 @@ _LAST_LAYER_SCALE = 0.01
 _MOST_FEATURES = 1 << 22  # at a time, since a round of images is far larger as floats
 
 Obs = Mapping[str, Tensor]
+Network = Callable[[Obs], tuple[Tensor, ...]]
 
 
 class ActorCritic:
@@ -70,12 +72,29 @@ class ActorCritic:
         return (self.critic(hidden).squeeze(1),)
 
     @torch.no_grad()
-    def survey(self, obs: Obs, network: Callable[[Obs], tuple[Tensor, ...]]) -> list[Tensor]:
+    def survey(self, obs: Obs, network: Network) -> list[Tensor]:
         """What `network` gives for a whole round, a piece at a time."""
         spec = self.policy.spec
         rows = max(1, _MOST_FEATURES // (spec.frame_stack * spec.spaces.observation.size))
         columns = zip(*map(network, _pieces(obs, rows)), strict=True)
         return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in columns]
+
+    def surveyed(
+        self, trajectories: Trajectories, network: Network
+    ) -> tuple[WholeRound, list[Tensor]]:
+        """The round, and what `network` gives for each of its steps. Values must come last."""
+        found, acted_on = self.survey(trajectories.obs, network), trajectories.acted_on
+        whole = trajectories.as_round(rows_of(found[-1], acted_on + 1))
+        return whole, [rows_of(each, acted_on) for each in found]
+
+    def bootstrapped(self, trajectories: Trajectories) -> WholeRound:
+        """The round, from only the observations that close its slices. Not for memory."""
+        lasts = trajectories.last.nonzero().squeeze(1)
+        closing = rows_of(trajectories.acted_on, lasts) + 1
+        obs = {name: rows_of(leaf, closing) for name, leaf in trajectories.obs.items()}
+        (values,) = self.survey(obs, self.values)
+        bootstrap = torch.zeros_like(trajectories.reward).index_copy_(0, lasts, values)
+        return trajectories.as_round(bootstrap)
 
     def minimise(
         self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, allowed: Tensor | None = None

@@ -17,7 +17,7 @@ from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.on_policy.returns import standardised, vtrace
-from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.on_policy.trajectories import Rows, Trajectories, WholeRound
 from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Polyak, target_of
 
@@ -43,40 +43,47 @@ class Impala:
         self._settings = settings
         self._period = 0  # of target_network_update_freq steps, as of the last copy
         self._schedules = self.networks.schedules
-        self._captured = Captured(self._learn)
+        self._on_rows, self._on_round = Captured(self._learn), Captured(self._learn)
+        self.bootstrapped = self.networks.bootstrapped
+
+    def targets(self, trajectories: Trajectories) -> Rows:
+        network = self.networks if self.target_actor is None else self._with_target_actor
+        whole, (out, value) = self.networks.surveyed(trajectories, network)
+        return self._with_targets(whole, out, value)
+
+    def update(self, batch: Rows | WholeRound, step: int) -> Update:
+        self._schedules.move_to(step)
+        return (self._on_round if isinstance(batch, WholeRound) else self._on_rows)(batch)
 
     @torch.no_grad()
-    def targets(self, trajectories: Trajectories) -> Rows:
-        settings, sample = self._settings, trajectories.sample
-        network = self.networks if self.target_actor is None else self._with_target_actor
-        out, values = self.networks.survey(trajectories.obs, network)
-        log_prob = self._distribution.log_prob(out[trajectories.acted_on], sample)
-        old_log_prob = self._distribution.log_prob(trajectories.behaviour, sample)
+    def _with_targets(self, whole: WholeRound, out: Tensor, value: Tensor) -> Rows:
+        """`out` [N, outputs] is of the policy that V-trace evaluates."""
+        settings = self._settings
+        log_prob = self._distribution.log_prob(out, whole.sample)
+        old_log_prob = self._distribution.log_prob(whole.behaviour, whole.sample)
         ratio = (log_prob - old_log_prob).exp()
 
-        steps = trajectories.with_values(values)
         target, advantage = vtrace(
-            steps, ratio, settings.lambda_, settings.vtrace_clip_rho_threshold
+            whole.with_values(value), ratio, settings.lambda_, settings.vtrace_clip_rho_threshold
         )
         if settings.standardize_advantages:
             advantage = standardised(advantage)
         if self.target_actor is not None:
             advantage = self._weighted(advantage, ratio)
             old_log_prob = torch.maximum(log_prob, old_log_prob - math.log(_MOST_RATIO_GAIN))
-        return trajectories.rows(old_log_prob, steps.value, advantage, target)
+        return whole.rows(old_log_prob, value, advantage, target)
 
-    def update(self, batch: Rows, step: int) -> Update:
-        self._schedules.move_to(step)
-        return self._captured(batch)
-
-    def _learn(self, batch: Rows) -> Update:
+    def _learn(self, batch: Rows | WholeRound) -> Update:
         (out, value), step = self.networks(batch.obs), self._schedules.step
+        if isinstance(batch, WholeRound):
+            evaluated = out if self.target_actor is None else self._target_outputs(batch.obs)
+            batch = self._with_targets(batch, evaluated.detach(), value.detach())
         log_prob = self._distribution.log_prob(out, batch.sample)
         policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
         vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
         return self.networks.minimise(policy_loss, vf_loss, out)
 
-    def finish_round(self, rows: Rows, step: int) -> Figures:
+    def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         period = step // self._settings.target_network_update_freq
         if self.target_actor and self.target_features and period > self._period:
             self._period = period
@@ -97,9 +104,11 @@ class Impala:
         return (value - target).square().mean()
 
     def _with_target_actor(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        return self._target_outputs(obs), *self.networks.values(obs)
+
+    def _target_outputs(self, obs: Mapping[str, Tensor]) -> Tensor:
         assert self.target_actor and self.target_features  # noqa: PT018
-        out = masked(self.target_actor(self.target_features(obs)), obs)
-        return out, *self.networks.values(obs)
+        return masked(self.target_actor(self.target_features(obs)), obs)
 
     def _weighted(self, advantage: Tensor, ratio: Tensor) -> Tensor:
         return ratio.clamp(max=self._settings.vtrace_clip_pg_rho_threshold) * advantage

@@ -12,10 +12,11 @@ from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.on_policy.returns import gae, standardised
-from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.on_policy.trajectories import Rows, Trajectories, WholeRound
 from paceline_learner.training.capture import Captured
 
 _KL_TOLERANCE = 1.5
+_UPDATES_BETWEEN_KLS = 10  # where the KL is only reported, and not worth a pass after each update
 
 
 class Ppo:
@@ -34,27 +35,34 @@ class Ppo:
         self._schedules = self.networks.schedules
         self._kl_coeff = torch.zeros((), device=noise.device)  # `kl_coeff`, for a captured update
         self._stopped = torch.zeros((), dtype=torch.bool, device=noise.device)  # by `kl_stop`
-        self._captured = Captured(self._learn)
+        self._updates_to_kl = 0
+        self._on_rows, self._on_round = Captured(self._learn), Captured(self._learn)
+        self.bootstrapped = self.networks.bootstrapped
 
-    @torch.no_grad()
     def targets(self, trajectories: Trajectories) -> Rows:
-        (values,) = self.networks.survey(trajectories.obs, self.networks.values)
-        steps = trajectories.with_values(values)
-        advantage = gae(steps, self._settings.lambda_)
-        value_target = steps.value + advantage
-        if self._settings.standardize_advantages:
-            advantage = standardised(advantage)
-        log_prob = self._distribution.log_prob(trajectories.behaviour, trajectories.sample)
-        return trajectories.rows(log_prob, steps.value, advantage, value_target)
+        whole, (value,) = self.networks.surveyed(trajectories, self.networks.values)
+        return self._with_targets(whole, value)
 
-    def update(self, batch: Rows, step: int) -> Update:
+    def update(self, batch: Rows | WholeRound, step: int) -> Update:
         self._schedules.move_to(step)
         self._kl_coeff.fill_(self.kl_coeff)
-        return self._captured(batch)
+        self._updates_to_kl -= 1
+        return (self._on_round if isinstance(batch, WholeRound) else self._on_rows)(batch)
 
-    def _learn(self, batch: Rows) -> Update:
+    @torch.no_grad()
+    def _with_targets(self, whole: WholeRound, value: Tensor) -> Rows:
+        advantage = gae(whole.with_values(value), self._settings.lambda_)
+        value_target = value + advantage
+        if self._settings.standardize_advantages:
+            advantage = standardised(advantage)
+        log_prob = self._distribution.log_prob(whole.behaviour, whole.sample)
+        return whole.rows(log_prob, value, advantage, value_target)
+
+    def _learn(self, batch: Rows | WholeRound) -> Update:
         settings, step = self._settings, self._schedules.step
         out, value = self.networks(batch.obs)
+        if isinstance(batch, WholeRound):
+            batch = self._with_targets(batch, value.detach())
         log_prob = self._distribution.log_prob(out, batch.sample)
         policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
         vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
@@ -68,10 +76,13 @@ class Ppo:
         return update._replace(stopped=self._stopped.clone())
 
     @torch.no_grad()
-    def finish_round(self, rows: Rows, step: int) -> Figures:
+    def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         self._stopped.zero_()
-        (out,) = self.networks.survey(rows.obs, self.networks.outputs)
-        kl = self._distribution.kl(rows.behaviour, out).mean()
+        if not self.kl_coeff and self._updates_to_kl > 0:
+            return {}
+        self._updates_to_kl = _UPDATES_BETWEEN_KLS
+        (out,) = self.networks.survey(trajectories.obs, self.networks.outputs)
+        kl = self._distribution.kl(trajectories.behaviour, out[trajectories.acted_on]).mean()
         if self.kl_coeff and self._settings.kl_target:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
         return {"kl": kl, "kl_coeff": kl.new_full((), self.kl_coeff, dtype=torch.float64)}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paceline_core.policy import Policy
 from paceline_learner.off_policy.batch import Batch
-from paceline_learner.on_policy.trajectories import Rows, Trajectories
+from paceline_learner.on_policy.trajectories import Rows, Trajectories, WholeRound
 
 Figures = dict[str, Tensor]  # losses and the like, as scalars
 
@@ -41,8 +41,11 @@ class RoundAlgorithm(Protocol):
 
     def targets(self, trajectories: Trajectories) -> Rows: ...
 
-    def update(self, batch: Rows, step: int) -> Update:
-        """As `Algorithm.update`."""
+    def bootstrapped(self, trajectories: Trajectories) -> WholeRound:
+        """In place of `targets`, for a round that is all one update."""
 
-    def finish_round(self, rows: Rows, step: int) -> Figures:
+    def update(self, batch: Rows | WholeRound, step: int) -> Update:
+        """As `Algorithm.update`. One forward pass gives a `WholeRound` its targets and its gradient."""
+
+    def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         """Follows a round's last update. `step` is the round's last env step."""

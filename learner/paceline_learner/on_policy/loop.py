@@ -16,7 +16,7 @@ from paceline_core.wire import decode_fragment, encode_fragment
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.on_policy.reward_scale import RewardScale
 from paceline_learner.on_policy.round_work import RoundWork
-from paceline_learner.on_policy.trajectories import make_trajectories
+from paceline_learner.on_policy.trajectories import Rows, WholeRound, make_trajectories
 from paceline_learner.pacing.pacer import Books, Pacer
 from paceline_learner.pacing.rounds import Queued, Round, serials_by_shard
 from paceline_learner.training.trainer import Trainer
@@ -47,6 +47,7 @@ class RoundLoop:
         self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.MINIBATCHES))
         self._lag: PolicyLag | None = None  # replaced whole, for other threads
         self._schema = algorithm.policy.spec.fragment_schema
+        self._rounds_are_batches = not training.recurrent  # each being all of one update
         self._work: RoundWork | None = None
         self._in_hand: dict[int, Fragment] = {}  # by serial; out of the shards, and not yet in work
         self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so that none is asked for twice
@@ -63,11 +64,11 @@ class RoundLoop:
             pacer.round_fetched()
             while self._update(self._work):
                 pass
-            if not pacer.round_is_spent:
+            if pacer.updates_due(1):  # the end of the run has cut the round short
                 return
             with trainer.changing():
-                if self._work.rows is not None:
-                    finished = self._algorithm.finish_round(self._work.rows, begun.last_step)
+                if (work := self._work).trained:
+                    finished = self._algorithm.finish_round(work.trajectories, begun.last_step)
                     trainer.note_figures(finished)
                 self._work = None
                 # Only now, so that the loss saw the statistics that the workers acted with.
@@ -131,8 +132,20 @@ class RoundLoop:
             if (step := self._pacer.begin_update()) is None:
                 return False
             if not (skipped := work.skipping):
-                batch = work.next_batch(self._algorithm, self._batch_rows, self._rng)
-                self._trainer.update(batch, step, on_stop=work.skip_the_rest)
+                self._trainer.update(self._next_batch(work), step, on_stop=work.skip_the_rest)
+                work.trained = True
             self._pacer.finish_update(skipped)
             self._trainer.hear()
             return True
+
+    def _next_batch(self, work: RoundWork) -> Rows | WholeRound:
+        # Once off it stays off, or a form that few rounds take would have to be compiled too.
+        self._rounds_are_batches = (
+            self._rounds_are_batches
+            and len(work.trajectories) == self._batch_rows
+            and work.rows is None
+            and self._pacer.updates_due(2) == 1
+        )
+        if self._rounds_are_batches:
+            return self._algorithm.bootstrapped(work.trajectories)
+        return work.next_batch(self._algorithm, self._batch_rows, self._rng)

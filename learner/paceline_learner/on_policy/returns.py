@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline_learner.training.devices import is_asynchronous
-
 
 class Steps(NamedTuple):
     reward: Tensor
@@ -28,12 +26,10 @@ def sum_ahead(terms: Tensor, decay: Tensor, last: Tensor) -> Tensor:
 
     Each pass doubles the steps that every sum covers, so log2(N) passes serve all slices at once.
     """
-    sums, carried = terms.clone(), decay.masked_fill(last, 0)
+    sums, carried = terms, decay.masked_fill(last, 0)
     for reach in (1 << power for power in range(max(0, len(terms) - 1).bit_length())):
-        if not is_asynchronous(terms.device) and not carried.count_nonzero():
-            break  # every sum has reached the end of its slice
-        sums[:-reach] += carried[:-reach] * sums[reach:]
-        carried[:-reach] = carried[:-reach] * carried[reach:]
+        sums = sums.addcmul(carried, sums.roll(-reach))  # what rolls round is carried by a 0
+        carried = carried * carried.roll(-reach)
     return sums
 
 

@@ -18,6 +18,7 @@ from paceline_learner.training.saving import as_arrays, as_tensors
 class RoundWork:
     trajectories: Trajectories
     skipping: bool  # all updates that are left
+    trained: bool = False  # whether any update has been tried
     rows: Rows | None = None
     order: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # the rest of this pass
 
@@ -36,6 +37,7 @@ class RoundWork:
         return {
             "trajectories": as_arrays(vars(self.trajectories)),
             "skipping": self.skipping,
+            "trained": self.trained,
             "rows": self.rows and as_arrays(self.rows._asdict()),
             "order": self.order,
         }
@@ -44,7 +46,8 @@ class RoundWork:
     def from_state(cls, state: State, device: torch.device) -> Self:
         trajectories = Trajectories(**as_tensors(state["trajectories"], device))
         rows = state["rows"] and Rows(**as_tensors(state["rows"], device))
-        return cls(trajectories, state["skipping"], rows, state["order"].copy())
+        trained = state.get("trained", bool(rows))
+        return cls(trajectories, state["skipping"], trained, rows, state["order"].copy())
 
 
 def next_minibatch(

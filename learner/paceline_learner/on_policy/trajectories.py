@@ -43,6 +43,27 @@ class Rows(NamedTuple):
         return Rows(obs, *(column.index_select(0, index) for column in self[1:]))
 
 
+class WholeRound(NamedTuple):
+    """A round's N steps in their order, in shapes that do not depend on where episodes end."""
+
+    obs: dict[str, Tensor]  # [N, ...] for each leaf, raw
+    sample: Tensor
+    behaviour: Tensor
+    reward: Tensor
+    discount: Tensor
+    last: Tensor
+    bootstrap: Tensor  # [N]; at a slice's last step, the value of the observation after it
+
+    def with_values(self, value: Tensor) -> Steps:
+        """`value` is [N]."""
+        next_value = torch.where(self.last, self.bootstrap, value.roll(-1))
+        return Steps(self.reward, self.discount, self.last, value, next_value)
+
+    def rows(self, log_prob: Tensor, value: Tensor, advantage: Tensor, target: Tensor) -> Rows:
+        """Every argument is [N]."""
+        return Rows(self.obs, self.sample, self.behaviour, log_prob, value, advantage, target)
+
+
 @dataclass(frozen=True)
 class Trajectories:
     """A round's slices, one after another on the learner's device: N steps, and M observations."""
@@ -64,15 +85,10 @@ class Trajectories:
             return None
         return np.flatnonzero(self.obs[BEGINS][self.acted_on].cpu().numpy())
 
-    def with_values(self, values: Tensor) -> Steps:
-        """`values` is [M]."""
-        value, next_value = values[self.acted_on], values[self.acted_on + 1]
-        return Steps(self.reward, self.discount, self.last, value, next_value)
-
-    def rows(self, log_prob: Tensor, value: Tensor, advantage: Tensor, target: Tensor) -> Rows:
-        """Every argument is [N]."""
+    def as_round(self, bootstrap: Tensor) -> WholeRound:
         obs = {name: rows_of(leaf, self.acted_on) for name, leaf in self.obs.items()}
-        return Rows(obs, self.sample, self.behaviour, log_prob, value, advantage, target)
+        columns = self.sample, self.behaviour, self.reward, self.discount, self.last
+        return WholeRound(obs, *columns, bootstrap)
 
 
 def make_trajectories(

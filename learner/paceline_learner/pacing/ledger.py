@@ -140,7 +140,7 @@ class Ledger:
         if terms.workers_in_turn and not self._next_may_take_turn:
             return False
         # Credit cannot be spent before a row can be drawn, so holding sampling back would deadlock.
-        starved = self.credit >= terms.batch_rows and self._reserved_steps < self._rows_missing
+        starved = self._reserved_steps < self._rows_missing and self.credit >= terms.batch_rows
         if self._reaches_total(self.steps_sampled + self._reserved_steps):
             return starved and not self.open_permits
         if starved:
@@ -266,9 +266,10 @@ class Ledger:
 
     @property
     def finished(self) -> bool:
+        if not self._all_sampled:
+            return False
         in_rounds = self.rounds is not None and not self.rounds.idle
-        owing = self._updating or in_rounds or self.credit >= self.terms.batch_rows
-        return self._all_sampled and not owing
+        return not (self._updating or in_rounds or self.credit >= self.terms.batch_rows)
 
     @property
     def unspent_rows(self) -> Fraction:

@@ -139,7 +139,8 @@ class Pacer:
 
     def begin_update(self) -> int | None:
         """The env step that earned the update; None if there is to be none."""
-        with self._turn():
+        with self._due:  # and no whole turn, since this allows nothing new
+            self._book_time()
             begun = not self._end_reason and self._ledger.begin_update()
             return self._ledger.earning_step if begun else None
 
@@ -189,11 +190,9 @@ class Pacer:
         with self._turn():
             self._ledger.round_fetched()
 
-    @property
-    def round_is_spent(self) -> bool:
-        """False if the end of the run has cut the round under way short."""
+    def updates_due(self, most: int) -> int:
         with self._due:
-            return not self._ledger.updates_due(1)
+            return self._ledger.updates_due(most)
 
     def finish_round(self) -> None:
         """Both in one turn, so that every permit carries the weights of its own round."""
@@ -276,17 +275,20 @@ class Pacer:
     def _turn(self) -> Iterator[None]:
         """One change: books the time since the last, and then does what the change allows."""
         with self._due:
-            now = time.monotonic()
-            if not self._end_reason:
-                self._ledger.elapse(now - self._booked_until)
-            self._booked_until = now
+            self._book_time()
             yield
-            self._answer_requests()  # where workers take turns, receipts wait for the last permit
             if self._receipts:
+                self._answer_requests()  # where workers take turns, receipts wait for the last one
                 self._settle_receipts()
             if self._ledger.finished:
                 self._end("total_steps")
             self._answer_requests()
+
+    def _book_time(self) -> None:
+        now = time.monotonic()
+        if not self._end_reason:
+            self._ledger.elapse(now - self._booked_until)
+        self._booked_until = now
 
     def _refuse_requests(self, worker: int) -> None:
         for request in self._requests.pop(worker, ()):

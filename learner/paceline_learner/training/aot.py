@@ -73,14 +73,20 @@ def replay(program: dict[str, Any], sources: Tensors) -> tuple[Tensor, ...]:
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """[..., M, K] and [..., K, N] -> [..., M, N]. Narrow ones fuse with their neighbours."""
     if (inner := left.shape[-1]) <= _NARROW:
-        terms = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
+        rows = _laid_out(right).split(1, dim=-2)
+        terms = (left[..., k : k + 1] * rows[k] for k in range(inner))
         return functools.reduce(operator.add, terms).contiguous()
     if right.shape[-1] > _NARROW:
         return left @ right
     if left.stride(-1) == 1:
-        columns = right.mT.contiguous().split(1, dim=-2)
+        columns = _laid_out(right.mT).split(1, dim=-2)
         return torch.stack([(left * column).sum(dim=-1) for column in columns], dim=-1)
     return (right.mT.contiguous() @ left.mT).mT.contiguous()
+
+
+def _laid_out(matrix: Tensor) -> Tensor:
+    """Row by row in memory. The compiler would see through `contiguous`, and read it unvectorised."""
+    return matrix if matrix.is_contiguous() else torch.stack(matrix.unbind(dim=-2), dim=-2)
 
 
 def _adam(
@@ -99,23 +105,31 @@ def _adam(
     grad_scale: Tensor | None = None,
     **_unused: Any,
 ) -> None:
-    """The parameters of a captured function have all had the same number of steps."""
-    kept, step = 1 - found_inf, steps[0].clamp(min=1)
+    """On the wholes that the moments are views of. All have had the same number of steps."""
+    mean, square = _whole(means), _whole(squares)
+    kept, step = 1 - found_inf, _whole(steps)[0].clamp(min=1)
     first, second = (-(step * math.log(beta)).expm1() for beta in (beta1, beta2))
     scale = kept if grad_scale is None else 1 / grad_scale
     # Stacked, these are worked out once. Otherwise that would be done for every weight.
     numbers = torch.stack([kept, scale, kept * lr / first, second.rsqrt()])
     kept, scale, rate, correction = numbers.unbind()
-    for weight, gradient, mean, square in zip(weights, gradients, means, squares, strict=True):
-        gradient = (scale * gradient).where(kept > 0, 0)
-        mean.add_((1 - beta1) * kept * (gradient - mean))
-        square.add_((1 - beta2) * kept * (gradient * gradient - square))
-        weight.sub_(rate * mean / (square.sqrt() * correction + eps))
+    gradient = (scale * torch.cat([each.flatten() for each in gradients])).where(kept > 0, 0)
+    mean.add_((1 - beta1) * kept * (gradient - mean))
+    square.add_((1 - beta2) * kept * (gradient * gradient - square))
+    change = rate * mean / (square.sqrt() * correction + eps)
+    for weight, own in zip(weights, change.split([w.numel() for w in weights]), strict=True):
+        weight.sub_(own.view_as(weight))
 
 
-def _add_each(tensors: Tensors, others: Tensors) -> None:
-    for tensor, other in zip(tensors, others, strict=True):
-        tensor.add_(other)
+def _count_steps(steps: Tensors, counted: Tensors) -> None:
+    _whole(steps).add_(counted[0])
+
+
+def _whole(views: Tensors) -> Tensor:
+    whole = views[0]._base
+    if whole is None or whole.numel() != sum(each.numel() for each in views):
+        raise ValueError("some of an optimiser's parameters have no gradient")
+    return whole
 
 
 def _lerp_each(tensors: Tensors, ends: Tensors, shares: Tensors) -> None:
@@ -127,7 +141,7 @@ _PLAIN_FORMS: dict[str, Callable[..., Any]] = {
     "aten.mm.default": _product,
     "aten.bmm.default": _product,
     "aten._fused_adam_.tensor_lr": _adam,
-    "aten._foreach_add_.List": _add_each,
+    "aten._foreach_add_.List": _count_steps,
     "aten._foreach_lerp_.List": _lerp_each,
     "aten._foreach_norm.Scalar": lambda tensors: [each.norm() for each in tensors],
 }

@@ -7,14 +7,20 @@ Either fast form replays the operations of one call, and no Python. So such a fu
 - has no branch on a value, no `.item()`, no generator, and no Python number that changes.
 """
 
+import array
+import ctypes
+import itertools
 import json
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._C import _aoti
+
+from paceline_core.tracing import Tracer
 
 Result = TypeVar("Result")
 
@@ -24,6 +30,12 @@ _UNREPEATABLE = {
     torch.Tag.dynamic_output_shape: "gives a shape that depends on values",
     torch.Tag.nondeterministic_seeded: "draws random numbers",
 }
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 
 
 class Captured(Generic[Result]):
@@ -50,22 +62,24 @@ class Captured(Generic[Result]):
     def use_library(self, path: Path) -> None:
         """Of the recording, as `aot` builds it."""
         assert (recording := self.recording) is not None
-        library = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+        library = _Library(path, recording.state, outputs=len(_leaves(recording.result)))
 
         def run(*inputs: Any) -> Result:
             if _layouts(tensors := _leaves(inputs)) != recording.layouts:  # it checks nothing
                 return self._function(*inputs)
-            result: Result = _filled(recording.result, iter(library.run(tensors + recording.state)))
+            result: Result = _filled(recording.result, iter(library.run(tensors)))
             return result
 
         self._run, self.is_fast = run, True
 
-    def use_cuda_graph(self) -> None:
+    def use_cuda_graph(self, alone: AbstractContextManager[Any]) -> None:
+        """`alone` keeps the process's other threads off the GPU, during the capture."""
         calls, side = iter(range(_WARM_UP_CALLS)), torch.cuda.Stream()
 
         def warm_up(*inputs: Any) -> Result:
             if next(calls, None) is None:
-                self._run, self.is_fast = _as_cuda_graph(self._function, inputs, side), True
+                with alone:
+                    self._run, self.is_fast = _as_cuda_graph(self._function, inputs, side), True
                 return self._run(*inputs)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
@@ -76,8 +90,8 @@ class Captured(Generic[Result]):
         self._run = warm_up
 
 
-class Recording(TorchDispatchMode):
-    """The operations of one call, backward passes too. Tensors are numbered as they appear."""
+class Recording(Tracer):
+    """The operations of one call. Tensors are numbered as they appear."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
@@ -90,19 +104,11 @@ class Recording(TorchDispatchMode):
         self._seen = {id(tensor): (number, tensor) for number, tensor in enumerate(inputs)}
         self._calls: list[Any] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
-
-    def __torch_dispatch__(
-        self, op: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         for tag in _UNREPEATABLE.keys() & op.tags:
             self.obstacle = self.obstacle or f"{op} {_UNREPEATABLE[tag]}"
-        arguments = self._plain(args), {key: self._plain(v) for key, v in (kwargs or {}).items()}
-        result = op(*args, **(kwargs or {}))
+        arguments = self._plain(args), {key: self._plain(v) for key, v in kwargs.items()}
         self._calls.append([str(op), *arguments, [self._number(each) for each in _leaves(result)]])
-        return result
 
     def finished(self, result: Any) -> "Recording":
         outputs = [self._plain(each) for each in _leaves(result)]
@@ -120,17 +126,50 @@ class Recording(TorchDispatchMode):
         # It is kept, so that no other tensor gets its id.
         return self._seen.setdefault(id(tensor), (len(self._seen), tensor))[0]
 
+    def _meet(self, tensor: Tensor) -> None:
+        """One that the call neither was given nor made. A compiler must know which are views."""
+        if tensor._base is None:
+            self.state.append(tensor)
+        else:
+            view = tensor._base, tensor.shape, tensor.stride(), tensor.storage_offset()
+            arguments = self._plain(view)
+            self._calls.append(["aten.as_strided.default", arguments, {}, [self._number(tensor)]])
+
     def _plain(self, value: Any) -> Any:
         match value:
             case Tensor():
                 if id(value) not in self._seen:
-                    self.state.append(value)
+                    self._meet(value)
                 return {"tensor": self._number(value)}
             case list() | tuple():
                 return [self._plain(each) for each in value]
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return {"torch": str(value).removeprefix("torch.")}
         return value if isinstance(value, int | float | None) else str(value)
+
+
+class _Library:
+    """Called through its C interface. torch's own runner would hold the GIL, and so stall gRPC."""
+
+    def __init__(self, path: Path, state: list[Tensor], outputs: int) -> None:
+        self._library, self._model = ctypes.CDLL(path), ctypes.c_void_p()
+        self._state, self._outputs = state, (ctypes.c_void_p * outputs)()
+        self._check(self._library.AOTInductorModelCreate(ctypes.byref(self._model), None))
+        # To drop the last handle of a tensor that Python knows takes the GIL, so one is kept.
+        self._kept = [each.view_as(each) for each in state]
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        capsules = _aoti.unsafe_alloc_void_ptrs_from_tensors(inputs + self._state)
+        handles = array.array("Q", map(_pointer_in, capsules, itertools.repeat(None)))
+        first = ctypes.c_void_p(handles.buffer_info()[0])  # the library frees them all
+        self._check(self._library.AOTInductorModelRun(self._model, first, self._outputs))
+        capsules = [_capsule_of(handle, None, None) for handle in self._outputs]
+        return _aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
+
+    @staticmethod
+    def _check(status: int) -> None:
+        if status:
+            raise RuntimeError("the compiled update has failed; the learner's log says why")
 
 
 def captured_in(algorithm: object) -> list[Captured[Any]]:

@@ -18,6 +18,7 @@ from paceline_core.errors import RunError
 from paceline_core.settings.resolved import Settings
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured
+from paceline_learner.training.devices import SIDE_WORK
 
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
 
@@ -38,7 +39,7 @@ class Compiler:
         device: torch.device,
         notify: Callable[[str], None],
     ) -> None:
-        self.compiled = False
+        self._fast = 0  # how many of the functions are. An algorithm may never call one of them
         self._functions = functions
         self._notify = notify
         self._required = (wanted := settings.compute.compile) is True
@@ -54,18 +55,18 @@ class Compiler:
         self._graphs = device.type == "cuda"
         if self._at_work and not self._obstacle:
             for function in functions:
-                function.use_cuda_graph() if self._graphs else function.record_next_call()
+                function.use_cuda_graph(SIDE_WORK) if self._graphs else function.record_next_call()
+
+    @property
+    def compiled(self) -> bool:
+        return self._fast > 0
 
     @property
     def is_building(self) -> bool:
         return self._build is not None
 
-    @property
-    def may_capture_a_graph(self) -> bool:
-        return self._at_work and self._graphs
-
     def advance(self, seconds_left: Callable[[], float], wait: Wait) -> bool:
-        """Follows each update. Returns whether that was the last step to `compiled`.
+        """Follows each update. Returns whether a function has just become fast.
 
         `seconds_left` is what the run's other updates would take, as they are now.
         """
@@ -79,11 +80,8 @@ class Compiler:
             if self._required:
                 raise RunError(f"compile=true, but {error}") from error
             self._notify(f"The learner trains without compiling, since {error}.")
-        fast = [each.is_fast for each in self._functions]
-        # Under `true`, one that is not yet fast has not been needed yet.
-        self.compiled = any(fast) if self._required else all(fast)
-        self._at_work &= not all(fast)
-        return all(fast)
+        before, self._fast = self._fast, sum(each.is_fast for each in self._functions)
+        return self._fast > before
 
     def close(self) -> None:
         self._at_work = False
@@ -124,7 +122,7 @@ class Compiler:
         try:
             if libraries.is_cached(library):
                 function.use_library(library)
-        except (ValueError, RuntimeError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             library.unlink(missing_ok=True)
             return f"{library} cannot be loaded: {error}"
         return None

@@ -5,8 +5,8 @@ Nothing here branches on a value. A change that must not be made is masked by `k
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -61,13 +61,12 @@ class Adam:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
+        steps = parameters[0].new_zeros(len(parameters), dtype=torch.float32).unbind()
         self.moments = [  # by parameter, under the names that checkpoints hold
-            {
-                "step": each.new_zeros((), dtype=torch.float32),
-                "exp_avg": torch.zeros_like(each),
-                "exp_avg_sq": torch.zeros_like(each),
-            }
-            for each in parameters
+            {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+            for step, mean, square in zip(
+                steps, _zeros(parameters), _zeros(parameters), strict=True
+            )
         ]
 
     def step(
@@ -94,6 +93,17 @@ class Adam:
                 grad_scale=divisor,
                 found_inf=1 - counted,
             )
+
+
+def _zeros(like: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Those of one dtype are views of one tensor, so that compiled Adam is one loop."""
+    wholes: dict[torch.dtype, Tensor] = {}
+    used: Counter[torch.dtype] = Counter()
+    for each in like:
+        if (dtype := each.dtype) not in wholes:
+            wholes[dtype] = each.new_zeros(sum(t.numel() for t in like if t.dtype == dtype))
+        yield wholes[dtype].as_strided(each.shape, each.stride(), used[dtype])
+        used[dtype] += each.numel()
 
 
 def target_of(network: Network) -> Network:

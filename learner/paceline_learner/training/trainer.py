@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from torch import Tensor
@@ -110,8 +110,7 @@ class Trainer:
     def update(self, batch: Any, step: int, on_stop: Callable[[], None] | None = None) -> Update:
         """One that `step` earned. Pay for it, and then `hear`, which may call `on_stop`."""
         compiler, began = self._compiler, time.perf_counter()
-        with SIDE_WORK if compiler.may_capture_a_graph else nullcontext():
-            update = self._algorithm.update(batch, step)
+        update = self._algorithm.update(batch, step)
         self._meters.observe(Meter.UPDATE_S, "", seconds := time.perf_counter() - began)
         flags = {_KEPT: update.kept} | (
             {} if update.stopped is None else {_STOPPED: update.stopped}

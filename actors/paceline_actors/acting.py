@@ -1,0 +1,48 @@
+"""A policy as those run it who step envs: again and again, on the same number of observations."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors.numpy
+from torch import Tensor
+
+from paceline_core.columns import Array, Columns, put
+from paceline_core.draws import DRAWS
+from paceline_core.fragment import BEHAVIOUR, SAMPLE
+from paceline_core.policy import Policy
+from paceline_core.spaces import ACTION
+from paceline_core.tracing import InNumpy
+from paceline_core.weights import load_weights
+
+_BY_CHOICE = "by_choice"
+
+
+class Actor:
+    """For one thread. It follows the policy's weights as they are loaded."""
+
+    def __init__(self, policy: Policy) -> None:
+        plain = not policy.features.learns  # else the encoder is large, or may be the user's
+        self._policy = policy
+        self._draw = DRAWS[policy.spec.head]
+        state = policy.state_dict()  # torch's way of loading it costs more than many steps do
+        self._weights = {name: tensor.numpy() for name, tensor in state.items()} if plain else None
+        self.act = InNumpy(policy.forward, plain)
+        self._outputs = InNumpy(self._head_inputs, plain)
+        self._to_env = InNumpy(lambda drawn: {ACTION: policy.actions.to_env(drawn[SAMPLE])})
+
+    def load(self, weights: bytes) -> None:
+        if self._weights is None:
+            load_weights(self._policy, weights)
+        else:
+            put(self._weights, ..., safetensors.numpy.load(weights))
+
+    def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
+        """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
+        chosen = self._outputs(obs)
+        drawn = {SAMPLE: self._draw(chosen.pop(_BY_CHOICE), levels, rng)}
+        return self._to_env(drawn) | chosen | (drawn if BEHAVIOUR in chosen else {})
+
+    def _head_inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        out, memory = self._policy.outputs(obs)
+        behaviour = {BEHAVIOUR: out} if self._policy.spec.records_behaviour else {}
+        return {_BY_CHOICE: self._policy.actions.by_choice(out), **behaviour, **memory}
