@@ -7,7 +7,7 @@ PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpp
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz
+.PHONY: run test pytest tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz compiled
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -75,6 +75,9 @@ recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and l
 chaos: .venv/.installed  ## Kill and freeze roles and drivers, 102 times; SEED chooses which and when
 	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
 
+compiled: .venv/.installed  ## Compile every algorithm's update, and compare it with the eager one
+	$(BIN)/pytest --numprocesses 2 -m compiled tests/learner
+
 fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	$(BIN)/pytest --numprocesses 2 --timeout 0 --hypothesis-profile fuzz tests/test_fuzz.py
 
@@ -92,6 +95,7 @@ fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) -c constraints.txt --no-compile -e ".[dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/(rllib|serve|data|llm)/' .venv/lib/*/site-packages/ray
+	$(BIN)/python -c "import torch._inductor.compile_fx, torch._inductor.codegen.cpp"  # or the first build would
 	touch $@
 
 .venv-protos/.installed: protos/requirements.txt

@@ -10,6 +10,9 @@ RUN useradd --create-home --uid 10001 paceline \
     && install -d -o paceline /runs /secrets /project \
     && echo '{}' > /home/paceline/ray_bootstrap_config.yaml
 
+# The learner compiles its updates.
+RUN command -v g++ || (apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists)
+
 # Dependencies first, so that a change to the source leaves these layers cached.
 WORKDIR /src
 COPY constraints.txt pyproject.toml ./

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -10,6 +11,8 @@ import pytest
 
 # Tests run side by side, and idle threads of these libraries spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+CACHE = tempfile.TemporaryDirectory()  # of compiled updates, in place of the user's
+os.environ["XDG_CACHE_HOME"] = CACHE.name
 # Under nohup or `&` these are ignored, and the processes that tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

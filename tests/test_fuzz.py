@@ -107,7 +107,7 @@ def test_a_shard_stores_all_of_a_damaged_fragment_or_refuses_it(shard, data):
         insert(message := sound)  # which closes its permit
     stored = decode_fragment(message, COUNTER_SCHEMA).experience
     assert served.ledger.steps_sampled == steps + stored.num_steps
-    assert store.rows_added == served.tally.shard_rows[0]
+    assert store.rows_added == served.stats.shard_rows[0]
     assert all(np.isfinite(column).all() for column in store.transitions(store.places).values())
 
 

@@ -88,7 +88,8 @@ class ActionIndices(nn.Module):
 
     def by_choice(self, out: Tensor) -> Tensor:
         """Logits [B, options] -> [B, D, most options], in which the places left over are masked."""
-        return out[:, self.option].masked_fill(self.padding, MASKED)
+        options = out.index_select(1, self.option.flatten()).unflatten(1, self.option.shape)
+        return torch.where(self.padding, MASKED, options)
 
     def to_env(self, index: Tensor) -> Tensor:
         """int64 [B, D] -> [B, *shape] in the space's dtype."""

@@ -21,6 +21,9 @@ _MOST_PRODUCTS, _MOST_WEIGHTS = 1 << 18, 1 << 13
 class Tracer(TorchDispatchMode):
     """Within its `with` block, it is given each of torch's operations, backward passes too."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch.distributions import kl_divergence
 
+from paceline_actors.acting import Actor
 from paceline_core.distributions import Categorical, Gaussian
 from paceline_core.policy import Policy
 from paceline_core.settings.resolve import resolve
@@ -33,7 +34,7 @@ def explored(action_space, bias, rows=20_000):
     policy = Policy(spec)
     policy.network.biases[-1].data[:] = torch.tensor(bias)
     obs = {"obs": np.zeros(rows, int)}
-    chosen = policy.explore(obs, np.ones(rows), np.random.default_rng(0))
+    chosen = Actor(policy).explore(obs, np.ones(rows), np.random.default_rng(0))
     for name, column in chosen.items():
         kind = spec.fragment_schema.steps[name]
         assert (column.dtype, column.shape[1:]) == (kind.dtype, kind.shape)

@@ -5,6 +5,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
+from paceline_actors.acting import Actor
 from paceline_core.actions import ActionBounds
 from paceline_core.distributions import mean_and_log_std, squashed_gaussian
 from paceline_core.errors import InputError, RunError
@@ -90,7 +91,7 @@ def test_every_action_is_a_member_of_its_space(box, head):
     obs = {"obs": rng.normal(size=(200, 2, 3)) * np.logspace(-1, 3, 200)[:, None, None]}
     for actions in (
         policy.act(obs),
-        policy.explore(obs, np.ones(200, np.float32), rng),
+        Actor(policy).explore(obs, np.ones(200, np.float32), rng),
         {"action": policy.spec.spaces.action_leaf.uniform(rng, 200)},
     ):
         assert actions["action"].dtype == box.dtype
@@ -101,7 +102,7 @@ def test_every_action_is_a_member_of_its_space(box, head):
 
 def test_exploration_draws_from_the_distribution_that_is_trained():
     policy, obs = make_policy(ACTION_BOXES[0]), np.ones((7, 2, 3))
-    explored = policy.explore({"obs": obs}, np.ones(7), np.random.default_rng(1))["action"]
+    explored = Actor(policy).explore({"obs": obs}, np.ones(7), np.random.default_rng(1))["action"]
     noise = torch.tensor(np.random.default_rng(1).standard_normal((7, 2), np.float32))
     trained, _ = squashed_gaussian(*mean_and_log_std(policy.network(torch.ones(7, 6))), noise)
     torch.testing.assert_close(torch.tensor(explored), policy.actions.to_env(trained))
@@ -111,7 +112,7 @@ def explored(policy, levels):
     """For one observation: 20,000 actions at each level, and the greedy one."""
     obs = {"obs": np.ones((20_000 * len(levels), 2, 3))}
     each = np.float32(levels).repeat(20_000)
-    actions = policy.explore(obs, each, np.random.default_rng(0))["action"]
+    actions = Actor(policy).explore(obs, each, np.random.default_rng(0))["action"]
     return np.split(actions, len(levels)), policy.act(obs)["action"][0]
 
 

@@ -96,7 +96,7 @@ def everything(learner):
     found = {
         "algorithm": loop._algorithm,
         "ledger": pacer._ledger,
-        "tally": vars(pacer._tally),
+        "stats": vars(pacer._stats),
         "version": pacer.weights_version,
         "figures": learner._trainer.figures(),
         "random": loop._rng,

@@ -16,8 +16,8 @@ from paceline.checkpoints import Checkpoints
 from paceline.metrics import MetricsServer
 from paceline.progress import Progress
 from paceline.supervisor import Supervisor
+from paceline_actors.acting import Actor
 from paceline_core.moments import Moments
-from paceline_core.policy import Policy
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
@@ -111,7 +111,7 @@ def train_in_rounds(algorithm, settings, rng):
         rows = algorithm.targets(trajectories)
         for _ in range(2):
             algorithm.update(rows, step)
-        algorithm.finish_round(rows, step)
+        algorithm.finish_round(trajectories, step)
 
 
 def after_updates(name, **changes):
@@ -174,13 +174,13 @@ def test_clip_rewards_changes_the_policy_of_td3_if_a_reward_is_over_it(after_a_r
 @pytest.mark.parametrize("name", ["dqn", "apex_dqn", "td3", "ddpg", "apex_ddpg"])
 def test_exploration_spread_gives_each_env_its_power_of_the_level(tmp_path, monkeypatch, name):
     level = "epsilon" if "dqn" in name else "exploration_noise"
-    used, explore = [], Policy.explore
+    used, explore = [], Actor.explore
 
-    def noting(policy, obs, levels, rng):
+    def noting(actor, obs, levels, rng):
         used.append(levels.tolist())
-        return explore(policy, obs, levels, rng)
+        return explore(actor, obs, levels, rng)
 
-    monkeypatch.setattr(Policy, "explore", noting)
+    monkeypatch.setattr(Actor, "explore", noting)
     settings = {"env": "toy_envs:Chain", "env_config": {"discrete": "dqn" in name}}
     settings |= {"num_envs_per_worker": 3, "exploration_spread": 4, level: 0.5}
     paceline.train(tiny(name, **settings), tmp_path)

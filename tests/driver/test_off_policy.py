@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import paceline
-from paceline_core.policy import Policy
+from paceline_actors.acting import Actor
 from paceline_learner.algorithms.sac import Sac
 from running import TINY, train_in_threads, wait_for
 
@@ -126,14 +126,14 @@ def test_epsilon_follows_the_steps_of_all_workers_together(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["apex_dqn", "apex_ddpg"])
 def test_each_env_of_each_worker_has_its_own_rung(tmp_path, monkeypatch, algorithm):
-    used, explore = set(), Policy.explore
+    used, explore = set(), Actor.explore
 
-    def noting(policy, obs, levels, rng):
+    def noting(actor, obs, levels, rng):
         used.add(tuple(levels.tolist()))
         wait_for(lambda: len(used) > 1)  # or one worker could take every permit
-        return explore(policy, obs, levels, rng)
+        return explore(actor, obs, levels, rng)
 
-    monkeypatch.setattr(Policy, "explore", noting)
+    monkeypatch.setattr(Actor, "explore", noting)
     settings = {"algorithm": algorithm, "num_workers": 2, "num_envs_per_worker": 3}
     settings |= {"total_steps": 600, "training_intensity": 2, "learning_starts": 0}
     train_in_threads(TINY | env_for(algorithm) | settings, tmp_path)

@@ -43,7 +43,7 @@ LOCKSTEP = TINY_ROUNDS | {"num_workers": 0, "max_lead_steps": 0}
 def test_the_guarantee_holds_and_each_step_reaches_one_round(
     tmp_path, spy, algorithm, intensity, round_steps, rows, workers, envs, length, others
 ):
-    updates = spy(ActorCritic, "minimise", lambda _, _self, _policy, _vf, out, _step: len(out))
+    updates = spy(ActorCritic, "minimise", lambda _, _self, _policy, _vf, out: len(out))
     taken = spy(Shards, "take")
     settings = TINY_ROUNDS | others
     settings |= {
@@ -228,11 +228,11 @@ def test_rounds_of_dropped_steps_alone_skip_their_updates(tmp_path):
 
 
 def test_kl_stop_skips_the_rest_of_each_round_and_the_guarantee_holds(tmp_path, spy):
-    made = spy(ActorCritic, "minimise", lambda *arguments: arguments[-1])
     settings = {"kl_stop": 1e-6, "lr": 0.05, "training_intensity": 4, "total_steps": 40}
-    tried = spy(Ppo, "update")
+    tried = spy(Ppo, "update", lambda update, _, __, step: (step, bool(update.kept)))
     summary = paceline.train(LOCKSTEP | settings, tmp_path).summary
-    assert (made, len(tried)) == ([1, 9, 17, 25, 33], 10)  # by the env step that earned each
+    made = [step for step, kept in tried if kept]  # by the env step that earned each
+    assert (made, len(tried)) == ([1, 9, 17, 25, 33], 10)
     assert (summary["updates"], summary["updates_skipped"]) == (40, 35)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import paceline
 from paceline.run_directory import RunDirectory
-from paceline_core.policy import Policy
+from paceline_actors.acting import Actor
 from paceline_learner.algorithms.sac import Sac
 from paceline_replay.buffer import Buffer
 from running import (
@@ -84,13 +84,13 @@ def test_every_worker_goes_on_with_the_saved_epsilon_and_filter(tmp_path, spy):
     paceline.train(TINY | settings | {"total_steps": 5000}, tmp_path)
     saved, first = saved_weights(tmp_path), {}
 
-    def explore(policy, obs, levels, rng, explore=Policy.explore):
-        state = {name: tensor.numpy().copy() for name, tensor in policy.state_dict().items()}
-        first.setdefault(policy, (levels[0].item(), state))
+    def explore(actor, obs, levels, rng, explore=Actor.explore):
+        state = {name: tensor.numpy().copy() for name, tensor in actor._policy.state_dict().items()}
+        first.setdefault(actor, (levels[0].item(), state))
         wait_for(lambda: len(first) == 2)
-        return explore(policy, obs, levels, rng)
+        return explore(actor, obs, levels, rng)
 
-    with mock.patch.object(Policy, "explore", explore):
+    with mock.patch.object(Actor, "explore", explore):
         paceline.resume(tmp_path, total_steps=6000)
     # The second worker's fragment starts 100 steps after the first's.
     assert sorted(level for level, _ in first.values()) == pytest.approx([0.49, 0.5])

@@ -236,7 +236,7 @@ def test_a_loss_or_gradient_that_is_not_finite_skips_its_update(
     monkeypatch.setattr(
         Optimiser,
         "minimise",
-        lambda o, loss, step: minimise(o, spoil(loss) if next(calls) == 4 else loss, step),
+        lambda o, loss, *rest: minimise(o, spoil(loss) if next(calls) == 4 else loss, *rest),
     )
     summary = paceline.train(settings | {"total_steps": 48}, "run").summary
     assert (summary["updates_skipped"], summary["steps_trained"]) == (
@@ -251,7 +251,7 @@ def test_when_every_loss_is_not_finite_the_run_fails_and_keeps_its_last_good_che
     run, monkeypatch
 ):
     before, minimise = contents(run / "checkpoints"), Optimiser.minimise
-    monkeypatch.setattr(Optimiser, "minimise", lambda o, loss, step: minimise(o, loss / 0, step))
+    monkeypatch.setattr(Optimiser, "minimise", lambda o, loss, *rest: minimise(o, loss / 0, *rest))
     with pytest.raises(paceline.RunError, match="diverged: the loss of 100 updates in a row"):
         paceline.resume(run, total_steps=None, evaluation_interval_steps=None)
     assert contents(run / "checkpoints") == before

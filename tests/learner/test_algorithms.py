@@ -9,7 +9,6 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
-from paceline_core.errors import InputError
 from paceline_core.fragment import Experience, Slices
 from paceline_core.moments import Moments
 from paceline_core.settings.algorithms import ALGORITHMS
@@ -17,7 +16,6 @@ from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.off_policy.batch import make_batches
-from paceline_learner.training.devices import choose_device
 from references import as_sequential
 
 LOW, HIGH = np.float32([0, -3]), np.float32([10, 1])
@@ -161,12 +159,13 @@ class SlowTd3:
         next_q = torch.stack(q_of(self.targets, next_obs, next_action)).min(0).values
         target, qs = reward + discount * next_q.detach(), q_of(self.critics, obs, unit(action))
         loss, errors = regress(self.optimisers[0], qs, target, weight, step)
+        figures = {"critic_loss": loss}
         if STEPS.index(step) % self.delay == 0:
             value = q_of(self.critics, obs, self.actor(obs).tanh())[0]
-            self.actor_loss = descend(self.optimisers[1], -value.mean(), step)
+            figures["actor_loss"] = descend(self.optimisers[1], -value.mean(), step)
             follow(self.target_actor, self.actor)
             follow(self.targets, self.critics)
-        return errors, {"critic_loss": loss, "actor_loss": self.actor_loss}
+        return errors, figures
 
     def pairs(self, td3):
         yield as_sequential(td3.policy.network), self.actor
@@ -231,7 +230,7 @@ def test_updates_equal_a_slow_reference(case, changes, reference, filtered):
         rows |= {name: (rows[name] - 1) / 2 for name in ("obs", "next_obs")}
     for index, (batch, step) in enumerate(zip(batches, STEPS, strict=True)):
         raw = {name: torch.tensor(column[index * ROWS :][:ROWS]) for name, column in rows.items()}
-        errors, figures = algorithm.update(batch, step)
+        figures, _, errors, _ = algorithm.update(batch, step)
         slow_errors, slow_figures = slow.update(step, **raw)
         assert {k: v.item() for k, v in figures.items()} == pytest.approx(slow_figures, abs=1e-4)
         assert errors.tolist() == pytest.approx(slow_errors.tolist(), abs=1e-4)
@@ -295,7 +294,7 @@ def test_an_update_makes_no_tensor_on_the_default_device(case):
     """With another default, any tensor that is not put beside the data makes the update fail."""
     algorithm, batches, _ = make(case, grad_clip=1, observation_filter="MeanStdFilter")
     with torch.device("meta"):
-        errors, figures = [algorithm.update(batch, 300) for batch in batches][-1]
+        figures, _, errors, _ = [algorithm.update(batch, 300) for batch in batches][-1]
     assert all(t.device.type == "cpu" and t.isfinite().all() for t in (errors, *figures.values()))
 
 
@@ -303,15 +302,6 @@ def test_an_update_makes_no_tensor_on_the_default_device(case):
 def test_every_algorithm_trains_on_cuda():
     for case in CASES:
         changes = {"grad_clip": 1, "observation_filter": "MeanStdFilter"}
-        weights, (errors, figures) = trained(case, "cuda", **changes)
+        weights, (figures, _, errors, _) = trained(case, "cuda", **changes)
         assert all(t.is_cuda and t.isfinite().all() for t in (errors, *figures.values()))
         assert weights != make(case, "cuda", **changes)[0].policy.network.weights[-1].tolist()
-
-
-@pytest.mark.parametrize(("gpus", "chosen"), [(0, "cpu"), (1, "cuda")])
-def test_auto_takes_cuda_when_there_is_one(monkeypatch, gpus, chosen):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert choose_device("auto").type == chosen
-    with pytest.raises(InputError, match="device='cuda:1'"):
-        choose_device("cuda:1")

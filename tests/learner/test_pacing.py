@@ -9,10 +9,10 @@ from fractions import Fraction
 
 import grpc
 import pytest
-from paceline_learner.off_policy.prefetch import train_on_prefetched
 
 from paceline_core.learner_client import LearnerClient
 from paceline_core.rpc import Connection
+from paceline_learner.off_policy.loop import train_on_prefetched
 from paceline_learner.pacing.ledger import Terms
 from paceline_learner.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
@@ -51,6 +51,22 @@ def test_weights_are_fresh_serialised_once_and_sent_only_to_those_who_lack_them(
         (1, b"", False),
         (2, b"2", False),
     ]
+
+
+def test_calls_are_answered_while_weights_are_serialised():
+    statuses = []
+
+    def dump():
+        if served:
+            statuses.append(served.learner.status(deadline_s=20).updates)
+        return b"weights"
+
+    served = None
+    with serving(terms(), dump_weights=dump) as served:
+        served.learner.join(WORKER)
+        served.learner.settle(receipt(served.learner.acquire_permit(WORKER, 0)))
+        update(served.pacer)
+    assert statuses == [1]
 
 
 def test_the_learner_keeps_no_copy_of_the_weights_that_it_sent_to_a_worker(monkeypatch):

@@ -56,7 +56,8 @@ def steps_of(slices, gamma, drop_last=False):
             as_experience(lengths, endings, obs, reward=reward, sample=ratio, behaviour=ratio)
         )
     made = make_trajectories(parts, gamma, RewardScale(1, gamma), drop_last, torch.device("cpu"))
-    steps = made.with_values(made.obs["obs"])
+    values = made.obs["obs"]
+    steps = made.as_round(values[made.acted_on + 1]).with_values(values[made.acted_on])
     return steps._replace(discount=steps.discount.double()), made.sample
 
 

@@ -9,8 +9,10 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.distributions import kl_divergence
 
+import paceline
 from collecting import as_experience
 from paceline_core.moments import Moments
+from paceline_core.networks import GaussianMlp
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces import Spaces
 from paceline_learner.algorithms import build_algorithm
@@ -18,6 +20,7 @@ from paceline_learner.algorithms.ppo import adapted
 from paceline_learner.on_policy.reward_scale import RewardScale
 from paceline_learner.on_policy.trajectories import make_trajectories
 from references import as_sequential, slow_gae, slow_vtrace, torch_distribution
+from running import tiny
 
 LENGTHS, ENDINGS = [5, 1, 7, 3], [1, 0, 2, 0]
 GAMMA, LAMBDA = 0.9, 0.8
@@ -166,6 +169,7 @@ def assert_same(figures, slow_figures):
 @pytest.mark.parametrize("case", CASES)
 def test_rounds_equal_a_slow_reference(case, discrete, monkeypatch):
     monkeypatch.setattr("paceline_learner.algorithms.actor_critic._MOST_FEATURES", 7 * 3)
+    monkeypatch.setattr("paceline_learner.algorithms.ppo._UPDATES_BETWEEN_KLS", 1)
     algorithm = make(case, discrete)
     slow = Slow(algorithm, case, discrete)
     for end in (300, 600, 900, 950):
@@ -173,8 +177,12 @@ def test_rounds_equal_a_slow_reference(case, discrete, monkeypatch):
         rows = algorithm.targets(trajectories)
         slow.begin(**columns)
         for step, index in enumerate(torch.randint(sum(LENGTHS), (3, 10)), start=end - 2):
-            assert_same(algorithm.update(rows.take(index), step), slow.update(index, step))
-        assert_same(algorithm.finish_round(rows, end), slow.finish(end))
+            assert_same(algorithm.update(rows.take(index), step).figures, slow.update(index, step))
+        assert_same(algorithm.finish_round(trajectories, end), slow.finish(end))
+    trajectories, columns = random_round(0, discrete)  # and one that is all a single update
+    slow.begin(**columns)
+    whole = algorithm.bootstrapped(trajectories)
+    assert_same(algorithm.update(whole, 960).figures, slow.update(slice(None), 960))
     out, values = algorithm.networks({"obs": 2 * slow.obs + 1})
     assert kl_divergence(slow.policy(slow.obs), torch_distribution(out, discrete)).max() < 1e-5
     torch.testing.assert_close(values, slow.value(slow.obs), atol=1e-3, rtol=0)
@@ -201,7 +209,8 @@ def test_an_update_past_kl_stop_changes_no_weight():
     for kl_stop, skipped in ((0.01, True), (9, False)):
         algorithm = make("ppo", True, kl_stop=kl_stop, kl_coeff=0)
         before = algorithm.policy.network.weights[0].clone()
-        assert (algorithm.update(algorithm.targets(trajectories), 0) is None) == skipped
+        update = algorithm.update(algorithm.targets(trajectories), 0)
+        assert (update.stopped, update.kept) == (skipped, not skipped)
         assert torch.equal(algorithm.policy.network.weights[0], before) == skipped
 
 
@@ -213,5 +222,14 @@ def test_a_round_stays_on_the_learners_device(case, discrete, device):
     algorithm, (trajectories, _) = make(case, discrete, device), random_round(0, discrete, device)
     with torch.device("meta"):
         rows = algorithm.targets(trajectories)
-        figures = algorithm.update(rows, 600) | algorithm.finish_round(rows, 600)
+        figures = algorithm.update(rows, 600).figures | algorithm.finish_round(trajectories, 600)
     assert all(t.device.type == device and t.isfinite() for t in figures.values())
+
+
+@pytest.mark.parametrize(("algorithm", "passes"), [("impala", 20), ("a2c", 22)])
+def test_a_round_of_one_update_takes_one_pass_through_the_actor(tmp_path, spy, algorithm, passes):
+    """A2C makes another for the KL that it reports, in every tenth round."""
+    rows = spy(GaussianMlp, "output", lambda out, *_: len(out))
+    settings = tiny(algorithm, minibatch_size=8, training_intensity=1, total_steps=160)
+    assert paceline.train(settings | {"reproducible": True}, tmp_path).summary["updates"] == 20
+    assert sum(count > 1 for count in rows) == passes  # workers act on one row

@@ -94,7 +94,7 @@ class Replay:
         send(self.served, permitted(self.served, experience))
 
     def draw(self, count, beta=1.0):
-        rows = self.reader.draw(count, self.served.tally.shard_rows, beta)
+        rows = self.reader.draw(count, self.served.stats.shard_rows, beta)
         assert len(rows["weight"]) == count
         shard, _, step = rows["obs"].astype(int).T
         return rows | {"index": np.cumsum([0, *self.sizes])[shard] + step}
@@ -193,7 +193,7 @@ def test_first_priorities_are_the_n_step_errors_of_the_workers_estimates():
         reader = PrioritizedReader(
             served.shards, COUNTER_SCHEMA.transitions, np.random.default_rng(0)
         )
-        rows = reader.draw(5000, served.tally.shard_rows, beta=1)
+        rows = reader.draw(5000, served.stats.shard_rows, beta=1)
 
     errors = {
         tuple(row[:3]): abs(row[4] + row[8] * value(row[5:8]) - action_value(row[3]))

@@ -34,7 +34,7 @@ from serving import ACCESS, FREE, WORKER, permitted, send, serving
 
 def draw(served, count, capacities, schema=COUNTER_SCHEMA, counted=None):
     reader = UniformReader(served.shards, schema.transitions, capacities, np.random.default_rng(0))
-    return reader.draw(count, counted or served.tally.shard_rows)
+    return reader.draw(count, counted or served.stats.shard_rows)
 
 
 def test_draws_are_uniform_over_shards_of_very_unequal_size():
@@ -44,7 +44,7 @@ def test_draws_are_uniform_over_shards_of_very_unequal_size():
         for index, steps in enumerate([2, 18, 70]):
             experience = next(collect(length=steps, lengths=[1000], env_index=index))
             send(served, permitted(served, experience))
-        assert served.tally.shard_sizes == [len(store) for store in served.stores] == [2, 18, 40]
+        assert served.stats.shard_sizes == [len(store) for store in served.stores] == [2, 18, 40]
         rows = draw(served, 60_000, capacities)
 
     np.testing.assert_array_equal(rows["next_obs"], rows["obs"] + [0, 0, 1])
@@ -108,10 +108,10 @@ def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(m
         served.learner.join(WORKER)
         fragments = [permitted(served, each) for each in itertools.islice(collect(), 20)]
         sending = pool.submit(send, served, fragments[0], *fragments)  # one is refused as a repeat
-        wait_for(lambda: served.tally.fragments == 6)
+        wait_for(lambda: served.stats.fragments == 6)
         with pytest.raises(TimeoutError):
             sending.result(timeout=0.5)
-        assert served.tally.fragments == 6
+        assert served.stats.fragments == 6
 
         got = []
         with contextlib.closing(Feed(served.peers.shards, ACCESS)) as feed:

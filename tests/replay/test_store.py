@@ -70,8 +70,8 @@ def test_over_grpc_each_step_of_a_finished_episode_starts_exactly_one_window(n_s
         reader = UniformReader(
             served.shards, COUNTER_SCHEMA.transitions, [99] * 3, np.random.default_rng(0)
         )
-        drawn = as_table(reader.draw(3000, served.tally.shard_rows))
-        assert sum(map(len, served.stores)) == sum(served.tally.shard_rows) == 56
+        drawn = as_table(reader.draw(3000, served.stats.shard_rows))
+        assert sum(map(len, served.stores)) == sum(served.stats.shard_rows) == 56
     episodes = itertools.product(range(2), range(5))
     expected = [row for key in episodes for row in counter_windows(*key, lengths, 99, n_step, 0.9)]
     assert_same_rows(np.unique(drawn, axis=0), expected)

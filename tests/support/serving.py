@@ -58,7 +58,7 @@ def serving(
     """With `alpha`, replay is prioritized. `sent` is the fragments' schema, if it has values."""
     with contextlib.ExitStack() as stack:
         ledger, stats = Ledger(terms), Stats(workers, capacities or [1], window=10)
-        pacer = Pacer(ledger, stats, dump_weights, stop_return=None)
+        pacer = Pacer(ledger, stats, lambda data: data.set_result(dump_weights()), stop_return=None)
         briefing = Briefing(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
         service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future(), None)
         server = Server(service, LOOPBACK, ACCESS)

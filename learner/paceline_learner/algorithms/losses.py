@@ -14,6 +14,7 @@ def absolute_errors(values: Tensor, target: Tensor) -> Tensor:
     return (values.detach() - target).abs().mean(dim=0)
 
 
-def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
     """Minus the mean of ratio x advantage, which gains nothing past 1 ± `clip`. Both are [B]."""
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+    clipped = ratio.clamp(1 - clip, 1 + clip)
+    return -torch.minimum(ratio * advantage, clipped * advantage).mean()

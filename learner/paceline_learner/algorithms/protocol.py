@@ -45,7 +45,7 @@ class RoundAlgorithm(Protocol):
         """In place of `targets`, for a round that is all one update."""
 
     def update(self, batch: Rows | WholeRound, step: int) -> Update:
-        """As `Algorithm.update`. One forward pass gives a `WholeRound` its targets and its gradient."""
+        """As `Algorithm.update`. A `WholeRound` gets targets and gradient from one forward pass."""
 
     def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         """Follows a round's last update. `step` is the round's last env step."""

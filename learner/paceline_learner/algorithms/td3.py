@@ -60,7 +60,7 @@ class Td3:
 
     def update(self, batch: Batch, step: int) -> Update:
         self._schedules.move_to(step)
-        shape, noise = (len(batch.reward), self.policy.actions.size), None
+        shape, noise = (len(batch.reward), self.policy.spec.spaces.action.size), None
         if self._settings.target_noise:
             noise = torch.randn(shape, generator=self._noise, device=self._noise.device)
         delayed = self._updates % self._settings.policy_delay

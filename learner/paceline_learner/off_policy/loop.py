@@ -14,11 +14,16 @@ from paceline_core.state import State
 from paceline_learner.algorithms.protocol import Algorithm, Update
 from paceline_learner.off_policy.batch import Batch, make_batches
 from paceline_learner.off_policy.sources import Source, open_source
-from paceline_learner.pacing.pacer import Books, Pacer
-from paceline_learner.training.devices import SIDE_WORK
+from paceline_learner.pacing.pacer import Books, Due, Pacer
+from paceline_learner.training.compiler import SIDE_WORK
 from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import Shards
+
+# Draws the batches that are due, and passes on the errors that earlier updates found.
+Fetch = Callable[[Due, Sequence[Update]], list[Batch]]
+# Makes one update; or gives None, once the run has ended.
+Train = Callable[[Batch], Update | None]
 
 _MOST_BYTES_PER_CALL = 16 << 20
 
@@ -49,15 +54,12 @@ class ReplayLoop:
         fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(layout))
         per_call = max(1, min(source.most_batches, fitting))
 
-        def fetch(fetched: int, made: Sequence[Update]) -> list[Batch]:
-            """Only batches that are already earned, so each can hold the steps that earned it."""
-            if not (due := self._pacer.wait_for_updates(fetched, per_call)).updates:
-                return []
+        def fetch(due: Due, made: Sequence[Update]) -> list[Batch]:
             rows = source.draw(due, made)
             with SIDE_WORK:
                 return make_batches(rows, batch_rows, spaces, self._device)
 
-        self._train_on_prefetched(fetch)
+        train_on_prefetched(self._pacer, fetch, per_call, self._update)
         with self._trainer.changing():
             self._trainer.refresh_filter()
 
@@ -81,23 +83,6 @@ class ReplayLoop:
         settings = self._settings()
         return settings.priorities.beta(settings.stop.total_steps).at(steps)
 
-    def _train_on_prefetched(self, fetch: Callable[[int, Sequence[Update]], list[Batch]]) -> None:
-        """Until the run ends, with two calls' worth in memory at most: this one, and the next.
-
-        The errors of one call's batches ride on the call after the next, whatever the timing.
-        """
-        fetcher = ThreadPoolExecutor(1, "prefetch")
-        try:
-            fetched = self._pacer.updates
-            made: list[Update] = []
-            coming = fetcher.submit(fetch, fetched, made)
-            while batches := self._pacer.wait_unless_ended(coming):
-                fetched += len(batches)
-                coming = fetcher.submit(fetch, fetched, made)
-                made = [update for update in map(self._update, batches) if update is not None]
-        finally:
-            fetcher.shutdown(wait=False)  # its thread ends once the pacer has
-
     def _update(self, batch: Batch) -> Update | None:
         trainer = self._trainer
         with trainer.changing():
@@ -109,3 +94,28 @@ class ReplayLoop:
             self._pacer.finish_update()
             trainer.hear()
             return update
+
+
+def train_on_prefetched(pacer: Pacer, fetch: Fetch, per_call: int, train: Train) -> None:
+    """Gives `train` one batch for each update, until the pacer ends the run.
+
+    Only batches that are already earned are drawn, so each can hold the steps that earned it.
+    At most two calls' worth are in memory: the one being trained on, and the next. The errors
+    of one call's batches ride on the call after the next, whatever the timing.
+    """
+
+    def next_batches(fetched: int, made: Sequence[Update]) -> list[Batch]:
+        due = pacer.wait_for_updates(fetched, per_call)
+        return fetch(due, made) if due.updates else []
+
+    fetcher = ThreadPoolExecutor(1, "prefetch")
+    try:
+        fetched = pacer.updates
+        made: list[Update] = []
+        coming = fetcher.submit(next_batches, fetched, made)
+        while batches := pacer.wait_unless_ended(coming):
+            fetched += len(batches)
+            coming = fetcher.submit(next_batches, fetched, made)
+            made = [update for update in map(train, batches) if update is not None]
+    finally:
+        fetcher.shutdown(wait=False)  # its thread ends once the pacer has

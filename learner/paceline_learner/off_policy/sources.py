@@ -10,7 +10,7 @@ from paceline_core.columns import Array, Columns, Layout
 from paceline_core.settings.resolved import Settings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.pacing.pacer import Due
-from paceline_learner.training.devices import SIDE_WORK
+from paceline_learner.training.compiler import SIDE_WORK
 from paceline_replay.client.protocol import ROW_ID
 from paceline_replay.client.readers import PrioritizedReader, UniformReader
 from paceline_replay.client.shards import Shards
@@ -25,7 +25,7 @@ class Source(Protocol):
     def priorities_refused(self) -> int: ...
 
     def draw(self, due: Due, made: Sequence[Update]) -> Columns:
-        """Rows for the updates that are due. `made` are those of the oldest batches not yet told."""
+        """Rows for the updates that are due. `made` are the oldest whose errors it lacks."""
 
 
 class UniformSource:

@@ -24,7 +24,6 @@ _LEAST_NUMBERS_FOR_THREADS = 1 << 16
 _OPTIONS = {
     "cpp.vec_isa_ok": True,
     "aot_inductor.precompile_headers": False,
-    "aot_inductor.compile_wrapper_opt_level": "O0",
     "aot_inductor.enable_line_tables": False,
     "compile_threads": 1,
     "pattern_matcher": False,
@@ -75,7 +74,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if (inner := left.shape[-1]) <= _NARROW:
         rows = _laid_out(right).split(1, dim=-2)
         terms = (left[..., k : k + 1] * rows[k] for k in range(inner))
-        return functools.reduce(operator.add, terms).contiguous()
+        return functools.reduce(torch.add, terms).contiguous()
     if right.shape[-1] > _NARROW:
         return left @ right
     if left.stride(-1) == 1:
@@ -85,7 +84,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _laid_out(matrix: Tensor) -> Tensor:
-    """Row by row in memory. The compiler would see through `contiguous`, and read it unvectorised."""
+    """Row by row in memory. The compiler would see through `contiguous`, and not vectorise."""
     return matrix if matrix.is_contiguous() else torch.stack(matrix.unbind(dim=-2), dim=-2)
 
 

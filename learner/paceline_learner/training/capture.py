@@ -61,7 +61,8 @@ class Captured(Generic[Result]):
 
     def use_library(self, path: Path) -> None:
         """Of the recording, as `aot` builds it."""
-        assert (recording := self.recording) is not None
+        recording = self.recording
+        assert recording is not None
         library = _Library(path, recording.state, outputs=len(_leaves(recording.result)))
 
         def run(*inputs: Any) -> Result:
@@ -152,7 +153,7 @@ class _Library:
     """Called through its C interface. torch's own runner would hold the GIL, and so stall gRPC."""
 
     def __init__(self, path: Path, state: list[Tensor], outputs: int) -> None:
-        self._library, self._model = ctypes.CDLL(path), ctypes.c_void_p()
+        self._library, self._model = ctypes.CDLL(str(path)), ctypes.c_void_p()
         self._state, self._outputs = state, (ctypes.c_void_p * outputs)()
         self._check(self._library.AOTInductorModelCreate(ctypes.byref(self._model), None))
         # To drop the last handle of a tensor that Python knows takes the GIL, so one is kept.

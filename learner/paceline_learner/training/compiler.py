@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import sys
+import threading
 import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -18,9 +19,11 @@ from paceline_core.errors import RunError
 from paceline_core.settings.resolved import Settings
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured
-from paceline_learner.training.devices import SIDE_WORK
 
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
+
+# Held by a thread that uses a GPU beside the training thread, and by that one during a capture.
+SIDE_WORK = threading.Lock()
 
 _BUILD_IN_YARDSTICKS = 150_000
 

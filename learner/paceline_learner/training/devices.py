@@ -1,6 +1,5 @@
 """Where the learner computes, and copies to and from there that hold no update up."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -11,9 +10,6 @@ from torch import Tensor
 from paceline_core.columns import Array
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
-
-# Held by a thread that uses a GPU beside the training thread, and by that one during a capture.
-SIDE_WORK = threading.RLock()
 
 
 def choose_device(name: str, notify: Callable[[str], None] = lambda _: None) -> torch.device:
@@ -88,7 +84,8 @@ def _problem_with(gpu: torch.device) -> str | None:
 
 
 def _event_after_work_on(device: torch.device) -> torch.cuda.Event:
-    return torch.cuda.current_stream(device).record_event()
+    event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
+    return event
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Optimiser:
     @torch.no_grad()
     def step(self, gradients: dict[int, Tensor], loss: Tensor, allowed: Tensor | None) -> Tensor:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
-        finite = (norm + loss).abs() < math.inf
+        finite: Tensor = (norm + loss).abs() < math.inf
         kept = finite if allowed is None else finite & allowed
         excess = None if self._grad_clip is None else (norm.float() / self._grad_clip).clamp(min=1)
         self._adam.step(gradients, self._lr, excess, kept)

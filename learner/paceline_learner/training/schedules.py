@@ -23,6 +23,7 @@ class Schedules:
         for key in self._moving:
             self._values[key].fill_(self._schedules[key].at(step))
 
-    def at(self, key: str, step: int) -> Tensor | float:
+    def at(self, key: str, step: int) -> Tensor:
         """For the losses, which a subclass may call with a step of its own."""
-        return self._values[key] if step == self.step else self._schedules[key].at(step)
+        value = self._values[key]
+        return value if step == self.step else value.new_full((), self._schedules[key].at(step))

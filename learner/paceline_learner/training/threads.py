@@ -1,5 +1,6 @@
 """How many threads the learner computes with, and how long an update takes with them."""
 
+import math
 import statistics
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ from paceline_core.settings.resolved import Settings
 
 _MOST_AT_FIRST = 4  # more slow down the small matrix products that most updates consist of
 _STRETCH_UPDATES, _STRETCH_S = 4, 0.1  # a stretch has at least as much of each
-_STRETCHES_BETWEEN_TRIALS = 40
+_STRETCHES_BETWEEN_TRIALS = 100
+_SURPRISE = 1.5  # updates that have become this much slower bring the next trial forward
 _LEAST_GAIN = 1.1  # for more threads to be worth their cores
 
 
@@ -27,7 +29,8 @@ class Threads:
         self._stretch: list[float] = []
         self._stretch_s = 0.0
         self._until_trial = 0
-        self._doubling = True
+        self._judged_s = math.inf  # what an update took at the last trial
+        self._to_try: list[float] = []  # factors on the number of threads
         self._on_trial: int | None = None
         # Their number decides the order of sums, so under `reproducible` no machine may choose it.
         usual = 1 if compute.reproducible else self._free(settings.rollout.worker_count)
@@ -51,26 +54,29 @@ class Threads:
 
     def reconsider(self) -> None:
         """For when updates have become other work, so that no timing so far counts."""
-        self._stretch, self._stretch_s, self._until_trial, self._doubling = [], 0.0, 0, True
+        self._stretch, self._stretch_s, self._until_trial = [], 0.0, 0
         self._use(self._chosen)
 
     def _plan(self, free: int) -> None:
         self._until_trial -= 1
+        if self._until_trial < 0 or self.update_s > _SURPRISE * self._judged_s:
+            self._to_try, self._until_trial = [0.5, 2], _STRETCHES_BETWEEN_TRIALS
+            self._judged_s = self.update_s
         if self._chosen > free:
             self._use(free)
-        elif self._until_trial < 0:
-            more, fewer = min(2 * self._chosen, free), max(1, self._chosen // 2)
-            self._doubling = more > self._chosen and (self._doubling or self._chosen == 1)
-            if (other := more if self._doubling else fewer) != self._chosen:
-                self._on_trial = other
+            return
+        while self._to_try and not self._on_trial:
+            other = max(1, min(int(self._to_try.pop() * self._chosen), free))
+            if other != self._chosen:
                 torch.set_num_threads(other)
+                self._on_trial = other
 
     def _judge(self, tried: int, mean_s: float) -> None:
-        allowed_s = self.update_s / _LEAST_GAIN if self._doubling else self.update_s
-        if mean_s < allowed_s:
+        more = tried > self._chosen
+        if mean_s * (_LEAST_GAIN if more else 1) < self.update_s:
+            self._to_try, self._judged_s = [2 if more else 0.5], mean_s
             self._use(tried)
         else:
-            self._until_trial, self._doubling = _STRETCHES_BETWEEN_TRIALS, not self._doubling
             self._use(self._chosen)
 
     def _use(self, threads: int) -> None:

@@ -20,8 +20,8 @@ from paceline_core.weights import dump_policy, dump_weights
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm, Update
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.snapshots import Snapshots
-from paceline_learner.training.compiler import Compiler
-from paceline_learner.training.devices import SIDE_WORK, Arriving, is_asynchronous
+from paceline_learner.training.compiler import SIDE_WORK, Compiler
+from paceline_learner.training.devices import Arriving, is_asynchronous
 from paceline_learner.training.inheritance import inherit
 from paceline_learner.training.saving import restored, state_of
 from paceline_learner.training.threads import Threads
@@ -162,7 +162,7 @@ class Trainer:
 
         if is_asynchronous(self._device):
             dumping = self._serialiser.submit(dump)
-            dumping.add_done_callback(lambda _: self.failure and self.pace.halt())
+            dumping.add_done_callback(lambda _: self.pace.halt() if self.failure else None)
         else:
             dump()
 
