@@ -11,6 +11,8 @@ import pytest
 
 # Tests run side by side, and idle threads of these libraries spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# Its way of starting ffmpeg forks, which can crash a child of a process that has used gRPC.
+os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"
 CACHE = tempfile.TemporaryDirectory()  # of compiled updates, in place of the user's
 os.environ["XDG_CACHE_HOME"] = CACHE.name
 # Under nohup or `&` these are ignored, and the processes that tests signal would inherit that.

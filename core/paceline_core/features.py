@@ -61,9 +61,7 @@ class Features(nn.Module):
         self._leading = (-1,) if spec.frame_stack == 1 else (-1, spec.frame_stack)
         self.filter = MeanStdFilter(sum(self._filtered.values())) if self._filtered else None
         self._one_hots = {
-            name: _OneHots(leaf)
-            for name, leaf in self._leaves.items()
-            if isinstance(leaf, MultiDiscrete)
+            name: _OneHots(leaf) for name, leaf in self._leaves.items() if not isinstance(leaf, Box)
         }
         self.one_hots = nn.ModuleList(self._one_hots.values())
 
@@ -95,10 +93,6 @@ class Features(nn.Module):
                 floats[name] = _as_image(obs[name], self._images[name])
             elif isinstance(leaf, Box):
                 floats[name] = standard[name] if name in standard else obs[name].float()
-            elif isinstance(leaf, Discrete):
-                index = obs[name].long() - leaf.start  # torch's `one_hot` would read its values
-                options = torch.arange(leaf.size, device=index.device)
-                floats[name] = (index.unsqueeze(-1) == options).float()
             else:
                 floats[name] = self._one_hots[name](obs[name], self._leading)
         return floats
@@ -125,12 +119,12 @@ class Features(nn.Module):
 
 
 class _OneHots(nn.Module):
-    """The choices of a MultiDiscrete, each one-hot, side by side."""
+    """A leaf's choices, each one-hot, side by side. torch's `one_hot` would read their values."""
 
     choice: Tensor
     value: Tensor
 
-    def __init__(self, leaf: MultiDiscrete) -> None:
+    def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
         super().__init__()
         self._choices = len(leaf.sizes)
         choice = np.repeat(np.arange(self._choices), leaf.sizes)

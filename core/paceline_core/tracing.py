@@ -22,7 +22,7 @@ class Tracer(TorchDispatchMode):
     """Within its `with` block, it is given each of torch's operations, backward passes too."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
@@ -68,7 +68,7 @@ class InNumpy(Tracer):
 
     def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = op.overloadpacket.__name__.removesuffix("_")
-        if op.is_view or name in ("arange", "scalar_tensor", "_unsafe_view"):
+        if op.is_view or name in ("scalar_tensor", "_unsafe_view"):
             return  # the result lies in a buffer, or is a constant
         if name in _STEPS and not kwargs.keys() - {"dtype", "memory_format"}:
             self._steps += _STEPS[name](_array(result), *map(_array, args))
@@ -82,6 +82,7 @@ class InNumpy(Tracer):
             buffer[...] = columns[name]
         return True
 
+    @torch.inference_mode(False)  # in which a copy may pass for a view
     @torch.no_grad()
     def _in_torch(self, columns: Columns) -> Mapping[str, Tensor]:
         return self._function({name: torch.from_numpy(each) for name, each in columns.items()})

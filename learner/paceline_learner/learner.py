@@ -57,7 +57,9 @@ class Learner:
         algorithm = build_algorithm(settings.training, spec, device, seed, settings.algorithm_class)
         if settings.compute.bf16_convolutions:
             convolve_in_bf16(algorithm)
-        self._compiler = Compiler(captured_in(algorithm), settings, device, self._notices.append)
+        self._compiler = Compiler(
+            captured_in(algorithm), settings, spec, device, self._notices.append
+        )
         stats, ledger = _stats(settings), Ledger(_terms(settings))
         self._trainer = trainer = Trainer(
             algorithm, self._compiler, threads, stats, settings, meters

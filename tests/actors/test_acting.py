@@ -56,7 +56,8 @@ def test_it_acts_as_the_policy_does_with_each_new_set_of_weights(
         policy.load_state_dict(trained.state_dict())
         actor.load(dump_policy(trained))
         obs, levels = observe(spaces, space, rows + (seed == 2), seed), np.float32([0.3])
-        kept.append((actor.act(obs), trained.act(obs)))
+        with torch.inference_mode():
+            kept.append((actor.act(obs), trained.act(obs)))
         kept.append(
             [a.explore(obs, levels, np.random.default_rng(seed)) for a in (actor, in_torch)]
         )

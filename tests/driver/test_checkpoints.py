@@ -20,7 +20,9 @@ from paceline.rewind import find_outset
 from paceline.run_directory import RunDirectory
 from paceline_learner.learner import Learner
 from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.training.capture import Captured
 from paceline_learner.training.saving import restored
+from paceline_learner.training.schedules import Schedules
 from paceline_replay.buffer import Buffer
 from running import ROOT, TINY, TINY_ROUNDS, contents, read_json, saved_weights, wait_for
 
@@ -33,7 +35,8 @@ CARTPOLE = {"env": "CartPole-v1"}
 LEFT_OUT = {
     *("open_permits", "queue", "_permitted", "_generations", "_asked", "_settling"),  # of workers
     *("shard", "shard_rows", "shard_fragments", "waiting_steps"),  # follow the shards that it gets
-    *("_figures", "_round_fetched"),  # the next update sets them
+    *("_round_fetched", "_kl_coeff"),  # the next update sets them
+    *("_updates_to_kl", "bootstrapped"),  # when a figure is next measured, and a method
     *("_half_trained", "_recent", "_absent"),  # which begin with the restore
     *("_settings", "terms", "spec"),  # from config.yaml
 }
@@ -78,6 +81,8 @@ def fields(value, path=""):
             yield path, value.get_state().tolist()
         case np.random.Generator():
             yield path, value.bit_generator.state
+        case Captured() | Schedules():
+            pass  # each update sets them anew
         case dict():
             for key, each in value.items():
                 if key not in LEFT_OUT:

@@ -15,7 +15,7 @@ from paceline.reports import Scores
 from paceline_core.fragment import Fragment
 from paceline_core.meters import BOUNDS, Meter, Meters
 from paceline_core.settings.resolve import resolve
-from paceline_core.wire import decode_columns
+from paceline_core.wire import decode_columns, encode_fragment
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_protos.v1.replay_pb2 import SampleRequest
 from paceline_replay.buffer import Buffer
@@ -121,7 +121,7 @@ def test_the_age_of_a_row_is_how_many_came_after_it():
     queue = FragmentQueue(ages.extend)
     for fragment in fragments:
         buffer.add(fragment, 1)
-        queue.add(fragment, 1)
+        queue.add(fragment, encode_fragment(fragment))
     drawn = decode_columns(
         buffer.sample(SampleRequest(rows=50)).columns, COUNTER_SCHEMA.transitions, 50
     )

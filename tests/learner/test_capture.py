@@ -1,4 +1,4 @@
-"""Captured updates against eager ones. `make compiled` builds each; else its program is replayed."""
+"""Captured updates against eager ones. `make compiled` builds each, and `make test` replays it."""
 
 import json
 import re
@@ -105,7 +105,7 @@ def train(case, make_compiler=None, updates=UPDATES):
     settings = resolve(base, own)
     spec = settings.policy_spec(Spaces.of(space, actions))
     algorithm = build_algorithm(settings.training, spec, CPU, seed=0)
-    after_update = make_compiler(captured_in(algorithm), settings) if make_compiler else bool
+    after_update = make_compiler(captured_in(algorithm), settings, spec) if make_compiler else bool
     size, found, saved = len(algorithm.policy.features.filter.mean), [], None
     for step in range(updates):
         algorithm.policy.features.filter.adopt(
@@ -124,7 +124,7 @@ def train(case, make_compiler=None, updates=UPDATES):
     return found, state_of(algorithm), captured_in(algorithm)
 
 
-def replaying(functions, _settings):
+def replaying(functions, *_):
     def after_update():
         for function in functions:
             if function.recording and not function.is_fast:
@@ -136,9 +136,9 @@ def replaying(functions, _settings):
     return after_update
 
 
-def compiling(functions, settings):
-    compiler = Compiler(functions, settings, CPU, notify=pytest.fail)
-    return lambda: compiler.advance(lambda: 0, lambda build: build.result())
+def compiling(functions, settings, spec):
+    compiler = Compiler(functions, settings, spec, CPU, notify=pytest.fail)
+    return lambda: compiler.advance(0, lambda build: build.result())
 
 
 def test_the_cases_cover_every_algorithm():
@@ -153,7 +153,7 @@ def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     eager, eager_state, _ = train(case)
     captured, state, functions = train(case, form)
     assert [each.is_fast for each in functions] == [bool(each.recording) for each in functions]
-    assert any(each.is_fast for each in functions)
+    assert sum(each.fast_calls for each in functions) >= UPDATES - 2
 
     updates = [each for each in captured if not isinstance(each, dict)]
     left_out = {step for step, update in enumerate(updates) if not update.kept}

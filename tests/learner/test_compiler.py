@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ import torch
 
 import paceline
 from paceline.algorithms import Ppo
+from paceline_learner.pacing.ledger import Ledger, Terms
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.stats import Stats
 from paceline_learner.training import libraries
 from paceline_learner.training.compiler import Compiler
 from running import TINY, Process, read_reports, saved_weights, tiny, wait_for
@@ -122,6 +126,13 @@ def test_without_a_library_a_run_goes_on_and_says_why_once(
     assert not list(cache.glob("*.build"))
 
 
+def test_convolutions_are_not_compiled_unasked(tmp_path, cache, long_enough):
+    assert not paceline.train(tiny("dqn", env="space_envs:Drift"), tmp_path / "run").summary[
+        "compiled"
+    ]
+    assert not cache.exists()
+
+
 def test_a_cache_that_cannot_be_written_stops_no_run(tmp_path, caplog, long_enough):
     (tmp_path / "cache").touch()
     assert paceline.train(SHORT, tmp_path / "run").summary["updates"] == 48
@@ -210,3 +221,26 @@ def test_runs_that_start_together_build_once_and_switch_by_themselves(tmp_path, 
             )
     assert (tmp_path / "calls").read_text().count(".kernel.cpp") == 1
     assert len(list(cache.glob("*.so"))) == 1
+
+
+def test_a_user_without_a_home_trains_eagerly(tmp_path, monkeypatch, caplog):
+    def home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(libraries.Path, "home", home)
+    assert paceline.train(SHORT, tmp_path / "run").summary["updates"] == 48
+    assert caplog.text.count("no home for a cache") == 1
+
+
+@pytest.mark.parametrize(
+    ("total_steps", "stop_return", "max_time_s", "left_s"),
+    [(1100, None, 999, 250), (1100, None, 30, 28), (1100, 5, 999, 10), (None, None, 999, 10)],
+)
+def test_the_time_left_is_guessed_where_a_run_may_end_at_any_time(
+    total_steps, stop_return, max_time_s, left_s
+):
+    ledger = Ledger(Terms(Fraction(4), 8, 1, warmup_steps=100, total_steps=total_steps))
+    ledger.waits.learner_updating_s = 2
+    pacer = Pacer(ledger, Stats(1, [1], 1), lambda _: None, stop_return)
+    assert pacer.training_left_s(0.5, max_time_s) == left_s

@@ -54,15 +54,14 @@ def test_weights_are_fresh_serialised_once_and_sent_only_to_those_who_lack_them(
 
 
 def test_calls_are_answered_while_weights_are_serialised():
-    statuses = []
+    statuses, learners = [], []
 
     def dump():
-        if served:
-            statuses.append(served.learner.status(deadline_s=20).updates)
+        statuses.extend(learner.status(deadline_s=20).updates for learner in learners)
         return b"weights"
 
-    served = None
     with serving(terms(), dump_weights=dump) as served:
+        learners.append(served.learner)
         served.learner.join(WORKER)
         served.learner.settle(receipt(served.learner.acquire_permit(WORKER, 0)))
         update(served.pacer)

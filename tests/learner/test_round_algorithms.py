@@ -233,3 +233,9 @@ def test_a_round_of_one_update_takes_one_pass_through_the_actor(tmp_path, spy, a
     settings = tiny(algorithm, minibatch_size=8, training_intensity=1, total_steps=160)
     assert paceline.train(settings | {"reproducible": True}, tmp_path).summary["updates"] == 20
     assert sum(count > 1 for count in rows) == passes  # workers act on one row
+
+
+def test_an_own_batch_norm_sees_whole_rounds(tmp_path):
+    own = {"encoder": lambda space: nn.BatchNorm1d(3), "env_config": {"lengths": [99]}}
+    settings = tiny("a2c", minibatch_size=8, training_intensity=1, rollout_fragment_length=8)
+    assert paceline.train(settings | own, tmp_path).summary["updates"] == 3

@@ -183,7 +183,7 @@ def pretend_gpu():
             stack.enter_context(
                 mock.patch.object(owner, name, _never_waiting(getattr(owner, name)))
             )
-        stack.enter_context(mock.patch.object(Tensor, "record_stream", lambda *_: None))
+        stack.enter_context(mock.patch.object(Tensor, "record_stream"))
         stack.enter_context(Rules())
         stack.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", False)
         yield

@@ -15,7 +15,6 @@ from paceline_learner.algorithms.protocol import Algorithm, Update
 from paceline_learner.off_policy.batch import Batch, make_batches
 from paceline_learner.off_policy.sources import Source, open_source
 from paceline_learner.pacing.pacer import Books, Due, Pacer
-from paceline_learner.training.compiler import SIDE_WORK
 from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import Shards
@@ -55,8 +54,10 @@ class ReplayLoop:
         per_call = max(1, min(source.most_batches, fitting))
 
         def fetch(due: Due, made: Sequence[Update]) -> list[Batch]:
-            rows = source.draw(due, made)
-            with SIDE_WORK:
+            with self._trainer.side_work:
+                source.note(made)
+            rows = source.draw(due)
+            with self._trainer.side_work:
                 return make_batches(rows, batch_rows, spaces, self._device)
 
         train_on_prefetched(self._pacer, fetch, per_call, self._update)

@@ -10,7 +10,6 @@ from paceline_core.columns import Array, Columns, Layout
 from paceline_core.settings.resolved import Settings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.pacing.pacer import Due
-from paceline_learner.training.compiler import SIDE_WORK
 from paceline_replay.client.protocol import ROW_ID
 from paceline_replay.client.readers import PrioritizedReader, UniformReader
 from paceline_replay.client.shards import Shards
@@ -24,8 +23,11 @@ class Source(Protocol):
     @property
     def priorities_refused(self) -> int: ...
 
-    def draw(self, due: Due, made: Sequence[Update]) -> Columns:
-        """Rows for the updates that are due. `made` are the oldest whose errors it lacks."""
+    def note(self, made: Sequence[Update]) -> None:
+        """Of the oldest batches that it has not heard of. Their errors ride on the next draw."""
+
+    def draw(self, due: Due) -> Columns:
+        """Rows for the updates that are due."""
 
 
 class UniformSource:
@@ -36,7 +38,10 @@ class UniformSource:
         self._reader = reader
         self._batch_rows = batch_rows
 
-    def draw(self, due: Due, made: Sequence[Update]) -> Columns:
+    def note(self, made: Sequence[Update]) -> None:
+        pass
+
+    def draw(self, due: Due) -> Columns:
         return self._reader.draw(due.updates * self._batch_rows, due.rows_counted)
 
 
@@ -53,22 +58,19 @@ class PrioritizedSource:
     def priorities_refused(self) -> int:
         return self._reader.refused
 
-    def draw(self, due: Due, made: Sequence[Update]) -> Columns:
+    def note(self, made: Sequence[Update]) -> None:
         if made:
             ids, self._ids_out = np.split(self._ids_out, [len(made) * self._batch_rows])
-            self._reader.update(ids, _errors_of(made))
+            errors = torch.stack([update.errors for update in made if update.errors is not None])
+            kept = torch.stack([update.kept for update in made])[:, None]
+            errors = errors.where(kept, torch.nan)  # which changes no priority
+            self._reader.update(ids, errors.flatten().cpu().numpy())
+
+    def draw(self, due: Due) -> Columns:
         beta = self._beta(due.steps_sampled)
         rows = self._reader.draw(due.updates * self._batch_rows, due.rows_counted, beta)
         self._ids_out = np.concatenate([self._ids_out, rows[ROW_ID]])
         return rows
-
-
-def _errors_of(made: Sequence[Update]) -> Array:
-    """NaN, which changes no priority, for the rows of an update that was left out."""
-    with SIDE_WORK:
-        errors = torch.stack([update.errors for update in made if update.errors is not None])
-        kept = torch.stack([update.kept for update in made])
-        return errors.where(kept[:, None], torch.nan).flatten().cpu().numpy()
 
 
 def open_source(

@@ -47,7 +47,9 @@ class RoundLoop:
         self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.MINIBATCHES))
         self._lag: PolicyLag | None = None  # replaced whole, for other threads
         self._schema = algorithm.policy.spec.fragment_schema
-        self._rounds_are_batches = not training.recurrent  # each being all of one update
+        # Whether each is all of one update. Memory, or the user's batch norm, needs more rows than
+        # those that close the slices.
+        self._rounds_are_batches = not settings.obstacle_to_capture
         self._work: RoundWork | None = None
         self._in_hand: dict[int, Fragment] = {}  # by serial; out of the shards, and not yet in work
         self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so that none is asked for twice

@@ -20,7 +20,7 @@ from paceline_protos.v1 import learner_pb2 as pb
 
 T = TypeVar("T")
 
-_GUESS_AHEAD = 5  # a run with no total is taken to go on for this many times as long as so far
+_GUESS_AHEAD = 5  # a run with no known end is taken to go on this many times as long again
 
 
 @dataclass(frozen=True)
@@ -174,8 +174,13 @@ class Pacer:
         """Roughly what the updates still to come will take, at `update_s` each."""
         with self._due:
             updates, waits = self._ledger.updates_left, self._ledger.waits
-        guess_s = _GUESS_AHEAD * waits.learner_updating_s
-        return min(guess_s if updates is None else updates * update_s, max_time_s - waits.elapsed_s)
+        bounds = [
+            max_time_s - waits.elapsed_s,
+            update_s * (math.inf if updates is None else updates),
+        ]
+        if updates is None or self._stop_return is not None:
+            bounds.append(_GUESS_AHEAD * waits.learner_updating_s)
+        return min(bounds)
 
     def wait_for_round(self) -> Round | None:
         """The round under way, as after a restore, or the next once it is due; None at the end."""

@@ -74,7 +74,8 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if (inner := left.shape[-1]) <= _NARROW:
         rows = _laid_out(right).split(1, dim=-2)
         terms = (left[..., k : k + 1] * rows[k] for k in range(inner))
-        return functools.reduce(torch.add, terms).contiguous()
+        total: Tensor = functools.reduce(torch.add, terms)
+        return total.contiguous()
     if right.shape[-1] > _NARROW:
         return left @ right
     if left.stride(-1) == 1:
@@ -126,6 +127,8 @@ def _count_steps(steps: Tensors, counted: Tensors) -> None:
 
 def _whole(views: Tensors) -> Tensor:
     whole = views[0]._base
+    if not all(each.is_contiguous() for each in views):
+        raise ValueError("some of an optimiser's parameters are not contiguous")
     if whole is None or whole.numel() != sum(each.numel() for each in views):
         raise ValueError("some of an optimiser's parameters have no gradient")
     return whole
@@ -137,6 +140,9 @@ def _lerp_each(tensors: Tensors, ends: Tensors, shares: Tensors) -> None:
 
 
 _PLAIN_FORMS: dict[str, Callable[..., Any]] = {
+    # Traced, a convolution may lay its result out otherwise than the real one did.
+    "aten.view.default": torch.reshape,
+    "aten._unsafe_view.default": torch.reshape,
     "aten.mm.default": _product,
     "aten.bmm.default": _product,
     "aten._fused_adam_.tensor_lr": _adam,

@@ -11,6 +11,7 @@ import array
 import ctypes
 import itertools
 import json
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,10 +20,13 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _aoti
+from torch.utils.weak import WeakIdKeyDictionary
 
+from paceline_core.errors import RunError
 from paceline_core.tracing import Tracer
 
 Result = TypeVar("Result")
+Flat = Callable[[list[Tensor]], list[Tensor]]
 
 _WARM_UP_CALLS = 3  # in which libraries allocate and tune, as no graph may
 _UNREPEATABLE = {
@@ -44,6 +48,7 @@ class Captured(Generic[Result]):
     def __init__(self, function: Callable[..., Result]) -> None:
         self.recording: Recording | None = None
         self.is_fast = False
+        self.fast_calls = 0
         self._function = self._run = function
 
     def __call__(self, *inputs: Any) -> Result:
@@ -65,13 +70,7 @@ class Captured(Generic[Result]):
         assert recording is not None
         library = _Library(path, recording.state, outputs=len(_leaves(recording.result)))
 
-        def run(*inputs: Any) -> Result:
-            if _layouts(tensors := _leaves(inputs)) != recording.layouts:  # it checks nothing
-                return self._function(*inputs)
-            result: Result = _filled(recording.result, iter(library.run(tensors)))
-            return result
-
-        self._run, self.is_fast = run, True
+        self._use(library.run, recording.layouts, recording.result)
 
     def use_cuda_graph(self, alone: AbstractContextManager[Any]) -> None:
         """`alone` keeps the process's other threads off the GPU, during the capture."""
@@ -80,7 +79,8 @@ class Captured(Generic[Result]):
         def warm_up(*inputs: Any) -> Result:
             if next(calls, None) is None:
                 with alone:
-                    self._run, self.is_fast = _as_cuda_graph(self._function, inputs, side), True
+                    replay, result = _as_cuda_graph(self._function, inputs, side)
+                self._use(replay, _layouts(_leaves(inputs)), result)
                 return self._run(*inputs)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
@@ -89,6 +89,16 @@ class Captured(Generic[Result]):
             return result
 
         self._run = warm_up
+
+    def _use(self, fast: Flat, layouts: list[object], example: Result) -> None:
+        def run(*inputs: Any) -> Result:
+            if _layouts(tensors := _leaves(inputs)) != layouts:  # a fast form checks nothing
+                return self._function(*inputs)
+            self.fast_calls += 1
+            result: Result = _filled(example, iter(fast(tensors)))
+            return result
+
+        self._run, self.is_fast = run, True
 
 
 class Recording(Tracer):
@@ -102,7 +112,11 @@ class Recording(Tracer):
         self.program = ""  # JSON, and all that a compiler needs
         self.obstacle: str | None = None  # why the call cannot stand for others
         self._inputs = inputs
-        self._seen = {id(tensor): (number, tensor) for number, tensor in enumerate(inputs)}
+        self._counter = itertools.count(len(inputs))
+        self._numbers = (
+            WeakIdKeyDictionary()
+        )  # or a recorded call would hold all its tensors at once
+        self._numbers.update(zip(inputs, itertools.count(), strict=False))
         self._calls: list[Any] = []
 
     def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -120,12 +134,12 @@ class Recording(Tracer):
         if len({each.untyped_storage().data_ptr() for each in self.state}) < len(self.state):
             self.obstacle = self.obstacle or "two of its tensors share memory"
         self.program = json.dumps({"sources": sources, "calls": self._calls, "outputs": outputs})
-        self.result, self._seen, self._inputs = result, {}, []
+        self.result, self._inputs = result, []
         return self
 
     def _number(self, tensor: Tensor) -> int:
-        # It is kept, so that no other tensor gets its id.
-        return self._seen.setdefault(id(tensor), (len(self._seen), tensor))[0]
+        number: int = self._numbers.setdefault(tensor, next(self._counter))
+        return number
 
     def _meet(self, tensor: Tensor) -> None:
         """One that the call neither was given nor made. A compiler must know which are views."""
@@ -139,7 +153,7 @@ class Recording(Tracer):
     def _plain(self, value: Any) -> Any:
         match value:
             case Tensor():
-                if id(value) not in self._seen:
+                if value not in self._numbers:
                     self._meet(value)
                 return {"tensor": self._number(value)}
             case list() | tuple():
@@ -156,6 +170,7 @@ class _Library:
         self._library, self._model = ctypes.CDLL(str(path)), ctypes.c_void_p()
         self._state, self._outputs = state, (ctypes.c_void_p * outputs)()
         self._check(self._library.AOTInductorModelCreate(ctypes.byref(self._model), None))
+        weakref.finalize(self, self._library.AOTInductorModelDelete, self._model).atexit = False
         # To drop the last handle of a tensor that Python knows takes the GIL, so one is kept.
         self._kept = [each.view_as(each) for each in state]
 
@@ -179,20 +194,22 @@ def captured_in(algorithm: object) -> list[Captured[Any]]:
 
 def _as_cuda_graph(
     function: Callable[..., Result], example: tuple[Any, ...], stream: torch.cuda.Stream
-) -> Callable[..., Result]:
+) -> tuple[Flat, Result]:
     """Capturing runs nothing. A graph has fixed addresses, so tensors are copied in and out."""
     slots, graph = [tensor.clone() for tensor in _leaves(example)], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        result = function(*_filled(example, iter(slots)))
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            result = function(*_filled(example, iter(slots)))
+    except RuntimeError as error:
+        raise RunError(f"compile=true, but no CUDA graph can be captured: {error}") from error
     outputs = _leaves(result)
 
-    def replay(*inputs: Any) -> Result:
-        torch._foreach_copy_(slots, _leaves(inputs))
+    def replay(inputs: list[Tensor]) -> list[Tensor]:
+        torch._foreach_copy_(slots, inputs)
         graph.replay()
-        copy: Result = _filled(result, map(torch.clone, outputs))
-        return copy
+        return [each.clone() for each in outputs]
 
-    return replay
+    return replay, result
 
 
 def _layouts(tensors: list[Tensor]) -> list[object]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import platform
 import shutil
@@ -10,22 +11,22 @@ import threading
 import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from paceline_core.errors import RunError
+from paceline_core.policy_spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.settings.resolved import Settings
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured
 
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
 
-# Held by a thread that uses a GPU beside the training thread, and by that one during a capture.
-SIDE_WORK = threading.Lock()
-
 _BUILD_IN_YARDSTICKS = 150_000
+_MOST_EAGER_IN_A_ROW = 2  # for a run to count as compiled, such as those of a short last round
 
 
 class _CannotCompileError(Exception):
@@ -39,10 +40,12 @@ class Compiler:
         self,
         functions: Sequence[Captured[Any]],
         settings: Settings,
+        spec: PolicySpec,
         device: torch.device,
         notify: Callable[[str], None],
     ) -> None:
-        self._fast = 0  # how many of the functions are. An algorithm may never call one of them
+        self._eager_in_a_row = math.inf
+        self._fast_calls = 0
         self._functions = functions
         self._notify = notify
         self._required = (wanted := settings.compute.compile) is True
@@ -52,45 +55,52 @@ class Compiler:
         self._build: libraries.Build | None = None
         self._building: list[Captured[Any]] = []
         self._build_s: float | None = None
-        # A switch at no fixed update would change the bits, and graphs have to be asked for.
-        unasked = wanted == "auto" and device.type == "cpu" and not settings.compute.reproducible
+        # Unasked, a switch would change the bits at no fixed update, and convolutions gain nothing.
+        gains = device.type == "cpu" and not (spec.images and spec.encoder in BUILT_IN_ENCODERS)
+        unasked = wanted == "auto" and gains and not settings.compute.reproducible
         self._at_work = self._required or unasked
-        self._graphs = device.type == "cuda"
+        self._graphs = self._required and device.type == "cuda"
+        # For a thread that uses the GPU beside the training thread, as none may during a capture.
+        self.side_work: AbstractContextManager[Any] = (
+            threading.Lock() if self._graphs else nullcontext()
+        )
         if self._at_work and not self._obstacle:
             for function in functions:
-                function.use_cuda_graph(SIDE_WORK) if self._graphs else function.record_next_call()
+                function.use_cuda_graph(
+                    self.side_work
+                ) if self._graphs else function.record_next_call()
 
     @property
     def compiled(self) -> bool:
-        return self._fast > 0
+        return self._eager_in_a_row <= _MOST_EAGER_IN_A_ROW
 
     @property
     def is_building(self) -> bool:
         return self._build is not None
 
-    def advance(self, seconds_left: Callable[[], float], wait: Wait) -> bool:
-        """Follows each update. Returns whether a function has just become fast.
+    def advance(self, seconds_left: float, wait: Wait) -> bool:
+        """Follows each update, and returns whether `compiled` has changed.
 
-        `seconds_left` is what the run's other updates would take, as they are now.
+        `seconds_left` is what the run's other updates would take as they are now, or 0.
         """
-        if not self._at_work:
-            return False
+        before, calls = self.compiled, sum(each.fast_calls for each in self._functions)
+        self._eager_in_a_row = 0 if calls > self._fast_calls else self._eager_in_a_row + 1
+        self._fast_calls = calls
         try:
-            if not self._graphs:
+            if self._at_work and not self._graphs:
                 self._advance(seconds_left, wait)
         except (_CannotCompileError, OSError) as error:
             self.close()
             if self._required:
                 raise RunError(f"compile=true, but {error}") from error
             self._notify(f"The learner trains without compiling, since {error}.")
-        before, self._fast = self._fast, sum(each.is_fast for each in self._functions)
-        return self._fast > before
+        return self.compiled != before
 
     def close(self) -> None:
         self._at_work = False
         self._end_build()
 
-    def _advance(self, seconds_left: Callable[[], float], wait: Wait) -> None:
+    def _advance(self, seconds_left: float, wait: Wait) -> None:
         for function in self._functions:
             if function.recording and function not in self._orders:
                 self._obstacle = self._obstacle or function.recording.obstacle
@@ -99,7 +109,7 @@ class Compiler:
                     self._notify(f"The learner has removed a compiled update, since {problem}.")
         if self._build is None:
             missing = [each for each in self._orders if not each.is_fast]
-            if (missing or self._obstacle) and (self._required or self._pays(seconds_left())):
+            if (missing or self._obstacle) and (self._required or self._pays(seconds_left)):
                 self._begin_build(missing)
         if self._build and self._required:
             wait(self._build.ended)
@@ -125,6 +135,7 @@ class Compiler:
         try:
             if libraries.is_cached(library):
                 function.use_library(library)
+                self._eager_in_a_row = 0
         except (OSError, RuntimeError, ValueError) as error:
             library.unlink(missing_ok=True)
             return f"{library} cannot be loaded: {error}"

@@ -27,7 +27,10 @@ _NICENESS = 10
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "compiled")
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline/compiled")
+    except RuntimeError as error:
+        raise OSError("the user has no home for a cache; set XDG_CACHE_HOME") from error
 
 
 def path_for(order: str) -> Path:

@@ -102,7 +102,7 @@ def _zeros(like: Sequence[Tensor]) -> Iterator[Tensor]:
     for each in like:
         if (dtype := each.dtype) not in wholes:
             wholes[dtype] = each.new_zeros(sum(t.numel() for t in like if t.dtype == dtype))
-        yield wholes[dtype].as_strided(each.shape, each.stride(), used[dtype])
+        yield wholes[dtype].as_strided(each.shape, torch.empty_like(each).stride(), used[dtype])
         used[dtype] += each.numel()
 
 

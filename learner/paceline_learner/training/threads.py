@@ -12,7 +12,7 @@ _MOST_AT_FIRST = 4  # more slow down the small matrix products that most updates
 _STRETCH_UPDATES, _STRETCH_S = 4, 0.1  # a stretch has at least as much of each
 _STRETCHES_BETWEEN_TRIALS = 100
 _SURPRISE = 1.5  # updates that have become this much slower bring the next trial forward
-_LEAST_GAIN = 1.1  # for more threads to be worth their cores
+_LEAST_GAIN = 1.15  # for more threads to be worth their cores
 
 
 class Threads:
@@ -23,7 +23,8 @@ class Threads:
 
     def __init__(self, settings: Settings, cores: int, device: torch.device) -> None:
         reserved, compute = settings.launch.learner_resources.get("CPU"), settings.compute
-        self.update_s = 0.0  # the mean of the latest stretch; 0 before the first
+        self.speedup = 1.0  # that it owes to cores which it has found free
+        self._update_s = 0.0  # the mean of the latest stretch
         self._cores, self._shares_cores = int(reserved or cores), not reserved
         self._fixed = bool(compute.num_threads or compute.reproducible) or device.type != "cpu"
         self._stretch: list[float] = []
@@ -37,20 +38,24 @@ class Threads:
         self._chosen = compute.num_threads or min(usual, _MOST_AT_FIRST)
         torch.set_num_threads(self._chosen)
 
-    def note_update(self, seconds: float, busy_cores: Callable[[], float]) -> None:
-        """`busy_cores` gives those that the rest of the run uses while the learner updates."""
+    def note_update(self, seconds: float, busy_cores: Callable[[], float]) -> float | None:
+        """`busy_cores` gives those that the rest of the run uses while the learner updates.
+
+        Returns what an update takes, as a stretch ends with no trial under way.
+        """
         self._stretch.append(seconds)
         self._stretch_s += seconds
         if len(self._stretch) < _STRETCH_UPDATES or self._stretch_s < _STRETCH_S:
-            return
+            return None
         mean_s = statistics.fmean(self._stretch[1:])  # the first may have had to wake threads
         self._stretch, self._stretch_s = [], 0.0
         if self._on_trial:
             self._judge(self._on_trial, mean_s)
-        else:
-            self.update_s = mean_s
-            if not self._fixed:
-                self._plan(self._free(busy_cores()))
+            return None
+        self._update_s = mean_s
+        if not self._fixed:
+            self._plan(self._free(busy_cores()))
+        return None if self._on_trial else mean_s
 
     def reconsider(self) -> None:
         """For when updates have become other work, so that no timing so far counts."""
@@ -59,11 +64,12 @@ class Threads:
 
     def _plan(self, free: int) -> None:
         self._until_trial -= 1
-        if self._until_trial < 0 or self.update_s > _SURPRISE * self._judged_s:
+        if self._until_trial < 0 or self._update_s > _SURPRISE * self._judged_s:
             self._to_try, self._until_trial = [0.5, 2], _STRETCHES_BETWEEN_TRIALS
-            self._judged_s = self.update_s
+            self._judged_s = self._update_s
         if self._chosen > free:
             self._use(free)
+            self.speedup = 1.0
             return
         while self._to_try and not self._on_trial:
             other = max(1, min(int(self._to_try.pop() * self._chosen), free))
@@ -73,9 +79,10 @@ class Threads:
 
     def _judge(self, tried: int, mean_s: float) -> None:
         more = tried > self._chosen
-        if mean_s * (_LEAST_GAIN if more else 1) < self.update_s:
+        if mean_s * (_LEAST_GAIN if more else 1) < self._update_s:
             self._to_try, self._judged_s = [2 if more else 0.5], mean_s
             self._use(tried)
+            self.speedup = self.speedup * self._update_s / mean_s if more else 1.0
         else:
             self._use(self._chosen)
 

@@ -20,7 +20,7 @@ from paceline_core.weights import dump_policy, dump_weights
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm, Update
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.snapshots import Snapshots
-from paceline_learner.training.compiler import SIDE_WORK, Compiler
+from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.devices import Arriving, is_asynchronous
 from paceline_learner.training.inheritance import inherit
 from paceline_learner.training.saving import restored, state_of
@@ -65,6 +65,7 @@ class Trainer:
     ) -> None:
         self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
         self.failure: BaseException | None = None
+        self.side_work = compiler.side_work
         self._algorithm = algorithm
         self._policy = algorithm.policy
         self._compiler = compiler
@@ -116,8 +117,10 @@ class Trainer:
             {} if update.stopped is None else {_STOPPED: update.stopped}
         )
         self._await(step, update.figures | flags, on_stop)
-        self._threads.note_update(seconds, self._busy_cores)
-        if compiler.advance(self._training_left_s, self.pace.wait_unless_ended):
+        usual_s = self._threads.note_update(seconds, self._busy_cores)
+        if compiler.advance(
+            self._worth_s(usual_s) if usual_s else 0.0, self.pace.wait_unless_ended
+        ):
             self._threads.reconsider()
         return update
 
@@ -152,7 +155,7 @@ class Trainer:
 
         def dump() -> None:
             try:
-                with SIDE_WORK:
+                with self.side_work:
                     arrays = {name: tensor.numpy() for name, tensor in arriving.wait().items()}
                 weights.set_result(dump_weights(self._policy, arrays))
             except Exception as error:
@@ -219,8 +222,10 @@ class Trainer:
     def _busy_cores(self) -> float:
         return self.pace.busy_workers() + self._compiler.is_building
 
-    def _training_left_s(self) -> float:
-        return self.pace.training_left_s(self._threads.update_s, self._max_time_s)
+    def _worth_s(self, update_s: float) -> float:
+        """The training that a build could shorten. It counts less if the build takes its core."""
+        left_s = self.pace.training_left_s(update_s, self._max_time_s)
+        return left_s / math.pow(self._threads.speedup, 1.5)
 
     def _take_turn(self) -> None:
         """With one lock, the training thread would take it again before any other woke up."""
