@@ -176,8 +176,9 @@ class Learner:
 
 
 def _terms(settings: Settings) -> Terms:
+    intensity = settings.intensity
     return Terms(
-        intensity=settings.intensity,
+        intensity=int(intensity) if intensity and intensity.denominator == 1 else intensity,
         batch_rows=settings.pacing.update_rows,
         fragment_steps=settings.rollout.steps_per_fragment,
         warmup_steps=settings.pacing.warmup_steps,

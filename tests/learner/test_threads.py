@@ -67,6 +67,15 @@ def test_a_number_that_is_fixed_stays(used, changes, number):
     assert used == [number]
 
 
+def test_one_slow_update_costs_no_thread(used):
+    threads = make(2)
+    mostly(threads, used, lambda n: 0.01 / n, updates=400)
+    calls = len(used)
+    threads.note_update(5.0, lambda: 0)  # as when the machine sleeps
+    mostly(threads, used, lambda n: 0.01 / n, updates=400)
+    assert (len(used), used[-1], threads.speedup) == (calls, 2, pytest.approx(2))
+
+
 def test_reserved_cores_are_the_learners_own(used):
     threads = make(64, launcher="ray", learner_resources={"CPU": 3})
     assert mostly(threads, used, lambda n: 0.01 / n, busy=50) == 3

@@ -12,17 +12,16 @@ and it can always go on until then. docs/architecture.md gives the rules and the
 from collections import Counter, deque
 from dataclasses import dataclass
 from enum import Enum, auto
-from fractions import Fraction
 from typing import NamedTuple
 
 from paceline_core.state import State
-from paceline_learner.pacing.rounds import Queued, Round, Rounds
+from paceline_learner.pacing.rounds import Exact, Queued, Round, Rounds
 from paceline_learner.pacing.waits import RecentWaits, Waits
 
 
 @dataclass(frozen=True)
 class Terms:
-    intensity: Fraction | None  # rows earned per step; None is `free`
+    intensity: Exact | None  # rows earned per step; None is `free`
     batch_rows: int
     fragment_steps: int  # what a permit reserves; the fragment may come out shorter or longer
     warmup_steps: int = 0
@@ -64,16 +63,16 @@ class Stretch(NamedTuple):
     """Where the steps of one intensity ended."""
 
     steps_sampled: int
-    earned: Fraction
-    intensity: Fraction
+    earned: Exact
+    intensity: Exact
 
 
 class Ledger:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.steps_sampled = 0
-        self.earned = Fraction(0)
-        self.credit = Fraction(0)  # rows earned and not yet spent; on-policy, of rounds that began
+        self.earned: Exact = 0
+        self.credit: Exact = 0  # rows earned and not yet spent; on-policy, of rounds that began
         self.rounds = Rounds(terms.round_steps, terms.lead_steps) if terms.round_steps else None
         self.updates = 0
         self.updates_skipped = 0
@@ -187,7 +186,7 @@ class Ledger:
         self._counted[permit.worker] += 1
         before = self.steps_past_warmup
         self.steps_sampled += receipt.steps
-        rows = (self.terms.intensity or Fraction(0)) * (self.steps_past_warmup - before)
+        rows = (self.terms.intensity or 0) * (self.steps_past_warmup - before)
         self.earned += rows
         if self.rounds:
             self.rounds.add(Queued(permit.serial, receipt.shard, receipt.steps, rows, permit.round))
@@ -272,7 +271,7 @@ class Ledger:
         return not (self._updating or in_rounds or self.credit >= self.terms.batch_rows)
 
     @property
-    def unspent_rows(self) -> Fraction:
+    def unspent_rows(self) -> Exact:
         return self.credit + (self.rounds.waiting_credit if self.rounds else 0)
 
     @property

@@ -11,6 +11,8 @@ from fractions import Fraction
 
 from paceline_core.state import State
 
+Exact = Fraction | int  # whole numbers stay ints, whose sums cost a small update far less
+
 
 @dataclass(frozen=True)
 class Queued:
@@ -19,7 +21,7 @@ class Queued:
     serial: int
     shard: int
     steps: int
-    earned: Fraction  # the rows that become credit when a round takes it
+    earned: Exact  # the rows that become credit when a round takes it
     round: int  # the rounds that had finished when it was permitted
 
 
@@ -43,7 +45,7 @@ class Rounds:
         self.current: Round | None = None
         self.steps_taken = 0  # by all rounds that have begun
         self.waiting_steps: Counter[int] = Counter()  # by shard
-        self.waiting_credit = Fraction(0)
+        self.waiting_credit: Exact = 0
         self._round_steps = round_steps
         self.waiting: list[Queued] = []
         self._untrained_steps = 0  # those that wait, and those of the current round

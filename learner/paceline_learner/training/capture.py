@@ -28,6 +28,7 @@ from paceline_core.tracing import Tracer
 Result = TypeVar("Result")
 Flat = Callable[[list[Tensor]], list[Tensor]]
 
+_LISTS = tuple, list
 _WARM_UP_CALLS = 3  # in which libraries allocate and tune, as no graph may
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output: "reads a tensor's value",
@@ -171,14 +172,18 @@ class _Library:
         self._state, self._outputs = state, (ctypes.c_void_p * outputs)()
         self._check(self._library.AOTInductorModelCreate(ctypes.byref(self._model), None))
         weakref.finalize(self, self._library.AOTInductorModelDelete, self._model).atexit = False
-        # To drop the last handle of a tensor that Python knows takes the GIL, so one is kept.
-        self._kept = [each.view_as(each) for each in state]
+        # To free the last handle of a tensor takes the GIL. So the library never has the last.
+        held = _aoti.unsafe_alloc_void_ptrs_from_tensors(state)
+        weakref.finalize(self, _aoti.alloc_tensors_by_stealing_from_void_ptrs, held).atexit = False
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        held = _aoti.unsafe_alloc_void_ptrs_from_tensors(inputs)
         capsules = _aoti.unsafe_alloc_void_ptrs_from_tensors(inputs + self._state)
         handles = array.array("Q", map(_pointer_in, capsules, itertools.repeat(None)))
         first = ctypes.c_void_p(handles.buffer_info()[0])  # the library frees them all
-        self._check(self._library.AOTInductorModelRun(self._model, first, self._outputs))
+        status = self._library.AOTInductorModelRun(self._model, first, self._outputs)
+        _aoti.alloc_tensors_by_stealing_from_void_ptrs(held)
+        self._check(status)
         capsules = [_capsule_of(handle, None, None) for handle in self._outputs]
         return _aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
 
@@ -220,25 +225,18 @@ def _layouts(tensors: list[Tensor]) -> list[object]:
 
 
 def _leaves(tree: Any) -> list[Tensor]:
-    leaves = []
-    for part in tree.values() if type(tree) is dict else tree if _is_sequence(tree) else [tree]:
-        if isinstance(part, Tensor):
-            leaves.append(part)
-        elif isinstance(part, dict | tuple | list):
-            leaves += _leaves(part)
+    if isinstance(tree, Tensor):
+        return [tree]
+    leaves: list[Tensor] = []
+    for part in tree.values() if type(tree) is dict else tree if isinstance(tree, _LISTS) else ():
+        leaves += [part] if type(part) is Tensor else _leaves(part)
     return leaves
 
 
 def _filled(tree: Any, leaves: Iterator[Tensor]) -> Any:
     """`tree`, with other tensors in the places of its own."""
-    if isinstance(tree, Tensor):
-        return next(leaves)
-    if isinstance(tree, dict):
+    if type(tree) is dict:
         return {key: _filled(part, leaves) for key, part in tree.items()}
-    if _is_sequence(tree):
+    if isinstance(tree, _LISTS):
         return getattr(tree, "_make", tuple)([_filled(part, leaves) for part in tree])
-    return tree
-
-
-def _is_sequence(tree: Any) -> bool:
-    return isinstance(tree, tuple | list)
+    return tree if tree is None else next(leaves)

@@ -47,7 +47,7 @@ class Threads:
         self._stretch_s += seconds
         if len(self._stretch) < _STRETCH_UPDATES or self._stretch_s < _STRETCH_S:
             return None
-        mean_s = statistics.fmean(self._stretch[1:])  # the first may have had to wake threads
+        mean_s = statistics.fmean(sorted(self._stretch)[:-1])  # one hiccup must decide nothing
         self._stretch, self._stretch_s = [], 0.0
         if self._on_trial:
             self._judge(self._on_trial, mean_s)
@@ -82,6 +82,8 @@ class Threads:
         if mean_s * (_LEAST_GAIN if more else 1) < self._update_s:
             self._to_try, self._judged_s = [2 if more else 0.5], mean_s
             self._use(tried)
+            if not more:  # others may have needed the cores only for a moment
+                self._until_trial = _STRETCHES_BETWEEN_TRIALS // 10
             self.speedup = self.speedup * self._update_s / mean_s if more else 1.0
         else:
             self._use(self._chosen)
