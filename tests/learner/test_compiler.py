@@ -32,7 +32,6 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def long_enough(monkeypatch):
-    monkeypatch.setattr(libraries, "_NICENESS", 0)  # or the other tests would starve the build
     monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_YARDSTICKS", -1)
 
 
@@ -89,9 +88,9 @@ def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(tmp_path, cache, mo
     assert (caplog.text.count("it is damaged"), library.exists()) == (1, False)
 
     # Under `auto`, a run switches once its library is there, as when another run has built it.
-    def builder(build, orders, in_background, start=libraries.Build.__init__):
+    def builder(build, orders, start=libraries.Build.__init__):
         library.write_bytes(whole)
-        start(build, orders, in_background)
+        start(build, orders)
 
     monkeypatch.setenv("CXX", sys.executable)
     monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_YARDSTICKS", -1)

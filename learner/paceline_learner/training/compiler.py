@@ -154,7 +154,7 @@ class Compiler:
         if shutil.which(compiler) is None:  # the one that torch will call
             raise _CannotCompileError(f"it finds no C++ compiler; install {compiler}, or set CXX")
         orders, self._building = [self._orders[each] for each in functions], functions
-        self._build = libraries.Build(orders, in_background=not self._required)
+        self._build = libraries.Build(orders)
 
     def _take_build(self, build: libraries.Build) -> None:
         status, log = build.ended.result(), build.log

@@ -23,7 +23,6 @@ from pathlib import Path
 _MOST_BYTES = 256 << 20
 _ABANDONED_S = 24 * 3600  # by a build that was killed outright
 _CHECKSUM_BYTES = 32
-_NICENESS = 10
 
 
 def cache_folder() -> Path:
@@ -71,13 +70,13 @@ def add(built: Path, library: Path) -> None:
 class Build:
     """A process that puts libraries into the cache. It ends with the one that started it."""
 
-    def __init__(self, orders: Sequence[str], in_background: bool) -> None:
+    def __init__(self, orders: Sequence[str]) -> None:
         cache_folder().mkdir(0o700, parents=True, exist_ok=True)
         self._scratch = scratch = Path(tempfile.mkdtemp(".build", dir=cache_folder().absolute()))
         (scratch / "orders.json").write_text(json.dumps(orders))
         with (scratch / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, scratch, str(_NICENESS * in_background)],
+                [sys.executable, "-P", "-m", __name__, scratch],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -125,9 +124,8 @@ def _end_with_parent(scratch: Path) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _main(scratch: Path, niceness: int) -> None:
+def _main(scratch: Path) -> None:
     threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()
-    os.nice(niceness)
     gc.disable()  # which would take a tenth of the time
     try:
         _build_all(scratch)
@@ -140,4 +138,4 @@ def _main(scratch: Path, niceness: int) -> None:
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]))
+    _main(Path(sys.argv[1]))
