@@ -82,7 +82,7 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
             yield from _for_workers(status, settings)
         case "learner":
             yield f"The learner {limits} this run, so more workers will not help."
-            yield "Use a GPU, raise num_threads, or lower training_intensity."
+            yield "Use a GPU or more cores, or lower training_intensity."
         case "replay" if settings.on_policy:
             yield "Fetching fragments takes longer than training on them. Raise num_replay_shards."
         case "replay":

@@ -70,7 +70,6 @@ class Captured(Generic[Result]):
         recording = self.recording
         assert recording is not None
         library = _Library(path, recording.state, outputs=len(_leaves(recording.result)))
-
         self._use(library.run, recording.layouts, recording.result)
 
     def use_cuda_graph(self, alone: AbstractContextManager[Any]) -> None:
@@ -114,9 +113,7 @@ class Recording(Tracer):
         self.obstacle: str | None = None  # why the call cannot stand for others
         self._inputs = inputs
         self._counter = itertools.count(len(inputs))
-        self._numbers = (
-            WeakIdKeyDictionary()
-        )  # or a recorded call would hold all its tensors at once
+        self._numbers = WeakIdKeyDictionary()  # so that the call can free what it is done with
         self._numbers.update(zip(inputs, itertools.count(), strict=False))
         self._calls: list[Any] = []
 

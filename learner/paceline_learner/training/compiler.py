@@ -25,7 +25,7 @@ from paceline_learner.training.capture import Captured
 
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
 
-_BUILD_IN_YARDSTICKS = 150_000
+_BUILD_IN_YARDSTICKS = 150_000  # see `_pays`
 _MOST_EAGER_IN_A_ROW = 2  # for a run to count as compiled, such as those of a short last round
 
 
@@ -66,9 +66,10 @@ class Compiler:
         )
         if self._at_work and not self._obstacle:
             for function in functions:
-                function.use_cuda_graph(
-                    self.side_work
-                ) if self._graphs else function.record_next_call()
+                if self._graphs:
+                    function.use_cuda_graph(self.side_work)
+                else:
+                    function.record_next_call()
 
     @property
     def compiled(self) -> bool:

@@ -64,7 +64,10 @@ def add(built: Path, library: Path) -> None:
             if (size := size + stat.st_size) > _MOST_BYTES and entry != library:
                 entry.unlink(missing_ok=True)
         elif time.time() - stat.st_mtime > _ABANDONED_S:
-            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(True)
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                entry.unlink(missing_ok=True)
 
 
 class Build:

@@ -46,9 +46,9 @@ class Pace(Protocol):
 
 
 class _UnderWay(NamedTuple):
-    step: int
     found: Arriving
-    on_stop: Callable[[], None] | None
+    step: int | None = None  # None for more figures of the update before
+    on_stop: Callable[[], None] | None = None
 
 
 class Trainer:
@@ -116,7 +116,8 @@ class Trainer:
         flags = {_KEPT: update.kept} | (
             {} if update.stopped is None else {_STOPPED: update.stopped}
         )
-        self._await(step, update.figures | flags, on_stop)
+        found = Arriving(update.figures | flags, self._device)
+        self._under_way.append(_UnderWay(found, step, on_stop))
         usual_s = self._threads.note_update(seconds, self._busy_cores)
         if compiler.advance(
             self._worth_s(usual_s) if usual_s else 0.0, self.pace.wait_unless_ended
@@ -127,24 +128,27 @@ class Trainer:
     def note_figures(self, figures: Mapping[str, Tensor]) -> None:
         """More of the latest update's."""
         if figures:
-            self._await(-1, figures, None)
+            self._under_way.append(_UnderWay(Arriving(figures, self._device)))
             self.hear()
 
     def hear(self, everything: bool = False) -> None:
         """Of the updates that the device has finished: on a CPU all, and on a GPU all but a few."""
         waiting, most = self._under_way, 0 if everything else _MOST_UNDER_WAY
         while waiting and (len(waiting) > most or waiting[0].found.is_here):
-            step, arriving, on_stop = waiting.popleft()
-            figures = dict(arriving.wait())
-            stopped = figures.pop(_STOPPED, False)
-            if (kept := figures.pop(_KEPT, None)) is None:
+            found, step, on_stop = waiting.popleft()
+            figures = dict(found.wait())
+            kept, stopped = figures.pop(_KEPT, None), figures.pop(_STOPPED, None)
+            if step is None:
                 self._latest = self._latest and (self._latest[0], self._latest[1] | figures)
             elif kept:
                 self._not_finite = 0
                 self._latest = step, (self._latest[1] if self._latest else {}) | figures
             else:
                 self.pace.note_skipped()
-                on_stop() if on_stop and stopped else self._note_not_finite()
+                if stopped and on_stop:
+                    on_stop()
+                else:
+                    self._note_not_finite()
 
     def dump(self) -> bytes:
         return dump_policy(self._policy)
@@ -206,11 +210,6 @@ class Trainer:
         standardiser = self._policy.features.filter
         self._moments = standardiser.moments() if standardiser else None
         return self._moments
-
-    def _await(
-        self, step: int, found: Mapping[str, Tensor], on_stop: Callable[[], None] | None
-    ) -> None:
-        self._under_way.append(_UnderWay(step, Arriving(found, self._device), on_stop))
 
     def _note_not_finite(self) -> None:
         """One bad batch is skipped. When all are, no later one will be better."""
