@@ -14,3 +14,4 @@ lr: [[0, 2e-3], [160000, 2e-4]]
 kl_target: 0.02
 metrics_num_episodes_for_smoothing: 20
 evaluation_interval_steps: 16000
+evaluation_episodes: 40  # ten can miss the starts from which an early policy fails
