@@ -76,7 +76,7 @@ chaos: .venv/.installed  ## Kill and freeze roles and drivers, 102 times; SEED c
 	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
 
 compiled: .venv/.installed  ## Compile every algorithm's update, and compare it with the eager one
-	$(BIN)/pytest --numprocesses 2 -m compiled tests/learner
+	$(BIN)/pytest --numprocesses 2 -m compiled
 
 fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	$(BIN)/pytest --numprocesses 2 --timeout 0 --hypothesis-profile fuzz tests/test_fuzz.py

@@ -190,7 +190,7 @@ _CASES = [
         [Contestant("Paceline", PROMPT), sb3(PROMPT), rllib(PROMPT)],
         first_update,
         [
-            Row("Command to first update in the first case; s", "seconds", at_most={"SB3": 1.5}),
+            Row("IMPALA, command to first update; s", "seconds", at_most={"SB3": 1.5}),
             Row("Memory (PSS) of all its processes; MB", "pss_mb", at_most={"RLlib": 0.4}),
         ],
     ),

@@ -91,8 +91,20 @@ def dashboard_queries():
     return [target["expr"].replace("$__rate_interval", "20s") for target in targets]
 
 
-def test_the_stack_trains_is_watched_and_resumes(tmp_path):
-    services = json.loads(run_program("docker-compose", "config", "--format=json"))["services"]
+@pytest.fixture
+def services():
+    return json.loads(run_program("docker-compose", "config", "--format=json"))["services"]
+
+
+@pytest.mark.compiled
+def test_the_stack_compiles_its_updates_unasked(tmp_path, services):
+    with Site(tmp_path, ["ray-head", "ray-worker", "trainer"]) as site:
+        *_, trainer = map(Stack(site, services).up, site.addresses)
+        trainer.wait_for(lambda: "cpu, compiled" in trainer.output or "without compiling" in trainer.output)
+        assert "without compiling" not in trainer.output
+
+
+def test_the_stack_trains_is_watched_and_resumes(tmp_path, services):
     program("prometheus")
     with Site(tmp_path, ["ray-head", "ray-worker", "trainer", "prometheus"]) as site:
         stack = Stack(site, services)

@@ -165,6 +165,19 @@ def test_workers_come_and_go_and_intensities_change(tmp_path, settings):
     assert len({*zip(steps["episode_id"], steps["t"], strict=True)}) == summary["steps_sampled"]
 
 
+@pytest.mark.compiled
+def test_a_compiled_run_follows_a_change_that_needs_another_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    one_update_rounds = {"algorithm": "a2c", "minibatch_size": 8, "training_intensity": 1}
+    with live(TINY_ROUNDS | one_update_rounds | {"compile": True}, tmp_path / "run") as run:
+        assert len(list(tmp_path.rglob("compiled/*.so"))) == 1
+        run.set("training_intensity=3")
+        run.go_on(steps=400)
+        summary = run.finish()
+    assert (summary["compiled"], len(list(tmp_path.rglob("compiled/*.so")))) == (True, 2)
+    assert summary["updates"] == updates_due(run.path, 1, warmup=0, rows=8)
+
+
 def test_a_change_is_dated_back_when_the_learner_restarts_from_before_it(tmp_path, monkeypatch):
     faults, update = [], Sac.update
     monkeypatch.setattr(Sac, "update", lambda *given: faults.pop()() if faults else update(*given))

@@ -72,6 +72,13 @@ def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(tmp_path, cache, mo
     assert run("rate", SHORT | {"lr": 0.1, "seed": 1, "gamma": 0.5})[0]
     assert not run("tau", SHORT | {"tau": 0.5})[0]
     assert not run("off", SHORT | {"compile": False})[0]
+    for name, owner, other in [  # as where machines share a home
+        ("get_capabilities", torch.cpu, lambda: {"avx2": False}),
+        ("__version__", torch, "2.99"),
+    ]:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(owner, name, other)
+            assert not run(name, SHORT)[0]
     later = [
         paceline.resume(tmp_path / name, total_steps=300, lr=[[0, 0.1], [400, 0]]).summary
         for name in ("cold", "auto")

@@ -300,8 +300,8 @@ class ComputeSettings(Group):
 
     compile: Annotated[bool | Literal["auto"], PlainValidator(_read_compile)] = "auto"
     """Runs each update as one compiled function. `auto` does so on a CPU, if the run is long enough
-    to gain or the cache has it, and never waits. `true` waits for it, or fails with the reason; on
-    a GPU it uses CUDA graphs."""
+    to gain or the cache has it, and never waits; but not for images, `recurrent`, `reproducible` or
+    your own code. `true` waits for it, or fails with the reason; on a GPU it uses CUDA graphs."""
 
     bf16_convolutions: bool = False
     """The learner runs the networks that read images in bfloat16, which recent GPUs do faster.
