@@ -100,7 +100,9 @@ def services():
 def test_the_stack_compiles_its_updates_unasked(tmp_path, services):
     with Site(tmp_path, ["ray-head", "ray-worker", "trainer"]) as site:
         *_, trainer = map(Stack(site, services).up, site.addresses)
-        trainer.wait_for(lambda: "cpu, compiled" in trainer.output or "without compiling" in trainer.output)
+        trainer.wait_for(
+            lambda: "cpu, compiled" in trainer.output or "without compiling" in trainer.output
+        )
         assert "without compiling" not in trainer.output
 
 

@@ -16,6 +16,7 @@ from paceline_learner.pacing.ledger import Ledger, Permit, Receipt, ReplacedErro
 from paceline_learner.pacing.rounds import Queued, Round
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.pacing.status import status_of
+from paceline_learner.pacing.waits import RecentWaits
 from paceline_protos.v1 import learner_pb2 as pb
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class Pacer:
         self._stop_return = stop_return
         self._due = threading.Condition()
         self._booked_until = time.monotonic()
+        self._lately = RecentWaits(ledger.waits, span_s=1)  # which soon forgets the opening rush
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
         self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
         self._weights = Weights(1, self._dumped(), 0)
@@ -166,7 +168,8 @@ class Pacer:
     def busy_workers(self) -> float:
         """How many have lately been at work while the learner updated, on average."""
         with self._due:
-            waits, workers = self._ledger.recent_waits, self._ledger.workers
+            waits, workers = self._lately.until(self._ledger.waits), self._ledger.workers
+            self._lately.mark(self._ledger.waits)
         waiting = waits.workers_for_learner_s / (waits.learner_updating_s or math.inf)
         return workers * max(0.0, 1 - waiting)
 

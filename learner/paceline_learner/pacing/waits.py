@@ -2,8 +2,6 @@
 
 from dataclasses import astuple, dataclass, replace
 
-_RECENT_S = 15.0
-
 
 @dataclass
 class Waits:
@@ -29,14 +27,15 @@ class Waits:
 
 
 class RecentWaits:
-    """The waits since the mark before the last, which are `_RECENT_S` apart or more."""
+    """The waits since the mark before the last, which are `span_s` apart or more."""
 
-    def __init__(self, now: Waits) -> None:
+    def __init__(self, now: Waits, span_s: float = 15.0) -> None:
+        self._span_s = span_s
         self._older = self._newer = replace(now)
 
     def mark(self, now: Waits) -> None:
         """Call this where the run's cycle repeats, so that both sides have had their turn."""
-        if now.elapsed_s - self._newer.elapsed_s >= _RECENT_S:
+        if now.elapsed_s - self._newer.elapsed_s >= self._span_s:
             self._older, self._newer = self._newer, replace(now)
 
     def until(self, now: Waits) -> Waits:

@@ -31,6 +31,7 @@ class Threads:
         self._stretch_s = 0.0
         self._until_trial = 0
         self._judged_s = math.inf  # what an update took at the last trial
+        self._judged_free = 0  # and the cores that were free then
         self._to_try: list[float] = []  # factors on the number of threads
         self._on_trial: int | None = None
         # Their number decides the order of sums, so under `reproducible` no machine may choose it.
@@ -64,9 +65,10 @@ class Threads:
 
     def _plan(self, free: int) -> None:
         self._until_trial -= 1
-        if self._until_trial < 0 or self._update_s > _SURPRISE * self._judged_s:
+        changed = free > self._judged_free or self._update_s > _SURPRISE * self._judged_s
+        if self._until_trial < 0 or changed:
             self._to_try, self._until_trial = [0.5, 2], _STRETCHES_BETWEEN_TRIALS
-            self._judged_s = self._update_s
+            self._judged_s, self._judged_free = self._update_s, free
         if self._chosen > free:
             self._use(free)
             self.speedup = 1.0
