@@ -119,13 +119,21 @@ def test_a_short_run_starts_no_build(tmp_path, cache, spy):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "why"),
-    [("no-such-compiler", "no C++ compiler; install no-such"), ("false", "the build failed: ")],
+    ("compiler", "program", "why"),
+    [
+        ("no-such-compiler", None, "no C++ compiler; install no-such"),
+        ("true", "{}", "the build failed: KeyError: 'sources'"),
+        # A compiler is called only near a build's end.
+        pytest.param("false", None, "the build failed: ", marks=pytest.mark.compiled),
+    ],
 )
 def test_without_a_library_a_run_goes_on_and_says_why_once(
-    tmp_path, cache, monkeypatch, caplog, long_enough, compiler, why
+    tmp_path, cache, monkeypatch, caplog, long_enough, compiler, program, why
 ):
     monkeypatch.setenv("CXX", compiler)
+    if program:
+        order_for = Compiler._order_for
+        monkeypatch.setattr(Compiler, "_order_for", lambda self, _: order_for(self, program))
     summary = train_until(monkeypatch, lambda: why in caplog.text, SHORT, tmp_path / "run")
     assert (summary["status"], summary["compiled"]) == ("finished", False)
     assert caplog.text.count("trains without compiling") == 1
