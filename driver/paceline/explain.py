@@ -41,6 +41,8 @@ def explain_plan(plan: Plan) -> Iterator[str]:
     if seen := " ".join(_explain_inputs(plan)):
         yield seen
     yield _explain_end(plan)
+    if untrained := plan.why_no_update:
+        yield untrained
     if interval := settings.evaluation.evaluation_interval_steps:
         episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
         yield f"Every {_count(interval, 'step')} the policy plays {episodes}, and the best is kept."

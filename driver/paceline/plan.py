@@ -60,6 +60,33 @@ class Plan:
         return math.floor(per_step * max(0, sampled - self.settings.pacing.warmup_steps))
 
     @property
+    def why_no_update(self) -> str | None:
+        """A sentence, if `total_steps` ends the run before its first update."""
+        settings, sampled = self.settings, self.total_steps_sampled
+        warmup, per_step = settings.pacing.warmup_steps, self.updates_per_step
+        # Under `free`, updates fall between the fragment that ends warm-up and the last one.
+        before = settings.rollout.in_fragments(max(warmup, 1))
+        needed = warmup + math.ceil(1 / per_step) if per_step else before + 1
+        if sampled is None or sampled >= needed:
+            return None
+        if sampled <= warmup:
+            cause = f"it ends within its warm-up of {warmup:,} steps"
+            cause += ", of which demonstrations are no part" * bool(settings.replay.demonstrations)
+            other = "lower num_steps_sampled_before_learning_starts"
+        elif per_step:
+            steps = f"{sampled - warmup:,} steps{' after warm-up' * bool(warmup)}"
+            cause = f"its {steps} earn less than one of {settings.pacing.update_rows:,} rows"
+            other = "raise training_intensity"
+        else:
+            cause = "a free intensity trains only while sampling goes on"
+            other = "give training_intensity a number"
+        unless = "Unless its episodes run past total_steps, the"
+        return (
+            f"{unless if settings.rollout.whole_episodes else 'The'} run will make no update, "
+            f"since {cause}; raise total_steps to {needed:,} or more, or {other}."
+        )
+
+    @property
     def most_untrained_steps(self) -> int:
         """On-policy, how many steps may be permitted, waiting or in training at one time."""
         settings = self.settings
