@@ -9,15 +9,18 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 
 # A request is one of these bytes, with the descriptors that the nursery's `_become_role` takes.
 WITH_TORCH, WITHOUT_TORCH = b"t", b"-"
+RECEIVED = b"A"
 
 _DYING_S = 5.0
+_ANSWER_S = 600.0  # the nursery may be importing torch from a slow disk
+_LONGEST_WAIT_S = 3600.0  # in one system call
 # Looking for garbage would take a quarter of the time of its imports.
 _NURSERY = "import gc; gc.disable(); from paceline.launchers.nursery import main; main()"
 
@@ -34,14 +37,23 @@ class Fork:
     def ending(self, timeout_s: float = 0) -> str | None:
         """How it ended, or None if it has not by then."""
         deadline = time.monotonic() + timeout_s
-        while not self._status.closed and self._status.poll(max(0, deadline - time.monotonic())):
-            try:
-                self._heard.update([self._status.recv()])
-            except (EOFError, OSError):
-                self._status.close()
+        while not self._status.closed:
+            left_s = max(0, deadline - time.monotonic())
+            if self._status.poll(min(left_s, _LONGEST_WAIT_S)):
+                try:
+                    self._heard.update([self._status.recv()])
+                except (EOFError, OSError):
+                    self._status.close()
+            elif not left_s:
+                break
         if (code := self._heard.get("exit_code")) is None:
             return "was orphaned, since the nursery has died" if self._status.closed else None
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def send_signal(self, number: int) -> None:
+        if not self.ending() and (pid := self._heard.get("pid")):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def kill(self) -> None:
         """With whatever its envs started."""
@@ -59,6 +71,7 @@ class Nursery:
 
     def __init__(self) -> None:
         self._requests, theirs = socket.socketpair()
+        self._requests.settimeout(_ANSWER_S)
         with theirs:
             self._process = subprocess.Popen(
                 # -P keeps the user's files from standing in for libraries; -u keeps logs current.
@@ -73,16 +86,23 @@ class Nursery:
     def lives(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, log_path: Path, with_torch: bool) -> Fork:
-        """Returns at once."""
+    def fork(self, output: int, with_torch: bool) -> Fork:
+        """Returns once the nursery has the request. The process prints to descriptor `output`."""
         ours, theirs = zip(Pipe(), Pipe(), Pipe(), strict=True)
         kind = WITH_TORCH if with_torch else WITHOUT_TORCH
-        # If it has died, the fork will tell.
-        with log_path.open("ab") as log, contextlib.suppress(ConnectionError):
-            descriptors = [*(each.fileno() for each in theirs), log.fileno()]
-            socket.send_fds(self._requests, [kind], descriptors)
-        for connection in theirs:
-            connection.close()
+        answer = b""
+        try:
+            with contextlib.suppress(OSError):
+                descriptors = [*(each.fileno() for each in theirs), output]
+                socket.send_fds(self._requests, [kind], descriptors)
+                # Under macOS, a socket that its sender closes while it is in flight may arrive
+                # broken. multiprocessing.reduction waits for the same answer there.
+                answer = self._requests.recv(1)
+        finally:
+            if answer != RECEIVED:  # the fork will tell
+                self.close()
+            for connection in theirs:
+                connection.close()
         return Fork(*ours)
 
     def close(self) -> None:
@@ -91,23 +111,44 @@ class Nursery:
         self._process.wait()
 
 
-_started_ahead: list[Nursery] = []
+class _Ahead(threading.local):
+    """Each thread has its own, since a run closes the nursery that it was given."""
+
+    nursery: Nursery | None = None
+
+
+_ahead = _Ahead()
 
 
 @contextlib.contextmanager
 def nursery_ahead() -> Iterator[None]:
-    """Starts one for `next_nursery` to give."""
-    _started_ahead.append(Nursery())
+    """Starts one for `next_nursery` to give, unless one is waiting for that already."""
+    if _ahead.nursery is not None:
+        yield
+        return
+    _ahead.nursery = Nursery()
     try:
         yield
     finally:
         drop_nursery_ahead()
 
 
+@contextlib.contextmanager
+def borrowed_nursery() -> Iterator[Nursery]:
+    """The one started ahead, which stays there; or else one for this block alone."""
+    with nursery_ahead():
+        _ahead.nursery = nursery = next_nursery()
+        yield nursery
+
+
 def next_nursery() -> Nursery:
-    return _started_ahead.pop() if _started_ahead else Nursery()
+    nursery, _ahead.nursery = _ahead.nursery, None
+    if nursery and not nursery.lives:
+        nursery.close()
+    return nursery if nursery and nursery.lives else Nursery()
 
 
 def drop_nursery_ahead() -> None:
-    while _started_ahead:
-        _started_ahead.pop().close()
+    nursery, _ahead.nursery = _ahead.nursery, None
+    if nursery:
+        nursery.close()

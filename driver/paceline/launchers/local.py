@@ -24,8 +24,8 @@ class LocalLauncher:
             self._nursery = next_nursery()
         specs = sorted(specs, key=lambda spec: spec.needs_torch)  # the others need not wait for it
         for spec in specs:
-            log_path = self._log_path(spec.name)
-            self._children[spec.name] = self._nursery.fork(log_path, spec.needs_torch)
+            with self._log_path(spec.name).open("ab") as log:
+                self._children[spec.name] = self._nursery.fork(log.fileno(), spec.needs_torch)
         for spec in specs:
             self._send(spec.name, spec)
 

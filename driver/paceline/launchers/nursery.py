@@ -17,34 +17,49 @@ from typing import NoReturn
 import numpy as np
 
 from paceline.launchers import child
-from paceline.launchers.forks import WITH_TORCH
+from paceline.launchers.forks import RECEIVED, WITH_TORCH
 
-_POLL_S = 0.02
+_JOB_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM  # schedulers signal every process
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers signal all of a job's processes
+    for number in _JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     requests = socket.socket(fileno=int(sys.argv[1]))
+    exits, on_exit = socket.socketpair()
+    on_exit.setblocking(False)
+    signal.set_wakeup_fd(on_exit.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     statuses: dict[int, Connection] = {}  # by pid
     while True:
-        _report_exits(statuses)
-        if not wait([requests], _POLL_S):
+        if exits in wait([requests, exits]):
+            exits.recv(4096)
+            _report_exits(statuses)
             continue
-        kind, descriptors, *_ = socket.recv_fds(requests, 1, 4)
-        if not kind:
-            os._exit(0)  # the driver has gone, and so each role's watchdog is at work
+        kind, descriptors = _next_request(requests)
         if kind == WITH_TORCH:
             _import_roles()
         gc.freeze()  # or a search for garbage would write to, and so copy, every shared page
         status, others = Connection(descriptors[0]), descriptors[1:]
         if (pid := os.fork()) == 0:
-            requests.close()
-            for inherited in statuses.values():
+            signal.set_wakeup_fd(-1)
+            for inherited in (requests, exits, on_exit):
                 inherited.close()
+            for other in statuses.values():
+                other.close()
             _become_role(status, *others)
         statuses[pid] = status
         for descriptor in others:
             os.close(descriptor)
+
+
+def _next_request(requests: socket.socket) -> tuple[bytes, list[int]]:
+    with contextlib.suppress(ConnectionError):
+        kind, descriptors, *_ = socket.recv_fds(requests, 1, 4)
+        if kind:
+            requests.send(RECEIVED)
+            return kind, descriptors
+    os._exit(0)  # the driver has gone, and so each role's watchdog is at work
 
 
 def _import_roles() -> None:
@@ -65,7 +80,8 @@ def _report_exits(statuses: dict[int, Connection]) -> None:
 def _become_role(status: Connection, pipe: int, lifeline: int, log: int) -> NoReturn:
     try:
         os.setsid()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in (*_JOB_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
         for descriptor, standard in ((lifeline, 0), (log, 1), (log, 2)):
             os.dup2(descriptor, standard)
         os.close(lifeline)
@@ -73,7 +89,10 @@ def _become_role(status: Connection, pipe: int, lifeline: int, log: int) -> NoRe
         with status:
             status.send(("pid", os.getpid()))
         _reseed()
+        gc.enable()
         child.main(pipe)
+    except SystemExit as ending:  # of a process that an env has forked
+        os._exit(ending.code if isinstance(ending.code, int) else ending.code is not None)
     except BaseException:
         traceback.print_exc()
     finally:
