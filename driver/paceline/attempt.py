@@ -218,7 +218,8 @@ class Attempt:
             self._lost("a checkpoint cannot be made or restored", error, name="a role")
 
     def _followers_finished(self) -> bool:
-        """Raises if one has failed."""
+        """Raises if one has failed, or if the directory that they write to has gone."""
+        self._run.directory.check_in_place()
         try:
             return self._run.followers.finished(self._run.progress.status.fragments)
         except grpc.RpcError as error:

@@ -1,23 +1,24 @@
 """The reports as TensorBoard events. They mirror progress.jsonl, also when that is cut back."""
 
 import time
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
+from paceline.held import Place
+from paceline.json_lines import LineReader
 from paceline.reports import Report
 
 _NAME = "events.out.tfevents.{}.paceline"
 
 
 class Board:
-    def __init__(self, directory: Path, so_far: Sequence[Report]) -> None:
+    def __init__(self, directory: Place, so_far: LineReader) -> None:
         """Writes a new file, whose steps take the place of the old one's in a live TensorBoard."""
         directory.mkdir(exist_ok=True)
         for old in directory.glob(_NAME.format("*")):
             old.unlink()
         self._path = directory / _NAME.format(f"{time.time():.6f}")
         # So that TensorBoard's relative time is `wall_s`, without the pauses.
-        self._clock_zero = time.time() - (so_far[-1]["wall_s"] if so_far else 0)
+        self._clock_zero = time.time() - so_far.last().get("wall_s", 0)
         self.add(so_far)
 
     def add(self, reports: Iterable[Report]) -> None:

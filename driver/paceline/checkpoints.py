@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,8 @@ from typing import Any
 from google.protobuf.json_format import ParseDict
 from pydantic import TypeAdapter, ValidationError
 
-from paceline.files import sync, write_through, write_whole
+from paceline.files import remove_tree, rename, sync, write_through, write_whole
+from paceline.held import Place
 from paceline.reports import Scores
 from paceline_core.errors import InputError
 from paceline_core.leaves import PlainData
@@ -53,7 +53,7 @@ class Cut(PlainData):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Place
     cut: Cut
     files: dict[str, bytes]
 
@@ -65,18 +65,18 @@ class DamagedError(InputError):
 class Checkpoints:
     """A run's `checkpoints` directory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
 
-    def newest_first(self) -> list[Path]:
+    def newest_first(self) -> list[Place]:
         """Also those that hold a policy alone."""
         named = [p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d+(\.newer)?", p.name)]
-        return sorted(named, reverse=True)
+        return sorted(named, key=str, reverse=True)
 
     def write(self, cut: Cut, files: Mapping[str, Sequence[bytes]]) -> None:
         """`files` are in pieces. The checkpoint has its name only once the disk has all of it."""
         partial, final = self.path / ".partial", self._of_step(cut.status.steps_sampled)
-        shutil.rmtree(partial, ignore_errors=True)
+        remove_tree(partial)
         try:
             partial.mkdir(parents=True)
             checksums = {}
@@ -87,9 +87,10 @@ class Checkpoints:
             sync(partial)
             if (newer := final.with_suffix(_NEWER)).exists():
                 self._take_place(newer)
-            self._take_place(partial.rename(newer))
+            rename(partial, newer)
+            self._take_place(newer)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            remove_tree(partial)
 
     def prune(self, keep: int) -> int:
         """Removes all but the newest. Returns the oldest fragment that those need."""
@@ -103,11 +104,11 @@ class Checkpoints:
                 continue  # it will never be resumed from
         return min(needs, default=0)
 
-    def set_aside(self, path: Path) -> None:
+    def set_aside(self, path: Place) -> None:
         """Out of the way of a run that goes on from an earlier checkpoint."""
         aside = path.with_name(f"unused-{path.name}")
-        shutil.rmtree(aside, ignore_errors=True)
-        path.rename(aside)
+        remove_tree(aside)
+        rename(path, aside)
 
     def write_policy_alone(self, steps_sampled: int, data: bytes) -> None:
         if not (directory := self._of_step(steps_sampled)).exists():
@@ -116,7 +117,7 @@ class Checkpoints:
 
     def write_best_policy(self, data: bytes | None) -> None:
         if data is None:
-            shutil.rmtree(self.path / _BEST, ignore_errors=True)
+            remove_tree(self.path / _BEST)
         else:
             (self.path / _BEST).mkdir(parents=True, exist_ok=True)
             write_whole(self.path / _BEST / POLICY_FILE, data)
@@ -137,7 +138,7 @@ class Checkpoints:
             if not (best := self.path / _BEST / POLICY_FILE).exists():
                 why = "a run keeps one only with evaluation_interval_steps, once it has evaluated"
                 raise InputError(f"{self.path.parent}: no best policy; {why}")
-            return best
+            return Path(str(best))
         path = Path(checkpoint).expanduser()
         if not path.exists():
             raise InputError(
@@ -145,28 +146,29 @@ class Checkpoints:
             )
         return _policy_of(path) if path.is_dir() else path
 
-    def _of_step(self, steps_sampled: int) -> Path:
+    def _of_step(self, steps_sampled: int) -> Place:
         return self.path / f"step-{steps_sampled:012}"
 
-    def _take_place(self, newer: Path) -> None:
+    def _take_place(self, newer: Place) -> None:
         sync(self.path)
         if (final := newer.with_suffix("")).exists():
             self._remove(final)
-        newer.rename(final)
+        rename(newer, final)
         sync(self.path)
 
-    def _remove(self, path: Path) -> None:
+    def _remove(self, path: Place) -> None:
         """Renamed first, so that a crash leaves no half of a checkpoint."""
-        shutil.rmtree(removed := self.path / ".removed", ignore_errors=True)
-        shutil.rmtree(path.rename(removed))
+        remove_tree(removed := self.path / ".removed")
+        rename(path, removed)
+        remove_tree(removed)
 
 
-def holds_policy_alone(path: Path) -> bool:
+def holds_policy_alone(path: Place) -> bool:
     """As a run leaves it whose learner could give no more."""
     return not any((path / name).exists() for name in (_CHECKSUMS_FILE, _CUT_FILE, LEARNER_FILE))
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Place) -> Checkpoint:
     """All of it, or `DamagedError`."""
     cut = _parse_cut(path, _verified(path, _CUT_FILE))
     if not _NEEDED <= (names := set(_checksums(path))) <= _KNOWN:
@@ -174,35 +176,35 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, cut, {name: _verified(path, name) for name in names - {_CUT_FILE}})
 
 
-def _parse_cut(path: Path, data: bytes) -> Cut:
+def _parse_cut(path: Place, data: bytes) -> Cut:
     if (version := json.loads(data)["paceline_checkpoint_format"]) != CHECKPOINT_FORMAT:
         reads = f"this Paceline reads {CHECKPOINT_FORMAT}; upgrade it"
         raise InputError(f"{path}: its checkpoint format is {version}, and {reads}")
     return Cut.model_validate_json(data)
 
 
-def _policy_of(path: Path) -> Path:
+def _policy_of(path: Place) -> Path:
     if not holds_policy_alone(path):
         _verified(path, POLICY_FILE)
     elif not (path / POLICY_FILE).exists():
         raise DamagedError(f"{path} has no {POLICY_FILE}")
-    return path / POLICY_FILE
+    return Path(str(path), POLICY_FILE)
 
 
-def _verified(path: Path, name: str) -> bytes:
+def _verified(path: Place, name: str) -> bytes:
     if _checksum(data := _read(path, name)) != _checksums(path).get(name):
         raise DamagedError(f"{path} is damaged: {name} fails its checksum")
     return data
 
 
-def _checksums(path: Path) -> dict[str, str]:
+def _checksums(path: Place) -> dict[str, str]:
     try:
         return _CHECKSUMS.validate_json(_read(path, _CHECKSUMS_FILE))
     except ValidationError as error:
         raise DamagedError(f"{path} is damaged: {_CHECKSUMS_FILE} cannot be read") from error
 
 
-def _read(path: Path, name: str) -> bytes:
+def _read(path: Place, name: str) -> bytes:
     try:
         return (path / name).read_bytes()
     except FileNotFoundError as error:

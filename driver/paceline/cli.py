@@ -247,7 +247,8 @@ def _watch(work: Callable[[Display], Outcome]) -> None:
     path = shlex.quote(str(result.path))
     if interrupt and result.summary["status"] == "interrupted":
         display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
-        display.say(f"Carry on: paceline resume {path}")
+        if RunDirectory(result.path).read_summary() == result.summary:  # it may be another's now
+            display.say(f"Carry on: paceline resume {path}")
         raise typer.Exit(128 + interrupt)
     display.say(f"Finished: reached {result.summary['stopped_by']}.")
     if not result.summary["episodes"]:

@@ -72,7 +72,7 @@ def read_curves(
     fields: set[str] = set()
     empty = []
     for run in runs:
-        reports = run.read_reports()
+        reports = list(run.read_reports())
         fields.update(k for each in reports for k, v in each.items() if not isinstance(v, str))
         if (points := _points(run, reports, x, y)).size:
             flat = {k: v for k, v in run.read_settings().flat().items() if k not in incidental}

@@ -10,12 +10,12 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import IO, Literal
 
 from google.protobuf.message import DecodeError
 
-from paceline.files import sync
+from paceline.files import sync, truncate
+from paceline.held import Place
 from paceline_core.errors import InputError
 from paceline_core.fragment import Fragment, Schema
 from paceline_core.leaves import PlainData
@@ -40,7 +40,7 @@ class _Header(PlainData):
 
 
 class LogWriter:
-    def __init__(self, directory: Path, spec: PolicySpec, fragments: int = 0) -> None:
+    def __init__(self, directory: Place, spec: PolicySpec, fragments: int = 0) -> None:
         """Goes on after that many fragments, in a new segment."""
         directory.mkdir(exist_ok=True)
         self._directory = directory
@@ -90,7 +90,7 @@ class LogWriter:
 class LogReader:
     """Raises `InputError` for damage, but not for an unfinished last record, as of a live run."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Place) -> None:
         self._segments = list(_segments(directory).values())
         if not self._segments:
             raise InputError(f"{directory}: the fragment log is missing")
@@ -114,7 +114,7 @@ class LogReader:
                     count += 1
 
 
-def write_log(directory: Path, spec: PolicySpec, fragments: Iterable[bytes]) -> None:
+def write_log(directory: Place, spec: PolicySpec, fragments: Iterable[bytes]) -> None:
     """Begins a log with these."""
     with contextlib.closing(LogWriter(directory, spec)) as log:
         for fragment in fragments:
@@ -122,7 +122,7 @@ def write_log(directory: Path, spec: PolicySpec, fragments: Iterable[bytes]) -> 
         log.sync(end_segment=False)
 
 
-def read_numbered(directory: Path, numbers: range) -> Iterator[tuple[int, bytes]]:
+def read_numbered(directory: Place, numbers: range) -> Iterator[tuple[int, bytes]]:
     """These serialised fragments, counting from 1. Raises `InputError` unless all are whole."""
     segments, wanted = _segments(directory), numbers.start
     for first, following in itertools.pairwise([*segments, numbers.stop]):
@@ -136,13 +136,13 @@ def read_numbered(directory: Path, numbers: range) -> Iterator[tuple[int, bytes]
         raise InputError(f"{directory}: fragment {wanted} is missing from the log")
 
 
-def last_segment_of(directory: Path, fragments: int) -> range:
+def last_segment_of(directory: Place, fragments: int) -> range:
     """The numbers that must be whole for `cut_log` to keep that many."""
     firsts = [first for first in _segments(directory) if first < fragments]
     return range(max(firsts, default=0) + 1, fragments + 1)
 
 
-def cut_log(directory: Path, fragments: int) -> None:
+def cut_log(directory: Place, fragments: int) -> None:
     """Removes all but that many."""
     for first, path in reversed(_segments(directory).items()):
         if first >= fragments:
@@ -154,25 +154,26 @@ def cut_log(directory: Path, fragments: int) -> None:
                 size = sum(_FRAME.size + len(record) for record in kept)
         except InputError:
             return  # then the checkpoint needs none of it
-        os.truncate(path, size)
+        truncate(path, size)
         sync(path)
         return
 
 
-def drop_before(directory: Path, number: int) -> None:
+def drop_before(directory: Place, number: int) -> None:
     """Removes the segments that hold only earlier fragments."""
     for (_, path), (following, _) in itertools.pairwise(_segments(directory).items()):
         if following < number:
             path.unlink()
 
 
-def _segments(directory: Path) -> dict[int, Path]:
+def _segments(directory: Place) -> dict[int, Place]:
     """In order, by how many fragments come before each."""
-    return {int(path.stem): path for path in sorted(directory.glob("[0-9]" * 12 + ".log"))}
+    paths: Iterable[Place] = directory.glob("[0-9]" * 12 + ".log")
+    return {int(path.stem): path for path in sorted(paths, key=str)}
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Iterator[bytes]]:
+def _opened(path: Place) -> Iterator[Iterator[bytes]]:
     try:
         with path.open("rb") as file:
             yield _records(file)
@@ -181,7 +182,7 @@ def _opened(path: Path) -> Iterator[Iterator[bytes]]:
         raise InputError(f"{path}: not a readable part of a fragment log: {cause}") from error
 
 
-def _records(file: BinaryIO) -> Iterator[bytes]:
+def _records(file: IO[bytes]) -> Iterator[bytes]:
     size = os.fstat(file.fileno()).st_size
     while (start := file.tell()) + _FRAME.size <= size:
         length, length_checksum, checksum = _FRAME.unpack(file.read(_FRAME.size))

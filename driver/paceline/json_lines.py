@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-import os
 import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from paceline.files import truncate
+from paceline.held import Place
 from paceline_core.errors import InputError
 
 
@@ -15,12 +16,12 @@ def as_json(mapping: Mapping[str, Any], indent: int | None = None) -> str:
     return json.dumps(mapping, indent=indent, allow_nan=False) + "\n"
 
 
-def append_line(path: Path, mapping: Mapping[str, Any]) -> None:
+def append_line(path: Place, mapping: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(as_json(mapping))
 
 
-def cut_lines(path: Path, keep: Callable[[Any], bool]) -> None:
+def cut_lines(path: Place, keep: Callable[[Any], bool]) -> None:
     if not path.exists():
         return
     size = 0
@@ -30,19 +31,39 @@ def cut_lines(path: Path, keep: Callable[[Any], bool]) -> None:
                 if not (line.endswith(b"\n") and keep(json.loads(line))):
                     break
             size += len(line)
-    os.truncate(path, size)
+    truncate(path, size)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Empty if there is no such file. A damaged line is left out, with a warning."""
-    try:
-        *lines, _unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    objects = []
-    for number, line in enumerate(lines, start=1):
+class LineReader:
+    """Holds one line at a time. Each loop over it goes on where the one before has stopped."""
+
+    def __init__(self, path: Place) -> None:
+        self._path = path
+        self._offset = self._number = 0
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Empty if there is no such file. A damaged line is left out, with a warning."""
         try:
-            objects.append({**json.loads(line)})
-        except (ValueError, TypeError):
-            warnings.warn(f"{path}: line {number} is damaged, and is left out", stacklevel=2)
-    return objects
+            with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+                file.seek(self._offset)
+                while (line := file.readline()).endswith(b"\n"):
+                    self._offset, self._number = self._offset + len(line), self._number + 1
+                    if (found := _parsed(line)) is not None:
+                        yield found
+                    else:
+                        where = f"{self._path}: line {self._number}"
+                        warnings.warn(f"{where} is damaged, and is left out", stacklevel=2)
+        except OSError as error:
+            raise InputError(f"{self._path}: cannot be read: {error.strerror}") from error
+
+    def last(self) -> dict[str, Any]:
+        """Empty if there is none yet."""
+        with self._path.open("rb") as file:
+            lines = deque(file, maxlen=2)  # one may be being written, or was when the run died
+        return next(filter(None, map(_parsed, reversed(lines))), {})
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        return found if isinstance(found := json.loads(line), dict) else None
+    return None

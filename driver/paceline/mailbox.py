@@ -7,11 +7,11 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from paceline.files import write_whole
+from paceline.held import Place
 from paceline.run_directory import RunDirectory
 from paceline_core.errors import InputError, RunError
 
@@ -22,7 +22,7 @@ _DEADLINE_S = 120.0
 
 @dataclass(frozen=True)
 class Request:
-    path: Path
+    path: Place
     arguments: list[str]
 
     def answer(self, done: Sequence[str] = (), faults: Sequence[str] = ()) -> None:
@@ -32,7 +32,8 @@ class Request:
 
 def take_request(directory: RunDirectory) -> Request | None:
     """The oldest. Whichever side removes its file decides whether it is taken or withdrawn."""
-    for path in sorted(directory.path.glob(f"{_PREFIX}*.request")):
+    paths: Iterable[Place] = directory.root.glob(f"{_PREFIX}*.request")
+    for path in sorted(paths, key=str):
         with contextlib.suppress(OSError, ValueError):
             data, age_s = path.read_bytes(), time.time() - path.stat().st_mtime
             path.unlink()
@@ -46,9 +47,14 @@ def take_request(directory: RunDirectory) -> Request | None:
 def ask_driver(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
     """What was changed, in words."""
     directory.read_config()
+    with directory.held():
+        return _ask(directory, arguments)
+
+
+def _ask(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
     if not directory.is_live:
         raise InputError(f"{directory.path}: the run is not live; give these to `paceline resume`")
-    request = directory.path / f"{_PREFIX}{time.time_ns()}-{os.getpid()}.request"
+    request = directory.root / f"{_PREFIX}{time.time_ns()}-{os.getpid()}.request"
     answer = request.with_suffix(".answer")
     try:
         write_whole(request, json.dumps(arguments).encode())
@@ -71,7 +77,7 @@ def ask_driver(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
     return list(answered["done"])
 
 
-def _withdrawn(request: Path) -> bool:
+def _withdrawn(request: Place) -> bool:
     with contextlib.suppress(FileNotFoundError):
         request.unlink()
         return True

@@ -1,10 +1,11 @@
 """`paceline plot`: draws learning curves."""
 
-from collections.abc import Collection, Sequence
+import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.curves import GREEDY_RETURN, INCIDENTAL, RETURN, STEPS, Curve, read_curves
+from paceline.curves import GREEDY_RETURN, RETURN, STEPS, Curve, read_curves
 from paceline.extras import require
 from paceline.outputs import output_file
 from paceline.run_directory import RunDirectory
@@ -23,21 +24,21 @@ _DASHES = ("-", "--", ":", "-.")  # for when the colours have run out
 _COLOURS = 10
 
 
-def plot_runs(
-    runs: Sequence[RunDirectory],
-    out: Path,
-    x: str,
-    y: str,
-    incidental: Collection[str] = INCIDENTAL,
-) -> list[Path]:
+def plot_runs(runs: Sequence[RunDirectory], out: Path, x: str, y: str) -> list[Path]:
     """Returns the runs that it left out, for having no point yet."""
     require("plot", "paceline plot")
+    curves, empty = read_curves(runs, x, y)
+    with output_file(out, [".png", ".svg", ".pdf"]) as partial:
+        partial.write_bytes(picture(curves, x, y, partial.suffix[1:]))
+    return empty
+
+
+def picture(curves: Sequence[Curve], x: str, y: str, file_format: str) -> bytes:
     from matplotlib import rc_context
 
-    curves, empty = read_curves(runs, x, y, incidental)
-    with output_file(out, [".png", ".svg", ".pdf"]) as partial, rc_context(_STYLE):
-        draw(curves, x, y).savefig(partial, dpi=120, bbox_inches="tight")
-    return empty
+    with rc_context(_STYLE), io.BytesIO() as file:
+        draw(curves, x, y).savefig(file, format=file_format, dpi=120, bbox_inches="tight")
+        return file.getvalue()
 
 
 def draw(curves: Sequence[Curve], x: str, y: str) -> "Figure":

@@ -27,7 +27,7 @@ def read_transitions(run: PathLike) -> dict[str, Any]:
 def read_progress(run: PathLike) -> list[dict[str, Any]]:
     """The reports of a live or ended run, oldest first: the lines of its progress.jsonl."""
     (directory := RunDirectory(run)).read_config()
-    return directory.read_reports()
+    return list(directory.read_reports())
 
 
 def recorded_columns(directory: RunDirectory) -> tuple[Columns, Spaces]:

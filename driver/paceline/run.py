@@ -61,6 +61,7 @@ class Run:
 
     def go_back_to(self, outset: Outset | None) -> None:
         """To a checkpoint, or to the start."""
+        self._directory.check_in_place()  # so the settings, which are read by name, were its own
         wall_s, status, record = rewind(self._directory, outset), None, Record()
         if outset is None:
             logger.warning("There is no checkpoint yet, so the run starts again from step 0.")
@@ -82,6 +83,7 @@ class Run:
         progress, last = self._progress, None
         try:
             reason = self._train()
+            self._directory.check_in_place()
             progress.publish(last := progress.next_report())
             self._followers.await_callbacks(self._interrupts)
             self._followers.dismiss_callbacks()
@@ -146,6 +148,10 @@ class Run:
         return ThreadLauncher(log_path)
 
     def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, InputError | OSError) and (loss := self._directory.loss):
+            return loss
+        if isinstance(error, FileNotFoundError) and self._directory.contains(error.filename):
+            return RunError(f"{error.filename} was removed while the run needed it")
         if isinstance(error, InputError):  # as from a damaged checkpoint, but the run had started
             return RunError(str(error))
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:

@@ -7,16 +7,16 @@ import json
 import os
 import re
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self, cast
 
 from paceline.checkpoints import Checkpoints
 from paceline.config import read_file, to_yaml
 from paceline.files import sync, write_whole
-from paceline.json_lines import append_line, as_json, cut_lines, read_lines
-from paceline_core.errors import InputError
+from paceline.held import HeldDirectory, Place
+from paceline.json_lines import LineReader, append_line, as_json, cut_lines
+from paceline_core.errors import InputError, RunError
 from paceline_core.settings.resolve import resolve
 from paceline_core.settings.resolved import Settings
 
@@ -43,17 +43,37 @@ _OF_A_RUN = (
     _FRAGMENTS,
     _LOGS,
 )
-_LOCK_TRIES = 10
 
 PathLike = str | os.PathLike[str]
 
 
 class RunDirectory:
+    _LOCK_FILE = _LOCK
+    _WORK = "run"
+    _WAY_ON = "give its new place to `paceline resume`"
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
-        self.fragments = self.path / _FRAGMENTS  # the directory of the fragment log
-        self.tensorboard = self.path / "tensorboard"
+        self._held: HeldDirectory | None = None
+        self._prepared = False
+
+    @property
+    def root(self) -> Place:
+        """The way to its files. While it is held, that does not lead through its name."""
+        return self._held.root if self._held else self.path
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.root / _CHECKPOINTS)
+
+    @property
+    def fragments(self) -> Place:
+        """The directory of the fragment log."""
+        return self.root / _FRAGMENTS
+
+    @property
+    def tensorboard(self) -> Place:
+        return self.root / "tensorboard"
 
     @classmethod
     @contextlib.contextmanager
@@ -72,25 +92,56 @@ class RunDirectory:
             yield run
 
     @contextlib.contextmanager
+    def held(self) -> Iterator[HeldDirectory]:
+        before = self._held
+        with contextlib.closing(HeldDirectory(self.path)) as self._held:
+            try:
+                yield self._held
+            finally:
+                self._held = before
+
+    @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other drivers out. The system lifts the lock however this process ends."""
+        """Holds it, and keeps other drivers out."""
         with contextlib.ExitStack() as stack:
             try:
-                lock = stack.enter_context((self.path / _LOCK).open("a"))
-                _lock(lock)
+                stack.enter_context(self.held()).lock(self._LOCK_FILE)
             except BlockingIOError:
                 raise InputError(
                     f"{self.path}: another driver is at work here; end it first"
                 ) from None
             except OSError as error:
                 raise InputError(f"{self.path}: cannot be locked: {error.strerror}") from error
-            yield
+            try:
+                yield
+            except (InputError, OSError):
+                self.check_in_place()  # which would be the cause
+                raise
+
+    @property
+    def loss(self) -> RunError | None:
+        """For whoever has locked it: why the work cannot go on, if it is not where it was."""
+        fate = self._held.fate if self._held else None
+        if self._prepared and not any((self.root / name).exists() for name in (_CONFIG, _LOGS)):
+            fate = "removed"  # as by `rm -r DIR/*`, which leaves the lock
+        if fate is None:
+            return None
+        stopped = f"the {self._WORK} directory was {fate}, so the {self._WORK} has stopped"
+        way_on = f"; {self._WAY_ON}" if fate == "moved" else ""
+        return RunError(f"{self.path}: {stopped}{way_on}")
+
+    def contains(self, path: object) -> bool:
+        return Path(str(path)).is_relative_to(self.path)
+
+    def check_in_place(self) -> None:
+        if loss := self.loss:
+            raise loss from None
 
     @property
     def is_live(self) -> bool:
         """Whether a driver is at work here."""
         try:
-            with (self.path / _LOCK).open() as lock:
+            with (self.root / _LOCK).open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
             return False
@@ -100,34 +151,35 @@ class RunDirectory:
 
     def prepare(self, settings: Settings) -> None:
         """For a run that starts, or goes on."""
-        write_whole(self.path / _CONFIG, to_yaml(settings.flat()).encode())
-        (self.path / _LOGS).mkdir(exist_ok=True)
-        (self.path / _PROGRESS).touch()
-        sync(self.path)
+        write_whole(self.root / _CONFIG, to_yaml(settings.flat()).encode())
+        (self.root / _LOGS).mkdir(exist_ok=True)
+        (self.root / _PROGRESS).touch()
+        sync(self.root)
+        self._prepared = True
 
     @property
     def holds_a_run(self) -> bool:
         """A config.yaml alone may be the user's own."""
-        ours = any((self.path / name).exists() for name in (_LOCK, _PROGRESS, _CHECKPOINTS))
+        ours = any((self.root / name).exists() for name in (_LOCK, _PROGRESS, _CHECKPOINTS))
         return ours and (self.path / _CONFIG).is_file()
 
     @property
     def has_had_a_checkpoint(self) -> bool:
-        return (self.path / _CHECKPOINTED).exists()
+        return (self.root / _CHECKPOINTED).exists()
 
     def note_checkpoint(self) -> None:
         """Outside `checkpoints`, so that their loss is not taken for a run that never had one."""
-        (self.path / _CHECKPOINTED).touch()
-        sync(self.path)
+        (self.root / _CHECKPOINTED).touch()
+        sync(self.root)
 
     def sync_lines(self) -> None:
-        for path in (self.path / _PROGRESS, self.path / _EVALUATIONS):
+        for path in (self.root / _PROGRESS, self.root / _EVALUATIONS):
             if path.exists():
                 sync(path)
 
     def _refuse_if_taken(self) -> None:
         for name in _OF_A_RUN:
-            if (self.path / name).exists():
+            if (self.root / name).exists():
                 way_on = ", or carry on with --resume" if self.holds_a_run else ""
                 raise InputError(
                     f"{self.path}: already holds {name}, and a run is never overwritten; "
@@ -135,16 +187,17 @@ class RunDirectory:
                 )
 
     def log_path(self, role_name: str) -> Path:
-        return self.path / _LOGS / f"{role_name}.log"
+        """It can be opened as a `Path` can, but has no name that another process could use."""
+        return cast(Path, self.root / _LOGS / f"{role_name}.log")
 
     def write_live(self, live: Mapping[str, Any]) -> None:
-        write_whole(self.path / _LIVE, as_json(live, indent=2).encode())
+        write_whole(self.root / _LIVE, as_json(live, indent=2).encode())
 
     def append_report(self, report: Mapping[str, Any]) -> None:
-        append_line(self.path / _PROGRESS, report)
+        append_line(self.root / _PROGRESS, report)
 
     def append_evaluation(self, evaluation: Mapping[str, Any]) -> None:
-        append_line(self.path / _EVALUATIONS, evaluation)
+        append_line(self.root / _EVALUATIONS, evaluation)
 
     def append_changes(self, changes: Iterable[Mapping[str, Any]]) -> None:
         self._write_changes([*self.read_changes(), *changes])
@@ -154,7 +207,7 @@ class RunDirectory:
         self._write_changes([c | {"step": min(c["step"], step)} for c in self.read_changes()])
 
     def read_changes(self) -> list[dict[str, Any]]:
-        if not (path := self.path / _CHANGES).exists():
+        if not (path := self.root / _CHANGES).exists():
             return []
         try:
             return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
@@ -163,11 +216,11 @@ class RunDirectory:
 
     def _write_changes(self, changes: Sequence[Mapping[str, Any]]) -> None:
         if changes:
-            write_whole(self.path / _CHANGES, "".join(map(as_json, changes)).encode())
+            write_whole(self.root / _CHANGES, "".join(map(as_json, changes)).encode())
 
     def write_command(self, values: Mapping[str, Any]) -> None:
         """What the latest `train` gave for the settings that can change while the run is live."""
-        write_whole(self.path / _COMMAND, as_json(values).encode())
+        write_whole(self.root / _COMMAND, as_json(values).encode())
 
     def read_command(self) -> dict[str, Any]:
         return read_file(self.path / _COMMAND) if (self.path / _COMMAND).exists() else {}
@@ -175,39 +228,34 @@ class RunDirectory:
     def read_live(self) -> dict[str, Any]:
         """Empty before the roles are up, and once the run has ended."""
         with contextlib.suppress(FileNotFoundError):
-            return dict(json.loads((self.path / _LIVE).read_bytes()))
+            return dict(json.loads((self.root / _LIVE).read_bytes()))
         return {}
 
     def read_last_report(self) -> tuple[dict[str, Any], float]:
         """Empty if there is none yet; and how many seconds old it is."""
-        with (self.path / _PROGRESS).open("rb") as file:
-            lines, age_s = deque(file, maxlen=2), time.time() - os.fstat(file.fileno()).st_mtime
-        for line in reversed(lines):
-            with contextlib.suppress(ValueError):  # it is being written, or was when the run died
-                return json.loads(line), age_s
-        return {}, age_s
+        return self.read_reports().last(), time.time() - (self.root / _PROGRESS).stat().st_mtime
 
-    def read_reports(self) -> list[dict[str, Any]]:
-        return read_lines(self.path / _PROGRESS)
+    def read_reports(self) -> LineReader:
+        return LineReader(self.root / _PROGRESS)
 
-    def read_evaluations(self) -> list[dict[str, Any]]:
-        return read_lines(self.path / _EVALUATIONS)
+    def read_evaluations(self) -> LineReader:
+        return LineReader(self.root / _EVALUATIONS)
 
     def cut_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
         """Ends the reports at the first that is not kept, and the evaluations after that many."""
         numbers = itertools.count()
-        cut_lines(self.path / _PROGRESS, keep_report)
-        cut_lines(self.path / _EVALUATIONS, lambda _: next(numbers) < evaluations)
+        cut_lines(self.root / _PROGRESS, keep_report)
+        cut_lines(self.root / _EVALUATIONS, lambda _: next(numbers) < evaluations)
 
     def reopen(self) -> None:
         """Marks the run as not ended."""
-        (self.path / _SUMMARY).unlink(missing_ok=True)
-        (self.path / _LIVE).unlink(missing_ok=True)
+        (self.root / _SUMMARY).unlink(missing_ok=True)
+        (self.root / _LIVE).unlink(missing_ok=True)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Marks the run as ended."""
-        (self.path / _LIVE).unlink(missing_ok=True)
-        write_whole(self.path / _SUMMARY, as_json(summary, indent=2).encode())
+        (self.root / _LIVE).unlink(missing_ok=True)
+        write_whole(self.root / _SUMMARY, as_json(summary, indent=2).encode())
 
     def read_summary(self) -> dict[str, Any]:
         """Empty while the run is live, or if it was killed."""
@@ -225,16 +273,7 @@ class RunDirectory:
         try:
             return resolve(mapping)
         except InputError as error:
-            raise InputError(*(f"{self.path / _CONFIG}: {line}" for line in error.faults)) from None
-
-
-def _lock(file: IO[str]) -> None:
-    """Tries for a moment, since `is_live` takes the lock for an instant."""
-    for _ in range(_LOCK_TRIES - 1):
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.02)
-    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            raise InputError(*(f"{self.root / _CONFIG}: {line}" for line in error.faults)) from None
 
 
 def _fresh_directory(settings: Settings) -> Path:

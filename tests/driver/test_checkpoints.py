@@ -7,7 +7,6 @@ import signal
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import is_dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,10 +241,12 @@ def test_a_full_disk_stops_the_run_clearly_and_harms_no_checkpoint(run, monkeypa
 def test_a_crash_while_one_checkpoint_replaces_another_leaves_one_whole(run, monkeypatch, renames):
     directory = RunDirectory(run)
     whole = find_outset(directory, directory.read_settings()).checkpoint
-    calls, rename = itertools.count(), Path.rename
+    calls, rename = itertools.count(), checkpoints.rename
     files = {name: [data] for name, data in whole.files.items()}
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "rename", lambda *a: rename(*a) if next(calls) < renames else 1 / 0)
+        patch.setattr(
+            checkpoints, "rename", lambda *a: rename(*a) if next(calls) < renames else 1 / 0
+        )
         with pytest.raises(ZeroDivisionError):
             directory.checkpoints.write(whole.cut, files)
     found = find_outset(directory, directory.read_settings()).checkpoint

@@ -11,8 +11,12 @@ import pytest
 
 import paceline
 from paceline import plotting, sweeping
+from paceline.config import settings_from
+from paceline.run_directory import RunDirectory
 from paceline.sweeping.grid import directory_name, read_grid
+from paceline.sweeping.home import SweepHome
 from paceline.sweeping.pool import cores_of, default_parallel, run_all
+from paceline.sweeping.table import results_csv
 from paceline.sweeping.trials import plan_trials
 from running import Process, as_arguments, contents, read_json, read_reports, tiny, wait_for
 
@@ -60,6 +64,11 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path, command):
     stopped = [read_json(run / "summary.json") for run in first]
     assert [each["status"] for each in stopped] == ["interrupted"] * 2
     assert sorted(home.glob("seed*/")) == first
+    with (home / "results.csv").open() as file:
+        assert [(row["status"], row["updates"]) for row in csv.DictReader(file)] == [
+            *(("interrupted", str(each["updates"])) for each in stopped),
+            *[("pending", "")] * 2,
+        ]
 
     total = max(each["steps_sampled"] for each in stopped) + 8
     with Process("-m", "paceline", *arguments(total), cwd=tmp_path) as sweep:
@@ -118,9 +127,26 @@ def test_a_run_that_is_interrupted_as_it_starts_has_not_failed(tmp_path):
         if line.startswith("Started"):
             signal.raise_signal(signal.SIGINT)
 
-    said, trials = [], plan_trials(as_arguments(BASE), read_grid(["seed=0,1"]), tmp_path)
+    for seed in (0, 1):  # by a sweep with a lower total
+        with RunDirectory.created(tmp_path / f"seed={seed}", settings_from(BASE, seed=seed)) as run:
+            run.write_summary({"status": "finished", "stopped_by": "total_steps"})
+    arguments = as_arguments(BASE | {"total_steps": 999})
+    said, trials = [], plan_trials(arguments, read_grid(["seed=0,1"]), SweepHome(tmp_path))
     assert run_all(trials, 1, say)[0] == signal.SIGINT
     assert said == ["Started seed=0", "[1/2] seed=0: interrupted"]
+    rows = csv.DictReader(results_csv(trials).decode().splitlines())
+    assert [(r["status"], r["stopped_by"]) for r in rows] == [("interrupted", ""), ("pending", "")]
+
+
+def test_a_sweep_whose_directory_is_moved_stops_and_leaves_the_next_one_alone(command, spy):
+    def replace_home(*_):
+        Path("s").rename("moved")
+        Path("s/.sweep").mkdir(parents=True)
+
+    spy(sweeping, "default_parallel", replace_home)
+    code, _, err = command("sweep", *as_arguments(BASE), "--grid=seed=0", "--out=s")
+    assert (code, "the sweep directory was moved" in err, err.count("\n")) == (1, True, 1)
+    assert list(Path("s").rglob("*")) == [Path("s/.sweep")]
 
 
 def test_a_sweep_overwrites_no_results_but_its_own(command):
@@ -149,7 +175,7 @@ def test_cores_are_shared_out_evenly(tmp_path, monkeypatch):
     monkeypatch.setattr("paceline.sweeping.pool.usable_cores", lambda: cores)
     for workers, runs in [("0", 6), ("1", 3), ("1,2", 2), ("9", 1)]:
         points = read_grid([f"num_workers={workers}", "seed=0,1,2,3,4,5"])
-        assert default_parallel(plan_trials(["ppo-cartpole"], points, tmp_path)) == runs
+        assert default_parallel(plan_trials(["ppo-cartpole"], points, SweepHome(tmp_path))) == runs
 
 
 @pytest.mark.parametrize(

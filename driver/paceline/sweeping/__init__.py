@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.curves import RETURN, STEPS
+from paceline.curves import RETURN, STEPS, read_curves
 from paceline.display import PlainConsole
 from paceline.extras import require
-from paceline.plotting import plot_runs
-from paceline.run_directory import RunDirectory
+from paceline.plotting import picture
 from paceline.sweeping.grid import read_grid
+from paceline.sweeping.home import OWN, SweepHome
 from paceline.sweeping.pool import default_parallel, run_all
-from paceline.sweeping.table import results_table, write_results
+from paceline.sweeping.table import results_csv, results_table
 from paceline.sweeping.trials import MAY_CHANGE, Trial, plan_trials
 from paceline_core.errors import InputError, RunError
 
@@ -26,36 +26,35 @@ def sweep(
 ) -> int | None:
     """Returns the number of the signal that interrupted it, if one did."""
     require("plot", "paceline sweep")
-    if (home := RunDirectory(out)).holds_a_run:
+    if (home := SweepHome(out)).holds_a_run:
         raise InputError(f"{home.path}: holds a run; give the sweep a directory of its own")
-    own = RunDirectory(home.path / ".sweep")  # for its lock
-    if not own.path.exists() and (
-        taken := [n for n in (_TABLE, _PLOT) if (home.path / n).exists()]
-    ):
+    own = home.path / OWN
+    if not own.exists() and (taken := [n for n in (_TABLE, _PLOT) if (home.path / n).exists()]):
         raise InputError(f"{home.path}: already holds a {taken[0]}, and is no sweep's directory")
-    trials = plan_trials(arguments, read_grid(axes), home.path)
+    trials = plan_trials(arguments, read_grid(axes), home)
     try:
-        own.path.mkdir(parents=True, exist_ok=True)
+        own.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{out}: cannot hold a sweep: {error.strerror}") from error
-    with own.locked():
+    with home.locked():
         left = [trial for trial in trials if trial.plan is not None]
         at_once = min(parallel or default_parallel(left), len(left))
         how = f", {at_once} at a time" if left else ""
         console.say(f"{home.path}: {len(left):,} of {len(trials):,} runs to do{how}.")
         interrupt, failed = run_all(left, at_once, console.say)
+        home.write(_TABLE, results_csv(trials))
+        if not interrupt:
+            console.show(results_table(trials))
+        console.say(f"Each run: {home.path / _TABLE}")
         if interrupt:
             return interrupt
-        _report(trials, home.path, console)
+        _plot(trials, home, console)
     if failed:
         raise RunError(f"{failed:,} of {len(trials):,} runs failed; this command tries them again")
     return None
 
 
-def _report(trials: Sequence[Trial], home: Path, console: PlainConsole) -> None:
-    write_results(trials, home / _TABLE)
-    console.show(results_table(trials))
-    console.say(f"Each run: {home / _TABLE}")
+def _plot(trials: Sequence[Trial], home: SweepHome, console: PlainConsole) -> None:
     # As in the table: the finished runs, told apart by their place on the grid.
     if not (runs := [trial.directory for trial in trials if trial.has_finished]):
         return
@@ -63,7 +62,8 @@ def _report(trials: Sequence[Trial], home: Path, console: PlainConsole) -> None:
     has_returns = any(run.read_summary().get(RETURN) is not None for run in runs)
     field = RETURN if has_returns else "step_reward_mean"
     try:
-        plot_runs(runs, home / _PLOT, STEPS, field, incidental)
-        console.say(f"Curves: {home / _PLOT}")
+        curves, _ = read_curves(runs, STEPS, field, incidental)
+        home.write(_PLOT, picture(curves, STEPS, field, "png"))
+        console.say(f"Curves: {home.path / _PLOT}")
     except InputError as error:
         console.say(f"No curves: {error}")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from paceline.config import to_yaml
+from paceline.held import Place
 from paceline.interrupts import caught_interrupts
 from paceline.machine import memory_bytes, usable_cores
 from paceline.sweeping.trials import Trial
@@ -49,26 +50,32 @@ def run_all(
     waiting, failed, ended, passed_on = deque(trials), 0, 0, 0
     running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}  # by slot
     awaited: Trial | None = None
+    lost = False  # the sweep's directory
     with caught_interrupts() as interrupts, tempfile.TemporaryDirectory() as scratch:
-        while running or (waiting and not interrupts.first):
+        while running or (waiting and not (interrupts.first or lost)):
+            lost = lost or trials[0].home.loss is not None
             free = sorted(set(range(slots)) - running.keys())
-            if free and waiting and not interrupts.first:
+            if free and waiting and not (interrupts.first or lost):
                 if not waiting[0].directory.is_live:
                     trial = waiting.popleft()
                     running[free[0]] = trial, _start(trial, free[0], slots, Path(scratch))
                     say(f"Started {trial.label}")
                 elif awaited is not waiting[0]:  # it has outlived a sweep that was killed
                     say(f"Waiting for {(awaited := waiting[0]).label}, which is still running")
-            if passed_on < (signals := bool(interrupts.first) + interrupts.repeated):
+            if passed_on < (signals := bool(interrupts.first or lost) + interrupts.repeated):
                 passed_on = signals
                 for _, process in running.values():
                     process.send_signal(signal.SIGTERM)
             for slot, (trial, process) in list(running.items()):
                 if process.poll() is not None:
                     del running[slot]
-                    ended, failed = ended + 1, failed + bool(process.returncode)
-                    say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial, process)}")
+                    if trial.home.loss is None:
+                        trial.setback = _setback(trial, process.returncode)
+                        ended, failed = ended + 1, failed + (trial.setback == "failed")
+                        say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
             time.sleep(_POLL_S)
+    for trial in waiting:
+        trial.setback = "running" if trial.directory.is_live else "pending"
     return interrupts.first, failed
 
 
@@ -99,16 +106,23 @@ def _held_to(cores: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _ending(trial: Trial, process: subprocess.Popen[bytes]) -> str:
-    summary = trial.directory.read_summary()
-    if process.returncode == 0:
-        mean = summary["episode_return_mean"]
-        reached = "" if mean is None else f", with a return of {mean:,.2f}"
-        return f"finished in {summary['wall_s']:,.0f} s{reached}"
-    if process.returncode in _INTERRUPTED:
-        return "interrupted"
-    return f"failed; see {_log_of(trial)}"
+def _setback(trial: Trial, exit_status: int) -> str | None:
+    if exit_status not in _INTERRUPTED:
+        return "failed" if exit_status else None
+    assert trial.plan is not None
+    in_time = (
+        trial.has_finished and trial.directory.read_settings().stop == trial.plan.settings.stop
+    )
+    return None if in_time else "interrupted"
 
 
-def _log_of(trial: Trial) -> Path:
-    return Path(f"{trial.directory.path}.log")
+def _ending(trial: Trial) -> str:
+    if trial.setback:
+        return f"failed; see {_log_of(trial)}" if trial.setback == "failed" else trial.setback
+    mean = (summary := trial.summary)["episode_return_mean"]
+    reached = "" if mean is None else f", with a return of {mean:,.2f}"
+    return f"finished in {summary['wall_s']:,.0f} s{reached}"
+
+
+def _log_of(trial: Trial) -> Place:
+    return trial.home.root / f"{trial.directory.path.name}.log"

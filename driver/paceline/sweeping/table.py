@@ -1,14 +1,13 @@
 """A sweep's results: a row for each setting to read, and a row for each run to compute with."""
 
 import csv
+import io
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from rich.table import Table
 
-from paceline.outputs import output_file
 from paceline.reports import Report
 from paceline.sweeping.grid import as_text
 from paceline.sweeping.trials import Trial
@@ -23,14 +22,13 @@ _COLUMNS = {
 _FIELDS = ("status", "stopped_by", *_COLUMNS, "evaluation_return_mean")
 
 
-def write_results(trials: Sequence[Trial], path: Path) -> None:
-    with output_file(path, [".csv"]) as partial, partial.open("w", -1, "utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["run", *trials[0].point, *_FIELDS])
-        for trial in trials:
-            summary = trial.directory.read_summary() or {"status": "failed"}
-            values = map(as_text, trial.point.values())
-            writer.writerow([trial.directory.path.name, *values, *map(summary.get, _FIELDS)])
+def results_csv(trials: Sequence[Trial]) -> bytes:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["run", *trials[0].point, *_FIELDS])
+    for trial in trials:
+        values = map(as_text, trial.point.values())
+        writer.writerow([trial.directory.path.name, *values, *map(trial.summary.get, _FIELDS)])
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def results_table(trials: Sequence[Trial]) -> Table:
@@ -39,7 +37,7 @@ def results_table(trials: Sequence[Trial]) -> Table:
     groups: defaultdict[tuple[str, ...], list[Report]] = defaultdict(list)
     for trial in trials:
         values = tuple(as_text(trial.point[key]) for key in keys)
-        groups[values].append(trial.directory.read_summary())
+        groups[values].append(trial.summary)
     every = [summary for summaries in groups.values() for summary in summaries]
     columns = {f: how for f, how in _COLUMNS.items() if any(s.get(f) is not None for s in every)}
     titles = [title for title, _ in columns.values()]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from paceline.config import settings_from, split_arguments
 from paceline.curves import INCIDENTAL
@@ -10,8 +9,10 @@ from paceline.machine import machine_faults
 from paceline.plan import Plan
 from paceline.planning import plan_from
 from paceline.preflight import faults_before_start
+from paceline.reports import Report
 from paceline.run_directory import RunDirectory
 from paceline.sweeping.grid import Point, directory_name, label_of
+from paceline.sweeping.home import SweepHome
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import RecoverySettings
@@ -24,22 +25,30 @@ MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fie
 MAY_CHANGE |= {"device", "compile", "num_threads", *INCIDENTAL} - {"seed"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trial:
     point: Point
+    home: SweepHome
     directory: RunDirectory
     plan: Plan | None  # None if it has finished
+    setback: str | None = None  # its status, if this sweep has not brought it to its end
 
     @property
     def label(self) -> str:
         return label_of(self.point)
 
     @property
+    def summary(self) -> Report:
+        """The one on disk may be missing, or be of an earlier sweep with other stop conditions."""
+        summary = self.directory.read_summary()
+        return summary | {"status": self.setback, "stopped_by": None} if self.setback else summary
+
+    @property
     def has_finished(self) -> bool:
-        return self.directory.read_summary().get("status") == "finished"
+        return self.summary.get("status") == "finished"
 
 
-def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: Path) -> list[Trial]:
+def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: SweepHome) -> list[Trial]:
     """Raises one `InputError` for all of them. It changes nothing on disk."""
     config, overrides, faults = split_arguments(arguments)
     faults += [
@@ -49,14 +58,15 @@ def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: Path) -
     ]
     trials: dict[str, Trial] = {}
     for point in points:
-        directory = RunDirectory(home / (name := directory_name(point)))
+        directory = RunDirectory(home.path / (name := directory_name(point)))
         if name in trials:
             faults.append(f"--grid: {label_of(point)} is there twice")
         try:
             saved = directory.read_settings() if directory.holds_a_run else None
             seed = saved.compute.seed if saved else None
             wanted = settings_from(config, overrides | point, seed=seed)
-            trials[name] = Trial(point, directory, _plan(_named(wanted, point), saved, directory))
+            plan = _plan(_named(wanted, point), saved, directory)
+            trials[name] = Trial(point, home, directory, plan)
         except InputError as error:
             faults += error.faults
     if faults:
