@@ -94,6 +94,7 @@ def test_on_policy_both_give_the_lambda_return(shapes, gamma, lam):
     expected = joined(lambda_returns(*s.facts, gamma, lam) for s in slices)
     assert vtrace(steps, torch.ones_like(ratios), lam, 1)[0].tolist() == expected
     assert (steps.value + gae(steps, lam)).tolist() == expected
+    assert (steps.value + vtrace(steps, torch.ones_like(ratios), lam, 1)[1]).tolist() == expected
 
 
 @settings(max_examples=100)

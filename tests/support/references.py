@@ -87,15 +87,19 @@ def slow_gae(rewards, values, terminated, gamma, lam):
 
 
 def slow_vtrace(rewards, values, terminated, gamma, lam, ratios, rho_clip):
-    """Espeholt et al. 2018, equation 1 with remark 2: targets, and r + gamma v' - V."""
+    """Espeholt et al. 2018, equation 1 with remark 2: targets, and advantages.
+
+    An advantage is the same sum, given its own action: that step has no importance weight.
+    """
     values, steps = [*values[:-1], 0 if terminated else values[-1]], range(len(rewards))
-    errors = [
-        min(rho_clip, ratios[t]) * (rewards[t] + gamma * values[t + 1] - values[t]) for t in steps
-    ]
-    traces = [lam * min(1, ratio) for ratio in ratios]
-    targets = [
-        values[s] + sum(gamma ** (t - s) * math.prod(traces[s:t]) * errors[t] for t in steps[s:])
-        for s in steps
-    ]
-    following = [*targets[1:], values[-1]]
-    return targets, [rewards[s] + gamma * following[s] - values[s] for s in steps]
+    errors = [rewards[t] + gamma * values[t + 1] - values[t] for t in steps]
+
+    def total(s, weights):
+        traces = [lam * min(1, weight) for weight in weights]
+        return sum(
+            gamma ** (t - s) * math.prod(traces[s:t]) * min(rho_clip, weights[t]) * errors[t]
+            for t in steps[s:]
+        )
+
+    targets = [values[s] + total(s, ratios) for s in steps]
+    return targets, [total(s, [*ratios[:s], 1, *ratios[s + 1 :]]) for s in steps]

@@ -42,11 +42,13 @@ def vtrace(steps: Steps, ratio: Tensor, lam: float, rho_clip: float) -> tuple[Te
     """Value targets, and advantages that still lack their own step's importance weight.
 
     `ratio` is each action's probability now, over what it was when the action was taken. Traces
-    are clipped at 1 (Espeholt et al. 2018, arXiv:1802.01561).
+    are clipped at 1 (Espeholt et al. 2018, arXiv:1802.01561). As in rlax, `lam` also weighs an
+    advantage's first step ahead, so that on-policy it is GAE's.
     """
     trace = lam * steps.discount * ratio.clamp(max=1)
     target = steps.value + sum_ahead(ratio.clamp(max=rho_clip) * steps.errors, trace, steps.last)
-    next_target = torch.where(steps.last, steps.next_value, target.roll(-1))
+    ahead = steps.next_value.lerp(target.roll(-1), lam)
+    next_target = torch.where(steps.last, steps.next_value, ahead)
     return target, steps._replace(next_value=next_target).errors
 
 
