@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from paceline.config import settings_from, settings_from_arguments
+from paceline.control import changed_settings
+from paceline.resuming import going_on
 from paceline_core.errors import InputError
 
 CLEAN = {
@@ -82,3 +84,14 @@ def test_env_config_is_what_config_yaml_can_repeat():
     assert settings.env.env_config == {"size": [2, 3]}
     with pytest.raises(InputError, match="env_config="):
         settings_from(CLEAN | {"env_config": {"what": object()}})
+
+
+@pytest.mark.parametrize("base", ["apex_dqn-cartpole", "apex_dqn-pong", "apex_ddpg-pendulum"])
+@pytest.mark.parametrize("spread", [0, 3])
+def test_a_tuned_ladder_is_scaled_down_to_one_env_and_up_again(base, spread):
+    tuned = settings_from(base, {"exploration_spread": spread})
+    fewer = going_on(tuned, lambda: settings_from(tuned.flat(), {"num_envs_per_worker": 1}))
+    single = changed_settings(fewer, ["num_workers=1"])
+    assert settings_from(single.flat()) == single
+    assert changed_settings(single, ["num_workers=2"]) == fewer
+    assert single.training.exploration_spread == spread

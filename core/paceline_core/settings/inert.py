@@ -10,6 +10,7 @@ class _Condition(NamedTuple):
     switches: tuple[str, ...]
     holds: Callable[..., bool]  # given the switches' values
     otherwise: str
+    passing: bool = False
 
 
 _PRIORITIZED = _Condition(("prioritized_replay",), bool, "without prioritized_replay=true")
@@ -30,6 +31,7 @@ _CONDITIONS = {
         ("num_workers", "num_envs_per_worker"),
         lambda workers, envs: max(workers, envs) > 1,
         "with one worker that has one env",
+        passing=True,
     ),
     "log_std_init": _Condition(
         ("init_from",), lambda source: not source, "with init_from, whose policy has its own"
@@ -65,10 +67,11 @@ class Inert(NamedTuple):
     key: str
     switches: tuple[str, ...]  # the keys that make it so
     why: str
+    passing: bool  # whether a run may change the switches as it goes on, but not the key
 
 
 def inert_settings(chosen: Mapping[str, Any]) -> Iterator[Inert]:
     """The keys of `chosen` that do nothing."""
-    for key, (switches, holds, otherwise) in _CONDITIONS.items():
+    for key, (switches, holds, otherwise, passing) in _CONDITIONS.items():
         if chosen.keys() >= {key, *switches} and not holds(*(chosen[each] for each in switches)):
-            yield Inert(key, switches, otherwise)
+            yield Inert(key, switches, otherwise, passing)

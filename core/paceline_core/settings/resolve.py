@@ -12,7 +12,7 @@ from paceline_core.settings.atari import ATARI_DEFAULTS, is_atari
 from paceline_core.settings.faults import as_given, blaming, fault
 from paceline_core.settings.groups import EnvSettings, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
-from paceline_core.settings.inert import inert_settings
+from paceline_core.settings.inert import Inert, inert_settings
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
@@ -79,13 +79,13 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
             faults.append(fault(given[key].typed_as, value, why))
 
     chosen = _chosen(groups)
-    inert = [entry for entry in inert_settings(chosen) if entry.key in given]
+    inert = [e for e in inert_settings(chosen) if e.key in given and not _is_kept(e, given)]
     for entry in inert:
         del values[entry.key]
     groups, _ = _build(algorithm, values)
-    for key, switches, why in inert:
+    for key, switches, why, _ in inert:
         # A later source may turn a feature off, and config.yaml lists even unused defaults.
-        overruled = any(given[k].source > given[key].source for k in switches if k in given)
+        overruled = _is_overruled(key, switches, given)
         if not overruled and chosen[key] not in (_chosen(groups)[key], known[key].default):
             faults.append(fault(key, given[key].value, f"has no effect {why}"))
 
@@ -110,6 +110,16 @@ class _Given(NamedTuple):
     value: Any
     typed_as: str
     source: int
+
+
+def _is_overruled(key: str, switches: tuple[str, ...], given: Mapping[str, _Given]) -> bool:
+    return any(given[each].source > given[key].source for each in switches if each in given)
+
+
+def _is_kept(inert: Inert, given: Mapping[str, _Given]) -> bool:
+    """For when the run grows again. Its config.yaml, which states every switch, must open too."""
+    stated = given.keys() >= set(inert.switches)
+    return inert.passing and (stated or _is_overruled(inert.key, inert.switches, given))
 
 
 def _merge(
