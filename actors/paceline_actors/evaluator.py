@@ -51,6 +51,7 @@ class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
                     returns=[episode.total_reward for episode in episodes],
                     lengths=[episode.length for episode in episodes],
                     episodes_capped=sum(episode.capped for episode in episodes),
+                    infos=[pb.LastInfo(values=episode.info) for episode in episodes],
                 )
                 self._pulse.delivered()
                 answer.put(response)

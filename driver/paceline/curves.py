@@ -1,6 +1,7 @@
 """Learning curves as numbers: runs grouped by their settings, and a band over each group."""
 
 import difflib
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from paceline.changes import as_typed
+from paceline.evaluation_points import EvaluationPoints, is_of_evaluations
+from paceline.reports import Report
 from paceline.run_directory import RunDirectory
 from paceline_core.columns import Array
 from paceline_core.errors import InputError
@@ -69,18 +72,15 @@ def read_curves(
 ) -> tuple[list[Curve], list[Path]]:
     """A curve for each setting; and the runs that have no point yet."""
     groups: defaultdict[str, list[tuple[RunDirectory, Array]]] = defaultdict(list)
-    fields: set[str] = set()
     empty = []
     for run in runs:
-        reports = list(run.read_reports())
-        fields.update(k for each in reports for k, v in each.items() if not isinstance(v, str))
-        if (points := _points(run, reports, x, y)).size:
+        if (points := _points(run, x, y)).size:
             flat = {k: v for k, v in run.read_settings().flat().items() if k not in incidental}
             groups[json.dumps(_comparable(flat))].append((run, points))
         else:
             empty.append(run.path)
     if not groups:
-        raise InputError(*_why_empty(fields, {"--x": x, "--y": y}))
+        raise InputError(*_why_empty(_fields(runs), {"--x": x, "--y": y}))
     labels = _labels([json.loads(key) for key in groups], [own[0][0] for own in groups.values()])
     lines = ([points for _, points in own] for own in groups.values())
     return sorted(map(Curve, labels, lines), key=_numbers_in_order), empty
@@ -97,21 +97,46 @@ def _comparable(value: Any) -> Any:
     return {str(key): _comparable(value[key]) for key in sorted(value, key=str)}
 
 
-def _points(run: RunDirectory, reports: Sequence[Mapping[str, Any]], x: str, y: str) -> Array:
-    if y != GREEDY_RETURN or x not in _RISING:
-        return _pairs(reports, x, y)
-    # A report has only the latest evaluation, and has it late.
-    points, known = _pairs(run.read_evaluations(), "step", "return_mean"), _pairs(reports, STEPS, x)
-    if x != STEPS and points.size:
-        steps, values = np.hstack([np.zeros((2, 1)), known.reshape(2, -1)])
-        points[0] = np.interp(points[0], steps, values)
-    return points
+def _points(run: RunDirectory, x: str, y: str) -> Array:
+    if not (is_of_evaluations(x) or is_of_evaluations(y)):
+        return _pairs(run.read_reports(), x, y)
+    evaluations = _evaluations(run)
+    if all(is_of_evaluations(field) or field == STEPS for field in (x, y)):
+        return _pairs(evaluations, x, y)
+    # A field of the reports is taken at each evaluation's step.
+    own, other = (x, y) if is_of_evaluations(x) else (y, x)
+    (steps, values), known = (
+        _pairs(evaluations, STEPS, own),
+        _pairs(run.read_reports(), STEPS, other),
+    )
+    if other in _RISING:
+        known = np.hstack([np.zeros((2, 1)), known])
+    if not known.size:
+        return known
+    columns = {own: values, other: np.interp(steps, *known)}
+    return _by_x(np.array([columns[x], columns[y]]))
+
+
+def _evaluations(run: RunDirectory) -> Iterator[Report]:
+    return map(EvaluationPoints().of, run.read_evaluations())
 
 
 def _pairs(lines: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
-    pairs: list[tuple[Any, Any]] = [(each.get(x), each.get(y)) for each in lines]
-    numbers = [pair for pair in pairs if all(isinstance(each, int | float) for each in pair)]
-    return np.array(sorted(numbers, key=lambda pair: pair[0]), float).T
+    """No line is kept, since a long run has millions."""
+    pairs = ((each.get(x), each.get(y)) for each in lines)
+    numbers = (pair for pair in pairs if all(isinstance(each, int | float) for each in pair))
+    return _by_x(np.fromiter(numbers, np.dtype((float, 2))).T)
+
+
+def _by_x(points: Array) -> Array:
+    return points[:, np.argsort(points[0], kind="stable")]
+
+
+def _fields(runs: Iterable[RunDirectory]) -> set[str]:
+    lines = (
+        line for run in runs for line in itertools.chain(run.read_reports(), _evaluations(run))
+    )
+    return {k for line in lines for k, v in line.items() if not isinstance(v, str | list)}
 
 
 def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:

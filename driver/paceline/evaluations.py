@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,8 +26,14 @@ _MARGIN_S = 30.0
 
 
 def describe_episodes(
-    returns: Sequence[float], lengths: Sequence[int], capped: int
+    returns: Sequence[float],
+    lengths: Sequence[int],
+    capped: int,
+    infos: Sequence[Mapping[str, float]] = (),
+    info_keys: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """What `evaluate --json` prints, and a line of evaluations.jsonl holds."""
+    given = {key: [info[key] for info in infos if key in info] for key in info_keys}
     return {
         "returns": list(returns),
         "return_mean": statistics.mean(returns),
@@ -35,6 +41,7 @@ def describe_episodes(
         "return_ci95": confidence_interval(returns),
         "length_mean": statistics.fmean(lengths),
         "episodes_capped": capped,
+        **{f"info_{key}_mean": statistics.mean(own) if own else None for key, own in given.items()},
     }
 
 
@@ -55,6 +62,7 @@ class Evaluations:
         directory: RunDirectory,
         record: Record,
         timeout_s: float,
+        info_keys: Sequence[str],
     ) -> None:
         """`evaluator` gives its present address. A dead one is replaced within `timeout_s`."""
         self.record = record
@@ -62,6 +70,7 @@ class Evaluations:
         self._evaluator = evaluator
         self._access = access
         self._timeout_s = timeout_s
+        self._info_keys = info_keys
         self._failing_since: dict[str, float] = {}  # by address
         self._directory = directory
         self._closed = threading.Event()
@@ -82,7 +91,10 @@ class Evaluations:
             while (played := self._try_to_play(policy)) is None:
                 if self._closed.wait(_POLL_S):
                     return False
-            result = describe_episodes(played.returns, played.lengths, played.episodes_capped)
+            infos = [info.values for info in played.infos]
+            result = describe_episodes(
+                played.returns, played.lengths, played.episodes_capped, infos, self._info_keys
+            )
             score, best = (snapshot.step, result["return_mean"]), self.record.best
             scores = self.record.scores.after(*score)
             if (scores.best_step, scores.best_return_mean) == score:

@@ -54,6 +54,7 @@ class Followers:
                     directory,
                     self._record,
                     plan.settings.env_timeout_s,
+                    plan.settings.env.info_keys,
                 )
                 stack.callback(self._evaluations.close)
             yield

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.curves import GREEDY_RETURN, RETURN, STEPS, Curve, read_curves
 from paceline.extras import require
 from paceline.outputs import output_file
+from paceline.printable import printable
 from paceline.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -59,8 +60,9 @@ def draw(curves: Sequence[Curve], x: str, y: str) -> "Figure":
     counts = [f" ({len(each.runs)} seeds)" if len(each.runs) > 1 else "" for each in curves]
     legend = axes.legend(lines, counts, frameon=False, loc="upper left", bbox_to_anchor=(0, -0.15))
     for text, curve, count in zip(legend.get_texts(), curves, counts, strict=True):
-        text.set_text(curve.label + count)  # afterwards, since a leading _ would hide a label
-    axes.set(xlabel=_TITLES.get(x, x), ylabel=_TITLES.get(y, y))
+        # Afterwards, since a leading _ would hide a label.
+        text.set_text(printable(curve.label) + count)
+    axes.set(xlabel=_TITLES.get(x, printable(x)), ylabel=_TITLES.get(y, printable(y)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

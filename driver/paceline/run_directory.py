@@ -20,12 +20,13 @@ from paceline_core.errors import InputError, RunError
 from paceline_core.settings.resolve import resolve
 from paceline_core.settings.resolved import Settings
 
+EVALUATIONS = "evaluations.jsonl"
+
 _CONFIG = "config.yaml"
 _LIVE = "run.json"
 _PROGRESS = "progress.jsonl"
 _SUMMARY = "summary.json"
 _CHECKPOINTS = "checkpoints"
-_EVALUATIONS = "evaluations.jsonl"
 _CHANGES = "changes.jsonl"
 _FRAGMENTS = "fragments"
 _LOGS = "logs"
@@ -38,7 +39,7 @@ _OF_A_RUN = (
     _PROGRESS,
     _SUMMARY,
     _CHECKPOINTS,
-    _EVALUATIONS,
+    EVALUATIONS,
     _CHANGES,
     _FRAGMENTS,
     _LOGS,
@@ -173,7 +174,7 @@ class RunDirectory:
         sync(self.root)
 
     def sync_lines(self) -> None:
-        for path in (self.root / _PROGRESS, self.root / _EVALUATIONS):
+        for path in (self.root / _PROGRESS, self.root / EVALUATIONS):
             if path.exists():
                 sync(path)
 
@@ -197,7 +198,7 @@ class RunDirectory:
         append_line(self.root / _PROGRESS, report)
 
     def append_evaluation(self, evaluation: Mapping[str, Any]) -> None:
-        append_line(self.root / _EVALUATIONS, evaluation)
+        append_line(self.root / EVALUATIONS, evaluation)
 
     def append_changes(self, changes: Iterable[Mapping[str, Any]]) -> None:
         self._write_changes([*self.read_changes(), *changes])
@@ -239,13 +240,13 @@ class RunDirectory:
         return LineReader(self.root / _PROGRESS)
 
     def read_evaluations(self) -> LineReader:
-        return LineReader(self.root / _EVALUATIONS)
+        return LineReader(self.root / EVALUATIONS)
 
     def cut_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
         """Ends the reports at the first that is not kept, and the evaluations after that many."""
         numbers = itertools.count()
         cut_lines(self.root / _PROGRESS, keep_report)
-        cut_lines(self.root / _EVALUATIONS, lambda _: next(numbers) < evaluations)
+        cut_lines(self.root / EVALUATIONS, lambda _: next(numbers) < evaluations)
 
     def reopen(self) -> None:
         """Marks the run as not ended."""

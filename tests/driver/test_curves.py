@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import paceline
+from paceline.board import Board
 from paceline.config import settings_from
 from paceline.curves import find_runs, read_curves
 from paceline.plotting import draw
@@ -37,15 +39,27 @@ def test_read_progress_gives_the_whole_lines(run):
         paceline.read_progress(run / "logs")
 
 
-def test_tensorboard_mirrors_the_reports_also_after_going_back_to_a_checkpoint(tmp_path):
+def test_tensorboard_mirrors_reports_and_evaluations_also_after_going_back_to_a_checkpoint(
+    tmp_path,
+):
     def assert_mirrored():
-        board = EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
+        board = EventAccumulator(str(tmp_path / "tensorboard"), {"histograms": 0}).Reload()
         for field in ("updates", "episode_return_mean", "critic_loss"):
             reports = [each for each in read_reports(tmp_path) if each.get(field) is not None]
             wanted = [(each["steps_sampled"], np.float32(each[field])) for each in reports]
             assert [(each.step, each.value) for each in board.Scalars(field)] == wanted != []
+        lines = list(RunDirectory(tmp_path).read_evaluations())
+        for field in ("return_mean", "return_std", "length_mean", "episodes_capped"):
+            wanted = [(each["step"], np.float32(each[field])) for each in lines]
+            assert [(e.step, e.value) for e in board.Scalars(f"evaluation_{field}")] == wanted != []
+        for tag in ("best_return_mean", "evaluation_return_ci95_low"):
+            assert [each.step for each in board.Scalars(tag)] == [each["step"] for each in lines]
+        histograms = [each.histogram_value for each in board.Histograms("evaluation_returns")]
+        assert [(each.max, sum(each.bucket)) for each in histograms] == [
+            (max(each["returns"]), 2) for each in lines
+        ]
 
-    paceline.train(tiny("sac"), tmp_path)
+    paceline.train(tiny("sac", evaluation_interval_steps=10, evaluation_episodes=2), tmp_path)
     assert not (tmp_path / "tensorboard").exists()
     paceline.resume(tmp_path, tensorboard=True)
     assert_mirrored()
@@ -92,9 +106,29 @@ def test_greedy_returns_stand_at_the_steps_of_their_policies(run):
 def test_greedy_returns_stand_at_the_times_of_their_policies(tmp_path):
     directory = RunDirectory(made_up(tmp_path / "a", [(20, 0), (100, 0)]))
     for step in (10, 50, 60):
-        directory.append_evaluation({"step": step, "return_mean": -step})
+        directory.append_evaluation({"step": step, "return_mean": -step, "length_mean": 2 * step})
     ((curve,), _) = read_curves([directory], "wall_s", "evaluation_return_mean")
     assert curve.runs[0].tolist() == [[1, 5, 6], [-10, -50, -60]]
+    for x, y, points in [
+        (XY[0], "evaluation_length_mean", [[10, 50, 60], [20, 100, 120]]),
+        (XY[0], "best_return_mean", [[10, 50, 60], [-10, -10, -10]]),
+        ("evaluation_return_mean", "wall_s", [[-60, -50, -10], [6, 5, 1]]),
+    ]:
+        assert read_curves([directory], x, y)[0][0].runs[0].tolist() == points
+
+
+def test_curves_and_tensorboard_keep_no_report_in_memory(tmp_path):
+    directory = RunDirectory(made_up(tmp_path / "a", []))
+    report = {XY[0]: 1, XY[1]: 2, "wall_s": 3, "ballast": "x" * 100_000}
+    for _ in range(100):
+        directory.append_report(report)
+    tracemalloc.start()
+    try:
+        read_curves([directory], *XY)
+        Board(directory.tensorboard, directory.read_reports())
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_plot_writes_users_text_as_it_is(command):
@@ -104,6 +138,13 @@ def test_plot_writes_users_text_as_it_is(command):
     assert all(f">{words}<" in Path("c.svg").read_text() for words in ("_a $\\frac$", "b"))
     assert command("plot", "b", "--out=curves.png") == (0, "Wrote curves.png\n", "")
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_label_has_no_control_character(tmp_path):
+    made_up(tmp_path / "a\x1b", [(1, 1)])
+    made_up(tmp_path / "b", [(1, 2)], gamma=0.1, tau=0.1, lr=0.1, n_step=2, grad_clip=1)
+    curves, _ = read_curves(find_runs([tmp_path]), *XY)
+    assert draw(curves, *XY).axes[0].get_legend().texts[0].get_text() == "a\\x1b"
 
 
 def test_plot_refuses_what_it_cannot_draw(command):

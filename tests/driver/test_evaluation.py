@@ -119,6 +119,14 @@ def test_an_env_that_never_ends_is_capped_in_training_and_by_the_command(tmp_pat
         assert (result["length_mean"], result["episodes_capped"]) == (7, 3)
 
 
+def test_a_line_has_the_means_of_info_keys(tmp_path):
+    settings = {"env": "FrozenLake-v1", "info_keys": ["prob", "absent"], "total_steps": 12}
+    paceline.train(EVALUATED | settings | {"algorithm": "dqn"}, tmp_path)
+    (line,) = evaluations(tmp_path)
+    assert line.keys() == {"step", *evaluate_run(tmp_path, "best", episodes=2, seed=0)}
+    assert (line["info_prob_mean"], line["info_absent_mean"]) == (pytest.approx(1 / 3), None)
+
+
 def test_a_broken_evaluation_env_fails_the_run_and_the_policy_is_kept(tmp_path):
     settings = {
         "env": "toy_envs:Faulty",

@@ -14,17 +14,23 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"paceline_protos/v1/evaluator.proto\x12\x0bpaceline.v1\"!\n\x0f\x45valuateRequest\x12\x0e\n\x06policy\x18\x01 \x01(\x0c\"M\n\x10\x45valuateResponse\x12\x0f\n\x07returns\x18\x01 \x03(\x01\x12\x0f\n\x07lengths\x18\x02 \x03(\x04\x12\x17\n\x0f\x65pisodes_capped\x18\x03 \x01(\x04\x32[\n\x10\x45valuatorService\x12G\n\x08\x45valuate\x12\x1c.paceline.v1.EvaluateRequest\x1a\x1d.paceline.v1.EvaluateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"paceline_protos/v1/evaluator.proto\x12\x0bpaceline.v1\"!\n\x0f\x45valuateRequest\x12\x0e\n\x06policy\x18\x01 \x01(\x0c\"s\n\x10\x45valuateResponse\x12\x0f\n\x07returns\x18\x01 \x03(\x01\x12\x0f\n\x07lengths\x18\x02 \x03(\x04\x12\x17\n\x0f\x65pisodes_capped\x18\x03 \x01(\x04\x12$\n\x05infos\x18\x04 \x03(\x0b\x32\x15.paceline.v1.LastInfo\"l\n\x08LastInfo\x12\x31\n\x06values\x18\x01 \x03(\x0b\x32!.paceline.v1.LastInfo.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32[\n\x10\x45valuatorService\x12G\n\x08\x45valuate\x12\x1c.paceline.v1.EvaluateRequest\x1a\x1d.paceline.v1.EvaluateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'paceline_protos.v1.evaluator_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_LASTINFO_VALUESENTRY']._options = None
+  _globals['_LASTINFO_VALUESENTRY']._serialized_options = b'8\001'
   _globals['_EVALUATEREQUEST']._serialized_start=51
   _globals['_EVALUATEREQUEST']._serialized_end=84
   _globals['_EVALUATERESPONSE']._serialized_start=86
-  _globals['_EVALUATERESPONSE']._serialized_end=163
-  _globals['_EVALUATORSERVICE']._serialized_start=165
-  _globals['_EVALUATORSERVICE']._serialized_end=256
+  _globals['_EVALUATERESPONSE']._serialized_end=201
+  _globals['_LASTINFO']._serialized_start=203
+  _globals['_LASTINFO']._serialized_end=311
+  _globals['_LASTINFO_VALUESENTRY']._serialized_start=266
+  _globals['_LASTINFO_VALUESENTRY']._serialized_end=311
+  _globals['_EVALUATORSERVICE']._serialized_start=313
+  _globals['_EVALUATORSERVICE']._serialized_end=404
 # @@protoc_insertion_point(module_scope)

@@ -39,6 +39,7 @@ class EvaluateResponse(google.protobuf.message.Message):
     RETURNS_FIELD_NUMBER: builtins.int
     LENGTHS_FIELD_NUMBER: builtins.int
     EPISODES_CAPPED_FIELD_NUMBER: builtins.int
+    INFOS_FIELD_NUMBER: builtins.int
     episodes_capped: builtins.int
     """How many were ended by the step cap, and not by the env."""
     @property
@@ -49,13 +50,54 @@ class EvaluateResponse(google.protobuf.message.Message):
     def lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The length of each."""
 
+    @property
+    def infos(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LastInfo]:
+        """The last info of each."""
+
     def __init__(
         self,
         *,
         returns: collections.abc.Iterable[builtins.float] | None = ...,
         lengths: collections.abc.Iterable[builtins.int] | None = ...,
         episodes_capped: builtins.int = ...,
+        infos: collections.abc.Iterable[global___LastInfo] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episodes_capped", b"episodes_capped", "lengths", b"lengths", "returns", b"returns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episodes_capped", b"episodes_capped", "infos", b"infos", "lengths", b"lengths", "returns", b"returns"]) -> None: ...
 
 global___EvaluateResponse = EvaluateResponse
+
+@typing.final
+class LastInfo(google.protobuf.message.Message):
+    """An episode's last info."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ValuesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Those of the run's `info_keys` that it has."""
+
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+global___LastInfo = LastInfo

@@ -1,0 +1,31 @@
+"""Users' text as text: nothing in a name, a path or an env's error may steer a terminal."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+
+# Controls but for tab and newline, those that reorder a line, and a path's undecodable bytes.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+logger = logging.getLogger("paceline")
+
+
+def printable(text: str) -> str:
+    """With such characters spelt as in a Python string."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+@contextlib.contextmanager
+def printable_logs() -> Iterator[None]:
+    """On the logger, and not on a handler, since an env's module may add its own."""
+
+    def spell_out(record: logging.LogRecord) -> bool:
+        record.msg, record.args = printable(record.getMessage()), ()
+        return True
+
+    logger.addFilter(spell_out)
+    try:
+        yield
+    finally:
+        logger.removeFilter(spell_out)
