@@ -71,14 +71,14 @@ class Attempt:
             fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
             with run.followers.connected(self._peers, evaluator, self._access, fragments):
                 supervisor.connect(self._peers)
-                run.progress.start_clock()
-                try:
-                    return self._finish(self._watch())
-                except RestartNeededError:
-                    raise
-                except Exception:
-                    self._salvage()
-                    raise
+                with run.progress.clock_running():
+                    try:
+                        return self._finish(self._watch())
+                    except RestartNeededError:
+                        raise
+                    except Exception:
+                        self._salvage()
+                        raise
 
     def _watch(self) -> str | None:
         settings, progress = self._run.control.plan.settings, self._run.progress

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.table import Table
@@ -27,6 +27,7 @@ from paceline.mailbox import ask_driver
 from paceline.planning import plan_from
 from paceline.plotting import plot_runs
 from paceline.preflight import new_run_faults
+from paceline.printable import printable, printable_logs
 from paceline.run_directory import RunDirectory
 from paceline.scoring import describe_score, evaluate_run
 from paceline.status import describe_status, read_status
@@ -59,19 +60,24 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing el
 
 def main() -> None:
     try:
-        app()
+        with printable_logs():
+            app()
     except InputError as error:
         for line in error.faults:
-            print(f"error: {line}", file=sys.stderr)
+            _say(f"error: {line}", sys.stderr)
         sys.exit(2)
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say(f"error: {error}", sys.stderr)
         sys.exit(1)
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise
-        print(f"error: {error.filename}: {error.strerror}", file=sys.stderr)
+        _say(f"error: {error.filename}: {error.strerror}", sys.stderr)
         sys.exit(2)
+
+
+def _say(text: str, file: TextIO | None = None) -> None:
+    print(printable(text), file=file)
 
 
 class _TakesSettings(TyperCommand):
@@ -117,7 +123,7 @@ def resume(
 def status(run: RunPath, as_json: AsJson = False) -> None:
     """Say how a live, ended or killed run is doing, and what limits it."""
     found = read_status(run)
-    print(json.dumps(found) if as_json else "\n".join(describe_status(found)))
+    _say(json.dumps(found) if as_json else "\n".join(describe_status(found)))
 
 
 @app.command("set", cls=_TakesSettings)
@@ -128,9 +134,7 @@ def set_(
     ],
 ) -> None:
     """Change training_intensity, num_workers, total_steps or env_options of a live run."""
-    print(
-        "\n".join(ask_driver(RunDirectory(run), arguments)) or "The run already has these values."
-    )
+    _say("\n".join(ask_driver(RunDirectory(run), arguments)) or "The run already has these values.")
 
 
 @app.command(cls=_TakesSettings)
@@ -141,9 +145,9 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
             lambda: config.settings_from_arguments(arguments or []),
             lambda _, planned: trial_faults(planned) + new_run_faults(planned),
         )
-    print(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
+    _say(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
     if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):
-        print(f"warning: {shortage}", file=sys.stderr)
+        _say(f"warning: {shortage}", sys.stderr)
 
 
 @app.command()
@@ -151,7 +155,7 @@ def presets() -> None:
     """List the presets."""
     width = max(map(len, config.presets()))
     for name, path in config.presets().items():
-        print(f"{name:{width}}  {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        _say(f"{name:{width}}  {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 @app.command()
@@ -184,7 +188,7 @@ def evaluate(
     with _stdout_reserved():
         result = evaluate_run(run, checkpoint, episodes, seed, arguments or [], video)
     lines = [*describe_score(result), *([f"Wrote {video}"] if video else [])]
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    _say(json.dumps(result) if as_json else "\n".join(lines))
 
 
 @app.command()
@@ -194,7 +198,7 @@ def export(
     checkpoint: Checkpoint = "latest",
 ) -> None:
     """Write a policy as one ONNX file, from raw observation to env-ready action."""
-    print("\n".join(export_run(run, checkpoint, out)))
+    _say("\n".join(export_run(run, checkpoint, out)))
 
 
 @app.command()
@@ -208,8 +212,8 @@ def plot(
 ) -> None:
     """Draw learning curves. The seeds of one setting become a band."""
     for path in plot_runs(find_runs(paths), out, x, y):
-        print(f"warning: {path} has no {y} yet, and is left out", file=sys.stderr)
-    print(f"Wrote {out}")
+        _say(f"warning: {path} has no {y} yet, and is left out", sys.stderr)
+    _say(f"Wrote {out}")
 
 
 class _SweepCommand(_TakesSettings):
@@ -245,6 +249,11 @@ def _watch(work: Callable[[Display], Outcome]) -> None:
     with contextlib.closing(Display(PlainConsole())) as display:
         result, interrupt = work(display)
     path = shlex.quote(str(result.path))
+    if skipped := result.summary.get("updates_skipped"):
+        display.say(
+            f"{skipped:,} of {result.summary['updates']:,} updates were skipped, "
+            "by kl_stop or for a loss or gradient that was not finite."
+        )
     if interrupt and result.summary["status"] == "interrupted":
         display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
         if RunDirectory(result.path).read_summary() == result.summary:  # it may be another's now

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline.plan import Plan
+from paceline.printable import printable
 from paceline.reports import Report
 from paceline_core.settings.groups import RolloutSettings
 
@@ -23,10 +24,14 @@ _LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
 
 
 class PlainConsole(Console):
-    """Prints users' text as it is, and outlives a terminal or a pipe's reader that has gone."""
+    """Prints users' text as text, and outlives a terminal or a pipe's reader that has gone."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(markup=False, emoji=False, highlight=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string comes by here, a table's cells too."""
+        return super().render_str(printable(text), **options)
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -50,7 +55,7 @@ class Display:
         self._console = console
         self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
         self._rollout = RolloutSettings()
-        self._returns: list[float] = []
+        self._returns = _Sparkline()
         self._recent: deque[Report] = deque(maxlen=_REPORTS_FOR_AN_ESTIMATE)
 
     def begin(self, plan: Plan, path: Path, metrics_url: str) -> None:
@@ -80,8 +85,8 @@ class Display:
 
     def _panel(self, report: Report, rows: dict[str, str], total_steps: int | None) -> Table:
         if report["episode_return_mean"] is not None:
-            self._returns.append(report["episode_return_mean"])
-            rows["return"] += f"  {_sparkline(self._returns)}"
+            self._returns.add(report["episode_return_mean"])
+            rows["return"] += f"  {self._returns}"
         self._recent.append(report)
         steps, seconds = (report[f] - self._recent[0][f] for f in ("steps_sampled", "wall_s"))
         if total_steps and steps > 0:
@@ -113,6 +118,8 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
         "return": shown("episode_return_mean", ",.2f"),
         "bottleneck": shown("bottleneck", ""),
     }
+    if report.get("updates_skipped"):
+        rows["updates"] += f", {shown('updates_skipped')} of them skipped"
     if device := report.get("device"):
         rows["learner"] = f"{device}, compiled" if report["compiled"] else device
     if report.get("evaluations"):
@@ -125,8 +132,22 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _sparkline(values: list[float]) -> str:
-    """The whole history, thinned to a fixed width."""
-    points = values[:: -(1 + len(values) // _CURVE_POINTS)][::-1]
-    low, span = min(points), max(points) - min(points) or 1.0
-    return "".join(_SPARKS[round((point - low) / span * (len(_SPARKS) - 1))] for point in points)
+class _Sparkline:
+    """The whole history, thinned to a fixed width as it grows."""
+
+    def __init__(self) -> None:
+        self._earlier: list[float] = []
+        self._latest = 0.0
+        self._count, self._stride = 0, 1
+
+    def add(self, value: float) -> None:
+        if self._count and (self._count - 1) % self._stride == 0:
+            self._earlier.append(self._latest)
+        if len(self._earlier) == _CURVE_POINTS:
+            self._earlier, self._stride = self._earlier[::2], 2 * self._stride
+        self._latest, self._count = value, self._count + 1
+
+    def __str__(self) -> str:
+        points = [*self._earlier, self._latest]
+        low, span = min(points), max(points) - min(points) or 1.0
+        return "".join(_SPARKS[round((each - low) / span * (len(_SPARKS) - 1))] for each in points)

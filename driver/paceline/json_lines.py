@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.files import truncate
 from paceline.held import Place
+from paceline.printable import printable
 from paceline_core.errors import InputError
 
 
@@ -51,7 +52,7 @@ class LineReader:
                     if (found := _parsed(line)) is not None:
                         yield found
                     else:
-                        where = f"{self._path}: line {self._number}"
+                        where = printable(f"{self._path}: line {self._number}")
                         warnings.warn(f"{where} is damaged, and is left out", stacklevel=2)
         except OSError as error:
             raise InputError(f"{self._path}: cannot be read: {error.strerror}") from error

@@ -1,17 +1,21 @@
 """The run's latest numbers and its clock, and all who are told of them."""
 
+import contextlib
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from paceline.board import Board
+from paceline.clock import Clock
 from paceline.failures import Failures
 from paceline.followers import Followers
 from paceline.metrics.of_training import TrainingMetrics
 from paceline.reports import Report, Reporter, status_at_start
 from paceline.run_directory import RunDirectory
+from paceline.shortfalls import NO_EPISODE_YET
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status
+
+_EPISODE_PATIENCE_S = 5.0
 
 logger = logging.getLogger("paceline")
 
@@ -35,13 +39,14 @@ class Progress:
         self._failures = failures
         self._show = show
         self._reporter = Reporter(settings.report)
-        self._clock_zero: float | None = None
+        self._clock: Clock | None = None
+        self._pauses_seen = (0, 0)  # by the status before last, and by the last
         self._board: Board | None = None
         self._noticed: set[str] = set()  # by any learner of the run
 
     def go_back_to(self, status: Status | None, wall_s: float) -> None:
-        """To a checkpoint's numbers, or the start. The clock stands until `start_clock`."""
-        self.wall_s, self._clock_zero = max(self.wall_s, wall_s), None
+        """To a checkpoint's numbers, or the start."""
+        self.wall_s = max(self.wall_s, wall_s)
         status = status or status_at_start(self._settings)
         self._metrics.go_back_to(status, self._followers.record.scores)
         self.take(status)
@@ -54,18 +59,33 @@ class Progress:
     def note_checkpoint(self) -> None:
         self._metrics.note_checkpoint()
 
-    def start_clock(self) -> None:
-        self._clock_zero = time.monotonic() - self.wall_s
+    @contextlib.contextmanager
+    def clock_running(self) -> Iterator[None]:
+        with contextlib.closing(Clock(self.wall_s)) as self._clock:
+            try:
+                yield
+            finally:
+                self._clock, self._pauses_seen = None, (0, 0)
 
     def take(self, status: Status) -> None:
         status.restarts = self._failures.restarts
         self.status = status
-        for notice in (notice for notice in status.notices if notice not in self._noticed):
+        self._metrics.show(status, self._followers.record.scores)
+        notices = list(status.notices)
+        if self._clock is not None:
+            self._read_clock(self._clock)
+            waited = self.wall_s >= _EPISODE_PATIENCE_S and not status.steps_sampled
+            notices += [NO_EPISODE_YET] if waited and self._settings.rollout.whole_episodes else []
+        for notice in (notice for notice in notices if notice not in self._noticed):
             self._noticed.add(notice)
             logger.warning("%s", notice)
-        self._metrics.show(status, self._followers.record.scores)
-        if self._clock_zero is not None:
-            self.wall_s = time.monotonic() - self._clock_zero
+
+    def _read_clock(self, clock: Clock) -> None:
+        """Roles may have worked on through a pause, and the next status may be from before it."""
+        self.wall_s = clock.read()
+        if self._pauses_seen[0] != clock.pauses:
+            self._reporter.take_rates_from(self.status, self.wall_s)
+        self._pauses_seen = self._pauses_seen[1], clock.pauses
 
     @property
     def report_is_due(self) -> bool:

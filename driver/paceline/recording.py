@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceline.fragment_log import LogReader
+from paceline.printable import printable
 from paceline.run_directory import PathLike, RunDirectory
 from paceline_core.columns import Columns, allocate, put
 from paceline_core.errors import InputError
@@ -45,7 +46,7 @@ def recorded_columns(directory: RunDirectory) -> tuple[Columns, Spaces]:
         found = f"{directory.fragments}: holds {sum(counts)} steps, but the run sampled {sampled}"
         if "error" not in summary:
             raise InputError(f"{found}; it is damaged")
-        warnings.warn(f"{found}; summary.json says why it ended", stacklevel=3)
+        warnings.warn(f"{printable(found)}; summary.json says why it ended", stacklevel=3)
     steps, row = allocate(step_layout(log.spaces), sum(counts)), 0
     for count, fragment in zip(counts, sampled_fragments(), strict=False):
         put(steps, slice(row, row + count), step_columns(fragment, log.spaces))

@@ -33,11 +33,14 @@ class Reporter:
 
     def __init__(self, settings: ReportSettings) -> None:
         self._settings = settings
-        self._last = Status()
-        self._last_wall_s = 0.0
+        self.go_back_to(Status(), 0.0)
 
     def go_back_to(self, status: Status, wall_s: float) -> None:
         self._last, self._last_wall_s = status, wall_s
+        self.take_rates_from(status, wall_s)
+
+    def take_rates_from(self, status: Status, wall_s: float) -> None:
+        self._rates_from = status, wall_s
 
     def is_due(self, status: Status, wall_s: float) -> bool:
         steps = status.steps_sampled - self._last.steps_sampled
@@ -47,8 +50,8 @@ class Reporter:
         )
 
     def report(self, status: Status, scores: Scores, wall_s: float) -> Report:
-        last, seconds = self._last, wall_s - self._last_wall_s
-        self._last, self._last_wall_s = status, wall_s
+        last, (timed, timed_at) = self._last, self._rates_from
+        self.go_back_to(status, wall_s)
         steps = status.steps_sampled - last.steps_sampled
         report = {
             "steps_sampled": status.steps_sampled,
@@ -76,8 +79,8 @@ class Reporter:
             "bottleneck": status.bottleneck or None,
             **_shares(status.recent_waits),
             "wall_s": wall_s,
-            "steps_per_s": _ratio(steps, seconds),
-            "updates_per_s": _ratio(status.updates - last.updates, seconds),
+            "steps_per_s": _ratio(status.steps_sampled - timed.steps_sampled, wall_s - timed_at),
+            "updates_per_s": _ratio(status.updates - timed.updates, wall_s - timed_at),
             **dict(sorted(status.losses.items())),
         }
         return {name: _finite_or_null(value) for name, value in report.items()}

@@ -26,6 +26,7 @@ from paceline.rewind import Outset, find_outset, rewind
 from paceline.roles import role_specs
 from paceline.roster import Roster
 from paceline.run_directory import RunDirectory
+from paceline.shortfalls import why_untrained
 from paceline.supervisor import RestartNeededError, Supervisor
 from paceline.tls import read_tls
 from paceline_core.access import Access
@@ -81,6 +82,8 @@ class Run:
     def execute(self) -> Report:
         """Returns the summary, or raises. Either way it is written, and no role is left."""
         progress, last = self._progress, None
+        if not progress.status.updates and (why := self._plan.why_no_update):
+            logger.warning("%s", why)
         try:
             reason = self._train()
             self._directory.check_in_place()
@@ -110,6 +113,13 @@ class Run:
                 self._directory.write_summary(summary)
             if not self._interrupts.first:
                 raise failure from error.__cause__
+        finally:
+            if (
+                last
+                and not self._directory.loss
+                and (why := why_untrained(last, self._plan.settings))
+            ):
+                logger.warning("%s", why)
         return summary
 
     def _train(self) -> str | None:

@@ -7,6 +7,7 @@ from paceline.changes import describe_change
 from paceline.display import report_rows
 from paceline.reports import Reporter, Scores, status_at_start
 from paceline.run_directory import PathLike, RunDirectory
+from paceline.shortfalls import NO_EPISODE_YET, why_untrained
 from paceline_core.errors import InputError
 from paceline_core.settings.resolved import Settings
 
@@ -73,6 +74,12 @@ def _workers_up(status: dict[str, Any]) -> int:
 
 
 def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
+    if status["status"] != "running" and (untrained := why_untrained(status, settings)):
+        yield untrained
+        return
+    if settings.rollout.whole_episodes and not status["steps_sampled"]:
+        yield NO_EPISODE_YET
+        return
     limits = "limits" if status["status"] == "running" else "limited"
     if settings.intensity is None:
         yield "Under training_intensity=free, neither side waits for the other."

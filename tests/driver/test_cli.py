@@ -99,6 +99,19 @@ def test_a_run_does_what_plan_said(command, tmp_path):
     assert "steps 52 of 52" in out
 
 
+def test_no_control_character_reaches_the_terminal(command, caplog, monkeypatch):
+    def fails(*_):
+        raise ValueError(text)
+
+    text, spelt = "é\x1b]0;\x07\r\x9b\u202e", r"é\x1b]0;\x07\r\x9b\u202e"
+    monkeypatch.setattr("toy_envs.Counter.step", fails)
+    settings = as_arguments(TINY | {"num_workers": 0, "max_failures": 2})
+    trained = command("train", *settings, "--out", text)
+    for said in (*trained[1:], caplog.text, command("status", text)[1], command("plan", text)[2]):
+        assert spelt in said
+        assert said.replace("\n", "").isprintable()
+
+
 def test_presets_are_listed_and_all_valid(command):
     names = [line.split()[0] for line in command("presets")[1].splitlines()]
     assert "sac-pendulum" in names

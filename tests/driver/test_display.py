@@ -1,6 +1,8 @@
 import io
 
-from paceline.display import Display, PlainConsole
+from rich.table import Table
+
+from paceline.display import Display, PlainConsole, _Sparkline
 from paceline.planning import make_plan
 from paceline.reports import Reporter, Scores
 from paceline_core.settings.resolve import resolve
@@ -28,6 +30,21 @@ def test_a_terminal_gets_a_live_panel_with_a_curve():
     assert "0:00:03 (about 0:00:01 left)" in screen
     assert "-1.00  ▁█" in screen
     assert not any("━" in line and "time" in line for line in screen.splitlines())
+
+
+def test_the_curve_spans_the_whole_run_and_keeps_few_points():
+    sparkline = _Sparkline()
+    for value in range(10_001):
+        sparkline.add(min(value, 5000))
+    assert len(sparkline._earlier) <= 40
+    assert str(sparkline).startswith("▁")
+    assert 0.45 < str(sparkline).count("█") / len(str(sparkline)) < 0.6
+
+
+def test_a_table_holds_no_control_character():
+    (table := Table("a\x1b[2J")).add_row("b\x9b")
+    PlainConsole(file=(screen := io.StringIO())).show(table)
+    assert ("a\\x1b[2J" in screen.getvalue(), "b\\x9b" in screen.getvalue()) == (True, True)
 
 
 def test_a_log_file_gets_a_plain_line_for_each_report():

@@ -51,7 +51,7 @@ def test_a_run_that_takes_the_name_is_left_alone(command, run, midway, monkeypat
 
     midway(replace)
     monkeypatch.setattr(RunDirectory, "check_in_place", late_check)
-    code, _, err = command("train", *as_arguments(BUSY | {"learning_starts": 0}), "--out", out)
+    code, _, err = command("train", *as_arguments(BUSY), "--out", out)
     assert contents(out) == theirs
     assert (code, err.count("\n")) == (1, 1), err
     assert f"{out.absolute()}: the run directory was {fate}" in err

@@ -16,7 +16,7 @@ from paceline.run_directory import RunDirectory
 from paceline.sweeping.grid import directory_name, read_grid
 from paceline.sweeping.home import SweepHome
 from paceline.sweeping.pool import cores_of, default_parallel, run_all
-from paceline.sweeping.table import results_csv
+from paceline.sweeping.table import results_csv, results_table
 from paceline.sweeping.trials import plan_trials
 from running import Process, as_arguments, contents, read_json, read_reports, tiny, wait_for
 
@@ -147,6 +147,18 @@ def test_a_sweep_whose_directory_is_moved_stops_and_leaves_the_next_one_alone(co
     code, _, err = command("sweep", *as_arguments(BASE), "--grid=seed=0", "--out=s")
     assert (code, "the sweep directory was moved" in err, err.count("\n")) == (1, True, 1)
     assert list(Path("s").rglob("*")) == [Path("s/.sweep")]
+
+
+def test_the_results_have_the_skipped_updates(tmp_path):
+    (trial,) = trials = plan_trials(as_arguments(BASE), read_grid(["seed=0"]), SweepHome(tmp_path))
+    trial.directory.path.mkdir()
+    for skipped, cells in [(0, None), (7, ["7"])]:
+        summary = {"status": "finished", "stopped_by": "total_steps", "updates_skipped": skipped}
+        trial.directory.write_summary(summary)
+        (row,) = csv.DictReader(results_csv(trials).decode().splitlines())
+        assert row["updates_skipped"] == str(skipped)
+        columns = {each.header: list(each.cells) for each in results_table(trials).columns}
+        assert columns.get("skipped") == cells
 
 
 def test_a_sweep_overwrites_no_results_but_its_own(command):

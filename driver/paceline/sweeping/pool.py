@@ -121,7 +121,8 @@ def _ending(trial: Trial) -> str:
         return f"failed; see {_log_of(trial)}" if trial.setback == "failed" else trial.setback
     mean = (summary := trial.summary)["episode_return_mean"]
     reached = "" if mean is None else f", with a return of {mean:,.2f}"
-    return f"finished in {summary['wall_s']:,.0f} s{reached}"
+    untrained = "" if summary["updates"] else ", but made no update"
+    return f"finished in {summary['wall_s']:,.0f} s{reached}{untrained}"
 
 
 def _log_of(trial: Trial) -> Place:

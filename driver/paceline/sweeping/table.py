@@ -12,9 +12,11 @@ from paceline.reports import Report
 from paceline.sweeping.grid import as_text
 from paceline.sweeping.trials import Trial
 
+_SKIPPED = "updates_skipped"
 _COLUMNS = {
     "steps_sampled": ("steps", ",.0f"),
     "updates": ("updates", ",.0f"),
+    _SKIPPED: ("skipped", ",.0f"),
     "wall_s": ("seconds", ",.1f"),
     "episode_return_mean": ("return", ",.2f"),
     "best_return_mean": ("best greedy", ",.2f"),
@@ -40,6 +42,8 @@ def results_table(trials: Sequence[Trial]) -> Table:
         groups[values].append(trial.summary)
     every = [summary for summaries in groups.values() for summary in summaries]
     columns = {f: how for f, how in _COLUMNS.items() if any(s.get(f) is not None for s in every)}
+    if not any(summary.get(_SKIPPED) for summary in every):
+        columns.pop(_SKIPPED, None)
     titles = [title for title, _ in columns.values()]
     table = Table(*keys, "finished", "stopped by", *titles, box=None, pad_edge=False)
     for values, summaries in groups.items():
