@@ -1,7 +1,7 @@
 """Where settings come from: presets, YAML and JSON files, mappings, and `key=value` arguments."""
 
-import contextlib
-import io
+import copy
+import functools
 import json
 import os
 from collections import ChainMap, Counter
@@ -10,24 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
+from paceline.config_reading import (
+    PARSE_ERRORS,
+    Reading,
+    describe,
+    read_json,
+    read_value,
+    read_yaml,
+)
+from paceline.config_writing import LARGE
+from paceline.config_writing import to_yaml as to_yaml
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import Group
 from paceline_core.settings.resolve import SettingsError, resolve
 from paceline_core.settings.resolved import Settings
 
-MAX_FILE_BYTES = 256 << 10
+MAX_FILE_BYTES = 256 << 10  # of a file that Paceline did not write
 
 _MAX_OPTIONS_BYTES = 16 << 10
+_MAX_NESTING = 200  # pydantic gives up soon after
 _PRESETS = Path(__file__).parent / "presets"
-# Besides YAMLError, the loader lets these out: for a date such as 2026-13-01, a mapping used as a
-# key, and brackets nested thousands deep.
-_PARSE_ERRORS = (YAMLError, ValueError, TypeError, RecursionError)
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 G = TypeVar("G", bound=Group)
@@ -50,8 +53,8 @@ def settings_from(
     """
     if not isinstance(config, Mapping):
         path = _find(config)
-        loaded, duplicates = _load(path)
-        config, faults = {"name": path.stem, **loaded}, [*duplicates, *faults]
+        loaded, own_faults = _load(path, stored=False)
+        config, faults = {"name": path.stem, **loaded}, [*own_faults, *faults]
     sources = [config, *overrides]
     if seed is not None and ChainMap(*map(dict, reversed(sources))).get("seed") is None:
         sources.append({"seed": seed})
@@ -80,29 +83,32 @@ def split_arguments(arguments: Sequence[str]) -> tuple[Config, dict[str, Any], l
 
 def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The values of the sound `key=value` arguments, and the faults of the others."""
-    overrides, faults = {}, []
+    overrides, faults, counts = {}, list[str](), Counter[str]()
     for argument in arguments:
-        key, equals, text = argument.partition("=")
-        if not equals or not key.strip():
+        key, equals, text = (part.strip() for part in argument.partition("="))
+        if not equals or not key:
             faults.append(f"{argument}: expected key=value")
             continue
-        if not text.strip():  # as from a shell variable that is not set
+        counts[key] += 1
+        if not text:  # as from a shell variable that is not set
             faults.append(f"{argument}: has no value; write null for none")
             continue
         try:
-            # A name or a path is text whatever it looks like: 007, 1.10 or "run #2".
-            path = key.strip() in ("init_from", "demonstrations") and not text.startswith("[")
-            literal = (path or key.strip() == "name") and text != "null"
-            overrides[key.strip()] = text if literal else _yaml().load(text)
-        except _PARSE_ERRORS as error:
-            faults.append(fault(key, text, f"not a YAML value: {_describe(error)}"))
+            value, problems = read_value(key, text)
+        except PARSE_ERRORS as error:
+            value, problems = None, [f"not a YAML value: {describe(error)}"]
+        faults += [fault(key, text, problem) for problem in problems]
+        if not problems:
+            overrides[key] = value
+    faults += [f"{key}: is given twice; keep one of them" for key in counts if counts[key] > 1]
     return overrides, faults
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    loaded, duplicates = _load(path)
-    if duplicates:
-        raise InputError(*duplicates)
+    """One that Paceline stored, of any size, with the meaning that it was written with."""
+    loaded, faults = _load(path, stored=True)
+    if faults:
+        raise InputError(*faults)
     return loaded
 
 
@@ -116,57 +122,30 @@ def _find(config: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _load(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """A file's mapping, and a fault for each key that it repeats."""
-    repeated: list[str] = []
-
-    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        counts = Counter(key for key, _ in pairs)
-        repeated.extend(f'found duplicate key "{key}"' for key in counts if counts[key] > 1)
-        return dict(pairs)
-
-    class Noting(SafeConstructor):
-        def check_mapping_key(
-            self, node: Any, key_node: Any, mapping: Any, key: Any, value: Any
-        ) -> bool:
-            if key in mapping:
-                repeated.append(f'line {key_node.start_mark.line + 1}: found duplicate key "{key}"')
-            return True
-
+def _load(path: Path, stored: bool) -> tuple[dict[str, Any], list[str]]:
+    """A file's mapping, and the faults that do not keep it from being read."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"a config may have at most {MAX_FILE_BYTES >> 10} KiB")
-        if path.suffix.lower() == ".json":
-            loaded = json.loads(data, object_pairs_hook=as_dict)
-        else:
-            yaml = _yaml()
-            yaml.Constructor = Noting
-            loaded = yaml.load(data)
+            if stored or data.startswith(LARGE.encode()):
+                data += file.read()
+            elif len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"a config may have at most {MAX_FILE_BYTES >> 10} KiB")
+        loaded, problems = copy.deepcopy(_parse(data, path.suffix.lower(), stored))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except _PARSE_ERRORS as error:
-        raise InputError(f"{path}: {_describe(error)}") from error
+    except PARSE_ERRORS as error:
+        raise InputError(f"{path}: {describe(error)}") from error
     if not isinstance(loaded, dict | None):
         raise InputError(f"{path}: expected settings, one `key: value` to a line")
-    return loaded or {}, [f"{path}: {line}; keep one of them" for line in repeated]
+    return loaded or {}, [f"{path}: {problem}" for problem in problems]
 
 
-def to_yaml(mapping: Mapping[str, Any]) -> str:
-    text = io.StringIO()
-    _yaml().dump(mapping, text)
-    return text.getvalue()
-
-
-def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)  # YAML 1.2, in which 1e-3 is a number and `no` is not false
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.representer.add_multi_representer(
-        np.generic, lambda representer, number: representer.represent_data(number.item())
-    )
-    return yaml
+@functools.lru_cache(maxsize=8)  # a command reads one file several times, and YAML is slow
+def _parse(data: bytes, suffix: str = ".yaml", stored: bool = True) -> Reading:
+    body = data.removeprefix(LARGE.encode())
+    in_json = suffix == ".json" or (body != data and body.lstrip().startswith(b"{"))
+    return read_json(body) if in_json else read_yaml(body, stored)
 
 
 def _with_plain_env_configs(settings: Settings) -> Settings:
@@ -182,31 +161,33 @@ def _with_plain_env_configs(settings: Settings) -> Settings:
 
 
 def _with_plain(group: G, *keys: str) -> G:
-    for key in keys:
+    for key in filter(functools.partial(getattr, group), keys):
         given = getattr(group, key)
+        if _nests_deeper(given, _MAX_NESTING):
+            raise InputError(fault(key, given, f"may be nested {_MAX_NESTING} deep at most"))
         try:
-            group = group.model_copy(update={key: (plain := _yaml().load(to_yaml(given)))})
-        except _PARSE_ERRORS as error:
+            plain = copy.deepcopy(_parse(to_yaml({key: given}).encode()).value[key])
+        except PARSE_ERRORS as error:
             problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
             raise InputError(fault(key, given, problem)) from error
         if key == "env_options" and not _fits_a_permit(plain):
-            problem = f"must fit {_MAX_OPTIONS_BYTES >> 10} KiB of JSON: text keys, finite numbers"
+            size = f"{_MAX_OPTIONS_BYTES >> 10} KiB"
+            problem = f"must fit {size} of JSON: text keys, finite numbers, dates in quotes"
             raise InputError(fault(key, given, problem))
+        group = group.model_copy(update={key: plain})
     return group
 
 
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return not levels or any(_nests_deeper(part, levels - 1) for part in parts)
+
+
 def _fits_a_permit(options: Any) -> bool:
-    text = ""
-    with contextlib.suppress(*_PARSE_ERRORS):
-        # Piece by piece, since YAML's aliases can stand for far more than they take.
-        for piece in json.JSONEncoder(allow_nan=False).iterencode(options):
-            if len(text := text + piece) > _MAX_OPTIONS_BYTES:
-                return False
-        return bool(json.loads(text) == options)
-    return False
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return " ".join(str(error).split())
+    try:
+        text = json.dumps(options, allow_nan=False)
+    except PARSE_ERRORS:
+        return False
+    return len(text) <= _MAX_OPTIONS_BYTES and json.loads(text) == options

@@ -251,8 +251,8 @@ def test_a_path_stays_as_it_was_typed(path):
         ["sac-pendulum", f"init_from={path}", f"demonstrations={path}"]
     )
     assert (settings.origin.init_from, settings.replay.demonstrations) == (path, (path,))
-    with pytest.raises(paceline.InputError, match="in quotes"):
-        settings_from_arguments(["sac-pendulum", "demonstrations=[007]"])
+    listed = settings_from_arguments(["sac-pendulum", "demonstrations=[007, 1.10]"])
+    assert listed.replay.demonstrations == ("007", "1.10")
 
 
 def test_other_sources_and_algorithms_are_refused(tmp_path, run):

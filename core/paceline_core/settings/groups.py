@@ -375,7 +375,12 @@ class ReportSettings(Group):
     """Also writes each report to `tensorboard/` in the run directory."""
 
     metrics_host: Text = "127.0.0.1"
-    """The address on which `/metrics` is served."""
+    """The address on which `/metrics` is served. An IPv6 one may have brackets."""
 
     metrics_port: Annotated[Whole, Field(le=65535)] = 0
     """Its port. 0 takes a free one, which `run.json` then names."""
+
+    @field_validator("metrics_host")
+    @classmethod
+    def _without_brackets(cls, host: str) -> str:
+        return re.sub(r"^\[(.+)\]$", r"\1", host)

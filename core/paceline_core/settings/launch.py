@@ -13,7 +13,8 @@ _LEAST_AMOUNT = 1e-4  # Ray counts in these
 
 
 def _mapping(value: Any) -> Any:
-    if not isinstance(value, dict | None):
+    # YAML reads `{CPU:2}` as a key without a value.
+    if not isinstance(value, dict | None) or None in (value or {}).values():
         raise ValueError("must map Ray resources to amounts, as in '{CPU: 2, GPU: 0.5}'")
     return read_mapping(value)
 

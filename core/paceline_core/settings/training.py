@@ -1,8 +1,9 @@
 """The settings that every algorithm's own start from. Reading them imports no torch."""
 
+import contextlib
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator
 
 from paceline_core.images import image_of
 from paceline_core.leaves import Box
@@ -16,6 +17,9 @@ _FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanSt
 
 
 def _read_switch(value: Any) -> Any:
+    if isinstance(value, str) and value.isalpha():  # yes, off and so on, as any switch reads them
+        with contextlib.suppress(ValidationError):
+            value = TypeAdapter(bool).validate_python(value)
     return (1 if value else None) if isinstance(value, bool) else value
 
 

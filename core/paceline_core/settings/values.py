@@ -56,10 +56,7 @@ def _write_intensity(value: Fraction | str) -> int | float | str:
 
 
 def read_mapping(value: Any) -> Any:
-    """Null is an empty one. YAML reads `{a:1}` as the key "a:1", which nobody means."""
-    for key, entry in value.items() if isinstance(value, dict) else ():
-        if entry is None and re.search("[:=]", str(key)):
-            raise ValueError("write each entry as `key: value`, with a space after the colon")
+    """Null is an empty one."""
     return {} if value is None else value
 
 
@@ -82,9 +79,8 @@ def _auto_as_none(value: Any) -> Any:
 
 
 def _read_path(value: Any) -> Any:
-    """YAML reads 007 and 2026_01_02 as numbers, whose text would name another file."""
     if not isinstance(value, str | os.PathLike):
-        raise ValueError("must be a path; put one that looks like a number or a date in quotes")
+        raise ValueError("must be a path")
     return os.fspath(value)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.changes import as_typed
-from paceline.config import parse_overrides
+from paceline.config_reading import PARSE_ERRORS, describe, read_values
 from paceline_core.errors import InputError
 
 MAX_RUNS = 1000
@@ -25,10 +25,16 @@ def read_grid(axes: Sequence[str]) -> list[Point]:
     faults = []
     for axis in axes:
         key, _, text = (part.strip() for part in axis.partition("="))
-        parsed, _ = parse_overrides([f"{key}=[{text}]"])
-        if not (text and isinstance(own := parsed.get(key), list) and own):
-            why = "each run is named for its values" if key == "name" else "expected key=a,b,..."
-            faults.append(f"--grid {reprlib.repr(axis)}: {why}")
+        try:
+            own, problems = read_values(key, text)
+        except PARSE_ERRORS as error:
+            own, problems = [], [f"expected key=a,b,...: {describe(error)}"]
+        if key == "name":
+            problems = ["each run is named for its values"]
+        elif not (problems or (key and own)):
+            problems = ["expected key=a,b,..."]
+        if problems:
+            faults += [f"--grid {reprlib.repr(axis)}: {why}" for why in problems]
         elif key in values:
             faults.append(f"--grid {key}: is given twice; list all its values once")
         else:
