@@ -141,7 +141,7 @@ class _OneHots(nn.Module):
 
 def _as_image(values: Tensor, image: Image) -> Tensor:
     """[B, ...], stacked or not -> float32 [B, channels, height, width]."""
-    planes = values.movedim(-1, -3) if image.channels_last else values
+    planes = values.movedim(-1, -3) if image.channels_at == "last" else values
     planes = planes.reshape(values.shape[0], -1, image.height, image.width)
     # Convolutions are faster on this order in memory, and bytes are the cheapest to put in it.
     floats = planes.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True)

@@ -1,11 +1,15 @@
 """Which observations are images, and the shapes of the networks that read them. No torch."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from paceline_core.leaves import Box, Leaf
 
-_LEAST_SIDE = 5
+Channels = Literal["first", "last"]  # among the last three axes
+ChannelsSetting = Literal["auto"] | Channels | dict[str, Channels]
+
+LEAST_SIDE = 5
 _LEAST_SIDE_FOR_NATURE = 36
 _SMALL_ENOUGH = 8  # a side that needs no more halving
 
@@ -17,7 +21,7 @@ class Image(NamedTuple):
     channels: int  # with any axes that come before them, as in frames that the env has stacked
     height: int
     width: int
-    channels_last: bool
+    channels_at: Channels
     scale: float  # what makes its largest value 1
 
 
@@ -28,21 +32,40 @@ class Convolution(NamedTuple):
     padding: int
 
 
-def image_of(leaf: Leaf) -> Image | None:
-    """A Box of three axes or more is an image, and so is one of two that holds bytes up to 255."""
+def channels_of(leaves: Mapping[str, Leaf], setting: ChannelsSetting) -> dict[str, Channels]:
+    """For each image that has an axis of channels."""
+    found: dict[str, Channels] = {}
+    for name, leaf in leaves.items():
+        if len(leaf.shape) >= 3 and image_of(leaf):
+            first, middle, last = leaf.shape[-3:]
+            is_last = middle != last and (first == middle or last < min(first, middle))
+            found[name] = "last" if is_last else "first"
+            if isinstance(setting, dict):
+                found[name] = setting.get(name, found[name])
+            elif setting != "auto":
+                found[name] = setting
+    return found
+
+
+def image_of(leaf: Leaf, channels: Channels | None = None) -> Image | None:
+    """A Box of three axes or more is an image, and so is one of two that holds bytes up to 255.
+
+    Without `channels` they are where policy files that do not say had them: at the shorter end.
+    """
     if not isinstance(leaf, Box) or not leaf.size:
         return None
     grey = len(leaf.shape) == 2 and leaf.dtype == "uint8" and max(leaf.high) == 255
     if not grey and len(leaf.shape) < 3:
         return None
     first, middle, last = (1, *leaf.shape)[-3:]
-    channels_last = middle != last and (first == middle or last < first)
-    height, width = (first, middle) if channels_last else (middle, last)
-    if min(height, width) < _LEAST_SIDE:
+    if channels is None:
+        channels = "last" if middle != last and (first == middle or last < first) else "first"
+    height, width = (first, middle) if channels == "last" else (middle, last)
+    if min(height, width) < LEAST_SIDE:
         return None
     largest = max(map(abs, leaf.low + leaf.high))
     scale = 1 / largest if 0 < largest <= 1 << 16 else 1.0  # a larger bound stands for none
-    return Image(leaf.size // (height * width), height, width, channels_last, scale)
+    return Image(leaf.size // (height * width), height, width, channels, scale)
 
 
 def nature_layers(image: Image) -> list[Convolution]:

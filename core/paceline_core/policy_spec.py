@@ -3,8 +3,10 @@
 from itertools import pairwise
 from typing import Literal
 
+from pydantic import Field
+
 from paceline_core.fragment import Schema
-from paceline_core.images import IMAGE_FEATURES, Image, convolved_size, image_of
+from paceline_core.images import IMAGE_FEATURES, Channels, Image, convolved_size, image_of
 from paceline_core.leaves import Box, PlainData
 from paceline_core.spaces import Spaces
 
@@ -30,6 +32,7 @@ class PolicySpec(PlainData):
     frame_stack: int = 1
     recurrent: Recurrent | None = None
     recurrent_size: int = 0
+    image_channels: dict[str, Channels] = Field(default_factory=dict)  # by leaf
 
     @property
     def fragment_schema(self) -> Schema:
@@ -46,7 +49,10 @@ class PolicySpec(PlainData):
     def images(self) -> dict[str, Image]:
         """The leaves that are read as images."""
         leaves = {} if self.encoder == FLAT else self.spaces.observation.leaves
-        return {name: image for name, leaf in leaves.items() if (image := image_of(leaf))}
+        read = {
+            name: image_of(leaf, self.image_channels.get(name)) for name, leaf in leaves.items()
+        }
+        return {name: image for name, image in read.items() if image}
 
     @property
     def filtered_leaves(self) -> dict[str, int]:

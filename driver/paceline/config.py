@@ -20,6 +20,7 @@ from paceline.config_reading import (
 )
 from paceline.config_writing import LARGE
 from paceline.config_writing import to_yaml as to_yaml
+from paceline.earlier_images import earlier_image_channels
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import Group
@@ -109,6 +110,8 @@ def read_file(path: Path) -> dict[str, Any]:
     loaded, faults = _load(path, stored=True)
     if faults:
         raise InputError(*faults)
+    if path.suffix == ".yaml" and "image_channels" not in loaded:
+        loaded |= earlier_image_channels(path.parent)
     return loaded
 
 

@@ -77,14 +77,18 @@ def _explain_inputs(plan: Plan) -> Iterator[str]:
         yield "Atari frames are skipped, pooled and shrunk, as in the published results."
     reader = "your encoder" if spec.encoder not in BUILT_IN_ENCODERS else f"the {spec.encoder} one"
     codec = plan.spaces.observation
-    if codec.nesting or codec.choices:
-        for name, leaf in codec.leaves.items():
-            if name not in spec.images:
-                how = ", one-hot" if name in codec.choices else ""
-                yield f"{name} is a {leaf}, read as {_count(leaf.size, 'number')}{how}."
+    for name, leaf in codec.leaves.items():
+        if name not in spec.images and (codec.nesting or codec.choices or len(leaf.shape) > 1):
+            how = ", one-hot" if name in codec.choices else ""
+            yield f"{name} is a {leaf}, read as {_count(leaf.size, 'number')}{how}."
     for name, image in spec.images.items():
         shape = f"{image.height} x {image.width} with {_count(image.channels, 'channel')}"
         yield f"{name} is an image of {shape}; its network is {reader}."
+        if name in spec.image_channels:
+            axes = codec.leaves[name].shape
+            yield f"Its shape, {axes}, is read with the channels {image.channels_at}."
+    if spec.image_channels and settings.env.image_channels == "auto":
+        yield "image_channels can say otherwise, and encoder=flat reads plain numbers."
     if filtered := spec.filtered_leaves:
         yield f"The filter standardises {', '.join(filtered)}."
     if spec.frame_stack > 1:

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from paceline.head_start import head_start_faults
 from paceline.machine import machine_faults
 from paceline.plan import Plan
+from paceline.trial import encoder_learns, own_code_faults
+from paceline_core.images import LEAST_SIDE
+from paceline_core.policy_spec import FLAT
 from paceline_core.settings.faults import fault
+from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_core.settings.resolved import Settings
 
 _WITHIN_A_ROUND = ("clip_param", "kl_coeff", "kl_stop", "vf_clip_param")
@@ -17,7 +21,10 @@ def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
 
 def new_run_faults(plan: Plan | None) -> list[str]:
     """On whichever machine."""
-    return [*_idle_under_a2c(plan), *head_start_faults(plan)] if plan else []
+    if plan is None:
+        return []
+    idle = [*_idle_under_a2c(plan), *_idle_vf_loss_coeff(plan), *_misplaced_channels(plan)]
+    return [*idle, *own_code_faults(plan), *head_start_faults(plan)]
 
 
 def _idle_under_a2c(plan: Plan) -> Iterator[str]:
@@ -26,3 +33,32 @@ def _idle_under_a2c(plan: Plan) -> Iterator[str]:
         flat, advice = settings.flat(), "raise training_intensity, or use ppo"
         problem = f"has no effect with one update to a training round; {advice}"
         yield from (fault(key, flat[key], problem) for key in _WITHIN_A_ROUND if flat[key])
+
+
+def _idle_vf_loss_coeff(plan: Plan) -> Iterator[str]:
+    own = plan.settings.training
+    if not isinstance(own, OnPolicySettings) or own.vf_loss_coeff == type(own)().vf_loss_coeff:
+        return
+    if not (own.vf_share_layers or own.grad_clip or own.recurrent or encoder_learns(plan)):
+        problem = (
+            "has no effect without vf_share_layers, grad_clip, recurrent or an encoder with "
+            "weights, since Adam undoes a loss's scale"
+        )
+        yield fault("vf_loss_coeff", own.vf_loss_coeff, problem)
+
+
+def _misplaced_channels(plan: Plan) -> Iterator[str]:
+    chosen, spec = plan.settings.env.image_channels, plan.policy_spec
+    if chosen == "auto":
+        return
+    if not spec.image_channels:
+        problems = [f"has no effect, since {plan.settings.env.env} shows no image with channels"]
+    elif spec.encoder == FLAT:
+        problems = ["has no effect under encoder=flat"]
+    else:
+        named, images = chosen if isinstance(chosen, dict) else {}, spec.image_channels
+        problems = [f"{n} is not among {', '.join(images)}" for n in named if n not in images]
+        for name in (name for name in images if name not in spec.images):
+            shape = plan.spaces.observation.leaves[name].shape
+            problems.append(f"leaves {name}, of shape {shape}, a side of under {LEAST_SIDE}")
+    yield from (fault("image_channels", chosen, problem) for problem in problems)

@@ -1,14 +1,17 @@
 """Builds the user's encoder and algorithm once, so that no role has to find them wrong."""
 
-import difflib
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from paceline.plan import Plan
 from paceline.planning import too_large
 from paceline_core.errors import InputError
 from paceline_core.policy_spec import BUILT_IN_ENCODERS
-from paceline_core.settings.faults import blaming
+from paceline_core.settings.faults import blaming, fault
+
+if TYPE_CHECKING:
+    from paceline_core.features import Features
 
 
 def trial_faults(plan: Plan | None) -> list[str]:
@@ -21,7 +24,23 @@ def trial_faults(plan: Plan | None) -> list[str]:
     return _tried("algorithm", algorithm, _algorithm, plan) if algorithm else []
 
 
-def _tried(key: str, name: str, build: Callable[[Plan], None], plan: Plan) -> list[str]:
+def own_code_faults(plan: Plan) -> Iterator[str]:
+    """What would train, but not as its author meant."""
+    settings = plan.settings
+    if settings.on_policy and plan.policy_spec.encoder not in BUILT_IN_ENCODERS:
+        yield from _unsteady_encoder(plan)
+    if settings.algorithm_class and not settings.training.misfit(plan.spaces):
+        yield from _ignored_members(plan)
+
+
+def encoder_learns(plan: Plan) -> bool:
+    if plan.policy_spec.encoder in BUILT_IN_ENCODERS:
+        return bool(plan.policy_spec.images)
+    features = _features(plan)
+    return features is None or any(each.requires_grad for each in features.parameters())
+
+
+def _tried(key: str, name: str, build: Callable[[Plan], object], plan: Plan) -> list[str]:
     try:
         with blaming(key, name, "cannot be built"):
             build(plan)
@@ -38,20 +57,38 @@ def _policy(plan: Plan) -> None:
         raise InputError(problem)
 
 
-def _algorithm(plan: Plan) -> None:
+def _algorithm(plan: Plan, built_in: bool = False) -> object:
     import torch
 
-    from paceline_learner.algorithms import build_algorithm, class_for
+    from paceline_learner.algorithms import build_algorithm
 
-    training, name = plan.settings.training, plan.settings.algorithm_class
-    _refuse_misspelt_losses(class_for(training, name), class_for(training, None))
-    build_algorithm(training, plan.policy_spec, torch.device("cpu"), 0, name)
+    name = None if built_in else plan.settings.algorithm_class
+    return build_algorithm(plan.settings.training, plan.policy_spec, torch.device("cpu"), 0, name)
 
 
-def _refuse_misspelt_losses(own: type[Any], built_in: type[Any]) -> None:
-    """It would train as the built-in class does, without a word. Helpers start with `_`."""
-    losses = [name for name in vars(built_in) if name.endswith("_loss")]
-    kept = [name for name in losses if getattr(own, name) is getattr(built_in, name)]
-    for name in sorted(set(dir(own)) - set(dir(built_in))):
-        if not name.startswith("_") and difflib.get_close_matches(name, kept, cutoff=0.8):
-            raise InputError(f"{name} would never be called; only {', '.join(losses)} are")
+def _features(plan: Plan) -> "Features | None":
+    """Without memory. None if they cannot be built, which `trial_faults` says."""
+    from paceline_core.features import Features
+
+    with contextlib.suppress(Exception, SystemExit):
+        return Features(plan.policy_spec.model_copy(update={"recurrent": None}))
+    return None
+
+
+def _unsteady_encoder(plan: Plan) -> Iterator[str]:
+    from paceline_core.steadiness import why_unsteady
+
+    if (features := _features(plan)) and (why := why_unsteady(features, plan.policy_spec)):
+        problem = f"an on-policy loss must see the very policy that acted, and {why}"
+        yield fault("encoder", plan.policy_spec.encoder, problem)
+
+
+def _ignored_members(plan: Plan) -> Iterator[str]:
+    from paceline_learner.algorithms.subclasses import ignored_members
+
+    try:
+        own, plain = _algorithm(plan), _algorithm(plan, built_in=True)
+    except (Exception, SystemExit):  # which `trial_faults` names
+        return
+    for problem in ignored_members(own, plain, plan.settings.training):
+        yield fault("algorithm", plan.settings.algorithm_class, problem)

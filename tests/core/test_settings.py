@@ -193,7 +193,7 @@ def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
         (PPO | {"lambda": 1.5}, "lambda=1.5: must be less"),
         (PPO | {"reward_scale": 0}, "reward_scale=0: must be greater"),
         ({"algorithm": "pop", "num_epochs": 3, "lambda": 0.5}, "algorithm='pop'"),
-        (PPO | {"grad_clip": None, "vf_loss_coeff": 2}, "vf_loss_coeff=2: has no effect"),
+        ({"image_channels": "middle"}, "image_channels='middle': must be auto, first, last"),
         (
             IMPALA | {"vtrace_drop_last_ts": True, "rollout_fragment_length": 1},
             "vtrace_drop_last_ts=True: .*drops every step",

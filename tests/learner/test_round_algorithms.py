@@ -1,6 +1,7 @@
 """Whole training rounds against the papers', written with `torch.distributions` and plain Adam."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -235,7 +236,9 @@ def test_a_round_of_one_update_takes_one_pass_through_the_actor(tmp_path, spy, a
     assert sum(count > 1 for count in rows) == passes  # workers act on one row
 
 
-def test_an_own_batch_norm_sees_whole_rounds(tmp_path):
+def test_a_run_that_began_with_a_batch_norm_goes_on_with_whole_rounds(tmp_path):
     own = {"encoder": lambda space: nn.BatchNorm1d(3), "env_config": {"lengths": [99]}}
     settings = tiny("a2c", minibatch_size=8, training_intensity=1, rollout_fragment_length=8)
-    assert paceline.train(settings | own, tmp_path).summary["updates"] == 3
+    with mock.patch("paceline.preflight.own_code_faults", return_value=[]):
+        paceline.train(settings | own | {"total_steps": 8}, tmp_path)
+    assert paceline.resume(tmp_path, total_steps=24).summary["updates"] == 3

@@ -15,9 +15,11 @@ from pydantic import (
     StrictStr,
     TypeAdapter,
     ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
 )
 
+from paceline_core.images import ChannelsSetting
 from paceline_core.settings.schedules import AutoShare, Schedule
 from paceline_core.settings.values import (
     ANY_CASE,
@@ -69,6 +71,19 @@ class EnvSettings(Group):
     info_keys: Annotated[tuple[Text, ...], BeforeValidator(read_list), Field(max_length=100)] = ()
     """Keys of an episode's last `info`, such as `is_success`. Reports give each one's mean over
     the latest episodes, as `info_KEY_mean`."""
+
+    image_channels: Annotated[ChannelsSetting, ANY_CASE] = "auto"
+    """Which of an image's last three axes holds its channels: `first` or `last`; or that for each
+    part, as in `{obs/map: last}`. `auto` is last if that axis is the shortest, or if the other two
+    are equal and it is not; otherwise first."""
+
+    @field_validator("image_channels", mode="wrap")
+    @classmethod
+    def _one_fault(cls, value: Any, read: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return read(value or "auto")
+        except ValidationError:
+            raise ValueError("must be auto, first, last, or like {obs/map: last}") from None
 
     @field_validator("env", mode="before")
     @classmethod

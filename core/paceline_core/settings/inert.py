@@ -14,7 +14,6 @@ class _Condition(NamedTuple):
 
 
 _PRIORITIZED = _Condition(("prioritized_replay",), bool, "without prioritized_replay=true")
-_PLAIN = ("auto", "flat")
 _CONDITIONS = {
     **dict.fromkeys(
         ["recurrent_size", "max_seq_len"], _Condition(("recurrent",), bool, "without recurrent")
@@ -38,12 +37,6 @@ _CONDITIONS = {
     ),
     "kl_target": _Condition(("kl_coeff",), bool, "while kl_coeff is 0"),
     "target_network_update_freq": _Condition(("clip_param",), bool, "without clip_param"),
-    "vf_loss_coeff": _Condition(
-        ("vf_share_layers", "grad_clip", "recurrent", "encoder"),
-        lambda shared, clip, memory, encoder: shared or clip or memory or encoder not in _PLAIN,
-        "without vf_share_layers, grad_clip, recurrent or a named encoder, "
-        "since Adam undoes a loss's scale",
-    ),
     "vf_share_layers": _Condition(("hidden_sizes",), bool, "without hidden layers"),
     "vtrace_drop_last_ts": _Condition(
         ("batch_mode",),

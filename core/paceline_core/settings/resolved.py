@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline_core.columns import Layout
 from paceline_core.fragment import Schema
+from paceline_core.images import channels_of
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.groups import (
@@ -139,7 +140,9 @@ class Settings:
         return self.evaluation.env_settings(self.env)
 
     def policy_spec(self, spaces: Spaces) -> PolicySpec:
-        return self.training.policy_spec(spaces, self.priorities.prioritized_replay)
+        spec = self.training.policy_spec(spaces, self.priorities.prioritized_replay)
+        channels = channels_of(spaces.observation.leaves, self.env.image_channels)
+        return spec.model_copy(update={"image_channels": channels})
 
     def drawn_layout(self, spaces: Spaces) -> Layout:
         return drawn_layout(Schema.of(spaces), self.training.frame_stack, self.replay.n_step)

@@ -77,3 +77,6 @@ def _differences(earlier: PolicySpec, wanted: PolicySpec) -> Iterator[str]:
     for key in _SETTINGS:
         if (value := getattr(earlier, key)) != getattr(wanted, key):
             yield f"it has {key}={json.dumps(value)}"
+    for name, image in earlier.images.items():
+        if wanted.images.get(name, image).channels_at != image.channels_at:
+            yield f"it reads {name} with image_channels={image.channels_at}"
