@@ -28,6 +28,11 @@ _MOST_EXPANDED_BYTES = 1 << 20
 _MOST_PROBLEMS = 5  # of one setting, which may be a whole map of such words
 _STR, _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "null", "merge"))
 _IPV6 = re.compile(r"[\da-f]*:[\da-f]*:[\da-f:.]*(%\w+)?", re.IGNORECASE)
+_ADVICE = {  # by what the line of an error holds
+    _IPV6.pattern: "put an IPv6 address in quotes",
+    r"^ *\t": "indent with spaces",
+    "\xa0": "replace the no-break spaces with plain ones",
+}
 _YAML_IN_PLACE_OF_TEXT = re.compile(r"""null|Null|NULL|~|"[^"]*"|'[^']*'""")
 
 
@@ -89,7 +94,8 @@ def describe(error: Exception) -> str:
     """Of any of `PARSE_ERRORS`."""
     if not (isinstance(error, MarkedYAMLError) and (mark := error.problem_mark)):
         return " ".join(str(error).split())
-    advice = "; put an IPv6 address in quotes" if _IPV6.search(mark.get_snippet() or "") else ""
+    line = mark.get_snippet() or ""
+    advice = "".join(f"; {how}" for sign, how in _ADVICE.items() if re.search(sign, line))
     return f"line {mark.line + 1}: {error.problem}{advice}"
 
 

@@ -82,7 +82,7 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, name, data):
     [
         ("a.yaml", b"lr: 1\nlr: 2", 'line 2: found duplicate key "lr"'),
         ("a.json", b'{"lr": 1, "lr": 2}', 'duplicate key "lr"'),
-        ("a.yaml", b"env: a\n\tlr: 1", "line 2"),
+        ("a.yaml", b"env: a\n\tlr: 1", "line 2: .*indent with spaces"),
         ("a.json", b'{"lr": 1,}', "line 1"),
         ("a.yaml", b"- lr", "expected settings"),
         ("a.yaml", "name: café!".encode("cp1252"), "invalid continuation byte"),
