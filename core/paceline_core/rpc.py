@@ -1,6 +1,7 @@
 """gRPC channels and servers, set up alike for every role."""
 
 import hmac
+import os
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
@@ -22,6 +23,11 @@ PIECE_BYTES = 4 << 20  # of what may outgrow a message, and is sent as a stream
 _TOKEN_KEY = "paceline-token"
 _HEALTH_PREFIX = "/grpc.health.v1.Health/"
 _SERVER_THREADS = 32
+_MOST_PENDING_CALLS = 100_000  # several from each of the most workers that a run may have
+
+# gRPC's handlers restart it in every forked process, and crash there if calls are under way. What
+# an env forks has no use for our channels. gRPC reads this when the first is opened.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _SIZE_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -42,6 +48,10 @@ _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # or two runs could share a port unawares
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # By itself a busy server cancels calls once 1,000 are waiting, and any that has waited 30 s.
+    ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", int(DEADLINE_S)),
 )
 
 

@@ -1,5 +1,6 @@
 """Calls over streams that stay open, against a real server."""
 
+import asyncio
 import contextlib
 import itertools
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from paceline_core.rpc import LOOPBACK, Connection, Server
+from paceline_core.rpc import LOOPBACK, Connection, Server, serve_async
 from paceline_core.streams import StreamedCall
 from running import wait_for
 from serving import ACCESS
@@ -126,3 +127,27 @@ def test_closing_ends_a_wait_and_leaves_no_thread():
         with pytest.raises(grpc.RpcError, match="CANCELLED"):
             waiting.result()
     wait_for(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_busy_server_keeps_thousands_of_calls_waiting():
+    """By itself gRPC cancels some from 1,000 on, and all from 3,000."""
+
+    async def answer(request, _):
+        return request
+
+    def register(server):
+        methods = {"Ask": grpc.unary_unary_rpc_method_handler(answer)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Test", methods)])
+        return "Test"
+
+    async def burst():
+        server, address = await serve_async(LOOPBACK, ACCESS, register)
+        with contextlib.closing(Connection(address, ACCESS)) as connection:
+            ask = connection.channel.unary_unary("/Test/Ask")
+            # The server's loop is this one, so it takes no call until all are made.
+            calls = [ask.future(b"", 100, connection.metadata) for _ in range(3100)]
+            codes = await asyncio.to_thread(lambda: {call.code() for call in calls})
+        await server.stop(None)
+        return codes
+
+    assert asyncio.run(burst()) == {grpc.StatusCode.OK}
