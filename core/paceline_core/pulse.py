@@ -1,5 +1,6 @@
 """How a role's own thread shows whoever watches it that it is getting somewhere."""
 
+import threading
 from collections.abc import Callable
 
 from paceline_core.meters import Meters
@@ -10,6 +11,10 @@ class Pulse:
         self.meters = Meters()
         self.in_env = False  # stays set if the env raises
         self.env_index = 0  # set in place of a call to `enter_env`, by a loop over envs
+        self.updating_thread = 0  # the identity of the one that is in an update, if any is
+        self.has_updated = False
+        self.most_looks_before = 0  # that any update before the present one has lasted
+        self._updates = self._updates_seen = self._looks = 0
         self._env_calls = 0
         self._seen = 0, 0
         self._delivered = False
@@ -23,6 +28,14 @@ class Pulse:
     def leave_env(self) -> None:
         self.in_env = False
 
+    def enter_update(self) -> None:
+        """Call this before any work of the learner's that waits for no other role."""
+        self._updates += 1
+        self.updating_thread = threading.get_ident()
+
+    def leave_update(self) -> None:
+        self.updating_thread = 0
+
     def delivered(self) -> None:
         """The role has finished a piece of work, which ends a series of failures."""
         if not self._delivered:
@@ -31,5 +44,18 @@ class Pulse:
 
     def has_moved(self) -> bool:
         """False while the role is in the same call to an env as when this was last asked."""
+        return self.has_called_env() or not self.in_env
+
+    def has_called_env(self) -> bool:
+        """Since this, or `has_moved`, was last asked."""
         seen, self._seen = self._seen, (self._env_calls, self.env_index)
-        return not self.in_env or seen != self._seen
+        return seen != self._seen
+
+    def looks_in_update(self) -> int:
+        """How often this has been asked before, during the update under way."""
+        seen, self._updates_seen = self._updates_seen, self._updates
+        if self.updating_thread and seen == self._updates_seen:
+            self._looks += 1
+        else:
+            self.most_looks_before, self._looks = max(self.most_looks_before, self._looks), 0
+        return self._looks

@@ -9,6 +9,7 @@ from paceline.launchers.protocol import Failed
 from paceline_core.errors import RunError
 
 SERVERS = "the learner and shards"  # which restart together, and so have one series of failures
+HANGS = "hung updates"  # workers sample on meanwhile, so only a checkpoint ends this series
 
 logger = logging.getLogger("paceline")
 
@@ -40,12 +41,14 @@ class Failures:
 
     def end_series(self, series: str) -> None:
         del self._in_a_row[series]
+        if series == SERVERS:
+            del self._in_a_row[HANGS]
 
     def note_position(self, steps_and_updates: int) -> None:
         """Only new ground is progress, or a run could fail at the same point for ever."""
         if steps_and_updates > self._furthest:
             self._furthest = steps_and_updates
-            self.end_series(SERVERS)
+            del self._in_a_row[SERVERS]
 
     def next_generation(self) -> int:
         """It gives a worker seeds and episode ids that no other has had."""

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
@@ -24,6 +25,14 @@ class Interrupts:
         self.repeated |= time.monotonic() > self._first_at + _ECHO_S
 
 
+_caught: ContextVar[Interrupts] = ContextVar("interrupts")
+
+
+def current_interrupts() -> Interrupts:
+    """Those of the `caught_interrupts` that this thread is in, or else ones that never come."""
+    return _caught.get(Interrupts())
+
+
 @contextmanager
 def caught_interrupts() -> Iterator[Interrupts]:
     """Off the main thread, where Python delivers no signals, the flag is never set."""
@@ -33,8 +42,10 @@ def caught_interrupts() -> Iterator[Interrupts]:
         numbers.append(signal.SIGHUP)
     interrupts = Interrupts()
     before = {number: signal.signal(number, interrupts._note) for number in numbers}
+    token = _caught.set(interrupts)
     try:
         yield interrupts
     finally:
+        _caught.reset(token)
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)

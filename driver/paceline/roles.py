@@ -90,7 +90,7 @@ def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     spec.plan.handover.unpack(*_CODE_OF[spec.kind])
     match spec.kind:
         case "learner":
-            return _learner(spec, host, pulse.meters)
+            return _learner(spec, host, pulse)
         case "shard":
             return _shard(spec, host, pulse.meters)
         case "worker":
@@ -99,7 +99,7 @@ def build_role(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
             return _evaluator(spec, host, pulse)
 
 
-def _learner(spec: RoleSpec, host: str, meters: Meters) -> Role:
+def _learner(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     import torch
 
     from paceline_learner.learner import Learner
@@ -109,7 +109,7 @@ def _learner(spec: RoleSpec, host: str, meters: Meters) -> Role:
     torch.set_flush_denormal(True)
     if settings.rollout.num_workers:  # for the user's dropout; but not in the user's own process
         torch.manual_seed(derive_seed(settings.compute.seed, Stream.LEARNER))
-    return Learner(settings, spec.plan.spaces, len(usable_cores()), host, spec.access, meters)
+    return Learner(settings, spec.plan.spaces, len(usable_cores()), host, spec.access, pulse)
 
 
 def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:

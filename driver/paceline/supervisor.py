@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from paceline.failures import SERVERS, Failures
+from paceline.failures import HANGS, SERVERS, Failures
 from paceline.interrupts import Interrupts
 from paceline.launchers.protocol import (
-    STOP_GRACE_S,
+    LONGEST_WATCH_S,
     Beat,
     Blame,
     Delivered,
@@ -25,7 +25,6 @@ from paceline_core.errors import RunError
 from paceline_core.role import Peers
 from paceline_protos.v1.learner_pb2 import WorkerId
 
-_LONGEST_WATCH_S = 3.0  # after a longer gap it was the driver that stood still
 _POLL_S = 0.1
 _CAUSE_DEADLINE_S = 3.0
 
@@ -88,7 +87,7 @@ class Supervisor:
         self._specs = {spec.name: spec for spec in specs}
         gone = [role.spec for name, role in self._roles.items() if name not in self._specs]
         fresh = [spec for spec in specs if spec.name not in self._roles or spec.kind in renewed]
-        self._end([spec.name for spec in (*gone, *fresh)], STOP_GRACE_S)
+        self._end([spec.name for spec in (*gone, *fresh)])
         for spec in gone:
             successor = WorkerId(index=spec.index, generation=self._failures.next_generation())
             self.vacancies.append(successor)
@@ -110,7 +109,9 @@ class Supervisor:
         for failure in {failure.name: failure for failure in reversed(failures)}.values():
             self._replace(failure)
         if "worker" in self._unneeded and self._lacking():  # the evaluator may have their room
-            self._end([role.spec.name for role in self._of_kind("worker")], STOP_GRACE_S)
+            self._end([role.spec.name for role in self._of_kind("worker")])
+        if self._given_up and not self._of_kind("learner"):  # a thread that hung would never answer
+            raise RunError("the learner is lost")
 
     def blame(self, *failures: Failed) -> NoReturn:
         """Raises for the role that failed first, and not for those that only lost touch with it."""
@@ -122,19 +123,20 @@ class Supervisor:
         self.diverged |= culprit.blame is Blame.DIVERGED
         if culprit.blame <= Blame.FATAL or self._given_up or self._interrupts.first:
             raise RunError(f"{culprit.name} failed: {culprit.cause}")
-        self._failures.count(SERVERS, culprit, "the run restarts")
+        series = HANGS if culprit.blame is Blame.HUNG else SERVERS
+        self._failures.count(series, culprit, "the run restarts")
         self._roster.show([])
         raise RestartNeededError
 
     def end_all(self) -> None:
-        self._launcher.end(list(self._roles), STOP_GRACE_S)
+        self._launcher.end_all()
 
     def _concerns_all(self, failure: Failed) -> bool:
         return failure.blame is not Blame.OWN or not self._specs[failure.name].has_envs
 
     def _poll(self, timeout_s: float) -> list[Failed]:
         events, now = self._launcher.poll(timeout_s), time.monotonic()
-        passed_s, self._watched_at = min(now - self._watched_at, _LONGEST_WATCH_S), now
+        passed_s, self._watched_at = min(now - self._watched_at, LONGEST_WATCH_S), now
         for role in self._roles.values():
             role.silent_s += passed_s
         for event in events:
@@ -142,14 +144,39 @@ class Supervisor:
         failures = [
             e for e in events if isinstance(e, Failed) and self._matters(self._roles[e.name], e)
         ]
-        for role in list(self._roles.values()):
-            if silence := role.silence:
-                self._end([role.spec.name], grace_s=0)  # which also ends the calls that wait for it
-                failures += [silence] if self._matters(role, silence) else []
+        failures = self._without_doubtful(failures, events)
+        ending, signalled = "worker" in self._unneeded, bool(self._interrupts.first)
+        for name, role in list(self._roles.items()):
+            if failure := role.silence or role.hang(ending, signalled):
+                del self._roles[name]
+                self._launcher.kill([name])  # which also ends the calls that wait for it
+                failures += [failure] if self._matters(role, failure) else []
         self._lacking_s = self._lacking_s + passed_s if (lacking := self._lacking()) else 0.0
         if lacking and (failure := lacking.failure_for_lack(self._lacking_s)):
             failures.append(failure)
         return failures
+
+    def _without_doubtful(self, failures: list[Failed], events: Sequence[Event]) -> list[Failed]:
+        """A worker whose call has failed is to blame once the learner and shards have beaten."""
+        beaten = {event.name for event in events if isinstance(event, Beat)}
+        beaten -= {failure.name for failure in failures}
+        certain = []
+        for role in self._roles.values():
+            if role.lost:
+                role.unheard -= beaten
+            if role.lost and not role.unheard:
+                lost, role.lost = replace(role.lost, blame=Blame.OWN), None
+                certain += [lost] if self._matters(role, lost) else []
+        for failure in failures:
+            if (
+                failure.blame is Blame.LOST_PEER
+                and (role := self._roles[failure.name]).spec.has_envs
+            ):
+                servers = {name for name, spec in self._specs.items() if not spec.has_envs}
+                role.lost, role.unheard = failure, servers
+            else:
+                certain.append(failure)
+        return certain
 
     def _take(self, event: Event) -> None:
         role = self._roles[event.name]
@@ -188,7 +215,7 @@ class Supervisor:
         if self._interrupts.first:
             return
         self._failures.count(failure.name, failure, "it is replaced")
-        self._end([failure.name], STOP_GRACE_S)
+        self._end([failure.name])
         self._start_anew([failure.name])
 
     def _start_anew(self, names: Sequence[str]) -> None:
@@ -199,8 +226,8 @@ class Supervisor:
         self._launcher.start(specs)
         self._announce()
 
-    def _end(self, names: Sequence[str], grace_s: float) -> None:
-        self._launcher.end([name for name in names if self._roles.pop(name, None)], grace_s)
+    def _end(self, names: Sequence[str]) -> None:
+        self._launcher.end([name for name in names if self._roles.pop(name, None)])
 
     def _announce(self) -> None:
         if self._peers is not None:

@@ -1,8 +1,10 @@
-"""Settings of a role's whole process that make it faster. Never for the user's own process."""
+"""Settings of a whole process that make a role faster. The user's own process keeps none."""
 
 import ctypes
 import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 << 20  # the largest that glibc takes for the latter
@@ -29,3 +31,19 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
+
+
+@contextmanager
+def torch_settings_kept() -> Iterator[None]:
+    """Undoes what a learner sets for the process. Its device and denormals are its thread's own."""
+    import torch
+
+    matmul = torch.backends.cuda.matmul
+    threads, precision = torch.get_num_threads(), matmul.fp32_precision
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        if matmul.fp32_precision != precision:
+            matmul.allow_tf32 = False  # torch keeps the older flag apart, and wants both to agree
+            matmul.fp32_precision = precision

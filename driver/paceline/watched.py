@@ -1,12 +1,14 @@
 """What the supervisor knows of one role, and when that amounts to a failure."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
-from paceline.launchers.protocol import Blame, Event, Failed, Placed, Ready, Waiting
+from paceline.launchers.protocol import Blame, Event, Failed, Placed, Ready, Stuck, Waiting
 from paceline.roles import RoleSpec
 
 START_DEADLINE_S = 600.0  # for a role's first sign of life, once it has a place
 _LEAST_TIMEOUT_WHILE_BUILDING_S = 60.0  # importing torch can silence a process for long
+_SLACK_FOR_UPDATES = 10
 
 
 @dataclass
@@ -16,10 +18,14 @@ class Watched:
     heard: bool = False
     ready: Ready | None = None
     silent_s: float = 0.0
+    stuck: Stuck | None = None
+    lost: Failed | None = None  # in a call to the learner or a shard, which may be the cause
+    unheard: set[str] = field(default_factory=set)  # of those, since then
 
     def take(self, event: Event) -> None:
         self.silent_s = 0.0
         self.waiting = event if isinstance(event, Waiting) else None
+        self.stuck = event if isinstance(event, Stuck) else None
         self.heard |= not isinstance(event, Waiting | Placed)
         if isinstance(event, Ready):
             self.ready = event
@@ -38,6 +44,23 @@ class Watched:
             return None
         cause = f"Ray had no room for it in placement_timeout_s={most:g}: {self.lack}"
         return Failed(self.spec.name, cause, Blame.FATAL)
+
+    def hang(self, ending: bool, signalled: bool) -> Failed | None:
+        """An update may be slow for good reasons, so it gets far longer until the run is ending."""
+        spec, stuck = self.spec, self.stuck
+        at_breakpoint = math.isinf(spec.plan.settings.env_timeout_s)  # or it may be
+        if stuck is None or (at_breakpoint and not signalled):
+            return None
+        hurried = signalled or (ending and stuck.longest_s is not None)
+        most_s = max(
+            spec.timeout_s * (1 if hurried else _SLACK_FOR_UPDATES),
+            (stuck.longest_s or 0) * _SLACK_FOR_UPDATES,
+        )
+        if stuck.seconds < most_s:
+            return None
+        cause = f"it hung in one update for over {most_s:g} s; see role_timeout_s"
+        # A restart would take a run that is over back to its checkpoint.
+        return Failed(spec.name, f"\n{stuck.stack}{cause}", Blame.FATAL if ending else Blame.HUNG)
 
     @property
     def silence(self) -> Failed | None:

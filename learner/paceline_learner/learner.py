@@ -10,7 +10,7 @@ import torch
 
 from paceline_core.access import Access
 from paceline_core.errors import DivergedError, RunError
-from paceline_core.meters import Meters
+from paceline_core.pulse import Pulse
 from paceline_core.role import Peers
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.live import with_live_values
@@ -44,10 +44,10 @@ class Learner:
         cores: int,
         host: str,
         access: Access,
-        meters: Meters,
+        pulse: Pulse,
     ) -> None:
         self._settings = settings
-        self._meters = meters
+        self._meters = pulse.meters
         self._notices: list[str] = []
         self._device = device = choose_device(settings.compute.device, self._notices.append)
         prepare(device)
@@ -62,7 +62,7 @@ class Learner:
         )
         stats, ledger = _stats(settings), Ledger(_terms(settings))
         self._trainer = trainer = Trainer(
-            algorithm, self._compiler, threads, stats, settings, meters
+            algorithm, self._compiler, threads, stats, settings, pulse
         )
         self._pacer = pacer = Pacer(ledger, stats, trainer.publish, settings.stop.stop_return)
         trainer.pace = pacer
@@ -96,6 +96,7 @@ class Learner:
             self._loop.run(shards)
             with self._trainer.changing():
                 self._trainer.hear(everything=True)
+                self._trainer.skips.judge_the_run(cut_short=self._pacer.was_halted)
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()
@@ -105,6 +106,7 @@ class Learner:
 
     def stop(self) -> None:
         self._pacer.halt()
+        self._trainer.is_wanted = False
         self._stopped.set()
 
     def close(self) -> None:
@@ -167,6 +169,7 @@ class Learner:
 
     def _completed(self, status: Status) -> Status:
         status.evaluations_skipped = self._trainer.snapshots.skipped
+        status.updates_not_finite = self._trainer.skips.total
         status.losses.update(self._trainer.figures())
         self._loop.describe(status)
         status.device, status.compiled = str(self._device), self._compiler.compiled

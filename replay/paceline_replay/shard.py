@@ -11,12 +11,13 @@ import grpc
 from paceline_core import rpc
 from paceline_core.access import Access
 from paceline_core.finite import find_not_finite
-from paceline_core.fragment import Schema
+from paceline_core.fragment import Fragment, Schema
 from paceline_core.learner_client import LearnerClient
 from paceline_core.meters import Meter, Meters
 from paceline_core.role import Peers
 from paceline_core.wire import MalformedError, decode_fragment
 from paceline_protos.v1 import replay_pb2, replay_pb2_grpc
+from paceline_protos.v1.learner_pb2 import SettleRequest
 from paceline_replay.buffer import Buffer
 from paceline_replay.fragment_queue import FragmentQueue
 from paceline_replay.outbox import Outbox
@@ -49,6 +50,8 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._stored = 0  # fragments
         self._changed = threading.Condition()
         self._stopped = threading.Event()
+        self._failure: Exception | None = None
+        self._over = threading.Event()  # stopped, or failed
         self._learner: Future[LearnerClient] = Future()  # a fragment may arrive before `run`
         self._spare_streams = threading.Semaphore(_MOST_OPEN_INSERT_STREAMS)
         self._server = rpc.Server(host, access, self._register, _MOST_OPEN_INSERT_STREAMS)
@@ -56,10 +59,13 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def run(self, peers: Peers) -> None:
         self._learner.set_result(LearnerClient(peers.learner, self._access))
-        self._stopped.wait()
+        self._over.wait()
+        if self._failure and not self._stopped.is_set():
+            raise self._failure
 
     def stop(self) -> None:
         self._stopped.set()
+        self._over.set()
         with self._changed:
             self._changed.notify_all()
 
@@ -124,12 +130,28 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed fragment: {error}")
         rows = self._holder.rows_in(fragment)
         receipt = receipt_for(fragment, self._index, rows, intake.filtered)
+        learner = self._learner.result(rpc.DEADLINE_S)
         try:
-            learner = self._learner.result(rpc.DEADLINE_S)
-            with intake.meters.timing(Meter.RPC_S, "Settle"):
-                verdict = learner.settle(receipt)
-        except grpc.RpcError:
-            context.abort(grpc.StatusCode.UNAVAILABLE, "the shard cannot reach the learner")
+            return self._settle_and_store(learner, receipt, fragment, request, context)
+        except Exception as error:
+            # The ledger may have counted what is not stored, and only a restart mends that.
+            self._failure = self._failure or error
+            self._over.set()
+            if isinstance(error, grpc.RpcError):
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the shard cannot reach the learner")
+            raise
+
+    def _settle_and_store(
+        self,
+        learner: LearnerClient,
+        receipt: SettleRequest,
+        fragment: Fragment,
+        request: replay_pb2.InsertRequest,
+        context: grpc.ServicerContext,
+    ) -> replay_pb2.InsertResponse:
+        intake = self._intake
+        with intake.meters.timing(Meter.RPC_S, "Settle"):
+            verdict = learner.settle(receipt)
         if verdict.number:
             with self._changed:
                 self._catch_up(lambda: self._stored == verdict.place, context)

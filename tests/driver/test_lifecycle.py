@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import paceline
 from chaos import CASES, Chaos
+from paceline.launchers.logs import MOST_LOG_BYTES
 from running import (
     TINY,
     Process,
@@ -28,6 +30,23 @@ BOTH = pytest.mark.parametrize("launcher", ["local", "ray"])
 
 def faulty(fault):
     return TINY | {"env": "toy_envs:Faulty", "env_config": {"fault": fault}}
+
+
+def simulator(**config):
+    return TINY | {"env": "life_envs:Simulator", "env_config": config}
+
+
+def assert_exited_in_order(directory, worker, envs=1):
+    notes = (directory / f"life-{worker['pid']}").read_text().split()
+    assert sorted(notes) == envs * ["atexit"] + envs * ["closed"]
+    assert not list(directory.glob("scratch-*"))
+
+
+def assert_private_and_bounded(role):
+    (raylet,) = (process for process in role.parents() if process.name() == "raylet")
+    options = dict(each.split("=", 1) for each in raylet.cmdline() if "=" in each)
+    assert Path(*Path(options["--temp_dir"]).parts[:3]).stat().st_mode & 0o777 == 0o700
+    assert int(raylet.environ()["RAY_ROTATION_MAX_BYTES"]) <= MOST_LOG_BYTES
 
 
 def wait_until_training(driver, run):
@@ -63,7 +82,8 @@ def scrape(url):
 @BOTH
 def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
     run, name = tmp_path / "run", '[bold]a "name"\\ :smile:'
-    settings = faulty("spawn") | {"launcher": launcher, "num_workers": 2, "num_replay_shards": 2}
+    settings = simulator(chatty=True) | {"launcher": launcher, "num_workers": 2}
+    settings |= {"num_replay_shards": 2, "reproducible": True}  # in turn, so that both get far
     with start_training(settings | {"name": name}, tmp_path) as driver:
         live = wait_until_training(driver, run)
         roles = [(role["role"], role["index"]) for role in live["roles"]]
@@ -74,7 +94,14 @@ def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
         for role in live["roles"]:
             libraries = "".join(mapped.path for mapped in family[role["pid"]].memory_maps())
             assert ("libtorch" in libraries) == (role["role"] != "shard")
-            assert ("_raylet" in libraries) == (launcher == "ray")
+            assert "_raylet" not in libraries
+            above = [process.name() for process in family[role["pid"]].parents()]
+            assert ("raylet" in above) == (launcher == "ray")
+        if launcher == "ray":
+            assert_private_and_bounded(family[live["roles"][0]["pid"]])
+        log = run / "logs/worker-0.log"
+        driver.wait_for(lambda: b"newest" in (text := log.read_bytes()) and b"oldest" not in text)
+        assert log.stat().st_size <= MOST_LOG_BYTES
 
         metrics = scrape(live["metrics_url"])
         steps, updates = (
@@ -85,24 +112,30 @@ def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
         assert sum(metrics["paceline_worker_steps_total", worker] for worker in "01") == steps
         assert metrics["paceline_target_intensity",] == 2
         assert metrics["paceline_replay_steps", "1"] > 0
-        assert metrics["paceline_run_info", "sac", "toy_envs:Faulty", name] == 1
+        assert metrics["paceline_run_info", "sac", "life_envs:Simulator", name] == 1
 
         os.killpg(driver.popen.pid, signal.SIGINT)  # as a terminal does
         summary = assert_ended(driver, run, 130, "interrupted")
         assert summary["steps_sampled"] >= steps
         assert name in driver.stdout
         assert "Traceback" not in driver.stderr
+        assert (summary["restarts"], "killed" in driver.stderr) == (0, False)
+    for worker in live["roles"][3:]:
+        assert_exited_in_order(tmp_path, worker)
     assert paceline.load_policy(run).act([0, 0, 0]).shape == (1,)
 
 
-def test_sigterm_to_every_process_makes_a_checkpoint_though_the_env_hangs(tmp_path):
+def test_sigterm_to_every_process_makes_a_checkpoint_and_closes_envs_though_one_hangs(tmp_path):
     log = tmp_path / "run/logs/worker-0.log"
-    with start_training(faulty("hang"), tmp_path) as driver:
+    settings = simulator(hangs_at=30, close_s=0.5) | {"num_envs_per_worker": 4, "env_timeout_s": 10}
+    with start_training(settings, tmp_path) as driver:
         driver.wait_for(lambda: log.exists() and "hanging" in log.read_text())
+        worker = read_json(tmp_path / "run/run.json")["roles"][2]
         for process in sorted(driver.family(), key=lambda each: each.pid != driver.popen.pid):
             process.terminate()
         summary = assert_ended(driver, tmp_path / "run", 143, "interrupted")
     assert "error" not in summary
+    assert_exited_in_order(tmp_path, worker, envs=4)
     assert (
         saved_state(tmp_path / "run")["books"]["ledger"]["steps_sampled"]
         == summary["steps_sampled"]
@@ -117,6 +150,7 @@ def test_a_second_signal_ends_the_wait_for_a_frozen_shard_and_the_policy_is_save
         driver.wait_for(lambda: len(read_reports(tmp_path / "run")) > seen + 20)
         wait_for(lambda: driver.popen.send_signal(signal.SIGHUP) or list(tmp_path.glob("run/sum*")))
         wait_for(lambda: not driver.family())
+        assert "shard-0 was killed before it had closed, since a second signal" in driver.stderr
     summary = read_json(tmp_path / "run/summary.json")
     assert (summary["status"], "second signal" in summary["error"]) == ("interrupted", True)
     assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)

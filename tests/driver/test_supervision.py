@@ -3,7 +3,9 @@
 import itertools
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -23,8 +25,10 @@ from paceline_core.settings.groups import EnvSettings
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.training.devices import prepare
 from paceline_learner.training.optimiser import Optimiser
 from paceline_replay.buffer import Buffer
+from paceline_replay.client.protocol import ShardClient
 from running import (
     TINY,
     TINY_ROUNDS,
@@ -182,6 +186,37 @@ def test_a_broken_learner_or_shard_restarts_the_run_from_its_checkpoint(
     assert counts == sorted(counts)
 
 
+def test_a_worker_whose_call_fails_is_replaced_alone(monkeypatch, caplog):
+    calls, insert = itertools.count(), ShardClient.insert
+
+    def cut_off_once(client, fragment):
+        if next(calls) == 5:
+            raise grpc.RpcError("the connection was reset")
+        insert(client, fragment)
+
+    monkeypatch.setattr(ShardClient, "insert", cut_off_once)
+    summary = paceline.train(TINY | {"total_steps": 48}, "run").summary
+    assert (summary["restarts"], summary["updates"]) == (1, 10)
+    assert "worker-0 failed, so it is replaced" in caplog.text
+
+
+def test_a_run_in_the_users_process_leaves_torch_as_it_was(monkeypatch):
+    def settings():
+        flushes = (torch.tensor(1e-40) * 1).item() == 0
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        flags = matmul.allow_tf32, matmul.fp32_precision, cudnn.allow_tf32, cudnn.benchmark
+        return torch.get_num_threads(), flushes, flags, torch.get_float32_matmul_precision()
+
+    monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
+    monkeypatch.setattr("paceline_learner.learner.prepare", lambda _: prepare(torch.device("cuda")))
+    before = settings()
+    paceline.train(
+        TINY | {"num_workers": 0, "total_steps": 24, "num_threads": before[0] + 1}, "run"
+    )
+    with ThreadPoolExecutor(1) as fresh:  # a thread takes the process's number at its first use
+        assert settings() == fresh.submit(settings).result() == before
+
+
 def test_an_evaluator_that_cannot_be_called_fails_the_run(monkeypatch):
     monkeypatch.setattr("paceline.evaluations._MARGIN_S", -999)
     monkeypatch.setattr("paceline_actors.evaluator.Evaluator.Evaluate", lambda *_: 1 / 0)
@@ -245,6 +280,20 @@ def test_a_loss_or_gradient_that_is_not_finite_skips_its_update(
     )
     assert all(np.isfinite(weights).all() for weights in saved_weights(tmp_path / "run").values())
     assert set(adam_steps(saved_state(tmp_path / "run"))) == {summary["updates"] - 1}
+
+
+@pytest.mark.parametrize(("total_steps", "count"), [(2000, "100 of the last 150"), (128, "20 of")])
+def test_a_run_that_skips_most_updates_fails(monkeypatch, spy, total_steps, count):
+    calls, update = itertools.count(), Sac.update
+    monkeypatch.setattr(
+        Sac,
+        "update",
+        lambda *given: update(*given)._replace(kept=torch.tensor(next(calls) % 3 == 0)),
+    )
+    seen = spy(Progress, "take", lambda _, progress, status: status.updates_not_finite)
+    with pytest.raises(paceline.RunError, match=f"diverged: {count}.* updates were skipped"):
+        paceline.train(TINY | {"total_steps": total_steps}, "run")
+    assert seen[-1] == int(count.split()[0])
 
 
 def test_when_every_loss_is_not_finite_the_run_fails_and_keeps_its_last_good_checkpoint(

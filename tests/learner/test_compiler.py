@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import threading
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 import paceline
 from paceline.algorithms import Ppo
+from paceline_core.pulse import Pulse
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.stats import Stats
@@ -48,13 +50,22 @@ def train_until(monkeypatch, condition, settings, out):
     return paceline.train(settings | goal, out).summary
 
 
-def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(tmp_path, cache, monkeypatch, caplog):
+def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(
+    tmp_path, cache, monkeypatch, caplog, spy
+):
     def run(name, settings):
         summary = paceline.train(settings, tmp_path / name).summary
         assert summary["updates"] == 48
         return summary["compiled"], saved_weights(tmp_path / name)
 
+    pulses = spy(Pulse, "enter_update", lambda _, pulse: pulse)
+    timed = spy(
+        Pacer,
+        "wait_unless_ended",
+        lambda *_: bool(pulses) and pulses[0].updating_thread == threading.get_ident(),
+    )
     cold = run("cold", REPEATABLE)
+    assert set(timed) == {False}  # the wait for the build could not be taken for a hang
     assert all(
         report["compiled"] for report in read_reports(tmp_path / "cold") if report["updates"]
     )

@@ -60,11 +60,12 @@ def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path,
     np.testing.assert_equal(found, weights)
 
 
-def test_graphs_have_to_be_asked_for_and_a_checkpoint_moves_between_devices(tmp_path):
+def test_graphs_have_to_be_asked_for_and_a_checkpoint_moves_between_devices(tmp_path, spy):
     train(tmp_path, "sac", WITH_NOISE)
+    tf32 = spy(Trainer, "update", lambda *_: torch.backends.cuda.matmul.allow_tf32)
     with pretend_gpu():
         summary = paceline.resume(tmp_path, device="cuda", total_steps=80).summary
-        assert torch.backends.cuda.matmul.allow_tf32
+        assert (set(tf32), torch.backends.cuda.matmul.allow_tf32) == ({True}, False)
     assert (summary["device"], summary["compiled"], summary["updates"]) == ("cuda", False, 18)
     assert paceline.resume(tmp_path, device="cpu", total_steps=96).summary["updates"] == 22
     assert {report["device"] for report in read_reports(tmp_path)} == {"cpu", "cuda"}

@@ -55,8 +55,7 @@ def run_apart(work: Callable[[], T], timeout_s: float) -> T:
     with borrowed_nursery() as nursery:
         fork = nursery.fork(_STANDARD_ERROR, with_torch=False)
         try:
-            with contextlib.suppress(OSError):  # it has died, as its ending will tell
-                fork.pipe.send(errand)
+            fork.send(pickle.dumps(errand))
             outcome = _outcome(fork, timeout_s)
             if not fork.ending(timeout_s):
                 logger.warning("A helper process was killed: it did not exit in %g s.", timeout_s)

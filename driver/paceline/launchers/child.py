@@ -1,67 +1,116 @@
-"""The life of a process that the `local` launcher has asked for."""
+"""The life of a process that the nursery has forked."""
 
 import contextlib
 import os
+import queue
 import signal
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from paceline.launchers.apart import Errand
-from paceline.launchers.exiting import orderly_exit
+from paceline.launchers.exiting import handle_signals, orderly_exit
+from paceline.launchers.forks import JOB_SIGNALS
 from paceline.launchers.host import RoleHost
-from paceline.launchers.protocol import STOP_GRACE_S, Event
+from paceline.launchers.protocol import Event, Failed, patience_s
 from paceline.roles import RoleSpec
-from paceline_core.rpc import LOOPBACK
 
-_SIGTERM_GRACE_S = 25
+_SIGNAL_GRACE_S = 25
+_WATCHDOG_S = 5
+_TICK_S = 0.5
 
 
-def main(pipe_descriptor: int) -> None:
+def main(pipe_descriptor: int, address: str) -> None:
+    """A role serves on `address`."""
     pipe = Connection(pipe_descriptor)
     os.set_inheritable(pipe_descriptor, False)
-    _start_watchdog()
+    watchdog = _start_watchdog()
     with orderly_exit():
         try:
             order = pipe.recv()
-        except EOFError:  # the driver has gone, or has thought better of it
+        except EOFError:  # the driver has gone
             return
         if isinstance(order, Errand):
             order.run(pipe)
-        else:
-            _live(order, pipe)
+        elif order is not None:
+            _RoleProcess(order, pipe, address, watchdog).live()
 
 
-def _live(spec: RoleSpec, pipe: Connection) -> None:
-    sending = threading.Lock()
+def _start_watchdog() -> "subprocess.Popen[bytes]":
+    """Ends this process group once the driver's end of standard input has closed.
 
-    def tell(event: Event) -> None:
-        with sending, contextlib.suppress(OSError):  # the driver has gone, as `_listen` will find
-            pipe.send(event)
-
-    if not spec.has_envs:
-        # Schedulers signal all of a job's processes, and the driver's checkpoint needs this one.
-        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SIGTERM_GRACE_S))
-    host = RoleHost(spec, LOOPBACK, sys.stderr, tell, own_process=True)
-    threading.Thread(target=_listen, args=(pipe, host), name="driver", daemon=True).start()
-    host.live()  # on the main thread, which some simulators insist on
-
-
-def _start_watchdog() -> None:
-    """Ends this process group a while after the driver's end of standard input has closed.
-
-    No thread could: the process may be frozen, or an env may hang while it holds the GIL.
+    No thread could: the process may be frozen, or an env may hang while it holds the GIL. Each
+    SIGURG puts that off for a while.
     """
-    script = f"trap '' TERM; read _; sleep {STOP_GRACE_S:.0f}; kill -9 0"
-    subprocess.Popen(["/bin/sh", "-c", script])
+    script = (
+        "trap '' HUP INT TERM; read _; trap alive=1 URG; "
+        f'while alive=; sleep {_WATCHDOG_S}; [ "$alive" ]; do :; done; kill -9 0'
+    )
+    watchdog = subprocess.Popen(["/bin/sh", "-c", script])
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    return watchdog
 
 
-def _listen(pipe: Connection, host: RoleHost) -> None:
-    with contextlib.suppress(EOFError, OSError):
+class _RoleProcess:
+    def __init__(
+        self, spec: RoleSpec, pipe: Connection, address: str, watchdog: "subprocess.Popen[bytes]"
+    ) -> None:
+        self._spec = spec
+        self._pipe = pipe
+        self._watchdog = watchdog
+        self._sending = threading.Lock()
+        self._stops: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # a signal, or the driver
+        self._breaking_off = False
+        self._host = RoleHost(spec, address, sys.stderr, self._tell, own_process=True)
+
+    def live(self) -> None:
+        handle_signals(JOB_SIGNALS, self._on_signal)
+        threading.Thread(target=self._listen, name="driver", daemon=True).start()
+        threading.Thread(target=self._see_off, name="ending", daemon=True).start()
+        self._host.live()  # on the main thread, which some simulators insist on
+
+    def _tell(self, event: Event) -> None:
+        # If the driver has gone, `_listen` finds that.
+        with self._sending, contextlib.suppress(OSError):
+            self._pipe.send(event)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while peers := self._pipe.recv():
+                self._host.connect(peers)
+        self._stops.put(None)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if self._breaking_off and self._host.is_working:
+            self._breaking_off = False
+            raise KeyboardInterrupt
+        self._stops.put(number)
+
+    def _see_off(self) -> None:
+        if number := self._awaited_stop():
+            self._tell(Failed(self._spec.name, f"its process got {signal.Signals(number).name}"))
+        self._host.stop()
+        most_s = patience_s(self._spec, in_full=False)
+        break_off_at = time.monotonic() + most_s / 2
+        time.sleep(_WATCHDOG_S / 2)  # a quick exit need not put the watchdog off
         while True:
-            host.connect(pipe.recv())
-    host.stop()
+            if self._host.is_working and time.monotonic() > break_off_at:
+                # As Ctrl-C would in a script, so that its envs can still be closed.
+                self._breaking_off, break_off_at = True, float("inf")
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            if time.monotonic() < self._host.moved_at + most_s:
+                self._watchdog.send_signal(signal.SIGURG)
+            time.sleep(_TICK_S)
+
+    def _awaited_stop(self) -> int | None:
+        """Schedulers signal all of a job's processes, and the driver's checkpoint needs some."""
+        if (number := self._stops.get()) and not self._spec.has_envs:
+            deadline = time.monotonic() + _SIGNAL_GRACE_S
+            with contextlib.suppress(queue.Empty):
+                while number:
+                    number = self._stops.get(timeout=max(0, deadline - time.monotonic()))
+        return number

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 # A request is one of these bytes, with the descriptors that the nursery's `_become_role` takes.
 WITH_TORCH, WITHOUT_TORCH = b"t", b"-"
 RECEIVED = b"A"
+JOB_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM  # which may be sent to every process
 
 _DYING_S = 5.0
 _ANSWER_S = 600.0  # the nursery may be importing torch from a slow disk
@@ -33,6 +34,27 @@ class Fork:
         self._status = status
         self._lifeline = lifeline  # its watchdog's standard input
         self._heard: dict[str, int] = {}
+        self._has_hung_up = False
+
+    @property
+    def awaited(self) -> list[Connection]:
+        """One of these can be read when there is `news`."""
+        ends = [self._status] if self._has_hung_up else [self._status, self.pipe]
+        return [each for each in ends if not each.closed]
+
+    def send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # it has died, as its ending will tell
+            self.pipe.send_bytes(message)
+
+    def news(self) -> tuple[list[bytes], str | None]:
+        """The messages that it has sent, and its `ending`."""
+        messages, ending = [], self.ending()
+        try:
+            while not self._has_hung_up and self.pipe.poll():
+                messages.append(self.pipe.recv_bytes())
+        except (EOFError, OSError):
+            self._has_hung_up = True
+        return messages, ending
 
     def ending(self, timeout_s: float = 0) -> str | None:
         """How it ended, or None if it has not by then."""
@@ -69,13 +91,14 @@ class Fork:
 class Nursery:
     """A fresh interpreter. Unlike multiprocessing's, it never runs the user's script."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: str = "127.0.0.1") -> None:
+        """Its roles serve on `address`."""
         self._requests, theirs = socket.socketpair()
         self._requests.settimeout(_ANSWER_S)
         with theirs:
             self._process = subprocess.Popen(
                 # -P keeps the user's files from standing in for libraries; -u keeps logs current.
-                [sys.executable, "-P", "-u", "-c", _NURSERY, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", _NURSERY, str(theirs.fileno()), address],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

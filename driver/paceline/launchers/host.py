@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 import traceback
@@ -11,12 +12,14 @@ from typing import TextIO
 import grpc
 from prometheus_client import ProcessCollector
 
-from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Ready
+from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Leaving, Ready, Stuck
 from paceline.roles import RoleSpec, build_role
 from paceline.tuning import tune_process
 from paceline_core.errors import DivergedError, EnvError, InputError, RunError, cause_of
 from paceline_core.pulse import Pulse
 from paceline_core.role import Peers, Role
+
+_LEAVING_BEAT_S = 0.25
 
 
 class RoleHost:
@@ -30,7 +33,10 @@ class RoleHost:
         tell: Callable[[Event], None],
         own_process: bool,
     ) -> None:
+        self.is_working = False  # building or running the role
+        self.moved_at = 0.0  # since it was told to stop
         self._spec = spec
+        self._pid = os.getpid()
         self._own_process = own_process
         self._host = host
         self._log = log
@@ -40,14 +46,21 @@ class RoleHost:
         self._peers: Peers | None = None
         self._told = threading.Event()  # to connect, or to stop
         self._stopped = threading.Event()
+        self._closing = False
+        self._abandoned = threading.Event()
 
     def live(self) -> None:
         threading.Thread(target=self._beat, name="pulse", daemon=True).start()
-        self._guarded(self._build_and_run)
+        self._guarded(self._work)
         # A failed role stays up until it is stopped, so the learner can still give its policy.
         self._stopped.wait()
-        if self._role is not None:
-            self._guarded(self._role.close)
+        self._closing = True
+        self._tell_of_progress()
+        # Nothing may refer to its envs any more, or their finalisers would not run.
+        role, self._role = self._role, None
+        if role is not None:
+            self._guarded(role.close)
+        self._tell_of_progress()
         self._note("stopped")
 
     def connect(self, peers: Peers) -> None:
@@ -55,10 +68,24 @@ class RoleHost:
         self._told.set()
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._told.set()
-        if self._role is not None:
-            self._role.stop()
+        if not self._stopped.is_set():
+            self.moved_at, role = time.monotonic(), self._role
+            self._stopped.set()
+            self._told.set()
+            if role := role or self._role:
+                role.stop()
+
+    def abandon(self) -> None:
+        """Nobody listens any more."""
+        self.stop()
+        self._abandoned.set()
+
+    def _work(self) -> None:
+        try:
+            self.is_working = True
+            self._build_and_run()
+        finally:
+            self.is_working = False
 
     def _build_and_run(self) -> None:
         self._note(f"starting on {self._host} in process {os.getpid()}")
@@ -75,6 +102,8 @@ class RoleHost:
         try:
             action()
         except BaseException as error:  # an env may even call sys.exit
+            if os.getpid() != self._pid:  # in a process that the env has forked
+                raise
             self._note(f"failed\n{traceback.format_exc().rstrip()}")
             self._tell(Failed(self._spec.name, cause_of(error), self._blame(error)))
 
@@ -98,6 +127,22 @@ class RoleHost:
         while not self._stopped.wait(self._spec.beat_s):
             if self._pulse.has_moved():
                 beat()
+            self._time_the_update()
+        while not self._abandoned.wait(_LEAVING_BEAT_S):
+            if self._pulse.has_called_env():
+                self._tell_of_progress()
+
+    def _time_the_update(self) -> None:
+        """In beats, so that neither a suspended process's time counts, nor updates read a clock."""
+        pulse, spec = self._pulse, self._spec
+        seconds, thread = pulse.looks_in_update() * spec.beat_s, pulse.updating_thread
+        if seconds >= spec.timeout_s and (frame := sys._current_frames().get(thread)):
+            longest_s = pulse.most_looks_before * spec.beat_s if pulse.has_updated else None
+            self._tell(Stuck(spec.name, seconds, longest_s, "".join(traceback.format_stack(frame))))
+
+    def _tell_of_progress(self) -> None:
+        self.moved_at = time.monotonic()
+        self._tell(Leaving(self._spec.name, self._closing))
 
     def _note(self, text: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")

@@ -1,63 +1,63 @@
 """The `local` launcher: one process for each role, on this machine and on loopback."""
 
 import contextlib
-import time
+import pickle
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from paceline.launchers.base import BaseLauncher
 from paceline.launchers.forks import Fork, next_nursery
-from paceline.launchers.protocol import STOP_GRACE_S, Event, Failed
+from paceline.launchers.protocol import Event, Gone
 from paceline.roles import RoleSpec
 from paceline_core.role import Peers
 
 
-class LocalLauncher:
+class LocalLauncher(BaseLauncher):
     def __init__(self, log_path: Callable[[str], Path]) -> None:
-        self._log_path = log_path
+        super().__init__(log_path)
         self._nursery = next_nursery()
         self._children: dict[str, Fork] = {}
-
-    def start(self, specs: Sequence[RoleSpec]) -> None:
-        if not self._nursery.lives:
-            self._nursery.close()
-            self._nursery = next_nursery()
-        specs = sorted(specs, key=lambda spec: spec.needs_torch)  # the others need not wait for it
-        for spec in specs:
-            with self._log_path(spec.name).open("ab") as log:
-                self._children[spec.name] = self._nursery.fork(log.fileno(), spec.needs_torch)
-        for spec in specs:
-            self._send(spec.name, spec)
 
     def connect(self, name: str, peers: Peers) -> None:
         self._send(name, peers)
 
-    def poll(self, timeout_s: float) -> list[Event]:
-        living = {name: child for name, child in self._children.items() if not child.pipe.closed}
-        wait([child.pipe for child in living.values()], timeout_s)
-        events: list[Event] = []
-        for name, child in living.items():
-            with contextlib.suppress(EOFError, OSError):
-                while child.pipe.poll():
-                    events.append(child.pipe.recv())
-            if ending := child.ending():
-                child.pipe.close()
-                events.append(Failed(name, f"its process {ending}"))
-        return events
-
-    def end(self, names: Sequence[str], grace_s: float) -> None:
-        children = [self._children.pop(name) for name in names]
-        for child in reversed(children):
-            child.pipe.close()
-        deadline = time.monotonic() + grace_s
-        for child in children:
-            child.ending(deadline - time.monotonic())
-            child.kill()
-
     def close(self) -> None:
         with contextlib.closing(self._nursery):
-            self.end(list(self._children), STOP_GRACE_S)
+            super().close()
 
-    def _send(self, name: str, message: RoleSpec | Peers) -> None:
-        with contextlib.suppress(OSError):  # it has died, as `poll` will tell
-            self._children[name].pipe.send(message)
+    def _start(self, specs: Sequence[RoleSpec]) -> None:
+        if not self._nursery.lives:
+            self._nursery.close()
+            self._nursery = next_nursery()
+        # The others need not wait for the import of torch.
+        for with_torch in (False, True):
+            alike = [spec for spec in specs if spec.needs_torch == with_torch]
+            for spec in alike:
+                with self._logs[spec.name].open("ab") as log:
+                    self._children[spec.name] = self._nursery.fork(log.fileno(), with_torch)
+            for spec in alike:
+                self._send(spec.name, spec)
+
+    def _events(self, timeout_s: float) -> list[Event | Gone]:
+        wait([each for child in self._children.values() for each in child.awaited], timeout_s)
+        events: list[Event | Gone] = []
+        for name, child in self._children.items():
+            messages, ending = child.news()
+            events += map(pickle.loads, messages)
+            events += [Gone(name, f"its process {ending}")] if ending else []
+        return events
+
+    def _stop(self, name: str) -> None:
+        self._send(name, None)
+        if name not in self._children:  # its start has failed
+            self.kill([name])
+
+    def _release(self, names: Sequence[str]) -> None:
+        for name in names:
+            if child := self._children.pop(name, None):
+                child.kill()
+
+    def _send(self, name: str, message: RoleSpec | Peers | None) -> None:
+        if child := self._children.get(name):  # or it has died, as `poll` tells
+            child.send(pickle.dumps(message))

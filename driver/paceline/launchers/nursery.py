@@ -1,4 +1,4 @@
-"""The process that the `local` launcher's roles are forked from. Its argument is a socket's fd.
+"""The process that roles are forked from. Its arguments are a socket's fd, and their address.
 
 Roles thus share one import of torch, in time and in memory. Forking is safe here, since this
 process never opens a gRPC channel, computes with torch, touches a GPU or runs the user's code.
@@ -17,14 +17,13 @@ from typing import NoReturn
 import numpy as np
 
 from paceline.launchers import child
-from paceline.launchers.forks import RECEIVED, WITH_TORCH
-
-_JOB_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM  # schedulers signal every process
+from paceline.launchers.forks import JOB_SIGNALS, RECEIVED, WITH_TORCH
 
 
 def main() -> None:
-    for number in _JOB_SIGNALS:
+    for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's threads block some
     requests = socket.socket(fileno=int(sys.argv[1]))
     exits, on_exit = socket.socketpair()
     on_exit.setblocking(False)
@@ -80,7 +79,7 @@ def _report_exits(statuses: dict[int, Connection]) -> None:
 def _become_role(status: Connection, pipe: int, lifeline: int, log: int) -> NoReturn:
     try:
         os.setsid()
-        for number in (*_JOB_SIGNALS, signal.SIGCHLD):
+        for number in (*JOB_SIGNALS, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
         for descriptor, standard in ((lifeline, 0), (log, 1), (log, 2)):
             os.dup2(descriptor, standard)
@@ -90,7 +89,7 @@ def _become_role(status: Connection, pipe: int, lifeline: int, log: int) -> NoRe
             status.send(("pid", os.getpid()))
         _reseed()
         gc.enable()
-        child.main(pipe)
+        child.main(pipe, address=sys.argv[2])
     except SystemExit as ending:  # of a process that an env has forked
         os._exit(ending.code if isinstance(ending.code, int) else ending.code is not None)
     except BaseException:

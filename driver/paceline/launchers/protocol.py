@@ -9,7 +9,10 @@ from paceline.roles import RoleSpec
 from paceline_core.meters import Readings
 from paceline_core.role import Peers
 
-STOP_GRACE_S = 5.0  # how long roles get to close their envs, before they are killed
+LONGEST_WATCH_S = 3.0  # after a longer gap between two polls, it was the driver that stood still
+
+_LEAST_PATIENCE_S = 5.0
+_SHORT_PATIENCE_S = 20.0  # within the 30 s that schedulers usually allow
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Blame(IntEnum):
 
     DIVERGED = auto()  # the run is over, and its present state is not worth saving
     FATAL = auto()  # a fresh role would fail in the same way
+    HUNG = auto()  # an update does not end
     OWN = auto()  # the role or its env broke, and a fresh one may do better
     LOST_PEER = auto()  # it failed in a call to another role, which may be the real cause
 
@@ -68,12 +72,41 @@ class Failed:
     blame: Blame = Blame.OWN
 
 
-Event = Waiting | Placed | Ready | Beat | Delivered | Failed
+@dataclass(frozen=True)
+class Stuck:
+    """The learner has been in one update for longer than its timeout. Told with each beat."""
+
+    name: str
+    seconds: float
+    longest_s: float | None  # of the updates before it, if there were any
+    stack: str
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """A role that was told to stop has got further."""
+
+    name: str
+    closing: bool  # or else it is still at work
+
+
+@dataclass(frozen=True)
+class Gone:
+    """For the launcher itself, which makes a failure of it unless the role was told to stop."""
+
+    name: str
+    how: str = ""
+
+
+Event = Waiting | Placed | Ready | Beat | Stuck | Delivered | Failed | Leaving
 
 
 class Launcher(Protocol):
     def start(self, specs: Sequence[RoleSpec]) -> None:
-        """Begins to build these roles side by side. Each will be `Ready`, `Waiting` or `Failed`."""
+        """Begins to build these roles side by side. Each will be `Ready`, `Waiting` or `Failed`.
+
+        One whose predecessor is still leaving waits for that, which may hold its ports or files.
+        """
 
     def connect(self, name: str, peers: Peers) -> None:
         """Sets a ready role to work."""
@@ -81,8 +114,20 @@ class Launcher(Protocol):
     def poll(self, timeout_s: float) -> list[Event]:
         """What has happened since the last call. Waits that long at the most for something to."""
 
-    def end(self, names: Sequence[str], grace_s: float) -> None:
-        """Stops these roles, kills those that take longer, and tells no more of any of them."""
+    def end(self, names: Sequence[str]) -> None:
+        """Tells these roles to exit, and tells no more of them. `poll` kills one that does not."""
+
+    def kill(self, names: Sequence[str]) -> None:
+        """As `end`, at once, for roles that are known not to answer."""
+
+    def end_all(self) -> None:
+        """Waits until they are gone."""
 
     def close(self) -> None:
         """Ends every role, and all else that the launcher started, and waits until it is gone."""
+
+
+def patience_s(spec: RoleSpec, in_full: bool) -> float:
+    """For how long a role that was told to stop may get no further."""
+    full_s = max(spec.timeout_s, _LEAST_PATIENCE_S)
+    return full_s if in_full else min(full_s, _SHORT_PATIENCE_S)

@@ -1,6 +1,7 @@
 """The `ray` launcher: each role is a Ray actor. Ray places and kills them, and nothing more."""
 
 import contextlib
+import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 import ray
 
-from paceline.launchers.protocol import STOP_GRACE_S, Blame, Event, Failed, Placed, Waiting
+from paceline.launchers.base import BaseLauncher
+from paceline.launchers.protocol import Blame, Event, Failed, Gone, Placed, Waiting
 from paceline.launchers.ray_cluster import ray_session
 from paceline.launchers.ray_host import RayHost
 from paceline.launchers.ray_needs import Resources, cpu_share, needs_of
@@ -18,9 +20,12 @@ from paceline.run_directory import RunDirectory
 from paceline_core.role import Peers
 from paceline_core.settings.launch import LaunchSettings
 
+_KILL_S = 2.0  # for an actor to kill its role; on a lost node it never will
 
-class RayLauncher:
+
+class RayLauncher(BaseLauncher):
     def __init__(self, directory: RunDirectory, settings: LaunchSettings) -> None:
+        super().__init__(directory.log_path)
         self._directory = directory
         self._settings = settings
         self._private: bool | None = None  # known once it is connected
@@ -31,9 +36,18 @@ class RayLauncher:
         self._rooms = Rooms()
         self._actors: dict[str, Any] = {}
         self._awaited: dict[Any, str] = {}  # the open call for news from each living actor
-        self._untold: list[Event] = []
+        self._unborn: dict[str, Any] = {}  # the first such call, until it is answered
+        self._own_events: list[Event | Gone] = []
 
-    def start(self, specs: Sequence[RoleSpec]) -> None:
+    def connect(self, name: str, peers: Peers) -> None:
+        if actor := self._actors.get(name):  # or it has died, as `poll` tells
+            actor.send.remote(pickle.dumps(peers))
+
+    def close(self) -> None:
+        with self._session:
+            super().close()
+
+    def _start(self, specs: Sequence[RoleSpec]) -> None:
         if self._private is None:
             session = ray_session(self._settings, len(specs), self._directory.path)
             self._private = self._session.enter_context(session)
@@ -47,29 +61,33 @@ class RayLauncher:
         for group in together.values():
             if needs := needs_of(group[0], self._cpus, self._cluster):
                 requests.append(Request(group, needs))
-                self._untold += [Waiting(spec.name) for spec in group]
+                self._own_events += [Waiting(spec.name) for spec in group]
             else:
                 for spec in group:
                     self._make_actor(spec, needs, "SPREAD")
         self._rooms.request(requests)
 
-    def connect(self, name: str, peers: Peers) -> None:
-        self._actors[name].connect.remote(peers)
-
-    def poll(self, timeout_s: float) -> list[Event]:
-        events, self._untold = self._untold, []
+    def _events(self, timeout_s: float) -> list[Event | Gone]:
+        events, self._own_events = self._own_events, []
+        if self._private is None:  # Ray could not be started, and a call to it would start one
+            return events
         calls = [*self._awaited, *self._rooms.awaited]
-        ray.wait(calls, timeout=timeout_s)
+        ray.wait(calls, timeout=0 if events else timeout_s)
         done = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ())
         for call in done & self._awaited.keys():
             name = self._awaited.pop(call)
+            self._unborn.pop(name, None)
             try:
-                events += self._take_news(name, call)
-                self._await_news(name)
+                told, ending = self._take_news(name, call)
+                events += told
+                if ending:
+                    events.append(Gone(name, f"its process {ending}"))
+                else:
+                    self._awaited[self._actors[name].news.remote()] = name
             except ray.exceptions.RuntimeEnvSetupError as error:
-                events.append(Failed(name, f"ray_runtime_env: {error}", Blame.FATAL))
+                events += [Failed(name, f"ray_runtime_env: {error}", Blame.FATAL), Gone(name)]
             except ray.exceptions.RayError as error:
-                events.append(Failed(name, f"its Ray actor died: {error}"))
+                events.append(Gone(name, f"its Ray actor died: {error}"))
         for spec, needs, strategy in self._rooms.granted(done):
             self._make_actor(spec, needs, strategy)
             events.append(Placed(spec.name))
@@ -78,24 +96,28 @@ class RayLauncher:
             events += [replace(lack, shares_too_large=too_large) for lack in lacks]
         return events
 
-    def end(self, names: Sequence[str], grace_s: float) -> None:
-        self._untold = [event for event in self._untold if event.name not in names]
+    def _stop(self, name: str) -> None:
+        first = self._unborn.get(name)
+        if name in self._actors and (first is None or ray.wait([first], timeout=0)[0]):
+            self._actors[name].send.remote(pickle.dumps(None))
+        else:  # it has nothing to close yet
+            self._own_events.append(Gone(name))
+
+    def _release(self, names: Sequence[str]) -> None:
+        self._own_events = [event for event in self._own_events if event.name not in names]
         actors = {name: self._actors.pop(name) for name in names if name in self._actors}
         calls = {call: name for call, name in self._awaited.items() if name in actors}
         self._awaited = {call: name for call, name in self._awaited.items() if call not in calls}
-        calls |= {actors[name].stop.remote(grace_s): name for name in calls.values()}
+        calls = {call: name for call, name in calls.items() if not self._unborn.pop(name, None)}
+        calls |= {actors[name].kill.remote(): name for name in calls.values()}
         if calls:
-            done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=grace_s + 1)
+            done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_KILL_S)
             for call in filter(done.__contains__, calls):
                 with contextlib.suppress(ray.exceptions.RayError):
                     self._take_news(calls[call], call)
         for actor in actors.values():
             ray.kill(actor)
         self._rooms.release(names)
-
-    def close(self) -> None:
-        with self._session:
-            self.end([*self._actors, *self._rooms.names], STOP_GRACE_S)
 
     def _make_actor(self, spec: RoleSpec, needs: Resources, strategy: Any) -> None:
         # The home of a private head is a stand-in.
@@ -111,15 +133,14 @@ class RayLauncher:
             scheduling_strategy=strategy,
             max_concurrency=3,
         )
-        self._actors[spec.name] = actor.remote(spec, variables)
-        self._await_news(spec.name)
+        host: Any = actor.remote(pickle.dumps(spec), spec.needs_torch, variables)
+        self._actors[spec.name] = host
+        self._unborn[spec.name] = call = host.news.remote(patient=False)
+        self._awaited[call] = spec.name
 
-    def _await_news(self, name: str) -> None:
-        self._awaited[self._actors[name].news.remote()] = name
-
-    def _take_news(self, name: str, call: Any) -> list[Event]:
-        events, log = ray.get(call)
+    def _take_news(self, name: str, call: Any) -> tuple[list[Event], str | None]:
+        events, log, ending = ray.get(call)
         if log:
-            with contextlib.suppress(OSError), self._directory.log_path(name).open("ab") as file:
+            with contextlib.suppress(OSError), self._log_path(name).open("ab") as file:
                 file.write(log)
-        return list(events)
+        return list(map(pickle.loads, events)), ending

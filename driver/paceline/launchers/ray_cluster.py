@@ -1,6 +1,7 @@
 """Connects this process to Ray: a private one that it starts, or a cluster that is there."""
 
 import logging
+import os
 import re
 import signal
 import socket
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from paceline.launchers.logs import MOST_LOG_BYTES
 from paceline.launchers.ray_guard import environment, private_ray_variables
 from paceline_core.errors import RunError
 from paceline_core.settings.launch import LaunchSettings
@@ -80,7 +82,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         # Not TMPDIR: Ray puts sockets in here, and their paths may have only about 100 bytes.
         home = tempfile.TemporaryDirectory("", "paceline-", "/tmp", ignore_cleanup_errors=True)
         directory = Path(stack.enter_context(home))
-        with environment(private_ray_variables(directory)):
+        with environment(private_ray_variables(directory) | _log_bounds()):
             from ray._private import ray_constants
 
             # Ray reads these two on import, and the caller may have imported it already.
@@ -88,11 +90,17 @@ def private_ray(**options: Any) -> Iterator[None]:
                 stack.enter_context(_replaced(ray_constants, name, False))
             connection = _connection(
                 address="local",  # never a cluster that RAY_ADDRESS names or that is left over
-                _temp_dir=str(directory),
+                _temp_dir=str(directory / "ray"),  # which Ray opens to all, unlike its parent
                 **usual | options,
             )
             stack.enter_context(connection)
         yield
+
+
+def _log_bounds() -> dict[str, str]:
+    """Ray's own are 3 GB for each of its processes."""
+    usual = {"RAY_ROTATION_MAX_BYTES": str(MOST_LOG_BYTES // 2), "RAY_ROTATION_BACKUP_COUNT": "1"}
+    return {name: os.environ.get(name, value) for name, value in usual.items()}
 
 
 @contextmanager

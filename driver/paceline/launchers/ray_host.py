@@ -1,73 +1,105 @@
-"""The class of which each Ray actor is an instance."""
+"""The class of which each Ray actor is an instance.
 
-import contextlib
+The role runs in a process of the actor's, as under `local`. An actor's own main thread is Ray's,
+and so is the way that it exits. Messages pass through unread, so the actor imports next to nothing.
+"""
+
 import os
-import queue
-import sys
 import tempfile
 import threading
 from collections.abc import Mapping
+from multiprocessing.connection import wait
 
 import ray
 
-from paceline.launchers.host import RoleHost
-from paceline.launchers.protocol import Event
-from paceline.roles import RoleSpec
-from paceline_core.role import Peers
+from paceline.launchers.forks import Nursery
+from paceline.launchers.logs import DROPPED, MOST_LOG_BYTES
 
 _NEWS_INTERVAL_S = 2.0
-_MOST_LOG_BYTES_PER_CALL = 16 << 20
+_POLL_S = 0.5
 
-News = tuple[list[Event], bytes]  # events, and what was written to the log
+News = tuple[list[bytes], bytes, str | None]  # events, what was printed, and how the role ended
 
 
 class RayHost:
-    """Runs a role on a thread, so that the actor stays free to answer."""
+    def __init__(self, spec: bytes, with_torch: bool, variables: Mapping[str, str]) -> None:
+        context = ray.get_runtime_context()
+        # An env that uses Ray must find this one, and not start another.
+        os.environ.update(
+            variables, RAY_ADDRESS=context.gcs_address, RAY_NAMESPACE=context.namespace
+        )
+        self._output = _Output()
+        self._nursery = Nursery(ray.util.get_node_ip_address())
+        self._role = self._nursery.fork(self._output.descriptor, with_torch)
+        self._events: list[bytes] = []
+        self._ending: str | None = None
+        self._changed = threading.Condition()
+        self._sending = threading.Lock()
+        self._killing = threading.Event()
+        self._follower = threading.Thread(target=self._follow, args=[spec], daemon=True)
+        self._sending.acquire()  # until the spec is sent
+        self._follower.start()
 
-    def __init__(self, spec: RoleSpec, variables: Mapping[str, str]) -> None:
-        os.environ.update(variables)
-        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._log = _Output()
-        address = ray.util.get_node_ip_address()
-        self._host = RoleHost(spec, address, sys.stderr, self._events.put, own_process=True)
-        self._thread = threading.Thread(target=self._host.live, name=spec.name, daemon=True)
-        self._thread.start()
+    def send(self, message: bytes) -> None:
+        with self._sending:
+            self._role.send(message)
 
-    def connect(self, peers: Peers) -> None:
-        self._host.connect(peers)
-
-    def news(self) -> News:
+    def news(self, patient: bool = True) -> News:
         """Returns at the next event, or after a while with the log alone."""
-        events = []
-        with contextlib.suppress(queue.Empty):
-            events.append(self._events.get(timeout=_NEWS_INTERVAL_S))
-            while True:
-                events.append(self._events.get_nowait())
-        return [event for event in events if event], self._log.drain()
+        with self._changed:
+            self._changed.wait_for(lambda: self._events or self._ending, patient * _NEWS_INTERVAL_S)
+            events, self._events = self._events, []
+            return events, self._output.take(), self._ending
 
-    def stop(self, grace_s: float) -> News:
-        self._host.stop()
-        self._thread.join(grace_s)
-        self._events.put(None)  # ends the wait in `news`
-        return [], self._log.drain()
+    def kill(self) -> News:
+        self._killing.set()
+        self._follower.join()
+        return self.news()
+
+    def _follow(self, spec: bytes) -> None:
+        self._role.send(spec)
+        self._sending.release()
+        ending = None
+        while not (ending or self._killing.is_set()):
+            wait(self._role.awaited, _POLL_S)
+            events, ending = self._role.news()
+            with self._changed:
+                self._events += events
+                self._output.collect()
+                self._changed.notify_all()
+        self._role.kill()
+        self._nursery.close()
+        with self._changed:
+            self._ending = ending or "was killed"
+            self._changed.notify_all()
 
 
 class _Output:
-    """Catches all that this process prints, in Python or in C, for the driver to put in the log.
+    """Catches all that the role prints, and holds the newest of it for the driver's log.
 
-    It uses a nameless file: a full pipe would block a simulator that prints while it holds the GIL.
+    It uses a nameless file. With a pipe, a role that outlives the actor could not print as it ends.
     """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile("ab+")  # noqa: SIM115 (it lasts as long as the actor)
-        self._sent = 0
-        self._lock = threading.Lock()
-        for descriptor in (1, 2):
-            os.dup2(self._file.fileno(), descriptor)
+        self.descriptor = self._file.fileno()
+        self._read = 0
+        self._held = bytearray()
 
-    def drain(self) -> bytes:
-        with self._lock:
-            unsent = os.fstat(self._file.fileno()).st_size - self._sent
-            data = os.pread(self._file.fileno(), min(unsent, _MOST_LOG_BYTES_PER_CALL), self._sent)
-            self._sent += len(data)
-            return data
+    def collect(self) -> None:
+        size = os.fstat(self.descriptor).st_size
+        start = max(self._read, size - MOST_LOG_BYTES)
+        self._held += os.pread(self.descriptor, max(0, size - start), start)
+        self._read = size
+        if size > MOST_LOG_BYTES:
+            meanwhile = os.pread(self.descriptor, MOST_LOG_BYTES, size)
+            os.ftruncate(self.descriptor, 0)
+            self._held += meanwhile
+            self._read = 0
+        if len(self._held) >= MOST_LOG_BYTES:
+            self._held[: -MOST_LOG_BYTES // 2] = DROPPED
+
+    def take(self) -> bytes:
+        self.collect()
+        data, self._held = bytes(self._held), bytearray()
+        return data

@@ -50,11 +50,6 @@ class Rooms:
         self._ask()
 
     @property
-    def names(self) -> list[str]:
-        """Of the roles that Ray has been asked to make room for."""
-        return list(self._groups)
-
-    @property
     def awaited(self) -> list[Any]:
         return [request.ready for request in self._open if request.ready is not None]
 

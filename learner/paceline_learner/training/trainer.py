@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol, SupportsFloat
 from torch import Tensor
 
 from paceline_core.errors import DivergedError, RunError
-from paceline_core.meters import Meter, Meters
+from paceline_core.meters import Meter
 from paceline_core.moments import Moments
+from paceline_core.pulse import Pulse
 from paceline_core.settings.resolved import Settings
 from paceline_core.state import State
 from paceline_core.weights import dump_policy, dump_weights
@@ -24,9 +25,10 @@ from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.devices import Arriving, is_asynchronous
 from paceline_learner.training.inheritance import inherit
 from paceline_learner.training.saving import restored, state_of
+from paceline_learner.training.skips import Skips
 from paceline_learner.training.threads import Threads
 
-_MOST_NOT_FINITE_IN_A_ROW = 100
+_GIVE_UP_CHECK_S = 1.0
 _MOST_UNDER_WAY = 8  # which also keeps the reported updates close to those that are really done
 _KEPT, _STOPPED = "_kept", "_stopped"  # beside the figures
 
@@ -61,23 +63,25 @@ class Trainer:
         threads: Threads,
         stats: Stats,
         settings: Settings,
-        meters: Meters,
+        pulse: Pulse,
     ) -> None:
         self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
         self.failure: BaseException | None = None
+        self.is_wanted = True
+        self.skips = Skips()
         self.side_work = compiler.side_work
         self._algorithm = algorithm
         self._policy = algorithm.policy
         self._compiler = compiler
         self._threads = threads
         self._stats = stats
-        self._meters = meters
+        self._pulse = pulse
+        self._meters = pulse.meters
         self._schedules = settings.training.update_schedules
         self._max_time_s = settings.stop.max_time_s or math.inf
         self._device = next(self._policy.parameters()).device
         self._moments: Moments | None = None  # those that the policy's filter holds
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
-        self._not_finite = 0
         self._under_way: deque[_UnderWay] = deque()
         self._serialiser = ThreadPoolExecutor(1, "weights")
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
@@ -87,6 +91,7 @@ class Trainer:
         """For the training thread. A change that fails half way leaves nothing fit to be saved."""
         self._take_turn()
         try:
+            self._pulse.enter_update()
             if self.failure is not None:  # found by another thread
                 raise self.failure
             yield
@@ -94,18 +99,26 @@ class Trainer:
             self.failure = error
             raise
         finally:
+            self._pulse.leave_update()
             self._lock.release()
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
         """Waits for the change under way, and holds the next one up."""
-        self._take_turn()
+        with self._next_in_line:
+            # Behind an update that hangs, this thread would keep the user's process from exiting.
+            while not self._lock.acquire(timeout=_GIVE_UP_CHECK_S):
+                if not self.is_wanted:
+                    raise RunError("the learner was stopped")
         try:
             if self.failure is not None:
                 raise RunError(f"training has failed: {self.failure}")
+            self._pulse.enter_update()
             self.hear(everything=True)
+            self._pulse.leave_update()
             yield
         finally:
+            self._pulse.leave_update()
             self._lock.release()
 
     def update(self, batch: Any, step: int, on_stop: Callable[[], None] | None = None) -> Update:
@@ -119,9 +132,8 @@ class Trainer:
         found = Arriving(update.figures | flags, self._device)
         self._under_way.append(_UnderWay(found, step, on_stop))
         usual_s = self._threads.note_update(seconds, self._busy_cores)
-        if compiler.advance(
-            self._worth_s(usual_s) if usual_s else 0.0, self.pace.wait_unless_ended
-        ):
+        self._pulse.has_updated = True
+        if compiler.advance(self._worth_s(usual_s) if usual_s else 0.0, self._await_build):
             self._threads.reconsider()
         return update
 
@@ -141,7 +153,7 @@ class Trainer:
             if step is None:
                 self._latest = self._latest and (self._latest[0], self._latest[1] | figures)
             elif kept:
-                self._not_finite = 0
+                self.skips.note_kept()
                 self._latest = step, (self._latest[1] if self._latest else {}) | figures
             else:
                 self.pace.note_skipped()
@@ -196,11 +208,13 @@ class Trainer:
             "algorithm": state_of(self._algorithm),
             "snapshots": self.snapshots.state(),
             "latest": self._latest and (self._latest[0], self.figures()),
+            "skips": self.skips.state(),
         }
 
     def restore(self, state: State, evaluated: int) -> None:
         restored(self._algorithm, state["algorithm"])
         self.snapshots.restore(state["snapshots"], evaluated)
+        self.skips.restore(state.get("skips"))
         if state["latest"]:
             self._latest = tuple(state["latest"])
 
@@ -212,11 +226,17 @@ class Trainer:
         return self._moments
 
     def _note_not_finite(self) -> None:
-        """One bad batch is skipped. When all are, no later one will be better."""
-        self._not_finite += 1
-        if (count := self._not_finite) >= _MOST_NOT_FINITE_IN_A_ROW:
-            self.failure = DivergedError(f"the loss of {count} updates in a row was not finite")
-            raise self.failure
+        try:
+            self.skips.note_not_finite()
+        except DivergedError as error:
+            self.failure = error  # also where it is a checkpoint that hears of it
+            raise
+
+    def _await_build(self, build: Future[int]) -> None:
+        """However long the compiler takes, it is no update that hangs."""
+        self._pulse.leave_update()
+        self.pace.wait_unless_ended(build)
+        self._pulse.enter_update()
 
     def _busy_cores(self) -> float:
         return self.pace.busy_workers() + self._compiler.is_building

@@ -391,6 +391,7 @@ class Status(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     COMPILED_FIELD_NUMBER: builtins.int
     NOTICES_FIELD_NUMBER: builtins.int
+    UPDATES_NOT_FINITE_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -400,7 +401,7 @@ class Status(google.protobuf.message.Message):
     updates: builtins.int
     """Updates paid for, skipped ones included."""
     updates_skipped: builtins.int
-    """Updates that were left out on purpose."""
+    """Updates that were left out, on purpose or for not being finite."""
     training_intensity: builtins.float
     """Rows trained per step sampled after warm-up, and after the latest change of intensity. Unset
     until there is such a step.
@@ -443,6 +444,8 @@ class Status(google.protobuf.message.Message):
     """Where the learner trains, such as "cpu" or "cuda:1"."""
     compiled: builtins.bool
     """Whether its updates run compiled, or as CUDA graphs."""
+    updates_not_finite: builtins.int
+    """Those of `updates_skipped` whose loss or gradient was not finite."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
@@ -511,9 +514,10 @@ class Status(google.protobuf.message.Message):
         device: builtins.str = ...,
         compiled: builtins.bool = ...,
         notices: collections.abc.Iterable[builtins.str] | None = ...,
+        updates_not_finite: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload

@@ -1,0 +1,138 @@
+"""Updates that do not end, and roles that do not."""
+
+import itertools
+import threading
+
+import pytest
+
+import paceline
+from paceline.launchers.protocol import Blame, Stuck
+from paceline.planning import make_plan
+from paceline.progress import Progress
+from paceline.roles import role_specs
+from paceline.watched import Watched
+from paceline_core.access import Access
+from paceline_core.pulse import Pulse
+from paceline_core.settings.resolve import resolve
+from paceline_learner.algorithms.ppo import Ppo
+from paceline_learner.algorithms.sac import Sac
+from running import TINY, TINY_ROUNDS, wait_for
+from toy_envs import Counter
+
+pytestmark = pytest.mark.usefixtures("threads")
+
+
+@pytest.fixture
+def never():
+    """An event for the threads that a test abandons."""
+    yield (event := threading.Event())
+    event.set()
+
+
+@pytest.fixture
+def hung(monkeypatch, never):
+    """The steps at which updates have hung. On a busy machine no role counts as frozen."""
+    steps = []
+
+    def hangs_from_step_40(algorithm, batch, step):
+        if step >= 40:
+            steps.append(step)
+            never.wait()
+        return updates[type(algorithm)](algorithm, batch, step)
+
+    updates = {kind: kind.update for kind in (Sac, Ppo)}
+    for kind in updates:
+        monkeypatch.setattr(kind, "update", hangs_from_step_40)
+    monkeypatch.setattr(Watched, "silence", None)
+    return steps
+
+
+def test_an_update_that_always_hangs_restarts_the_run_and_then_fails_it(tmp_path, caplog, hung):
+    """Under `free`, where workers get further each time."""
+    settings = {"role_timeout_s": 0.2, "max_failures": 2, "training_intensity": "free"}
+    with pytest.raises(
+        paceline.RunError, match=r"(?s)learner failed.*hangs_from.*hung in one update.*2 failures"
+    ):
+        paceline.train(TINY | settings, tmp_path)
+    assert "learner failed, so the run restarts" in caplog.text
+
+
+def test_a_hung_update_does_not_outlast_max_time_s(tmp_path, monkeypatch, hung):
+    take = Progress.take
+
+    def late_once_hung(progress, status):
+        take(progress, status)
+        progress.wall_s += 1000 * bool(hung)
+
+    monkeypatch.setattr(Progress, "take", late_once_hung)
+    settings = {"role_timeout_s": 0.5, "max_time_s": 999, "checkpoint_interval_s": 500}
+    with pytest.raises(paceline.RunError, match=r"(?s)hangs_from.*hung in one update"):
+        paceline.train(TINY_ROUNDS | settings, tmp_path)
+    assert len(hung) == 1
+
+
+@pytest.mark.parametrize(
+    ("workers", "longest_s", "ending", "signalled", "limit_s"),
+    [
+        (1, 0, False, False, 300),
+        (1, 50, False, False, 500),
+        (1, 0, True, False, 30),
+        (1, 50, True, True, 500),
+        (1, None, True, False, 300),  # the first
+        (1, None, True, True, 30),
+        (0, 0, True, False, None),  # a breakpoint
+        (0, 0, True, True, 30),
+    ],
+)
+def test_how_long_an_update_may_take(workers, longest_s, ending, signalled, limit_s):
+    role = Watched(role_specs(make_plan(resolve(TINY | {"num_workers": workers})), Access(""))[0])
+    role.take(Stuck("learner", limit_s - 1 if limit_s else 1e9, longest_s, ""))
+    assert role.hang(ending, signalled) is None
+    if limit_s:
+        role.take(Stuck("learner", limit_s, longest_s, ""))
+        assert role.hang(ending, signalled).blame is (Blame.FATAL if ending else Blame.HUNG)
+
+
+def test_many_updates_in_a_row_are_not_one_long_one():
+    pulse, looks = Pulse(), []
+    for length in (1, 3, 1):
+        pulse.enter_update()
+        looks += [pulse.looks_in_update() for _ in range(length)]
+    pulse.leave_update()
+    assert (looks, pulse.looks_in_update(), pulse.most_looks_before) == ([0, 0, 1, 2, 0], 0, 2)
+
+
+def test_a_run_is_watched_while_a_worker_closes_and_its_successor_waits(tmp_path, monkeypatch, spy):
+    polls, steps, step, life = spy(Progress, "take"), itertools.count(), Counter.step, []
+
+    def breaks_once(env, action):
+        if threading.current_thread().name == "worker-0":
+            life.append("stepped")
+            env.is_broken = next(steps) == 5
+            assert not env.is_broken
+        return step(env, action)
+
+    def closes_slowly(env):
+        if getattr(env, "is_broken", False):
+            seen = len(polls)
+            wait_for(lambda: len(polls) > seen + 20)
+            life.append("closed")
+
+    monkeypatch.setattr(Counter, "step", breaks_once)
+    monkeypatch.setattr(Counter, "close", closes_slowly)
+    assert paceline.train(TINY | {"total_steps": 24}, tmp_path).summary["restarts"] == 1
+    assert life.index("closed") == 6
+
+
+def test_a_role_that_never_closes_is_named(tmp_path, monkeypatch, caplog, never):
+    def close(_):
+        if threading.current_thread().name == "worker-0":
+            never.wait()
+
+    monkeypatch.setattr(Counter, "close", close)
+    monkeypatch.setattr(
+        "paceline.launchers.base.patience_s", lambda spec, in_full: 0.2 if spec.has_envs else 99
+    )
+    assert paceline.train(TINY | {"total_steps": 24}, tmp_path).summary["status"] == "finished"
+    assert caplog.text.count("before it had closed") == 1
+    assert "worker-0 was abandoned before it had closed, since it got no further" in caplog.text
