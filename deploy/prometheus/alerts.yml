@@ -36,3 +36,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The last two checkpoints that were due have not been made.
+
+      # Not paceline_updates_skipped_total, which also counts what kl_stop leaves out on purpose.
+      - alert: PacelineUpdatesSkipped
+        expr: >-
+          (increase(paceline_updates_not_finite_total[15m]) >= 10)
+          / increase(paceline_updates_total[15m]) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over one update in twenty is skipped, since its loss or gradient is not finite.
+
+      # A driver whose run has finished or was stopped waits for a last scrape, which finds 1.
+      - alert: PacelineDriverGone
+        expr: last_over_time(paceline_run_ended[6h]) == 0 unless paceline_run_ended
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The driver has failed, was killed or cannot be reached, and has not come back.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from paceline.interrupts import current_interrupts
 from paceline.launchers.protocol import Beat, Ready
 from paceline.metrics import MetricsServer
 from paceline.roles import RoleSpec
@@ -12,6 +13,7 @@ class Roster:
     def __init__(self, directory: RunDirectory, metrics: MetricsServer) -> None:
         self._directory = directory
         self._metrics = metrics
+        metrics.interrupts = current_interrupts()
 
     def show(self, up: Sequence[tuple[RoleSpec, Ready]]) -> None:
         self._metrics.roles.show([spec for spec, _ in up])

@@ -85,3 +85,42 @@ tests:
               summary: The last two checkpoints that were due have not been made.
           - exp_labels: {instance: never, severity: warning}
             exp_annotations: *stale
+
+  - name: skipped updates
+    interval: 1m
+    input_series:
+      - {series: 'paceline_updates_total{instance="rare"}', values: 0+1000x20}
+      - {series: 'paceline_updates_not_finite_total{instance="rare"}', values: 0+10x20}
+      - {series: 'paceline_updates_total{instance="few"}', values: 0+1x20}
+      - {series: 'paceline_updates_not_finite_total{instance="few"}', values: 0x5 3x15}
+      - {series: 'paceline_updates_total{instance="kl_stop"}', values: 0+1000x20}
+      - {series: 'paceline_updates_skipped_total{instance="kl_stop"}', values: 0+900x20}
+      - {series: 'paceline_updates_not_finite_total{instance="kl_stop"}', values: 0x20}
+      - {series: 'paceline_updates_total{instance="often"}', values: 0+1000x20}
+      - {series: 'paceline_updates_not_finite_total{instance="often"}', values: 0+200x20}
+    alert_rule_test:
+      - alertname: PacelineUpdatesSkipped
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: often, severity: warning}
+            exp_annotations:
+              summary: Over one update in twenty is skipped, since its loss or gradient is not finite.
+
+  - name: a driver that is gone
+    interval: 1m
+    input_series:
+      - {series: 'paceline_run_ended{instance="running"}', values: 0x30}
+      - {series: 'paceline_run_ended{instance="finished"}', values: 0x4 1 stale}
+      - {series: 'paceline_run_ended{instance="resumed"}', values: 0x4 stale _ _ 0x22}
+      - {series: 'paceline_run_ended{instance="killed"}', values: 0x4 stale}
+      - {series: 'paceline_run_ended{instance="next run killed"}', values: 0 1 stale 0 0 stale}
+    alert_rule_test:
+      - {alertname: PacelineDriverGone, eval_time: 9m}
+      - alertname: PacelineDriverGone
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {instance: killed, severity: critical}
+            exp_annotations: &gone
+              summary: The driver has failed, was killed or cannot be reached, and has not come back.
+          - exp_labels: {instance: next run killed, severity: critical}
+            exp_annotations: *gone

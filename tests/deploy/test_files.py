@@ -85,7 +85,7 @@ def test_a_node_is_guarded_before_ray_starts_and_a_head_draws_one_token(tmp_path
 
 
 def test_promtool_passes_the_configuration_and_the_alerts():
-    assert "4 rules found" in run_program(
+    assert "6 rules found" in run_program(
         "promtool", "check", "config", "deploy/prometheus/prometheus.yml"
     )
     run_program("promtool", "test", "rules", "tests/deploy/alerts_test.yml")

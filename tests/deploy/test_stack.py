@@ -11,7 +11,7 @@ import pytest
 import image
 from hosts import Host, Site, why_not_allowed
 from programs import program, run_program
-from running import ROOT
+from running import ROOT, wait_for
 
 pytestmark = [
     pytest.mark.skipif(bool(why_not_allowed()), reason=str(why_not_allowed())),
@@ -137,7 +137,7 @@ def test_the_stack_trains_is_watched_and_resumes(tmp_path, services):
         rules, metrics = stack.fetch(
             "http://prometheus:9090/api/v1/rules", "http://trainer:9464/metrics"
         )
-        assert rules.count('"name":"Paceline') == 4
+        assert rules.count('"name":"Paceline') == 6
         run_program("promtool", "check", "metrics", text=metrics)
 
         host.run("paceline", "set", RUN, "training_intensity=2.5")
@@ -150,6 +150,7 @@ def test_the_stack_trains_is_watched_and_resumes(tmp_path, services):
         assert trainer.wait() == 0, trainer.output
 
         host.start("sleep", "infinity")
+        wait_for(lambda: stack.query("last_over_time(paceline_run_ended[1h])") == [[1]])
         after = stack.status()
         changed_at = before["changes"][0]["step"]
         earned = 16 * (changed_at - 2000) + 2.5 * (after["steps_sampled"] - changed_at)

@@ -1,6 +1,9 @@
 """Each metric says what its name says."""
 
+import contextlib
 import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -128,3 +131,32 @@ def test_the_age_of_a_row_is_how_many_came_after_it():
     assert ages == [len(stored) - 1 - stored.index(obs) for obs in drawn["obs"].tolist()]
     queue.take([1])
     assert ages[50:] == [12, 13, 14, 15]
+
+
+def has_ended(server, headers):
+    request = urllib.request.Request(server.url, headers=headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return {"0.0": False, "1.0": True}[response.read().decode().split()[-1]]
+
+
+PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "5"}
+
+
+def test_a_run_that_ends_properly_waits_until_prometheus_has_seen_that():
+    server = MetricsServer(resolve(TINY))
+    assert not has_ended(server, PROMETHEUS)
+    with ThreadPoolExecutor(1) as driver:
+        closed = driver.submit(server.close)
+        wait_for(lambda: has_ended(server, {}))
+        assert not closed.done()
+        assert has_ended(server, PROMETHEUS)
+        closed.result(timeout=30)
+
+
+def test_a_failed_run_does_not_say_that_it_has_ended():
+    with (
+        pytest.raises(ZeroDivisionError),
+        contextlib.closing(MetricsServer(resolve(TINY))) as server,
+    ):
+        _ = 1 / 0
+    assert [s.value for f in server.collect() for s in f.samples if "ended" in s.name] == [0]
