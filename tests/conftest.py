@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -41,6 +42,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _envs_tried_here(request, monkeypatch):
+    """A process for each plan would add minutes. The commands that tests start still have one."""
+    if not request.node.get_closest_marker("apart"):
+        from paceline.probing import Probe
+
+        monkeypatch.setattr(Probe, "_tried_apart", Probe._tried)
+        monkeypatch.setattr("paceline.training.nursery_ahead", contextlib.nullcontext)
 
 
 @pytest.fixture

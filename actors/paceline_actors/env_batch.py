@@ -1,18 +1,25 @@
 """Many envs stepped as one, whether they are plain envs or a native vector env."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import Wrapper
-from gymnasium.wrappers import TimeLimit
 
-from paceline_actors.envs import Env, EnvSource, NativeEnv, spaces_of
+from paceline_actors.envs import (
+    STEP_RULE,
+    Env,
+    EnvSource,
+    NativeEnv,
+    has_time_limit,
+    mask_method_of,
+    spaces_of,
+)
 from paceline_actors.episode_info import EpisodeInfo
 from paceline_core.columns import Array, Columns, allocate, put, take
-from paceline_core.errors import RunError
+from paceline_core.errors import BadValueError, RunError
 from paceline_core.masks import observation_columns
 from paceline_core.pulse import Pulse
 from paceline_core.spaces import ACTION, MASK, OBS, Spaces
@@ -59,9 +66,8 @@ class PlainEnvs:
         self.episode_info = EpisodeInfo(source.info_keys)
         self._source = source
         self._pulse = pulse
-        self._envs = envs
+        self._envs = [_masked(env) for env in envs] if spaces.mask_source == "info" else envs
         self._spaces = spaces
-        self._has_stepped = False
         self._choices = spaces.observation.choices
         count = len(envs)
         self._outcome = Outcome(
@@ -79,9 +85,9 @@ class PlainEnvs:
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             self._pulse.enter_env()
             obs, info = self._source.reset(env, seed)
-            self._spaces.observation.check(obs)
             put(self._outcome.obs, index, observation_columns(self._spaces, obs, info))
         self._pulse.leave_env()
+        self._spaces.observation.check_choices(self._outcome.obs)
         return self._outcome.obs
 
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
@@ -89,37 +95,37 @@ class PlainEnvs:
         out, pulse, is_lone = self._outcome, self._pulse, self._is_lone
         out.real[:] = True if paused is None else ~paused
         out.terminated[:] = out.truncated[:] = False
-        rewards, checked = out.reward, self._has_stepped
+        rewards, ndarray = out.reward, np.ndarray
+        dtype, shape = self._rows[0].dtype, self._rows[0].shape
         each_action = self._spaces.each_action(actions)
         turns = zip(range(len(rewards)), self._envs, each_action, self._rows, strict=True)
         pulse.enter_env()
         for index, env, action, row in turns if paused is None else compress(turns, out.real):
             pulse.env_index = index
             result = env.step(action)
-            if not checked:  # once is enough to catch a mistake, and costs nothing later
-                self._check_step(result)
-            obs, reward, terminated, truncated, info = result
+            try:
+                obs, reward, terminated, truncated, info = result
+            except (TypeError, ValueError):
+                raise _not_a_step(result) from None
             # Some envs return their reward as an array of one number.
-            rewards[index] = reward.item() if type(reward) is np.ndarray else reward
+            rewards[index] = reward.item() if type(reward) is ndarray else reward
             if terminated or truncated:
                 out.terminated[index], out.truncated[index] = terminated, truncated
                 obs, info = self._restart(index, obs, info or {})
             if not is_lone or (info and MASK in info):
                 put(out.obs, index, observation_columns(self._spaces, obs, info or {}))
-            else:
+            elif type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
                 row[...] = obs
+            else:
+                row[...] = self._spaces.observation.arrays(obs)[OBS]
         self._pulse.leave_env()
-        self._has_stepped = True
         for name in self._choices:
             self._spaces.observation.check_choice(name, out.obs[name])
         return out
 
     @property
     def has_time_limit(self) -> bool:
-        env = self._envs[0]
-        while isinstance(env, Wrapper) and not isinstance(env, TimeLimit):
-            env = env.env
-        return isinstance(env, TimeLimit)
+        return has_time_limit(self._envs[0])
 
     def close(self) -> None:
         with ExitStack() as closing:  # all of them, even if one raises
@@ -131,18 +137,38 @@ class PlainEnvs:
         last = observation_columns(self._spaces, obs, info, final=True)
         put(self._outcome.final_obs, index, last)
         for name in self._choices:
-            self._spaces.observation.check_choice(name, np.asarray(last[name]))
+            self._spaces.observation.check_choice(name, last[name])
         self.episode_info.note(info)
         self._pulse.enter_env()
         return self._source.reset(self._envs[index])
 
-    def _check_step(self, result: Sequence[object]) -> None:
-        if len(result) != 5:
-            raise RunError(
-                f"the env's step returns {len(result)} values, not gymnasium's "
-                "(obs, reward, terminated, truncated, info)"
-            )
-        self._spaces.observation.check(result[0])
+
+def _masked(env: Env) -> Env:
+    return _MasksInInfo(env, method) if (method := mask_method_of(env)) else env
+
+
+class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
+    """For an env that gives its masks by a method. A terminal state is not asked for one."""
+
+    def __init__(self, env: Env, method: Callable[[], Any]) -> None:
+        super().__init__(env)
+        self._method = method
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**arguments)
+        return obs, self._with_mask(info)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, info if terminated else self._with_mask(info)
+
+    def _with_mask(self, info: dict[str, Any] | None) -> dict[str, Any]:
+        return info if info and MASK in info else {**(info or {}), MASK: self._method()}
+
+
+def _not_a_step(result: object) -> RunError:
+    found = f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
+    return RunError(f"{STEP_RULE}, and it returns {found}")
 
 
 class NativeEnvs:
@@ -150,7 +176,9 @@ class NativeEnvs:
 
     def __init__(self, env: NativeEnv, source: EnvSource, spaces: Spaces, pulse: Pulse) -> None:
         self.episode_info = EpisodeInfo(source.info_keys)
+        self._source = source
         self._info_keys = source.info_keys
+        self._mask_method = mask_method_of(env)
         self._pulse = pulse
         self._env = env
         self._spaces = spaces
@@ -159,7 +187,7 @@ class NativeEnvs:
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         self._pulse.enter_env()
-        obs, info = self._env.reset(seed=seeds[0])  # native forms take one seed for all
+        obs, info = self._source.reset(self._env, seeds[0])  # native forms take one seed for all
         self._pulse.leave_env()
         self._resetting[:] = False
         self._keep(obs, info)
@@ -168,9 +196,14 @@ class NativeEnvs:
     def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
         assert paused is None, "the envs of a vector env cannot pause"
         self._pulse.enter_env()
-        obs, *results, info = self._env.step(actions[ACTION])
+        result = self._env.step(actions[ACTION])
         self._pulse.leave_env()
-        reward, terminated, truncated = (np.asarray(result) for result in results)
+        if len(result) != 5:
+            raise _not_a_step(result)
+        obs, info = result[0], result[4]
+        reward, terminated, truncated = map(np.asarray, result[1:4])
+        if not reward.shape == terminated.shape == truncated.shape == self._resetting.shape:
+            raise BadValueError("reward, terminated and truncated must have one entry for each env")
         real = ~self._resetting
         self._resetting = np.logical_or(terminated, truncated) & real
         self._keep(obs, info)
@@ -180,16 +213,18 @@ class NativeEnvs:
 
     @property
     def has_time_limit(self) -> bool:
-        return self._env.spec is not None and self._env.spec.max_episode_steps is not None
+        return has_time_limit(self._env)
 
     def close(self) -> None:
         self._env.close()
 
     def _keep(self, obs: Any, info: Mapping[str, Any]) -> None:
         spaces = self._spaces
-        spaces.observation.check(obs, self._env.num_envs)
-        put(self._obs, ..., leaves := spaces.observation.flatten(obs))
+        put(self._obs, ..., leaves := spaces.observation.arrays(obs, self._env.num_envs))
+        spaces.observation.check_choices(leaves)
         if spaces.mask_source is not None:
+            if self._mask_method and MASK not in info:
+                info = {MASK: self._mask_method()}
             for index, final in enumerate(self._resetting):
                 one = spaces.observation.unflatten(take(leaves, index))
                 own_info = _info_of_one(info, index, [MASK])
@@ -216,9 +251,10 @@ def open_envs(
     pulse = pulse or Pulse()
     pulse.enter_env()
     native = native and not source.options  # a vector form resets by itself, without them
-    if (native or not source.has_plain_form) and (vector := source.make_native(len(indices))):
-        # Some vector forms add preprocessing of their own, which shows in their spaces.
-        if spaces_of(vector).declared_alike(spaces):
+    native = native or not source.has_plain_form
+    if native and (vector := source.make_native(len(indices), worker_index)):
+        if not source.has_plain_form or _is_the_same_env(vector, source, spaces):
+            _refuse_misfit(vector, spaces)
             pulse.leave_env()
             return NativeEnvs(vector, source, spaces, pulse)
         vector.close()
@@ -228,8 +264,21 @@ def open_envs(
             pulse.enter_env()
             envs.append(env := source.make(worker_index, index))
             unless_all_are_made.callback(env.close)
-            if not spaces_of(env).declared_alike(spaces):
-                raise ValueError("the env's spaces are not those that the policy was built for")
+            _refuse_misfit(env, spaces)
         unless_all_are_made.pop_all()
     pulse.leave_env()
     return PlainEnvs(envs, source, spaces, pulse)
+
+
+def _is_the_same_env(vector: NativeEnv, source: EnvSource, spaces: Spaces) -> bool:
+    """Some vector forms add preprocessing, which shows in their spaces, or leave out the masks."""
+    if not spaces_of(vector).declared_alike(spaces):
+        return False
+    if spaces.mask_source != "info" or mask_method_of(vector):
+        return True
+    return MASK in source.reset(vector, seed=0)[1]
+
+
+def _refuse_misfit(env: Env | NativeEnv, spaces: Spaces) -> None:
+    if change := spaces_of(env).declared_misfit(spaces):
+        raise RunError(f"the env's spaces are not those of the policy: {change}")

@@ -1,19 +1,22 @@
 """From the `env` setting to gymnasium envs."""
 
-import contextlib
 import copy
-from collections.abc import Callable
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.wrappers import TimeLimit
 
 from paceline_actors import atari
 from paceline_actors.env_arguments import arguments_for
-from paceline_core.errors import InputError
-from paceline_core.masks import observation_columns
+from paceline_core.errors import EnvError, InputError, RunError, where_raised
+from paceline_core.seeds import seed_globals
 from paceline_core.settings.atari import is_atari
+from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import EnvSettings
 from paceline_core.spaces import Spaces
 from paceline_core.user_code import look_up, why_missing
@@ -21,61 +24,100 @@ from paceline_core.user_code import look_up, why_missing
 Env = gymnasium.Env[Any, Any]
 NativeEnv = VectorEnv[Any, Any, Any]
 
+RESET_RULE = "the env's reset must take seed and options, and return (obs, info)"
+STEP_RULE = "the env's step must return (obs, reward, terminated, truncated, info)"
+# What a wrapper, or Python, says of an env with old gym's API.
+_OLD_API = {
+    r"values to unpack \(expected 5": STEP_RULE,
+    r"values to unpack \(expected 2|unexpected keyword argument '(seed|options)'": RESET_RULE,
+}
+_SEVERAL, _INFO = (tuple, list), (dict, Mapping, type(None))
+_LIMIT, _NO_LIMIT = "max_episode_steps", -1
+_LONGEST_EPISODE = (1 << 31) - 1
+
+
+class OptionsError(EnvError):
+    """An env's `reset` was given options, and raised."""
+
+    def __init__(self, options: Mapping[str, Any], error: Exception) -> None:
+        self.problem = f"the env's reset fails with them: {describe_failure(error)}"
+        super().__init__(fault("options", options, self.problem))
+
 
 class EnvSource:
     """Makes the envs that the settings name. Raises `InputError` if they name none."""
 
-    def __init__(self, settings: EnvSettings) -> None:
+    def __init__(self, settings: EnvSettings, seed: int | None = None) -> None:
+        """With a seed, it also seeds the process's global generators, which envs may draw from.
+
+        It does so before each import, build and seeded reset, since any of those may seed them.
+        """
         self.options = settings.env_options  # for `reset`, and replaced when the run's change
-        self._config = settings.env_config
         self.info_keys = settings.info_keys
+        self._seed = seed
+        self._seed_globals(seed)
         self._is_atari = is_atari(settings.env)
         if self._is_atari:
             atari.register_games()
-        self._factory: Callable[..., Any] | None = look_up(settings.env)
-        self._spec = None if self._factory else _find_spec(settings.env)
-
-    @property
-    def registration(self) -> EnvSpec | None:
-        return self._spec
+        factory = look_up(settings.env)
+        self._spec = spec = None if factory else find_spec(settings.env)
+        self._factory = _creator(spec.entry_point) if spec else factory
+        self._config = _with_plain_limit(settings.env_config) if spec else settings.env_config
 
     @property
     def has_plain_form(self) -> bool:
-        return self._spec is None or self._spec.entry_point is not None
+        return self._factory is not None
 
     @property
     def has_native_form(self) -> bool:
         """Atari's is another env: it stacks frames and clips rewards."""
         return not self._is_atari and bool(self._spec and self._spec.vector_entry_point)
 
-    def reset(self, env: Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, env: Env | NativeEnv, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         """The first observation and info. An env that knows no options is given none."""
         given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
-        obs, info = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
-        return obs, info or {}
+        self._seed_globals(seed)
+        try:
+            result: Any = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
+        except Exception as error:
+            if not given:
+                raise
+            raise OptionsError(self.options, error) from error
+        # An observation of two numbers would pass for both.
+        if not (isinstance(result, _SEVERAL) and len(result) == 2 and isinstance(result[1], _INFO)):
+            raise RunError(f"{RESET_RULE}, and it returns {result!r:.80}")
+        info: Any = result[1]
+        return result[0], info or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
+        assert self._factory is not None
+        self._seed_globals(self._seed, env_index)
         config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given
         if (spec := self._spec) is not None:
             if self._is_atari:
                 return atari.make_game(spec.id, config)
-            entry = spec.entry_point
-            if creator := load_env_creator(entry) if isinstance(entry, str) else entry:
-                config = arguments_for(creator, config, worker_index, env_index, spec.kwargs)
+            config = arguments_for(self._factory, config, worker_index, env_index, spec.kwargs)
             return gymnasium.make(spec.id, **{"disable_env_checker": True, **config})
-        assert self._factory is not None
         env = self._factory(**arguments_for(self._factory, config, worker_index, env_index))
         if not isinstance(env, gymnasium.Env):
-            raise InputError(f"it gives a {type(env).__name__}, not a gymnasium.Env")
+            old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
+            advice = f"; subclass that in place of gym.Env: {RESET_RULE}, and {STEP_RULE}" * old
+            raise InputError(f"it gives a {type(env).__name__}, not a gymnasium.Env{advice}")
         return env
 
-    def make_native(self, count: int) -> NativeEnv | None:
+    def make_native(self, count: int, worker_index: int = 0) -> NativeEnv | None:
         """The env's own vector form, if it has one that takes this config and resets next-step."""
         spec = self._spec
         if spec is None or not self.has_native_form or spec.additional_wrappers:
             return None
+        config = copy.deepcopy(self._config)
+        if config.get(_LIMIT) == _NO_LIMIT:  # only `gymnasium.make` knows what that means
+            config[_LIMIT] = _LONGEST_EPISODE
+        creators = filter(None, [self._factory, _creator(spec.vector_entry_point)])
+        if any("worker_index" in inspect.signature(each).parameters for each in creators):
+            config.setdefault("worker_index", worker_index)
         try:
-            config = copy.deepcopy(self._config)
+            self._seed_globals(self._seed, 0)
             env = gymnasium.make_vec(spec.id, count, "vector_entry_point", **config)
         except TypeError:
             if not self.has_plain_form:
@@ -90,18 +132,33 @@ class EnvSource:
             raise InputError("it has only a vector form, and that must use NEXT_STEP autoreset")
         return None
 
-    def spaces(self) -> Spaces:
-        """Makes one env, to ask it. Only a reset tells whether its info has action masks."""
-        if not self.has_plain_form and (native := self.make_native(1)):
-            with contextlib.closing(native):
-                spaces = spaces_of(native)
-                return spaces.given(native.reset(seed=0)[1]) if spaces.can_be_masked else spaces
-        with contextlib.closing(self.make()) as env:
-            if not (spaces := spaces_of(env)).can_be_masked:
-                return spaces
-            obs, info = self.reset(env, seed=0)
-            observation_columns(spaces := spaces.given(info), obs, info)  # to refuse a bad mask
-            return spaces
+    def _seed_globals(self, seed: int | None, *place: int) -> None:
+        if seed is not None and self._seed is not None:
+            seed_globals(seed, *place)
+
+
+def describe_failure(error: BaseException) -> str:
+    """What an env raised, and where."""
+    rules = [f"; {rule}" for sign, rule in _OLD_API.items() if re.search(sign, str(error))]
+    return f"{type(error).__name__}: {error}{''.join(rules)}{where_raised(error)}"
+
+
+def layers_of(env: Env | NativeEnv) -> Iterator[Any]:
+    """Its wrappers from the outside in, and then the env itself."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield from layers_of(env.env)
+
+
+def has_time_limit(env: Env | NativeEnv) -> bool:
+    if isinstance(env, VectorEnv):
+        return bool(env.spec and env.spec.kwargs.get(_LIMIT, _LONGEST_EPISODE) < _LONGEST_EPISODE)
+    return any(isinstance(layer, TimeLimit) for layer in layers_of(env))
+
+
+def mask_method_of(env: Env | NativeEnv) -> Callable[[], Any] | None:
+    """`action_masks`, as sb3-contrib has envs give their masks."""
+    return next(filter(callable, (getattr(x, "action_masks", None) for x in layers_of(env))), None)
 
 
 def spaces_of(env: Env | NativeEnv) -> Spaces:
@@ -110,7 +167,22 @@ def spaces_of(env: Env | NativeEnv) -> Spaces:
     return Spaces.of(env.observation_space, env.action_space)
 
 
-def _find_spec(name: str) -> EnvSpec:
+def _creator(entry: Any) -> Callable[..., Any] | None:
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _with_plain_limit(config: dict[str, Any]) -> dict[str, Any]:
+    """`max_episode_steps` as `gymnasium.make` reads it, since a vector form takes it unread."""
+    limit, others = config.get(_LIMIT), {k: v for k, v in config.items() if k != _LIMIT}
+    if limit is None:
+        return others
+    if type(limit) not in (int, float) or limit % 1 or (limit < 1 and limit != _NO_LIMIT):
+        wanted = "a number of steps, -1 for no limit, or null for the env's own"
+        raise InputError(f"{_LIMIT}={limit!r:.80} in its config must be {wanted}")
+    return others | {_LIMIT: int(limit)}
+
+
+def find_spec(name: str) -> EnvSpec:
     module, _, env_id = name.rpartition(":")
     try:
         return gymnasium.spec(env_id)

@@ -69,7 +69,7 @@ class Worker:
         self._env_seeds = [derive_seed(seed, Stream.ENVS, *life, env) for env in range(count)]
         self._rng = np.random.default_rng(derive_seed(seed, Stream.ACTIONS, *life))
         native = not rollout.whole_episodes  # only plain envs can pause
-        self._source = EnvSource(env)
+        self._source = EnvSource(env, derive_seed(seed, Stream.GLOBALS, *life))
         self._envs = open_envs(self._source, spaces, range(count), identity.index, native, pulse)
         self._stopped = threading.Event()
         self._connections: list[LearnerClient | ReplayWriter] = []

@@ -1,6 +1,9 @@
 """The ways in which Paceline says no."""
 
+import re
 import traceback
+
+_PLUMBING = re.compile(r"(paceline(_\w+)?|importlib|contextlib|gymnasium\.envs\.registration)\b")
 
 
 class InputError(ValueError):
@@ -19,6 +22,10 @@ class EnvError(RunError):
     """An env gave what it must not. Unlike after other run errors, a fresh one may do better."""
 
 
+class BadValueError(EnvError, ValueError):
+    """An observation or a mask is not what its space can hold."""
+
+
 class DivergedError(RunError):
     """Training has left the finite numbers, so its present state is not worth keeping."""
 
@@ -31,3 +38,17 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, InputError | RunError):
         return str(error)
     return "\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
+def where_raised(error: BaseException | None) -> str:
+    """Lines to add to a message: the frames of the user's code that it, or its cause, came from."""
+    while error is not None:
+        own = [
+            (frame, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if not _PLUMBING.match(str(frame.f_globals.get("__name__")))
+        ]
+        if own:
+            return "\n" + "".join(traceback.StackSummary.extract(iter(own)).format()).rstrip()
+        error = error.__cause__ or error.__context__
+    return ""

@@ -1,7 +1,6 @@
 """From raw observations to the vector that a policy's and a critic's layers start from."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -16,10 +15,10 @@ from paceline_core.leaves import Box, Discrete, MultiDiscrete
 from paceline_core.memory import Memory
 from paceline_core.moments import Moments
 from paceline_core.policy_spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
+from paceline_core.seeds import TORCH_GENERATOR
 
 _STD_FLOOR = 1e-8
 _MOST_DEVIATIONS = 10.0  # a number that has hardly varied so far would otherwise come out huge
-_PROCESS_GENERATOR = threading.Lock()
 
 
 class MeanStdFilter(nn.Module):
@@ -151,7 +150,7 @@ def _as_image(values: Tensor, image: Image) -> Tensor:
 @contextlib.contextmanager
 def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
     """Torch's layers start from the process's generator, which roles may share as threads."""
-    with _PROCESS_GENERATOR, torch.random.fork_rng(devices=[]):
+    with TORCH_GENERATOR, torch.random.fork_rng(devices=[]):
         if generator is not None:
             seed = int(torch.randint(1 << 62, (), generator=generator))
             torch.default_generator.manual_seed(seed)

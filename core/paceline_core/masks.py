@@ -5,29 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from paceline_core.columns import Array
+from paceline_core.columns import Array, Columns
+from paceline_core.errors import BadValueError
 from paceline_core.leaves import Box
 from paceline_core.spaces import MASK, Spaces
 
 
 def observation_columns(
     spaces: Spaces, obs: Any, info: Mapping[str, Any], final: bool = False
-) -> dict[str, Any]:
+) -> Columns:
     """One observation's leaves, and its mask. Nothing is chosen from a `final` one."""
-    columns = spaces.observation.flatten(obs)
+    columns = spaces.observation.arrays(obs)
     if spaces.mask_source is None:
         if MASK in info and spaces.can_be_masked:
-            raise ValueError(f"this info has an {MASK}, so that of every reset must have one too")
+            raise BadValueError(
+                f"this info has an {MASK}, so that of every reset must have one too"
+            )
         return columns
     given = (obs if spaces.mask_source == "obs" else info).get(MASK)
     if given is None and not final:
-        raise ValueError(f"the env's first info had an {MASK}, so every one must")
+        raise BadValueError(f"the env's first info had an {MASK}, so every one must")
     mask = np.ones(spaces.action.size, bool) if given is None else _flat(given)
     if mask.size != spaces.action.size:
         options = f"one for each of the {spaces.action.size} options of its actions"
-        raise ValueError(f"{MASK} has {mask.size} entries, and not {options}")
+        raise BadValueError(f"{MASK} has {mask.size} entries, and not {options}")
     if not final and not _leaves_a_choice(spaces, mask):
-        raise ValueError(f"{MASK} allows no action, though the episode goes on")
+        raise BadValueError(f"{MASK} allows no action, though the episode goes on")
     return columns | {MASK: mask}
 
 

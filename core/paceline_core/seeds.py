@@ -1,8 +1,15 @@
 """Independent random streams, all derived from the run's one seed."""
 
+import random
+import sys
+import threading
 from enum import IntEnum
 
 import numpy as np
+
+# Simulators take a signed 32-bit int, and a vector env adds each env's index to its seed.
+_ENV_SEEDS = (1 << 31) - (1 << 20)
+TORCH_GENERATOR = threading.Lock()  # held while the process's is seeded for a purpose
 
 
 class Stream(IntEnum):
@@ -14,6 +21,7 @@ class Stream(IntEnum):
     EVALUATION = 5
     SELECTION = 6  # the episodes that choose the best policy, so that `evaluate` plays fresh ones
     MINIBATCHES = 7
+    GLOBALS = 8
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:
@@ -21,4 +29,16 @@ def derive_seed(seed: int, stream: Stream, *place: int) -> int:
 
     Adding an index to `seed` would make neighbouring workers, and neighbouring runs, overlap.
     """
-    return int(np.random.SeedSequence(seed, spawn_key=(stream, *place)).generate_state(1)[0])
+    drawn = int(np.random.SeedSequence(seed, spawn_key=(stream, *place)).generate_state(1)[0])
+    for_envs = stream in (Stream.ENVS, Stream.EVALUATION, Stream.SELECTION)
+    return drawn % _ENV_SEEDS if for_envs else drawn
+
+
+def seed_globals(seed: int, *place: int) -> None:
+    """Seeds the generators of `random`, numpy and torch. One seed would give two the same bits."""
+    seeds = np.random.SeedSequence(seed, spawn_key=(Stream.GLOBALS, *place)).generate_state(3)
+    random.seed(int(seeds[0]))
+    np.random.seed(seeds[1])
+    if torch := sys.modules.get("torch"):
+        with TORCH_GENERATOR:
+            torch.default_generator.manual_seed(int(seeds[2]))

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from paceline_core.columns import Array, Columns, ColumnType
-from paceline_core.errors import InputError
+from paceline_core.errors import BadValueError, InputError
 from paceline_core.leaves import Box, Discrete, Leaf, MultiDiscrete, PlainData, inside
 
 OBS = "obs"
@@ -65,25 +65,23 @@ class SpaceCodec(PlainData):
         """The value, or batch of values, with these leaves. Their names may have a prefix."""
         return _nested(self.nesting or next(iter(self.leaves)), leaves, prefix)
 
-    def check(self, value: Any, *leading: int) -> None:
-        """Refuses what numpy would broadcast, round or wrap into a column without a word."""
-        for name, leaf_value in self.flatten(value).items():
-            leaf, array = self.leaves[name], np.asarray(leaf_value)
-            if array.shape != (declared := (*leading, *leaf.shape)):
-                raise ValueError(f"{name} has shape {array.shape}, but the env declares {declared}")
-            converted = array.dtype != leaf.dtype and not leaf.dtype.startswith("float")
-            if converted and (array.astype(leaf.dtype) != array).any():
-                raise ValueError(
-                    f"{name} does not fit the {leaf.dtype} that the env declares: {array!r:.80}"
-                )
-            if not isinstance(leaf, Box):  # envs may overstep the bounds of a Box, and do
-                self.check_choice(name, array)
+    def arrays(self, value: Any, *leading: int) -> Columns:
+        """Its leaves. Refuses what numpy would broadcast, round or wrap without a word."""
+        return {
+            name: _as_array(name, self.leaves[name], part, leading)
+            for name, part in self.flatten(value).items()
+        }
+
+    def check_choices(self, columns: Columns) -> None:
+        """Of any number of values. Envs may overstep the bounds of a Box, and do."""
+        for name in self.choices:
+            self.check_choice(name, columns[name])
 
     def check_choice(self, name: str, values: Array) -> None:
         """Of any number of values. One that is out of range has no place in a one-hot."""
         if not (within := inside(leaf := self.leaves[name], values)).all():
             stray = values.flat[within.argmin()]
-            raise ValueError(f"{name} holds {stray}, outside the {leaf} that the env declares")
+            raise BadValueError(f"{name} holds {stray}, outside the {leaf} that the env declares")
 
 
 class Spaces(PlainData):
@@ -115,36 +113,37 @@ class Spaces(PlainData):
     def declared_alike(self, other: "Spaces") -> bool:
         return (self.observation, self.action) == (other.observation, other.action)
 
-    def misfit(self, earlier: "Spaces") -> str | None:
-        """Why one policy cannot serve both: only the bounds of observations may differ."""
-        return self._first_change(earlier, self._unbounded(), earlier._unbounded())
-
-    def change_from(self, earlier: "Spaces") -> str | None:
-        return self._first_change(earlier, self, earlier)
-
-    def _first_change(self, earlier: "Spaces", own: "Spaces", other: "Spaces") -> str | None:
-        """Compares `own` with `other`, and describes the spaces that they stand for."""
-        if own == other:
-            return None
-        new, old = own._leaves, other._leaves
+    def declared_misfit(self, earlier: "Spaces") -> str | None:
+        """Why a policy for `earlier` cannot act in an env that declares these spaces."""
+        new, old = self._as_read, earlier._as_read
         for name in (name for name in new | old if new.get(name) != old.get(name)):
             was, now = (each._leaves.get(name, "absent") for each in (earlier, self))
             return f"{name} was {was}, and is now {now}"
+        return None
+
+    def env_misfit(self, earlier: "Spaces") -> str | None:
+        """Likewise, with the masks that it gives."""
+        if change := self.declared_misfit(earlier):
+            return change
         if self.mask_source != earlier.mask_source:
             return f"the {MASK} {'is new' if self.mask_source else 'has gone'}"
-        return "the parts of the obs are arranged differently"
+        return None
+
+    def misfit(self, earlier: "Spaces") -> str | None:
+        """Why a policy for these spaces cannot take the weights or steps of one for `earlier`."""
+        if change := self.env_misfit(earlier):
+            return change
+        if self.observation.nesting != earlier.observation.nesting:
+            return "the parts of the obs are arranged differently"
+        return None
 
     @property
     def _leaves(self) -> dict[str, Leaf]:
         return self.observation.leaves | self.action.leaves
 
-    def _unbounded(self) -> Self:
-        leaves = {
-            name: leaf.model_copy(update={"low": (), "high": ()}) if isinstance(leaf, Box) else leaf
-            for name, leaf in self.observation.leaves.items()
-        }
-        observation = self.observation.model_copy(update={"leaves": leaves})
-        return self.model_copy(update={"observation": observation})
+    @property
+    def _as_read(self) -> dict[str, Leaf]:
+        return self._leaves | {n: _as_read(leaf) for n, leaf in self.observation.leaves.items()}
 
     @property
     def mask_leaves(self) -> list[str]:
@@ -220,8 +219,42 @@ def _leaves_of(branch: Branch, value: Any) -> Iterator[tuple[str, Any]]:
         try:
             inner = value[key]
         except (LookupError, TypeError):
-            raise ValueError(f"the obs lacks the part {key!r} that the env declares") from None
+            raise BadValueError(f"the obs lacks the part {key!r} that the env declares") from None
         yield from _leaves_of(part, inner) if isinstance(part, Branch) else [(part, inner)]
+
+
+def _as_array(name: str, leaf: Leaf, value: Any, leading: tuple[int, ...]) -> Array:
+    """In its own dtype, which converts to the leaf's with no loss but a float's precision."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "O":  # as a row of a table with mixed columns is
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise BadValueError(f"{name} is not one array of numbers: {error}") from None
+    if array.shape != (declared := leading + leaf.shape):
+        raise BadValueError(f"{name} has shape {array.shape}, but the env declares {declared}")
+    if array.dtype != leaf.dtype and not _fits(array, leaf.dtype):
+        raise BadValueError(
+            f"{name} does not fit the {leaf.dtype} that the env declares: {array!r:.80}"
+        )
+    return array
+
+
+def _fits(array: Array, dtype: str) -> bool:
+    if array.dtype.kind not in "biuf":
+        return False
+    if dtype.startswith("float"):  # one that overflows is found among the numbers not finite
+        return True
+    with np.errstate(invalid="ignore"):
+        return not np.count_nonzero(array.astype(dtype) != array)
+
+
+def _as_read(leaf: Leaf) -> Leaf:
+    """A leaf of an observation, less what a policy never looks at."""
+    if not isinstance(leaf, Box):
+        return leaf.model_copy(update={"dtype": "int64"})
+    dtype = "float32" if leaf.dtype == "float64" else leaf.dtype
+    return leaf.model_copy(update={"low": (), "high": (), "dtype": dtype})
 
 
 def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:

@@ -4,57 +4,119 @@ What a script or a notebook defines cannot be imported by another process. The d
 the launcher hands it to the roles. Nothing packed is ever stored, or sent over gRPC.
 """
 
-import functools
+import contextlib
+import gc
 import importlib
-import inspect
 import re
 import sys
-import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from paceline_core.checksums import SCRIPT, deep_checksum, is_top_level, own_checksum
 from paceline_core.errors import InputError
 
-SCRIPT = "__main__"
 
-_held: dict[str, Any] = {}  # by name; what no import would find
+@dataclass
+class _Held:
+    """What no import would find."""
+
+    code: Any
+    checksum: str = ""  # its deep one, when it last stood for its name
+    as_named: Any = None  # a function, with its variables as they were bound then
+
+
+_held: dict[str, _Held] = {}  # by name
 
 
 def name_of(code: Any) -> str:
     """The name by which `find` gives this class or function from now on."""
-    named = code if hasattr(code, "__qualname__") else type(code)
-    module, path = named.__module__, named.__qualname__ if named is code else f"<{named.__name__}>"
-    if getattr(sys.modules.get(module), path, None) is code:
-        _held.pop(name := f"{module}:{path}", None)
+    if is_top_level(code):
+        _held.pop(name := _stem(code), None)
         return name
     # Lambdas and closures share their names, and one run must not get another's.
-    traits = re.sub(r" at 0x[0-9a-f]+", "", repr(_traits(code)))
-    _held[name := f"{module}:{path}.{zlib.crc32(traits.encode()):08x}"] = code
+    checksum = deep_checksum(code)
+    known = (
+        name for name, held in _held.items() if held.code is code and held.checksum == checksum
+    )
+    name = next(known, f"{_stem(code)}.{own_checksum(code)}.{checksum}")
+    _held[name] = _Held(code, checksum, _bound_as_now(code))
     return name
 
 
-def _traits(code: Any) -> Any:
-    """What sets it apart from others of its name, and is the same when its script runs again."""
-    if isinstance(code, functools.partial):
-        return code.func, _traits(code.func), code.args, code.keywords
-    if inspect.isclass(code):
-        return [_traits(member) for member in vars(code).values() if inspect.isfunction(member)]
-    if not inspect.isfunction(code):
-        return getattr(getattr(code, "__self__", code), "__dict__", None)
-    body = (code.__code__.co_consts, code.__code__.co_names) if code.__name__ == "<lambda>" else ()
-    return body, code.__defaults__, code.__kwdefaults__, inspect.getclosurevars(code).nonlocals
+def names_the_same(stored: str, name: str) -> bool:
+    """A stored run may have only the first of a name's two checksums."""
+    return name == stored or (name in _held and name.rpartition(".")[0] == stored)
+
+
+def has_moved(stored: str, name: str) -> bool:
+    """Whether `name` may be its new place: it is called the same, or it is gone from the old."""
+    if ":" not in name:
+        return False
+    if names_the_same(stored, name) or stored.rpartition(":")[2] == name.rpartition(":")[2]:
+        return True
+    try:
+        return ":" in stored and look_up(stored) is None
+    except Exception:  # what is left of its module may do anything
+        return True
+
+
+def recall(stored: str) -> None:
+    """Makes a stored run's name stand for the lambda or closure that it was given for, or none.
+
+    The variables that it reads may have changed since, and a new process has named nothing yet.
+    """
+    if (held := _held.pop(stored, None)) is not None:
+        for code in (held.code, held.as_named):
+            if code is not None and deep_checksum(code) == held.checksum:
+                _held[stored] = _Held(code, held.checksum, held.as_named)
+                return
+    if parts := re.fullmatch(r"(.+?)\.([0-9a-f]{8})(\.[0-9a-f]{8})?", stored):
+        names = {name_of(code) for code in gc.get_objects() if _may_be(code, parts[1], parts[2])}
+        if len(fitting := [name for name in names if names_the_same(stored, name)]) == 1:
+            _held[stored] = _held[fitting[0]]
+
+
+def accept_changes(name: str) -> None:
+    """For what a run in this process did to its own values, as by appending to a list."""
+    if held := _held.get(name):
+        held.checksum = deep_checksum(held.code)
+
+
+def _stem(code: Any) -> str:
+    if hasattr(code, "__qualname__"):
+        return f"{code.__module__}:{code.__qualname__}"
+    return f"{type(code).__module__}:<{type(code).__name__}>"
+
+
+def _may_be(code: Any, stem: str, checksum: str) -> bool:
+    """It goes by the type, since some objects act on any attribute that is read."""
+    kind = type(code)
+    if kind is FunctionType or issubclass(kind, type) or stem.endswith(f":<{kind.__name__}>"):
+        with contextlib.suppress(Exception):  # any library's objects may be among them
+            return _stem(code) == stem and own_checksum(code) == checksum
+    return False
+
+
+def _bound_as_now(code: Any) -> FunctionType | None:
+    if not isinstance(code, FunctionType):
+        return None
+    cells = tuple(CellType(cell.cell_contents) for cell in code.__closure__ or ())
+    copy = FunctionType(code.__code__, dict(code.__globals__), None, code.__defaults__, cells)
+    copy.__kwdefaults__ = code.__kwdefaults__
+    return copy
 
 
 def look_up(name: str) -> Any:
     """What the name stands for, or None if its module lacks it."""
     module, _, path = name.rpartition(":")
-    if name in _held or not module:
-        return _held.get(name)
-    return getattr(import_from_here(module), path, None)
+    if held := _held.get(name):
+        return held.code
+    return getattr(import_from_here(module), path, None) if module and "<" not in path else None
 
 
 def find(name: str) -> Any:
@@ -67,8 +129,9 @@ def why_missing(name: str, lacks: str) -> str:
     module, _, path = name.rpartition(":")
     if module == SCRIPT or "<" in path:
         return (
-            f"{path} belongs to a script or a function, and is not defined here; use the run from "
-            "there, or move it to the top level of a module of its own"
+            f"{path} belongs to a script or a function, and is not defined here with the values "
+            "that it had; use the run from there, or move it to the top level of a module and "
+            "give this setting as module:Name"
         )
     return f"{module} {lacks} {path}"
 
@@ -90,7 +153,7 @@ def pack(code: Any) -> bytes:
 
 def adopt(packed: Iterable[tuple[str, bytes]]) -> None:
     """Makes these names stand for what the driver packed."""
-    _held.update({name: cloudpickle.loads(data) for name, data in packed})
+    _held.update({name: _Held(cloudpickle.loads(data)) for name, data in packed})
 
 
 def import_from_here(name: str) -> ModuleType:

@@ -1,5 +1,7 @@
 """A policy as safetensors bytes: what the learner sends to workers, and what a run stores."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,9 @@ import torch
 from paceline_core.columns import Columns
 from paceline_core.errors import DivergedError, InputError
 from paceline_core.policy import Policy
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.policy_spec import BUILT_IN_ENCODERS, PolicySpec
+from paceline_core.settings.faults import blaming
+from paceline_core.user_code import find, recall
 
 POLICY_FORMAT = "1"
 
@@ -41,16 +45,34 @@ def load_weights(policy: Policy, data: bytes) -> None:
     policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
-def read_policy(path: Path) -> Policy:
-    """The policy in a file that holds the bytes of `dump_policy`."""
-    try:
+def read_policy(path: Path, encoder: str | None = None) -> Policy:
+    """The policy in a file that holds the bytes of `dump_policy`.
+
+    If it has an encoder of the user's, `encoder` may say where that is now.
+    """
+    if (spec := read_spec(path)).encoder not in BUILT_IN_ENCODERS:
+        spec = spec.model_copy(update={"encoder": encoder or spec.encoder})
+        with blaming("encoder", spec.encoder, "cannot be imported"):
+            recall(spec.encoder)
+            find(spec.encoder)
+    with _reading(path):
+        load_weights(policy := Policy(spec), path.read_bytes())
+    return policy
+
+
+def read_spec(path: Path) -> PolicySpec:
+    with _reading(path):
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
         version = metadata.get("paceline_policy_format")
         if version != POLICY_FORMAT:
             raise ValueError(f"its format is {version}, and this Paceline reads {POLICY_FORMAT}")
-        policy = Policy(PolicySpec.model_validate_json(metadata.get("spec", "")))
-        load_weights(policy, path.read_bytes())
+        return PolicySpec.model_validate_json(metadata.get("spec", ""))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"{path}: not a readable Paceline policy: {error}") from error
-    return policy

@@ -119,7 +119,7 @@ class Attempt:
         if not changed.HasField("steps_sampled"):
             control.refuse("the run has just ended; give these to `paceline resume`")
             return
-        outdated = outdated_kinds(control.plan.settings, settings)
+        outdated = outdated_kinds(control.plan, settings)
         control.accept(settings, changed.steps_sampled)
         self._run.progress.follow(settings)
         self._supervisor.adopt(role_specs(control.plan, self._access), outdated)

@@ -144,6 +144,7 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
         planned = plan_from(
             lambda: config.settings_from_arguments(arguments or []),
             lambda _, planned: trial_faults(planned) + new_run_faults(planned),
+            steps=True,
         )
     _say(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
     if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):
@@ -195,10 +196,14 @@ def evaluate(
 def export(
     run: RunPath,
     out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[key=value ...]", help="encoder or code_dir, if yours has moved."),
+    ] = None,
     checkpoint: Checkpoint = "latest",
 ) -> None:
     """Write a policy as one ONNX file, from raw observation to env-ready action."""
-    _say("\n".join(export_run(run, checkpoint, out)))
+    _say("\n".join(export_run(run, checkpoint, out, arguments or [])))
 
 
 @app.command()

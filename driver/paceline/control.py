@@ -8,13 +8,12 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from paceline.changes import SET, changes_between, describe_change
-from paceline.config import MAX_FILE_BYTES, parse_overrides, settings_from, to_yaml
+from paceline.config import parse_overrides, settings_from
 from paceline.mailbox import Request, take_request
 from paceline.plan import Plan
-from paceline.planning import option_faults
+from paceline.planning import evaluation_faults, probe_for
 from paceline.resuming import CHANGEABLE, going_on
 from paceline.run_directory import RunDirectory
-from paceline_actors.envs import EnvSource
 from paceline_core.errors import InputError
 from paceline_core.settings.faults import fault
 from paceline_core.settings.hints import aliases_of
@@ -69,21 +68,22 @@ class Control:
 
     def _begin_check(self, request: Request) -> None:
         """On a daemon thread, since an env may be slow to build, or never finish."""
-        settings, checked = self.plan.settings, Future[Settings]()
+        plan, checked = self.plan, Future[Settings]()
         self._request, self._checked = request, checked
-        self._deadline = time.monotonic() + settings.env_timeout_s
+        self._deadline = time.monotonic() + plan.settings.env_timeout_s
 
         def check() -> None:
             try:
-                checked.set_result(changed_settings(settings, request.arguments))
+                checked.set_result(changed_settings(plan, request.arguments))
             except Exception as error:
                 checked.set_exception(error)
 
         threading.Thread(target=check, name="control", daemon=True).start()
 
 
-def changed_settings(settings: Settings, arguments: Sequence[str]) -> Settings:
+def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
     """Raises `InputError`, with all faults at once."""
+    settings = plan.settings
     (overrides, faults), flat = parse_overrides(arguments), settings.flat()
     aliases = aliases_of(settings.algorithm)
     for typed in list(overrides):
@@ -97,23 +97,26 @@ def changed_settings(settings: Settings, arguments: Sequence[str]) -> Settings:
             "a live run cannot go to or from 0, where roles are threads; use `paceline resume`"
         )
         raise InputError(fault("num_workers", workers, problem))
-    if len(to_yaml(wanted.flat()).encode()) > MAX_FILE_BYTES:
-        raise InputError(f"config.yaml would outgrow its {MAX_FILE_BYTES >> 10} KiB")
     if wanted.env != settings.env:
-        # Past the workers and the evaluator, since envs may choose a port or a file by it.
-        unused = max(wanted.rollout.worker_count, settings.rollout.worker_count) + 1
-        if faults := list(option_faults(wanted, worker_index=unused)):
+        probe = replace(probe_for(wanted), worker_index=unused_worker_index(settings))
+        probe.facts_of(wanted.env)
+        if faults := evaluation_faults(replace(plan, settings=wanted), probe):
             raise InputError(*faults)
     return wanted
 
 
-def outdated_kinds(old: Settings, new: Settings) -> set[str]:
+def unused_worker_index(live: Settings) -> int:
+    """Past the workers and the evaluator, since envs may choose a port or a file by it."""
+    return live.rollout.worker_count + bool(live.evaluation.evaluation_interval_steps)
+
+
+def outdated_kinds(plan: Plan, new: Settings) -> set[str]:
     """The kinds of role that cannot take a change while they run."""
-    kinds = set()
+    old, kinds = plan.settings, set()
     evaluation_changes = new.evaluation_env != old.evaluation_env
     # A new worker takes the evaluator's worker_index.
     if evaluation_changes or new.rollout.num_workers > old.rollout.num_workers:
         kinds.add("evaluator")
-    if new.env.env_options and not old.env.env_options and EnvSource(new.env).has_native_form:
+    if new.env.env_options and not old.env.env_options and plan.env.has_native_form:
         kinds.add("worker")
     return kinds

@@ -29,8 +29,8 @@ def describe_episodes(
     returns: Sequence[float],
     lengths: Sequence[int],
     capped: int,
-    infos: Sequence[Mapping[str, float]] = (),
-    info_keys: Sequence[str] = (),
+    infos: Sequence[Mapping[str, float]],
+    info_keys: Sequence[str],
 ) -> dict[str, Any]:
     """What `evaluate --json` prints, and a line of evaluations.jsonl holds."""
     given = {key: [info[key] for info in infos if key in info] for key in info_keys}

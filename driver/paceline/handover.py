@@ -9,8 +9,9 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from paceline_actors.envs import EnvSource
+from paceline_actors.envs import find_spec
 from paceline_core.errors import InputError
+from paceline_core.settings.atari import is_atari
 from paceline_core.settings.faults import fault
 from paceline_core.settings.resolved import Settings
 from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
@@ -36,34 +37,39 @@ def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
     """Raises `InputError` for what cannot be sent."""
     if not settings.rollout.num_workers:
         return Handover()  # all roles are threads of this process
-    env = settings.env.env
-    named = {
-        "env": [env],
-        "encoder": [settings.training.encoder],
-        "algorithm": [settings.algorithm_class or ""],
-        "callbacks": worker_callbacks,
-    }
+    return hand_over_code(
+        settings.env.env,
+        encoder=[settings.training.encoder],
+        algorithm=[settings.algorithm_class or ""],
+        callbacks=worker_callbacks,
+    )
+
+
+def hand_over_code(env: str, **others: Iterable[str]) -> Handover:
     code = {
         key: {
             name: _packed(key, name, found)
             for name in filter(cannot_be_imported, names)
             if (found := look_up(name)) is not None
         }
-        for key, names in named.items()
+        for key, names in {"env": [env], **others}.items()
     }
-    known_to_all = ":" in env and not cannot_be_imported(env)  # its module registers what it needs
-    return Handover(code, {} if known_to_all else _registrations(settings))
+    # Its module registers what it needs.
+    known_to_all = is_atari(env) or (":" in env and not cannot_be_imported(env))
+    return Handover(code, {} if known_to_all else _registrations(env))
 
 
-def _registrations(settings: Settings) -> dict[str, bytes]:
+def _registrations(env: str) -> dict[str, bytes]:
     """Of the run's env. The script's own code may make any other id that is registered here."""
-    own, packed = EnvSource(settings.env).registration, {}
+    own, packed = None, {}
+    with contextlib.suppress(InputError):  # whoever builds it will say so
+        own = None if look_up(env) else find_spec(env)
     if own is None or not _is_gymnasiums(own):
         for spec in list(gymnasium.registry.values()):
             with contextlib.suppress(InputError):
                 packed[spec.id] = pack(_without_names_in_script(spec))
     if own is not None:
-        packed[own.id] = _packed("env", settings.env.env, _without_names_in_script(own))
+        packed[own.id] = _packed("env", env, _without_names_in_script(own))
     return packed
 
 

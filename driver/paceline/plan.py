@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from paceline.handover import Handover
+from paceline.probing import EnvFacts
 from paceline_core.callbacks import ON_EPISODE_END
 from paceline_core.fragment import Schema
 from paceline_core.policy_spec import PolicySpec
@@ -21,6 +22,7 @@ class Plan:
     settings: Settings
     spaces: Spaces
     hooks: Mapping[str, frozenset[str]]  # by the name of each callback
+    env: EnvFacts
     handover: Handover = field(default_factory=Handover)
 
     def callbacks_with(self, *hooks: str) -> list[str]:

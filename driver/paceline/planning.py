@@ -1,12 +1,12 @@
 """Makes a plan, and finds the faults that show only once the env is built."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from paceline.code_location import current_directory_kept
 from paceline.handover import hand_over
 from paceline.plan import Plan
-from paceline_actors.envs import EnvSource
+from paceline.probing import Probe
 from paceline_core.callbacks import ON_SAMPLE_END, hooks_of
 from paceline_core.columns import row_bytes
 from paceline_core.errors import InputError
@@ -14,39 +14,46 @@ from paceline_core.images import IMAGE_FEATURES
 from paceline_core.policy_spec import FLAT
 from paceline_core.rpc import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 from paceline_core.settings.faults import blaming, fault
-from paceline_core.settings.groups import EnvSettings
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings
-from paceline_core.spaces import Spaces
+from paceline_core.user_code import cannot_be_imported
 from paceline_replay.client.protocol import PRIORITY_LAYOUT
 
 Check = Callable[[Settings, Plan | None], list[str]]  # the plan is None if the env is at fault
 
 
-def plan_from(read: Callable[[], Settings], check: Check = lambda *_: []) -> Plan:
+def plan_from(
+    read: Callable[[], Settings], check: Check = lambda *_: [], steps: bool = False
+) -> Plan:
     """Raises one `InputError`, with the faults of `read`, of the env and of `check` together."""
     try:
-        return make_plan(read(), check)
+        settings = read()
     except SettingsError as error:
-        try:
-            if error.rest:
-                make_plan(error.rest, check)
-            elif error.env:
-                read_spaces(error.env)
-        except InputError as more:
-            raise InputError(*error.faults, *more.faults) from error
-        raise
-
-
-def make_plan(settings: Settings, check: Check = lambda *_: []) -> Plan:
-    """Builds one env to read its spaces. Raises `InputError` if the settings do not fit it."""
-    hooks, faults = _callback_hooks(settings)
+        unsound = error
+    else:
+        return make_plan(settings, check, steps)
     try:
-        spaces = read_spaces(settings.env)
+        if unsound.rest:
+            make_plan(unsound.rest, check, steps)
+        elif unsound.env:
+            with current_directory_kept():
+                Probe(apart=not cannot_be_imported(unsound.env.env)).facts_of(unsound.env)
+    except InputError as more:
+        raise InputError(*unsound.faults, *more.faults) from unsound
+    raise unsound
+
+
+@current_directory_kept()
+def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = False) -> Plan:
+    """Builds one env, and with `steps` steps it. Raises `InputError` if the settings do not fit."""
+    hooks, faults = _callback_hooks(settings)
+    probe = replace(probe_for(settings), steps=steps)
+    try:
+        env = probe.facts_of(settings.env)
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
-    plan = Plan(settings, spaces, hooks)
-    faults += [*_oversized_messages(plan), *_misfits(settings, spaces), *option_faults(settings)]
+    plan = Plan(settings, env.spaces, hooks, env)
+    faults += [*_oversized_messages(plan), *_misfits(plan), *evaluation_faults(plan, probe)]
     try:
         plan = replace(plan, handover=hand_over(settings, plan.callbacks_with(ON_SAMPLE_END)))
     except InputError as error:
@@ -57,39 +64,22 @@ def make_plan(settings: Settings, check: Check = lambda *_: []) -> Plan:
     return plan
 
 
-def read_spaces(env: EnvSettings) -> Spaces:
+def probe_for(settings: Settings) -> Probe:
+    return Probe(apart=bool(settings.rollout.num_workers), timeout_s=settings.env_timeout_s)
+
+
+def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
+    """Of the env as it is laid over for evaluation."""
+    if (env := plan.settings.evaluation_env) == plan.settings.env:
+        return []
     try:
-        return EnvSource(env).spaces()
+        facts = probe.facts_of(env, "evaluation_env_options")
+        if change := facts.misfit(plan.spaces):
+            raise InputError(f"it changes the env's spaces: {change}")
     except InputError as error:
-        raise InputError(fault("env", env.env, str(error))) from error
-    except (Exception, SystemExit) as error:  # the user's own code, which may do anything
-        problem = f"cannot be built: {type(error).__name__}: {error}"
-        if "MuJoCo is not installed" in problem:
-            problem = "MuJoCo is an extra: pip install 'paceline[mujoco]'"
-        for key in ("env_options", "env_config"):
-            if given := getattr(env, key):
-                problem = f"with {fault(key, given, problem)}"
-        raise InputError(fault("env", env.env, problem)) from error
-
-
-def option_faults(settings: Settings, worker_index: int = 0) -> Iterator[str]:
-    """Resets one env with each set of options, so that no worker has to find them wrong."""
-    trials = {"env_options": settings.env}
-    if settings.evaluation.evaluation_env_options:
-        trials["evaluation_env_options"] = settings.evaluation_env
-    for key, env in trials.items():
-        if not env.env_options:
-            continue
-        if not (source := EnvSource(env)).has_plain_form:
-            problem = f"{env.env} has only a vector form, which resets by itself"
-            yield fault(key, env.env_options, problem)
-            continue
-        try:
-            with contextlib.closing(source.make(worker_index)) as made:
-                source.reset(made, seed=0)
-        except (Exception, SystemExit) as error:  # the user's own code, which may do anything
-            problem = f"the env's reset fails with them: {type(error).__name__}: {error}"
-            yield fault(key, env.env_options, problem)
+        config = plan.settings.evaluation.evaluation_env_config
+        return [fault("evaluation_env_config", config, str(error)) if config else str(error)]
+    return []
 
 
 def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list[str]]:
@@ -106,7 +96,8 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
     return hooks, faults
 
 
-def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
+def _misfits(plan: Plan) -> Iterator[str]:
+    settings, spaces = plan.settings, plan.spaces
     env, training = settings.env.env, settings.training
     if misfit := training.misfit(spaces):
         yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {misfit}")
@@ -124,15 +115,9 @@ def _misfits(settings: Settings, spaces: Spaces) -> Iterator[str]:
         )
     if settings.compute.compile is True and (obstacle := settings.obstacle_to_capture):
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
-    if settings.rollout.whole_episodes and not EnvSource(settings.env).has_plain_form:
+    if settings.rollout.whole_episodes and not plan.env.has_plain_form:
         problem = f"needs envs that can pause one by one, and {env} has only a vector form"
         yield fault("batch_mode", settings.rollout.batch_mode, problem)
-    if config := settings.evaluation.evaluation_env_config:
-        try:
-            if read_spaces(settings.evaluation_env) != spaces:
-                raise InputError("it changes the env's spaces")
-        except InputError as error:
-            yield fault("evaluation_env_config", config, str(error))
 
 
 def _oversized_messages(plan: Plan) -> list[str]:

@@ -24,7 +24,23 @@ def new_run_faults(plan: Plan | None) -> list[str]:
     if plan is None:
         return []
     idle = [*_idle_under_a2c(plan), *_idle_vf_loss_coeff(plan), *_misplaced_channels(plan)]
-    return [*idle, *own_code_faults(plan), *head_start_faults(plan)]
+    return [*idle, *_unseen_statistics(plan), *own_code_faults(plan), *head_start_faults(plan)]
+
+
+def _unseen_statistics(plan: Plan) -> Iterator[str]:
+    for scaled, wrapper in plan.env.normalisers.items():
+        if scaled == "observations":
+            harm, way = "a saved policy would fail", "observation_filter=MeanStdFilter"
+        else:
+            harm = "returns would not be the env's"
+            way = (
+                "reward_scale=auto" if plan.settings.on_policy else "clip_rewards or a fixed scale"
+            )
+        problem = (
+            f"{wrapper} scales its {scaled} by statistics that no checkpoint holds, so {harm}; "
+            f"remove that wrapper, and use {way}"
+        )
+        yield fault("env", plan.settings.env.env, problem)
 
 
 def _idle_under_a2c(plan: Plan) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from paceline.code_location import MOVABLE
 from paceline_core.settings.faults import fault
 from paceline_core.settings.groups import (
     ComputeSettings,
@@ -15,6 +16,8 @@ from paceline_core.settings.launch import LaunchSettings
 from paceline_core.settings.live import LIVE_KEYS, with_live_values
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings
+from paceline_core.settings.values import is_code_name
+from paceline_core.user_code import has_moved, names_the_same
 
 _GROUPS = StopSettings, ShardSettings, RecoverySettings, TlsSettings, LaunchSettings, ReportSettings
 CHANGEABLE = {
@@ -28,8 +31,11 @@ CHANGEABLE = {
 }
 
 
-def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
-    """The settings that `read` gives. Raises for those that the run's state depends on."""
+def going_on(saved: Settings, read: Callable[[], Settings], moves: bool = False) -> Settings:
+    """The settings that `read` gives. Raises for those that the run's state depends on.
+
+    With `moves`, they may say where the run's own code is now.
+    """
     try:
         wanted, faults = read(), []
     except SettingsError as error:
@@ -43,6 +49,8 @@ def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
 
     before, after = saved.flat(), wanted.flat()
     changed = [key for key in after if key not in CHANGEABLE and after[key] != before.get(key)]
+    is_same = has_moved if moves else names_the_same
+    changed = [key for key in changed if not (key in MOVABLE and is_same(before[key], after[key]))]
     if named := sorted({"algorithm", "base_algorithm"}.intersection(changed)):
         changed, faults = named[:1], []  # all else follows from that
     elif (wanted.intensity is None) != (saved.intensity is None):
@@ -51,7 +59,25 @@ def going_on(saved: Settings, read: Callable[[], Settings]) -> Settings:
         if not any(line.startswith(f"{key}=") for line in faults):
             how = " to or from free" if key == "training_intensity" else ""
             problem = f"cannot change{how} when a run goes on; leave it at {before[key]!r}"
+            if key in MOVABLE and not moves and is_code_name(before[key]):
+                problem += f", or if that code has moved or been edited, give {key} to `resume`"
             faults.append(fault(key, after[key], problem))
     if faults:
         raise SettingsError(*faults)
     return wanted
+
+
+def idle_rate_fault(settings: Settings, step: int) -> str | None:
+    """If a run that goes on from that step could change no weight."""
+    lr, end = (
+        settings.training.lr,
+        settings.stop.total_steps or max(*settings.training.lr.steps, step) + 1,
+    )
+    ahead = [step, end, *(each for each in lr.steps if step < each < end)]
+    if step >= end or any(map(lr.at, ahead)):
+        return None
+    problem = (
+        f"is 0 from step {step:,} on, so no weight could change; give a new lr, such as "
+        f"lr={max(lr.values) / 10:g}, or a schedule that goes on further"
+    )
+    return fault("lr", settings.flat()["lr"], problem)

@@ -2,22 +2,22 @@
 
 import contextlib
 import logging
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline.code_location import CODE_DIR, code_of, current_directory_kept
 from paceline.config import parse_overrides, settings_from
+from paceline.control import unused_worker_index
 from paceline.evaluations import describe_episodes
 from paceline.inference import saved_policy
-from paceline.planning import option_faults, read_spaces
+from paceline.probing import blaming_env, closed_afterwards, refuse_idle_options
 from paceline.run_directory import PathLike, RunDirectory
-from paceline.video import filmed
-from paceline_actors.envs import EnvSource
+from paceline.video import FilmedSource, filming
+from paceline_actors.envs import EnvSource, OptionsError
 from paceline_core.errors import InputError, RunError, cause_of
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.faults import fault
-from paceline_core.settings.groups import EnvSettings
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import Settings
 
@@ -28,9 +28,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger("paceline")
 
 _TAKEN = (
-    *EnvSettings.model_fields,
+    *("env", "env_config", "env_options", "info_keys"),
     *("evaluation_env_config", "evaluation_env_options", "evaluation_max_episode_steps"),
 )
+_PLACES = ("encoder", CODE_DIR)  # of code that has moved
 _FLAGS = {"evaluation_episodes": "--episodes", "episodes": "--episodes", "seed": "--seed"}
 
 
@@ -43,34 +44,36 @@ def evaluate_run(
     video: Path | None = None,
 ) -> dict[str, Any]:
     """What `--json` prints. `arguments` are `key=value` overrides."""
-    directory = RunDirectory(run)
-    settings = _with_overrides(directory.read_settings(), arguments)
+    directory, (overrides, faults) = RunDirectory(run), parse_overrides(arguments)
+    saved, places = directory.read_settings(), {k: overrides.pop(k, None) for k in _PLACES}
+    settings = _with_overrides(saved, overrides, faults)
     env, cap = settings.evaluation_env, settings.evaluation.evaluation_max_episode_steps
-    spaces = read_spaces(env)
-    if faults := list(option_faults(settings)):
-        raise InputError(*faults)
-    with filmed(env, video) if video else contextlib.nullcontext(EnvSource(env)) as source:
-        policy = saved_policy(directory, checkpoint)
-        if change := spaces.misfit(policy.spec.spaces):
-            problem = f"its spaces are not those of the policy: {change}"
-            raise InputError(fault("env", env.env, problem))
-
+    worker_index = unused_worker_index(saved) if directory.is_live else 0
+    with contextlib.ExitStack() as stack:
+        film = stack.enter_context(filming(video)) if video else None
+        policy = saved_policy(run, checkpoint, places)
+        stack.enter_context(current_directory_kept())
+        stack.enter_context(code_of(directory, {"env": env.env}, {CODE_DIR: places[CODE_DIR]}))
         from paceline_actors.evaluation import Arena
 
+        with blaming_env(env, "cannot be built"):
+            source = FilmedSource(env, seed, film) if film else EnvSource(env, seed)
+        refuse_idle_options(source, env, "env_options")
+        with blaming_env(env, "cannot be built"):
+            arena = Arena(source, policy.spec.spaces, 1, worker_index, cap)
+        stack.enter_context(closed_afterwards(arena))
         seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]
         try:
-            with contextlib.closing(Arena(source, spaces, 1, 0, cap)) as arena:
-                played = list(_play(arena, policy, seeds))
+            played = list(_play(arena, policy, seeds))
+        except OptionsError as error:
+            raise InputError(fault("env_options", env.env_options, error.problem)) from error
         except InputError:
             raise
         except (Exception, SystemExit) as error:  # the user's own code, which may do anything
             raise RunError(f"evaluation failed: {cause_of(error)}") from error
     returns, lengths = [each.total_reward for each in played], [each.length for each in played]
-    described = describe_episodes(returns, lengths, sum(each.capped for each in played))
-    for key in env.info_keys:
-        values = [each.info[key] for each in played if key in each.info]
-        described[f"info_{key}_mean"] = statistics.fmean(values) if values else None
-    return described
+    capped, infos = sum(each.capped for each in played), [each.info for each in played]
+    return describe_episodes(returns, lengths, capped, infos, env.info_keys)
 
 
 def describe_score(result: dict[str, Any]) -> Iterator[str]:
@@ -101,14 +104,15 @@ def _play(arena: "Arena", policy: "Policy", seeds: Sequence[int]) -> Iterator["E
         yield episode
 
 
-def _with_overrides(saved: Settings, arguments: Sequence[str]) -> Settings:
-    overrides, faults = parse_overrides(arguments)
+def _with_overrides(saved: Settings, overrides: dict[str, Any], faults: list[str]) -> Settings:
     flat, aliases = saved.flat(), aliases_of(saved.algorithm)
     for key in [key for key in overrides if key not in _TAKEN]:
         if key in _FLAGS:
             faults.append(fault(key, overrides.pop(key), f"use {_FLAGS[key]}"))
         elif aliases.get(key, key) in flat:
-            problem = f"has no effect on a saved policy; evaluate takes {', '.join(_TAKEN)}"
+            problem = (
+                f"has no effect on a saved policy; evaluate takes {', '.join(_TAKEN + _PLACES)}"
+            )
             faults.append(fault(key, overrides.pop(key), problem))
     for key in ("env_config", "env_options"):  # what is typed now wins over the run's overlay
         overlay = f"evaluation_{key}"

@@ -3,24 +3,27 @@
 import contextlib
 import logging
 import signal
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from paceline.board import Board
 from paceline.changes import RESUME, changes_between, keeping_changes
+from paceline.checkpoints import Cut
+from paceline.code_location import code_names, code_of, current_directory_kept, note_location
 from paceline.config import Config, settings_from
 from paceline.extras import require
 from paceline.interrupts import Interrupts, caught_interrupts
+from paceline.launchers.forks import nursery_ahead
 from paceline.machine import machine_faults
 from paceline.metrics import MetricsServer
 from paceline.plan import Plan
-from paceline.planning import plan_from
+from paceline.planning import Check, plan_from
 from paceline.preflight import faults_before_start
 from paceline.reports import Report
-from paceline.resuming import going_on
+from paceline.resuming import going_on, idle_rate_fault
 from paceline.rewind import find_outset
 from paceline.run import Run
 from paceline.run_directory import PathLike, RunDirectory
@@ -29,6 +32,7 @@ from paceline_core.settings.faults import fault
 from paceline_core.settings.live import live_values
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
+from paceline_core.user_code import accept_changes
 
 logger = logging.getLogger("paceline")
 
@@ -88,13 +92,14 @@ def start(
             return keeping_changes(command, saved, directory.read_command())
 
         return _go_on(directory, repeated, watcher, lambda: directory.write_command(given))
-    plan = plan_from(lambda: read(None), faults_before_start)
     with (
+        _planned(lambda: read(None), faults_before_start) as plan,
         contextlib.closing(MetricsServer(plan.settings)) as metrics,
         caught_interrupts() as interrupts,
         RunDirectory.created(out, plan.settings) as directory,
     ):
         directory.write_command(live_values(plan.settings))
+        note_location(directory, plan.settings.flat())
         run = _make_run(plan, directory, metrics, interrupts, watcher)
         return Outcome(Result(directory.path, run.execute()), interrupts.first)
 
@@ -107,7 +112,10 @@ def carry_on(
     config = directory.read_config()
     if overrides.get("launcher") == "local":
         config.pop("ray_address", None)
-    return _go_on(directory, lambda _: settings_from(config, overrides, faults=faults), watcher)
+    with code_of(directory, config, overrides) as changes:
+        return _go_on(
+            directory, lambda _: settings_from(config, changes, faults=faults), watcher, moves=True
+        )
 
 
 def _go_on(
@@ -115,41 +123,64 @@ def _go_on(
     read: Callable[[Settings], Settings],
     watcher: Watcher | None,
     on_prepared: Callable[[], None] = lambda: None,
+    moves: bool = False,
 ) -> Outcome:
-    """`read` is given the saved settings."""
-    with directory.locked():
+    """`read` is given the saved settings. With `moves`, it may say where the run's code is now."""
+    with directory.locked(), contextlib.ExitStack() as stack:
         saved, summary = directory.read_settings(), directory.read_summary()
-        wanted = partial(going_on, saved, lambda: read(saved))
+        wanted = partial(going_on, saved, lambda: read(saved), moves)
         # Before the plan, since doing nothing needs no env, memory or device.
         with contextlib.suppress(InputError):  # which the plan raises again, with its own faults
             if summary.get("status") == "finished" and wanted().stop == saved.stop:
                 _leave_finished(directory, wanted())
                 return Outcome(Result(directory.path, summary), None)
-        plan = plan_from(wanted, machine_faults)
+        plan = stack.enter_context(_planned(wanted, machine_faults))
         outset = find_outset(directory, plan.settings)
         if outset is None and "checkpoint_interval_s" not in directory.read_config():
             why = "it was made by a Paceline that saved policies alone"
             raise InputError(f"{directory.path}: cannot be resumed: {why}")
-        earlier = Spaces.model_validate_json(outset.checkpoint.cut.spaces) if outset else None
-        if earlier and (change := plan.spaces.change_from(earlier)):
-            problem = f"its spaces are not those of the run: {change}"
-            raise InputError(fault("env", saved.env.env, problem))
-        with (
-            contextlib.closing(MetricsServer(plan.settings)) as metrics,
-            caught_interrupts() as interrupts,
-        ):
-            run = _make_run(plan, directory, metrics, interrupts, watcher)
-            try:
-                run.go_back_to(outset)
-                directory.prepare(plan.settings)
-                step = outset.checkpoint.cut.status.steps_sampled if outset else 0
-                directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
-                on_prepared()
-            except OSError as error:
-                raise InputError(
-                    f"{directory.path}: cannot be written to: {error.strerror}"
-                ) from error
-            return Outcome(Result(directory.path, run.execute()), interrupts.first)
+        plan = _going_on_from(outset.checkpoint.cut, plan) if outset else plan
+        metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
+        interrupts = stack.enter_context(caught_interrupts())
+        run = _make_run(plan, directory, metrics, interrupts, watcher)
+        try:
+            run.go_back_to(outset)
+            directory.prepare(plan.settings)
+            note_location(directory, plan.settings.flat())
+            step = outset.checkpoint.cut.status.steps_sampled if outset else 0
+            directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
+            on_prepared()
+        except OSError as error:
+            raise InputError(f"{directory.path}: cannot be written to: {error.strerror}") from error
+        return Outcome(Result(directory.path, run.execute()), interrupts.first)
+
+
+@contextlib.contextmanager
+def _planned(read: Callable[[], Settings], check: Check) -> Iterator[Plan]:
+    """For as long as the plan is run."""
+    with current_directory_kept(), contextlib.ExitStack() as stack:
+
+        def read_ahead() -> Settings:
+            if (settings := read()).rollout.num_workers:  # one serves the env's trial and the roles
+                stack.enter_context(nursery_ahead())
+            for name in code_names(settings.flat()):
+                stack.callback(accept_changes, name)
+            return settings
+
+        yield plan_from(read_ahead, check)
+
+
+def _going_on_from(cut: Cut, plan: Plan) -> Plan:
+    """With the spaces that the run's policy and steps have, whatever the env's bounds are now."""
+    spaces = Spaces.model_validate_json(cut.spaces)
+    if change := plan.env.misfit(spaces):
+        problem = f"its spaces are not those of the run: {change}"
+        raise InputError(fault("env", plan.settings.env.env, problem))
+    if idle := idle_rate_fault(plan.settings, cut.status.steps_sampled):
+        raise InputError(idle)
+    if plan.env.masks_by_method and not spaces.mask_source:
+        logger.warning("This run began without the env's action_masks(); a new one obeys them.")
+    return replace(plan, spaces=spaces)
 
 
 def _leave_finished(directory: RunDirectory, wanted: Settings) -> None:

@@ -1,7 +1,10 @@
 """`paceline evaluate --video`: envs whose every frame goes to a video file."""
 
 import contextlib
+import ctypes.util
+import os
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,17 +26,16 @@ _USUAL_FPS = 30
 
 
 @contextlib.contextmanager
-def filmed(settings: EnvSettings, path: Path) -> Iterator[EnvSource]:
-    """A source of envs. The file is there once the block has ended well."""
+def filming(path: Path) -> Iterator["Film"]:
+    """The file is there once the block has ended well, wherever the env has gone meanwhile."""
     require("video", "--video")
-    with output_file(path, _FORMATS) as partial, contextlib.closing(_Film(partial)) as film:
-        if not (source := _FilmedSource(settings, film)).has_plain_form:
-            raise InputError(f"--video: {settings.env} has only a vector form")
-        yield source
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    with output_file(path, _FORMATS) as partial, contextlib.closing(Film(partial)) as film:
+        yield film
         film.finish()
 
 
-class _Film:
+class Film:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._ffmpeg: subprocess.Popen[bytes] | None = None
@@ -85,11 +87,13 @@ class _Film:
         return subprocess.Popen(command, stdin=subprocess.PIPE)
 
 
-class _FilmedSource(EnvSource):
-    def __init__(self, settings: EnvSettings, film: _Film) -> None:
-        super().__init__(settings)
+class FilmedSource(EnvSource):
+    def __init__(self, settings: EnvSettings, seed: int, film: Film) -> None:
+        super().__init__(settings, seed)
+        if not self.has_plain_form:
+            raise InputError("--video cannot film it, since it has only a vector form")
         config = settings.env_config | {"render_mode": "rgb_array"}
-        self._rendering = EnvSource(settings.model_copy(update={"env_config": config}))
+        self._rendering = EnvSource(settings.model_copy(update={"env_config": config}), seed)
         self._film = film
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
@@ -97,11 +101,24 @@ class _FilmedSource(EnvSource):
             env = self._rendering.make(worker_index, env_index)
         except TypeError:  # it takes no render_mode, and may draw without one
             env = super().make(worker_index, env_index)
+        if "mujoco" in sys.modules:
+            _render_mujoco_offscreen()
         return _Camera(env, self._film)
 
 
+def _render_mujoco_offscreen() -> None:
+    """Left to itself, gymnasium opens a hidden window, and without a screen MuJoCo then aborts."""
+    if sys.platform != "linux" or any(map(os.getenv, ["MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"])):
+        return
+    for backend, library in {"egl": "EGL", "osmesa": "OSMesa"}.items():
+        if ctypes.util.find_library(library):
+            os.environ["MUJOCO_GL"] = backend
+            return
+    raise InputError("--video needs EGL to draw MuJoCo without a screen: apt install libegl1")
+
+
 class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, film: _Film) -> None:
+    def __init__(self, env: Env, film: Film) -> None:
         super().__init__(env)
         self._film = film
 

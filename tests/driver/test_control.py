@@ -13,6 +13,7 @@ import paceline
 from paceline.config import settings_from
 from paceline.control import changed_settings
 from paceline.mailbox import ask_driver
+from paceline.planning import make_plan
 from paceline.run_directory import RunDirectory
 from paceline.scoring import evaluate_run
 from paceline.status import describe_status, read_status
@@ -249,14 +250,15 @@ def test_evaluation_can_keep_options_of_its_own(tmp_path):
 )
 def test_a_wrong_change_is_refused_by_name(settings, arguments, faults):
     with pytest.raises(paceline.InputError, match=faults[0]) as caught:
-        changed_settings(settings_from(TINY | settings), arguments)
+        changed_settings(make_plan(settings_from(TINY | settings)), arguments)
     assert len(caught.value.faults) == len(faults)
 
 
 def test_natural_is_worked_out_anew_only_when_it_is_asked_for():
-    given = settings_from(TINY | {"training_intensity": 5})
+    given = make_plan(settings_from(TINY | {"training_intensity": 5}))
     natural = changed_settings(given, ["training_intensity=natural", "num_workers=2"])
-    assert (natural.intensity, changed_settings(natural, ["num_workers=4"]).intensity) == (1, 1)
+    later = changed_settings(make_plan(natural), ["num_workers=4"])
+    assert (natural.intensity, later.intensity) == (1, 1)
 
 
 def test_a_repeated_command_keeps_what_was_set_and_an_edited_one_wins(tmp_path):

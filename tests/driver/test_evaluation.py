@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import paceline
+from collecting import spaces_for
 from paceline.reports import Scores
 from paceline.scoring import evaluate_run
 from paceline_actors.envs import EnvSource
@@ -27,7 +28,9 @@ def evaluations(run):
 
 def play(env, seeds, envs=1, cap=None, **config):
     source = EnvSource(EnvSettings(env=f"toy_envs:{env}", env_config=config))
-    policy = Policy(PolicySpec(spaces=source.spaces(), hidden_sizes=(), head="q_values"))
+    policy = Policy(
+        PolicySpec(spaces=spaces_for(f"toy_envs:{env}", **config), hidden_sizes=(), head="q_values")
+    )
     with contextlib.closing(Arena(source, policy.spec.spaces, envs, 0, cap)) as arena:
         return arena.play(policy, seeds)
 

@@ -35,7 +35,8 @@ def test_the_learner_takes_all_of_its_state(stored, spy):
     np.testing.assert_equal(unpack(pack(restored[0]))["algorithm"], before)
 
 
-def test_it_trains_on_as_that_release_did(stored):
+def test_it_trains_on_as_that_release_did(stored, monkeypatch):
+    monkeypatch.setattr("paceline_core.seeds._ENV_SEEDS", 1 << 32)  # which gave envs such seeds
     expected = read_json(stored / "expected.json")["resumed"]
     summary = paceline.resume(stored, total_steps=80).summary
     last_layer = expected.pop("last_layer")

@@ -3,13 +3,13 @@
 import errno
 import json
 import shutil
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import paceline
+from paceline.held import HeldPath
 from paceline.run_directory import RunDirectory
 from paceline_actors.acting import Actor
 from paceline_learner.algorithms.sac import Sac
@@ -146,15 +146,15 @@ def test_a_run_whose_checkpoints_have_gone_is_not_started_again(run):
 
 @pytest.mark.parametrize("pattern", ["checkpoints/step-*/learner.safetensors", "fragments/*"])
 def test_a_file_that_cannot_be_read_is_not_taken_for_damage(run, pattern):
-    before, forbidden, open_ = contents(run), max(run.glob(pattern)), Path.open
+    before, forbidden, open_ = contents(run), max(run.glob(pattern)), HeldPath.open
 
     def refusing(path, *arguments, **keywords):
-        if path == forbidden:
+        if str(path) == str(forbidden):
             raise PermissionError(errno.EACCES, "Permission denied")
         return open_(path, *arguments, **keywords)
 
     with (
-        mock.patch.object(Path, "open", refusing),
+        mock.patch.object(HeldPath, "open", refusing),
         pytest.raises(paceline.InputError, match="Permission denied") as caught,
     ):
         paceline.resume(run, total_steps=999)

@@ -44,6 +44,7 @@ def test_the_run_directory(tmp_path):
     assert settings_from(result.path / "config.yaml") == settings_from(settings)
     assert sorted(str(p.relative_to(result.path)) for p in result.path.rglob("*.*")) == [
         ".checkpointed",
+        ".code.json",
         ".command.json",
         ".lock",
         "checkpoints/step-000000000080/checksums.json",

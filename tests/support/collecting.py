@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.probing import Probe
 from paceline_actors.collector import FixedLength, WholeEpisodes
 from paceline_actors.env_batch import open_envs
 from paceline_actors.envs import EnvSource
@@ -22,12 +23,16 @@ def action_for(obs):
     return np.sin(obs @ [[1], [0.1], [0.01]]).astype(np.float32)
 
 
+def spaces_for(env, **config):
+    return Probe(apart=False).facts_of(EnvSettings(env=env, env_config=config)).spaces
+
+
 def collect(
     env="toy_envs:Counter", envs=1, length=4, context=0, choose=action_for, whole=False, **config
 ):
     """Yields the experience of one fragment after another."""
     source = EnvSource(EnvSettings(env=env, env_config=config))
-    spaces = source.spaces()
+    spaces = spaces_for(env, **config)
     batch, schema = open_envs(source, spaces, range(envs)), Schema.of(spaces)
     rows = 3 if whole else length  # so that episodes outlast the tape
     tape = Tape(schema, batch.reset(range(envs)), rows, context, first_episode_id=100)

@@ -107,7 +107,7 @@ class StopSettings(Group):
     this. That many episodes must have finished."""
 
     max_time_s: Positive | None = None
-    """Stop after this many seconds of training, start-up not counted."""
+    """Stop after this many seconds of training, start-up and suspension not counted."""
 
     metrics_num_episodes_for_smoothing: Annotated[Count, Field(le=1_000_000)] = 100
     """How many of the latest episodes the mean return and length cover."""

@@ -1,21 +1,35 @@
 """`paceline export`: a policy as one ONNX file, which needs neither Paceline nor torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from paceline.code_location import CODE_DIR
+from paceline.config import parse_overrides
 from paceline.exporting.signature import Signature, signature_of
 from paceline.extras import require
 from paceline.inference import saved_policy
 from paceline.outputs import output_file
 from paceline.run_directory import PathLike, RunDirectory
+from paceline_core.errors import InputError
+from paceline_core.settings.faults import fault
+
+_TAKEN = ("encoder", CODE_DIR)
 
 
-def export_run(run: PathLike, checkpoint: PathLike, out: Path) -> Iterator[str]:
+def export_run(
+    run: PathLike, checkpoint: PathLike, out: Path, arguments: Sequence[str] = ()
+) -> Iterator[str]:
     """Writes the file only if it acts as the policy does. Gives lines that describe it."""
     require("export", "paceline export")
-    (directory := RunDirectory(run)).read_config()
+    RunDirectory(run).read_config()
+    overrides, faults = parse_overrides(arguments)
+    for key in (key for key in overrides if key not in _TAKEN):
+        problem = f"has no effect on a saved policy; export takes {' and '.join(_TAKEN)}"
+        faults.append(fault(key, overrides[key], problem))
+    if faults:
+        raise InputError(*faults)
     with output_file(out, [".onnx"]) as partial:
-        policy = saved_policy(directory, checkpoint)
+        policy = saved_policy(run, checkpoint, overrides)
 
         from paceline.exporting.check import check_against
         from paceline.exporting.graph import to_onnx

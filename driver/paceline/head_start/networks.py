@@ -13,6 +13,7 @@ from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.faults import blaming
 from paceline_core.settings.off_policy import SacSettings
 from paceline_core.state import LEARNER_FILE, State, unpack
+from paceline_core.user_code import has_moved
 
 _SETTINGS = ("hidden_sizes", "dueling", "encoder", "frame_stack", "recurrent", "recurrent_size")
 
@@ -49,11 +50,13 @@ def _files(source: Path) -> tuple[Path, State]:
 def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
     import torch
 
-    from paceline_core.weights import dump_policy, read_policy
+    from paceline_core.weights import dump_policy, read_policy, read_spec
     from paceline_learner.algorithms import build_algorithm
     from paceline_learner.training.inheritance import inherit, networks_among
 
-    earlier, training = read_policy(policy), plan.settings.training
+    training = plan.settings.training
+    moved = has_moved(read_spec(policy).encoder, training.encoder)
+    earlier = read_policy(policy, training.encoder if moved else None)
     if differences := list(_differences(earlier.spec, plan.policy_spec)):
         raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
     own = (

@@ -6,6 +6,7 @@ from pathlib import Path
 from paceline.curves import RETURN, STEPS, read_curves
 from paceline.display import PlainConsole
 from paceline.extras import require
+from paceline.launchers.forks import nursery_ahead
 from paceline.plotting import picture
 from paceline.sweeping.grid import read_grid
 from paceline.sweeping.home import OWN, SweepHome
@@ -31,7 +32,8 @@ def sweep(
     own = home.path / OWN
     if not own.exists() and (taken := [n for n in (_TABLE, _PLOT) if (home.path / n).exists()]):
         raise InputError(f"{home.path}: already holds a {taken[0]}, and is no sweep's directory")
-    trials = plan_trials(arguments, read_grid(axes), home)
+    with nursery_ahead():  # one for the trial of every env
+        trials = plan_trials(arguments, read_grid(axes), home)
     try:
         own.mkdir(parents=True, exist_ok=True)
     except OSError as error:
