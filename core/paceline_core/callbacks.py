@@ -51,8 +51,12 @@ class Callbacks:
 
 
 def _find(name: str) -> type:
-    if not isinstance(found := look_up(name), type):
+    if (found := look_up(name)) is None:
         raise InputError(why_missing(name, "has no class"))
+    if not isinstance(found, type):
+        raise InputError(
+            f"it is a {type(found).__name__}, and no class; give one that needs no arguments"
+        )
     return found
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 import os
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +31,7 @@ MAX_FILE_BYTES = 256 << 10  # of a file that Paceline did not write
 
 _MAX_OPTIONS_BYTES = 16 << 10
 _MAX_NESTING = 200  # pydantic gives up soon after
+_LISTS_OF_NAMES = ("callbacks", "info_keys", "demonstrations")
 _PRESETS = Path(__file__).parent / "presets"
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -84,13 +85,12 @@ def split_arguments(arguments: Sequence[str]) -> tuple[Config, dict[str, Any], l
 
 def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The values of the sound `key=value` arguments, and the faults of the others."""
-    overrides, faults, counts = {}, list[str](), Counter[str]()
+    overrides, faults = dict[str, Any](), list[str]()
     for argument in arguments:
         key, equals, text = (part.strip() for part in argument.partition("="))
         if not equals or not key:
             faults.append(f"{argument}: expected key=value")
             continue
-        counts[key] += 1
         if not text:  # as from a shell variable that is not set
             faults.append(f"{argument}: has no value; write null for none")
             continue
@@ -99,9 +99,11 @@ def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
         except PARSE_ERRORS as error:
             value, problems = None, [f"not a YAML value: {describe(error)}"]
         faults += [fault(key, text, problem) for problem in problems]
+        # A later value wins. But whoever repeats one that has entries may mean to add to it.
+        if key in overrides and (isinstance(overrides[key], dict) or key in _LISTS_OF_NAMES):
+            faults.append(f"{key}: is given twice; put all its entries in one")
         if not problems:
             overrides[key] = value
-    faults += [f"{key}: is given twice; keep one of them" for key in counts if counts[key] > 1]
     return overrides, faults
 
 

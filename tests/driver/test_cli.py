@@ -124,8 +124,10 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
     listed = dict(re.split(r"  +", line)[:2] for line in out.splitlines()[4:])
     defaults = resolve({"algorithm": algorithm, "env": "any", "seed": 0})
     assert (code, ["algorithm", "env", *listed]) == (0, list(defaults.flat()))
-    typed = [f"{key}={default}" for key, default in (listed | {"seed": 0}).items()]
-    assert settings_from_arguments([f"algorithm={algorithm}", "env=any", *typed]) == defaults
+    typed = [f"{key}={default}" for key, default in listed.items()]
+    assert (
+        settings_from_arguments([f"algorithm={algorithm}", "env=any", *typed, "seed=0"]) == defaults
+    )
 
 
 @pytest.mark.parametrize(
@@ -266,7 +268,8 @@ def test_evaluate_plays_what_load_policy_would(command):
 def test_json_is_alone_on_standard_output_though_the_env_prints(command, tmp_path):
     command(
         "train",
-        *as_arguments(TINY | {"env": "toy_envs:Aim"}),
+        *as_arguments(TINY),
+        "env=toy_envs:Aim",
         "num_workers=0",
         "total_steps=1",
         "--out=r",
@@ -278,9 +281,7 @@ def test_json_is_alone_on_standard_output_though_the_env_prints(command, tmp_pat
 
 def test_json_is_alone_on_standard_output_though_the_env_prints_in_c(tmp_path):
     env = ["env=toy_envs:with_spaces", "env_config={kind: prints in C}"]
-    with Process(
-        "-m", "paceline", "plan", "algorithm=sac", *env, "--json", cwd=tmp_path
-    ) as process:
+    with Process("-m", "paceline", "plan", *SAC, *env, "--json", cwd=tmp_path) as process:
         assert process.wait() == 0
         assert json.loads(process.stdout)["updates_per_step"] == 1
         assert "simulator 1.0" in process.stderr

@@ -14,6 +14,7 @@ from paceline.config import (
     to_yaml,
 )
 from paceline.control import changed_settings
+from paceline.planning import make_plan
 from paceline.resuming import going_on
 from paceline.sweeping.grid import read_grid
 from paceline_core.errors import InputError
@@ -129,9 +130,9 @@ def test_env_config_is_what_config_yaml_can_repeat():
 def test_a_tuned_ladder_is_scaled_down_to_one_env_and_up_again(base, spread):
     tuned = settings_from(base, {"exploration_spread": spread})
     fewer = going_on(tuned, lambda: settings_from(tuned.flat(), {"num_envs_per_worker": 1}))
-    single = changed_settings(fewer, ["num_workers=1"])
+    single = changed_settings(make_plan(fewer), ["num_workers=1"])
     assert settings_from(single.flat()) == single
-    assert changed_settings(single, ["num_workers=2"]) == fewer
+    assert changed_settings(make_plan(single), ["num_workers=2"]) == fewer
     assert single.training.exploration_spread == spread
 
 
@@ -185,9 +186,13 @@ def test_an_address_in_an_argument_needs_no_quotes():
     assert (read.report.metrics_host, read.launch.ray_address) == ("::", "[::1]:6379")
 
 
-def test_an_argument_that_is_given_twice_is_refused():
-    with pytest.raises(InputError, match=r"^env_config: is given twice"):
-        settings_from_arguments(["sac-pendulum", "env_config={a: 1}", "env_config={g: 3}"])
+@pytest.mark.parametrize(
+    "arguments", [["env_config={a: 1}", "env_config={g: 3}"], ["info_keys=a", "info_keys=b"]]
+)
+def test_a_repeated_argument_wins_unless_entries_would_be_lost(arguments):
+    with pytest.raises(InputError, match=r"^\w+: is given twice"):
+        settings_from_arguments(["sac-pendulum", *arguments])
+    assert settings_from_arguments(["sac-pendulum", "seed=1", "seed=2"]).compute.seed == 2
 
 
 def test_a_stored_file_has_any_size_and_keeps_its_meaning(tmp_path):
