@@ -215,7 +215,12 @@ def test_forked_workers_do_not_share_the_global_generators(tmp_path):
 def test_a_run_outlives_the_process_that_its_roles_are_forked_from(tmp_path):
     with start_training(TINY, tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")
-        psutil.Process(live["roles"][0]["pid"]).parent().kill()
+        (nursery := psutil.Process(live["roles"][0]["pid"]).parent()).kill()
+        wait_for(lambda: nursery not in driver.family())
+        seen = len(read_reports(tmp_path / "run"))
+        driver.wait_for(lambda: len(read_reports(tmp_path / "run")) > seen + 5)
+        assert read_json(tmp_path / "run/run.json") == live
+        psutil.Process(live["roles"][2]["pid"]).kill()
         driver.wait_for(lambda: any(r["restarts"] for r in read_reports(tmp_path / "run")))
         driver.popen.terminate()
         assert_ended(driver, tmp_path / "run", 143, "interrupted")

@@ -54,7 +54,8 @@ class Fork:
                 messages.append(self.pipe.recv_bytes())
         except (EOFError, OSError):
             self._has_hung_up = True
-        return messages, ending
+        # One that has lost its nursery may well be closing its envs. Its pipe shows when it ends.
+        return messages, ending if "exit_code" in self._heard or self._has_hung_up else None
 
     def ending(self, timeout_s: float = 0) -> str | None:
         """How it ended, or None if it has not by then."""
@@ -69,7 +70,7 @@ class Fork:
             elif not left_s:
                 break
         if (code := self._heard.get("exit_code")) is None:
-            return "was orphaned, since the nursery has died" if self._status.closed else None
+            return "ended, and the nursery has died" if self._status.closed else None
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
     def send_signal(self, number: int) -> None:
