@@ -101,7 +101,10 @@ def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
             assert_private_and_bounded(family[live["roles"][0]["pid"]])
         log = run / "logs/worker-0.log"
         driver.wait_for(lambda: b"newest" in (text := log.read_bytes()) and b"oldest" not in text)
-        assert log.stat().st_size <= MOST_LOG_BYTES
+        printed_to = Path(f"/proc/{live['roles'][3]['pid']}/fd/1")  # under Ray, a nameless file
+        driver.wait_for(
+            lambda: max(log.stat().st_size, printed_to.stat().st_size) <= MOST_LOG_BYTES
+        )
 
         metrics = scrape(live["metrics_url"])
         steps, updates = (
