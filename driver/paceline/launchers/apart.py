@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ def run_apart(work: Callable[[], T], timeout_s: float) -> T:
 
     Raises `ChildProcessError` if the process dies, and `TimeoutError` if it has to be killed.
     """
-    errand = Errand(pickle.dumps(work), Path.cwd(), dict(os.environ))
+    errand = Errand(pickle.dumps(work), Path.cwd(), _environment())
     with borrowed_nursery() as nursery:
         fork = nursery.fork(_STANDARD_ERROR, with_torch=False)
         try:
@@ -70,6 +71,13 @@ def run_apart(work: Callable[[], T], timeout_s: float) -> T:
         raise value
     result: T = value
     return result
+
+
+def _environment() -> dict[str, str]:
+    """Work that uses Ray must find the one that the caller has joined, and not start another."""
+    ray = sys.modules.get("ray")
+    joined = ray and ray.is_initialized() and ray.get_runtime_context().gcs_address
+    return {**os.environ, "RAY_ADDRESS": joined} if joined else dict(os.environ)
 
 
 def _outcome(fork: Fork, timeout_s: float) -> bytes:

@@ -23,11 +23,8 @@ News = tuple[list[bytes], bytes, str | None]  # events, what was printed, and ho
 
 class RayHost:
     def __init__(self, spec: bytes, with_torch: bool, variables: Mapping[str, str]) -> None:
-        context = ray.get_runtime_context()
         # An env that uses Ray must find this one, and not start another.
-        os.environ.update(
-            variables, RAY_ADDRESS=context.gcs_address, RAY_NAMESPACE=context.namespace
-        )
+        os.environ.update(variables, RAY_ADDRESS=ray.get_runtime_context().gcs_address)
         self._output = _Output()
         self._nursery = Nursery(ray.util.get_node_ip_address())
         self._role = self._nursery.fork(self._output.descriptor, with_torch)
