@@ -131,6 +131,7 @@ class PlainEnvs:
         with ExitStack() as closing:  # all of them, even if one raises
             for env in self._envs:
                 closing.callback(env.close)
+                closing.callback(self._pulse.enter_env)  # so that many slow ones are no hung one
 
     def _restart(self, index: int, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The last observation is copied before the reset, which may write over the same array."""
@@ -264,6 +265,7 @@ def open_envs(
             pulse.enter_env()
             envs.append(env := source.make(worker_index, index))
             unless_all_are_made.callback(env.close)
+            unless_all_are_made.callback(pulse.enter_env)
             _refuse_misfit(env, spaces)
         unless_all_are_made.pop_all()
     pulse.leave_env()

@@ -1,8 +1,10 @@
 """Independent random streams, all derived from the run's one seed."""
 
+import contextlib
 import random
 import sys
 import threading
+from collections.abc import Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -42,3 +44,14 @@ def seed_globals(seed: int, *place: int) -> None:
     if torch := sys.modules.get("torch"):
         with TORCH_GENERATOR:
             torch.default_generator.manual_seed(int(seeds[2]))
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[None]:
+    """Gives the user's process its generators back as they were."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        yield

@@ -17,7 +17,7 @@ from paceline_core.fragment import Schema
 from paceline_core.meters import Meter, Meters
 from paceline_core.pulse import Pulse
 from paceline_core.role import Role
-from paceline_core.seeds import Stream, derive_seed
+from paceline_core.seeds import Stream, derive_seed, seed_globals
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_replay.buffer import Buffer
@@ -107,9 +107,14 @@ def _learner(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     settings = spec.plan.settings
     # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
     torch.set_flush_denormal(True)
-    if settings.rollout.num_workers:  # for the user's dropout; but not in the user's own process
-        torch.manual_seed(derive_seed(settings.compute.seed, Stream.LEARNER))
-    return Learner(settings, spec.plan.spaces, len(usable_cores()), host, spec.access, pulse)
+    seed = _seed_for_globals(spec, Stream.LEARNER)
+    if seed is not None:
+        seed_globals(seed)
+    learner = Learner(settings, spec.plan.spaces, len(usable_cores()), host, spec.access, pulse)
+    if seed is not None:  # again, since the user's modules may seed them as they are imported
+        seed_globals(seed, 1)
+        torch.cuda.manual_seed_all(seed)
+    return learner
 
 
 def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
@@ -167,7 +172,7 @@ def _evaluator(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
     episodes = range(evaluation.evaluation_episodes)
     seeds = [derive_seed(settings.compute.seed, Stream.SELECTION, index) for index in episodes]
     arena = Arena(
-        EnvSource(settings.evaluation_env),
+        EnvSource(settings.evaluation_env, _seed_for_globals(spec, Stream.SELECTION)),
         spec.plan.spaces,
         count=min(len(seeds), settings.rollout.num_envs_per_worker),
         worker_index=settings.rollout.worker_count,  # envs may choose a port or a file by it
@@ -175,6 +180,12 @@ def _evaluator(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
         pulse=pulse,
     )
     return Evaluator(arena, spec.plan.policy_spec, seeds, host, spec.access, pulse)
+
+
+def _seed_for_globals(spec: RoleSpec, stream: Stream) -> int | None:
+    """None where roles are threads: the process has one set of generators, which the worker seeds."""
+    settings = spec.plan.settings
+    return derive_seed(settings.compute.seed, stream) if settings.rollout.num_workers else None
 
 
 def _act_on_one_thread(settings: Settings) -> None:

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from paceline.checkpoints import Checkpoints
 from paceline.config import read_file, to_yaml
@@ -187,9 +187,8 @@ class RunDirectory:
                     f"choose another directory{way_on}"
                 )
 
-    def log_path(self, role_name: str) -> Path:
-        """It can be opened as a `Path` can, but has no name that another process could use."""
-        return cast(Path, self.root / _LOGS / f"{role_name}.log")
+    def log_path(self, role_name: str) -> Place:
+        return self.root / _LOGS / f"{role_name}.log"
 
     def write_live(self, live: Mapping[str, Any]) -> None:
         write_whole(self.root / _LIVE, as_json(live, indent=2).encode())

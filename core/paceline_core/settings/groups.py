@@ -355,7 +355,8 @@ class RecoverySettings(Group):
     or never under `num_workers: 0`, where a breakpoint may hold it."""
 
     role_timeout_s: Positive = 30.0
-    """A learner or shard that is frozen for longer restarts the run from its checkpoint."""
+    """A learner or shard that is frozen for longer restarts the run from its checkpoint. So does
+    an update that takes ten times as long."""
 
     max_failures: Whole = 3
     """The run fails at this many failures in a row: of one worker, with no fragment between them;

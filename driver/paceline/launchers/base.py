@@ -5,8 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from paceline.held import Place
 from paceline.interrupts import current_interrupts
 from paceline.launchers.logs import trim
 from paceline.launchers.protocol import (
@@ -42,11 +42,11 @@ class BaseLauncher(ABC):
 
     _HOW_ENDED = "killed"
 
-    def __init__(self, log_path: Callable[[str], Path]) -> None:
+    def __init__(self, log_path: Callable[[str], Place]) -> None:
         self._log_path = log_path
         self._interrupts = current_interrupts()
         self._specs: dict[str, RoleSpec] = {}  # of the roles that are started and not released
-        self._logs: dict[str, Path] = {}  # likewise
+        self._logs: dict[str, Place] = {}  # likewise
         self._leaving: dict[str, _Leaver] = {}
         self._successors: dict[str, RoleSpec] = {}
         self._untold: list[Event] = []

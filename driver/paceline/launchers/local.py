@@ -4,8 +4,8 @@ import contextlib
 import pickle
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
-from pathlib import Path
 
+from paceline.held import Place
 from paceline.launchers.base import BaseLauncher
 from paceline.launchers.forks import Fork, next_nursery
 from paceline.launchers.protocol import Event, Gone
@@ -14,7 +14,7 @@ from paceline_core.role import Peers
 
 
 class LocalLauncher(BaseLauncher):
-    def __init__(self, log_path: Callable[[str], Path]) -> None:
+    def __init__(self, log_path: Callable[[str], Place]) -> None:
         super().__init__(log_path)
         self._nursery = next_nursery()
         self._children: dict[str, Fork] = {}

@@ -1,13 +1,14 @@
 """Keeps a role's log from filling the disk."""
 
 import contextlib
-from pathlib import Path
+
+from paceline.held import Place
 
 MOST_LOG_BYTES = 16 << 20
 DROPPED = b"[Older output was dropped.]\n"
 
 
-def trim(log: Path) -> None:
+def trim(log: Place) -> None:
     """Past the bound, only the newest half of it stays. In place, since the role appends to it."""
     with contextlib.suppress(OSError):  # a full disk is the driver's to report
         if (size := log.stat().st_size) > MOST_LOG_BYTES:

@@ -5,9 +5,9 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TextIO
 
+from paceline.held import Place
 from paceline.launchers.base import BaseLauncher
 from paceline.launchers.host import RoleHost
 from paceline.launchers.protocol import Event, Gone
@@ -15,18 +15,20 @@ from paceline.roles import RoleSpec
 from paceline.tuning import torch_settings_kept
 from paceline_core.role import Peers
 from paceline_core.rpc import LOOPBACK
+from paceline_core.seeds import globals_kept
 
 
 class ThreadLauncher(BaseLauncher):
     _HOW_ENDED = "abandoned"
 
-    def __init__(self, log_path: Callable[[str], Path]) -> None:
+    def __init__(self, log_path: Callable[[str], Place]) -> None:
         super().__init__(log_path)
         self._told: queue.SimpleQueue[tuple[RoleSpec, Event | Gone]] = queue.SimpleQueue()
         self._hosts: dict[str, RoleHost] = {}
         self._borrowed = contextlib.ExitStack()
         # This imports torch too. Two threads that do so at once can deadlock.
         self._borrowed.enter_context(torch_settings_kept())
+        self._borrowed.enter_context(globals_kept())
 
     def connect(self, name: str, peers: Peers) -> None:
         self._hosts[name].connect(peers)
