@@ -183,7 +183,7 @@ def _evaluator(spec: RoleSpec, host: str, pulse: Pulse) -> Role:
 
 
 def _seed_for_globals(spec: RoleSpec, stream: Stream) -> int | None:
-    """None where roles are threads: the process has one set of generators, which the worker seeds."""
+    """None where roles are threads, which share the generators that the worker seeds."""
     settings = spec.plan.settings
     return derive_seed(settings.compute.seed, stream) if settings.rollout.num_workers else None
 
