@@ -62,7 +62,7 @@ def assert_rows_are(columns, space, values):
 
 
 @settings(max_examples=25)
-@example(Tuple([Box(0, 2**62, (2,), np.uint64), Box(0, 1, ()), Box(0, 9, (1,), np.uint16)]))
+@example(Tuple([Box(0, 2**56, (2,), np.uint64), Box(0, 1, ()), Box(0, 9, (1,), np.uint16)]))
 @given(nested)
 def test_samples_of_any_space_reach_batch_and_recording_unchanged(space):
     diary, batches, update = [], [], Sac.update

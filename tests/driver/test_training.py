@@ -161,7 +161,7 @@ def test_num_threads_reaches_the_learner(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     paceline.train(THREADS | {"total_steps": 1, "num_threads": 3}, tmp_path)
-    assert calls == [3]
+    assert calls == [3, torch.get_num_threads()]  # which the caller then has again
 
 
 def test_divergence_fails_the_run_and_saves_no_policy(tmp_path):
