@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import paceline
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
+from paceline_learner.training.skips import Skips
 from running import ON_POLICY, saved_weights, tiny
 from space_envs import sampler
 
@@ -62,13 +63,14 @@ def assert_rows_are(columns, space, values):
 
 
 @settings(max_examples=25)
-@example(Tuple([Box(0, 2**56, (2,), np.uint64), Box(0, 1, ()), Box(0, 9, (1,), np.uint16)]))
+@example(Tuple([Box(0, 2**62, (2,), np.uint64), Box(0, 1, ()), Box(0, 9, (1,), np.uint16)]))
 @given(nested)
 def test_samples_of_any_space_reach_batch_and_recording_unchanged(space):
     diary, batches, update = [], [], Sac.update
     config = tiny("sac", env=sampler(space, Discrete(3, start=-1), diary), record_transitions=True)
     noting = lambda self, batch, step: batches.append(batch) or update(self, batch, step)  # noqa: E731
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sac, "update", noting):
+    unjudged = mock.patch.object(Skips, "judge_the_run")  # the largest numbers overflow in a loss
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sac, "update", noting), unjudged:
         paceline.train(config, out)
         steps = paceline.read_transitions(out)
         action = paceline.load_policy(out).act(diary[0][0])

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TextIO
+from typing import IO
 
 import grpc
 from prometheus_client import ProcessCollector
@@ -29,7 +29,7 @@ class RoleHost:
         self,
         spec: RoleSpec,
         host: str,
-        log: TextIO,
+        log: IO[str],
         tell: Callable[[Event], None],
         own_process: bool,
     ) -> None:

@@ -18,7 +18,7 @@ def trim(log: Place) -> None:
                 file.seek(0)
                 kept = file.write(DROPPED + newest)
                 file.seek(size)
-                meanwhile = file.readall()
+                meanwhile = file.read()
                 file.truncate(kept)
             with log.open("ab") as appended:
                 appended.write(meanwhile[-MOST_LOG_BYTES // 4 :])

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TextIO
+from typing import IO
 
 from paceline.held import Place
 from paceline.launchers.base import BaseLauncher
@@ -64,7 +64,7 @@ class ThreadLauncher(BaseLauncher):
             if host := self._hosts.pop(name, None):
                 host.abandon()
 
-    def _live(self, spec: RoleSpec, host: RoleHost, log: TextIO) -> None:
+    def _live(self, spec: RoleSpec, host: RoleHost, log: IO[str]) -> None:
         with contextlib.suppress(OSError), log:
             host.live()
         self._tell(spec, Gone(spec.name))
