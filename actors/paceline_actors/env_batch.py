@@ -1,7 +1,7 @@
 """Many envs stepped as one, whether they are plain envs or a native vector env."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
@@ -161,7 +161,10 @@ class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated, truncated, info if terminated else self._with_mask(info)
+        # A truncated episode's last mask serves its target. No other library asks for it.
+        with suppress(Exception) if truncated else nullcontext():
+            info = info if terminated else self._with_mask(info)
+        return obs, reward, terminated, truncated, info
 
     def _with_mask(self, info: dict[str, Any] | None) -> dict[str, Any]:
         return info if info and MASK in info else {**(info or {}), MASK: self._method()}

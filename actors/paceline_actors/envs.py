@@ -4,7 +4,8 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -157,8 +158,13 @@ def has_time_limit(env: Env | NativeEnv) -> bool:
 
 
 def mask_method_of(env: Env | NativeEnv) -> Callable[[], Any] | None:
-    """`action_masks`, as sb3-contrib has envs give their masks."""
-    return next(filter(callable, (getattr(x, "action_masks", None) for x in layers_of(env))), None)
+    """`action_masks`, as sb3-contrib has envs give their masks; or a property of that name."""
+    for layer in layers_of(env):
+        if isinstance(getattr(type(layer), "action_masks", None), property):
+            return partial(getattr, layer, "action_masks")
+        if callable(method := getattr(layer, "action_masks", None)):
+            return cast(Callable[[], Any], method)
+    return None
 
 
 def spaces_of(env: Env | NativeEnv) -> Spaces:

@@ -24,11 +24,13 @@ def observation_columns(
         return columns
     given = (obs if spaces.mask_source == "obs" else info).get(MASK)
     if given is None and not final:
-        raise BadValueError(f"the env's first info had an {MASK}, so every one must")
+        raise BadValueError(f"the env gave an {MASK} at first, so it must give one at every step")
     mask = np.ones(spaces.action.size, bool) if given is None else _flat(given)
     if mask.size != spaces.action.size:
         options = f"one for each of the {spaces.action.size} options of its actions"
-        raise BadValueError(f"{MASK} has {mask.size} entries, and not {options}")
+        raise BadValueError(
+            f"{MASK}, or action_masks(), has {mask.size} entries, and not {options}"
+        )
     if not final and not _leaves_a_choice(spaces, mask):
         raise BadValueError(f"{MASK} allows no action, though the episode goes on")
     return columns | {MASK: mask}

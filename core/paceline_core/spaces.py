@@ -116,9 +116,10 @@ class Spaces(PlainData):
     def declared_misfit(self, earlier: "Spaces") -> str | None:
         """Why a policy for `earlier` cannot act in an env that declares these spaces."""
         new, old = self._as_read, earlier._as_read
-        for name in (name for name in new | old if new.get(name) != old.get(name)):
-            was, now = (each._leaves.get(name, "absent") for each in (earlier, self))
-            return f"{name} was {was}, and is now {now}"
+        for name in new | old:
+            was, now = earlier._leaves.get(name), self._leaves.get(name)
+            if not (was and now) or new[name] != old[name] or _rescaled(now, was):
+                return f"{name} was {was or 'absent'}, and is now {now or 'absent'}"
         return None
 
     def env_misfit(self, earlier: "Spaces") -> str | None:
@@ -255,6 +256,13 @@ def _as_read(leaf: Leaf) -> Leaf:
         return leaf.model_copy(update={"dtype": "int64"})
     dtype = "float32" if leaf.dtype == "float64" else leaf.dtype
     return leaf.model_copy(update={"low": (), "high": (), "dtype": dtype})
+
+
+def _rescaled(new: Leaf, old: Leaf) -> bool:
+    """Whether pixels went from 0-255 to 0-1, or back. A policy scales them by its own bounds."""
+    if not (isinstance(new, Box) and isinstance(old, Box)):
+        return False
+    return len(new.shape) > 1 and {new.high, old.high} == {(1.0,), (255.0,)}
 
 
 def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:

@@ -10,10 +10,9 @@ import importlib
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -21,16 +20,16 @@ from paceline_core.checksums import SCRIPT, deep_checksum, is_top_level, own_che
 from paceline_core.errors import InputError
 
 
-@dataclass
-class _Held:
-    """What no import would find."""
+class _Snapshot(NamedTuple):
+    """Code of a script's, as a run in this process left it."""
 
     code: Any
-    checksum: str = ""  # its deep one, when it last stood for its name
-    as_named: Any = None  # a function, with its variables as they were bound then
+    checksum: str
+    as_bound: Any  # a function, with its variables as they were bound then
 
 
-_held: dict[str, _Held] = {}  # by name
+_held: dict[str, Any] = {}  # by name; what no import would find
+_snapshots: dict[tuple[Path, str], _Snapshot] = {}  # by run and name
 
 
 def name_of(code: Any) -> str:
@@ -38,13 +37,11 @@ def name_of(code: Any) -> str:
     if is_top_level(code):
         _held.pop(name := _stem(code), None)
         return name
-    # Lambdas and closures share their names, and one run must not get another's.
-    checksum = deep_checksum(code)
-    known = (
-        name for name, held in _held.items() if held.code is code and held.checksum == checksum
-    )
-    name = next(known, f"{_stem(code)}.{own_checksum(code)}.{checksum}")
-    _held[name] = _Held(code, checksum, _bound_as_now(code))
+    # Lambdas and closures share their names, and one run must not get another's. What a run did to
+    # its own values, as by appending to a list, leaves the name as it was.
+    known = (n for (_, n), each in _snapshots.items() if each.code is code and _is_as(each, code))
+    name = next(known, None) or f"{_stem(code)}.{own_checksum(code)}.{deep_checksum(code)}"
+    _held[name] = code
     return name
 
 
@@ -65,26 +62,42 @@ def has_moved(stored: str, name: str) -> bool:
         return True
 
 
-def recall(stored: str) -> None:
-    """Makes a stored run's name stand for the lambda or closure that it was given for, or none.
+def remember(run: Path, name: str) -> None:
+    """As the run ends. A loop may then change the variables that its code reads."""
+    if cannot_be_imported(name) and (code := look_up(name)) is not None:
+        checksum = deep_checksum(code, through_names=True)
+        _snapshots[run, name] = _Snapshot(code, checksum, _bound_as_now(code))
 
-    The variables that it reads may have changed since, and a new process has named nothing yet.
-    """
-    if (held := _held.pop(stored, None)) is not None:
-        for code in (held.code, held.as_named):
-            if code is not None and deep_checksum(code) == held.checksum:
-                _held[stored] = _Held(code, held.checksum, held.as_named)
-                return
-    if parts := re.fullmatch(r"(.+?)\.([0-9a-f]{8})(\.[0-9a-f]{8})?", stored):
+
+def has_changed(run: Path, name: str) -> bool:
+    """Whether the name's code reads other values now than that run had in this process."""
+    snapshot = _snapshots.get((run, name))
+    return snapshot is not None and not _is_as(snapshot, look_up(name))
+
+
+def recall(run: Path, name: str) -> None:
+    """Makes a stored run's name stand for the code that it had. Raises `InputError` if none can."""
+    _held.pop(name, None)
+    if (snapshot := _snapshots.get((run, name))) is None:
+        search(name)
+    elif has_changed(run, name):
+        forms = [code for code in (snapshot.code, snapshot.as_bound) if _is_as(snapshot, code)]
+        if not forms:
+            raise InputError("values that it reads have changed since the run; put them back")
+        _held[name] = forms[0]
+
+
+def search(name: str) -> None:
+    """For a lambda or a closure that this process has defined, but not named."""
+    parts = re.fullmatch(r"(.+?)\.([0-9a-f]{8})(\.[0-9a-f]{8})?", name)
+    if parts and name not in _held:
         names = {name_of(code) for code in gc.get_objects() if _may_be(code, parts[1], parts[2])}
-        if len(fitting := [name for name in names if names_the_same(stored, name)]) == 1:
-            _held[stored] = _held[fitting[0]]
+        if len(fitting := [each for each in names if names_the_same(name, each)]) == 1:
+            _held[name] = _held[fitting[0]]
 
 
-def accept_changes(name: str) -> None:
-    """For what a run in this process did to its own values, as by appending to a list."""
-    if held := _held.get(name):
-        held.checksum = deep_checksum(held.code)
+def _is_as(snapshot: _Snapshot, code: Any) -> bool:
+    return code is not None and deep_checksum(code, through_names=True) == snapshot.checksum
 
 
 def _stem(code: Any) -> str:
@@ -114,8 +127,8 @@ def _bound_as_now(code: Any) -> FunctionType | None:
 def look_up(name: str) -> Any:
     """What the name stands for, or None if its module lacks it."""
     module, _, path = name.rpartition(":")
-    if held := _held.get(name):
-        return held.code
+    if name in _held:
+        return _held[name]
     return getattr(import_from_here(module), path, None) if module and "<" not in path else None
 
 
@@ -153,7 +166,7 @@ def pack(code: Any) -> bytes:
 
 def adopt(packed: Iterable[tuple[str, bytes]]) -> None:
     """Makes these names stand for what the driver packed."""
-    _held.update({name: _Held(cloudpickle.loads(data)) for name, data in packed})
+    _held.update({name: cloudpickle.loads(data) for name, data in packed})
 
 
 def import_from_here(name: str) -> ModuleType:

@@ -14,7 +14,7 @@ from paceline_core.errors import DivergedError, InputError
 from paceline_core.policy import Policy
 from paceline_core.policy_spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.settings.faults import blaming
-from paceline_core.user_code import find, recall
+from paceline_core.user_code import find, search
 
 POLICY_FORMAT = "1"
 
@@ -53,7 +53,7 @@ def read_policy(path: Path, encoder: str | None = None) -> Policy:
     if (spec := read_spec(path)).encoder not in BUILT_IN_ENCODERS:
         spec = spec.model_copy(update={"encoder": encoder or spec.encoder})
         with blaming("encoder", spec.encoder, "cannot be imported"):
-            recall(spec.encoder)
+            search(spec.encoder)
             find(spec.encoder)
     with _reading(path):
         load_weights(policy := Policy(spec), path.read_bytes())

@@ -17,9 +17,9 @@ from paceline.launchers.forks import drop_nursery_ahead
 from paceline.run_directory import RunDirectory
 from paceline_core.checksums import SCRIPT
 from paceline_core.errors import InputError
-from paceline_core.settings.faults import fault
+from paceline_core.settings.faults import blaming, fault
 from paceline_core.settings.values import read_list
-from paceline_core.user_code import recall
+from paceline_core.user_code import has_changed, recall, remember, search
 
 CODE_DIR = "code_dir"  # given beside settings, by any command that opens a run
 MOVABLE = ("env", "encoder", "algorithm")
@@ -29,18 +29,17 @@ _INSTALLED = {"site-packages", "dist-packages"}
 logger = logging.getLogger("paceline")
 
 
-def code_names(config: Mapping[str, Any]) -> list[str]:
+def _code_names(config: Mapping[str, Any]) -> list[str]:
     """Each `module:Name` in these settings."""
-    values = [*map(config.get, MOVABLE), *read_list(config.get("callbacks"))]
-    return [value for value in values if isinstance(value, str) and ":" in value]
+    callbacks = [name for name in read_list(config.get("callbacks")) if isinstance(name, str)]
+    return [*_own_names(config).values(), *(name for name in callbacks if ":" in name)]
 
 
 def note_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
     """Of a run that starts, or goes on, in the current directory."""
     roots = {}
     for module in _modules(config):
-        root = next((Path(each) for each in [".", *sys.path] if _file_of(module, Path(each))), None)
-        if root is not None and _INSTALLED.isdisjoint(root.parts):
+        if (root := _root_here(module)) is not None and _INSTALLED.isdisjoint(root.parts):
             root, here = root.resolve(), Path.cwd()
             roots[module] = str(root.relative_to(here) if root.is_relative_to(here) else root)
     if roots:
@@ -61,15 +60,57 @@ def code_of(
     """
     others = dict(overrides)
     given, config = others.pop(CODE_DIR, None), {**config, **overrides}
-    for name in code_names(config):
-        recall(name)
-    home = _first_home(directory, config) if given is None else _given_home(given)
+    for key, name in _own_names(config).items():
+        with blaming(key, name, "cannot be found"):
+            recall(directory.path.resolve(), name)
+    for name in _code_names(config):
+        search(name)
+    if given is None:
+        home, roots = _first_home(directory, config)
+    else:
+        home = _given_home(given)
+        roots = {module: home for module in _modules(config) if _file_of(module, home)}
+    for module, root in roots.items():
+        file = _file_of(module, root)
+        if _differ(other := _imported(module), file):
+            raise InputError(
+                f"the run's {module} is {file}, but another is imported, from {other}; use a new "
+                f"process, or if that one is meant, give its directory as {CODE_DIR}"
+            )
+        if given is None and _differ(other := _file_of(module, Path.cwd()), file):
+            logger.warning("Using %s, as the run did; for %s, give %s=.", file, other, CODE_DIR)
     with contextlib.ExitStack() as stack:
+        for root in set(roots.values()) - {home}:  # ahead of another script's folder, for now
+            _add_to_path(root)
+            sys.path.insert(0, str(root))
+            stack.callback(sys.path.remove, str(root))
         if home is not None and home != Path.cwd():
             _add_to_path(Path.cwd())  # for a name that is given now
             drop_nursery_ahead()  # its roles would stand here
             stack.enter_context(contextlib.chdir(home))
         yield others
+
+
+def remember_code(directory: RunDirectory, config: Mapping[str, Any]) -> None:
+    for name in _own_names(config).values():
+        remember(directory.path.resolve(), name)
+
+
+def other_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Iterator[str]:
+    """For a repeated command, whose names stand for what is here and now."""
+    for key, name in _own_names(config).items():
+        if has_changed(directory.path.resolve(), name):
+            yield fault(key, name, "values that it reads have changed since the run; put them back")
+    for module, root in _first_home(directory, config)[1].items():
+        here, file = (
+            _imported(module) or _file_of(module, _root_here(module) or root),
+            _file_of(module, root),
+        )
+        if _differ(here, file):
+            yield (
+                f"the run's {module} is {file}, and here it is {here}; use `resume`, which takes "
+                f"the former unless it is given {CODE_DIR}"
+            )
 
 
 @contextlib.contextmanager
@@ -88,36 +129,42 @@ def _given_home(given: Any) -> Path:
     return home.resolve()
 
 
-def _first_home(directory: RunDirectory, config: Mapping[str, Any]) -> Path | None:
-    """Where the run began, if its modules are still there."""
-    if not (path := directory.path / _FILE).exists():
-        return None
-    location, modules = read_file(path), _modules(config)
-    roots = {name: root for name, root in location["roots"].items() if name in modules}
-    for each in location["directories"] if roots else ():
+def _first_home(
+    directory: RunDirectory, config: Mapping[str, Any]
+) -> tuple[Path | None, dict[str, Path]]:
+    """Where the run began, if its modules are still there; and where each is imported from."""
+    location = read_file(path) if (path := directory.path / _FILE).exists() else {"roots": {}}
+    noted = {name: root for name, root in location["roots"].items() if name in _modules(config)}
+    for each in location["directories"] if noted else ():
         home = Path(directory.path, each).resolve()
-        files = {name: file for name in roots if (file := _file_of(name, home / roots[name]))}
-        if home.is_dir() and len(files) == len(roots):
-            for name, file in files.items():
-                _tell_apart(name, file)
-                _add_to_path(home / roots[name])
-            return home
-    return None
+        roots = {name: home / root for name, root in noted.items()}
+        if home.is_dir() and all(_file_of(*module) for module in roots.items()):
+            return home, roots
+    return None, {}
 
 
-def _tell_apart(module: str, file: Path) -> None:
-    """From another module of its name, which whoever stands here may think is meant."""
-    imported = getattr(sys.modules.get(module), "__file__", None)
-    other = Path(imported) if imported else _file_of(module, Path.cwd())
-    if other and other.is_file() and file.is_file() and not filecmp.cmp(other, file):
-        advice = f"to use {other}, give {CODE_DIR} the directory to import it from"
-        if imported:
-            raise InputError(f"the run's {module} is {file}, but another is imported; {advice}")
-        logger.warning("Using %s, as the run did; %s.", file, advice)
+def _differ(one: Path | None, other: Path | None) -> bool:
+    if not (one and other and one.is_file() and other.is_file()):
+        return False
+    return not filecmp.cmp(one, other, shallow=False)
+
+
+def _imported(module: str) -> Path | None:
+    return Path(file) if (file := getattr(sys.modules.get(module), "__file__", None)) else None
+
+
+def _root_here(module: str) -> Path | None:
+    return next((Path(each) for each in [".", *sys.path] if _file_of(module, Path(each))), None)
+
+
+def _own_names(config: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: name for key in MOVABLE if isinstance(name := config.get(key), str) and ":" in name
+    }
 
 
 def _modules(config: Mapping[str, Any]) -> set[str]:
-    return {name.partition(":")[0].partition(".")[0] for name in code_names(config)} - {SCRIPT}
+    return {name.partition(":")[0].partition(".")[0] for name in _code_names(config)} - {SCRIPT}
 
 
 def _file_of(module: str, root: Path) -> Path | None:

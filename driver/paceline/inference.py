@@ -79,7 +79,7 @@ def make_env(run: PathLike, *, env: Any = None, code_dir: PathLike | None = None
     directory = RunDirectory(run)
     config, settings = directory.read_config(), directory.read_settings().evaluation_env
     name = read_code(env or settings.env)
-    with code_of(directory, {"env": config["env"]}, {"env": name, CODE_DIR: code_dir}):
+    with code_of(directory, {"env": config["env"]}, {"env": env or name, CODE_DIR: code_dir}):
         source = EnvSource(settings.model_copy(update={"env": name}))
         if not source.has_plain_form:
             raise InputError(f"{name} has only a vector form")

@@ -100,8 +100,9 @@ class Probe:
                 with blaming_env(env, "its reset fails", options_key):
                     obs, info = source.reset(made, seed=0)
                     spaces = declared.given(info)
-                    if not spaces.mask_source and spaces.can_be_masked and mask_method_of(made):
-                        spaces, by_method = declared.given({MASK: None}), True
+                with blaming_env(env, "its action_masks() fails"):
+                    if by_method := _masks_by_method(made, spaces):
+                        spaces = declared.given({MASK: None})
                     elif not isinstance(made, VectorEnv):
                         observation_columns(spaces, obs, info)  # to refuse a bad one
             if self.steps:
@@ -160,6 +161,11 @@ def closed_afterwards(envs: C, quietly: bool = False) -> Iterator[C]:
         except Exception as error:
             if not quietly:
                 logger.warning("The env's close() raised %s", describe_failure(error))
+
+
+def _masks_by_method(env: Env | NativeEnv, spaces: Spaces) -> bool:
+    method = mask_method_of(env) if spaces.can_be_masked and not spaces.mask_source else None
+    return method is not None and method() is not None
 
 
 def _normalisers(env: Env | NativeEnv) -> dict[str, str]:

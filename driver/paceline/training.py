@@ -12,7 +12,13 @@ from typing import Any, NamedTuple, Protocol
 from paceline.board import Board
 from paceline.changes import RESUME, changes_between, keeping_changes
 from paceline.checkpoints import Cut
-from paceline.code_location import code_names, code_of, current_directory_kept, note_location
+from paceline.code_location import (
+    code_of,
+    current_directory_kept,
+    note_location,
+    other_code_faults,
+    remember_code,
+)
 from paceline.config import Config, settings_from
 from paceline.extras import require
 from paceline.interrupts import Interrupts, caught_interrupts
@@ -32,7 +38,6 @@ from paceline_core.settings.faults import fault
 from paceline_core.settings.live import live_values
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces import Spaces
-from paceline_core.user_code import accept_changes
 
 logger = logging.getLogger("paceline")
 
@@ -89,6 +94,8 @@ def start(
 
         def repeated(saved: Settings) -> Settings:
             given.update(live_values(command := read(saved.compute.seed)))
+            if faults := list(other_code_faults(directory, command.flat())):
+                raise InputError(*faults)
             return keeping_changes(command, saved, directory.read_command())
 
         return _go_on(directory, repeated, watcher, lambda: directory.write_command(given))
@@ -101,7 +108,7 @@ def start(
         directory.write_command(live_values(plan.settings))
         note_location(directory, plan.settings.flat())
         run = _make_run(plan, directory, metrics, interrupts, watcher)
-        return Outcome(Result(directory.path, run.execute()), interrupts.first)
+        return Outcome(_executed(run, plan, directory), interrupts.first)
 
 
 def carry_on(
@@ -152,7 +159,7 @@ def _go_on(
             on_prepared()
         except OSError as error:
             raise InputError(f"{directory.path}: cannot be written to: {error.strerror}") from error
-        return Outcome(Result(directory.path, run.execute()), interrupts.first)
+        return Outcome(_executed(run, plan, directory), interrupts.first)
 
 
 @contextlib.contextmanager
@@ -163,8 +170,6 @@ def _planned(read: Callable[[], Settings], check: Check) -> Iterator[Plan]:
         def read_ahead() -> Settings:
             if (settings := read()).rollout.num_workers:  # one serves the env's trial and the roles
                 stack.enter_context(nursery_ahead())
-            for name in code_names(settings.flat()):
-                stack.callback(accept_changes, name)
             return settings
 
         yield plan_from(read_ahead, check)
@@ -200,6 +205,13 @@ def _make_run(
     if watcher:
         watcher.begin(plan, directory.path, metrics.url)
     return Run(plan, directory, metrics, watcher.show if watcher else lambda _: None, interrupts)
+
+
+def _executed(run: Run, plan: Plan, directory: RunDirectory) -> Result:
+    try:
+        return Result(directory.path, run.execute())
+    finally:
+        remember_code(directory, plan.settings.flat())
 
 
 def _result(outcome: Outcome) -> Result:

@@ -5,11 +5,13 @@ import json
 import shutil
 import sys
 import threading
+import types
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import paceline
 from paceline_core import user_code
@@ -57,6 +59,7 @@ def branching(more):
         lambda n: reading([threading.Lock(), {"a", n}]),
         lambda n: partial(Counter, Opaque(n)),
         lambda n: (lambda a: a + 1) if n else (lambda a: a - 1),
+        lambda n: reading(Opaque(torch.tensor([n]))),
         with_class,
         branching,
     ],
@@ -67,7 +70,9 @@ def test_what_differs_has_another_name_and_what_is_made_again_the_same(make):
 
 def test_only_the_attributes_that_are_read_are_part_of_a_name():
     def named(**values):
-        return name_of(eval("lambda: dict(a=args.length)", {"args": argparse.Namespace(**values)}))
+        vars(conf := types.ModuleType("conf")).update(values)
+        scope = {"args": argparse.Namespace(**values), "cfg": values, "conf": conf}
+        return name_of(eval("lambda: (args.length, cfg['length'], conf.length)", scope))
 
     assert named(length=1, steps=5) == named(length=1, steps=9) != named(length=2, steps=5)
 
@@ -86,12 +91,25 @@ def test_a_lambda_keeps_the_globals_that_it_had(tmp_path, monkeypatch):
     assert [paceline.make_env(tmp_path / name).lengths for name in "27"] == [[2], [7]]
 
 
+def test_a_function_that_a_script_defines_in_a_loop_keeps_its_values(tmp_path, monkeypatch):
+    script = sys.modules["__main__"]
+    for length in (2, 7):
+        monkeypatch.setattr(script, "LENGTH", length, raising=False)
+        exec("def make(): import toy_envs; return toy_envs.Counter([LENGTH])", vars(script))
+        paceline.train(tiny("sac", env=script.make), tmp_path / str(length))
+    assert [paceline.make_env(tmp_path / name).lengths for name in "272"] == [[2], [7], [2]]
+    with pytest.raises(paceline.InputError, match="have changed since the run"):
+        paceline.train(tiny("sac", env=script.make, total_steps=32), tmp_path / "2", resume=True)
+    assert paceline.make_env(tmp_path / "2", env=script.make).lengths == [7]
+    del script.make
+
+
 def test_values_that_were_changed_in_place_are_refused_unless_the_run_did_it(tmp_path):
     lengths, made = [2], []
     paceline.train(tiny("sac", env=lambda: made.append(1) or Counter(lengths)), tmp_path)
     paceline.resume(tmp_path, total_steps=32)
     lengths[0] = 7
-    with pytest.raises(paceline.InputError, match="not defined here with the values that it had"):
+    with pytest.raises(paceline.InputError, match=r"env=.* have changed since the run"):
         paceline.resume(tmp_path, total_steps=48)
 
 
@@ -105,6 +123,7 @@ def test_a_new_process_finds_the_lambda_that_it_has_defined(tmp_path, monkeypatc
         stored.write_text(stored.read_text().replace(name, name.rpartition(".")[0]))
     for total, repeats in [(32, False), (40, True)]:
         monkeypatch.setattr(user_code, "_held", {})
+        monkeypatch.setattr(user_code, "_snapshots", {})
         more = {"total_steps": total}
         result = (
             paceline.train(config | more, tmp_path, True)
@@ -116,9 +135,10 @@ def test_a_new_process_finds_the_lambda_that_it_has_defined(tmp_path, monkeypatc
 
 def test_a_name_is_the_same_in_every_process(tmp_path):
     script = (
-        "from paceline_core.user_code import name_of; import numpy\n"
-        "class Maze:\n  def size(self): return SIZE\n"
-        "SIZE, KINDS = numpy.arange(3), {'a', 'b', 'c', 'd'}\n"
+        "from paceline_core.user_code import name_of; import numpy, random, time, torch\n"
+        "class Maze:\n  def age(self): return time.time() - BORN\n"
+        "BORN, KINDS = time.time(), [{'a', 'b', 'c', 'd'}, numpy.arange(3), torch.ones(2)]\n"
+        "KINDS += [random.uniform, numpy.random.uniform, numpy.random.default_rng()]\n"
         "print(name_of(lambda: (Maze, KINDS)), eval('name_of(lambda: 1)').split('.')[1])"
     )
     names = set()
@@ -179,8 +199,11 @@ def test_a_run_finds_its_code_and_files_where_it_began(project, command, caplog)
     assert "project/sim.py, as the run did" in caplog.text
     project("elsewhere")
     assert length_played(command, run, "code_dir=.") == 7
-    with pytest.raises(paceline.InputError, match="but another is imported"):
-        paceline.make_env(run)
+    for code_dir in (None, "../project"):
+        with pytest.raises(paceline.InputError, match="but another is imported"):
+            paceline.make_env(run, code_dir=code_dir)
+    with pytest.raises(paceline.InputError, match=r"and here it is .*elsewhere/sim\.py"):
+        paceline.train(f"{run}/config.yaml", run, resume=True)
     project("elsewhere")
     assert paceline.make_env(run).lengths == [2]
     project("empty")

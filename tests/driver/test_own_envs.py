@@ -16,6 +16,7 @@ import paceline
 from paceline.config import settings_from
 from paceline.planning import make_plan
 from paceline.run_directory import RunDirectory
+from paceline_core.spaces import Spaces
 from running import Process, as_arguments, tiny
 from toy_envs import Counter, vector_form
 
@@ -76,6 +77,38 @@ def test_a_run_that_began_without_those_masks_goes_on(command, monkeypatch, capl
     assert paceline.resume("run", total_steps=32).summary["steps_sampled"] == 32
     assert "began without the env's action_masks()" in caplog.text
     assert command("evaluate", "run")[0] == 0
+    paceline.train(tiny("dqn", env=Plain, init_from="run"), "new")
+
+
+@pytest.mark.parametrize(
+    ("masks", "is_obeyed"),
+    [
+        (property(lambda env: [True, False]), True),
+        (lambda env: [[True, False]][env.t], True),  # which has none for a truncated last state
+        (lambda env: None, False),
+    ],
+)
+def test_other_forms_of_action_masks(tmp_path, masks, is_obeyed):
+    class Short(Plain):
+        action_masks = masks
+
+        def reset(self, *, seed=None, options=None):
+            self.t = 0
+            return super().reset()
+
+        def step(self, action):
+            self.t = 1
+            return *super().step(action)[:2], False, True, {}
+
+    summary = paceline.train(tiny("dqn", env=Short, record_transitions=True), tmp_path).summary
+    assert paceline.read_transitions(tmp_path)["action"].any() != is_obeyed
+    assert summary["restarts"] == 0
+
+
+def test_pixels_on_another_scale_are_another_space():
+    small, whole, other = (Spaces.of(Box(0, high, (8, 8, 3)), Discrete(2)) for high in (1, 255, 9))
+    assert "obs was Box(0, 255, (8, 8, 3), float32), and is now Box(0, 1," in small.misfit(whole)
+    assert other.misfit(whole) is None
 
 
 def normalised(wrapper, frozen=False):

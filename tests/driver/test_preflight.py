@@ -87,6 +87,23 @@ def test_a_method_that_training_never_calls_is_refused(base, name):
     assert f"{name} would never be called" in faults(base.base_algorithm, algorithm=own)
 
 
+def test_neither_a_local_name_nor_a_plain_getattr_counts_as_a_call():
+    class Own(Sac):
+        def value_loss(self):
+            return 0
+
+        def actor_loss(self, q, entropy, alpha):
+            value_loss = getattr(self, "scale", 1)
+            return value_loss * q.mean()
+
+    class Choosing(Own):
+        def critic_loss(self, q, target, weight, kind="value"):
+            return getattr(self, f"{kind}_loss")() + q.mean()
+
+    assert "value_loss would never be called" in faults("sac", algorithm=Own)
+    assert not faults("sac", algorithm=Choosing)
+
+
 def test_a_class_attribute_is_not_taken_for_a_setting():
     assert "give gamma as a setting" in faults("sac", algorithm=subclass(Sac, gamma=0.5))
 

@@ -12,6 +12,7 @@ from paceline_core.errors import InputError
 from paceline_core.policy_spec import PolicySpec
 from paceline_core.settings.faults import blaming
 from paceline_core.settings.off_policy import SacSettings
+from paceline_core.spaces import MASK
 from paceline_core.state import LEARNER_FILE, State, unpack
 from paceline_core.user_code import has_moved
 
@@ -57,7 +58,7 @@ def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
     training = plan.settings.training
     moved = has_moved(read_spec(policy).encoder, training.encoder)
     earlier = read_policy(policy, training.encoder if moved else None)
-    if differences := list(_differences(earlier.spec, plan.policy_spec)):
+    if differences := list(_differences(earlier.spec, plan)):
         raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
     own = (
         isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha
@@ -69,8 +70,11 @@ def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
     return Networks(data, others, inherit(algorithm, data, others), sets_alpha)
 
 
-def _differences(earlier: PolicySpec, wanted: PolicySpec) -> Iterator[str]:
-    if change := wanted.spaces.misfit(earlier.spaces):
+def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
+    wanted, spaces = plan.policy_spec, earlier.spaces
+    if plan.env.masks_by_method:  # which no weight depends on
+        spaces = spaces.given({MASK: None})
+    if change := wanted.spaces.misfit(spaces):
         yield f"its env has other spaces: {change}"
     if earlier.head != wanted.head:
         yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"

@@ -4,7 +4,7 @@ import difflib
 import dis
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +15,8 @@ from paceline_core.settings.training import AlgorithmSettings
 from paceline_learner.training.optimiser import Optimiser
 from paceline_learner.training.saving import parts_of
 
+_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_GLOBAL", "LOAD_CONST")
+_COMPUTED = "an attribute whose name is computed"  # which may be any
 _DEEPEST = 6  # of objects within objects, in the search for parameters
 
 
@@ -41,7 +43,7 @@ def _unused(
         if (name := waiting.pop()) not in used:
             used.add(name)
             waiting += _names_read(members.get(name, []), set())
-    if "getattr" in used:  # which may reach any
+    if _COMPUTED in used:
         return
     for name, (member, *_) in members.items():
         if name in used:
@@ -83,11 +85,20 @@ def _content(cell: Any) -> Any:
 
 
 def _loads(code: CodeType) -> Iterator[str]:
-    for step in dis.get_instructions(code):
+    steps = list(dis.get_instructions(code))
+    for place, step in enumerate(steps):
+        if step.argval == "getattr" and not _names_its_attribute(steps[place + 1 : place + 6]):
+            yield _COMPUTED
         if isinstance(step.argval, CodeType):
             yield from _loads(step.argval)
-        elif step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+        elif step.opname in _READS and isinstance(step.argval, str):
             yield step.argval
+
+
+def _names_its_attribute(following: Sequence[dis.Instruction]) -> bool:
+    """As `getattr(self, "scale", 1)` does, and `getattr(self, f"{kind}_loss")` does not."""
+    kinds = [step.opname for step in following if step.opname != "PUSH_NULL"]
+    return kinds[1:2] == ["LOAD_CONST"] and kinds[2] in ("LOAD_CONST", "PRECALL", "CALL")
 
 
 def _untrained(own: Any, members: dict[str, list[Any]], plain: Any) -> Iterator[str]:
