@@ -42,6 +42,7 @@ class Arena:
     ) -> None:
         """With no `cap`, only an env that has no time limit gets one."""
         self._spaces = spaces
+        self._pulse = pulse = pulse or Pulse()
         self._envs: list[EnvBatch] = []
         with contextlib.ExitStack() as unless_all_are_made:
             for index in range(count):  # one by one, since each episode needs a seed of its own
@@ -68,7 +69,7 @@ class Arena:
                     put(obs, index, take(env.reset([playing[index].seed]), 0))
             if idle := [index for index in range(len(self._envs)) if index not in playing]:
                 put(obs, idle, take(obs, next(iter(playing))))  # zeros may be no observation
-            actions = history.choose(actor.act, obs, first)
+            actions = self._pulse.watched(history.choose, actor.act, obs, first)
             for index, episode in list(playing.items()):
                 outcome = self._envs[index].step(take(actions, slice(index, index + 1)))
                 put(obs, index, take(outcome.obs, 0))

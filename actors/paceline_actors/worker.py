@@ -100,8 +100,8 @@ class Worker:
             self.stop()
 
     def _work(self, learner: LearnerClient, replay: ReplayWriter) -> None:
-        identity = self._identity
-        callbacks = Callbacks(self._callbacks)
+        identity, watched = self._identity, self._pulse.watched
+        callbacks = watched(Callbacks, self._callbacks)
         welcome = learner.join(identity)
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
         collector = self._collector(policy.spec, welcome.context_steps)
@@ -115,7 +115,8 @@ class Worker:
                 version = permit.weights_version
             if permit.env_options != options:
                 self._source.options = json.loads(options := permit.env_options)
-            choose = partial(history.choose, self._decider(actor, permit.exploration))
+            decide = self._decider(actor, permit.exploration)
+            choose = partial(watched, history.choose, decide)
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return
             refuse_not_finite(experience)
@@ -123,9 +124,9 @@ class Worker:
             fragment = Fragment(
                 identity.index, permit.unroll_id, permit.serial, version, experience, info
             )
-            callbacks.call(ON_SAMPLE_END, partial(steps_of, fragment, self._spaces))
+            watched(callbacks.call, ON_SAMPLE_END, partial(steps_of, fragment, self._spaces))
             if policy.spec.estimates_values:
-                fragment = replace(fragment, experience=policy.with_values(experience))
+                fragment = replace(fragment, experience=watched(policy.with_values, experience))
             replay.send(fragment)
             if self._rollout.whole_episodes:
                 replay.flush()  # it may far outrun its permit, which the ledger must hear first

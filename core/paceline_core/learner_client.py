@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from paceline_core.access import Access
-from paceline_core.rpc import DEADLINE_S, Connection, pieces
+from paceline_core.rpc import Connection, pieces
 from paceline_core.streams import StreamedCall
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
@@ -19,11 +19,12 @@ class LearnerClient:
         self._connection = Connection(address, access)
         self._stub = LearnerServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
+        self._deadline_s = self._connection.deadline_s
         self._acquire_permit = StreamedCall(self._stub.AcquirePermit, self._connection, None)
-        self._settle = StreamedCall(self._stub.Settle, self._connection)
+        self._settle = StreamedCall(self._stub.Settle, self._connection, self._deadline_s)
 
     def join(self, worker: pb.WorkerId) -> pb.JoinResponse:
-        return self._stub.Join(pb.JoinRequest(worker=worker), DEADLINE_S, self._metadata)
+        return self._stub.Join(pb.JoinRequest(worker=worker), self._deadline_s, self._metadata)
 
     def acquire_permit(self, worker: pb.WorkerId, weights_version: int) -> pb.AcquirePermitResponse:
         """Waits until the permit is given or `close` is called.
@@ -40,19 +41,21 @@ class LearnerClient:
         """Waits until a policy is due for evaluation, training has ended, or `close` is called."""
         return self._stub.TakeSnapshot(pb.TakeSnapshotRequest(), None, self._metadata)
 
-    def status(self, deadline_s: float = DEADLINE_S) -> pb.Status:
-        return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status
+    def status(self, deadline_s: float | None = None) -> pb.Status:
+        return self._stub.GetStatus(
+            pb.GetStatusRequest(), deadline_s or self._deadline_s, self._metadata
+        ).status
 
     def begin_status(self) -> "grpc.Future[pb.GetStatusResponse]":
-        return self._stub.GetStatus.future(pb.GetStatusRequest(), DEADLINE_S, self._metadata)
+        return self._stub.GetStatus.future(pb.GetStatusRequest(), self._deadline_s, self._metadata)
 
     def begin_change(self, values: Mapping[str, Any]) -> "grpc.Future[pb.ChangeResponse]":
         request = pb.ChangeRequest(settings=json.dumps(values))
-        return self._stub.Change.future(request, DEADLINE_S, self._metadata)
+        return self._stub.Change.future(request, self._deadline_s, self._metadata)
 
     def begin_dismissal(self, successor: pb.WorkerId) -> "grpc.Future[pb.DismissResponse]":
         request = pb.DismissRequest(successor=successor)
-        return self._stub.Dismiss.future(request, DEADLINE_S, self._metadata)
+        return self._stub.Dismiss.future(request, self._deadline_s, self._metadata)
 
     def begin_halt(self) -> "grpc.Future[pb.HaltResponse]":
         return self._stub.Halt.future(pb.HaltRequest(), None, self._metadata)

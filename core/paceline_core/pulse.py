@@ -2,8 +2,11 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from paceline_core.meters import Meters
+
+T = TypeVar("T")
 
 
 class Pulse:
@@ -27,6 +30,13 @@ class Pulse:
 
     def leave_env(self) -> None:
         self.in_env = False
+
+    def watched(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls what may be the user's own code, which may hang as an env may."""
+        self.enter_env()
+        result = function(*arguments)
+        self.leave_env()
+        return result
 
     def enter_update(self) -> None:
         """Call this before any work of the learner's that waits for no other role."""

@@ -16,6 +16,9 @@ MAX_MESSAGE_BYTES = 1 << 30
 MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - (1 << 16)  # leaves room for names and shapes
 # For all calls but those that wait for training or an evaluation. Up to twice that over a stream.
 DEADLINE_S = 120.0
+# On one machine no network can fail, and the driver finds a role that has died or is frozen. There
+# a deadline would only fail a run that was suspended. This is about the longest that gRPC takes.
+_LOCAL_DEADLINE_S = 24 * 24 * 3600.0
 CLOSE_GRACE_S = 1.0  # for last answers; and gRPC prints a line for a call that is cut off
 
 PIECE_BYTES = 4 << 20  # of what may outgrow a message, and is sent as a stream
@@ -37,10 +40,10 @@ _CHANNEL_OPTIONS = (
     *_SIZE_OPTIONS,
     ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
     ("grpc.enable_retries", 0),
+)
+_PING_OPTIONS = (
     # Pings end the wait for a permit if the learner's machine vanishes.
     ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 120_000),
-    ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 _SERVER_OPTIONS = (
@@ -48,10 +51,9 @@ _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # or two runs could share a port unawares
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-    # By itself a busy server cancels calls once 1,000 are waiting, and any that has waited 30 s.
+    # By itself a busy server cancels calls once 1,000 are waiting.
     ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
-    ("grpc.server_max_unrequested_time_in_server", int(DEADLINE_S)),
 )
 
 
@@ -63,10 +65,13 @@ class Connection:
     """A channel to one role. Closing it cancels the calls under way."""
 
     def __init__(self, address: str, access: Access) -> None:
+        host = address.rpartition(":")[0]
+        self.deadline_s = _deadline_s(host)
+        options = (*_CHANNEL_OPTIONS, *_timeouts(host), *_PING_OPTIONS * (host != LOOPBACK))
         if (tls := access.tls) is None:
-            self.channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+            self.channel = grpc.insecure_channel(address, options)
         else:
-            options = (*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+            options = (*options, ("grpc.ssl_target_name_override", tls.name))
             trust = grpc.ssl_channel_credentials(tls.authority)
             self.channel = grpc.secure_channel(address, trust, options)
         self.metadata = ((_TOKEN_KEY, access.token),)
@@ -84,7 +89,9 @@ class Server:
         """It gets a further thread for each of the `streams` that may stay open."""
         self._threads = ThreadPoolExecutor(_SERVER_THREADS + streams, "grpc")
         self._server = grpc.server(
-            self._threads, interceptors=[_TokenCheck(access.token)], options=_SERVER_OPTIONS
+            self._threads,
+            interceptors=[_TokenCheck(access.token)],
+            options=_SERVER_OPTIONS + _timeouts(host),
         )
         checks = health.HealthServicer()
         checks.set(register(self._server), health_pb2.HealthCheckResponse.SERVING)
@@ -102,7 +109,9 @@ async def serve_async(
     host: str, access: Access, register: Callable[[grpc.aio.Server], str]
 ) -> tuple[grpc.aio.Server, str]:
     """As `Server`, on the running event loop, where a call that waits holds no thread."""
-    server = grpc.aio.server(interceptors=[_AsyncTokenCheck(access.token)], options=_SERVER_OPTIONS)
+    server = grpc.aio.server(
+        interceptors=[_AsyncTokenCheck(access.token)], options=_SERVER_OPTIONS + _timeouts(host)
+    )
     checks = health.aio.HealthServicer()
     await checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -113,6 +122,18 @@ async def serve_async(
 
 def pieces(data: bytes) -> Iterator[bytes]:
     return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
+
+
+def _deadline_s(host: str) -> float:
+    return _LOCAL_DEADLINE_S if host == LOOPBACK else DEADLINE_S
+
+
+def _timeouts(host: str) -> tuple[tuple[str, int], ...]:
+    """gRPC's own are a minute or less."""
+    seconds = int(_deadline_s(host))
+    waits = "keepalive_timeout_ms", "http2.ping_timeout_ms", "server_handshake_timeout_ms"
+    in_ms = ((f"grpc.{name}", 1000 * seconds) for name in waits)
+    return *in_ms, ("grpc.server_max_unrequested_time_in_server", seconds)
 
 
 def _listen(server: grpc.Server | grpc.aio.Server, host: str, access: Access) -> str:

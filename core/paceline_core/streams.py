@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from paceline_core.rpc import DEADLINE_S, Connection
+from paceline_core.rpc import Connection
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -32,7 +32,7 @@ class StreamedCall(Generic[Request, Response]):
         self,
         method: Callable[[Iterator[Request], float | None, Any], Iterator[Response]],
         connection: Connection,
-        deadline_s: float | None = DEADLINE_S,
+        deadline_s: float | None,
     ) -> None:
         """Only a stream can have a deadline, so a request gets from once to twice `deadline_s`."""
         self._method = method

@@ -19,7 +19,7 @@ from paceline.roles import role_specs
 from paceline.run_directory import RunDirectory
 from paceline.supervisor import RestartNeededError, Supervisor
 from paceline_core.access import Access
-from paceline_core.errors import RunError
+from paceline_core.errors import DivergedError, RunError
 from paceline_core.learner_client import LearnerClient
 from paceline_core.role import Peers
 from paceline_core.rpc import DEADLINE_S
@@ -149,6 +149,8 @@ class Attempt:
             self._supervisor.give_up()
         record = run.followers.record
         self._save_the_end()
+        if reason and 0 < (status := run.progress.status).updates == status.updates_not_finite:
+            raise DivergedError(f"the loss of all {status.updates:,} updates was not finite")
         while reason and not run.interrupts.first:
             if self._followers_finished():
                 if run.followers.record is not record:  # the last evaluations belong to the cut

@@ -80,6 +80,13 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     if settings.rollout.whole_episodes and not status["steps_sampled"]:
         yield NO_EPISODE_YET
         return
+    if status["status"] == "failed":
+        yield "Its roles' logs may say more."
+        return
+    if status["bottleneck"] == "learner" and status["updates_per_s"] == 0 and "roles" in status:
+        yield "No update has ended since the report before. One that hangs restarts the run"
+        yield f"after {10 * settings.recovery.role_timeout_s:g} s or more; see role_timeout_s."
+        return
     limits = "limits" if status["status"] == "running" else "limited"
     if settings.intensity is None:
         yield "Under training_intensity=free, neither side waits for the other."

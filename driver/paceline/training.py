@@ -101,8 +101,8 @@ def start(
         return _go_on(directory, repeated, watcher, lambda: directory.write_command(given))
     with (
         _planned(lambda: read(None), faults_before_start) as plan,
-        contextlib.closing(MetricsServer(plan.settings)) as metrics,
         caught_interrupts() as interrupts,
+        contextlib.closing(MetricsServer(plan.settings)) as metrics,
         RunDirectory.created(out, plan.settings) as directory,
     ):
         directory.write_command(live_values(plan.settings))
@@ -147,8 +147,8 @@ def _go_on(
             why = "it was made by a Paceline that saved policies alone"
             raise InputError(f"{directory.path}: cannot be resumed: {why}")
         plan = _going_on_from(outset.checkpoint.cut, plan) if outset else plan
-        metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
         interrupts = stack.enter_context(caught_interrupts())
+        metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
         run = _make_run(plan, directory, metrics, interrupts, watcher)
         try:
             run.go_back_to(outset)

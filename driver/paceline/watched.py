@@ -75,6 +75,8 @@ class Watched:
         if self.silent_s <= timeout_s + 2 * spec.beat_s:
             return None
         how, key = (
-            ("frozen, or in one call to an env,", "env") if spec.has_envs else ("frozen", "role")
+            ("frozen, or in one call to an env, policy or callback,", "env")
+            if spec.has_envs
+            else ("frozen", "role")
         )
         return Failed(spec.name, f"it was {how} for over {timeout_s:g} s; see {key}_timeout_s")

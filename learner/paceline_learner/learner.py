@@ -96,7 +96,7 @@ class Learner:
             self._loop.run(shards)
             with self._trainer.changing():
                 self._trainer.hear(everything=True)
-                self._trainer.skips.judge_the_run(cut_short=self._pacer.was_halted)
+                self._trainer.skips.judge_the_run()
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 # A receipt that waits holds a thread of its shard's, which the fragment before it may need.
 _EARLY_WAIT_S = 0.5
+# Ctrl-Z stops the driver alone, and the run's clock with it. It asks for the status far more often.
+_DRIVER_SILENCE_S = 1.5
 
 
 @dataclass
@@ -65,6 +68,8 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self._status = status
         self._snapshots = snapshots
         self._final_policy = final_policy
+        self._polled_at = float("inf")
+        self._polled = asyncio.Event()
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         try:
@@ -89,6 +94,8 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
+        self._polled_at = time.monotonic()
+        self._polled.set()
         return pb.GetStatusResponse(status=self._status())
 
     async def Change(self, request: pb.ChangeRequest, context: Context) -> pb.ChangeResponse:
@@ -139,6 +146,9 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def _permit(
         self, request: pb.AcquirePermitRequest, context: Context
     ) -> pb.AcquirePermitResponse:
+        if time.monotonic() > self._polled_at + _DRIVER_SILENCE_S:
+            self._polled.clear()
+            await self._polled.wait()
         try:
             worker = request.worker
             grant = await _result(self._pacer.request_permit(worker.index, worker.generation))

@@ -190,7 +190,10 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def _catch_up(self, caught_up: Callable[[], bool], context: grpc.ServicerContext) -> None:
         """A call of the learner's, or a later verdict, can overtake the verdict on a receipt."""
-        self._changed.wait_for(lambda: caught_up() or self._stopped.is_set(), rpc.DEADLINE_S)
+        for _ in range(2):  # a suspension may use up the first wait
+            self._changed.wait_for(
+                lambda: caught_up() or self._stopped.is_set(), rpc.DEADLINE_S / 2
+            )
         if not caught_up():
             context.abort(grpc.StatusCode.UNAVAILABLE, "the shard lacks rows that were counted")
 

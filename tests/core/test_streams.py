@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from paceline_core.rpc import LOOPBACK, Connection, Server, serve_async
+from paceline_core.rpc import DEADLINE_S, LOOPBACK, Connection, Server, serve_async
 from paceline_core.streams import StreamedCall
 from running import wait_for
 from serving import ACCESS
@@ -151,3 +151,9 @@ def test_a_busy_server_keeps_thousands_of_calls_waiting():
         return codes
 
     assert asyncio.run(burst()) == {grpc.StatusCode.OK}
+
+
+def test_only_calls_between_machines_have_a_deadline_that_a_suspension_would_pass():
+    near, far = (Connection(f"{host}:1", ACCESS) for host in ("127.0.0.1", "localhost"))
+    near.close(), far.close()
+    assert (near.deadline_s > 7 * 24 * 3600, far.deadline_s) == (True, DEADLINE_S)

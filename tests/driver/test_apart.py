@@ -70,6 +70,13 @@ def test_what_is_left_open_is_closed_and_what_is_left_running_is_ended():
     wait_for(lambda: is_gone(stray))
 
 
+def test_work_in_the_background_is_waited_for():
+    run_apart(errands.leave_work_running, math.inf)
+    assert (Path("thread").exists(), Path("process").exists()) == (True, True)
+    assert Path("piped").read_text() == "piped"
+    assert zipfile.ZipFile("class.zip").read("member") == b"zipped"
+
+
 def test_sockets_stay_open_until_the_nursery_has_them(monkeypatch):
     """What macOS needs. The nursery is held still, so that they are in flight for a while."""
     process = psutil.Process(run_apart(os.getppid, math.inf))

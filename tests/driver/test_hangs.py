@@ -1,5 +1,6 @@
 """Updates that do not end, and roles that do not."""
 
+import asyncio
 import itertools
 import threading
 
@@ -12,6 +13,7 @@ from paceline.progress import Progress
 from paceline.roles import role_specs
 from paceline.watched import Watched
 from paceline_core.access import Access
+from paceline_core.history import History
 from paceline_core.pulse import Pulse
 from paceline_core.settings.resolve import resolve
 from paceline_learner.algorithms.ppo import Ppo
@@ -136,3 +138,78 @@ def test_a_role_that_never_closes_is_named(tmp_path, monkeypatch, caplog, never)
     assert paceline.train(TINY | {"total_steps": 24}, tmp_path).summary["status"] == "finished"
     assert caplog.text.count("before it had closed") == 1
     assert "worker-0 was abandoned before it had closed, since it got no further" in caplog.text
+
+
+def test_a_close_that_raises_is_told(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Counter, "close", lambda _: 1 / 0)
+    assert paceline.train(TINY | {"total_steps": 24}, tmp_path).summary["status"] == "finished"
+    assert "worker-0 failed as it closed: ZeroDivisionError" in caplog.text
+
+
+def test_a_failed_env_that_never_closes_does_not_hold_up_its_successor(
+    tmp_path, monkeypatch, never
+):
+    steps, step = itertools.count(), Counter.step
+
+    def breaks_once(env, action):
+        env.is_broken = next(steps) == 5
+        assert not env.is_broken
+        return step(env, action)
+
+    monkeypatch.setattr(Counter, "step", breaks_once)
+    monkeypatch.setattr(Counter, "close", lambda env: vars(env).get("is_broken") and never.wait())
+    monkeypatch.setattr("paceline.launchers.base._AFTER_FAILURE_S", 0.1)
+    settings = TINY | {"total_steps": 24, "env_timeout_s": 1e6}
+    assert paceline.train(settings, tmp_path).summary["restarts"] == 1
+
+
+@pytest.mark.parametrize("role", ["worker-0", "evaluator"])
+def test_a_policy_that_hangs_is_found_as_a_hung_env_is(tmp_path, monkeypatch, never, role):
+    choose = History.choose
+
+    def hangs_there(*arguments):
+        if threading.current_thread().name == role:
+            never.wait()
+        return choose(*arguments)
+
+    silence = Watched.silence.fget  # on a busy machine, no other role counts as frozen
+    of_that_role = lambda watched: silence(watched) if watched.spec.name == role else None  # noqa: E731
+    monkeypatch.setattr(Watched, "silence", property(of_that_role))
+    monkeypatch.setattr(History, "choose", hangs_there)
+    settings = {"total_steps": 24, "evaluation_interval_steps": 24, "env_timeout_s": 0.3}
+    with pytest.raises(paceline.RunError, match=f"{role} failed: .*policy or callback"):
+        paceline.train(TINY | settings | {"max_failures": 1}, tmp_path)
+
+
+def test_workers_get_no_permit_while_the_driver_is_stopped(tmp_path, monkeypatch, spy):
+    """The driver stands still for as long as a permit is held back."""
+    take, waits, counts = Progress.take, spy(asyncio.Event, "clear"), []
+
+    def stands_still_once(progress, status):
+        if status.steps_sampled and len(counts) < 2:
+            counts.append(status.steps_sampled)
+            if len(counts) == 1:
+                waits.clear()
+                wait_for(lambda: waits)
+        take(progress, status)
+        progress.wall_s += 1000 * (len(counts) == 2 and status.steps_sampled > counts[1])
+
+    monkeypatch.setattr("paceline_learner.service._DRIVER_SILENCE_S", 0.05)
+    monkeypatch.setattr(Progress, "take", stands_still_once)
+    summary = paceline.train(TINY | {"max_time_s": 999}, tmp_path).summary
+    assert (summary["steps_sampled"] > counts[1], summary["restarts"]) == (True, 0)
+
+
+def test_a_run_whose_few_updates_were_all_skipped_fails_whatever_ends_it(tmp_path, monkeypatch):
+    take = Progress.take
+
+    def late_after_one(progress, status):
+        take(progress, status)
+        progress.wall_s += 1000 * bool(status.updates)
+
+    monkeypatch.setattr(Progress, "take", late_after_one)
+    monkeypatch.setattr(Sac, "critic_loss", lambda _, q, *__: q.sum() * float("nan"))
+    monkeypatch.setattr("paceline_learner.training.skips._ENOUGH", 10**9)
+    monkeypatch.setattr("paceline_learner.training.skips._ENOUGH_AT_THE_END", 10**9)
+    with pytest.raises(paceline.RunError, match=r"the loss of all [\d,]+ updates"):
+        paceline.train(TINY | {"max_time_s": 999}, tmp_path)

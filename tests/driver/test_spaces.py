@@ -69,7 +69,7 @@ def test_samples_of_any_space_reach_batch_and_recording_unchanged(space):
     diary, batches, update = [], [], Sac.update
     config = tiny("sac", env=sampler(space, Discrete(3, start=-1), diary), record_transitions=True)
     noting = lambda self, batch, step: batches.append(batch) or update(self, batch, step)  # noqa: E731
-    unjudged = mock.patch.object(Skips, "judge_the_run")  # the largest numbers overflow in a loss
+    unjudged = mock.patch.object(Skips, "note_not_finite")  # the largest numbers overflow in a loss
     with tempfile.TemporaryDirectory() as out, mock.patch.object(Sac, "update", noting), unjudged:
         paceline.train(config, out)
         steps = paceline.read_transitions(out)

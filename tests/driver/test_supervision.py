@@ -88,7 +88,9 @@ def test_an_env_that_blocks_is_replaced_on_policy_too(caplog):
     settings = flaky("reset blocks") | {"num_workers": 2, "env_timeout_s": 1, "max_failures": 99}
     summary = paceline.train(TINY_ROUNDS | settings | {"reproducible": True}, "run").summary
     assert (summary["updates"], summary["restarts"] >= 1) == (100, True)
-    assert "in one call to an env, for over 1 s; see env_timeout_s" in caplog.text
+    assert (
+        "in one call to an env, policy or callback, for over 1 s; see env_timeout_s" in caplog.text
+    )
 
 
 def test_an_env_that_blocks_with_the_gil_is_replaced_too(tmp_path):
@@ -114,6 +116,7 @@ def test_a_fragment_may_outlast_the_deadline_of_calls(monkeypatch, spy, settings
     for name, module in list(sys.modules.items()):
         if name.startswith("paceline") and vars(module).get("DEADLINE_S") == usual_s:
             monkeypatch.setattr(module, "DEADLINE_S", deadline_s)
+    monkeypatch.setattr(rpc, "_LOCAL_DEADLINE_S", deadline_s)  # as between machines
     clock = spy(Progress, "take", lambda _, progress, status: progress.wall_s)
     calls, step = itertools.count(), Counter.step
 

@@ -12,6 +12,8 @@ import time
 import zipfile
 from pathlib import Path
 
+from paceline.launchers import exiting
+
 
 def look_around():
     print("printed")
@@ -19,8 +21,26 @@ def look_around():
     return os.getppid(), Path.cwd(), os.environ["ERRAND"], on_main, "torch" in sys.modules
 
 
+class Keeper:
+    archive = None
+
+
+def leave_work_running():
+    def write_late(name):
+        time.sleep(2.5)
+        Path(name).touch()
+
+    multiprocessing.get_context("fork").Process(target=write_late, args=["process"]).start()
+    threading.Thread(target=write_late, args=["thread"]).start()
+    reader = subprocess.Popen("cat > part; sleep 0.3; mv part piped", shell=True, stdin=-1)
+    reader.stdin.write(b"piped")
+    Keeper.archive, Keeper.reader = zipfile.ZipFile("class.zip", "w"), reader
+    Keeper.archive.writestr("member", "zipped")
+
+
 def leave_everything_open():
     global archive
+    exiting._STRAGGLERS_S = 0.1
     archive = zipfile.ZipFile("global.zip", "w")
     archive.writestr("member", "zipped")
     packed = gzip.open("held.gz", "wt")  # noqa: SIM115

@@ -351,8 +351,8 @@ class RecoverySettings(Group):
     """How many of the newest are kept. With 1, a damaged one has none to fall back to."""
 
     env_timeout_s: Annotated[Positive | None, READ_AUTO, WRITE_AUTO] = None
-    """A worker that spends longer in one call to an env, or is frozen, is replaced. `auto` is 120,
-    or never under `num_workers: 0`, where a breakpoint may hold it."""
+    """A worker that spends longer in one call to an env, its policy or a callback, or is frozen,
+    is replaced. `auto` is 120, or never under `num_workers: 0`, where a breakpoint may hold it."""
 
     role_timeout_s: Positive = 30.0
     """A learner or shard that is frozen for longer restarts the run from its checkpoint. So does

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,15 +37,25 @@ class Errand:
         os.chdir(self.directory)
         os.environ.clear()
         os.environ.update(self.variables)
-        pid = os.getpid()
+        pid, done = os.getpid(), threading.Event()
+        threading.Thread(target=_interrupt_if_left, args=(pipe, done), daemon=True).start()
         try:
             outcome = True, pickle.loads(self.work)()
         except BaseException as error:
             if os.getpid() != pid:  # a process that the work has forked
                 raise
             outcome = False, error
+        done.set()
         with contextlib.suppress(OSError):  # the caller has gone
             pipe.send(outcome)
+
+
+def _interrupt_if_left(pipe: Connection, done: threading.Event) -> None:
+    """A caller that a signal has ended can send none."""
+    with contextlib.suppress(OSError):
+        pipe.poll(None)
+    if not done.is_set():
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def run_apart(work: Callable[[], T], timeout_s: float) -> T:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from paceline.held import Place
 from paceline.interrupts import current_interrupts
+from paceline.launchers.exiting import CUT_SHORT
 from paceline.launchers.logs import trim
 from paceline.launchers.protocol import (
     LONGEST_WATCH_S,
@@ -24,6 +25,7 @@ from paceline.roles import RoleSpec
 _POLL_S = 0.1
 _TRIM_INTERVAL_S = 1.0
 _NOTICE_S = 5.0
+_AFTER_FAILURE_S = 12.0  # which leaves its stragglers their time
 _AFTER_SECOND_SIGNAL_S = 0.5  # in which the quick ones still exit in order
 
 logger = logging.getLogger("paceline")
@@ -48,6 +50,7 @@ class BaseLauncher(ABC):
         self._specs: dict[str, RoleSpec] = {}  # of the roles that are started and not released
         self._logs: dict[str, Place] = {}  # likewise
         self._leaving: dict[str, _Leaver] = {}
+        self._failed: set[str] = set()
         self._successors: dict[str, RoleSpec] = {}
         self._untold: list[Event] = []
         self._polled_at = self._trimmed_at = time.monotonic()
@@ -67,9 +70,16 @@ class BaseLauncher(ABC):
             leaver = self._leaving.get(event.name)
             if isinstance(event, Gone):
                 gone.append(event.name)
-                self._untold += [] if leaver else [Failed(event.name, event.how)]
+                if leaver is None:
+                    self._untold.append(Failed(event.name, event.how))
+                elif leaver.closing and (how := _unless_in_order(event.how)):
+                    logger.warning("As %s closed, %s; see its log.", event.name, how)
             elif leaver is None:
                 self._untold.append(event)
+                self._failed |= {event.name} if isinstance(event, Failed) else set()
+            elif isinstance(event, Failed) and leaver.closing:
+                last_line = event.cause.strip().rpartition("\n")[2]
+                logger.warning("%s failed as it closed: %s", event.name, last_line)
             elif isinstance(event, Leaving):
                 leaver.closing, leaver.silent_s = event.closing, 0.0
         self._forget([*gone, *self._overdue(gone)])
@@ -134,6 +144,8 @@ class BaseLauncher(ABC):
         for name in sorted(self._leaving.keys() - gone):
             leaver = self._leaving[name]
             most_s = patience_s(leaver.spec, in_full=leaver.closing and not interrupts.first)
+            if name in self._failed:  # its simulator may be dead, and its successor is waiting
+                most_s = min(most_s, _AFTER_FAILURE_S)
             if interrupts.repeated and leaver.waited_s > _AFTER_SECOND_SIGNAL_S:
                 why = "a second signal came"
             elif leaver.silent_s > most_s:
@@ -152,4 +164,11 @@ class BaseLauncher(ABC):
         for name in names:
             del self._specs[name]
             self._leaving.pop(name, None)
+            self._failed.discard(name)
             trim(self._logs.pop(name))
+
+
+def _unless_in_order(ending: str) -> str | None:
+    if ending.endswith(f"status {CUT_SHORT}"):
+        return "threads or processes that it had left running were cut off"
+    return None if not ending or ending.endswith("status 0") else ending

@@ -1,5 +1,6 @@
 """The Prometheus servers that scrape a run. Each must learn of its end, or it raises an alert."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class Scrapers:
     def tell_of_the_end(self, hurried: Callable[[], bool]) -> None:
         """Waits until each has come again, or is overdue."""
         self.has_ended = True
+        if self._latest:
+            logging.getLogger("paceline").warning("Waiting for Prometheus to scrape the run's end.")
         while not hurried() and any(
             not last.saw_the_end and time.monotonic() < last.at + last.interval_s + _LATENESS_S
             for last in list(self._latest.values())

@@ -48,7 +48,8 @@ class MetricsServer:
         """A run that an exception is ending does not say that it has ended."""
         try:
             if sys.exception() is self._earlier_error:
-                self._scrapers.tell_of_the_end(lambda: self.interrupts.repeated)
+                signals, first = self.interrupts, self.interrupts.first
+                self._scrapers.tell_of_the_end(lambda: signals.repeated or signals.first != first)
         finally:
             self._stop_serving()
 

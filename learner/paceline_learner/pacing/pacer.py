@@ -133,10 +133,6 @@ class Pacer:
     def weights_version(self) -> int:
         return self._weights.version
 
-    @property
-    def was_halted(self) -> bool:
-        return self._end_reason == "halted"
-
     def wait_unless_ended(self, coming: Future[T]) -> T | None:
         """A shard that does not answer must not hold up the end of the run."""
         either: list[Future[Any]] = [coming, self._ended]

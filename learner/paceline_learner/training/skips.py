@@ -35,10 +35,9 @@ class Skips:
             raise DivergedError(f"the loss of {self._in_a_row} updates in a row was not finite")
         _judge(len(self._latest), min(self._tried, _WINDOW), _ENOUGH)
 
-    def judge_the_run(self, cut_short: bool) -> None:
+    def judge_the_run(self) -> None:
         """For one that ends before there is enough to judge by."""
-        none_kept = 0 < self.total == self._tried and not cut_short
-        _judge(self.total, self._tried, 1 if none_kept else _ENOUGH_AT_THE_END)
+        _judge(self.total, self._tried, _ENOUGH_AT_THE_END)
 
     def state(self) -> State:
         return {"total": self.total, "tried": self._tried, "latest": list(self._latest)}

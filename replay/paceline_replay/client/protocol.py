@@ -7,7 +7,7 @@ import grpc
 from paceline_core.access import Access
 from paceline_core.columns import ColumnType, Layout
 from paceline_core.fragment import Fragment
-from paceline_core.rpc import DEADLINE_S, Connection
+from paceline_core.rpc import Connection
 from paceline_core.streams import StreamedCall
 from paceline_core.wire import encode_fragment
 from paceline_protos.v1 import fragment_pb2
@@ -27,9 +27,10 @@ class ShardClient:
         self._connection = Connection(address, access)
         self._stub = ReplayServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
-        self._insert = StreamedCall(self._stub.Insert, self._connection)
-        self._sample = StreamedCall(self._stub.Sample, self._connection)
-        self._take = StreamedCall(self._stub.Take, self._connection)
+        self._deadline_s = self._connection.deadline_s
+        self._insert = StreamedCall(self._stub.Insert, self._connection, self._deadline_s)
+        self._sample = StreamedCall(self._stub.Sample, self._connection, self._deadline_s)
+        self._take = StreamedCall(self._stub.Take, self._connection, self._deadline_s)
 
     def insert(self, fragment: Fragment) -> None:
         request = pb.InsertRequest(fragment=encode_fragment(fragment))
@@ -48,13 +49,13 @@ class ShardClient:
 
     def inventory(self, rows_counted: int) -> bytes:
         request = pb.InventoryRequest(rows_counted=rows_counted)
-        return self._stub.Inventory(request, DEADLINE_S, self._metadata).inventory
+        return self._stub.Inventory(request, self._deadline_s, self._metadata).inventory
 
     def refill(self, request: pb.RefillRequest) -> None:
-        self._stub.Refill(request, DEADLINE_S, self._metadata)
+        self._stub.Refill(request, self._deadline_s, self._metadata)
 
     def begin_drain(self) -> "grpc.Future[pb.DrainResponse]":
-        return self._stub.Drain.future(pb.DrainRequest(), DEADLINE_S, self._metadata)
+        return self._stub.Drain.future(pb.DrainRequest(), self._deadline_s, self._metadata)
 
     def close(self) -> None:
         self._connection.close()
