@@ -71,9 +71,9 @@ class Connection:
         if (tls := access.tls) is None:
             self.channel = grpc.insecure_channel(address, options)
         else:
-            options = (*options, ("grpc.ssl_target_name_override", tls.name))
+            named = (*options, ("grpc.ssl_target_name_override", tls.name))
             trust = grpc.ssl_channel_credentials(tls.authority)
-            self.channel = grpc.secure_channel(address, trust, options)
+            self.channel = grpc.secure_channel(address, trust, named)
         self.metadata = ((_TOKEN_KEY, access.token),)
 
     def close(self) -> None:

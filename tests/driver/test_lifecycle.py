@@ -168,6 +168,7 @@ def test_a_run_outlives_the_reader_of_its_output(tmp_path):
 
 def test_sigterm_while_ray_starts(tmp_path):
     with start_training(TINY | {"launcher": "ray"}, tmp_path) as driver:
+        driver.wait_for((tmp_path / "run/config.yaml").exists)  # the env has been tried
         driver.wait_for(lambda: len(driver.family()) > 2)
         driver.popen.terminate()
         assert_ended(driver, tmp_path / "run", 143, "interrupted")
