@@ -19,7 +19,7 @@ from long_presets import long_presets, paceline
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from paceline.config import presets, settings_from
+from paceline.storage.config import presets, settings_from
 
 DOCS = Path(__file__).parent.parent / "docs"
 # By the end of a preset's name.

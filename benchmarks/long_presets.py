@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from paceline.config import presets
+from paceline.storage.config import presets
 
 EPISODES = 10
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from paceline.explain import describe_settings
+from paceline.cli.explain import describe_settings
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolved import groups_of
 

@@ -48,10 +48,10 @@ def pytest_runtest_setup(item):
 def _envs_tried_here(request, monkeypatch):
     """A process for each plan would add minutes. The commands that tests start still have one."""
     if not request.node.get_closest_marker("apart"):
-        from paceline.probing import Probe
+        from paceline.planning.probing import Probe
 
-        monkeypatch.setattr(Probe, "_tried_apart", Probe._tried)
-        monkeypatch.setattr("paceline.training.nursery_ahead", contextlib.nullcontext)
+        monkeypatch.setattr(Probe, "_tried_in_subprocess", Probe._tried)
+        monkeypatch.setattr("paceline.runtime.training.fork_server_ahead", contextlib.nullcontext)
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def spy(monkeypatch):
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
     """Runs `paceline` in this process and in `tmp_path`. Gives its status, output and errors."""
-    from paceline import cli
+    from paceline.cli import commands as cli
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

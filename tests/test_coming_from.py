@@ -6,8 +6,8 @@ from fractions import Fraction
 import pytest
 
 import paceline
-from paceline.config import settings_from, settings_from_arguments
-from paceline.planning import make_plan
+from paceline.planning.planner import make_plan
+from paceline.storage.config import settings_from, settings_from_arguments
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolve import resolve

@@ -7,11 +7,11 @@ from fractions import Fraction
 
 import pytest
 
-from paceline.config import settings_from_arguments
-from paceline.explain import explain_plan
-from paceline.metrics import MetricsServer
-from paceline.planning import make_plan
-from paceline.reports import Reporter, Scores
+from paceline.cli.explain import explain_plan
+from paceline.metrics.server import MetricsServer
+from paceline.planning.planner import make_plan
+from paceline.storage.config import settings_from_arguments
+from paceline.storage.reports import Reporter, Scores
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
 from running import ROOT, TINY

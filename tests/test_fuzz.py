@@ -15,17 +15,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collecting import COUNTER_SCHEMA, collect
-from paceline.rewind import find_outset
-from paceline.run_directory import RunDirectory
+from paceline.storage.rewind import find_resume_point
+from paceline.storage.run_directory import RunDirectory
+from paceline_core.data.fragment import Fragment
+from paceline_core.data.wire import decode_fragment, encode_fragment
 from paceline_core.errors import InputError
-from paceline_core.fragment import Fragment
-from paceline_core.wire import decode_fragment, encode_fragment
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import InsertRequest
-from paceline_replay.client.protocol import ShardClient
-from paceline_replay.windows import Horizon
+from paceline_replay.client.shards import ShardClient
+from paceline_replay.server.buffer import NStep
 from running import ROOT
-from serving import ACCESS, FREE, WORKER, serving
+from serving import CREDENTIALS, FREE, WORKER, serving
 
 PLACES = st.integers(0, 1 << 20)
 EXTREMES = st.sampled_from([0, 1, -1, 2, 7, 2**31, 2**62, 2**63 - 1, -(2**63)])
@@ -71,9 +71,9 @@ def damage_a_column(message, data):
 
 @pytest.fixture(scope="module")
 def shard():
-    with serving(FREE, COUNTER_SCHEMA, [50], horizon=Horizon(3, 0.9), alpha=0.6) as served:
+    with serving(FREE, COUNTER_SCHEMA, [50], horizon=NStep(3, 0.9), alpha=0.6) as served:
         served.learner.join(WORKER)
-        with contextlib.closing(ShardClient(served.peers.shards[0], ACCESS)) as client:
+        with contextlib.closing(ShardClient(served.peers.shards[0], CREDENTIALS)) as client:
             yield served, client, list(itertools.islice(collect(envs=2, context=2), 5))
 
 
@@ -116,7 +116,7 @@ def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("fuzz") / "run"
     run = RunDirectory(shutil.copytree(ROOT / "tests/fixtures/checkpoint-1/apex_dqn", path))
     settings = run.read_settings()
-    return run, settings, find_outset(run, settings)
+    return run, settings, find_resume_point(run, settings)
 
 
 @given(st.data())
@@ -128,7 +128,7 @@ def test_a_damaged_checkpoint_is_never_resumed_from(saved, data):
     damaged = data.draw(st.none() | damage(sound))
     path.unlink() if damaged is None else path.write_bytes(damaged)
     try:
-        found = find_outset(run, settings)
+        found = find_resume_point(run, settings)
     except InputError as error:
         found = str(error)
     finally:

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 import paceline
-from paceline import sweeping
-from paceline.launchers.threads import ThreadLauncher
-from paceline.mailbox import ask_driver
-from paceline.run import Run
-from paceline.run_directory import RunDirectory
+from paceline.cli.sweep import sweep as sweeping
+from paceline.launchers.local.threads import ThreadLauncher
+from paceline.runtime.run import Run
+from paceline.storage.changes import ask_driver
+from paceline.storage.run_directory import RunDirectory
 from running import ROOT, tiny, wait_for
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -63,7 +63,7 @@ def live(run):
 def test_a_page_can_be_followed(command, capsys, monkeypatch, page):
     monkeypatch.setattr(Run, "_launcher", lambda run: ThreadLauncher(run._directory.log_path))
     monkeypatch.setattr(sweeping, "run_all", train_two_here)
-    monkeypatch.setattr("paceline.machine.memory_bytes", lambda: 1 << 40)
+    monkeypatch.setattr("paceline.system.machine.memory_bytes", lambda: 1 << 40)
     if page.name in ("monitoring.md", "recovery.md"):  # which go on from the README's run
         paceline.train(tiny("sac", env="Pendulum-v1", num_workers=1), "runs/first")
     printed = ""

@@ -6,13 +6,13 @@ import numpy as np
 import safetensors.numpy
 from torch import Tensor
 
-from paceline_core.columns import Array, Columns, put
-from paceline_core.draws import DRAWS
-from paceline_core.fragment import BEHAVIOUR, SAMPLE
-from paceline_core.policy import Policy
-from paceline_core.spaces import ACTION
-from paceline_core.tracing import InNumpy
-from paceline_core.weights import load_weights
+from paceline_core.data.fragment import BEHAVIOUR, SAMPLE
+from paceline_core.policy.distributions import DRAWS
+from paceline_core.policy.policy import Policy
+from paceline_core.policy.tracing import InNumpy
+from paceline_core.policy.weights import load_weights
+from paceline_core.spaces.codec import ACTION
+from paceline_core.spaces.columns import Array, Columns, put
 
 _BY_CHOICE = "by_choice"
 

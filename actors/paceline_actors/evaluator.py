@@ -1,23 +1,112 @@
-"""The evaluator role: plays the same greedy episodes with each policy that the driver brings."""
+"""Greedy episodes, outside the ledger and replay, and the role that plays them during a run."""
 
+import contextlib
+import math
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import grpc
+import numpy as np
 
-from paceline_actors.evaluation import Arena
-from paceline_core import rpc
-from paceline_core.access import Access
-from paceline_core.policy import Policy
-from paceline_core.policy_spec import PolicySpec
-from paceline_core.pulse import Pulse
-from paceline_core.role import Peers
-from paceline_core.weights import load_weights
+from paceline_actors.acting import Actor
+from paceline_actors.envs.batch import EnvBatch, open_envs
+from paceline_actors.envs.source import EnvSource
+from paceline_core.errors import EnvError
+from paceline_core.policy.history import History
+from paceline_core.policy.policy import Policy
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.policy.weights import load_weights
+from paceline_core.roles.heartbeat import Heartbeat
+from paceline_core.roles.role import Peers
+from paceline_core.rpc import transport as rpc
+from paceline_core.rpc.transport import Credentials
+from paceline_core.settings.groups import UNLIMITED_ENV_STEP_CAP
+from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.columns import allocate, put, take
 from paceline_protos.v1 import evaluator_pb2 as pb
 from paceline_protos.v1 import evaluator_pb2_grpc
 
 _Answer = queue.SimpleQueue[pb.EvaluateResponse]
+
+
+# Greedy episodes, outside the ledger and replay.
+
+
+@dataclass
+class Episode:
+    seed: int
+    total_reward: float = 0.0
+    length: int = 0
+    capped: bool = False
+    info: dict[str, float] = field(default_factory=dict)  # by `info_keys`
+
+
+class EpisodeRunner:
+    """Envs that play the episodes they are given, side by side, and no others."""
+
+    def __init__(
+        self,
+        source: EnvSource,
+        spaces: Spaces,
+        count: int,
+        worker_index: int,
+        cap: int | None,
+        heartbeat: Heartbeat | None = None,
+    ) -> None:
+        """With no `cap`, only an env that has no time limit gets one."""
+        self._spaces = spaces
+        self._heartbeat = heartbeat = heartbeat or Heartbeat()
+        self._envs: list[EnvBatch] = []
+        with contextlib.ExitStack() as unless_all_are_made:
+            for index in range(count):  # one by one, since each episode needs a seed of its own
+                own = range(index, index + 1)
+                env = open_envs(
+                    source, spaces, own, worker_index, native=False, heartbeat=heartbeat
+                )
+                self._envs.append(unless_all_are_made.enter_context(contextlib.closing(env)))
+            self._closing = unless_all_are_made.pop_all()
+        self._cap = cap or (math.inf if self._envs[0].has_time_limit else UNLIMITED_ENV_STEP_CAP)
+
+    def play(
+        self, policy: Policy, seeds: Sequence[int], stopped: Callable[[], bool] = lambda: False
+    ) -> list[Episode]:
+        """An episode for each seed. All run to their end, so short ones are not favoured."""
+        episodes = [Episode(seed) for seed in seeds]
+        waiting = episodes[::-1]
+        playing: dict[int, Episode] = {}  # by env
+        obs = allocate(self._spaces.observation_layout, len(self._envs))
+        actor, history = Actor(policy), History(policy.spec, len(self._envs))
+        while (waiting or playing) and not stopped():
+            first = np.zeros(len(self._envs), bool)
+            for index, env in enumerate(self._envs):
+                if waiting and index not in playing:
+                    playing[index], first[index] = waiting.pop(), True
+                    put(obs, index, take(env.reset([playing[index].seed]), 0))
+            if idle := [index for index in range(len(self._envs)) if index not in playing]:
+                put(obs, idle, take(obs, next(iter(playing))))  # zeros may be no observation
+            actions = self._heartbeat.watched(history.choose, actor.act, obs, first)
+            for index, episode in list(playing.items()):
+                outcome = self._envs[index].step(take(actions, slice(index, index + 1)))
+                put(obs, index, take(outcome.obs, 0))
+                episode.total_reward += float(outcome.reward[0])
+                episode.length += 1
+                if not math.isfinite(episode.total_reward):
+                    where = f"in the episode with env seed {episode.seed}"
+                    raise EnvError(f"reward is not finite {where}")
+                ended = outcome.terminated[0] or outcome.truncated[0]
+                episode.capped = not ended and episode.length >= self._cap
+                if ended or episode.capped:
+                    noted = self._envs[index].episode_info.take()
+                    playing.pop(index).info = {key: values[0] for key, values in noted.items()}
+        return episodes
+
+    def close(self) -> None:
+        self._closing.close()
+
+
+# The evaluator role: plays the same greedy episodes with each policy that the driver brings.
 
 
 class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
@@ -25,27 +114,27 @@ class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
 
     def __init__(
         self,
-        arena: Arena,
+        runner: EpisodeRunner,
         spec: PolicySpec,
         seeds: Sequence[int],
         host: str,
-        access: Access,
-        pulse: Pulse,
+        credentials: Credentials,
+        heartbeat: Heartbeat,
     ) -> None:
-        self._pulse = pulse
-        self._arena = arena
+        self._heartbeat = heartbeat
+        self._runner = runner
         self._policy = Policy(spec)
         self._seeds = seeds
         self._jobs: queue.SimpleQueue[tuple[bytes, _Answer] | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
-        self._server = rpc.Server(host, access, self._register)
+        self._server = rpc.Server(host, credentials, self._register)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
         while job := self._jobs.get():
             weights, answer = job
             load_weights(self._policy, weights)
-            episodes = self._arena.play(self._policy, self._seeds, self._stopped.is_set)
+            episodes = self._runner.play(self._policy, self._seeds, self._stopped.is_set)
             if not self._stopped.is_set():
                 response = pb.EvaluateResponse(
                     returns=[episode.total_reward for episode in episodes],
@@ -53,7 +142,7 @@ class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
                     episodes_capped=sum(episode.capped for episode in episodes),
                     infos=[pb.LastInfo(values=episode.info) for episode in episodes],
                 )
-                self._pulse.delivered()
+                self._heartbeat.delivered()
                 answer.put(response)
 
     def stop(self) -> None:
@@ -62,7 +151,7 @@ class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
 
     def close(self) -> None:
         self._server.close()
-        self._arena.close()
+        self._runner.close()
 
     def Evaluate(
         self, request: pb.EvaluateRequest, context: grpc.ServicerContext

@@ -13,33 +13,33 @@ from paceline_actors.acting import Actor
 from paceline_actors.collector import (
     Collector,
     FixedLength,
+    RolloutBuffer,
     WholeEpisodes,
     refuse_not_finite,
 )
-from paceline_actors.env_batch import open_envs
-from paceline_actors.envs import EnvSource
-from paceline_actors.tape import Tape
-from paceline_core.access import Access
-from paceline_core.callbacks import ON_SAMPLE_END, Callbacks
-from paceline_core.columns import Columns
-from paceline_core.fragment import Fragment, Schema
-from paceline_core.history import History
-from paceline_core.learner_client import LearnerClient
-from paceline_core.leaves import Box, Discrete
-from paceline_core.policy import Policy
-from paceline_core.policy_spec import PolicySpec
-from paceline_core.pulse import Pulse
-from paceline_core.role import Peers
+from paceline_actors.envs.batch import open_envs
+from paceline_actors.envs.source import EnvSource
+from paceline_core.data.fragment import Fragment, Schema
+from paceline_core.data.transitions import steps_of
+from paceline_core.policy.history import History
+from paceline_core.policy.policy import Policy
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.roles.callbacks import ON_SAMPLE_END, Callbacks
+from paceline_core.roles.heartbeat import Heartbeat
+from paceline_core.roles.role import Peers
+from paceline_core.rpc.learner_client import LearnerClient
+from paceline_core.rpc.transport import Credentials
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.groups import MAX_WORKERS, EnvSettings, RolloutSettings
-from paceline_core.spaces import ACTION, MASK, Spaces
-from paceline_core.transitions import steps_of
+from paceline_core.spaces.codec import ACTION, MASK, Spaces
+from paceline_core.spaces.columns import Columns
+from paceline_core.spaces.leaves import Box, Discrete
 from paceline_protos.v1.learner_pb2 import Exploration, WorkerId
-from paceline_replay.client.writer import ReplayWriter
+from paceline_replay.client.shards import ReplayWriter
 
 # Each life of each worker numbers its episodes in a range of its own.
 _EPISODE_IDS_PER_LIFE = 10**11
-_TAPE_LENGTH_FOR_EPISODES = 64
+_ROLLOUT_BUFFER_LENGTH_FOR_EPISODES = 64
 
 
 class Worker:
@@ -55,30 +55,36 @@ class Worker:
         callbacks: Sequence[str],
         spaces: Spaces,
         seed: int,
-        access: Access,
-        pulse: Pulse,
+        credentials: Credentials,
+        heartbeat: Heartbeat,
     ) -> None:
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._identity = identity
         self._rollout = rollout
         self._callbacks = callbacks
         self._spaces = spaces
-        self._access = access
+        self._credentials = credentials
         life = (identity.index, identity.generation)
         count = rollout.num_envs_per_worker
         self._env_seeds = [derive_seed(seed, Stream.ENVS, *life, env) for env in range(count)]
         self._rng = np.random.default_rng(derive_seed(seed, Stream.ACTIONS, *life))
         native = not rollout.whole_episodes  # only plain envs can pause
         self._source = EnvSource(env, derive_seed(seed, Stream.GLOBALS, *life))
-        self._envs = open_envs(self._source, spaces, range(count), identity.index, native, pulse)
+        self._envs = open_envs(
+            self._source, spaces, range(count), identity.index, native, heartbeat
+        )
         self._stopped = threading.Event()
         self._connections: list[LearnerClient | ReplayWriter] = []
 
     def run(self, peers: Peers) -> None:
-        learner = LearnerClient(peers.learner, self._access)
+        learner = LearnerClient(peers.learner, self._credentials)
         # A lost fragment leaves its permit open, so the wait for the next one might never end.
         replay = ReplayWriter(
-            peers.shards, self._access, learner.close, self._pulse.delivered, self._pulse.meters
+            peers.shards,
+            self._credentials,
+            learner.close,
+            self._heartbeat.delivered,
+            self._heartbeat.meters,
         )
         self._connections = [learner, replay]
         try:
@@ -100,7 +106,7 @@ class Worker:
             self.stop()
 
     def _work(self, learner: LearnerClient, replay: ReplayWriter) -> None:
-        identity, watched = self._identity, self._pulse.watched
+        identity, watched = self._identity, self._heartbeat.watched
         callbacks = watched(Callbacks, self._callbacks)
         welcome = learner.join(identity)
         policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
@@ -135,16 +141,16 @@ class Worker:
         length, whole = self._rollout.rollout_fragment_length, self._rollout.whole_episodes
         generation = self._identity.generation
         life = MAX_WORKERS + generation if generation else self._identity.index
-        tape = Tape(
+        rollout_buffer = RolloutBuffer(
             Schema.of(self._spaces, False, spec.records_behaviour, spec.memory_size),
             self._envs.reset(self._env_seeds),
-            _TAPE_LENGTH_FOR_EPISODES if whole else length,
+            _ROLLOUT_BUFFER_LENGTH_FOR_EPISODES if whole else length,
             context_steps,
             first_episode_id=life * _EPISODE_IDS_PER_LIFE,
         )
         if not whole:
-            return FixedLength(self._envs, tape)
-        return WholeEpisodes(self._envs, tape, length, spec.fragment_schema)
+            return FixedLength(self._envs, rollout_buffer)
+        return WholeEpisodes(self._envs, rollout_buffer, length, spec.fragment_schema)
 
     def _decider(self, actor: Actor, exploration: Exploration) -> Callable[[Columns], Columns]:
         count = self._rollout.num_envs_per_worker

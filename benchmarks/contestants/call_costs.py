@@ -6,8 +6,8 @@ import psutil
 from reporting import Reporter, given_settings
 from swarm import swarming
 
-from paceline.plan import Plan
-from paceline.planning import make_plan
+from paceline.planning.plan import Plan
+from paceline.planning.planner import make_plan
 from paceline_core.settings.resolve import resolve
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from reporting import Reporter, given_settings
 from swarm import swarming
 
-from paceline.planning import make_plan
+from paceline.planning.planner import make_plan
 from paceline_core.settings.resolve import resolve
 
 

@@ -2,18 +2,20 @@
 
 import numpy as np
 
-from paceline.plan import Plan
-from paceline_actors.env_batch import open_envs
-from paceline_actors.envs import EnvSource
-from paceline_actors.tape import Tape
-from paceline_core.fragment import Experience, Schema
+from paceline.planning.plan import Plan
+from paceline_actors.collector import RolloutBuffer
+from paceline_actors.envs.batch import open_envs
+from paceline_actors.envs.source import EnvSource
+from paceline_core.data.fragment import Experience, Schema
 
 
 def random_steps(plan: Plan, envs: int, length: int) -> Experience:
     spaces, rng = plan.spaces, np.random.default_rng(0)
     batch = open_envs(EnvSource(plan.settings.env), spaces, range(envs))
-    tape = Tape(Schema.of(spaces), batch.reset(range(envs)), length, context=0, first_episode_id=0)
-    while not tape.full:
-        tape.record_actions(actions := {"action": spaces.action_leaf.uniform(rng, envs)})
-        tape.record_outcome(batch.step(actions))
-    return tape.cut()
+    rollout_buffer = RolloutBuffer(
+        Schema.of(spaces), batch.reset(range(envs)), length, context=0, first_episode_id=0
+    )
+    while not rollout_buffer.full:
+        rollout_buffer.record_actions(actions := {"action": spaces.action_leaf.uniform(rng, envs)})
+        rollout_buffer.record_outcome(batch.step(actions))
+    return rollout_buffer.cut()

@@ -12,24 +12,27 @@ from random_steps import random_steps
 from replay_phases import Settings, run_phases
 from reporting import given_settings
 
-from paceline.launchers.local import LocalLauncher
+from paceline.launchers.host import keep_freed_memory
+from paceline.launchers.local.launcher import LocalLauncher
 from paceline.launchers.protocol import Failed, Ready
-from paceline.plan import Plan
-from paceline.planning import make_plan
-from paceline.roles import role_specs
-from paceline.tuning import keep_freed_memory
-from paceline_core import rpc
-from paceline_core.access import Access
-from paceline_core.fragment import Fragment
-from paceline_core.role import Peers
+from paceline.launchers.roles import role_specs
+from paceline.planning.plan import Plan
+from paceline.planning.planner import make_plan
+from paceline_core.data.fragment import Fragment
+from paceline_core.roles.role import Peers
+from paceline_core.rpc import transport as rpc
+from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1 import learner_pb2, learner_pb2_grpc
-from paceline_replay.client.protocol import ROW_ID
-from paceline_replay.client.readers import PrioritizedReader, UniformReader
-from paceline_replay.client.shards import Shards
-from paceline_replay.client.writer import ReplayWriter
+from paceline_replay.client.shards import (
+    ROW_ID,
+    PrioritizedReader,
+    ReplayWriter,
+    Shards,
+    UniformReader,
+)
 
-ACCESS = Access(secrets.token_hex())
+CREDENTIALS = Credentials(secrets.token_hex())
 
 
 class CountsAll(learner_pb2_grpc.LearnerServiceServicer):
@@ -65,9 +68,9 @@ def plan_for(settings: Settings) -> Plan:
 @contextlib.contextmanager
 def shard_process(plan: Plan) -> Iterator[str]:
     """Yields its address."""
-    spec = next(spec for spec in role_specs(plan, ACCESS) if spec.kind == "shard")
+    spec = next(spec for spec in role_specs(plan, CREDENTIALS) if spec.kind == "shard")
     with (
-        contextlib.closing(rpc.Server(rpc.LOOPBACK, ACCESS, CountsAll().register)) as learner,
+        contextlib.closing(rpc.Server(rpc.LOOPBACK, CREDENTIALS, CountsAll().register)) as learner,
         contextlib.closing(LocalLauncher(lambda name: Path(f"{name}.log"))) as launcher,
     ):
         launcher.start([spec])
@@ -110,9 +113,9 @@ def main() -> None:
     keep_freed_memory()  # as the workers and the learner do, for which this process stands
     with (
         shard_process(plan := plan_for(settings)) as address,
-        contextlib.closing(ReplayWriter([address], ACCESS, on_error=lambda: None)) as first,
-        contextlib.closing(ReplayWriter([address], ACCESS, on_error=lambda: None)) as second,
-        contextlib.closing(Shards([address], ACCESS)) as shards,
+        contextlib.closing(ReplayWriter([address], CREDENTIALS, on_error=lambda: None)) as first,
+        contextlib.closing(ReplayWriter([address], CREDENTIALS, on_error=lambda: None)) as second,
+        contextlib.closing(Shards([address], CREDENTIALS)) as shards,
     ):
         measure(settings, plan, [first, second], shards)  # as from two workers
 

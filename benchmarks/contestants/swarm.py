@@ -11,19 +11,19 @@ from pathlib import Path
 
 from random_steps import random_steps
 
-from paceline.launchers.local import LocalLauncher
+from paceline.launchers.local.launcher import LocalLauncher
 from paceline.launchers.protocol import Failed, Ready
-from paceline.plan import Plan
-from paceline.roles import role_specs
-from paceline_core import rpc
-from paceline_core.access import Access
-from paceline_core.fragment import Experience, Fragment
-from paceline_core.learner_client import LearnerClient
-from paceline_core.role import Peers
+from paceline.launchers.roles import role_specs
+from paceline.planning.plan import Plan
+from paceline_core.data.fragment import Experience, Fragment
+from paceline_core.roles.role import Peers
+from paceline_core.rpc import transport as rpc
+from paceline_core.rpc.learner_client import LearnerClient
+from paceline_core.rpc.transport import Credentials
 from paceline_protos.v1.learner_pb2 import Status, WorkerId
-from paceline_replay.client.writer import ReplayWriter
+from paceline_replay.client.shards import ReplayWriter
 
-ACCESS = Access(secrets.token_hex())
+CREDENTIALS = Credentials(secrets.token_hex())
 # Or the channels of one process would share their connections, which real workers cannot.
 rpc._CHANNEL_OPTIONS += (("grpc.use_local_subchannel_pool", 1),)
 
@@ -47,7 +47,7 @@ def swarming(plan: Plan, always_stale: bool = False) -> Iterator[Swarm]:
     """Workers that are `always_stale` get the weights with every permit."""
     rollout = plan.settings.rollout
     experience = random_steps(plan, rollout.num_envs_per_worker, rollout.rollout_fragment_length)
-    specs = [spec for spec in role_specs(plan, ACCESS) if not spec.has_envs]
+    specs = [spec for spec in role_specs(plan, CREDENTIALS) if not spec.has_envs]
     with (
         ThreadPoolExecutor(rollout.num_workers) as threads,
         contextlib.closing(LocalLauncher(lambda name: Path(f"{name}.log"))) as launcher,
@@ -65,7 +65,7 @@ def swarming(plan: Plan, always_stale: bool = False) -> Iterator[Swarm]:
             for index in range(rollout.num_workers)
         ]
         pids = {name: each.pid for name, each in ready.items()}
-        yield Swarm(pids, LearnerClient(learner, ACCESS), workers)
+        yield Swarm(pids, LearnerClient(learner, CREDENTIALS), workers)
 
 
 def _wait_until_ready(launcher: LocalLauncher, count: int) -> dict[str, Ready]:
@@ -87,8 +87,8 @@ def _work(
     together: threading.Barrier,
 ) -> None:
     """A worker's loop, but for stepping envs."""
-    learner = LearnerClient(peers.learner, ACCESS)
-    with contextlib.closing(ReplayWriter(peers.shards, ACCESS, learner.close)) as replay:
+    learner = LearnerClient(peers.learner, CREDENTIALS)
+    with contextlib.closing(ReplayWriter(peers.shards, CREDENTIALS, learner.close)) as replay:
         learner.join(identity)
         together.wait(rpc.DEADLINE_S)
         version = 0

@@ -1,9 +1,19 @@
-"""The ways in which Paceline says no."""
+"""The errors that Paceline raises, and how a faulty setting is worded."""
 
 import re
+import reprlib
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _PLUMBING = re.compile(r"(paceline(_\w+)?|importlib|contextlib|gymnasium\.envs\.registration)\b")
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxlevel = 2
+
+
+# The ways in which Paceline says no.
 
 
 class InputError(ValueError):
@@ -52,3 +62,30 @@ def where_raised(error: BaseException | None) -> str:
             return "\n" + "".join(traceback.StackSummary.extract(iter(own)).format()).rstrip()
         error = error.__cause__ or error.__context__
     return ""
+
+
+# How a setting's fault is worded: its key, its value, and the problem.
+
+
+def as_given(key: object, value: object) -> str:
+    return f"{key}={_SHORT.repr(value)}"
+
+
+def fault(key: object, value: object, problem: str) -> str:
+    """One line of an `InputError`."""
+    return f"{as_given(key, value)}: {problem}"
+
+
+@contextmanager
+def blaming(key: str, value: object, failure: str) -> Iterator[None]:
+    """Makes a fault of whatever the user's code or file causes, which may be anything.
+
+    `failure` goes before an error that is not Paceline's own.
+    """
+    try:
+        yield
+    except InputError as error:
+        raise InputError(fault(key, value, str(error))) from error
+    except (Exception, SystemExit) as error:
+        problem = f"{failure}: {type(error).__name__}: {error}"
+        raise InputError(fault(key, value, problem)) from error

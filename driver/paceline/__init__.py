@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """On first use, so that the command can start its nursery before these imports."""
+        """On first use, so that the command can start its fork server before these imports."""
         if name not in __all__:
             raise AttributeError(f"module 'paceline' has no attribute {name!r}")
         return getattr(importlib.import_module("paceline.api"), name)

@@ -1,3 +1,3 @@
-from paceline.command import main
+from paceline.cli.main import main
 
 main()

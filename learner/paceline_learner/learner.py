@@ -8,30 +8,27 @@ from typing import Any
 
 import torch
 
-from paceline_core.access import Access
+from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_core.errors import DivergedError, RunError
-from paceline_core.pulse import Pulse
-from paceline_core.role import Peers
+from paceline_core.roles.heartbeat import Heartbeat
+from paceline_core.roles.role import Peers
+from paceline_core.rpc.transport import Credentials
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.live import with_live_values
-from paceline_core.settings.resolved import Settings
-from paceline_core.spaces import Spaces
-from paceline_core.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
+from paceline_core.settings.resolved import Settings, with_live_values
+from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm, convolve_in_bf16
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.on_policy.loop import RoundLoop
-from paceline_learner.pacing.exploration import exploration_for
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.service import Briefing, LearnerService, Server
-from paceline_learner.snapshots import Snapshot
+from paceline_learner.service import Briefing, LearnerService, Server, exploration_for
+from paceline_learner.trainer import Snapshot, Trainer
 from paceline_learner.training.capture import captured_in
 from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.devices import choose_device, prepare
 from paceline_learner.training.threads import Threads
-from paceline_learner.training.trainer import Trainer
 from paceline_protos.v1.learner_pb2 import JoinResponse, Status
 from paceline_replay.client.shards import Shards
 
@@ -43,11 +40,11 @@ class Learner:
         spaces: Spaces,
         cores: int,
         host: str,
-        access: Access,
-        pulse: Pulse,
+        credentials: Credentials,
+        heartbeat: Heartbeat,
     ) -> None:
         self._settings = settings
-        self._meters = pulse.meters
+        self._meters = heartbeat.meters
         self._notices: list[str] = []
         self._device = device = choose_device(settings.compute.device, self._notices.append)
         prepare(device)
@@ -62,7 +59,7 @@ class Learner:
         )
         stats, ledger = _stats(settings), Ledger(_terms(settings))
         self._trainer = trainer = Trainer(
-            algorithm, self._compiler, threads, stats, settings, pulse
+            algorithm, self._compiler, threads, stats, settings, heartbeat
         )
         self._pacer = pacer = Pacer(ledger, stats, trainer.publish, settings.stop.stop_return)
         trainer.pace = pacer
@@ -71,7 +68,7 @@ class Learner:
             if isinstance(algorithm, RoundAlgorithm)
             else ReplayLoop(algorithm, trainer, pacer, lambda: self._settings, device)
         )
-        self._access = access
+        self._credentials = credentials
         self._saves_replay = settings.saves_replay
         self._shards: Future[Shards] = Future()  # the driver's call may overtake `run`
         self._final_policy: Future[bytes] = Future()
@@ -87,11 +84,11 @@ class Learner:
         service = LearnerService(
             pacer, briefing, self._status, trainer.snapshots, self._final_policy, self
         )
-        self._server = Server(service, host, access)
+        self._server = Server(service, host, credentials)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
-        self._shards.set_result(shards := Shards(peers.shards, self._access, self._meters))
+        self._shards.set_result(shards := Shards(peers.shards, self._credentials, self._meters))
         try:
             self._loop.run(shards)
             with self._trainer.changing():
@@ -144,10 +141,10 @@ class Learner:
         self._loop.restore(state["loop"])
         self._pacer.restore(state["books"], shard_rows)
 
-    def take_head_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
+    def take_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
         state = unpack(data)
         moments = state["policy"] and self._trainer.inherit(state["policy"], state["others"])
-        self._pacer.take_head_start(state["fragments"], shard_rows, moments)
+        self._pacer.take_warm_start(state["fragments"], shard_rows, moments)
 
     def _hand_over_policy(self) -> None:
         if isinstance(failure := self._trainer.failure, DivergedError):

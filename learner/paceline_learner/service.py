@@ -11,14 +11,17 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import grpc
 
-from paceline_core import rpc
-from paceline_core.access import Access
 from paceline_core.errors import RunError
+from paceline_core.rpc import transport as rpc
+from paceline_core.rpc.transport import Credentials
+from paceline_core.settings.off_policy import GreedySettings
+from paceline_core.settings.resolved import Settings
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.snapshots import Snapshots
+from paceline_learner.trainer import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
+from paceline_protos.v1.learner_pb2 import Exploration
 
 T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -38,7 +41,7 @@ class Briefing:
     env_options: str = "{}"
 
 
-class Keeper(Protocol):
+class Checkpointer(Protocol):
     """The learner's work for the driver. Checkpoints and restores get a thread of their own."""
 
     def change(self, values: Mapping[str, Any]) -> int | None:
@@ -49,7 +52,7 @@ class Keeper(Protocol):
 
     def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None: ...
 
-    def take_head_start(self, data: bytes, shard_rows: Sequence[int]) -> None: ...
+    def take_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None: ...
 
 
 class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
@@ -60,9 +63,9 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         status: Callable[[], pb.Status],
         snapshots: Snapshots,
         final_policy: Future[bytes],
-        keeper: Keeper,
+        checkpointer: Checkpointer,
     ) -> None:
-        self._keeper = keeper
+        self._checkpointer = checkpointer
         self._pacer = pacer
         self._briefing = briefing
         self._status = status
@@ -99,7 +102,9 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return pb.GetStatusResponse(status=self._status())
 
     async def Change(self, request: pb.ChangeRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(steps_sampled=self._keeper.change(json.loads(request.settings)))
+        return pb.ChangeResponse(
+            steps_sampled=self._checkpointer.change(json.loads(request.settings))
+        )
 
     async def Dismiss(self, request: pb.DismissRequest, context: Context) -> pb.DismissResponse:
         self._pacer.dismiss(request.successor.index, request.successor.generation)
@@ -122,7 +127,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self, request: pb.CheckpointRequest, context: Context
     ) -> AsyncIterator[pb.CheckpointResponse]:
         try:
-            status, files = await asyncio.to_thread(self._keeper.checkpoint)
+            status, files = await asyncio.to_thread(self._checkpointer.checkpoint)
         except RunError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         except grpc.RpcError as error:
@@ -137,10 +142,12 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     ) -> pb.RestoreResponse:
         first, *rest = [request async for request in requests]
         data = b"".join(request.data for request in rest)
-        if first.head_start:
-            await asyncio.to_thread(self._keeper.take_head_start, data, first.shard_rows)
+        if first.warm_start:
+            await asyncio.to_thread(self._checkpointer.take_warm_start, data, first.shard_rows)
         else:
-            await asyncio.to_thread(self._keeper.restore, data, first.shard_rows, first.evaluations)
+            await asyncio.to_thread(
+                self._checkpointer.restore, data, first.shard_rows, first.evaluations
+            )
         return pb.RestoreResponse()
 
     async def _permit(
@@ -181,12 +188,14 @@ async def _result(future: Future[T]) -> T:
 class Server:
     """Serves the learner from one event loop on one thread, however many workers wait."""
 
-    def __init__(self, service: LearnerService, host: str, access: Access) -> None:
+    def __init__(self, service: LearnerService, host: str, credentials: Credentials) -> None:
         self._service = service
         self._closing: Future[None] = Future()
         bound: Future[str] = Future()
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(host, access, bound)), name="grpc", daemon=True
+            target=lambda: asyncio.run(self._serve(host, credentials, bound)),
+            name="grpc",
+            daemon=True,
         )
         self._thread.start()
         self.address = bound.result()
@@ -195,9 +204,9 @@ class Server:
         self._closing.set_result(None)
         self._thread.join()
 
-    async def _serve(self, host: str, access: Access, bound: Future[str]) -> None:
+    async def _serve(self, host: str, credentials: Credentials, bound: Future[str]) -> None:
         try:
-            server, address = await rpc.serve_async(host, access, self._register)
+            server, address = await rpc.serve_async(host, credentials, self._register)
         except Exception as error:
             bound.set_exception(error)
             return
@@ -211,3 +220,23 @@ class Server:
     def _register(self, server: grpc.aio.Server) -> str:
         learner_pb2_grpc.add_LearnerServiceServicer_to_server(self._service, server)
         return str(pb.DESCRIPTOR.services_by_name["LearnerService"].full_name)
+
+
+# How each permit tells its worker to explore.
+
+
+def exploration_for(run: Settings, permit: Permit) -> Exploration:
+    """The ladder of Ape-X (Horgan et al. 2018, arXiv:1803.00933), with a rung for every env."""
+    settings, rollout = run.training, run.rollout
+    uniform = permit.warming_up and not run.origin.init_from
+    if uniform or not isinstance(settings, GreedySettings):
+        return Exploration(uniform=uniform)
+    _, schedule = settings.exploration
+    envs = rollout.num_envs_per_worker
+    rung = settings.exploration_spread / max(1, rollout.worker_count * envs - 1)
+    first = 1 + rung * permit.worker * envs
+    return Exploration(
+        level=schedule.at(permit.first_step),
+        first_exponent=first,
+        last_exponent=first + rung * (envs - 1),
+    )

@@ -7,11 +7,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import batch_space
 
 from paceline_actors.acting import Actor
-from paceline_core.moments import Moments
-from paceline_core.policy import Policy
+from paceline_core.data.moments import Moments
+from paceline_core.policy.policy import Policy
+from paceline_core.policy.weights import dump_policy
 from paceline_core.settings.resolve import resolve
-from paceline_core.spaces import Spaces
-from paceline_core.weights import dump_policy
+from paceline_core.spaces.codec import Spaces
 
 VECTOR = Box(-5, 5, (3,))
 MIXED = Dict(a=Box(0, 9, (2, 2), np.uint16), b=Discrete(3, start=2), c=MultiDiscrete([2, 3]))

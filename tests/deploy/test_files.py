@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from paceline.config import settings_from_arguments
-from paceline.metrics import MetricsServer
-from paceline.planning import make_plan
+from paceline.metrics.server import MetricsServer
+from paceline.planning.planner import make_plan
+from paceline.storage.config import settings_from_arguments
 from paceline_core.settings.resolve import resolve
 from programs import run_program
 from running import ROOT, TINY

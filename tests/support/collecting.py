@@ -4,14 +4,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.probing import Probe
-from paceline_actors.collector import FixedLength, WholeEpisodes
-from paceline_actors.env_batch import open_envs
-from paceline_actors.envs import EnvSource
-from paceline_actors.tape import Tape
-from paceline_core.fragment import Experience, Schema, Slices
+from paceline.planning.probing import Probe
+from paceline_actors.collector import FixedLength, RolloutBuffer, WholeEpisodes
+from paceline_actors.envs.batch import open_envs
+from paceline_actors.envs.source import EnvSource
+from paceline_core.data.fragment import Experience, Schema, Slices
 from paceline_core.settings.groups import EnvSettings
-from paceline_core.spaces import Spaces
+from paceline_core.spaces.codec import Spaces
 from toy_envs import Counter
 
 COUNTER_SPACES = Spaces.of(Counter.observation_space, Counter.action_space)
@@ -34,9 +33,15 @@ def collect(
     source = EnvSource(EnvSettings(env=env, env_config=config))
     spaces = spaces_for(env, **config)
     batch, schema = open_envs(source, spaces, range(envs)), Schema.of(spaces)
-    rows = 3 if whole else length  # so that episodes outlast the tape
-    tape = Tape(schema, batch.reset(range(envs)), rows, context, first_episode_id=100)
-    collector = WholeEpisodes(batch, tape, length, schema) if whole else FixedLength(batch, tape)
+    rows = 3 if whole else length  # so that episodes outlast the rollout buffer
+    rollout_buffer = RolloutBuffer(
+        schema, batch.reset(range(envs)), rows, context, first_episode_id=100
+    )
+    collector = (
+        WholeEpisodes(batch, rollout_buffer, length, schema)
+        if whole
+        else FixedLength(batch, rollout_buffer)
+    )
     while True:
         yield collector.collect(lambda obs, _: {"action": choose(obs["obs"])}, lambda: False)
 

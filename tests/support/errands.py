@@ -1,4 +1,4 @@
-"""Functions for `run_apart`."""
+"""Functions for `run_isolated`."""
 
 import atexit
 import ctypes
@@ -12,16 +12,16 @@ import time
 import zipfile
 from pathlib import Path
 
-from paceline.launchers import exiting
+from paceline.system import exiting
 
 
 def look_around():
     print("printed")
     on_main = threading.current_thread() is threading.main_thread()
-    return os.getppid(), Path.cwd(), os.environ["ERRAND"], on_main, "torch" in sys.modules
+    return os.getppid(), Path.cwd(), os.environ["TASK"], on_main, "torch" in sys.modules
 
 
-class Keeper:
+class Checkpointer:
     archive = None
 
 
@@ -34,8 +34,8 @@ def leave_work_running():
     threading.Thread(target=write_late, args=["thread"]).start()
     reader = subprocess.Popen("cat > part; sleep 0.3; mv part piped", shell=True, stdin=-1)
     reader.stdin.write(b"piped")
-    Keeper.archive, Keeper.reader = zipfile.ZipFile("class.zip", "w"), reader
-    Keeper.archive.writestr("member", "zipped")
+    Checkpointer.archive, Checkpointer.reader = zipfile.ZipFile("class.zip", "w"), reader
+    Checkpointer.archive.writestr("member", "zipped")
 
 
 def leave_everything_open():

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from paceline.launchers.logs import MOST_LOG_BYTES
+from paceline.launchers.base import MOST_LOG_BYTES
 from toy_envs import Counter
 
 

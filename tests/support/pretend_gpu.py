@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from paceline import algorithms
-from paceline_core.tracing import Tracer
+from paceline_core.policy.tracing import Tracer
 from paceline_learner.learner import Learner
 
 GPU = torch.device("cuda", 0)

@@ -14,8 +14,8 @@ import psutil
 import safetensors.numpy
 
 import paceline
-from paceline.launchers.threads import ThreadLauncher
-from paceline_core.state import unpack
+from paceline.launchers.local.threads import ThreadLauncher
+from paceline_core.data.state import unpack
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
@@ -156,7 +156,7 @@ def start_training(settings, directory, variables=None):
 
 def in_threads():
     """Makes threads of the roles of any layout, which start far sooner."""
-    return mock.patch("paceline.run.LocalLauncher", ThreadLauncher)
+    return mock.patch("paceline.runtime.run.LocalLauncher", ThreadLauncher)
 
 
 def train_in_threads(settings, out):

@@ -5,30 +5,26 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from paceline_core.access import Access
-from paceline_core.fragment import Fragment
-from paceline_core.learner_client import LearnerClient
-from paceline_core.role import Peers
-from paceline_core.rpc import LOOPBACK
+from paceline_core.data.fragment import Fragment
+from paceline_core.roles.role import Peers
+from paceline_core.rpc.learner_client import LearnerClient
+from paceline_core.rpc.transport import LOOPBACK, Credentials
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import Briefing, LearnerService, Server
-from paceline_learner.snapshots import Snapshots
+from paceline_learner.trainer import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
-from paceline_replay.buffer import Buffer
-from paceline_replay.client.shards import Shards
-from paceline_replay.client.writer import ReplayWriter
-from paceline_replay.fragment_queue import FragmentQueue
-from paceline_replay.priorities import Priorities
-from paceline_replay.shard import Intake, Shard
-from paceline_replay.store import Store
-from paceline_replay.windows import Horizon
+from paceline_replay.client.shards import ReplayWriter, Shards
+from paceline_replay.server.buffer import Buffer, NStep, Store
+from paceline_replay.server.priorities import Priorities
+from paceline_replay.server.queues import FragmentQueue
+from paceline_replay.server.shard import Intake, Shard
 
-ACCESS = Access("the token")
+CREDENTIALS = Credentials("the token")
 FREE = Terms(intensity=None, batch_rows=1, fragment_steps=1)
 WORKER = WorkerId(index=0)
-ONE_STEP = Horizon(n_step=1, gamma=0.9)
+ONE_STEP = NStep(n_step=1, gamma=0.9)
 EPS = 1e-6
 
 
@@ -61,7 +57,7 @@ def serving(
         pacer = Pacer(ledger, stats, lambda data: data.set_result(dump_weights()), stop_return=None)
         briefing = Briefing(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
         service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future(), None)
-        server = Server(service, LOOPBACK, ACCESS)
+        server = Server(service, LOOPBACK, CREDENTIALS)
         stack.callback(server.close)
         stack.callback(pacer.halt)
         stores, shards = [Store(schema, size, size, horizon) for size in capacities], []
@@ -69,15 +65,19 @@ def serving(
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
             intake = Intake(sent or schema, outbox=outbox())
             holder = FragmentQueue() if terms.round_steps else Buffer(store, priorities, index)
-            shards.append(Shard(index, intake, holder, LOOPBACK, ACCESS))
+            shards.append(Shard(index, intake, holder, LOOPBACK, CREDENTIALS))
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:
             thread = threading.Thread(target=shard.run, args=[peers])
             thread.start()
             for step in (shard.close, thread.join, shard.stop):
                 stack.callback(step)
-        learner = stack.enter_context(contextlib.closing(LearnerClient(server.address, ACCESS)))
-        clients = shards and stack.enter_context(contextlib.closing(Shards(peers.shards, ACCESS)))
+        learner = stack.enter_context(
+            contextlib.closing(LearnerClient(server.address, CREDENTIALS))
+        )
+        clients = shards and stack.enter_context(
+            contextlib.closing(Shards(peers.shards, CREDENTIALS))
+        )
         yield Served(ledger, stats, pacer, stores, peers, learner, clients)
 
 
@@ -86,8 +86,8 @@ def permitted(served, experience, worker=WORKER):
     return Fragment(worker.index, permit.unroll_id, permit.serial, 1, experience)
 
 
-def send(served, *fragments, access=ACCESS, on_error=lambda: None):
-    with contextlib.closing(ReplayWriter(served.peers.shards, access, on_error)) as writer:
+def send(served, *fragments, credentials=CREDENTIALS, on_error=lambda: None):
+    with contextlib.closing(ReplayWriter(served.peers.shards, credentials, on_error)) as writer:
         for fragment in fragments:
             writer.send(fragment)
         writer.flush()

@@ -1,23 +1,12 @@
 """The names of the algorithms: each is a class of settings, and a row of defaults."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
 from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
-
-
-class Variant(NamedTuple):
-    """What the name of an algorithm stands for."""
-
-    settings: type[AlgorithmSettings]
-    defaults: Mapping[str, Any]  # where they differ from those of the groups
-
-    @property
-    def on_policy(self) -> bool:
-        return issubclass(self.settings, OnPolicySettings)
-
 
 _DDPG = {"twin_q": False, "policy_delay": 1, "target_noise": 0}
 _DQN = {"training_intensity": 8, "train_batch_size": 32, "lr": 5e-4}
@@ -58,6 +47,20 @@ _A2C = _ON_POLICY | {
 }
 _IMPALA = _ON_POLICY | {"rollout_fragment_length": 50, "lr": 5e-4, "grad_clip": 40}
 
+ATARI_DEFAULTS = {"frame_stack": 4, "clip_rewards": 1}
+
+
+class Variant(NamedTuple):
+    """What the name of an algorithm stands for."""
+
+    settings: type[AlgorithmSettings]
+    defaults: Mapping[str, Any]  # where they differ from those of the groups
+
+    @property
+    def on_policy(self) -> bool:
+        return issubclass(self.settings, OnPolicySettings)
+
+
 ALGORITHMS = {
     "sac": Variant(SacSettings, {}),
     "td3": Variant(Td3Settings, {}),
@@ -72,3 +75,9 @@ ALGORITHMS = {
     "impala": Variant(VtraceSettings, _IMPALA),
     "appo": Variant(VtraceSettings, _IMPALA | {"training_intensity": 2, "clip_param": 0.4}),
 }
+
+# Which envs are Atari games, and the defaults that those have.
+
+
+def is_atari(env: object) -> bool:
+    return bool(re.fullmatch(r"ALE/\w+-v5|\w+NoFrameskip-v[04]|ale_py:[\w/]+-v\d", str(env)))

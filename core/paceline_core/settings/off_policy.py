@@ -5,12 +5,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from paceline_core.leaves import Box, Discrete, MultiDiscrete
-from paceline_core.policy_spec import PolicySpec
-from paceline_core.settings.schedules import Schedule, Share
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.training import AlgorithmSettings, not_floats
-from paceline_core.settings.values import READ_AUTO, WRITE_AUTO, Count, Positive, Real
-from paceline_core.spaces import Spaces
+from paceline_core.settings.values import (
+    READ_AUTO,
+    WRITE_AUTO,
+    Count,
+    Positive,
+    Real,
+    Schedule,
+    Share,
+)
+from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.leaves import Box, Discrete, MultiDiscrete
 
 Tau = Annotated[Positive, Field(le=1)]
 

@@ -4,12 +4,21 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from paceline_core.leaves import Box
-from paceline_core.policy_spec import PolicySpec, Recurrent
-from paceline_core.settings.schedules import Coefficient, OptionalRate, Schedule
+from paceline_core.policy.spec import PolicySpec, Recurrent
 from paceline_core.settings.training import AlgorithmSettings, not_floats
-from paceline_core.settings.values import ANY_CASE, READ_AUTO, WRITE_AUTO, Count, Positive, Real
-from paceline_core.spaces import Spaces
+from paceline_core.settings.values import (
+    ANY_CASE,
+    READ_AUTO,
+    WRITE_AUTO,
+    Coefficient,
+    Count,
+    OptionalRate,
+    Positive,
+    Real,
+    Schedule,
+)
+from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.leaves import Box
 
 KL_COEFF_RANGE = (1e-4, 1e4)  # so that it can come back after a long stretch on one side
 

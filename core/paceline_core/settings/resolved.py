@@ -1,20 +1,21 @@
 """All the settings of one run, as typed groups, and what follows from several of them."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
-from paceline_core.columns import Layout
-from paceline_core.fragment import Schema
-from paceline_core.images import channels_of
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.data.fragment import Schema
+from paceline_core.data.stacks import drawn_layout
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.groups import (
     ComputeSettings,
     EnvSettings,
     EvaluationSettings,
     Group,
+    LaunchSettings,
     ObserverSettings,
     OriginSettings,
     PrioritySettings,
@@ -28,14 +29,22 @@ from paceline_core.settings.groups import (
     StopSettings,
     TlsSettings,
 )
-from paceline_core.settings.launch import LaunchSettings
 from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
-from paceline_core.spaces import Spaces
-from paceline_core.stacks import drawn_layout
+from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.columns import Layout
+from paceline_core.spaces.images import channels_of
 
 _ENV_TIMEOUT_S = 120.0
+
+# Each with the attribute of `Settings` that holds it.
+LIVE_KEYS = {
+    "training_intensity": "pacing",
+    "num_workers": "rollout",
+    "total_steps": "stop",
+    "env_options": "env",
+}
 
 
 @dataclass(frozen=True)
@@ -123,7 +132,7 @@ class Settings:
         return None
 
     @property
-    def has_head_start(self) -> bool:
+    def has_warm_start(self) -> bool:
         return bool(self.origin.init_from or self.replay.demonstrations)
 
     @property
@@ -177,3 +186,20 @@ def groups_of(algorithm: str) -> dict[str, type[Group]]:
         "launch": LaunchSettings,
         "report": ReportSettings,
     }
+
+
+# The settings that a run takes while it trains.
+
+
+def live_values(settings: Settings) -> dict[str, Any]:
+    """As JSON can hold them."""
+    flat = settings.flat()
+    return {key: flat[key] for key in LIVE_KEYS}
+
+
+def with_live_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    for key, value in values.items():
+        group = getattr(settings, LIVE_KEYS[key])
+        changed = type(group)(**dict(group) | {key: value})
+        settings = replace(settings, **{LIVE_KEYS[key]: changed})
+    return settings

@@ -5,13 +5,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator
 
-from paceline_core.images import image_of
-from paceline_core.leaves import Box
-from paceline_core.policy_spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
+from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
 from paceline_core.settings.groups import Group
-from paceline_core.settings.schedules import Rate, Schedule
-from paceline_core.settings.values import Count, Positive, Real, Text, is_code_name, read_code
-from paceline_core.spaces import Spaces
+from paceline_core.settings.values import (
+    Count,
+    Positive,
+    Rate,
+    Real,
+    Schedule,
+    Text,
+    is_code_name,
+    read_code,
+)
+from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.images import image_of
+from paceline_core.spaces.leaves import Box
 
 _FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
 

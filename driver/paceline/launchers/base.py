@@ -1,15 +1,12 @@
 """What all launchers share: seeing their roles off, and bounding their logs."""
 
+import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from paceline.held import Place
-from paceline.interrupts import current_interrupts
-from paceline.launchers.exiting import CUT_SHORT
-from paceline.launchers.logs import trim
 from paceline.launchers.protocol import (
     LONGEST_WATCH_S,
     Event,
@@ -20,7 +17,10 @@ from paceline.launchers.protocol import (
     Waiting,
     patience_s,
 )
-from paceline.roles import RoleSpec
+from paceline.launchers.roles import RoleSpec
+from paceline.system.directory import AnyPath
+from paceline.system.exiting import CUT_SHORT
+from paceline.system.interrupts import current_interrupts
 
 _POLL_S = 0.1
 _TRIM_INTERVAL_S = 1.0
@@ -29,6 +29,9 @@ _AFTER_FAILURE_S = 12.0  # which leaves its stragglers their time
 _AFTER_SECOND_SIGNAL_S = 0.5  # in which the quick ones still exit in order
 
 logger = logging.getLogger("paceline")
+
+MOST_LOG_BYTES = 16 << 20
+DROPPED = b"[Older output was dropped.]\n"
 
 
 @dataclass
@@ -44,11 +47,11 @@ class BaseLauncher(ABC):
 
     _HOW_ENDED = "killed"
 
-    def __init__(self, log_path: Callable[[str], Place]) -> None:
+    def __init__(self, log_path: Callable[[str], AnyPath]) -> None:
         self._log_path = log_path
         self._interrupts = current_interrupts()
         self._specs: dict[str, RoleSpec] = {}  # of the roles that are started and not released
-        self._logs: dict[str, Place] = {}  # likewise
+        self._logs: dict[str, AnyPath] = {}  # likewise
         self._leaving: dict[str, _Leaver] = {}
         self._failed: set[str] = set()
         self._successors: dict[str, RoleSpec] = {}
@@ -172,3 +175,22 @@ def _unless_in_order(ending: str) -> str | None:
     if ending.endswith(f"status {CUT_SHORT}"):
         return "threads or processes that it had left running were cut off"
     return None if not ending or ending.endswith("status 0") else ending
+
+
+# Keeps a role's log from filling the disk.
+
+
+def trim(log: AnyPath) -> None:
+    """Past the bound, only the newest half of it stays. In place, since the role appends to it."""
+    with contextlib.suppress(OSError):  # a full disk is the driver's to report
+        if (size := log.stat().st_size) > MOST_LOG_BYTES:
+            with log.open("r+b", buffering=0) as file:
+                file.seek(size - MOST_LOG_BYTES // 2)
+                newest = file.read(MOST_LOG_BYTES // 2)
+                file.seek(0)
+                kept = file.write(DROPPED + newest)
+                file.seek(size)
+                meanwhile = file.read()
+                file.truncate(kept)
+            with log.open("ab") as appended:
+                appended.write(meanwhile[-MOST_LOG_BYTES // 4 :])

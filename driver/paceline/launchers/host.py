@@ -1,25 +1,31 @@
 """The life of one role, the same under every launcher."""
 
 import contextlib
+import ctypes
+import gc
 import os
+import platform
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import grpc
 from prometheus_client import ProcessCollector
 
 from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Leaving, Ready, Stuck
-from paceline.roles import RoleSpec, build_role
-from paceline.tuning import tune_process
+from paceline.launchers.roles import RoleSpec, build_role
 from paceline_core.errors import DivergedError, EnvError, InputError, RunError, cause_of
-from paceline_core.pulse import Pulse
-from paceline_core.role import Peers, Role
+from paceline_core.roles.heartbeat import Heartbeat
+from paceline_core.roles.role import Peers, Role
 
 _LEAVING_BEAT_S = 0.25
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 32 << 20  # the largest that glibc takes for the latter
 
 
 class RoleHost:
@@ -41,7 +47,7 @@ class RoleHost:
         self._host = host
         self._log = log
         self._tell = tell
-        self._pulse = Pulse(lambda: tell(Delivered(spec.name)))
+        self._heartbeat = Heartbeat(lambda: tell(Delivered(spec.name)))
         self._role: Role | None = None
         self._peers: Peers | None = None
         self._told = threading.Event()  # to connect, or to stop
@@ -50,7 +56,7 @@ class RoleHost:
         self._abandoned = threading.Event()
 
     def live(self) -> None:
-        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         self._guarded(self._work)
         # A failed role stays up until it is stopped, so the learner can still give its policy.
         self._stopped.wait()
@@ -91,7 +97,7 @@ class RoleHost:
         self._note(f"starting on {self._host} in process {os.getpid()}")
         if self._own_process:
             tune_process(self._spec.needs_torch)
-        self._role = role = build_role(self._spec, self._host, self._pulse)
+        self._role = role = build_role(self._spec, self._host, self._heartbeat)
         self._tell(Ready(self._spec.name, self._host, os.getpid(), role.address))
         self._told.wait()
         if self._peers is not None and not self._stopped.is_set():
@@ -113,7 +119,7 @@ class RoleHost:
         if isinstance(error, InputError | RunError) and not isinstance(error, EnvError):
             return Blame.FATAL
         # An env may be a gRPC client too.
-        lost_peer = isinstance(error, grpc.RpcError) and not self._pulse.in_env
+        lost_peer = isinstance(error, grpc.RpcError) and not self._heartbeat.in_env
         return Blame.LOST_PEER if lost_peer else Blame.OWN
 
     def _beat(self) -> None:
@@ -121,23 +127,23 @@ class RoleHost:
 
         def beat() -> None:
             usage = {s.name: s.value for family in process.collect() for s in family.samples}
-            self._tell(Beat(self._spec.name, self._pulse.meters.drain(), usage))
+            self._tell(Beat(self._spec.name, self._heartbeat.meters.drain(), usage))
 
         beat()
         while not self._stopped.wait(self._spec.beat_s):
-            if self._pulse.has_moved():
+            if self._heartbeat.has_moved():
                 beat()
             self._time_the_update()
         while not self._abandoned.wait(_LEAVING_BEAT_S):
-            if self._pulse.has_called_env():
+            if self._heartbeat.has_called_env():
                 self._tell_of_progress()
 
     def _time_the_update(self) -> None:
         """In beats, so that neither a suspended process's time counts, nor updates read a clock."""
-        pulse, spec = self._pulse, self._spec
-        seconds, thread = pulse.looks_in_update() * spec.beat_s, pulse.updating_thread
+        heartbeat, spec = self._heartbeat, self._spec
+        seconds, thread = heartbeat.looks_in_update() * spec.beat_s, heartbeat.updating_thread
         if seconds >= spec.timeout_s and (frame := sys._current_frames().get(thread)):
-            longest_s = pulse.most_looks_before * spec.beat_s if pulse.has_updated else None
+            longest_s = heartbeat.most_looks_before * spec.beat_s if heartbeat.has_updated else None
             self._tell(Stuck(spec.name, seconds, longest_s, "".join(traceback.format_stack(frame))))
 
     def _tell_of_progress(self) -> None:
@@ -148,3 +154,45 @@ class RoleHost:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
         with contextlib.suppress(OSError):  # a full disk is the driver's to report
             print(stamp, self._spec.name, text, file=self._log, flush=True)
+
+
+# Settings of a whole process that make a role faster. The user's own process keeps none.
+
+
+def tune_process(with_torch: bool) -> None:
+    keep_freed_memory()
+    _finish_imports(with_torch)
+
+
+def _finish_imports(with_torch: bool) -> None:
+    """Looking for garbage would take a quarter of their time, and of every full search later."""
+    gc.disable()
+    try:
+        if with_torch:
+            import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each batch's memory back to the system, and fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
+
+
+@contextmanager
+def torch_settings_kept() -> Iterator[None]:
+    """Undoes what a learner sets for the process. Its device and denormals are its thread's own."""
+    import torch
+
+    matmul = torch.backends.cuda.matmul
+    threads, precision = torch.get_num_threads(), matmul.fp32_precision
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        if matmul.fp32_precision != precision:
+            matmul.allow_tf32 = False  # torch keeps the older flag apart, and wants both to agree
+            matmul.fp32_precision = precision

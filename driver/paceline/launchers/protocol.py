@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Protocol
 
-from paceline.roles import RoleSpec
-from paceline_core.meters import Readings
-from paceline_core.role import Peers
+from paceline.launchers.roles import RoleSpec
+from paceline_core.roles.heartbeat import Readings
+from paceline_core.roles.role import Peers
 
 LONGEST_WATCH_S = 3.0  # after a longer gap between two polls, it was the driver that stood still
 

@@ -1,5 +1,1 @@
-"""The run's Prometheus metrics. docs/monitoring.md lists them."""
-
-from paceline.metrics.server import MetricsServer
-
-__all__ = ["MetricsServer"]
+"""Tells Prometheus and TensorBoard of a run."""

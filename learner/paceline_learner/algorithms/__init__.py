@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from paceline_core.encoders import BuiltInEncoder
 from paceline_core.errors import InputError
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.policy.encoders import BuiltInEncoder
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings

@@ -5,18 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Generator, Tensor, nn
 
-from paceline_core.actions import ActionIndices
-from paceline_core.distributions import Categorical, Distribution, Gaussian, MultiCategorical
-from paceline_core.fragment import BEGINS
-from paceline_core.heads import masked
-from paceline_core.networks import GaussianMlp, Mlp, rows_of
-from paceline_core.policy import Policy
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.data.fragment import BEGINS
+from paceline_core.policy.actions import ActionIndices, masked
+from paceline_core.policy.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from paceline_core.policy.networks import GaussianMlp, Mlp, rows_of
+from paceline_core.policy.policy import Policy
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_learner.algorithms.protocol import Update
-from paceline_learner.on_policy.trajectories import Trajectories, WholeRound
-from paceline_learner.training.optimiser import Optimiser
-from paceline_learner.training.schedules import Schedules
+from paceline_learner.training.batches import Trajectories, WholeRound
+from paceline_learner.training.optimiser import Optimiser, Schedules
 
 # So that the first policy is close to the same in every state, and favours no action.
 _LAST_LAYER_SCALE = 0.01

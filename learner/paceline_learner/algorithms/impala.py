@@ -10,16 +10,16 @@ from collections.abc import Mapping
 import torch
 from torch import Generator, Tensor
 
-from paceline_core.heads import masked
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.policy.actions import masked
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.on_policy import VtraceSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures, Update
-from paceline_learner.on_policy.returns import standardised, vtrace
-from paceline_learner.on_policy.trajectories import Rows, Trajectories, WholeRound
+from paceline_learner.training.batches import Rows, Trajectories, WholeRound
 from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Polyak, target_of
+from paceline_learner.training.returns import standardised, vtrace
 
 # APPO's ratio is never more than this times the ratio to the policy that acted. An action that the
 # target network all but rules out would otherwise get a huge one.

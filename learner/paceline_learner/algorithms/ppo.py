@@ -6,14 +6,14 @@ With neither, and one update on all of a round, it is A2C (Mnih et al. 2016, arX
 import torch
 from torch import Generator, Tensor
 
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.on_policy import KL_COEFF_RANGE, PpoSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures, Update
-from paceline_learner.on_policy.returns import gae, standardised
-from paceline_learner.on_policy.trajectories import Rows, Trajectories, WholeRound
+from paceline_learner.training.batches import Rows, Trajectories, WholeRound
 from paceline_learner.training.capture import Captured
+from paceline_learner.training.returns import gae, standardised
 
 _KL_TOLERANCE = 1.5
 _UPDATES_BETWEEN_KLS = 10  # where the KL is only reported, and not worth a pass after each update

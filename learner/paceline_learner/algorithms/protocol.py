@@ -4,9 +4,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from paceline_core.policy import Policy
-from paceline_learner.off_policy.batch import Batch
-from paceline_learner.on_policy.trajectories import Rows, Trajectories, WholeRound
+from paceline_core.policy.policy import Policy
+from paceline_learner.training.batches import Batch, Rows, Trajectories, WholeRound
 
 Figures = dict[str, Tensor]  # losses and the like, as scalars
 

@@ -8,16 +8,15 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
-from paceline_core.networks import Mlp, critic_values
-from paceline_core.policy import Policy
-from paceline_core.policy_spec import PolicySpec
+from paceline_core.policy.networks import Mlp, critic_values
+from paceline_core.policy.policy import Policy
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import Td3Settings
 from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
-from paceline_learner.off_policy.batch import Batch
+from paceline_learner.training.batches import Batch
 from paceline_learner.training.capture import Captured
-from paceline_learner.training.optimiser import Optimiser, Polyak, target_of
-from paceline_learner.training.schedules import Schedules
+from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 
 class Td3:

@@ -1,15 +1,11 @@
-"""What an on-policy algorithm trains on, and how it is made from a round's fragments."""
+"""Makes a round's fragments into trajectories, with their rewards scaled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from paceline_core.columns import Array, Columns, concatenate, take
-from paceline_core.fragment import (
+from paceline_core.data.fragment import (
     BEGINS,
     BEHAVIOUR,
     MEMORY,
@@ -19,76 +15,67 @@ from paceline_core.fragment import (
     Experience,
     Slices,
 )
-from paceline_core.networks import rows_of
-from paceline_learner.on_policy.returns import Steps
-from paceline_learner.on_policy.reward_scale import RewardScale
+from paceline_core.data.moments import Moments
+from paceline_core.data.state import State
+from paceline_core.spaces.columns import Array, Columns, concatenate, take
+from paceline_learner.training.batches import Trajectories
 from paceline_learner.training.devices import to_device
+from paceline_learner.training.returns import sum_ahead
+
+_STD_FLOOR = 1e-8
+_MOST_DEVIATIONS = 10.0  # returns that have hardly varied so far would make rewards huge
 
 
-class Rows(NamedTuple):
-    """Steps with their targets, in any order: those of a whole round, or of one minibatch."""
-
-    obs: dict[str, Tensor]  # [B, ...] for each leaf, raw
-    sample: Tensor  # [B] or [B, A]; the draw, before it was scaled and clipped into an action
-    behaviour: Tensor  # [B, outputs]; the distribution that it was drawn from
-    old_log_prob: Tensor  # [B]; what the probability ratio is taken against
-    old_value: Tensor  # [B]
-    advantage: Tensor  # [B]
-    value_target: Tensor  # [B]
-
-    def take(self, index: Tensor) -> "Rows":
-        obs = {name: rows_of(leaf, index) for name, leaf in self.obs.items()}
-        if BEGINS in obs:  # a minibatch may start in the middle of a sequence, or end there
-            obs[BEGINS] |= index.diff(prepend=index[:1]) != 1
-        return Rows(obs, *(column.index_select(0, index) for column in self[1:]))
+# Scales rewards on their way into an on-policy loss. Fragments keep the env's own.
 
 
-class WholeRound(NamedTuple):
-    """A round's N steps in their order, in shapes that do not depend on where episodes end."""
+class RewardScale:
+    """By a fixed factor; or with none, by the spread of the discounted return so far."""
 
-    obs: dict[str, Tensor]  # [N, ...] for each leaf, raw
-    sample: Tensor
-    behaviour: Tensor
-    reward: Tensor
-    discount: Tensor
-    last: Tensor
-    bootstrap: Tensor  # [N]; at a slice's last step, the value of the observation after it
+    def __init__(self, factor: float | None, gamma: float, clip: float | None = None) -> None:
+        """Rewards are clipped before they are scaled."""
+        self._clip = clip
+        self._factor = factor
+        self._gamma = gamma
+        self._moments: Moments | None = None
+        self._returns: dict[int, float] = {}  # of unfinished episodes, by their id
 
-    def with_values(self, value: Tensor) -> Steps:
-        """`value` is [N]."""
-        next_value = torch.where(self.last, self.bootstrap, value.roll(-1))
-        return Steps(self.reward, self.discount, self.last, value, next_value)
+    def scaled(self, reward: Array, slices: Slices) -> Array:
+        """Give it each step once, and the slices of an episode in their order."""
+        if self._clip is not None:
+            reward = reward.clip(-self._clip, self._clip)
+        if self._factor is not None:
+            return reward * self._factor
+        new = Moments.of(self._returns_so_far(reward, slices)[:, None])
+        self._moments = new if self._moments is None else self._moments.merged(new)
+        std = np.sqrt(self._moments.variance) + _STD_FLOOR
+        scaled: Array = np.clip(reward / std, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return scaled
 
-    def rows(self, log_prob: Tensor, value: Tensor, advantage: Tensor, target: Tensor) -> Rows:
-        """Every argument is [N]."""
-        return Rows(self.obs, self.sample, self.behaviour, log_prob, value, advantage, target)
+    def state(self) -> State:
+        """Episodes under way do not outlive a checkpoint."""
+        return {"moments": self._moments and vars(self._moments)}
+
+    def restore(self, state: State) -> None:
+        self._moments = Moments.from_state(state["moments"])
+
+    def _returns_so_far(self, reward: Array, slices: Slices) -> Array:
+        """For each step, its reward plus gamma times this sum at the step before."""
+        ends, place = np.cumsum(slices.length), slices.places()
+        backwards, first = torch.from_numpy(reward).flip(0), torch.from_numpy(place == 0).flip(0)
+        own = sum_ahead(backwards, torch.full_like(backwards, self._gamma), first).flip(0).numpy()
+
+        before = []
+        table = slices.episode_id, slices.length, slices.ending, own[ends - 1]
+        for episode, length, ending, total in zip(*(each.tolist() for each in table), strict=True):
+            before.append(self._returns.pop(episode, 0.0))
+            if not ending:
+                self._returns[episode] = total + self._gamma**length * before[-1]
+        returns: Array = own + self._gamma ** (place + 1) * np.repeat(before, slices.length)
+        return returns
 
 
-@dataclass(frozen=True)
-class Trajectories:
-    """A round's slices, one after another on the learner's device: N steps, and M observations."""
-
-    obs: dict[str, Tensor]  # [M, ...] for each leaf, raw
-    acted_on: Tensor  # [N]; each step's row of `obs`. What it led to is in the next row
-    sample: Tensor  # [N] or [N, A]
-    behaviour: Tensor  # [N, outputs]
-    reward: Tensor  # [N], scaled
-    discount: Tensor  # [N]
-    last: Tensor  # [N]
-
-    def __len__(self) -> int:
-        return len(self.acted_on)
-
-    def sequence_starts(self) -> Array | None:
-        """For a policy with memory, the steps that begin the runs which are trained on whole."""
-        if BEGINS not in self.obs:
-            return None
-        return np.flatnonzero(self.obs[BEGINS][self.acted_on].cpu().numpy())
-
-    def as_round(self, bootstrap: Tensor) -> WholeRound:
-        obs = {name: rows_of(leaf, self.acted_on) for name, leaf in self.obs.items()}
-        columns = self.sample, self.behaviour, self.reward, self.discount, self.last
-        return WholeRound(obs, *columns, bootstrap)
+# What an on-policy algorithm trains on, and how it is made from a round's fragments.
 
 
 def make_trajectories(

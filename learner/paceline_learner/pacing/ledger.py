@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from paceline_core.state import State
+from paceline_core.data.state import State
 from paceline_learner.pacing.rounds import Exact, Queued, Round, Rounds
 from paceline_learner.pacing.waits import RecentWaits, Waits
 

@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from paceline_core.moments import Moments
-from paceline_core.state import State
+from paceline_core.data.moments import Moments
+from paceline_core.data.state import State
 from paceline_learner.pacing.ledger import Ledger, Permit, Receipt, ReplacedError, Terms, Verdict
 from paceline_learner.pacing.rounds import Queued, Round
-from paceline_learner.pacing.stats import Stats
-from paceline_learner.pacing.status import status_of
+from paceline_learner.pacing.stats import Stats, status_of
 from paceline_learner.pacing.waits import RecentWaits
 from paceline_protos.v1 import learner_pb2 as pb
 
@@ -269,7 +268,7 @@ class Pacer:
                 ledger.await_rows(max(terms.warmup_steps, terms.batch_rows))
             self._weights = Weights(state["version"], data, ledger.updates)
 
-    def take_head_start(
+    def take_warm_start(
         self, fragments: int, shard_rows: Sequence[int], moments: Moments | None
     ) -> None:
         """Call this once the policy has its weights. The ledger hears nothing of it."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 
-from paceline_core.state import State
+from paceline_core.data.state import State
 
 Exact = Fraction | int  # whole numbers stay ints, whose sums cost a small update far less
 

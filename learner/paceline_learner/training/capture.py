@@ -23,7 +23,7 @@ from torch._C import _aoti
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline_core.errors import RunError
-from paceline_core.tracing import Tracer
+from paceline_core.policy.tracing import Tracer
 
 Result = TypeVar("Result")
 Flat = Callable[[list[Tensor]], list[Tensor]]

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from paceline_core.errors import RunError
-from paceline_core.policy_spec import BUILT_IN_ENCODERS, PolicySpec
+from paceline_core.policy.spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.settings.resolved import Settings
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured

@@ -7,9 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from paceline_core.columns import Array
-from paceline_core.errors import InputError
-from paceline_core.settings.faults import fault
+from paceline_core.errors import InputError, fault
+from paceline_core.spaces.columns import Array
 
 
 def choose_device(name: str, notify: Callable[[str], None] = lambda _: None) -> torch.device:
@@ -49,7 +48,7 @@ def to_device(columns: Mapping[str, Array], device: torch.device) -> dict[str, T
     return moved
 
 
-class Arriving:
+class HostCopy:
     """Tensors on their way to the CPU, as the updates so far leave them. A CPU's are not copied."""
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:

@@ -2,6 +2,8 @@
 
 A class names the attributes that make up its state in `SAVED`. Those names, without a leading
 underscore, are part of the checkpoint format.
+
+It goes by the names in `SAVED`. A part called `target_X` becomes a copy of the attribute X.
 """
 
 import zlib
@@ -9,14 +11,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import Generator, Tensor, nn
 
+from paceline_core.data.state import State
 from paceline_core.errors import DivergedError
-from paceline_core.weights import refuse_diverged
-from paceline_learner.training.optimiser import Adam
+from paceline_core.policy.weights import refuse_diverged
+from paceline_learner.training.optimiser import Adam, Polyak
 
 _OPTIONAL = {"target_features"}  # missing from some checkpoints of policies that have no encoder
+
+_TARGET = "target_"
+_CARRIED_CRITICS = "critics."  # inside an Ape-X policy; they are inherited as the algorithm's own
 
 
 def state_of(part: Any) -> Any:
@@ -86,3 +93,55 @@ def _finite(tree: Any) -> Any:
     if not np.isfinite(tree).all():
         raise DivergedError("the weights are no longer finite")
     return tree
+
+
+# Starts an algorithm from an earlier one's networks. Optimisers and counters start anew.
+
+
+def networks_among(saved: State, whole: Any) -> State:
+    """Of an algorithm's saved state, the networks beside the policy that fit those of `whole`."""
+    fitting = {}
+    for name, part in _sources(whole):
+        if hasattr(part, "SAVED"):
+            fitting[name] = networks_among(saved.get(name, {}), part)
+        elif name in saved and _shapes(saved[name]) == _shapes(state_of(part)):
+            fitting[name] = saved[name]
+    return fitting
+
+
+def inherit(algorithm: Any, policy: bytes, others: State) -> list[str]:
+    """`others` is from `networks_among`. Returns the names of the networks that it lacks."""
+    given, own = as_tensors(safetensors.numpy.load(policy)), algorithm.policy.state_dict()
+    algorithm.policy.load_state_dict(
+        {name: tensor for name, tensor in given.items() if not name.startswith(_CARRIED_CRITICS)}
+        | {name: tensor for name, tensor in own.items() if name.startswith(_CARRIED_CRITICS)}
+    )
+    return list(_take(algorithm, others))
+
+
+def _take(whole: Any, others: State) -> Iterator[str]:
+    for name, part in _sources(whole):
+        if hasattr(part, "SAVED"):
+            yield from _take(part, others[name])
+        elif name in others:
+            restored(part, others[name])
+        elif isinstance(part, nn.Module):
+            yield name
+    for name in whole.SAVED:
+        if name.startswith(_TARGET) and (target := getattr(whole, name)) is not None:
+            Polyak([target], [getattr(whole, name.removeprefix(_TARGET))]).copy()
+
+
+def _sources(whole: Any) -> Iterator[tuple[str, Any]]:
+    """Its public parts that are trained, but for the policy."""
+    for name in whole.SAVED:
+        part = getattr(whole, name)
+        trained = isinstance(part, nn.Module | Tensor) or hasattr(part, "SAVED")
+        if trained and name != "policy" and not name.startswith(("_", _TARGET)):
+            yield name, part
+
+
+def _shapes(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _shapes(part) for name, part in tree.items()}
+    return np.shape(tree)

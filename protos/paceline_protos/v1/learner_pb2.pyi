@@ -762,12 +762,12 @@ class RestoreRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     SHARD_ROWS_FIELD_NUMBER: builtins.int
     EVALUATIONS_FIELD_NUMBER: builtins.int
-    HEAD_START_FIELD_NUMBER: builtins.int
+    WARM_START_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next bytes of the checkpoint's learner file."""
     evaluations: builtins.int
     """The evaluations that the checkpoint holds. Any others that were due count as skipped."""
-    head_start: builtins.bool
+    warm_start: builtins.bool
     """True if `data` is not of a checkpoint, but what a run begins with: an earlier run's networks,
     and how many fragments of demonstrations there are.
     """
@@ -781,9 +781,9 @@ class RestoreRequest(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         shard_rows: collections.abc.Iterable[builtins.int] | None = ...,
         evaluations: builtins.int = ...,
-        head_start: builtins.bool = ...,
+        warm_start: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "evaluations", b"evaluations", "head_start", b"head_start", "shard_rows", b"shard_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "evaluations", b"evaluations", "shard_rows", b"shard_rows", "warm_start", b"warm_start"]) -> None: ...
 
 global___RestoreRequest = RestoreRequest
 

@@ -137,7 +137,7 @@ class LearnerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Restore(self, request_iterator, context):
-        """The driver brings a cut back, or gives a head start, before the learner is set to work.
+        """The driver restores a checkpoint, or gives a warm start, before the learner is set to work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -81,7 +81,7 @@ class LearnerServiceStub:
         paceline_protos.v1.learner_pb2.RestoreRequest,
         paceline_protos.v1.learner_pb2.RestoreResponse,
     ]
-    """The driver brings a cut back, or gives a head start, before the learner is set to work."""
+    """The driver restores a checkpoint, or gives a warm start, before the learner is set to work."""
 
 class LearnerServiceAsyncStub:
     """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
@@ -146,7 +146,7 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.RestoreRequest,
         paceline_protos.v1.learner_pb2.RestoreResponse,
     ]
-    """The driver brings a cut back, or gives a head start, before the learner is set to work."""
+    """The driver restores a checkpoint, or gives a warm start, before the learner is set to work."""
 
 class LearnerServiceServicer(metaclass=abc.ABCMeta):
     """The learner, which owns the ledger. The frequent calls are streams, on which each request gets
@@ -231,6 +231,6 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[paceline_protos.v1.learner_pb2.RestoreRequest],
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.learner_pb2.RestoreResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.RestoreResponse]]:
-        """The driver brings a cut back, or gives a head start, before the learner is set to work."""
+        """The driver restores a checkpoint, or gives a warm start, before the learner is set to work."""
 
 def add_LearnerServiceServicer_to_server(servicer: LearnerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,16 +1,52 @@
-"""Brings a checkpoint's rows back from the fragment log, onto any number of shards."""
+"""Which rows the shards hold, and how they come back from the fragment log after a restore."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from paceline_core.columns import Array
-from paceline_core.rpc import PIECE_BYTES
-from paceline_core.state import State, pack
+from paceline_core.data.state import State, pack, unpack
+from paceline_core.rpc.transport import PIECE_BYTES
+from paceline_core.spaces.columns import Array
 from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
-from paceline_replay.client.inventory import ORIGINS_PER_FRAGMENT, Inventory, runs
+
+# A row's origin is its fragment's number times this, plus its place among that fragment's rows.
+# No message holds as many steps.
+ORIGINS_PER_FRAGMENT = 1 << 28
 
 _ROWS_PER_TURN = 1024
+
+
+# Which rows a shard holds, named by where the fragment log has them.
+
+
+@dataclass(frozen=True)
+class Inventory:
+    origins: Array  # int64, rising
+    priorities: Array | None  # float64, one for each row
+    extras: State  # random state and the like
+
+    def to_bytes(self) -> bytes:
+        starts, lengths = runs(self.origins)
+        rows = {"first_origins": self.origins[starts], "lengths": lengths}
+        return pack({**rows, "priorities": self.priorities, "extras": self.extras})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        state = unpack(data)
+        lengths = state["lengths"]
+        offsets = np.repeat(state["first_origins"] - (np.cumsum(lengths) - lengths), lengths)
+        return cls(offsets + np.arange(len(offsets)), state["priorities"], state["extras"])
+
+
+def runs(origins: Array) -> tuple[Array, Array]:
+    """Where each stretch of one fragment's consecutive rows starts, and how long it is."""
+    starts = np.flatnonzero(np.diff(origins, prepend=-2) != 1)
+    return starts, np.diff(starts, append=len(origins))
+
+
+# Brings a checkpoint's rows back from the fragment log, onto any number of shards.
 
 
 def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventory]:

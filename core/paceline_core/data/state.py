@@ -1,0 +1,51 @@
+"""Saved state as safetensors bytes: JSON, with arrays, bytes and fractions among its values."""
+
+import json
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from paceline_core.spaces.columns import Columns
+
+State = dict[str, Any]
+
+# The files of a checkpoint that the learner makes.
+POLICY_FILE = "policy.safetensors"
+LEARNER_FILE = "learner.safetensors"
+REPLAY_FILE = "replay.safetensors"
+
+_TREE = "tree"
+
+
+def pack(state: State) -> bytes:
+    arrays: Columns = {}
+
+    def stow(value: Any) -> dict[str, str]:
+        if isinstance(value, Fraction):
+            return {"$fraction": str(value)}
+        key, is_bytes = str(len(arrays)), isinstance(value, bytes)
+        arrays[key] = np.frombuffer(value, np.uint8) if is_bytes else np.asarray(value, order="C")
+        return {"$bytes" if is_bytes else "$array": key}
+
+    tree = json.dumps(state, default=stow).encode()
+    return safetensors.numpy.save(arrays | {_TREE: np.frombuffer(tree, np.uint8)})
+
+
+def unpack(data: bytes) -> State:
+    """Tuples come back as lists."""
+    arrays = safetensors.numpy.load(data)
+
+    def fetch(found: State) -> Any:
+        match found:
+            case {"$fraction": text}:
+                return Fraction(text)
+            case {"$bytes": key}:
+                return arrays[key].tobytes()
+            case {"$array": key}:
+                return arrays[key]
+        return found
+
+    state: State = json.loads(arrays[_TREE].tobytes(), object_hook=fetch)
+    return state

@@ -1,0 +1,138 @@
+"""From an observation's leaves, as floats, to one vector: the built-in ways, and the user's."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline_core.errors import InputError
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.spaces.images import (
+    IMAGE_FEATURES,
+    IMPALA_CHANNELS,
+    Image,
+    convolved_size,
+    nature_layers,
+)
+from paceline_core.user_code import find
+
+
+class BuiltInEncoder(nn.Module):
+    """Each image goes through a network of its own, and every other leaf is flattened."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__()
+        self.size = spec.encoded_size
+        self.in_bf16 = False  # for the learner alone to set
+        build = _impala if spec.encoder == "impala" else _nature
+        self._networks = {
+            name: build(image._replace(channels=image.channels * spec.frame_stack))
+            for name, image in spec.images.items()
+        }
+        self.networks = nn.ModuleList(self._networks.values())  # which takes any leaf's name
+
+    def forward(self, leaves: Mapping[str, Tensor]) -> Tensor:
+        """Leaves of [B, ...] -> [B, size]."""
+        parts = [
+            self._seen(name, leaf) if name in self._networks else _flat(leaf)
+            for name, leaf in leaves.items()
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _seen(self, name: str, image: Tensor) -> Tensor:
+        # Weights that were cast and kept would go stale in a CUDA graph.
+        bf16 = partial(torch.autocast, image.device.type, torch.bfloat16, cache_enabled=False)
+        with bf16() if self.in_bf16 else nullcontext():
+            features: Tensor = self._networks[name](image)
+        return features.float()
+
+
+class UserEncoder(nn.Module):
+    """The user's module, which gets the leaves nested as the env's observations are."""
+
+    def __init__(self, spec: PolicySpec, example: Mapping[str, Tensor]) -> None:
+        """`example` is a batch of leaves."""
+        super().__init__()
+        self._codec = spec.spaces.observation
+        boxes = {
+            name: gymnasium.spaces.Box(-np.inf, np.inf, tuple(leaf.shape[1:]), np.float32)
+            for name, leaf in example.items()
+        }
+        self.module = find(spec.encoder)(_as_space(self._codec.unflatten(boxes)))
+        if not isinstance(self.module, nn.Module):
+            raise InputError(f"it gives a {type(self.module).__name__}, not a torch.nn.Module")
+        with torch.no_grad():
+            modes = {part: part.training for part in self.modules()}
+            out = self.eval()(example)
+        for part, mode in modes.items():  # as the user's constructor left them
+            part.training = mode
+        rows = len(next(iter(example.values())))
+        if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != rows:
+            found = list(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
+            raise InputError(f"for {rows} rows it gives {found}, not a tensor [{rows}, features]")
+        if out.dtype != torch.float32:
+            raise InputError(f"it gives {out.dtype}, not torch.float32")
+        self.size = out.shape[1]
+
+    def forward(self, leaves: Mapping[str, Tensor]) -> Tensor:
+        """Leaves of [B, ...] -> [B, size]."""
+        copies = {name: leaf.clone() for name, leaf in leaves.items()}  # which it may change
+        encoded: Tensor = self.module(self._codec.unflatten(copies))
+        return encoded
+
+
+def _flat(leaf: Tensor) -> Tensor:
+    return leaf if leaf.ndim == 2 else leaf.unsqueeze(-1).flatten(1)
+
+
+def _as_space(nested: object) -> gymnasium.Space[object]:
+    if isinstance(nested, dict):
+        return gymnasium.spaces.Dict([(key, _as_space(part)) for key, part in nested.items()])
+    if isinstance(nested, tuple):
+        return gymnasium.spaces.Tuple(map(_as_space, nested))
+    assert isinstance(nested, gymnasium.Space)
+    return nested
+
+
+def _nature(image: Image) -> nn.Module:
+    """Mnih et al. 2015."""
+    layers, inputs = nn.Sequential(), image.channels
+    for channels, *geometry in nature_layers(image):
+        layers.extend([nn.Conv2d(inputs, channels, *geometry), nn.ReLU(inplace=True)])  # type: ignore[arg-type]
+        inputs = channels
+    layers.extend(_to_features(image, "nature"))
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            # With torch's own start, little of an image's contrast is left after four layers.
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            nn.init.zeros_(layer.bias)
+    return layers
+
+
+def _impala(image: Image) -> nn.Module:
+    """The large network of Espeholt et al. 2018, arXiv:1802.01561."""
+    layers, inputs = nn.Sequential(), image.channels
+    for channels in IMPALA_CHANNELS:
+        layers.extend([nn.Conv2d(inputs, channels, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)])
+        layers.extend([_Residual(channels), _Residual(channels)])
+        inputs = channels
+    return layers.extend([nn.ReLU(), *_to_features(image, "impala")])
+
+
+def _to_features(image: Image, network: str) -> list[nn.Module]:
+    linear = nn.Linear(convolved_size(image, network), IMAGE_FEATURES[network])
+    return [nn.Flatten(), linear, nn.ReLU(inplace=True)]
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.second(self.first(x.relu()).relu_())
+        return x + change

@@ -1,0 +1,157 @@
+"""From raw observations to the vector that a policy's and a critic's layers start from."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline_core.data.fragment import BEGINS, MEMORY
+from paceline_core.data.moments import Moments
+from paceline_core.policy.encoders import BuiltInEncoder, UserEncoder
+from paceline_core.policy.networks import Memory
+from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
+from paceline_core.seeds import TORCH_GENERATOR
+from paceline_core.spaces.columns import allocate
+from paceline_core.spaces.images import Image
+from paceline_core.spaces.leaves import Box, Discrete, MultiDiscrete
+
+_STD_FLOOR = 1e-8
+_MOST_DEVIATIONS = 10.0  # a number that has hardly varied so far would otherwise come out huge
+
+
+class MeanStdFilter(nn.Module):
+    """Standardises each number of a vector. Its statistics are weights: acting never moves them."""
+
+    count: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("std", torch.ones(size, dtype=torch.float64))
+
+    def adopt(self, moments: Moments) -> None:
+        self.count.fill_(moments.count)
+        self.mean.copy_(torch.tensor(moments.mean), non_blocking=True)
+        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)), non_blocking=True)
+
+    def moments(self) -> Moments | None:
+        """None before any were adopted."""
+        mean, std = (each.cpu().numpy().copy() for each in (self.mean, self.std))
+        return Moments(int(self.count), mean, std**2) if self.count else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        """[..., size] in float64 -> in float32, rounded only once the mean is gone."""
+        standard = (values - self.mean) / (self.std + _STD_FLOOR)
+        return standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).float()
+
+
+class Features(nn.Module):
+    """Floats are made here, on the device; then come the encoder and any memory."""
+
+    def __init__(self, spec: PolicySpec, generator: torch.Generator | None = None) -> None:
+        super().__init__()
+        self._leaves, self._images = spec.spaces.observation.leaves, spec.images
+        self._filtered = spec.filtered_leaves
+        self._leading = (-1,) if spec.frame_stack == 1 else (-1, spec.frame_stack)
+        self.filter = MeanStdFilter(sum(self._filtered.values())) if self._filtered else None
+        self._one_hots = {
+            name: _OneHots(leaf) for name, leaf in self._leaves.items() if not isinstance(leaf, Box)
+        }
+        self.one_hots = nn.ModuleList(self._one_hots.values())
+
+        self.learns = spec.encoder != FLAT or spec.recurrent is not None
+        with _drawing_from(generator) if self.learns else contextlib.nullcontext():
+            self.encoder = self._build_encoder(spec)
+            self.size = spec.recurrent_size if spec.recurrent else self.encoder.size
+            self.memory = spec.recurrent and Memory(spec.recurrent, self.encoder.size, self.size)
+
+    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
+        """Leaves of [B, ...] in their own dtypes -> float32 [B, size].
+
+        With memory, the rows are sequences, and `obs` also has the columns that `unroll` needs.
+        """
+        encoded = self.encoder.forward(self._as_floats(obs))
+        return self.memory.unroll(encoded, obs[MEMORY], obs[BEGINS]) if self.memory else encoded
+
+    def step(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """As a call, for one step of each of B episodes. Also the memory after it, if any."""
+        encoded = self.encoder.forward(self._as_floats(obs))
+        return self.memory.step(encoded, obs[MEMORY]) if self.memory else (encoded, None)
+
+    def _as_floats(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Images as [B, channels, height, width], choices one-hot, and Boxes in their shapes."""
+        standard = self._standardised(obs) if self._filtered else {}
+        floats = {}
+        for name, leaf in self._leaves.items():
+            if name in self._images:
+                floats[name] = _as_image(obs[name], self._images[name])
+            elif isinstance(leaf, Box):
+                floats[name] = standard[name] if name in standard else obs[name].float()
+            else:
+                floats[name] = self._one_hots[name](obs[name], self._leading)
+        return floats
+
+    def _standardised(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        assert self.filter is not None
+        sizes = self._filtered
+        rows = [obs[name].double().reshape(*self._leading, size) for name, size in sizes.items()]
+        if len(rows) == 1:
+            parts: tuple[Tensor, ...] = (self.filter.forward(rows[0]),)
+        else:
+            parts = self.filter.forward(torch.cat(rows, dim=-1)).split([*sizes.values()], dim=-1)
+        return {name: part.view_as(obs[name]) for name, part in zip(sizes, parts, strict=True)}
+
+    def _build_encoder(self, spec: PolicySpec) -> BuiltInEncoder | UserEncoder:
+        if spec.encoder in BUILT_IN_ENCODERS:
+            return BuiltInEncoder(spec)
+        example = allocate(spec.spaces.observation.layout, 2, *self._leading[1:])
+        for name, leaf in self._leaves.items():
+            if not isinstance(leaf, Box):
+                example[name][...] = np.reshape(leaf.starts, leaf.shape)
+        tensors = {name: torch.from_numpy(column) for name, column in example.items()}
+        return UserEncoder(spec, self._as_floats(tensors))
+
+
+class _OneHots(nn.Module):
+    """A leaf's choices, each one-hot, side by side. torch's `one_hot` would read their values."""
+
+    choice: Tensor
+    value: Tensor
+
+    def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
+        super().__init__()
+        self._choices = len(leaf.sizes)
+        choice = np.repeat(np.arange(self._choices), leaf.sizes)
+        spans = zip(leaf.starts, leaf.sizes, strict=True)
+        value = [each for start, size in spans for each in range(start, start + size)]
+        self.register_buffer("choice", torch.from_numpy(choice), persistent=False)
+        self.register_buffer("value", torch.tensor(value), persistent=False)
+
+    def forward(self, values: Tensor, leading: tuple[int, ...]) -> Tensor:
+        """[*leading, *shape] -> float32 [*leading, options]."""
+        chosen = values.long().reshape(*leading, self._choices)
+        return (chosen.index_select(-1, self.choice) == self.value).float()
+
+
+def _as_image(values: Tensor, image: Image) -> Tensor:
+    """[B, ...], stacked or not -> float32 [B, channels, height, width]."""
+    planes = values.movedim(-1, -3) if image.channels_at == "last" else values
+    planes = planes.reshape(values.shape[0], -1, image.height, image.width)
+    # Convolutions are faster on this order in memory, and bytes are the cheapest to put in it.
+    floats = planes.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True)
+    return floats.mul_(image.scale)
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """Torch's layers start from the process's generator, which roles may share as threads."""
+    with TORCH_GENERATOR, torch.random.fork_rng(devices=[]):
+        if generator is not None:
+            seed = int(torch.randint(1 << 62, (), generator=generator))
+            torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,126 @@
+"""The pieces that policies and critics are built from."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline_core.policy.spec import Recurrent
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+class Mlp(nn.Module):
+    """ReLU layers and a linear output; or several such networks, run as one batched product."""
+
+    def __init__(
+        self, sizes: Sequence[int], generator: torch.Generator | None, copies: int | None = None
+    ) -> None:
+        """`sizes` run from input to output. Without a generator, weights are left to be loaded."""
+        super().__init__()
+        stack = () if copies is None else (copies,)
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in pairwise(sizes):
+            weight, bias = torch.zeros(*stack, inputs, outputs), torch.zeros(*stack, 1, outputs)
+            if generator is not None:  # as nn.Linear starts, without the process-wide generator
+                bound = 1 / math.sqrt(inputs)
+                weight.uniform_(-bound, bound, generator=generator)
+                bias.uniform_(-bound, bound, generator=generator)
+            self.weights.append(nn.Parameter(weight))
+            self.biases.append(nn.Parameter(bias))
+        self._copies = copies
+        self._product = torch.mm if copies is None else torch.bmm
+        # Indexing a ParameterList costs more than a small layer does.
+        *self._hidden_layers, self._last_layer = zip(self.weights, self.biases, strict=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, inputs] -> [B, outputs], or [copies, B, outputs]."""
+        return self.output(self.hidden(x))
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """All of `forward` but the last layer."""
+        if self._copies is not None:
+            x = x.expand(self._copies, -1, -1)
+        for weight, bias in self._hidden_layers:
+            x = self._product(x, weight).add_(bias).relu_()  # which beats addmm, by one copy
+        return x
+
+    def output(self, hidden: Tensor) -> Tensor:
+        """The rest of `forward`."""
+        weight, bias = self._last_layer
+        return self._product(hidden, weight).add_(bias)
+
+
+class DuelingMlp(Mlp):
+    """Its first output is a state's value, and the rest are advantages (Wang et al. 2016)."""
+
+    def output(self, hidden: Tensor) -> Tensor:
+        """Action values, [B, outputs - 1]."""
+        out = super().output(hidden)
+        value, advantages = out[:, :1], out[:, 1:]
+        return value + advantages - advantages.mean(dim=1, keepdim=True)
+
+
+class GaussianMlp(Mlp):
+    """Its outputs are means. Each has a learned spread, which is the same in every state."""
+
+    def __init__(self, sizes: Sequence[int], generator: torch.Generator | None) -> None:
+        super().__init__(sizes, generator)
+        self.log_std = nn.Parameter(torch.zeros(sizes[-1]))
+
+    def output(self, hidden: Tensor) -> Tensor:
+        """The means and then the log stds, [B, 2 x outputs]."""
+        mean = super().output(hidden)
+        return torch.cat([mean, self.log_std.expand_as(mean)], dim=1)
+
+
+def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
+    """[B, F] and [B, A] in [-1, 1] -> each critic's value of the pair, [copies, B]."""
+    values: Tensor = critics(torch.cat([features, action], dim=1))
+    return values.squeeze(2)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """[..., B, n] and [B] -> each row's value at its index, [..., B]."""
+    return values.gather(-1, index.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def rows_of(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, but faster, and also for the dtypes that torch cannot index."""
+    if (signed := _SIGNED.get(values.dtype)) is None:
+        return values.index_select(0, index)
+    return values.view(signed).index_select(0, index).view(values.dtype)
+
+
+# A policy's memory: an LSTM or a GRU, whose whole state is one vector.
+
+
+class Memory(nn.Module):
+    def __init__(self, kind: Recurrent, inputs: int, size: int) -> None:
+        super().__init__()
+        self.cell = nn.LSTM(inputs, size) if kind == "lstm" else nn.GRU(inputs, size)
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step of each of B episodes: [B, inputs], [B, state] -> [B, size], [B, state]."""
+        weights = self.cell.all_weights[0]
+        if isinstance(self.cell, nn.GRU):
+            return (out := torch.gru_cell(x, state, *weights)), out
+        out, cell = torch.lstm_cell(x, state.chunk(2, dim=1), *weights)
+        return out, torch.cat([out, cell], dim=1)
+
+    def unroll(self, x: Tensor, state: Tensor, begins: Tensor) -> Tensor:
+        """Sequences that lie one after another: [N, inputs] -> [N, size].
+
+        `begins` [N] is True at the first row of each, which alone has its `state` [N, state] read.
+        """
+        firsts, sequence = begins.nonzero().squeeze(1), begins.cumsum(0) - 1
+        place = torch.arange(len(x), device=x.device) - firsts[sequence]
+        padded = x.new_zeros(int(place.max()) + 1, len(firsts), x.shape[1])
+        start: Any = state[firsts].unsqueeze(0)
+        if isinstance(self.cell, nn.LSTM):
+            start = tuple(half.contiguous() for half in start.chunk(2, dim=2))
+        out: Tensor = self.cell(padded.index_put((place, sequence), x), start)[0]
+        return out[place, sequence]

@@ -1,0 +1,82 @@
+"""The policy: one module from raw observation to env-ready action.
+
+Workers, the learner, `evaluate`, `load_policy` and export all run this one module.
+Its `obs` has the leaves, stacked; the mask, if the env gives one; and the memory, if it has any.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from paceline_core.data.fragment import ACTION_VALUE, MEMORY, VALUE, Experience
+from paceline_core.data.stacks import stacked_observations
+from paceline_core.policy.actions import GREEDY, actions_of, masked
+from paceline_core.policy.features import Features
+from paceline_core.policy.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.spaces.codec import ACTION
+from paceline_core.spaces.columns import Columns
+
+
+class Policy(nn.Module):
+    """Features, a network, a head, and the way back to the env's action space."""
+
+    def __init__(self, spec: PolicySpec, generator: torch.Generator | None = None) -> None:
+        """With a generator it is to be trained; without, to be given weights and act."""
+        super().__init__()
+        self.spec = spec
+        self.spec_json = spec.model_dump_json()  # goes out with every set of weights
+        self.features = Features(spec, generator)
+        self.layer_sizes = spec.layer_sizes(self.features.size)
+        self.critic_sizes = spec.critic_sizes(self.features.size)
+        kind = GaussianMlp if spec.head == "gaussian" else DuelingMlp if spec.dueling else Mlp
+        self.network: Mlp = kind(self.layer_sizes, generator)
+        self.actions = actions_of(spec.spaces.action_leaf)
+        self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
+        self._greedy = GREEDY[spec.head]
+        if generator is None:
+            self.eval()
+
+    def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""
+        out, memory = self.outputs(obs)
+        return {ACTION: self.actions.to_env(self._greedy(self.actions.by_choice(out)))} | memory
+
+    @torch.inference_mode()
+    def act(self, obs: Columns) -> Columns:
+        """`forward`, from columns to columns."""
+        return _as_columns(self.forward(_as_tensors(obs)))
+
+    @torch.inference_mode()
+    def with_values(self, experience: Experience) -> Experience:
+        """Adds the greedy value of each observation, and the value of each action taken."""
+        obs = _as_tensors(stacked_observations(experience, self.spec.frame_stack))
+        features = self.features(obs)
+        acted_on = torch.from_numpy(experience.slices.observation_rows())
+        taken = self.actions.from_env(torch.from_numpy(experience.steps[ACTION]))
+        out = self.network(features)
+        if self.critics is None:
+            value, action_value = pick(out, masked(out, obs).argmax(1)), pick(out[acted_on], taken)
+        else:
+            value = critic_values(self.critics, features, self._greedy(out)).amin(dim=0)
+            action_value = critic_values(self.critics, features[acted_on], taken).mean(dim=0)
+        return Experience(
+            experience.slices,
+            experience.observations | {VALUE: value.numpy()},
+            experience.steps | {ACTION_VALUE: action_value.numpy()},
+        )
+
+    def outputs(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """What the head is given, [B, outputs], and the column of the memory after it, if any."""
+        features, memory = self.features.step(obs)
+        out = masked(self.network.forward(features), obs)
+        return out, ({} if memory is None else {MEMORY: memory})
+
+
+def _as_tensors(columns: Columns) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(column) for name, column in columns.items()}
+
+
+def _as_columns(tensors: Mapping[str, Tensor]) -> Columns:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}

@@ -1,0 +1,97 @@
+"""A policy's architecture as plain data: all that is needed, beside weights, to build it."""
+
+from itertools import pairwise
+from typing import Literal
+
+from pydantic import Field
+
+from paceline_core.data.fragment import Schema
+from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.images import IMAGE_FEATURES, Channels, Image, convolved_size, image_of
+from paceline_core.spaces.leaves import Box, PlainData
+
+HeadName = Literal["gaussian", "squashed_gaussian", "deterministic", "categorical", "q_values"]
+Recurrent = Literal["lstm", "gru"]
+
+FLAT = "flat"  # the encoder that has no weights
+BUILT_IN_ENCODERS = (*IMAGE_FEATURES, FLAT)
+
+
+class PolicySpec(PlainData):
+    """Policy files hold this, so a new field needs a default that means what older files meant."""
+
+    spaces: Spaces
+    hidden_sizes: tuple[int, ...]
+    head: HeadName
+    filtered: bool = False
+    dueling: bool = False
+    estimates_values: bool = False  # whether workers add value columns to their fragments
+    critics: int = 0  # carried along for those estimates, where the head gives no values
+    records_behaviour: bool = False  # whether each step carries its distribution and its draw
+    encoder: str = FLAT  # a built-in one, or the user's `module:Class`
+    frame_stack: int = 1
+    recurrent: Recurrent | None = None
+    recurrent_size: int = 0
+    image_channels: dict[str, Channels] = Field(default_factory=dict)  # by leaf
+
+    @property
+    def fragment_schema(self) -> Schema:
+        return Schema.of(
+            self.spaces, self.estimates_values, self.records_behaviour, self.memory_size
+        )
+
+    @property
+    def memory_size(self) -> int:
+        """The numbers that the policy carries from one step to the next."""
+        return self.recurrent_size * {None: 0, "gru": 1, "lstm": 2}[self.recurrent]
+
+    @property
+    def images(self) -> dict[str, Image]:
+        """The leaves that are read as images."""
+        leaves = {} if self.encoder == FLAT else self.spaces.observation.leaves
+        read = {
+            name: image_of(leaf, self.image_channels.get(name)) for name, leaf in leaves.items()
+        }
+        return {name: image for name, image in read.items() if image}
+
+    @property
+    def filtered_leaves(self) -> dict[str, int]:
+        """The size of each leaf that the observation filter standardises."""
+        leaves = self.spaces.observation.leaves if self.filtered else {}
+        return {
+            name: leaf.size
+            for name, leaf in leaves.items()
+            if isinstance(leaf, Box) and leaf.size and name not in self.images
+        }
+
+    @property
+    def encoded_size(self) -> int:
+        """What a built-in encoder makes of an observation."""
+        images, leaves = self.images, self.spaces.observation.leaves
+        flat = sum(leaf.size for name, leaf in leaves.items() if name not in images)
+        return self.frame_stack * flat + len(images) * IMAGE_FEATURES.get(self.encoder, 0)
+
+    def layer_sizes(self, features: int) -> list[int]:
+        actions = self.spaces.action.size
+        outputs = 2 * actions if self.head == "squashed_gaussian" else actions + self.dueling
+        return [features, *self.hidden_sizes, outputs]
+
+    def critic_sizes(self, features: int) -> list[int]:
+        """The layers of a critic of continuous actions."""
+        return [features + self.spaces.action.size, *self.hidden_sizes, 1]
+
+    @property
+    def weight_bytes(self) -> int:
+        """Without convolutions, which are small, or an encoder of the user's."""
+        encoded = self.encoded_size if self.encoder in BUILT_IN_ENCODERS else 0
+        features = self.recurrent_size if self.recurrent else encoded
+        networks = [self.layer_sizes(features)] + [self.critic_sizes(features)] * self.critics
+        if outputs := IMAGE_FEATURES.get(self.encoder):
+            sizes = [convolved_size(image, self.encoder) for image in self.images.values()]
+            networks += [[size, outputs] for size in sizes]
+        gates = {None: 0, "gru": 3, "lstm": 4}[self.recurrent] * self.recurrent_size
+        networks += [[encoded, gates], [self.recurrent_size, gates]]
+        layers = [layer for sizes in networks for layer in pairwise(sizes)]
+        log_stds = self.spaces.action.size * (self.head == "gaussian")
+        numbers = sum((inputs + 1) * outputs for inputs, outputs in layers) + log_stds
+        return 4 * numbers + 16 * sum(self.filtered_leaves.values())

@@ -1,0 +1,148 @@
+"""Watches the operations of one call of a torch function, so that later calls can do without it."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from paceline_core.spaces.columns import Array, Columns
+
+Function = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+Step = Callable[[], object]
+
+# numpy's BLAS would take all cores for a product that is larger.
+_MOST_PRODUCTS, _MOST_WEIGHTS = 1 << 18, 1 << 13
+
+
+class Tracer(TorchDispatchMode):
+    """Within its `with` block, it is given each of torch's operations, backward passes too."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, op: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.trace(op, args, kwargs or {}, result)
+        return result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+
+class InNumpy(Tracer):
+    """A function of tensors, as numpy calls on fixed buffers, at a third of the cost on small ones.
+
+    It must do the same at every call. It may read weights, so long as they change only in place.
+    Columns of another size, or an operation that numpy is not given here, make torch run it.
+    """
+
+    def __init__(self, function: Function, usable: bool = True) -> None:
+        super().__init__()
+        self.usable = usable
+        self._function = function
+        self._inputs: Columns = {}
+        self._outputs: Columns = {}
+        self._steps: list[Step] = []
+
+    def __call__(self, columns: Columns) -> Columns:
+        if self.usable and not self._inputs:
+            self._inputs = {name: column.copy() for name, column in columns.items()}
+            with self:
+                outputs = self._in_torch(self._inputs)
+            self._outputs = {name: _array(tensor) for name, tensor in outputs.items()}
+        if not (self.usable and self._take(columns)):
+            return {name: _array(each) for name, each in self._in_torch(columns).items()}
+        if self._steps:
+            _run(self._steps)
+        return {name: buffer.copy() for name, buffer in self._outputs.items()}
+
+    def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        name = op.overloadpacket.__name__.removesuffix("_")
+        if op.is_view or name in ("scalar_tensor", "_unsafe_view"):
+            return  # the result lies in a buffer, or is a constant
+        if name in _STEPS and not kwargs.keys() - {"dtype", "memory_format"}:
+            self._steps += _STEPS[name](_array(result), *map(_array, args))
+        else:
+            self.usable = False
+
+    def _take(self, columns: Columns) -> bool:
+        for name, buffer in self._inputs.items():
+            if buffer.shape != columns[name].shape:
+                return False
+            buffer[...] = columns[name]
+        return True
+
+    @torch.inference_mode(False)  # in which a copy may pass for a view
+    @torch.no_grad()
+    def _in_torch(self, columns: Columns) -> Mapping[str, Tensor]:
+        return self._function({name: torch.from_numpy(each) for name, each in columns.items()})
+
+
+@np.errstate(all="ignore")  # as torch is
+def _run(steps: list[Step]) -> None:
+    for step in steps:
+        step()
+
+
+def _array(value: Any) -> Any:
+    """In the same memory, which it keeps alive."""
+    if isinstance(value, list):
+        return [_array(each) for each in value]
+    return value.detach().numpy() if isinstance(value, Tensor) else value
+
+
+def _ufunc(function: np.ufunc) -> Callable[..., list[Step]]:
+    return lambda out, *args: [partial(function, *args, out)]
+
+
+def _copy(out: Array, source: Array) -> list[Step]:
+    return [partial(np.copyto, out, source, "unsafe")]
+
+
+def _product(out: Array, left: Array, right: Array) -> list[Step]:
+    if right.size <= _MOST_WEIGHTS and len(left) * right.size <= _MOST_PRODUCTS:
+        return [partial(np.dot, left, right, out)]
+    return [partial(torch.mm, *map(torch.from_numpy, (left, right)), out=torch.from_numpy(out))]
+
+
+def _clamp(out: Array, values: Array, low: Any, high: Any) -> list[Step]:
+    return [partial(np.maximum, values, low, out=out), partial(np.minimum, out, high, out=out)]
+
+
+def _addcmul(out: Array, term: Array, left: Array, right: Array) -> list[Step]:
+    return [partial(np.multiply, left, right, out), partial(np.add, out, term, out)]
+
+
+def _where(out: Array, condition: Array, values: Array, others: Array) -> list[Step]:
+    return [*_copy(out, others), partial(np.copyto, out, values, where=condition)]
+
+
+# By torch's name, the calls that fill `out` from an operation's arguments.
+_STEPS: dict[str, Callable[..., list[Step]]] = {
+    "add": _ufunc(np.add),
+    "sub": _ufunc(np.subtract),
+    "div": _ufunc(np.divide),
+    "eq": _ufunc(np.equal),
+    "tanh": _ufunc(np.tanh),
+    "_to_copy": _copy,
+    "clone": _copy,
+    "mm": _product,
+    "clamp": _clamp,
+    "addcmul": _addcmul,
+    "where": _where,
+    "relu": lambda out, values: [partial(np.maximum, values, np.zeros_like(out), out=out)],
+    "cat": lambda out, parts, axis=0: [partial(np.concatenate, parts, axis, out)],
+    "mean": lambda out, values, axes, keep: [partial(values.mean, tuple(axes), None, out, keep)],
+    "argmax": lambda out, values, axis: [partial(values.argmax, axis, out)],
+    "index_select": lambda out, values, axis, index: [partial(values.take, index, axis, out)],
+}

@@ -1,0 +1,1 @@
+"""What every role has, whichever launcher runs it."""

@@ -1,0 +1,1 @@
+"""How roles call each other."""

@@ -1,0 +1,81 @@
+"""The learner, as workers, shards and the driver call it."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from paceline_core.rpc.transport import Connection, Credentials, StreamedCall, pieces
+from paceline_protos.v1 import learner_pb2 as pb
+from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
+
+
+class LearnerClient:
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self._connection = Connection(address, credentials)
+        self._stub = LearnerServiceStub(self._connection.channel)
+        self._metadata = self._connection.metadata
+        self._deadline_s = self._connection.deadline_s
+        self._acquire_permit = StreamedCall(self._stub.AcquirePermit, self._connection, None)
+        self._settle = StreamedCall(self._stub.Settle, self._connection, self._deadline_s)
+
+    def join(self, worker: pb.WorkerId) -> pb.JoinResponse:
+        return self._stub.Join(pb.JoinRequest(worker=worker), self._deadline_s, self._metadata)
+
+    def acquire_permit(self, worker: pb.WorkerId, weights_version: int) -> pb.AcquirePermitResponse:
+        """Waits until the permit is given or `close` is called.
+
+        A deadline could pass just as the permit is given, which would leave it open for ever.
+        """
+        request = pb.AcquirePermitRequest(worker=worker, weights_version=weights_version)
+        return self._acquire_permit(request)
+
+    def settle(self, receipt: pb.SettleRequest) -> pb.SettleResponse:
+        return self._settle(receipt)
+
+    def take_snapshot(self) -> pb.TakeSnapshotResponse:
+        """Waits until a policy is due for evaluation, training has ended, or `close` is called."""
+        return self._stub.TakeSnapshot(pb.TakeSnapshotRequest(), None, self._metadata)
+
+    def status(self, deadline_s: float | None = None) -> pb.Status:
+        return self._stub.GetStatus(
+            pb.GetStatusRequest(), deadline_s or self._deadline_s, self._metadata
+        ).status
+
+    def begin_status(self) -> "grpc.Future[pb.GetStatusResponse]":
+        return self._stub.GetStatus.future(pb.GetStatusRequest(), self._deadline_s, self._metadata)
+
+    def begin_change(self, values: Mapping[str, Any]) -> "grpc.Future[pb.ChangeResponse]":
+        request = pb.ChangeRequest(settings=json.dumps(values))
+        return self._stub.Change.future(request, self._deadline_s, self._metadata)
+
+    def begin_dismissal(self, successor: pb.WorkerId) -> "grpc.Future[pb.DismissResponse]":
+        request = pb.DismissRequest(successor=successor)
+        return self._stub.Dismiss.future(request, self._deadline_s, self._metadata)
+
+    def begin_halt(self) -> "grpc.Future[pb.HaltResponse]":
+        return self._stub.Halt.future(pb.HaltRequest(), None, self._metadata)
+
+    def checkpoint(self) -> tuple[pb.Status, dict[str, list[bytes]]]:
+        """Waits for the update under way. Gives the run's numbers, and each file in pieces."""
+        first, *parts = self._stub.Checkpoint(pb.CheckpointRequest(), None, self._metadata)
+        files: dict[str, list[bytes]] = {}
+        while parts:
+            part = parts.pop(0)
+            files.setdefault(part.file, []).append(part.data)
+        return first.status, files
+
+    def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None:
+        self._restore(pb.RestoreRequest(shard_rows=shard_rows, evaluations=evaluations), data)
+
+    def give_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
+        self._restore(pb.RestoreRequest(shard_rows=shard_rows, warm_start=True), data)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _restore(self, first: pb.RestoreRequest, data: bytes) -> None:
+        rest = (pb.RestoreRequest(data=piece) for piece in pieces(data))
+        self._stub.Restore(itertools.chain([first], rest), None, self._metadata)

@@ -1,0 +1,314 @@
+"""The space codec: gymnasium spaces as plain data, and their values as columns.
+
+Everything past the envs sees a space as named leaves, one column each: `obs`, or inside a Dict or
+a Tuple `obs/camera` and `obs/arms/0`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+import gymnasium
+import numpy as np
+
+from paceline_core.errors import BadValueError, InputError
+from paceline_core.spaces.columns import Array, Columns, ColumnType
+from paceline_core.spaces.leaves import Box, Discrete, Leaf, MultiDiscrete, PlainData, inside
+
+OBS = "obs"
+ACTION = "action"
+MASK = "action_mask"  # the key that envs give it under, and its column
+
+
+class Branch(PlainData):
+    """A Dict or a Tuple. A part that is text is a leaf's name."""
+
+    keys: tuple[str | int, ...] | None  # None for a Tuple
+    parts: tuple["Branch | str", ...]
+
+
+class SpaceCodec(PlainData):
+    """Turns the values of one space into columns and back. Values stay raw, offsets included."""
+
+    leaves: dict[str, Leaf]  # by column name
+    nesting: Branch | None = None  # None if the space is one leaf
+
+    @classmethod
+    def of(cls, space: gymnasium.Space[Any], name: str) -> Self:
+        leaves: dict[str, Leaf] = {}
+        root = _describe(space, name, leaves)
+        if not any(leaf.size for leaf in leaves.values()):
+            raise InputError(f"its {name} space is empty")
+        return cls(leaves=leaves, nesting=root if isinstance(root, Branch) else None)
+
+    @property
+    def layout(self) -> dict[str, ColumnType]:
+        return {name: ColumnType(leaf.dtype, leaf.shape) for name, leaf in self.leaves.items()}
+
+    @property
+    def size(self) -> int:
+        """How many numbers a network needs for one value, with each choice as one-hot."""
+        return sum(leaf.size for leaf in self.leaves.values())
+
+    @property
+    def choices(self) -> list[str]:
+        """The leaves that are made one-hot."""
+        return [name for name, leaf in self.leaves.items() if not isinstance(leaf, Box)]
+
+    def flatten(self, value: Any) -> dict[str, Any]:
+        """The leaves of one value, or of a batch of values."""
+        if self.nesting is not None:
+            return dict(_leaves_of(self.nesting, value))
+        (name,) = self.leaves
+        return {name: value}
+
+    def unflatten(self, leaves: Mapping[str, Any], prefix: str = "") -> Any:
+        """The value, or batch of values, with these leaves. Their names may have a prefix."""
+        return _nested(self.nesting or next(iter(self.leaves)), leaves, prefix)
+
+    def arrays(self, value: Any, *leading: int) -> Columns:
+        """Its leaves. Refuses what numpy would broadcast, round or wrap without a word."""
+        return {
+            name: _as_array(name, self.leaves[name], part, leading)
+            for name, part in self.flatten(value).items()
+        }
+
+    def check_choices(self, columns: Columns) -> None:
+        """Of any number of values. Envs may overstep the bounds of a Box, and do."""
+        for name in self.choices:
+            self.check_choice(name, columns[name])
+
+    def check_choice(self, name: str, values: Array) -> None:
+        """Of any number of values. One that is out of range has no place in a one-hot."""
+        if not (within := inside(leaf := self.leaves[name], values)).all():
+            stray = values.flat[within.argmin()]
+            raise BadValueError(f"{name} holds {stray}, outside the {leaf} that the env declares")
+
+
+class Spaces(PlainData):
+    """What one env observes and accepts."""
+
+    observation: SpaceCodec
+    action: SpaceCodec
+    mask_source: Literal["obs", "info"] | None = None  # where it says which actions are allowed
+
+    @classmethod
+    def of(cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Self:
+        spaces = cls(
+            observation=SpaceCodec.of(observation, OBS), action=SpaceCodec.of(action, ACTION)
+        )
+        if spaces.action.nesting is not None:
+            kinds = "Box, Discrete, MultiDiscrete or MultiBinary"
+            raise InputError(f"its action space is a {type(action).__name__}, not a {kinds}")
+        in_obs = isinstance(observation, gymnasium.spaces.Dict) and MASK in observation.spaces
+        if in_obs and spaces.can_be_masked:
+            return spaces.model_copy(update={"mask_source": "obs"})
+        return spaces
+
+    def given(self, info: Mapping[str, Any]) -> Self:
+        """These spaces, for an env whose `reset` gives this info."""
+        if self.mask_source is None and self.can_be_masked and MASK in info:
+            return self.model_copy(update={"mask_source": "info"})
+        return self
+
+    def declared_alike(self, other: "Spaces") -> bool:
+        return (self.observation, self.action) == (other.observation, other.action)
+
+    def declared_misfit(self, earlier: "Spaces") -> str | None:
+        """Why a policy for `earlier` cannot act in an env that declares these spaces."""
+        new, old = self._as_read, earlier._as_read
+        for name in new | old:
+            was, now = earlier._leaves.get(name), self._leaves.get(name)
+            if not (was and now) or new[name] != old[name] or _rescaled(now, was):
+                return f"{name} was {was or 'absent'}, and is now {now or 'absent'}"
+        return None
+
+    def env_misfit(self, earlier: "Spaces") -> str | None:
+        """Likewise, with the masks that it gives."""
+        if change := self.declared_misfit(earlier):
+            return change
+        if self.mask_source != earlier.mask_source:
+            return f"the {MASK} {'is new' if self.mask_source else 'has gone'}"
+        return None
+
+    def misfit(self, earlier: "Spaces") -> str | None:
+        """Why a policy for these spaces cannot take the weights or steps of one for `earlier`."""
+        if change := self.env_misfit(earlier):
+            return change
+        if self.observation.nesting != earlier.observation.nesting:
+            return "the parts of the obs are arranged differently"
+        return None
+
+    @property
+    def _leaves(self) -> dict[str, Leaf]:
+        return self.observation.leaves | self.action.leaves
+
+    @property
+    def _as_read(self) -> dict[str, Leaf]:
+        return self._leaves | {n: _as_read(leaf) for n, leaf in self.observation.leaves.items()}
+
+    @property
+    def mask_leaves(self) -> list[str]:
+        """The leaves of the observation that its mask consists of, if it has one."""
+        leaves = self.observation.leaves if self.mask_source == "obs" else ()
+        return [name for name in leaves if f"{name}/".startswith(f"{OBS}/{MASK}/")]
+
+    @property
+    def action_leaf(self) -> Box | Discrete | MultiDiscrete:
+        return self.action.leaves[ACTION]
+
+    @property
+    def can_be_masked(self) -> bool:
+        return not isinstance(self.action_leaf, Box)
+
+    @property
+    def observation_layout(self) -> dict[str, ColumnType]:
+        """The leaves, and the mask in one form wherever it came from."""
+        mask = {MASK: ColumnType("bool", (self.action.size,))} if self.mask_source else {}
+        return self.observation.layout | mask
+
+    def each_action(self, actions: Columns) -> Iterable[Any]:
+        """The rows as members of the action space, and copies that an env may keep or change."""
+        column = actions[ACTION].copy()
+        if column.ndim > 1 or isinstance(self.action_leaf, Discrete):
+            return column
+        return map(np.array, column)  # a Box of no axes holds arrays, and not numbers
+
+
+def _describe(space: gymnasium.Space[Any], name: str, leaves: dict[str, Leaf]) -> Branch | str:
+    """Adds its leaves to `leaves`."""
+    if isinstance(space, gymnasium.spaces.Tuple):
+        keys, parts = None, dict[Any, Any](enumerate(space.spaces))
+    elif isinstance(space, gymnasium.spaces.Dict):
+        keys, parts = tuple(space.spaces), space.spaces
+        if not all(isinstance(key, str | int) for key in keys):
+            raise InputError(f"the keys of its {name} space must be text or whole numbers")
+    else:
+        if name in leaves:
+            raise InputError(f"two parts of its space would both be called {name}; rename a key")
+        leaves[name] = _leaf(space, name)
+        return name
+    described = [_describe(part, f"{name}/{key}", leaves) for key, part in parts.items()]
+    return Branch(keys=keys, parts=tuple(described))
+
+
+def _leaf(space: gymnasium.Space[Any], name: str) -> Box | Discrete | MultiDiscrete:
+    dtype, kinds = str(space.dtype), gymnasium.spaces
+    if isinstance(space, kinds.Discrete):
+        return Discrete(dtype=dtype, size=int(space.n), start=int(space.start))
+    if isinstance(space, kinds.MultiDiscrete):
+        sizes, starts = (tuple(each.ravel().tolist()) for each in (space.nvec, space.start))
+        return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=sizes, starts=starts)
+    if isinstance(space, kinds.MultiBinary) and name == ACTION:
+        bits = int(np.prod(space.shape))
+        return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=(2,) * bits, starts=(0,) * bits)
+    if isinstance(space, kinds.MultiBinary):
+        return Box(dtype=dtype, shape=space.shape, low=(0,), high=(1,))
+    if isinstance(space, kinds.Box):
+        low, high = _compact(space.low), _compact(space.high)
+        return Box(dtype=dtype, shape=space.shape, low=low, high=high)
+    advice = "wrap the env so that it gives a padded Box in its place"
+    raise InputError(f"its {name} space is a {type(space).__name__}, of no fixed size; {advice}")
+
+
+def _compact(bounds: Array) -> tuple[float, ...]:
+    flat = bounds.astype(np.float64).ravel()
+    return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist())
+
+
+def _leaves_of(branch: Branch, value: Any) -> Iterator[tuple[str, Any]]:
+    for key, part in zip(branch.keys or range(len(branch.parts)), branch.parts, strict=True):
+        try:
+            inner = value[key]
+        except (LookupError, TypeError):
+            raise BadValueError(f"the obs lacks the part {key!r} that the env declares") from None
+        yield from _leaves_of(part, inner) if isinstance(part, Branch) else [(part, inner)]
+
+
+def _as_array(name: str, leaf: Leaf, value: Any, leading: tuple[int, ...]) -> Array:
+    """In its own dtype, which converts to the leaf's with no loss but a float's precision."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "O":  # as a row of a table with mixed columns is
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise BadValueError(f"{name} is not one array of numbers: {error}") from None
+    if array.shape != (declared := leading + leaf.shape):
+        raise BadValueError(f"{name} has shape {array.shape}, but the env declares {declared}")
+    if array.dtype != leaf.dtype and not _fits(array, leaf.dtype):
+        raise BadValueError(
+            f"{name} does not fit the {leaf.dtype} that the env declares: {array!r:.80}"
+        )
+    return array
+
+
+def _fits(array: Array, dtype: str) -> bool:
+    if array.dtype.kind not in "biuf":
+        return False
+    if dtype.startswith("float"):  # one that overflows is found among the numbers not finite
+        return True
+    with np.errstate(invalid="ignore"):
+        return not np.count_nonzero(array.astype(dtype) != array)
+
+
+def _as_read(leaf: Leaf) -> Leaf:
+    """A leaf of an observation, less what a policy never looks at."""
+    if not isinstance(leaf, Box):
+        return leaf.model_copy(update={"dtype": "int64"})
+    dtype = "float32" if leaf.dtype == "float64" else leaf.dtype
+    return leaf.model_copy(update={"low": (), "high": (), "dtype": dtype})
+
+
+def _rescaled(new: Leaf, old: Leaf) -> bool:
+    """Whether pixels went from 0-255 to 0-1, or back. A policy scales them by its own bounds."""
+    if not (isinstance(new, Box) and isinstance(old, Box)):
+        return False
+    return len(new.shape) > 1 and {new.high, old.high} == {(1.0,), (255.0,)}
+
+
+def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:
+    if isinstance(part, str):
+        return leaves[prefix + part]
+    inner = tuple(_nested(each, leaves, prefix) for each in part.parts)
+    return inner if part.keys is None else dict(zip(part.keys, inner, strict=True))
+
+
+# Action masks, from the forms in which envs give them to one: bool [options].
+
+
+def observation_columns(
+    spaces: Spaces, obs: Any, info: Mapping[str, Any], final: bool = False
+) -> Columns:
+    """One observation's leaves, and its mask. Nothing is chosen from a `final` one."""
+    columns = spaces.observation.arrays(obs)
+    if spaces.mask_source is None:
+        if MASK in info and spaces.can_be_masked:
+            raise BadValueError(
+                f"this info has an {MASK}, so that of every reset must have one too"
+            )
+        return columns
+    given = (obs if spaces.mask_source == "obs" else info).get(MASK)
+    if given is None and not final:
+        raise BadValueError(f"the env gave an {MASK} at first, so it must give one at every step")
+    mask = np.ones(spaces.action.size, bool) if given is None else _flat(given)
+    if mask.size != spaces.action.size:
+        options = f"one for each of the {spaces.action.size} options of its actions"
+        raise BadValueError(
+            f"{MASK}, or action_masks(), has {mask.size} entries, and not {options}"
+        )
+    if not final and not _leaves_a_choice(spaces, mask):
+        raise BadValueError(f"{MASK} allows no action, though the episode goes on")
+    return columns | {MASK: mask}
+
+
+def _flat(mask: Any) -> Array:
+    """gymnasium's masks of a MultiDiscrete are tuples, with an array for each choice."""
+    if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
+        return np.concatenate([_flat(part) for part in mask])
+    allowed: Array = np.greater(mask, 0)
+    return allowed.ravel()
+
+
+def _leaves_a_choice(spaces: Spaces, mask: Array) -> bool:
+    action = spaces.action_leaf
+    assert not isinstance(action, Box)
+    return bool(np.logical_or.reduceat(mask, np.cumsum([0, *action.sizes[:-1]])).all())

@@ -1,0 +1,153 @@
+"""Progress for people: a live panel in a terminal, and plain lines anywhere else."""
+
+import contextlib
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from paceline.planning.plan import Plan
+from paceline.storage.reports import Report
+from paceline.system.printable import printable
+from paceline_core.settings.groups import RolloutSettings
+
+_SPARKS = "▁▂▃▄▅▆▇█"
+_CURVE_POINTS = 40
+_REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
+_LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
+
+
+class PlainConsole(Console):
+    """Prints users' text as text, and outlives a terminal or a pipe's reader that has gone."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string comes by here, a table's cells too."""
+        return super().render_str(printable(text), **options)
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self.print(text, soft_wrap=True)
+
+    def show(self, table: Table) -> None:
+        if not self.is_terminal:
+            self.width = 1000  # a line to a row, for grep
+        with contextlib.suppress(OSError):
+            self.print(table)
+
+    def on_broken_pipe(self) -> None:
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()  # which also silences all further output
+
+
+class Display:
+    """A terminal that was closed raises OSError, and that must not cost a run its results."""
+
+    def __init__(self, console: PlainConsole) -> None:
+        self._console = console
+        self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
+        self._rollout = RolloutSettings()
+        self._returns = _Sparkline()
+        self._recent: deque[Report] = deque(maxlen=_REPORTS_FOR_AN_ESTIMATE)
+
+    def begin(self, plan: Plan, path: Path, metrics_url: str) -> None:
+        settings = plan.settings
+        self._rollout = settings.rollout
+        name = f"{settings.report.name}: " if settings.report.name else ""
+        self.say(f"{name}{settings.algorithm} on {settings.env.env}")
+        self.say(f"Run directory: {path}\nMetrics: {metrics_url}")
+        if self._console.is_interactive:
+            self._live.start(refresh=True)
+
+    def show(self, report: Report) -> None:
+        total = report["total_steps"] and self._rollout.in_fragments(report["total_steps"])
+        rows = report_rows(report, total)
+        if self._live.is_started:
+            with contextlib.suppress(OSError):
+                self._live.update(self._panel(report, rows, total), refresh=True)
+        else:
+            self.say(" | ".join(f"{label} {value}" for label, value in rows.items()))
+
+    def say(self, text: str) -> None:
+        self._console.say(text)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def _panel(self, report: Report, rows: dict[str, str], total_steps: int | None) -> Table:
+        if report["episode_return_mean"] is not None:
+            self._returns.add(report["episode_return_mean"])
+            rows["return"] += f"  {self._returns}"
+        self._recent.append(report)
+        steps, seconds = (report[f] - self._recent[0][f] for f in ("steps_sampled", "wall_s"))
+        if total_steps and steps > 0:
+            left = total_steps - report["steps_sampled"]
+            left_s = min(left * seconds / steps, _LONGEST_ESTIMATE_S)
+            rows["time"] += f" (about {_clock(left_s)} left)" if left_s >= 1 else ""
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="cyan")
+        if total_steps:
+            table.add_row("progress", ProgressBar(total_steps, report["steps_sampled"], 40))
+        for label, value in rows.items():
+            table.add_row(label, value)
+        return table
+
+
+def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
+    def shown(field: str, style: str = ",") -> str:
+        return "-" if report[field] is None else format(report[field], style)
+
+    # The last fragment may reach past the total.
+    of_total = f" of {max(total_steps, report['steps_sampled']):,}" if total_steps else ""
+    target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
+    rows = {
+        "time": _clock(report["wall_s"]),
+        "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
+        "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
+        "intensity": f"{shown('training_intensity', ',.6g')} (target {target})",
+        "episodes": shown("episodes"),
+        "return": shown("episode_return_mean", ",.2f"),
+        "bottleneck": shown("bottleneck", ""),
+    }
+    if report.get("updates_skipped"):
+        rows["updates"] += f", {shown('updates_skipped')} of them skipped"
+    if device := report.get("device"):
+        rows["learner"] = f"{device}, compiled" if report["compiled"] else device
+    if report.get("evaluations"):
+        best = shown("best_return_mean", ",.2f")
+        rows["greedy"] = f"{shown('evaluation_return_mean', ',.2f')} (best {best})"
+    return rows
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class _Sparkline:
+    """The whole history, thinned to a fixed width as it grows."""
+
+    def __init__(self) -> None:
+        self._earlier: list[float] = []
+        self._latest = 0.0
+        self._count, self._stride = 0, 1
+
+    def add(self, value: float) -> None:
+        if self._count and (self._count - 1) % self._stride == 0:
+            self._earlier.append(self._latest)
+        if len(self._earlier) == _CURVE_POINTS:
+            self._earlier, self._stride = self._earlier[::2], 2 * self._stride
+        self._latest, self._count = value, self._count + 1
+
+    def __str__(self) -> str:
+        points = [*self._earlier, self._latest]
+        low, span = min(points), max(points) - min(points) or 1.0
+        return "".join(_SPARKS[round((each - low) / span * (len(_SPARKS) - 1))] for each in points)

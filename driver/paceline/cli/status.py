@@ -1,0 +1,133 @@
+"""`paceline status`: how a run is doing, and what would make it faster."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.cli.display import report_rows
+from paceline.storage.changes import describe_change
+from paceline.storage.reports import (
+    NO_EPISODE_YET,
+    Reporter,
+    Scores,
+    status_at_start,
+    why_untrained,
+)
+from paceline.storage.run_directory import PathLike, RunDirectory
+from paceline_core.errors import InputError
+from paceline_core.settings.resolved import Settings
+
+_STALE_S = 10.0
+_CHANGES_SHOWN = 5
+
+
+def read_status(run: PathLike) -> dict[str, Any]:
+    """What `--json` prints. It reads the run directory alone, and changes nothing."""
+    directory = RunDirectory(run)
+    settings = directory.read_settings()
+    try:
+        # In this order, so that a run which ends meanwhile is not taken for a killed one.
+        live, status = directory.is_live, directory.read_summary()
+        if not status:
+            report, age_s = directory.read_last_report()
+            report = report or Reporter(settings.report).report(
+                status_at_start(settings), Scores(), 0
+            )
+            status = report | {"status": "running" if live else "killed", "report_age_s": age_s}
+        if status["status"] == "running":
+            status |= {"metrics_url": None, "roles": []} | directory.read_live()
+        changes = directory.read_changes()
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read: {error.strerror}") from error
+    status |= {"num_workers": settings.rollout.num_workers, "changes": changes}
+    return status | {"advice": " ".join(_advice(status, settings))}
+
+
+def describe_status(status: dict[str, Any]) -> Iterator[str]:
+    rows = {"status": _headline(status), **report_rows(status, status.get("total_steps"))}
+    if status.get("waited_for_workers") is not None:
+        rows["waiting"] = (
+            f"the learner {status['waited_for_workers']:.0%} of the time for workers and "
+            f"{status['waited_for_replay']:.0%} for replay; "
+            f"workers {status['waited_for_learner']:.0%} for the learner"
+        )
+    rows["restarts"] = str(status["restarts"])
+    if status.get("metrics_url"):
+        rows["workers"] = f"{_workers_up(status)} of {max(1, status['num_workers'])} up"
+        rows["metrics"] = status["metrics_url"]
+    yield from (f"{label:11}{value}" for label, value in rows.items())
+    yield from (f"{'changed':11}{describe_change(c)}" for c in status["changes"][-_CHANGES_SHOWN:])
+    yield f"\n{status['advice']}"
+
+
+def _headline(status: dict[str, Any]) -> str:
+    match status["status"]:
+        case "running" if not status["roles"]:
+            return "running; its roles are starting"
+        case "running" if status["report_age_s"] > _STALE_S:
+            return f"running; its last report is {status['report_age_s']:,.0f} s old"
+        case "running":
+            return "running"
+        case "finished":
+            return f"finished: reached {status['stopped_by']}"
+        case ending:
+            error = f": {status['error']}" if "error" in status else ""
+            return f"{ending}{error}; `paceline resume` carries it on"
+
+
+def _workers_up(status: dict[str, Any]) -> int:
+    return sum(role["role"] == "worker" for role in status["roles"])
+
+
+def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
+    if status["status"] != "running" and (untrained := why_untrained(status, settings)):
+        yield untrained
+        return
+    if settings.rollout.whole_episodes and not status["steps_sampled"]:
+        yield NO_EPISODE_YET
+        return
+    if status["status"] == "failed":
+        yield "Its roles' logs may say more."
+        return
+    if status["bottleneck"] == "learner" and status["updates_per_s"] == 0 and "roles" in status:
+        yield "No update has ended since the report before. One that hangs restarts the run"
+        yield f"after {10 * settings.recovery.role_timeout_s:g} s or more; see role_timeout_s."
+        return
+    limits = "limits" if status["status"] == "running" else "limited"
+    if settings.intensity is None:
+        yield "Under training_intensity=free, neither side waits for the other."
+        return
+    match status["bottleneck"]:
+        case "workers":
+            yield from _for_workers(status, settings)
+        case "learner":
+            yield f"The learner {limits} this run, so more workers will not help."
+            yield "Use a GPU or more cores, or lower training_intensity."
+        case "replay" if settings.on_policy:
+            yield "Fetching fragments takes longer than training on them. Raise num_replay_shards."
+        case "replay":
+            yield "The learner waits for its batches. Raise num_replay_shards, or raise"
+            yield "rollout_fragment_length so that one call fetches more of them."
+        case _:
+            yield "Neither side has had to wait yet."
+    if settings.lag_bound == 0 and status["bottleneck"]:
+        yield f"Under {settings.algorithm} the sides take turns, so shortening either turn helps."
+
+
+def _for_workers(status: dict[str, Any], settings: Settings) -> Iterator[str]:
+    rollout = settings.rollout
+    if status["steps_sampled"] <= settings.pacing.warmup_steps:
+        yield "The run is in its warm-up, when the learner has nothing to do."
+        return
+    yield f"The workers {'limit' if status['status'] == 'running' else 'limited'} this run."
+    at_once = rollout.in_fragments(settings.pacing.train_batch_size + settings.lead_steps)
+    if status.get("roles") and _workers_up(status) < rollout.worker_count:
+        yield "Not all of them are up: they are starting, or the cluster needs another node."
+    elif not settings.on_policy and settings.lead_steps < rollout.steps_per_round:
+        yield "They cannot all sample while the learner trains. Raise max_lead_steps."
+    elif settings.lag_bound == 0 and at_once <= rollout.steps_per_round:
+        yield "A training round has no fragment for another one. Lower rollout_fragment_length"
+        yield "or raise train_batch_size, and then raise num_workers."
+    else:
+        yield "Raise num_workers if there are cores for them, or num_envs_per_worker."
+    if settings.lag_bound != 0:
+        yield "The learner has time to spare for a higher training_intensity."

@@ -1,0 +1,129 @@
+"""Runs a sweep's trials as `paceline train` commands, each on cores and a port of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from paceline.cli.sweep.trials import Trial
+from paceline.storage.config_text import to_yaml
+from paceline.system.directory import AnyPath
+from paceline.system.interrupts import caught_interrupts
+from paceline.system.machine import memory_bytes, usable_cores
+
+_POLL_S = 0.05
+_LAST_PORT = 65535
+# A run that has only just started dies of the signal.
+_INTERRUPTED = {
+    status
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    for status in (128 + number, -number)
+}
+
+
+def default_parallel(trials: Sequence[Trial]) -> int:
+    """A core for the learner and each worker of every run, and memory for its replay."""
+    cores, most = len(usable_cores()), len(trials)
+    for plan in (trial.plan for trial in trials if trial.plan):
+        settings = plan.settings
+        needed = settings.rollout.num_workers + (settings.compute.num_threads or 1)
+        most = min(most, cores // needed, memory_bytes() // 2 // max(1, plan.replay_bytes))
+    return max(1, most)
+
+
+def cores_of(slot: int, slots: int, cores: Sequence[int]) -> Sequence[int]:
+    """Even shares, so that wall times can be compared. Too many slots take single cores in turn."""
+    share = max(1, len(cores) // slots)
+    return cores[(first := slot * share % len(cores)) : first + share]
+
+
+def run_all(
+    trials: Sequence[Trial], slots: int, say: Callable[[str], None]
+) -> tuple[int | None, int]:
+    """The signal that came, if any, and how many runs failed. A failure stops no other run."""
+    waiting, failed, ended, passed_on = deque(trials), 0, 0, 0
+    running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}  # by slot
+    awaited: Trial | None = None
+    lost = False  # the sweep's directory
+    with caught_interrupts() as interrupts, tempfile.TemporaryDirectory() as scratch:
+        while running or (waiting and not (interrupts.first or lost)):
+            lost = lost or trials[0].home.loss is not None
+            free = sorted(set(range(slots)) - running.keys())
+            if free and waiting and not (interrupts.first or lost):
+                if not waiting[0].directory.is_live:
+                    trial = waiting.popleft()
+                    running[free[0]] = trial, _start(trial, free[0], slots, Path(scratch))
+                    say(f"Started {trial.label}")
+                elif awaited is not waiting[0]:  # it has outlived a sweep that was killed
+                    say(f"Waiting for {(awaited := waiting[0]).label}, which is still running")
+            if passed_on < (signals := bool(interrupts.first or lost) + interrupts.repeated):
+                passed_on = signals
+                for _, process in running.values():
+                    process.send_signal(signal.SIGTERM)
+            for slot, (trial, process) in list(running.items()):
+                if process.poll() is not None:
+                    del running[slot]
+                    if trial.home.loss is None:
+                        trial.setback = _setback(trial, process.returncode)
+                        ended, failed = ended + 1, failed + (trial.setback == "failed")
+                        say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
+            time.sleep(_POLL_S)
+    for trial in waiting:
+        trial.setback = "running" if trial.directory.is_live else "pending"
+    return interrupts.first, failed
+
+
+def _start(trial: Trial, slot: int, slots: int, scratch: Path) -> subprocess.Popen[bytes]:
+    assert trial.plan is not None
+    flat, config = trial.plan.settings.flat(), scratch / f"{slot}.yaml"
+    if flat["metrics_port"]:
+        flat["metrics_port"] = min(flat["metrics_port"] + slot, _LAST_PORT)
+    config.write_text(to_yaml(flat), "utf-8")
+    command = ["-m", "paceline", "train", str(config), f"--out={trial.directory.path}", "--resume"]
+    with _log_of(trial).open("ab") as log, _held_to(cores_of(slot, slots, usable_cores())):
+        return subprocess.Popen(
+            [sys.executable, "-P", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+
+
+@contextlib.contextmanager
+def _held_to(cores: Sequence[int]) -> Iterator[None]:
+    """A process that starts meanwhile stays on these cores, and so do its own."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _setback(trial: Trial, exit_status: int) -> str | None:
+    if exit_status not in _INTERRUPTED:
+        return "failed" if exit_status else None
+    assert trial.plan is not None
+    in_time = (
+        trial.has_finished and trial.directory.read_settings().stop == trial.plan.settings.stop
+    )
+    return None if in_time else "interrupted"
+
+
+def _ending(trial: Trial) -> str:
+    if trial.setback:
+        return f"failed; see {_log_of(trial)}" if trial.setback == "failed" else trial.setback
+    mean = (summary := trial.summary)["episode_return_mean"]
+    reached = "" if mean is None else f", with a return of {mean:,.2f}"
+    untrained = "" if summary["updates"] else ", but made no update"
+    return f"finished in {summary['wall_s']:,.0f} s{reached}{untrained}"
+
+
+def _log_of(trial: Trial) -> AnyPath:
+    return trial.home.root / f"{trial.directory.path.name}.log"

@@ -1,0 +1,135 @@
+"""`paceline sweep`: one run for each combination of values, then a table and a plot."""
+
+import csv
+import io
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.table import Table
+
+from paceline.cli.display import PlainConsole
+from paceline.cli.sweep.pool import default_parallel, run_all
+from paceline.cli.sweep.trials import (
+    MAY_CHANGE,
+    OWN,
+    SweepHome,
+    Trial,
+    as_text,
+    plan_trials,
+    read_grid,
+)
+from paceline.results.curves import RETURN, STEPS, picture, read_curves
+from paceline.storage.reports import Report
+from paceline.system.forks import fork_server_ahead
+from paceline.system.machine import require
+from paceline_core.errors import InputError, RunError
+
+_TABLE, _PLOT = "results.csv", "curves.png"
+
+_SKIPPED = "updates_skipped"
+_COLUMNS = {
+    "steps_sampled": ("steps", ",.0f"),
+    "updates": ("updates", ",.0f"),
+    _SKIPPED: ("skipped", ",.0f"),
+    "wall_s": ("seconds", ",.1f"),
+    "episode_return_mean": ("return", ",.2f"),
+    "best_return_mean": ("best greedy", ",.2f"),
+}
+_FIELDS = ("status", "stopped_by", *_COLUMNS, "evaluation_return_mean")
+
+
+def sweep(
+    arguments: Sequence[str],
+    axes: Sequence[str],
+    out: Path,
+    parallel: int | None,
+    console: PlainConsole,
+) -> int | None:
+    """Returns the number of the signal that interrupted it, if one did."""
+    require("plot", "paceline sweep")
+    if (home := SweepHome(out)).holds_a_run:
+        raise InputError(f"{home.path}: holds a run; give the sweep a directory of its own")
+    own = home.path / OWN
+    if not own.exists() and (taken := [n for n in (_TABLE, _PLOT) if (home.path / n).exists()]):
+        raise InputError(f"{home.path}: already holds a {taken[0]}, and is no sweep's directory")
+    with fork_server_ahead():  # one for the trial of every env
+        trials = plan_trials(arguments, read_grid(axes), home)
+    try:
+        own.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{out}: cannot hold a sweep: {error.strerror}") from error
+    with home.locked():
+        left = [trial for trial in trials if trial.plan is not None]
+        at_once = min(parallel or default_parallel(left), len(left))
+        how = f", {at_once} at a time" if left else ""
+        console.say(f"{home.path}: {len(left):,} of {len(trials):,} runs to do{how}.")
+        interrupt, failed = run_all(left, at_once, console.say)
+        home.write(_TABLE, results_csv(trials))
+        if not interrupt:
+            console.show(results_table(trials))
+        console.say(f"Each run: {home.path / _TABLE}")
+        if interrupt:
+            return interrupt
+        _plot(trials, home, console)
+    if failed:
+        raise RunError(f"{failed:,} of {len(trials):,} runs failed; this command tries them again")
+    return None
+
+
+def _plot(trials: Sequence[Trial], home: SweepHome, console: PlainConsole) -> None:
+    # As in the table: the finished runs, told apart by their place on the grid.
+    if not (runs := [trial.directory for trial in trials if trial.has_finished]):
+        return
+    incidental = {"seed", "name", *MAY_CHANGE.difference(trials[0].point)}
+    has_returns = any(run.read_summary().get(RETURN) is not None for run in runs)
+    field = RETURN if has_returns else "step_reward_mean"
+    try:
+        curves, _ = read_curves(runs, STEPS, field, incidental)
+        home.write(_PLOT, picture(curves, STEPS, field, "png"))
+        console.say(f"Curves: {home.path / _PLOT}")
+    except InputError as error:
+        console.say(f"No curves: {error}")
+
+
+# A sweep's results: a row for each setting to read, and a row for each run to compute with.
+
+
+def results_csv(trials: Sequence[Trial]) -> bytes:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["run", *trials[0].point, *_FIELDS])
+    for trial in trials:
+        values = map(as_text, trial.point.values())
+        writer.writerow([trial.directory.path.name, *values, *map(trial.summary.get, _FIELDS)])
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def results_table(trials: Sequence[Trial]) -> Table:
+    """Over the finished seeds of each setting: the mean, and the range."""
+    keys = [key for key in trials[0].point if key != "seed"]
+    groups: defaultdict[tuple[str, ...], list[Report]] = defaultdict(list)
+    for trial in trials:
+        values = tuple(as_text(trial.point[key]) for key in keys)
+        groups[values].append(trial.summary)
+    every = [summary for summaries in groups.values() for summary in summaries]
+    columns = {f: how for f, how in _COLUMNS.items() if any(s.get(f) is not None for s in every)}
+    if not any(summary.get(_SKIPPED) for summary in every):
+        columns.pop(_SKIPPED, None)
+    titles = [title for title, _ in columns.values()]
+    table = Table(*keys, "finished", "stopped by", *titles, box=None, pad_edge=False)
+    for values, summaries in groups.items():
+        done = [each for each in summaries if each.get("status") == "finished"]
+        reasons = ", ".join(sorted({each["stopped_by"] for each in done})) or "-"
+        figures = [_spread(done, field, style) for field, (_, style) in columns.items()]
+        table.add_row(*values, f"{len(done)} of {len(summaries)}", reasons, *figures)
+    for column in table.columns:
+        column.overflow = "fold"
+    return table
+
+
+def _spread(summaries: Sequence[Report], field: str, style: str) -> str:
+    if not (values := [each[field] for each in summaries if each.get(field) is not None]):
+        return "-"
+    mean, low, high = (format(of(values), style) for of in (statistics.mean, min, max))
+    return mean if low == high else f"{mean} ({low} to {high})"

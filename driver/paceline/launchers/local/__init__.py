@@ -1,0 +1,1 @@
+"""Roles on this machine, as processes or as threads."""

@@ -1,0 +1,151 @@
+"""The `ray` launcher: each role is a Ray actor. Ray places and kills them, and nothing more."""
+
+import contextlib
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from paceline.launchers.base import BaseLauncher
+from paceline.launchers.protocol import Blame, Event, Failed, Gone, Placed, Waiting
+from paceline.launchers.ray.actor import RayHost
+from paceline.launchers.ray.cluster import ray_session
+from paceline.launchers.ray.placement import (
+    PlacementGroups,
+    Request,
+    Resources,
+    cpu_share,
+    needs_of,
+)
+from paceline.launchers.roles import RoleSpec
+from paceline.storage.run_directory import RunDirectory
+from paceline_core.roles.role import Peers
+from paceline_core.settings.groups import LaunchSettings
+
+_KILL_S = 2.0  # for an actor to kill its role; on a lost node it never will
+
+
+class RayLauncher(BaseLauncher):
+    def __init__(self, directory: RunDirectory, settings: LaunchSettings) -> None:
+        super().__init__(directory.log_path)
+        self._directory = directory
+        self._settings = settings
+        self._private: bool | None = None  # known once it is connected
+        self._cluster: Resources = {}  # as of the learner's start
+        self._roles = 0  # likewise
+        self._cpus = 0.0  # for a role whose settings name none
+        self._session = contextlib.ExitStack()
+        self._rooms = PlacementGroups()
+        self._actors: dict[str, Any] = {}
+        self._awaited: dict[Any, str] = {}  # the open call for news from each living actor
+        self._unborn: dict[str, Any] = {}  # the first such call, until it is answered
+        self._own_events: list[Event | Gone] = []
+
+    def connect(self, name: str, peers: Peers) -> None:
+        if actor := self._actors.get(name):  # or it has died, as `poll` tells
+            actor.send.remote(pickle.dumps(peers))
+
+    def close(self) -> None:
+        with self._session:
+            super().close()
+
+    def _start(self, specs: Sequence[RoleSpec]) -> None:
+        if self._private is None:
+            session = ray_session(self._settings, len(specs), self._directory.path)
+            self._private = self._session.enter_context(session)
+        if any(spec.kind == "learner" for spec in specs):
+            self._cluster, self._roles = ray.cluster_resources(), len(specs)
+            self._cpus = 0 if self._private else cpu_share(len(specs), self._cluster)
+        together: dict[str, list[RoleSpec]] = {}
+        for spec in specs:
+            together.setdefault("shards" if spec.kind == "shard" else spec.name, []).append(spec)
+        requests = []
+        for group in together.values():
+            if needs := needs_of(group[0], self._cpus, self._cluster):
+                requests.append(Request(group, needs))
+                self._own_events += [Waiting(spec.name) for spec in group]
+            else:
+                for spec in group:
+                    self._make_actor(spec, needs, "SPREAD")
+        self._rooms.request(requests)
+
+    def _events(self, timeout_s: float) -> list[Event | Gone]:
+        events, self._own_events = self._own_events, []
+        if self._private is None:  # Ray could not be started, and a call to it would start one
+            return events
+        calls = [*self._awaited, *self._rooms.awaited]
+        ray.wait(calls, timeout=0 if events else timeout_s)
+        done = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ())
+        for call in done & self._awaited.keys():
+            name = self._awaited.pop(call)
+            self._unborn.pop(name, None)
+            try:
+                told, ending = self._take_news(name, call)
+                events += told
+                if ending:
+                    events.append(Gone(name, f"its process {ending}"))
+                else:
+                    self._awaited[self._actors[name].news.remote()] = name
+            except ray.exceptions.RuntimeEnvSetupError as error:
+                events += [Failed(name, f"ray_runtime_env: {error}", Blame.FATAL), Gone(name)]
+            except ray.exceptions.RayError as error:
+                events.append(Gone(name, f"its Ray actor died: {error}"))
+        for spec, needs, strategy in self._rooms.granted(done):
+            self._make_actor(spec, needs, strategy)
+            events.append(Placed(spec.name))
+        if lacks := list(self._rooms.lacks()):
+            too_large = cpu_share(self._roles, ray.cluster_resources()) < self._cpus
+            events += [replace(lack, shares_too_large=too_large) for lack in lacks]
+        return events
+
+    def _stop(self, name: str) -> None:
+        first = self._unborn.get(name)
+        if name in self._actors and (first is None or ray.wait([first], timeout=0)[0]):
+            self._actors[name].send.remote(pickle.dumps(None))
+        else:  # it has nothing to close yet
+            self._own_events.append(Gone(name))
+
+    def _release(self, names: Sequence[str]) -> None:
+        self._own_events = [event for event in self._own_events if event.name not in names]
+        actors = {name: self._actors.pop(name) for name in names if name in self._actors}
+        calls = {call: name for call, name in self._awaited.items() if name in actors}
+        self._awaited = {call: name for call, name in self._awaited.items() if call not in calls}
+        calls = {call: name for call, name in calls.items() if not self._unborn.pop(name, None)}
+        calls |= {actors[name].kill.remote(): name for name in calls.values()}
+        if calls:
+            done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_KILL_S)
+            for call in filter(done.__contains__, calls):
+                with contextlib.suppress(ray.exceptions.RayError):
+                    self._take_news(calls[call], call)
+        for actor in actors.values():
+            ray.kill(actor)
+        self._rooms.release(names)
+
+    def _make_actor(self, spec: RoleSpec, needs: Resources, strategy: Any) -> None:
+        # The home of a private head is a stand-in.
+        variables = {"HOME": str(Path.home())} if self._private else {}
+        if "GPU" not in needs:
+            variables["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves unreserved GPUs in sight
+        others = dict(needs)
+        actor = ray.remote(RayHost).options(
+            num_cpus=others.pop("CPU", 0),
+            num_gpus=others.pop("GPU", 0),
+            memory=others.pop("memory", None),
+            resources=others,
+            scheduling_strategy=strategy,
+            max_concurrency=3,
+        )
+        host: Any = actor.remote(pickle.dumps(spec), spec.needs_torch, variables)
+        self._actors[spec.name] = host
+        self._unborn[spec.name] = call = host.news.remote(patient=False)
+        self._awaited[call] = spec.name
+
+    def _take_news(self, name: str, call: Any) -> tuple[list[Event], str | None]:
+        events, log, ending = ray.get(call)
+        if log:
+            with contextlib.suppress(OSError), self._log_path(name).open("ab") as file:
+                file.write(log)
+        return list(map(pickle.loads, events)), ending

@@ -1,0 +1,89 @@
+"""What a launcher needs of this machine, checked before any role starts."""
+
+import contextlib
+import importlib.util
+import ssl
+from pathlib import Path
+
+from paceline.launchers.ray.cluster import runtime_env_problems
+from paceline.planning.own_code import trial_faults
+from paceline.planning.plan import Plan, memory_shortage
+from paceline.planning.preflight import new_run_faults
+from paceline.system.machine import lack_of
+from paceline_core.errors import InputError, fault
+from paceline_core.rpc.transport import Tls
+from paceline_core.settings.groups import TlsSettings
+from paceline_core.settings.resolved import Settings
+
+_HANDSHAKE_TURNS = 3
+
+
+# What this machine lacks for a run.
+
+
+def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
+    faults, all_here = trial_faults(plan), settings.launch.ray_address is None
+    if settings.launch.launcher == "ray" and importlib.util.find_spec("ray") is None:
+        faults.append(fault("launcher", "ray", "Ray is not installed; pip install ray"))
+    elif runtime_env := settings.launch.ray_runtime_env:
+        problems = runtime_env_problems(runtime_env)
+        faults += [fault("ray_runtime_env", runtime_env, problem) for problem in problems]
+    if plan and all_here and (shortage := memory_shortage(plan, settings.shards.num_replay_shards)):
+        faults.append(shortage)
+    if settings.report.tensorboard and (lack := lack_of("tensorboard")):
+        faults.append(fault("tensorboard", True, lack))
+    try:
+        read_tls(settings.tls)
+    except InputError as error:
+        faults += error.faults
+    if settings.compute.device.startswith("cuda") and all_here:
+        from paceline_learner.training.devices import choose_device  # only this check needs torch
+
+        try:
+            choose_device(settings.compute.device)
+        except InputError as error:
+            faults += error.faults
+    return faults
+
+
+# Reads the TLS files, and tries them before any role has to.
+
+
+def read_tls(settings: TlsSettings) -> Tls | None:
+    if not (settings.tls_certificate and settings.tls_key):
+        return None
+    given = {
+        "tls_certificate": settings.tls_certificate,
+        "tls_key": settings.tls_key,
+        "tls_authority": settings.tls_authority or settings.tls_certificate,
+    }
+    paths = [Path(text).expanduser() for text in given.values()]
+    for key, path in zip(given, paths, strict=True):
+        if not path.is_file():
+            raise InputError(fault(key, given[key], "no such file"))
+    try:
+        _shake_hands(*paths, name=settings.tls_name)
+    except (OSError, ValueError) as error:
+        problem = (
+            "must be a PEM certificate that matches tls_key, that tls_authority signed, and that "
+            f"names {settings.tls_name}, or else set tls_name: {error}"
+        )
+        raise InputError(fault("tls_certificate", settings.tls_certificate, problem)) from error
+    certificate, key_data, authority = (path.read_bytes() for path in paths)
+    return Tls(certificate, key_data, authority, settings.tls_name)
+
+
+def _shake_hands(certificate: Path, key: Path, authority: Path, *, name: str) -> None:
+    """In memory. gRPC would say no more than that it could not connect."""
+    serving, calling = map(ssl.SSLContext, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
+    serving.load_cert_chain(certificate, key, password="")
+    calling.load_verify_locations(authority)
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = calling.wrap_bio(back, there, False, name), serving.wrap_bio(there, back, True)
+    for end in ends * _HANDSHAKE_TURNS:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+
+
+def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
+    return machine_faults(settings, plan) + new_run_faults(plan)

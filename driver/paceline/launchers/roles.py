@@ -1,0 +1,193 @@
+"""Which roles a run has, and how each is built where it is to run."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from paceline.planning.plan import Plan, memory_shortage
+from paceline.system.machine import usable_cores
+from paceline_actors.envs.source import EnvSource
+from paceline_core.data.fragment import Schema
+from paceline_core.errors import RunError
+from paceline_core.roles.callbacks import ON_SAMPLE_END
+from paceline_core.roles.heartbeat import Heartbeat, Meter, Meters
+from paceline_core.roles.role import Role
+from paceline_core.rpc.transport import Credentials
+from paceline_core.seeds import Stream, derive_seed, seed_globals
+from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.columns import Array
+from paceline_protos.v1.learner_pb2 import WorkerId
+from paceline_replay.server.buffer import Buffer, Store
+from paceline_replay.server.priorities import Priorities
+from paceline_replay.server.queues import FragmentQueue, Outbox
+from paceline_replay.server.shard import Intake, Shard
+
+# The settings whose classes and functions each kind of role runs.
+_CODE_OF = {
+    "learner": ("algorithm", "encoder"),
+    "shard": (),
+    "worker": ("env", "encoder", "callbacks"),
+    "evaluator": ("env", "encoder"),
+}
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    """All that a launcher hands to a role."""
+
+    kind: Literal["learner", "shard", "worker", "evaluator"]
+    index: int
+    plan: Plan
+    credentials: Credentials
+    import_paths: tuple[str, ...]  # where the driver finds modules, such as the user's env
+    generation: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.index}" if self.kind in ("shard", "worker") else self.kind
+
+    @property
+    def has_envs(self) -> bool:
+        """Such a role holds nothing of the run's state, so it can be replaced alone."""
+        return self.kind in ("worker", "evaluator")
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.kind != "shard"
+
+    @property
+    def timeout_s(self) -> float:
+        settings = self.plan.settings
+        return settings.env_timeout_s if self.has_envs else settings.recovery.role_timeout_s
+
+    @property
+    def beat_s(self) -> float:
+        """How often it tells the driver that it lives."""
+        return min(max(self.timeout_s / 8, 0.05), 2.0)
+
+
+def role_specs(plan: Plan, credentials: Credentials) -> list[RoleSpec]:
+    """The learner first, then shards, then workers, then the evaluator if there is one."""
+    paths = tuple(str(Path(path).absolute()) for path in sys.path)
+    shards, workers = plan.settings.shards.num_replay_shards, plan.settings.rollout.worker_count
+    evaluates = plan.settings.evaluation.evaluation_interval_steps is not None
+    return [
+        RoleSpec("learner", 0, plan, credentials, paths),
+        *(RoleSpec("shard", index, plan, credentials, paths) for index in range(shards)),
+        *(RoleSpec("worker", index, plan, credentials, paths) for index in range(workers)),
+        *([RoleSpec("evaluator", 0, plan, credentials, paths)] if evaluates else []),
+    ]
+
+
+def build_role(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
+    """Call this on the thread that will run the role. Only the roles that need torch import it."""
+    sys.path.extend(path for path in spec.import_paths if path not in sys.path)
+    spec.plan.handover.unpack(*_CODE_OF[spec.kind])
+    match spec.kind:
+        case "learner":
+            return _learner(spec, host, heartbeat)
+        case "shard":
+            return _shard(spec, host, heartbeat.meters)
+        case "worker":
+            return _worker(spec, heartbeat)
+        case "evaluator":
+            return _evaluator(spec, host, heartbeat)
+
+
+def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
+    import torch
+
+    from paceline_learner.learner import Learner
+
+    settings = spec.plan.settings
+    # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
+    torch.set_flush_denormal(True)
+    seed = _seed_for_globals(spec, Stream.LEARNER)
+    if seed is not None:
+        seed_globals(seed)
+    learner = Learner(
+        settings, spec.plan.spaces, len(usable_cores()), host, spec.credentials, heartbeat
+    )
+    if seed is not None:  # again, since the user's modules may seed them as they are imported
+        seed_globals(seed, 1)
+        torch.cuda.manual_seed_all(seed)
+    return learner
+
+
+def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
+    plan, settings = spec.plan, spec.plan.settings
+    if shortage := memory_shortage(plan, shards_here=1):  # on a cluster, only it can tell
+        raise RunError(shortage)
+
+    def note_ages(ages: Array) -> None:
+        """Shards fill evenly, so the others have stored about as much meanwhile."""
+        steps = ages * settings.shards.num_replay_shards
+        meters.observe_all(Meter.SAMPLE_AGE, str(spec.index), steps)
+
+    holder = (
+        FragmentQueue(note_ages) if settings.on_policy else _buffer(plan, spec.index, note_ages)
+    )
+    outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
+    policy = plan.policy_spec
+    intake = Intake(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
+    return Shard(spec.index, intake, holder, host, spec.credentials)
+
+
+def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
+    settings = plan.settings
+    capacity, by_error = settings.shard_capacities[shard], settings.priorities
+    store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), plan.horizon)
+    alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
+    priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
+    seed = derive_seed(settings.compute.seed, Stream.SHARD, shard)
+    return Buffer(store, priorities, seed, note_ages)
+
+
+def _worker(spec: RoleSpec, heartbeat: Heartbeat) -> Role:
+    from paceline_actors.worker import Worker
+
+    settings = spec.plan.settings
+    _act_on_one_thread(settings)
+    return Worker(
+        WorkerId(index=spec.index, generation=spec.generation),
+        settings.env,
+        settings.rollout,
+        spec.plan.callbacks_with(ON_SAMPLE_END),
+        spec.plan.spaces,
+        settings.compute.seed,
+        spec.credentials,
+        heartbeat,
+    )
+
+
+def _evaluator(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
+    from paceline_actors.evaluator import EpisodeRunner, Evaluator
+
+    settings, evaluation = spec.plan.settings, spec.plan.settings.evaluation
+    _act_on_one_thread(settings)
+    episodes = range(evaluation.evaluation_episodes)
+    seeds = [derive_seed(settings.compute.seed, Stream.SELECTION, index) for index in episodes]
+    runner = EpisodeRunner(
+        EnvSource(settings.evaluation_env, _seed_for_globals(spec, Stream.SELECTION)),
+        spec.plan.spaces,
+        count=min(len(seeds), settings.rollout.num_envs_per_worker),
+        worker_index=settings.rollout.worker_count,  # envs may choose a port or a file by it
+        cap=evaluation.evaluation_max_episode_steps,
+        heartbeat=heartbeat,
+    )
+    return Evaluator(runner, spec.plan.policy_spec, seeds, host, spec.credentials, heartbeat)
+
+
+def _seed_for_globals(spec: RoleSpec, stream: Stream) -> int | None:
+    """None where roles are threads, which share the generators that the worker seeds."""
+    settings = spec.plan.settings
+    return derive_seed(settings.compute.seed, stream) if settings.rollout.num_workers else None
+
+
+def _act_on_one_thread(settings: Settings) -> None:
+    import torch
+
+    if settings.rollout.num_workers:  # otherwise it shares the learner's process, and its setting
+        torch.set_num_threads(1)

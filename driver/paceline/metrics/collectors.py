@@ -1,0 +1,266 @@
+"""The run's Prometheus metrics. docs/monitoring.md lists them."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import Metric, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+)
+from prometheus_client.utils import floatToGoString
+
+from paceline.launchers.protocol import Beat
+from paceline.launchers.roles import RoleSpec
+from paceline.storage.reports import Scores, optional, policy_lag, status_at_start
+from paceline_core.roles.heartbeat import BOUNDS, Meter, Readings, blank_reading
+from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.columns import Array
+from paceline_protos.v1.learner_pb2 import Status
+
+# By the value of the one label, or by a tuple of those of several. None has no sample.
+Values = float | Mapping[Any, float] | None
+
+_PLAIN_COUNTERS = {
+    "steps_sampled": "Env steps counted by the ledger.",
+    "steps_trained": "Rows trained on. A row counts once, however many networks it updates.",
+    "rows_earned": "The sum of the intensity over the steps sampled after warm-up.",
+    "updates": "Updates paid for.",
+    "updates_skipped": "Updates that were left out, under kl_stop or for not being finite.",
+    "updates_not_finite": "Updates that were left out since a loss or gradient was not finite.",
+    "training_rounds": "On-policy training rounds finished.",
+    "episodes": "Episodes finished.",
+    "priorities_refused": "Errors that were refused as priorities, for not being finite.",
+    "evaluations_skipped": "Evaluations that were dropped because the evaluator was behind.",
+}
+# Each with its meaning, and then its labels.
+_COUNTERS = {
+    **{name: (meaning,) for name, meaning in _PLAIN_COUNTERS.items()},
+    "evaluations": ("Evaluations finished.",),
+    "worker_steps": ("Env steps counted, by worker.", "worker"),
+    "wait_seconds": (
+        "Time that one side waited for another; for workers, the mean over them.",
+        "role",
+        "waiting_for",
+    ),
+}
+_OPTIONAL_GAUGES = {
+    "training_intensity": "Rows trained per step sampled since warm-up, or the target's change.",
+    "target_intensity": "The training intensity that is being held.",
+    "episode_return_mean": "The mean return of the latest episodes.",
+    "episode_length_mean": "The mean length of the latest episodes, in steps.",
+    "policy_lag_updates": "Updates between the latest fragment's weights and its arrival.",
+    "gpu_memory_bytes": "What torch has reserved of the learner's GPU.",
+}
+_LAGS = {
+    "policy_lag_mean": "How far behind the latest training round's steps were, on average.",
+    "policy_lag_max": "The furthest behind that any step was when it was trained on.",
+    "policy_lag_bound": "The furthest behind that a step may be.",
+}
+_SIDES = ("workers", "replay", "learner")
+
+_Counts = dict[tuple[Any, ...], float]  # by the counter's name, and then its labels' values
+
+
+# Metric families in one call each. Names lack the `paceline_` that all of them get.
+
+
+def gauge(name: str, meaning: str, values: Values, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"paceline_{name}", meaning, labels=labels), values)
+
+
+def counter(name: str, meaning: str, values: Values, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"paceline_{name}", meaning, labels=labels), values)
+
+
+def histogram(
+    name: str, meaning: str, bounds: Sequence[float], readings: Mapping[str, Array], *labels: str
+) -> Metric:
+    """`readings` are those of `Meters`, by the value of the label."""
+    family = HistogramMetricFamily(f"paceline_{name}", meaning, labels=labels)
+    limits = [*map(floatToGoString, bounds), "+Inf"]
+    for label, reading in sorted(readings.items()):
+        *counts, total = reading.tolist()
+        buckets = list(zip(limits, itertools.accumulate(counts), strict=True))
+        family.add_metric([label], buckets, total)
+    return family
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> Metric:
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        if value is not None:
+            family.add_metric(list(map(str, key if isinstance(key, tuple) else [key])), value)
+    return family
+
+
+# The metrics that follow from the learner's status, and from the run's settings.
+
+
+class TrainingMetrics:
+    """Counters hold the work that this driver has seen.
+
+    A run's own totals fall when it goes back to a checkpoint, which `rate()` would read as a leap.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._restarts = 0
+        self._shown = status_at_start(settings), Scores()
+        self._last = self._counts = _counts_of(*self._shown)
+        self._started_at = self._progressed_at = time.time()
+        self._checkpointed_at: float | None = None
+
+    def show(self, status: Status, scores: Scores) -> None:
+        now = _counts_of(status, scores)
+        if any(now[key] > self._last[key] for key in [("steps_sampled",), ("updates",)]):
+            self._progressed_at = time.time()
+        # A restored learner may not know a total at first.
+        risen = {key: count for key, count in now.items() if count >= self._last.get(key, 0)}
+        gains = {key: risen[key] - self._last.get(key, 0) for key in risen}
+        self._counts = self._counts | {key: self._counts.get(key, 0) + gains[key] for key in gains}
+        self._shown, self._last = (status, scores), self._last | risen
+
+    def go_back_to(self, status: Status, scores: Scores) -> None:
+        self._shown, self._last = (status, scores), _counts_of(status, scores)
+
+    def note_recovery(self) -> None:
+        self._restarts += 1
+
+    def note_checkpoint(self) -> None:
+        self._checkpointed_at = time.time()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _of_settings(self.settings)
+        yield from _of_status(*self._shown)
+        counts = self._counts
+        for name, (meaning, *labels) in _COUNTERS.items():
+            own = {key[1:]: count for key, count in counts.items() if key[0] == name}
+            yield counter(name, meaning, own, *labels)
+        yield counter("restarts", "Failures that the run has recovered from.", self._restarts)
+        for name, event, moment in (
+            ("start", "this driver started", self._started_at),
+            ("last_progress", "the latest step or update was seen", self._progressed_at),
+            ("last_checkpoint", "this driver made its latest checkpoint", self._checkpointed_at),
+        ):
+            yield gauge(f"{name}_timestamp_seconds", f"When {event}, in Unix time.", moment)
+
+
+def _counts_of(status: Status, scores: Scores) -> _Counts:
+    return {
+        **{(name,): getattr(status, name) for name in _PLAIN_COUNTERS},
+        ("evaluations",): scores.evaluations,
+        **{("worker_steps", index): steps for index, steps in enumerate(status.worker_steps)},
+        ("wait_seconds", "learner", "workers"): status.waits.learner_for_workers_s,
+        ("wait_seconds", "learner", "replay"): status.waits.learner_for_replay_s,
+        ("wait_seconds", "workers", "learner"): status.waits.workers_for_learner_s,
+    }
+
+
+def _of_settings(settings: Settings) -> Iterator[Metric]:
+    name, env = settings.report.name or "", settings.env.env
+    info = {"name": name, "algorithm": settings.algorithm_class or settings.algorithm, "env": env}
+    yield InfoMetricFamily("paceline_run", "What is being trained.", info)
+    yield gauge("goal_steps", "The setting total_steps.", settings.stop.total_steps)
+    yield gauge("workers_wanted", "The setting num_workers.", settings.rollout.worker_count)
+    yield gauge("batch_rows", "Rows in one update.", settings.pacing.update_rows)
+    interval_s = settings.recovery.checkpoint_interval_s
+    yield gauge("checkpoint_interval_seconds", "The setting checkpoint_interval_s.", interval_s)
+    held = settings.pacing.train_batch_size + settings.lead_steps
+    shards = settings.shards.num_replay_shards
+    capacities = [held] * shards if settings.on_policy else settings.shard_capacities
+    meaning = "The steps that each shard can hold; on-policy, the most that wait in all."
+    yield gauge("replay_capacity_steps", meaning, dict(enumerate(capacities)), "shard")
+
+
+def _of_status(status: Status, scores: Scores) -> Iterator[Metric]:
+    yield gauge("progress_steps", "Env steps in the run's history.", status.steps_sampled)
+    yield gauge("progress_updates", "Updates in the run's history.", status.updates)
+    yield gauge("credit_rows", "Rows earned and not yet trained on.", status.credit_rows)
+    for name, meaning in _OPTIONAL_GAUGES.items():
+        yield gauge(name, meaning, optional(status, name))
+    for name, rounds in policy_lag(status).items():
+        yield gauge(f"{name}_rounds", _LAGS[name], rounds)
+    sides = {side: status.bottleneck == side for side in _SIDES}
+    yield gauge("bottleneck", "1 for the side that has limited the run lately.", sides, "side")
+    sizes = dict(enumerate(status.shard_sizes))
+    yield gauge("replay_steps", "Steps in replay, by shard.", sizes, "shard")
+    meaning = "The algorithm's losses and other figures at its latest update."
+    yield gauge("algorithm_value", meaning, dict(sorted(status.losses.items())), "name")
+    known = {key: mean for key, mean in sorted(status.info_means.items()) if not math.isnan(mean)}
+    yield gauge("episode_info_mean", "Each of info_keys, over the latest episodes.", known, "key")
+    meaning = "The mean greedy return in the {} evaluation."
+    yield gauge("evaluation_return_mean", meaning.format("latest"), scores.evaluation_return_mean)
+    yield gauge("best_return_mean", meaning.format("best"), scores.best_return_mean)
+
+
+# The metrics that roles measure themselves, and send with their beats.
+
+
+class RoleMetrics:
+    def __init__(self, shards: int) -> None:
+        by_shard = (Meter.SAMPLE_AGE, Meter.STORED_STEPS)
+        keys = [(Meter.UPDATE_S, ""), *((m, str(s)) for m in by_shard for s in range(shards))]
+        self._totals: Readings = {key: blank_reading(key[0]) for key in keys}
+        self._usage: dict[str, dict[str, float]] = {}  # by role
+        self._workers_up = 0
+        self._driver = ProcessCollector(registry=None)
+        self._lock = threading.Lock()
+
+    def hear(self, beat: Beat) -> None:
+        with self._lock:
+            self._usage[beat.name] = beat.usage
+            for key, reading in beat.readings.items():
+                self._totals[key] = reading + self._totals.get(key, 0)
+
+    def show(self, up: Sequence[RoleSpec]) -> None:
+        with self._lock:
+            self._usage = {s.name: self._usage[s.name] for s in up if s.name in self._usage}
+            self._workers_up = sum(spec.kind == "worker" for spec in up)
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            totals, usage = dict(self._totals), dict(self._usage)
+        usage["driver"] = {s.name: s.value for f in self._driver.collect() for s in f.samples}
+
+        def of_processes(name: str) -> dict[str, float]:
+            return {role: own[name] for role, own in usage.items() if name in own}
+
+        def of(meter: Meter) -> dict[str, Array]:
+            return {label: reading for (kind, label), reading in totals.items() if kind is meter}
+
+        yield gauge("workers_up", "Workers that are at work.", self._workers_up)
+        memory = of_processes("process_resident_memory_bytes")
+        yield gauge("memory_bytes", "The resident memory of each role's process.", memory, "role")
+        cpu = of_processes("process_cpu_seconds_total")
+        yield counter("cpu_seconds", "The CPU time of each role's process.", cpu, "role")
+
+        ages, stored = of(Meter.SAMPLE_AGE), of(Meter.STORED_STEPS)
+        steps = {shard: reading[-1] for shard, reading in stored.items()}
+        yield counter("replay_stored_steps", "Steps that each shard has stored.", steps, "shard")
+        rows = {shard: reading[:-1].sum() for shard, reading in ages.items()}
+        yield counter("replay_served_rows", "Rows that each shard has handed out.", rows, "shard")
+        yield histogram(
+            "sample_age_steps",
+            "About how many steps were sampled between a row and its leaving a shard.",
+            BOUNDS[Meter.SAMPLE_AGE],
+            {"": sum(ages.values(), blank_reading(Meter.SAMPLE_AGE))},
+        )
+        yield histogram(
+            "update_duration_seconds",
+            "The time of one update, without any wait for its batch.",
+            BOUNDS[Meter.UPDATE_S],
+            of(Meter.UPDATE_S),
+        )
+        yield histogram(
+            "rpc_duration_seconds",
+            "The time of a call between roles, as the caller sees it.",
+            BOUNDS[Meter.RPC_S],
+            of(Meter.RPC_S),
+            "method",
+        )

@@ -1,0 +1,90 @@
+"""What roles in other processes need of the user's script or notebook, and cannot import."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from paceline_actors.envs.source import find_spec
+from paceline_core.errors import InputError, fault
+from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.resolved import Settings
+from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Packed, so that a role unpacks only what it runs, and imports nothing for the rest."""
+
+    code: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)  # by setting and name
+    registrations: Mapping[str, bytes] = field(default_factory=dict)  # of env ids
+
+    def unpack(self, *keys: str) -> None:
+        """What these settings name."""
+        for key in keys:
+            adopt(self.code.get(key, {}).items())
+        for env_id, packed in self.registrations.items() if "env" in keys else ():
+            with contextlib.suppress(ImportError):  # which matters only if the id is ever made
+                gymnasium.registry[env_id] = cloudpickle.loads(packed)
+
+
+def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
+    """Raises `InputError` for what cannot be sent."""
+    if not settings.rollout.num_workers:
+        return Handover()  # all roles are threads of this process
+    return hand_over_code(
+        settings.env.env,
+        encoder=[settings.training.encoder],
+        algorithm=[settings.algorithm_class or ""],
+        callbacks=worker_callbacks,
+    )
+
+
+def hand_over_code(env: str, **others: Iterable[str]) -> Handover:
+    code = {
+        key: {
+            name: _packed(key, name, found)
+            for name in filter(cannot_be_imported, names)
+            if (found := look_up(name)) is not None
+        }
+        for key, names in {"env": [env], **others}.items()
+    }
+    # Its module registers what it needs.
+    known_to_all = is_atari(env) or (":" in env and not cannot_be_imported(env))
+    return Handover(code, {} if known_to_all else _registrations(env))
+
+
+def _registrations(env: str) -> dict[str, bytes]:
+    """Of the run's env. The script's own code may make any other id that is registered here."""
+    own, packed = None, {}
+    with contextlib.suppress(InputError):  # whoever builds it will say so
+        own = None if look_up(env) else find_spec(env)
+    if own is None or not _is_gymnasiums(own):
+        for spec in list(gymnasium.registry.values()):
+            with contextlib.suppress(InputError):
+                packed[spec.id] = pack(_without_names_in_script(spec))
+    if own is not None:
+        packed[own.id] = _packed("env", env, _without_names_in_script(own))
+    return packed
+
+
+def _is_gymnasiums(spec: EnvSpec) -> bool:
+    return isinstance(spec.entry_point, str) and spec.entry_point.startswith("gymnasium.")
+
+
+def _without_names_in_script(spec: EnvSpec) -> EnvSpec:
+    """An entry point such as `__main__:Maze` becomes the class itself."""
+    entries = {"entry_point": spec.entry_point, "vector_entry_point": spec.vector_entry_point}
+    own = {key: name for key, name in entries.items() if isinstance(name, str)}
+    return replace(spec, **{key: look_up(n) for key, n in own.items() if cannot_be_imported(n)})
+
+
+def _packed(key: str, name: str, code: Any) -> bytes:
+    try:
+        return pack(code)
+    except InputError as error:
+        raise InputError(fault(key, name, str(error))) from error

@@ -1,0 +1,164 @@
+"""What settings mean for a given env, worked out before any role starts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from rich.filesize import decimal
+
+from paceline.planning.handover import Handover
+from paceline.planning.probing import EnvFacts
+from paceline.system.machine import memory_bytes
+from paceline_core.data.fragment import Schema
+from paceline_core.errors import fault
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.roles.callbacks import ON_EPISODE_END
+from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.codec import Spaces
+from paceline_replay.server.buffer import (
+    PRIORITY_BYTES_PER_ROW,
+    NStep,
+    expected_bytes,
+    expected_slots,
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    spaces: Spaces
+    hooks: Mapping[str, frozenset[str]]  # by the name of each callback
+    env: EnvFacts
+    handover: Handover = field(default_factory=Handover)
+
+    def callbacks_with(self, *hooks: str) -> list[str]:
+        """The callbacks that have any of these hooks."""
+        return [name for name, own in self.hooks.items() if own.intersection(hooks)]
+
+    @property
+    def feeds_driver(self) -> bool:
+        """Whether shards pass counted fragments on."""
+        return self.settings.logs_fragments or bool(self.callbacks_with(ON_EPISODE_END))
+
+    @property
+    def policy_spec(self) -> PolicySpec:
+        return self.settings.policy_spec(self.spaces)
+
+    @property
+    def updates_per_step(self) -> Fraction | None:
+        intensity = self.settings.intensity
+        return intensity and intensity / self.settings.pacing.update_rows
+
+    @property
+    def updates_per_round(self) -> Fraction | None:
+        per_step = self.updates_per_step
+        return per_step and per_step * self.settings.rollout.steps_per_round
+
+    @property
+    def total_steps_sampled(self) -> int | None:
+        """`total_steps`, rounded up to whole fragments."""
+        total = self.settings.stop.total_steps
+        return total and self.settings.rollout.in_fragments(total)
+
+    @property
+    def total_updates(self) -> int | None:
+        sampled, per_step = self.total_steps_sampled, self.updates_per_step
+        if sampled is None or per_step is None:
+            return None
+        return math.floor(per_step * max(0, sampled - self.settings.pacing.warmup_steps))
+
+    @property
+    def why_no_update(self) -> str | None:
+        """A sentence, if `total_steps` ends the run before its first update."""
+        settings, sampled = self.settings, self.total_steps_sampled
+        warmup, per_step = settings.pacing.warmup_steps, self.updates_per_step
+        # Under `free`, updates fall between the fragment that ends warm-up and the last one.
+        before = settings.rollout.in_fragments(max(warmup, 1))
+        needed = warmup + math.ceil(1 / per_step) if per_step else before + 1
+        if sampled is None or sampled >= needed:
+            return None
+        if sampled <= warmup:
+            cause = f"it ends within its warm-up of {warmup:,} steps"
+            cause += ", of which demonstrations are no part" * bool(settings.replay.demonstrations)
+            other = "lower num_steps_sampled_before_learning_starts"
+        elif per_step:
+            steps = f"{sampled - warmup:,} steps{' after warm-up' * bool(warmup)}"
+            cause = f"its {steps} earn less than one of {settings.pacing.update_rows:,} rows"
+            other = "raise training_intensity"
+        else:
+            cause = "a free intensity trains only while sampling goes on"
+            other = "give training_intensity a number"
+        unless = "Unless its episodes run past total_steps, the"
+        return (
+            f"{unless if settings.rollout.whole_episodes else 'The'} run will make no update, "
+            f"since {cause}; raise total_steps to {needed:,} or more, or {other}."
+        )
+
+    @property
+    def most_untrained_steps(self) -> int:
+        """On-policy, how many steps may be permitted, waiting or in training at one time."""
+        settings = self.settings
+        return settings.rollout.in_fragments(settings.pacing.train_batch_size + settings.lead_steps)
+
+    @property
+    def replay_bytes(self) -> int:
+        settings = self.settings
+        if settings.on_policy:
+            steps = self.most_untrained_steps
+            slices = steps // settings.rollout.rollout_fragment_length
+            rows = steps + slices * settings.context_steps
+            return self.policy_spec.fragment_schema.experience_bytes(rows, slices)
+        schema, capacities = Schema.of(self.spaces), settings.shard_capacities
+        stores = [expected_bytes(schema, each, self.slots(each)) for each in capacities]
+        prioritized = sum(capacities) * settings.priorities.prioritized_replay
+        return sum(stores) + prioritized * PRIORITY_BYTES_PER_ROW
+
+    @property
+    def horizon(self) -> NStep:
+        n_step, training = self.settings.replay.n_step, self.settings.training
+        return NStep(n_step, training.gamma, training.frame_stack, training.clip_rewards)
+
+    def slots(self, capacity: int) -> int:
+        """What a shard of that capacity starts with."""
+        length = self.settings.rollout.rollout_fragment_length
+        return expected_slots(capacity, length, self.settings.context_steps)
+
+    def figures(self) -> dict[str, Any]:
+        """What `paceline plan --json` prints."""
+        figures = {
+            "steps_per_round": self.settings.rollout.steps_per_round,
+            "natural_intensity": self.settings.natural_intensity,
+            "training_intensity": self.settings.intensity,
+            "updates_per_round": self.updates_per_round,
+            "updates_per_step": self.updates_per_step,
+            "max_lead_steps": self.settings.intensity and self.settings.lead_steps,
+            "steps_per_training_round": self.settings.steps_per_training_round,
+            "policy_lag_bound": self.settings.lag_bound,
+            "total_steps_sampled": self.total_steps_sampled,
+            "total_updates": self.total_updates,
+            "replay_bytes": self.replay_bytes,
+        }
+        return {name: _as_json(value) for name, value in figures.items()}
+
+
+def _as_json(value: Any) -> Any:
+    if not isinstance(value, Fraction):
+        return value
+    return value.numerator if value.denominator == 1 else float(value)
+
+
+def memory_shortage(plan: Plan, shards_here: int) -> str | None:
+    """The fault, if that many of the run's shards would outgrow this machine."""
+    settings = plan.settings
+    needed = plan.replay_bytes * shards_here // settings.shards.num_replay_shards
+    if needed <= (memory := memory_bytes()):
+        return None
+    key = "train_batch_size" if settings.on_policy else "replay_capacity"
+    value = settings.flat()[key]
+    problem = (
+        f"replay would take {decimal(needed)}, and this machine has {decimal(memory)}; lower it to "
+        f"well under {value * memory // needed:,}, or spread more shards over a Ray cluster"
+    )
+    return fault(key, value, problem)

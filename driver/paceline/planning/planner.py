@@ -1,0 +1,161 @@
+"""Makes a plan, and finds the faults that show only once the env is built."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from paceline.planning.code_location import current_directory_kept
+from paceline.planning.handover import hand_over
+from paceline.planning.plan import Plan
+from paceline.planning.probing import Probe
+from paceline_core.errors import InputError, blaming, fault
+from paceline_core.policy.spec import FLAT
+from paceline_core.roles.callbacks import ON_SAMPLE_END, hooks_of
+from paceline_core.rpc.transport import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from paceline_core.settings.resolve import SettingsError
+from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.columns import row_bytes
+from paceline_core.spaces.images import IMAGE_FEATURES
+from paceline_core.user_code import cannot_be_imported
+from paceline_replay.client.shards import PRIORITY_LAYOUT
+
+Check = Callable[[Settings, Plan | None], list[str]]  # the plan is None if the env is at fault
+
+
+def plan_from(
+    read: Callable[[], Settings], check: Check = lambda *_: [], steps: bool = False
+) -> Plan:
+    """Raises one `InputError`, with the faults of `read`, of the env and of `check` together."""
+    try:
+        settings = read()
+    except SettingsError as error:
+        unsound = error
+    else:
+        return make_plan(settings, check, steps)
+    try:
+        if unsound.rest:
+            make_plan(unsound.rest, check, steps)
+        elif unsound.env:
+            with current_directory_kept():
+                Probe(apart=not cannot_be_imported(unsound.env.env)).facts_of(unsound.env)
+    except InputError as more:
+        raise InputError(*unsound.faults, *more.faults) from unsound
+    raise unsound
+
+
+@current_directory_kept()
+def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = False) -> Plan:
+    """Builds one env, and with `steps` steps it. Raises `InputError` if the settings do not fit."""
+    hooks, faults = _callback_hooks(settings)
+    probe = replace(probe_for(settings), steps=steps)
+    try:
+        env = probe.facts_of(settings.env)
+    except InputError as error:
+        raise InputError(*error.faults, *faults, *check(settings, None)) from error
+    plan = Plan(settings, env.spaces, hooks, env)
+    faults += [*_oversized_messages(plan), *_misfits(plan), *evaluation_faults(plan, probe)]
+    try:
+        plan = replace(plan, handover=hand_over(settings, plan.callbacks_with(ON_SAMPLE_END)))
+    except InputError as error:
+        faults += error.faults
+    faults += check(settings, plan)
+    if faults:
+        raise InputError(*faults)
+    return plan
+
+
+def probe_for(settings: Settings) -> Probe:
+    return Probe(apart=bool(settings.rollout.num_workers), timeout_s=settings.env_timeout_s)
+
+
+def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
+    """Of the env as it is laid over for evaluation."""
+    if (env := plan.settings.evaluation_env) == plan.settings.env:
+        return []
+    try:
+        facts = probe.facts_of(env, "evaluation_env_options")
+        if change := facts.misfit(plan.spaces):
+            raise InputError(f"it changes the env's spaces: {change}")
+    except InputError as error:
+        config = plan.settings.evaluation.evaluation_env_config
+        return [fault("evaluation_env_config", config, str(error)) if config else str(error)]
+    return []
+
+
+def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list[str]]:
+    """The hooks of each callback, and the faults of those that would not do."""
+    hooks, faults = {}, list[str]()
+    for name in settings.observers.callbacks:
+        try:
+            with blaming("callbacks", name, "cannot be imported"):
+                if name in hooks:
+                    raise InputError("is listed twice")
+                hooks[name] = hooks_of(name)
+        except InputError as error:
+            faults += error.faults
+    return hooks, faults
+
+
+def _misfits(plan: Plan) -> Iterator[str]:
+    settings, spaces = plan.settings, plan.spaces
+    env, training = settings.env.env, settings.training
+    if misfit := training.misfit(spaces):
+        yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {misfit}")
+    spec = settings.policy_spec(spaces)
+    if spec.filtered and not spec.filtered_leaves:
+        how = "images are scaled by their bounds" if spec.images else "Discrete ones are one-hot"
+        problem = f"has no effect on the observations of {env}: {how}"
+        yield fault("observation_filter", training.observation_filter, problem)
+    idle = training.encoder in (*IMAGE_FEATURES, FLAT)
+    if idle and not spec.model_copy(update={"encoder": "nature"}).images:
+        yield fault("encoder", training.encoder, f"has no effect, since {env} shows no image")
+    if settings.compute.bf16_convolutions and not (spec.encoder in IMAGE_FEATURES and spec.images):
+        yield fault(
+            "bf16_convolutions", True, "has no effect unless a built-in encoder reads images"
+        )
+    if settings.compute.compile is True and (obstacle := settings.obstacle_to_capture):
+        yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
+    if settings.rollout.whole_episodes and not plan.env.has_plain_form:
+        problem = f"needs envs that can pause one by one, and {env} has only a vector form"
+        yield fault("batch_mode", settings.rollout.batch_mode, problem)
+
+
+def _oversized_messages(plan: Plan) -> list[str]:
+    settings, rollout = plan.settings, plan.settings.rollout
+    batch_rows, steps = settings.pacing.train_batch_size, rollout.steps_per_fragment
+    batch = batch_rows * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
+    context = rollout.num_envs_per_worker * settings.context_steps
+    # At worst every step ends an episode, and so brings a slice of its own.
+    fragment = plan.policy_spec.fragment_schema.experience_bytes(steps + context, slices=steps)
+    envs = f"num_envs_per_worker={rollout.num_envs_per_worker} envs"
+    reach = {"n_step": settings.replay.n_step, "frame_stack": settings.training.frame_stack}
+    messages = {
+        "hidden_sizes": (
+            list(settings.training.hidden_sizes),
+            "set of weights",
+            plan.policy_spec.weight_bytes,
+        ),
+        "train_batch_size": (batch_rows, "batch", batch),
+        "rollout_fragment_length": (
+            rollout.rollout_fragment_length,
+            f"fragment of {envs}" + "".join(f" with {k}={v}" for k, v in reach.items() if v > 1),
+            fragment,
+        ),
+    }
+    if settings.saves_replay and settings.priorities.prioritized_replay:
+        what = "shard's priorities, on their way to a checkpoint,"
+        size = 8 * settings.shard_capacities[0]
+        messages["replay_capacity"] = (settings.replay.replay_capacity, what, size)
+    if settings.on_policy:
+        del messages["train_batch_size"]  # a round travels as its fragments
+    return [
+        fault(key, value, problem)
+        for key, (value, what, size) in messages.items()
+        if (problem := too_large(what, size))
+    ]
+
+
+def too_large(what: str, size: int) -> str | None:
+    limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
+    return (
+        f"one {what} can take {size >> 20:,} MiB, and {limit}" if size > MAX_PAYLOAD_BYTES else None
+    )

@@ -1,0 +1,74 @@
+"""The checks that only a new run needs. One that goes on has passed them, or outgrown them."""
+
+from collections.abc import Iterator
+
+from paceline.planning.own_code import encoder_learns, own_code_faults
+from paceline.planning.plan import Plan
+from paceline.planning.warm_start import warm_start_faults
+from paceline_core.errors import fault
+from paceline_core.policy.spec import FLAT
+from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_core.spaces.images import LEAST_SIDE
+
+_WITHIN_A_ROUND = ("clip_param", "kl_coeff", "kl_stop", "vf_clip_param")
+
+
+def new_run_faults(plan: Plan | None) -> list[str]:
+    """On whichever machine."""
+    if plan is None:
+        return []
+    idle = [*_idle_under_a2c(plan), *_idle_vf_loss_coeff(plan), *_misplaced_channels(plan)]
+    return [*idle, *_unseen_statistics(plan), *own_code_faults(plan), *warm_start_faults(plan)]
+
+
+def _unseen_statistics(plan: Plan) -> Iterator[str]:
+    for scaled, wrapper in plan.env.normalisers.items():
+        if scaled == "observations":
+            harm, way = "a saved policy would fail", "observation_filter=MeanStdFilter"
+        else:
+            harm = "returns would not be the env's"
+            way = (
+                "reward_scale=auto" if plan.settings.on_policy else "clip_rewards or a fixed scale"
+            )
+        problem = (
+            f"{wrapper} scales its {scaled} by statistics that no checkpoint holds, so {harm}; "
+            f"remove that wrapper, and use {way}"
+        )
+        yield fault("env", plan.settings.env.env, problem)
+
+
+def _idle_under_a2c(plan: Plan) -> Iterator[str]:
+    settings, per_step = plan.settings, plan.updates_per_step or 0
+    if settings.algorithm == "a2c" and per_step * (settings.steps_per_training_round or 0) <= 1:
+        flat, advice = settings.flat(), "raise training_intensity, or use ppo"
+        problem = f"has no effect with one update to a training round; {advice}"
+        yield from (fault(key, flat[key], problem) for key in _WITHIN_A_ROUND if flat[key])
+
+
+def _idle_vf_loss_coeff(plan: Plan) -> Iterator[str]:
+    own = plan.settings.training
+    if not isinstance(own, OnPolicySettings) or own.vf_loss_coeff == type(own)().vf_loss_coeff:
+        return
+    if not (own.vf_share_layers or own.grad_clip or own.recurrent or encoder_learns(plan)):
+        problem = (
+            "has no effect without vf_share_layers, grad_clip, recurrent or an encoder with "
+            "weights, since Adam undoes a loss's scale"
+        )
+        yield fault("vf_loss_coeff", own.vf_loss_coeff, problem)
+
+
+def _misplaced_channels(plan: Plan) -> Iterator[str]:
+    chosen, spec = plan.settings.env.image_channels, plan.policy_spec
+    if chosen == "auto":
+        return
+    if not spec.image_channels:
+        problems = [f"has no effect, since {plan.settings.env.env} shows no image with channels"]
+    elif spec.encoder == FLAT:
+        problems = ["has no effect under encoder=flat"]
+    else:
+        named, images = chosen if isinstance(chosen, dict) else {}, spec.image_channels
+        problems = [f"{n} is not among {', '.join(images)}" for n in named if n not in images]
+        for name in (name for name in images if name not in spec.images):
+            shape = plan.spaces.observation.leaves[name].shape
+            problems.append(f"leaves {name}, of shape {shape}, a side of under {LEAST_SIDE}")
+    yield from (fault("image_channels", chosen, problem) for problem in problems)

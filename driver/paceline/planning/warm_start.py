@@ -1,0 +1,115 @@
+"""What a run has before its first step: an earlier run's networks, and demonstrations."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.planning.demonstrations import Preload, preload_of, read_demonstrations
+from paceline.planning.plan import Plan
+from paceline.storage.checkpoints import holds_policy_alone, read_checkpoint
+from paceline.storage.run_directory import RunDirectory
+from paceline_core.data.state import LEARNER_FILE, State, unpack
+from paceline_core.errors import InputError, blaming
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.settings.off_policy import SacSettings
+from paceline_core.spaces.codec import MASK
+from paceline_core.user_code import has_moved
+
+_SETTINGS = ("hidden_sizes", "dueling", "encoder", "frame_stack", "recurrent", "recurrent_size")
+
+
+# `init_from`: finds an earlier run's networks, and tries them on.
+
+
+@dataclass(frozen=True)
+class Networks:
+    policy: bytes
+    others: State  # the earlier algorithm's state; empty where there is a policy alone
+    lacking: list[str]  # the networks that this run has to start anew
+    sets_alpha: bool  # whether `initial_alpha` takes the place of a saved temperature
+
+
+def read_networks(plan: Plan) -> Networks | None:
+    if (source := plan.settings.origin.init_from) is None:
+        return None
+    with blaming("init_from", source, "cannot be read"):
+        return _tried_on(*_files(Path(source).expanduser()), plan)
+
+
+def _files(source: Path) -> tuple[Path, State]:
+    """Of a run directory, a checkpoint, or a policy's file."""
+    if not source.exists():
+        raise InputError("no such run directory, checkpoint or policy file")
+    if source.suffix == ".onnx":
+        raise InputError("an exported file cannot be trained on; name its run's directory")
+    run = RunDirectory(source)
+    policy = run.checkpoints.policy_path("latest" if run.holds_a_run else run.path)
+    if source.is_file() or holds_policy_alone(policy.parent):
+        return policy, {}
+    saved = unpack(read_checkpoint(policy.parent).files[LEARNER_FILE])
+    return policy, saved["trainee"]["algorithm"]
+
+
+def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
+    import torch
+
+    from paceline_core.policy.weights import dump_policy, read_policy, read_spec
+    from paceline_learner.algorithms import build_algorithm
+    from paceline_learner.training.saving import inherit, networks_among
+
+    training = plan.settings.training
+    moved = has_moved(read_spec(policy).encoder, training.encoder)
+    earlier = read_policy(policy, training.encoder if moved else None)
+    if differences := list(_differences(earlier.spec, plan)):
+        raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
+    own = (
+        isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha
+    )
+    sets_alpha = own and others.pop("log_alpha", None) is not None
+    own_class, data = plan.settings.algorithm_class, dump_policy(earlier)
+    algorithm = build_algorithm(training, plan.policy_spec, torch.device("cpu"), 0, own_class)
+    others = networks_among(others, algorithm)
+    return Networks(data, others, inherit(algorithm, data, others), sets_alpha)
+
+
+def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
+    wanted, spaces = plan.policy_spec, earlier.spaces
+    if plan.env.masks_by_method:  # which no weight depends on
+        spaces = spaces.given({MASK: None})
+    if change := wanted.spaces.misfit(spaces):
+        yield f"its env has other spaces: {change}"
+    if earlier.head != wanted.head:
+        yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"
+        return
+    if earlier.filtered != wanted.filtered:
+        yield f"it has observation_filter={'MeanStdFilter' if earlier.filtered else 'NoFilter'}"
+    for key in _SETTINGS:
+        if (value := getattr(earlier, key)) != getattr(wanted, key):
+            yield f"it has {key}={json.dumps(value)}"
+    for name, image in earlier.images.items():
+        if wanted.images.get(name, image).channels_at != image.channels_at:
+            yield f"it reads {name} with image_channels={image.channels_at}"
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    networks: Networks | None
+    preload: Preload
+
+
+def read_warm_start(plan: Plan) -> WarmStart:
+    """Raises `InputError`."""
+    return WarmStart(read_networks(plan), preload_of(read_demonstrations(plan), plan))
+
+
+def warm_start_faults(plan: Plan) -> list[str]:
+    if plan.settings.training.misfit(plan.spaces):
+        return []
+    faults: list[str] = []
+    for read in (read_networks, read_demonstrations):
+        try:
+            read(plan)
+        except InputError as error:
+            faults += error.faults
+    return faults

@@ -1,0 +1,143 @@
+"""`paceline evaluate --video`: envs whose every frame goes to a video file."""
+
+import contextlib
+import ctypes.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from paceline.storage.files import output_file
+from paceline.system.machine import require
+from paceline_actors.envs.source import Env, EnvSource
+from paceline_core.errors import InputError, RunError
+from paceline_core.settings.groups import EnvSettings
+
+_FORMATS = {
+    ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p"],  # as players need it
+    ".gif": [],
+}
+_USUAL_FPS = 30
+
+
+@contextlib.contextmanager
+def filming(path: Path) -> Iterator["Film"]:
+    """The file is there once the block has ended well, wherever the env has gone meanwhile."""
+    require("video", "--video")
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    with output_file(path, _FORMATS) as partial, contextlib.closing(Film(partial)) as film:
+        yield film
+        film.finish()
+
+
+class Film:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._ffmpeg: subprocess.Popen[bytes] | None = None
+        self._shape: tuple[int, ...] = ()
+
+    def add(self, frame: Any, fps: float) -> None:
+        array = np.asarray(frame)
+        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+            found = "nothing" if frame is None else f"{array.dtype} {list(array.shape)}"
+            wanted = 'under render_mode="rgb_array" it must give uint8 [height, width, 3]'
+            raise InputError(f"--video: the env's render() gives {found}; {wanted}")
+        if self._ffmpeg is None:
+            self._shape, self._ffmpeg = array.shape, self._start(array.shape, fps)
+        if array.shape != self._shape:
+            raise InputError(f"--video: frames change in shape, {self._shape} to {array.shape}")
+        assert self._ffmpeg.stdin is not None
+        try:
+            self._ffmpeg.stdin.write(array.tobytes())
+        except BrokenPipeError:
+            self.finish()  # which says why
+
+    def finish(self) -> None:
+        ffmpeg, self._ffmpeg = self._ffmpeg, None
+        if ffmpeg is not None:
+            ffmpeg.communicate()
+            if ffmpeg.returncode:
+                raise RunError(f"--video: ffmpeg failed with status {ffmpeg.returncode}")
+
+    def close(self) -> None:
+        if self._ffmpeg is not None:
+            self._ffmpeg.kill()
+            self._ffmpeg.communicate()
+
+    def _start(self, shape: tuple[int, ...], fps: float) -> subprocess.Popen[bytes]:
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        raw = [
+            "-f",
+            "rawvideo",
+            "-pix_fmt",
+            "rgb24",
+            "-s",
+            f"{shape[1]}x{shape[0]}",
+            "-r",
+            str(fps),
+        ]
+        command = [get_ffmpeg_exe(), "-loglevel", "error", "-xerror", *raw, "-i", "-"]
+        command += [*_FORMATS[self._path.suffix], self._path]
+        return subprocess.Popen(command, stdin=subprocess.PIPE)
+
+
+class FilmedSource(EnvSource):
+    def __init__(self, settings: EnvSettings, seed: int, film: Film) -> None:
+        super().__init__(settings, seed)
+        if not self.has_plain_form:
+            raise InputError("--video cannot film it, since it has only a vector form")
+        config = settings.env_config | {"render_mode": "rgb_array"}
+        self._rendering = EnvSource(settings.model_copy(update={"env_config": config}), seed)
+        self._film = film
+
+    def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
+        try:
+            env = self._rendering.make(worker_index, env_index)
+        except TypeError:  # it takes no render_mode, and may draw without one
+            env = super().make(worker_index, env_index)
+        if "mujoco" in sys.modules:
+            _render_mujoco_offscreen()
+        return _Camera(env, self._film)
+
+
+def _render_mujoco_offscreen() -> None:
+    """Left to itself, gymnasium opens a hidden window, and without a screen MuJoCo then aborts."""
+    if sys.platform != "linux" or any(map(os.getenv, ["MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"])):
+        return
+    for backend, library in {"egl": "EGL", "osmesa": "OSMesa"}.items():
+        if ctypes.util.find_library(library):
+            os.environ["MUJOCO_GL"] = backend
+            return
+    raise InputError("--video needs EGL to draw MuJoCo without a screen: apt install libegl1")
+
+
+class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, film: Film) -> None:
+        super().__init__(env)
+        self._film = film
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(**arguments)
+        if "seed" in arguments:  # the others follow an episode's end, and are never played
+            self._shoot()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._shoot()
+        return result
+
+    def _shoot(self) -> None:
+        try:
+            frame = self.env.render()
+        except NotImplementedError:
+            frame = None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise InputError(f"--video: {error}") from error
+        self._film.add(frame, self.metadata.get("render_fps") or _USUAL_FPS)

@@ -1,0 +1,1 @@
+"""A live run, as the driver sees it: starts it, watches it, saves it and restarts it."""

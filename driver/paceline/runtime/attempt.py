@@ -1,0 +1,238 @@
+"""One life of a run's learner and shards: from their start to the last checkpoint."""
+
+import contextlib
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+
+import grpc
+
+from paceline.launchers.protocol import Blame, Failed
+from paceline.launchers.roles import role_specs
+from paceline.runtime.checkpointer import Checkpointer
+from paceline.runtime.control import Control, outdated_kinds
+from paceline.runtime.failures import SERVERS, Failures
+from paceline.runtime.followers import Followers
+from paceline.runtime.progress import Progress
+from paceline.runtime.supervisor import RestartNeededError, Supervisor
+from paceline.storage.rewind import ResumePoint
+from paceline.storage.run_directory import RunDirectory
+from paceline.system.interrupts import Interrupts
+from paceline_core.errors import DivergedError, RunError
+from paceline_core.roles.role import Peers
+from paceline_core.rpc.learner_client import LearnerClient
+from paceline_core.rpc.transport import DEADLINE_S, Credentials
+from paceline_core.settings.resolved import Settings, live_values
+from paceline_protos.v1.learner_pb2 import HaltResponse, Status
+
+# The learner is asked for its status this often, within these bounds as the reports need it.
+_POLL_BOUNDS_S = (0.01, 0.25)
+_STATUS_DEADLINE_S = 2.0  # short, so that a silent learner does not hold up Ctrl-C
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunState:
+    """What outlives an attempt."""
+
+    control: Control
+    directory: RunDirectory
+    progress: Progress
+    followers: Followers
+    failures: Failures
+    interrupts: Interrupts
+
+
+class Attempt:
+    """Its roles are built, and wait to be set to work."""
+
+    def __init__(
+        self, run: RunState, supervisor: Supervisor, peers: Peers, credentials: Credentials
+    ) -> None:
+        self._run = run
+        self._supervisor = supervisor
+        self._peers = peers
+        self._credentials = credentials
+        self._learner = LearnerClient(peers.learner, credentials)
+        self._checkpointer = Checkpointer(peers, credentials, run.directory, run.control.plan)
+        self._final: HaltResponse | None = None
+        self._saved = False  # whether the final state is
+
+    def execute(self, resume_point: ResumePoint | None) -> str | None:
+        """The stop condition that was met, or None if the run was interrupted."""
+        run, supervisor = self._run, self._supervisor
+        with contextlib.closing(self._learner), contextlib.closing(self._checkpointer):
+            if setting_up := self._checkpointer.set_up(resume_point):
+                if not self._await(setting_up, patient=False):
+                    return None
+                if resume_point is None:  # for the fragments and rows of demonstrations
+                    run.progress.take(self._answer(self._learner.begin_status()).status)
+            fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
+            with run.followers.connected(self._peers, evaluator, self._credentials, fragments):
+                supervisor.connect(self._peers)
+                with run.progress.clock_running():
+                    try:
+                        return self._finish(self._watch())
+                    except RestartNeededError:
+                        raise
+                    except Exception:
+                        self._salvage()
+                        raise
+
+    def _watch(self) -> str | None:
+        settings, progress = self._run.control.plan.settings, self._run.progress
+        least, most = _POLL_BOUNDS_S
+        poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
+        saving: Future[None] | None = None
+        saved_at, unanswered = progress.wall_s, 0
+        began = cut = _position(progress.status)
+        while not self._run.interrupts.first:
+            self._supervisor.watch(poll_s)
+            self._followers_finished()
+            unanswered = 0 if self._ask_status(unanswered) else unanswered + 1
+            if progress.status.end_reason == "halted":  # not by the driver, so its loop has failed
+                self._lost("it stopped training")
+            if progress.status.end_reason:
+                return progress.status.end_reason
+            if settings.stop.max_time_s and progress.wall_s >= settings.stop.max_time_s:
+                return "max_time_s"
+            if not unanswered and progress.report_is_due:
+                progress.publish(progress.next_report())
+            if saving and self._is_done(saving):
+                saving, saved_at = None, progress.wall_s
+                progress.note_checkpoint()
+                if cut > began:
+                    self._run.failures.end_series(SERVERS)
+            # Between checkpoints, so that none holds a change that the run directory lacks.
+            if not saving and (wanted := self._run.control.wanted()):
+                self._change(wanted)
+            while self._supervisor.vacancies:
+                self._answer(self._learner.begin_dismissal(self._supervisor.vacancies.pop()))
+            if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
+                saving, cut = self._begin_saving(), _position(progress.status)
+        return None
+
+    def _change(self, settings: Settings) -> None:
+        control = self._run.control
+        changed = self._answer(self._learner.begin_change(live_values(settings)))
+        if not changed.HasField("steps_sampled"):
+            control.refuse("the run has just ended; give these to `paceline resume`")
+            return
+        outdated = outdated_kinds(control.plan, settings)
+        control.accept(settings, changed.steps_sampled)
+        self._run.progress.follow(settings)
+        self._supervisor.adopt(role_specs(control.plan, self._credentials), outdated)
+
+    def _ask_status(self, unanswered: int) -> bool:
+        """Whether the learner has answered. It is the supervisor that finds a frozen one."""
+        progress = self._run.progress
+        try:
+            progress.take(status := self._learner.status(_STATUS_DEADLINE_S))
+        except grpc.RpcError as error:
+            patience_s = DEADLINE_S + self._run.control.plan.settings.recovery.role_timeout_s
+            if (
+                error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+                or unanswered * _STATUS_DEADLINE_S >= patience_s
+            ):
+                self._lost("it does not answer", error)
+            progress.take(progress.status)  # for the clock
+            return False
+        self._run.failures.note_position(_position(status))
+        return True
+
+    def _finish(self, reason: str | None) -> str | None:
+        run = self._run
+        if reason:
+            self._supervisor.end_sampling()
+        else:
+            self._supervisor.give_up()
+        record = run.followers.record
+        self._save_the_end()
+        if reason and 0 < (status := run.progress.status).updates == status.updates_not_finite:
+            raise DivergedError(f"the loss of all {status.updates:,} updates was not finite")
+        while reason and not run.interrupts.first:
+            if self._followers_finished():
+                if run.followers.record is not record:  # the last evaluations belong to the cut
+                    self._save_the_end()
+                return reason
+            self._supervisor.watch(_POLL_BOUNDS_S[0])
+        return None
+
+    def _save_the_end(self) -> None:
+        self._halt()
+        self._run.followers.hurry()
+        if not self._await(self._begin_saving(), patient=True):
+            raise RunError("a second signal came before the checkpoint was made")
+        self._saved = True
+
+    def _halt(self) -> None:
+        """Waits for the update under way."""
+        if self._final is None:
+            self._final = self._answer(self._learner.begin_halt(), "it gave no policy to save")
+        self._run.progress.take(self._final.status)
+
+    def _answer(self, call: "grpc.Future[T]", failure: str = "it does not answer") -> T:
+        """The learner's. The other roles are watched meanwhile."""
+        while not call.done():
+            if self._run.interrupts.repeated:
+                raise RunError("a second signal came before the learner had stopped")
+            self._supervisor.watch(_POLL_BOUNDS_S[0])
+        try:
+            return call.result()
+        except grpc.RpcError as error:
+            self._lost(failure, error)
+
+    def _salvage(self) -> None:
+        """Keeps what it can of a failed run, and lets no further failure hide the cause."""
+        self._run.followers.dismiss_callbacks()
+        self._supervisor.give_up()
+        if self._saved:
+            return
+        with contextlib.suppress(grpc.RpcError):
+            self._run.progress.take(self._learner.status(_STATUS_DEADLINE_S))
+        if self._supervisor.diverged:
+            return
+        with contextlib.suppress(RunError, OSError):
+            self._save_the_end()
+        if self._final and not self._saved:
+            with contextlib.suppress(OSError):
+                steps, policy = self._final.status.steps_sampled, self._final.policy
+                self._run.directory.checkpoints.write_policy_alone(steps, policy)
+
+    def _begin_saving(self) -> Future[None]:
+        run = self._run
+        return self._checkpointer.save(run.followers, run.failures, lambda: run.progress.wall_s)
+
+    def _await(self, work: Future[None], patient: bool) -> bool:
+        """False if a signal came first; if `patient`, a second one."""
+        interrupts = self._run.interrupts
+        while not self._is_done(work):
+            if interrupts.repeated if patient else interrupts.first:
+                return False
+            self._supervisor.watch(_POLL_BOUNDS_S[0])
+        return True
+
+    def _is_done(self, work: Future[None]) -> bool:
+        try:
+            return work.done() and work.result() is None
+        except grpc.RpcError as error:
+            self._lost("a checkpoint cannot be made or restored", error, name="a role")
+
+    def _followers_finished(self) -> bool:
+        """Raises if one has failed, or if the directory that they write to has gone."""
+        self._run.directory.check_in_place()
+        try:
+            return self._run.followers.finished(self._run.progress.status.fragments)
+        except grpc.RpcError as error:
+            self._lost("it does not answer the driver", error, name="a role")
+
+    def _lost(
+        self, cause: str, error: grpc.RpcError | None = None, name: str = "learner"
+    ) -> NoReturn:
+        cause = f"{cause}: {error.details()}" if error else cause
+        self._supervisor.blame(Failed(name, cause, Blame.LOST_PEER))
+
+
+def _position(status: Status) -> int:
+    return status.steps_sampled + status.updates

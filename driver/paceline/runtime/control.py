@@ -1,0 +1,119 @@
+"""The driver's side of `paceline set`: checks each request, and keeps the plan that is in force."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from paceline.planning.plan import Plan
+from paceline.planning.planner import evaluation_faults, probe_for
+from paceline.planning.resuming import CHANGEABLE, going_on
+from paceline.storage.changes import SET, Request, changes_between, describe_change, take_request
+from paceline.storage.config import parse_overrides, settings_from
+from paceline.storage.run_directory import RunDirectory
+from paceline_core.errors import InputError, fault
+from paceline_core.settings.hints import aliases_of
+from paceline_core.settings.resolved import LIVE_KEYS, Settings
+
+logger = logging.getLogger("paceline")
+
+
+class Control:
+    """One request at a time. It stays in hand, also through a restart, until it is answered."""
+
+    def __init__(self, plan: Plan, directory: RunDirectory) -> None:
+        self.plan = plan
+        self._directory = directory
+        self._request: Request | None = None
+        self._checked: Future[Settings] = Future()
+        self._deadline = 0.0
+
+    def wanted(self) -> Settings | None:
+        """The settings of a sound request, if there is one."""
+        if self._request is None and (request := take_request(self._directory)):
+            self._begin_check(request)
+        if self._request is None:
+            return None
+        if not self._checked.done():
+            if time.monotonic() > self._deadline:
+                self.refuse("env_options: the env's reset did not return within env_timeout_s")
+            return None
+        if error := self._checked.exception():
+            self.refuse(*(error.faults if isinstance(error, InputError) else [repr(error)]))
+            return None
+        return self._checked.result()
+
+    def accept(self, settings: Settings, step: int) -> None:
+        """Once the learner has them. They are on disk before the user is told."""
+        changes = changes_between(self.plan.settings, settings, step, SET)
+        self.plan = replace(self.plan, settings=settings)
+        self._directory.prepare(settings)
+        self._directory.append_changes(changes)
+        for line in (lines := list(map(describe_change, changes))):
+            logger.warning("Changed %s", line)
+        self._answer(done=lines)
+
+    def refuse(self, *faults: str) -> None:
+        self._answer(faults=faults)
+
+    def _answer(self, done: Sequence[str] = (), faults: Sequence[str] = ()) -> None:
+        assert self._request is not None
+        self._request.answer(done, faults)
+        self._request = None
+
+    def _begin_check(self, request: Request) -> None:
+        """On a daemon thread, since an env may be slow to build, or never finish."""
+        plan, checked = self.plan, Future[Settings]()
+        self._request, self._checked = request, checked
+        self._deadline = time.monotonic() + plan.settings.env_timeout_s
+
+        def check() -> None:
+            try:
+                checked.set_result(changed_settings(plan, request.arguments))
+            except Exception as error:
+                checked.set_exception(error)
+
+        threading.Thread(target=check, name="control", daemon=True).start()
+
+
+def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
+    """Raises `InputError`, with all faults at once."""
+    settings = plan.settings
+    (overrides, faults), flat = parse_overrides(arguments), settings.flat()
+    aliases = aliases_of(settings.algorithm)
+    for typed in list(overrides):
+        if (key := aliases.get(typed, typed)) in flat and key not in LIVE_KEYS:
+            way = "; stop it, and use `paceline resume`" if key in CHANGEABLE else ""
+            problem = f"a live run takes only {', '.join(LIVE_KEYS)}{way}"
+            faults.append(fault(typed, overrides.pop(typed), problem))
+    wanted = going_on(settings, lambda: settings_from(flat, overrides, faults=faults))
+    if bool(workers := wanted.rollout.num_workers) != bool(settings.rollout.num_workers):
+        problem = (
+            "a live run cannot go to or from 0, where roles are threads; use `paceline resume`"
+        )
+        raise InputError(fault("num_workers", workers, problem))
+    if wanted.env != settings.env:
+        probe = replace(probe_for(wanted), worker_index=unused_worker_index(settings))
+        probe.facts_of(wanted.env)
+        if faults := evaluation_faults(replace(plan, settings=wanted), probe):
+            raise InputError(*faults)
+    return wanted
+
+
+def unused_worker_index(live: Settings) -> int:
+    """Past the workers and the evaluator, since envs may choose a port or a file by it."""
+    return live.rollout.worker_count + bool(live.evaluation.evaluation_interval_steps)
+
+
+def outdated_kinds(plan: Plan, new: Settings) -> set[str]:
+    """The kinds of role that cannot take a change while they run."""
+    old, kinds = plan.settings, set()
+    evaluation_changes = new.evaluation_env != old.evaluation_env
+    # A new worker takes the evaluator's worker_index.
+    if evaluation_changes or new.rollout.num_workers > old.rollout.num_workers:
+        kinds.add("evaluator")
+    if new.env.env_options and not old.env.env_options and plan.env.has_native_form:
+        kinds.add("worker")
+    return kinds

@@ -1,0 +1,177 @@
+"""One run, as the driver sees it: as many attempts as it takes, and then the summary."""
+
+import contextlib
+import errno
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+
+from paceline.launchers.local.launcher import LocalLauncher
+from paceline.launchers.local.threads import ThreadLauncher
+from paceline.launchers.protocol import Launcher
+from paceline.launchers.requirements import read_tls
+from paceline.launchers.roles import role_specs
+from paceline.metrics.server import MetricsServer
+from paceline.planning.plan import Plan
+from paceline.runtime.attempt import Attempt, RunState
+from paceline.runtime.control import Control
+from paceline.runtime.evaluations import Record
+from paceline.runtime.failures import Failures
+from paceline.runtime.followers import Followers
+from paceline.runtime.progress import Progress
+from paceline.runtime.supervisor import RestartNeededError, RoleRegistry, Supervisor
+from paceline.storage.checkpoints import BEST_FILE
+from paceline.storage.reports import Report, why_untrained
+from paceline.storage.rewind import ResumePoint, find_resume_point, rewind
+from paceline.storage.run_directory import RunDirectory
+from paceline.system.forks import drop_fork_server_ahead
+from paceline.system.interrupts import Interrupts
+from paceline_core.errors import InputError, RunError
+from paceline_core.rpc.transport import Credentials
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
+
+logger = logging.getLogger("paceline")
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        directory: RunDirectory,
+        metrics: MetricsServer,
+        show: Callable[[Report], None],
+        interrupts: Interrupts,
+    ) -> None:
+        settings = plan.settings
+        self._control = control = Control(plan, directory)
+        self._directory = directory
+        self._registry = RoleRegistry(directory, metrics)
+        self._interrupts = interrupts
+        self._tls = read_tls(settings.tls)
+        self._followers = followers = Followers(plan, directory)
+        self._failures = failures = Failures(
+            settings.recovery.max_failures, metrics.training.note_recovery
+        )
+        self._progress = Progress(settings, directory, metrics.training, followers, failures, show)
+        self._lasting = RunState(
+            control, directory, self._progress, followers, failures, interrupts
+        )
+        self._resume_point: ResumePoint | None = None
+
+    def go_back_to(self, resume_point: ResumePoint | None) -> None:
+        """To a checkpoint, or to the start."""
+        self._directory.check_in_place()  # so the settings, which are read by name, were its own
+        wall_s, status, record = rewind(self._directory, resume_point), None, Record()
+        if resume_point is None:
+            logger.warning("There is no checkpoint yet, so the run starts again from step 0.")
+        else:
+            cut, failures = resume_point.checkpoint.cut, self._failures
+            status, record = (
+                cut.status,
+                Record(cut.scores, resume_point.checkpoint.files.get(BEST_FILE)),
+            )
+            failures.restarts = max(failures.restarts, status.restarts)
+            failures.generation = max(failures.generation, cut.generation)
+            failures.note_position(status.steps_sampled + status.updates)
+            logger.warning("Going on from step %s.", f"{status.steps_sampled:,}")
+            if not (resume_point.inventories or self._plan.settings.on_policy):
+                logger.warning("Replay was not saved, so it is refilled before any update.")
+        self._resume_point = resume_point
+        self._followers.go_back_to(record)
+        self._progress.go_back_to(status, wall_s)
+
+    def execute(self) -> Report:
+        """Returns the summary, or raises. Either way it is written, and no role is left."""
+        progress, last = self._progress, None
+        if not progress.status.updates and (why := self._plan.why_no_update):
+            logger.warning("%s", why)
+        try:
+            reason = self._train()
+            self._directory.check_in_place()
+            progress.publish(last := progress.next_report())
+            self._followers.await_callbacks(self._interrupts)
+            self._followers.dismiss_callbacks()
+            ended = (
+                {"status": "finished", "stopped_by": reason}
+                if reason
+                else {"status": "interrupted"}
+            )
+            self._directory.write_summary(summary := last | ended)
+            for key in self._plan.settings.env.info_keys:
+                if last["episodes"] and last[f"info_{key}_mean"] is None:
+                    logger.warning("info_keys: no episode's last info had %r.", key)
+        except Exception as error:
+            self._followers.dismiss_callbacks()
+            failure = self._explained(error)
+            # A signal to the whole process group may take some roles down first.
+            status = "interrupted" if self._interrupts.first else "failed"
+            if last is None:
+                last = progress.next_report()
+                with contextlib.suppress(OSError):
+                    progress.publish(last)
+            summary = last | {"status": status, "error": str(failure)}
+            with contextlib.suppress(OSError):
+                self._directory.write_summary(summary)
+            if not self._interrupts.first:
+                raise failure from error.__cause__
+        finally:
+            if (
+                last
+                and not self._directory.loss
+                and (why := why_untrained(last, self._plan.settings))
+            ):
+                logger.warning("%s", why)
+        return summary
+
+    def _train(self) -> str | None:
+        """The stop condition that was met, or None if the run was interrupted."""
+        with contextlib.closing(self._launcher()) as launcher:
+            while True:
+                # A new token each time keeps out any role of the last that could not be ended.
+                credentials = Credentials(secrets.token_hex(32), self._tls)
+                supervisor = self._supervisor(launcher, credentials)
+                with contextlib.suppress(RestartNeededError):
+                    if (peers := supervisor.start()) is None:
+                        return None
+                    return Attempt(self._lasting, supervisor, peers, credentials).execute(
+                        self._resume_point
+                    )
+                supervisor.end_all()
+                self.go_back_to(find_resume_point(self._directory, self._plan.settings))
+
+    def _supervisor(self, launcher: Launcher, credentials: Credentials) -> Supervisor:
+        specs = role_specs(self._plan, credentials)
+        if self._resume_point is not None:
+            specs = [replace(spec, generation=self._failures.next_generation()) for spec in specs]
+        return Supervisor(launcher, specs, self._failures, self._interrupts, self._registry)
+
+    @property
+    def _plan(self) -> Plan:
+        return self._control.plan
+
+    def _launcher(self) -> Launcher:
+        settings, log_path = self._plan.settings, self._directory.log_path
+        if settings.launch.launcher == "local" and settings.rollout.num_workers:
+            return LocalLauncher(log_path)
+        drop_fork_server_ahead()
+        if settings.launch.launcher == "ray":
+            from paceline.launchers.ray.launcher import RayLauncher  # the others work without Ray
+
+            return RayLauncher(self._directory, settings.launch)
+        return ThreadLauncher(log_path)
+
+    def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, InputError | OSError) and (loss := self._directory.loss):
+            return loss
+        if isinstance(error, FileNotFoundError) and self._directory.contains(error.filename):
+            return RunError(f"{error.filename} was removed while the run needed it")
+        if isinstance(error, InputError):  # as from a damaged checkpoint, but the run had started
+            return RunError(str(error))
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            return RunError(
+                f"{self._directory.path} cannot be written to: {error.strerror}. Its checkpoints "
+                "are unharmed; mend that, and carry on with `paceline resume`"
+            )
+        return error

@@ -1,0 +1,1 @@
+"""Config files, and the files of a run directory."""

@@ -1,0 +1,220 @@
+"""Checkpoints on disk. docs/recovery.md gives the format."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.json_format import ParseDict
+from pydantic import TypeAdapter, ValidationError
+
+from paceline.storage.files import remove_tree, rename, sync, write_through, write_whole
+from paceline.storage.reports import Scores
+from paceline.system.directory import AnyPath
+from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE
+from paceline_core.errors import InputError
+from paceline_core.spaces.leaves import PlainData
+from paceline_protos.v1.learner_pb2 import Status
+
+CHECKPOINT_FORMAT = 1
+BEST_FILE = "best.safetensors"
+
+_CUT_FILE = "cut.json"
+_CHECKSUMS_FILE = "checksums.json"
+_NEEDED = {_CUT_FILE, LEARNER_FILE, POLICY_FILE}
+_KNOWN = _NEEDED | {REPLAY_FILE, BEST_FILE}
+_CHECKSUMS = TypeAdapter(dict[str, str])
+_BEST = "best"
+_NEWER = ".newer"  # a second checkpoint of one step, while it takes the first one's place
+
+logger = logging.getLogger("paceline")
+
+
+class CheckpointInfo(PlainData):
+    """The driver's part of a checkpoint."""
+
+    paceline_checkpoint_format: int = CHECKPOINT_FORMAT
+    learner_status: dict[str, Any]
+    spaces: str  # JSON of its own, since bounds may be infinite
+    wall_s: float
+    generation: int  # the highest that a worker has had
+    scores: Scores
+    oldest_fragment: int  # of those in the log, the first that it needs
+
+    @property
+    def status(self) -> Status:
+        return ParseDict(self.learner_status, Status())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: AnyPath
+    cut: CheckpointInfo
+    files: dict[str, bytes]
+
+
+class DamagedError(InputError):
+    """A checkpoint is not as it was written."""
+
+
+class Checkpoints:
+    """A run's `checkpoints` directory."""
+
+    def __init__(self, path: AnyPath) -> None:
+        self.path = path
+
+    def newest_first(self) -> list[AnyPath]:
+        """Also those that hold a policy alone."""
+        named = [p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d+(\.newer)?", p.name)]
+        return sorted(named, key=str, reverse=True)
+
+    def write(self, cut: CheckpointInfo, files: Mapping[str, Sequence[bytes]]) -> None:
+        """`files` are in pieces. The checkpoint has its name only once the disk has all of it."""
+        partial, final = self.path / ".partial", self._of_step(cut.status.steps_sampled)
+        remove_tree(partial)
+        try:
+            partial.mkdir(parents=True)
+            checksums = {}
+            for name, pieces in {**files, _CUT_FILE: [cut.model_dump_json().encode()]}.items():
+                write_through(partial / name, pieces)
+                checksums[name] = _checksum(*pieces)
+            write_through(partial / _CHECKSUMS_FILE, [json.dumps(checksums, indent=2).encode()])
+            sync(partial)
+            if (newer := final.with_suffix(_NEWER)).exists():
+                self._take_place(newer)
+            rename(partial, newer)
+            self._take_place(newer)
+        finally:
+            remove_tree(partial)
+
+    def prune(self, keep: int) -> int:
+        """Removes all but the newest. Returns the oldest fragment that those need."""
+        paths, needs = self.newest_first(), []
+        for path in paths[keep:]:
+            self._remove(path)
+        for path in paths[:keep]:
+            try:
+                needs.append(_parse_cut(path, _verified(path, _CUT_FILE)).oldest_fragment)
+            except DamagedError:
+                continue  # it will never be resumed from
+        return min(needs, default=0)
+
+    def set_aside(self, path: AnyPath) -> None:
+        """Out of the way of a run that goes on from an earlier checkpoint."""
+        aside = path.with_name(f"unused-{path.name}")
+        remove_tree(aside)
+        rename(path, aside)
+
+    def write_policy_alone(self, steps_sampled: int, data: bytes) -> None:
+        if not (directory := self._of_step(steps_sampled)).exists():
+            directory.mkdir(parents=True)
+            write_whole(directory / POLICY_FILE, data)
+
+    def write_best_policy(self, data: bytes | None) -> None:
+        if data is None:
+            remove_tree(self.path / _BEST)
+        else:
+            (self.path / _BEST).mkdir(parents=True, exist_ok=True)
+            write_whole(self.path / _BEST / POLICY_FILE, data)
+
+    def policy_path(self, checkpoint: str | os.PathLike[str]) -> Path:
+        """The file of `latest`, of `best` or of a checkpoint's directory; or the file itself."""
+        if checkpoint == "latest":
+            for path in self.newest_first():
+                try:
+                    return _policy_of(path)
+                except DamagedError as error:
+                    logger.warning("%s; passing it over", error)
+            why = "a run saves one with each checkpoint, and when it ends"
+            if (self.path / _BEST / POLICY_FILE).exists():
+                why += "; until then, use --checkpoint best"
+            raise InputError(f"{self.path.parent}: no saved policy; {why}")
+        if checkpoint == _BEST:
+            if not (best := self.path / _BEST / POLICY_FILE).exists():
+                why = "a run keeps one only with evaluation_interval_steps, once it has evaluated"
+                raise InputError(f"{self.path.parent}: no best policy; {why}")
+            return Path(str(best))
+        path = Path(checkpoint).expanduser()
+        if not path.exists():
+            raise InputError(
+                f"checkpoint={checkpoint}: must be latest, best, or a path that exists"
+            )
+        return _policy_of(path) if path.is_dir() else path
+
+    def _of_step(self, steps_sampled: int) -> AnyPath:
+        return self.path / f"step-{steps_sampled:012}"
+
+    def _take_place(self, newer: AnyPath) -> None:
+        sync(self.path)
+        if (final := newer.with_suffix("")).exists():
+            self._remove(final)
+        rename(newer, final)
+        sync(self.path)
+
+    def _remove(self, path: AnyPath) -> None:
+        """Renamed first, so that a crash leaves no half of a checkpoint."""
+        remove_tree(removed := self.path / ".removed")
+        rename(path, removed)
+        remove_tree(removed)
+
+
+def holds_policy_alone(path: AnyPath) -> bool:
+    """As a run leaves it whose learner could give no more."""
+    return not any((path / name).exists() for name in (_CHECKSUMS_FILE, _CUT_FILE, LEARNER_FILE))
+
+
+def read_checkpoint(path: AnyPath) -> Checkpoint:
+    """All of it, or `DamagedError`."""
+    cut = _parse_cut(path, _verified(path, _CUT_FILE))
+    if not _NEEDED <= (names := set(_checksums(path))) <= _KNOWN:
+        raise DamagedError(f"{path} is damaged: {_CHECKSUMS_FILE} names other files than it has")
+    return Checkpoint(path, cut, {name: _verified(path, name) for name in names - {_CUT_FILE}})
+
+
+def _parse_cut(path: AnyPath, data: bytes) -> CheckpointInfo:
+    if (version := json.loads(data)["paceline_checkpoint_format"]) != CHECKPOINT_FORMAT:
+        reads = f"this Paceline reads {CHECKPOINT_FORMAT}; upgrade it"
+        raise InputError(f"{path}: its checkpoint format is {version}, and {reads}")
+    return CheckpointInfo.model_validate_json(data)
+
+
+def _policy_of(path: AnyPath) -> Path:
+    if not holds_policy_alone(path):
+        _verified(path, POLICY_FILE)
+    elif not (path / POLICY_FILE).exists():
+        raise DamagedError(f"{path} has no {POLICY_FILE}")
+    return Path(str(path), POLICY_FILE)
+
+
+def _verified(path: AnyPath, name: str) -> bytes:
+    if _checksum(data := _read(path, name)) != _checksums(path).get(name):
+        raise DamagedError(f"{path} is damaged: {name} fails its checksum")
+    return data
+
+
+def _checksums(path: AnyPath) -> dict[str, str]:
+    try:
+        return _CHECKSUMS.validate_json(_read(path, _CHECKSUMS_FILE))
+    except ValidationError as error:
+        raise DamagedError(f"{path} is damaged: {_CHECKSUMS_FILE} cannot be read") from error
+
+
+def _read(path: AnyPath, name: str) -> bytes:
+    try:
+        return (path / name).read_bytes()
+    except FileNotFoundError as error:
+        raise DamagedError(f"{path} is damaged: {name} is missing") from error
+    except OSError as error:  # it may be whole, and falling back would drop what came after
+        raise InputError(f"{path / name}: cannot be read: {error.strerror}") from error
+
+
+def _checksum(*pieces: bytes) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()

@@ -1,0 +1,225 @@
+"""Where settings come from: presets, YAML and JSON files, mappings, and `key=value` arguments."""
+
+import contextlib
+import copy
+import functools
+import json
+import os
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors
+
+from paceline.storage.config_text import (
+    LARGE,
+    PARSE_ERRORS,
+    Reading,
+    describe,
+    read_json,
+    read_value,
+    read_yaml,
+)
+from paceline.storage.config_text import to_yaml as to_yaml
+from paceline_core.data.state import POLICY_FILE
+from paceline_core.errors import InputError, fault
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.settings.groups import Group
+from paceline_core.settings.resolve import SettingsError, resolve
+from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.images import channels_of
+
+MAX_FILE_BYTES = 256 << 10  # of a file that Paceline did not write
+
+_MAX_OPTIONS_BYTES = 16 << 10
+_MAX_NESTING = 200  # pydantic gives up soon after
+_LISTS_OF_NAMES = ("callbacks", "info_keys", "demonstrations")
+_PRESETS = Path(__file__).parents[1] / "presets"
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+G = TypeVar("G", bound=Group)
+
+
+def presets() -> dict[str, Path]:
+    """Each preset's file, by name. Its first line is a comment that describes it."""
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
+
+
+def settings_from(
+    config: Config,
+    *overrides: Mapping[str, Any],
+    seed: int | None = None,
+    faults: Sequence[str] = (),
+) -> Settings:
+    """The settings of a mapping, a preset or a file. Raises `InputError`, with `faults` among its.
+
+    `seed` stands in for one that would otherwise be drawn.
+    """
+    if not isinstance(config, Mapping):
+        path = _find(config)
+        loaded, own_faults = _load(path, stored=False)
+        config, faults = {"name": path.stem, **loaded}, [*own_faults, *faults]
+    sources = [config, *overrides]
+    if seed is not None and ChainMap(*map(dict, reversed(sources))).get("seed") is None:
+        sources.append({"seed": seed})
+    try:
+        settings = resolve(*sources)
+    except SettingsError as error:
+        raise SettingsError(*faults, *error.faults, rest=error.rest, env=error.env) from None
+    if faults:
+        raise SettingsError(*faults, rest=settings)
+    return _with_plain_env_configs(settings)
+
+
+def settings_from_arguments(arguments: Sequence[str], seed: int | None = None) -> Settings:
+    """The settings of `[PRESET or FILE] [key=value ...]`."""
+    config, overrides, faults = split_arguments(arguments)
+    return settings_from(config, overrides, seed=seed, faults=faults)
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[Config, dict[str, Any], list[str]]:
+    """The preset or file, if one comes first; then what `parse_overrides` makes of the rest."""
+    config: Config = {}
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
+        config, *arguments = arguments
+    return config, *parse_overrides(arguments)
+
+
+def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values of the sound `key=value` arguments, and the faults of the others."""
+    overrides, faults = dict[str, Any](), list[str]()
+    for argument in arguments:
+        key, equals, text = (part.strip() for part in argument.partition("="))
+        if not equals or not key:
+            faults.append(f"{argument}: expected key=value")
+            continue
+        if not text:  # as from a shell variable that is not set
+            faults.append(f"{argument}: has no value; write null for none")
+            continue
+        try:
+            value, problems = read_value(key, text)
+        except PARSE_ERRORS as error:
+            value, problems = None, [f"not a YAML value: {describe(error)}"]
+        faults += [fault(key, text, problem) for problem in problems]
+        # A later value wins. But whoever repeats one that has entries may mean to add to it.
+        if key in overrides and (isinstance(overrides[key], dict) or key in _LISTS_OF_NAMES):
+            faults.append(f"{key}: is given twice; put all its entries in one")
+        if not problems:
+            overrides[key] = value
+    return overrides, faults
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """One that Paceline stored, of any size, with the meaning that it was written with."""
+    loaded, faults = _load(path, stored=True)
+    if faults:
+        raise InputError(*faults)
+    if path.suffix == ".yaml" and "image_channels" not in loaded:
+        loaded |= earlier_image_channels(path.parent)
+    return loaded
+
+
+def _find(config: str | os.PathLike[str]) -> Path:
+    path = presets().get(config) if isinstance(config, str) else None
+    if path is None and not Path(config).exists():
+        raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
+    path = path or Path(config)
+    if path.is_dir():
+        raise InputError(f"{path}: is a directory; name its config.yaml, or use `paceline resume`")
+    return path
+
+
+def _load(path: Path, stored: bool) -> tuple[dict[str, Any], list[str]]:
+    """A file's mapping, and the faults that do not keep it from being read."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+            if stored or data.startswith(LARGE.encode()):
+                data += file.read()
+            elif len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"a config may have at most {MAX_FILE_BYTES >> 10} KiB")
+        loaded, problems = copy.deepcopy(_parse(data, path.suffix.lower(), stored))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except PARSE_ERRORS as error:
+        raise InputError(f"{path}: {describe(error)}") from error
+    if not isinstance(loaded, dict | None):
+        raise InputError(f"{path}: expected settings, one `key: value` to a line")
+    return loaded or {}, [f"{path}: {problem}" for problem in problems]
+
+
+@functools.lru_cache(maxsize=8)  # a command reads one file several times, and YAML is slow
+def _parse(data: bytes, suffix: str = ".yaml", stored: bool = True) -> Reading:
+    body = data.removeprefix(LARGE.encode())
+    in_json = suffix == ".json" or (body != data and body.lstrip().startswith(b"{"))
+    return read_json(body) if in_json else read_yaml(body, stored)
+
+
+def _with_plain_env_configs(settings: Settings) -> Settings:
+    """Gives the envs just what `config.yaml` will hold, so that the file repeats the run."""
+    return replace(
+        settings,
+        env=_with_plain(settings.env, "env_config", "env_options"),
+        evaluation=_with_plain(
+            settings.evaluation, "evaluation_env_config", "evaluation_env_options"
+        ),
+        launch=_with_plain(settings.launch, "ray_runtime_env"),
+    )
+
+
+def _with_plain(group: G, *keys: str) -> G:
+    for key in filter(functools.partial(getattr, group), keys):
+        given = getattr(group, key)
+        if _nests_deeper(given, _MAX_NESTING):
+            raise InputError(fault(key, given, f"may be nested {_MAX_NESTING} deep at most"))
+        try:
+            plain = copy.deepcopy(_parse(to_yaml({key: given}).encode()).value[key])
+        except PARSE_ERRORS as error:
+            problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
+            raise InputError(fault(key, given, problem)) from error
+        if key == "env_options" and not _fits_a_permit(plain):
+            size = f"{_MAX_OPTIONS_BYTES >> 10} KiB"
+            problem = f"must fit {size} of JSON: text keys, finite numbers, dates in quotes"
+            raise InputError(fault(key, given, problem))
+        group = group.model_copy(update={key: plain})
+    return group
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return not levels or any(_nests_deeper(part, levels - 1) for part in parts)
+
+
+def _fits_a_permit(options: Any) -> bool:
+    try:
+        text = json.dumps(options, allow_nan=False)
+    except PARSE_ERRORS:
+        return False
+    return len(text) <= _MAX_OPTIONS_BYTES and json.loads(text) == options
+
+
+# How a run reads its images, if its config.yaml is from before `image_channels`.
+
+
+def earlier_image_channels(run: Path) -> dict[str, Any]:
+    """The setting that says what its policy was trained with; nothing where `auto` says that."""
+    if (spec := _stored_spec(run)) is None:
+        return {}
+    leaves = spec.spaces.observation.leaves
+    trained = {name: image.channels_at for name, image in spec.images.items()}
+    usual = channels_of(leaves, "auto")
+    if not (others := {name: at for name, at in trained.items() if usual.get(name, at) != at}):
+        return {}
+    return {"image_channels": others if len(usual) > 1 else others.popitem()[1]}
+
+
+def _stored_spec(run: Path) -> PolicySpec | None:
+    for path in run.glob(f"checkpoints/*/{POLICY_FILE}"):
+        damaged = contextlib.suppress(OSError, ValueError, safetensors.SafetensorError)
+        with damaged, safetensors.safe_open(path, "numpy") as file:
+            return PolicySpec.model_validate_json((file.metadata() or {}).get("spec", ""))
+    return None

@@ -1,0 +1,180 @@
+"""The learner's numbers as reports: the lines of progress.jsonl."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from paceline_core.settings.groups import ReportSettings
+from paceline_core.settings.resolved import Settings
+from paceline_protos.v1.learner_pb2 import Status, Waits
+
+Report = dict[str, Any]
+
+NO_EPISODE_YET = (
+    "No episode has ended yet, and under batch_mode=complete_episodes no step counts until its "
+    "episode has. If the env's never end, give it a time limit, or use truncate_episodes."
+)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What evaluation during training has found so far."""
+
+    evaluations: int = 0
+    evaluation_step: int | None = None
+    evaluation_return_mean: float | None = None
+    best_step: int | None = None
+    best_return_mean: float | None = None
+
+    def after(self, step: int, return_mean: float) -> "Scores":
+        """A tie goes to the later policy, which has had more training."""
+        beaten = self.best_return_mean is None or return_mean >= self.best_return_mean
+        best = (step, return_mean) if beaten else (self.best_step, self.best_return_mean)
+        return Scores(self.evaluations + 1, step, return_mean, *best)
+
+
+class Reporter:
+    """Decides when a report is due, and works out rates since the one before."""
+
+    def __init__(self, settings: ReportSettings) -> None:
+        self._settings = settings
+        self.go_back_to(Status(), 0.0)
+
+    def go_back_to(self, status: Status, wall_s: float) -> None:
+        self._last, self._last_wall_s = status, wall_s
+        self.take_rates_from(status, wall_s)
+
+    def take_rates_from(self, status: Status, wall_s: float) -> None:
+        self._rates_from = status, wall_s
+
+    def is_due(self, status: Status, wall_s: float) -> bool:
+        steps = status.steps_sampled - self._last.steps_sampled
+        return (
+            wall_s - self._last_wall_s >= self._settings.min_time_s_per_iteration
+            and steps >= self._settings.min_sample_timesteps_per_iteration
+        )
+
+    def report(self, status: Status, scores: Scores, wall_s: float) -> Report:
+        last, (timed, timed_at) = self._last, self._rates_from
+        self.go_back_to(status, wall_s)
+        steps = status.steps_sampled - last.steps_sampled
+        report = {
+            "steps_sampled": status.steps_sampled,
+            "total_steps": optional(status, "total_steps"),
+            "steps_trained": status.steps_trained,
+            "rows_earned": status.rows_earned,
+            "updates": status.updates,
+            "updates_skipped": status.updates_skipped,
+            "episodes": status.episodes,
+            "episode_return_mean": optional(status, "episode_return_mean"),
+            "episode_length_mean": optional(status, "episode_length_mean"),
+            **{f"info_{key}_mean": mean for key, mean in sorted(status.info_means.items())},
+            "step_reward_mean": _ratio(status.reward_sum - last.reward_sum, steps),
+            "training_intensity": optional(status, "training_intensity"),
+            "target_intensity": optional(status, "target_intensity"),
+            "replay_size": sum(status.shard_sizes),
+            "training_rounds": status.training_rounds,
+            **policy_lag(status),
+            "priorities_refused": status.priorities_refused,
+            **asdict(scores),
+            "evaluations_skipped": status.evaluations_skipped,
+            "restarts": status.restarts,
+            "device": status.device or None,
+            "compiled": status.compiled,
+            "bottleneck": status.bottleneck or None,
+            **_shares(status.recent_waits),
+            "wall_s": wall_s,
+            "steps_per_s": _ratio(status.steps_sampled - timed.steps_sampled, wall_s - timed_at),
+            "updates_per_s": _ratio(status.updates - timed.updates, wall_s - timed_at),
+            **dict(sorted(status.losses.items())),
+        }
+        return {name: _finite_or_null(value) for name, value in report.items()}
+
+
+def status_at_start(settings: Settings) -> Status:
+    return Status(
+        target_intensity=None if settings.intensity is None else float(settings.intensity),
+        worker_steps=[0] * settings.rollout.worker_count,
+        shard_sizes=[0] * settings.shards.num_replay_shards,
+        policy_lag_bound=settings.lag_bound,
+        total_steps=settings.stop.total_steps,
+        info_means=dict.fromkeys(settings.env.info_keys, math.nan),
+    )
+
+
+def policy_lag(status: Status) -> dict[str, float | None]:
+    measured = status.HasField("policy_lag")
+    return {
+        "policy_lag_mean": status.policy_lag.mean if measured else None,
+        "policy_lag_max": status.policy_lag.max if measured else None,
+        "policy_lag_bound": optional(status, "policy_lag_bound"),
+    }
+
+
+def optional(status: Status, field: Any) -> float | None:
+    """An optional field of the status; None, and not 0, while it is unset."""
+    return getattr(status, field) if status.HasField(field) else None
+
+
+def _shares(waits: Waits) -> dict[str, float | None]:
+    seconds = waits.learner_updating_s + waits.learner_for_workers_s + waits.learner_for_replay_s
+    return {
+        "waited_for_workers": _ratio(waits.learner_for_workers_s, seconds),
+        "waited_for_replay": _ratio(waits.learner_for_replay_s, seconds),
+        "waited_for_learner": _ratio(waits.workers_for_learner_s, seconds),
+    }
+
+
+def _ratio(amount: float, per: float) -> float | None:
+    return amount / per if per else None
+
+
+def _finite_or_null(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+# Evaluations as points of curves. A report has only the latest one, and has it late.
+
+
+def is_of_evaluations(field: str) -> bool:
+    return field.startswith("evaluation_") or field in ("best_step", "best_return_mean")
+
+
+class EvaluationPoints:
+    """Is given the lines of evaluations.jsonl in order."""
+
+    def __init__(self) -> None:
+        self.scores = Scores()
+
+    def of(self, line: Mapping[str, Any]) -> Report:
+        """Its fields under `evaluation_`, and the best so far."""
+        self.scores = scores = self.scores.after(line["step"], line["return_mean"])
+        low, high = line.get("return_ci95") or (None, None)
+        fields = {**line, "return_ci95_low": low, "return_ci95_high": high}
+        return {
+            "steps_sampled": line["step"],
+            **{f"evaluation_{field}": value for field, value in fields.items()},
+            "best_step": scores.best_step,
+            "best_return_mean": scores.best_return_mean,
+        }
+
+
+# Words for a run that trains less than its numbers suggest.
+
+
+def why_untrained(last: Report, settings: Settings) -> str | None:
+    """For a run that has ended. None if it has made an update."""
+    steps, warmup = last["steps_sampled"], settings.pacing.warmup_steps
+    if last["updates"] > last.get("updates_skipped", 0):
+        return None
+    if last["updates"]:
+        why = "all that were due have been skipped"
+    elif not steps:
+        why = "it ended before any step was counted"
+    elif steps <= warmup:
+        why = f"it ended at step {steps:,}, within its warm-up of {warmup:,} steps"
+        why += " (num_steps_sampled_before_learning_starts)"
+    else:
+        why = f"it ended at step {steps:,}, before the first"
+    return f"The run has made no update: {why}."

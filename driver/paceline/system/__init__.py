@@ -1,0 +1,1 @@
+"""Processes, signals and directories. Nothing here knows of reinforcement learning."""

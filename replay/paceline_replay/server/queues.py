@@ -1,0 +1,108 @@
+"""Whole fragments that wait in a shard: for an on-policy learner, or for the driver."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline_core.data.fragment import Fragment
+from paceline_core.spaces.columns import Array
+from paceline_protos.v1 import fragment_pb2
+from paceline_protos.v1.replay_pb2 import CountedFragment, TakeResponse
+
+_MOST_BYTES_PER_CALL = 64 << 20
+
+_MOST_BYTES = 32 << 20
+_MOST_FRAGMENTS = 16  # few, so that slow callbacks have little to catch up on when the run ends
+
+
+# What an on-policy shard holds: whole fragments, each until the learner takes it.
+
+
+class _Waiting(NamedTuple):
+    message: fragment_pb2.Fragment
+    size: int  # in bytes, once it is decoded
+    steps: int
+    last_step: int  # the steps that had been added once it was
+
+
+class FragmentQueue:
+    """The ledger bounds its length, and chooses the order. Not thread-safe."""
+
+    def __init__(self, note_ages: Callable[[Array], None] = lambda _: None) -> None:
+        """The age of a step that is taken is how many were stored after it."""
+        self._note_ages = note_ages
+        self._steps_added = 0
+        self._waiting: dict[int, _Waiting] = {}  # by serial
+
+    def rows_in(self, fragment: Fragment) -> int:
+        return fragment.experience.num_steps
+
+    def add(self, fragment: Fragment, message: fragment_pb2.Fragment) -> None:
+        """It is kept as the message that it came in, and leaves as that."""
+        self._steps_added += (steps := self.rows_in(fragment))
+        size = fragment.experience.nbytes
+        self._waiting[fragment.serial] = _Waiting(message, size, steps, self._steps_added)
+
+    def holds(self, serials: Sequence[int]) -> bool:
+        return all(serial in self._waiting for serial in serials)
+
+    def take(self, serials: Sequence[int]) -> TakeResponse:
+        """The first of these fragments, and as many more as keep the message small."""
+        response, size = TakeResponse(), 0
+        for serial in serials:
+            size += self._waiting[serial].size
+            if response.fragments and size > _MOST_BYTES_PER_CALL:
+                break
+            taken = self._waiting.pop(serial)
+            response.fragments.append(taken.message)
+            self._note_ages(self._steps_added - taken.last_step + np.arange(taken.steps))
+        return response
+
+
+# Counted fragments on their way from a shard to the driver.
+
+
+class Outbox:
+    """While it is full the shard takes no fragment, so a slow driver only slows the run."""
+
+    def __init__(self, whole: bool) -> None:
+        """Unless `whole`, only slice tables are passed on, which tell of the episodes."""
+        self._whole = whole
+        self._waiting: deque[tuple[int, bytes]] = deque()
+        self._bytes = 0
+        self._changed = threading.Condition()
+
+    def wait_for_room(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self._bytes < _MOST_BYTES and len(self._waiting) < _MOST_FRAGMENTS,
+                timeout_s,
+            )
+
+    def put(self, number: int, fragment: fragment_pb2.Fragment) -> None:
+        if not self._whole:
+            fragment = fragment_pb2.Fragment(worker=fragment.worker, slices=fragment.slices)
+        data = fragment.SerializeToString()
+        with self._changed:
+            self._waiting.append((number, data))
+            self._bytes += len(data)
+            self._changed.notify_all()
+
+    def take(self, timeout_s: float) -> list[CountedFragment]:
+        """Waits that long for a fragment. Gives all there are, unless that makes a huge message."""
+        taken: list[CountedFragment] = []
+        size = 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting, timeout_s)
+            while self._waiting and (
+                not taken or size + len(self._waiting[0][1]) <= 2 * _MOST_BYTES
+            ):
+                number, data = self._waiting.popleft()
+                taken.append(CountedFragment(number=number, fragment=data))
+                size += len(data)
+            self._bytes -= size
+            self._changed.notify_all()
+        return taken

@@ -1,0 +1,44 @@
+"""Runs that a released Paceline stored. `expected.json` is what that release made of each."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import paceline
+from paceline_core.data.state import pack, unpack
+from paceline_learner.learner import Learner
+from running import ROOT, read_json, saved_state, saved_weights
+
+STORED = ROOT / "tests/fixtures/released-1"
+
+
+@pytest.fixture(params=["off-policy", "prioritized", "recurrent", "image", "mid-round"])
+def stored(request, tmp_path):
+    return shutil.copytree(STORED / request.param, tmp_path / "run")
+
+
+def test_it_acts_the_same_and_has_its_whole_recording(stored):
+    expected, policy = read_json(stored / "expected.json"), paceline.load_policy(stored)
+    dtype = paceline.make_env(stored).observation_space.dtype
+    actions = [policy.act(np.array(obs, dtype)) for obs in expected["obs"]]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-6)
+    rewards = paceline.read_transitions(stored)["reward"]
+    assert len(rewards) == read_json(stored / "summary.json")["steps_sampled"]
+    assert rewards.sum() == pytest.approx(expected["reward_sum"])
+
+
+def test_the_learner_takes_all_of_its_state(stored, spy):
+    before = saved_state(stored)["trainee"]["algorithm"]
+    restored = spy(Learner, "restore", lambda _, learner, *__: learner._trainer.state())
+    paceline.resume(stored, total_steps=52)
+    np.testing.assert_equal(unpack(pack(restored[0]))["algorithm"], before)
+
+
+def test_it_trains_on_as_that_release_did(stored, monkeypatch):
+    monkeypatch.setattr("paceline_core.seeds._ENV_SEEDS", 1 << 32)  # which gave envs such seeds
+    expected = read_json(stored / "expected.json")["resumed"]
+    summary = paceline.resume(stored, total_steps=80).summary
+    last_layer = expected.pop("last_layer")
+    assert {key: summary[key] for key in expected} == expected
+    np.testing.assert_allclose(saved_weights(stored)["network.weights.1"], last_layer, atol=1e-4)

@@ -1,0 +1,195 @@
+"""A GPU trains as a CPU does. Without one, `pretend_gpu` holds the learner to its rules."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import paceline
+from paceline_core.errors import InputError
+from paceline_learner.algorithms.dqn import Dqn
+from paceline_learner.trainer import Trainer
+from paceline_learner.training.devices import choose_device
+from paceline_learner.training.optimiser import Optimiser
+from pretend_gpu import Graph, pretend_gpu
+from running import TINY, TINY_ROUNDS, read_reports, saved_weights
+
+FALLING = [[0, 0.01], [48, 0.001]]
+FIXED = {"num_workers": 0, "reproducible": True, "total_steps": 48, "lr": FALLING}
+PIXELS = {"env": "space_envs:Drift", "frame_stack": 2}
+FILTERED = {"observation_filter": "MeanStdFilter"}
+# In one pass, or the shuffles would depend on how soon the learner hears of a stop.
+STOPPING = {"kl_stop": 1e-4, "training_intensity": 1, "minibatch_size": 2}
+# Each kind of device has its own random numbers, so these draw none in their updates.
+CASES = {
+    "sac": TINY | PIXELS,
+    "td3": TINY | {"target_noise": 0},
+    "ddpg": TINY | FILTERED,
+    "apex_ddpg": TINY,
+    "dqn": TINY | {"env": "space_envs:Doors", "target_network_update_freq": 12},
+    "apex_dqn": TINY | PIXELS,
+    "ppo": TINY_ROUNDS | FILTERED | STOPPING | {"clip_param": FALLING, "kl_target": 1e-5},
+    "a2c": TINY_ROUNDS | {"env": "space_envs:Lock", "entropy_coeff": FALLING},
+    "impala": TINY_ROUNDS | {"minibatch_size": 8, "training_intensity": 1},
+    "appo": TINY_ROUNDS | PIXELS | {"target_network_update_freq": 12},
+}
+WITH_NOISE = {"sac": TINY, "td3": TINY}
+
+
+def train(out, algorithm, cases=CASES, **changes):
+    summary = paceline.train(cases[algorithm] | FIXED | {"algorithm": algorithm} | changes, out)
+    return summary.summary, saved_weights(out)
+
+
+def figures(summary):
+    return {k: v for k, v in summary.items() if k.endswith(("_loss", "_skipped", "kl_coeff"))}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "cases"), [*((a, CASES) for a in CASES), *((a, WITH_NOISE) for a in WITH_NOISE)]
+)
+def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path, algorithm, cases):
+    on_cpu, weights = train(tmp_path / "cpu", algorithm, cases)
+    replays = Graph.replays
+    with pretend_gpu():
+        on_gpu, found = train(tmp_path / "gpu", algorithm, cases, device="auto", compile=True)
+    assert (on_gpu["device"], on_gpu["compiled"]) == ("cuda", True)
+    assert Graph.replays > replays
+    assert figures(on_gpu) == figures(on_cpu)
+    np.testing.assert_equal(found, weights)
+
+
+def test_graphs_have_to_be_asked_for_and_a_checkpoint_moves_between_devices(tmp_path, spy):
+    train(tmp_path, "sac", WITH_NOISE)
+    tf32 = spy(Trainer, "update", lambda *_: torch.backends.cuda.matmul.allow_tf32)
+    with pretend_gpu():
+        summary = paceline.resume(tmp_path, device="cuda", total_steps=80).summary
+        assert (set(tf32), torch.backends.cuda.matmul.allow_tf32) == ({True}, False)
+    assert (summary["device"], summary["compiled"], summary["updates"]) == ("cuda", False, 18)
+    assert paceline.resume(tmp_path, device="cpu", total_steps=96).summary["updates"] == 22
+    assert {report["device"] for report in read_reports(tmp_path)} == {"cpu", "cuda"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule"),
+    [
+        (lambda q: q + torch.ones(len(q)), "mixes tensors"),
+        (lambda q: q * torch.tensor(2.0), "mixes tensors"),
+        (lambda q: q * q.detach().numpy().mean(), "numpy is given"),
+        (lambda q: q if q.mean() > 0 else -q, "__bool__ waits"),
+        (lambda q: q * q.max().item(), "item waits"),
+        (lambda q: q + q[q > 0].sum(), "__getitem__ waits"),
+        (lambda q: q + q.cpu().sum().to(q.device), "a blocking copy waits"),
+    ],
+)
+def test_the_check_finds_a_planted_fault(tmp_path, monkeypatch, fault, rule):
+    loss = Dqn.q_loss
+    monkeypatch.setattr(Dqn, "q_loss", lambda dqn, q, *rest: loss(dqn, fault(q), *rest))
+    with pretend_gpu(), pytest.raises(paceline.RunError, match=rule):
+        train(tmp_path, "dqn", device="cuda", max_failures=1)
+
+
+def spoil(monkeypatch, calls):
+    count, minimise = itertools.count(), Optimiser.minimise
+    monkeypatch.setattr(
+        Optimiser,
+        "minimise",
+        lambda o, loss, *rest: minimise(o, loss / (next(count) not in calls), *rest),
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "a2c"])
+def test_a_skip_that_is_found_late_ends_as_one_found_at_once(tmp_path, monkeypatch, algorithm):
+    results = []
+    for device in ("cpu", "cuda"):
+        with monkeypatch.context() as patches, pretend_gpu():
+            spoil(patches, calls={2, 9})
+            summary, weights = train(tmp_path / device, algorithm, device=device)
+        results.append((summary["updates_skipped"], weights))
+    assert results[0][0] == 2
+    np.testing.assert_equal(*results)
+
+
+def test_skips_without_end_fail_the_run_also_when_found_late(tmp_path, monkeypatch):
+    spoil(monkeypatch, calls=range(10**6))
+    with pretend_gpu(), pytest.raises(paceline.RunError, match="100 updates in a row"):
+        train(tmp_path, "dqn", device="cuda", total_steps=1000)
+
+
+def test_weights_that_fail_on_their_way_out_fail_the_run(tmp_path, monkeypatch, built):
+    def poisoning(trainer, batch, step, update=Trainer.update):
+        found = update(trainer, batch, step)
+        built[0].network.biases[0].data.fill_(-torch.inf)  # which a ReLU hides from every loss
+        return found
+
+    monkeypatch.setattr(Trainer, "update", poisoning)
+    failure = r"learner failed: .*weights are no longer finite"
+    with pretend_gpu(), pytest.raises(paceline.RunError, match=failure):
+        train(tmp_path, "dqn", device="cuda")
+    assert len(built) == 1
+
+
+def test_auto_trusts_no_gpu_that_cannot_compute(tmp_path, monkeypatch, caplog):
+    def ones(*shape, device=None, ones=torch.ones, **options):
+        if device is not None and torch.device(device).type == "cuda":
+            raise RuntimeError("no kernel image is available\nand much advice")
+        return ones(*shape, device=device, **options)
+
+    monkeypatch.setattr(torch, "ones", ones)
+    with pretend_gpu():
+        assert train(tmp_path, "dqn", device="auto")[0]["device"] == "cpu"
+        for name, why in (("cuda", "no kernel image is available; use"), ("cuda:1", "finds 1")):
+            with pytest.raises(InputError, match=f"device='{name}'.*{why}"):
+                choose_device(name)
+    assert caplog.text.count("does not use the GPU, since a first product on it failed") == 1
+
+
+def test_bf16_convolutions_round_the_learners_features_alone(tmp_path, built):
+    _, exact = train(tmp_path / "exact", "apex_dqn")
+    _, rounded = train(tmp_path / "rounded", "apex_dqn", bf16_convolutions=True)
+    assert {each.dtype for each in rounded.values()} == {np.dtype("float32")}
+    assert not np.array_equal(exact["network.weights.0"], rounded["network.weights.0"])
+    obs = {"obs": torch.randint(256, (4, 2, 6, 6, 1), dtype=torch.uint8)}
+    acting = paceline.load_policy(tmp_path / "rounded")._policy.features
+    for network, in_bf16 in (built[1].features, 1), (built[1].target_features, 1), (acting, 0):
+        features = network(obs)
+        assert torch.equal(features, features.bfloat16().float()) == in_bf16
+    with pytest.raises(InputError, match=r"bf16_convolutions=.*has no effect"):
+        train(tmp_path / "plain", "dqn", bf16_convolutions=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("algorithm", CASES)
+def test_updates_on_a_gpu_agree_with_the_cpu(tmp_path, monkeypatch, algorithm, graphs):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("paceline_learner.learner.prepare", lambda _: None)  # which is TF32
+    _, weights = train(tmp_path / "cpu", algorithm, lr=3e-4)
+    summary, found = train(tmp_path / "cuda", algorithm, lr=3e-4, device="cuda", compile=graphs)
+    assert summary["compiled"] == graphs
+    for name, on_cpu in weights.items():
+        # Adam turns a gradient that is all rounding into a full step, so a few may differ.
+        assert np.isclose(found[name], on_cpu, atol=3e-5).mean() > 0.98, name
+
+
+def test_the_optimiser_equals_torchs_adam_with_clipping_and_mixed_dtypes():
+    def start():
+        dtypes = [torch.float32, torch.float64, torch.float32]
+        return [
+            torch.linspace(-1, 2, 6, dtype=each).view(2, 3).T.requires_grad_() for each in dtypes
+        ]
+
+    def loss(weights, step):
+        return sum((each**4).sum() for each in weights[: 2 + step % 2]) / (1 + step) ** 3
+
+    ours, theirs = start(), start()
+    optimiser = Optimiser(ours, torch.tensor(0.1), grad_clip=2)
+    reference = torch.optim.Adam(theirs, lr=0.1)
+    for step in range(8):
+        optimiser.minimise(loss(ours, step))
+        reference.zero_grad()
+        loss(theirs, step).backward()
+        torch.nn.utils.clip_grad_norm_(theirs, 2)
+        reference.step()
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
