@@ -34,8 +34,8 @@ DROP_LAST_HEADER = [
     "| --- " * 5 + "|",
 ]
 HEADER = [
-    "| Preset | Seed | Steps | Updates | Seconds | Best at step | Greedy return | Target |",
-    "| --- " * 8 + "|",
+    "| Preset | Steps | Seconds, by seed | Greedy return, by seed | Target |",
+    "| --- " * 5 + "|",
 ]
 
 
@@ -56,14 +56,16 @@ class Trial:
     def missed(self) -> bool:
         return self.played["return_mean"] < self.target
 
-    def row(self) -> str:
-        summary, played = self.summary, self.played
+    @property
+    def score(self) -> str:
         digits = 2 if abs(self.target) < 1 else 0
+        return f"{self.played['return_mean']:.{digits}f} ± {self.played['return_std']:.{digits}f}"
+
+    def __str__(self) -> str:
+        summary = self.summary
         return (
-            f"| `{self.preset}` | {self.seed} | {summary['steps_sampled']:,} | "
-            f"{summary['updates']:,} | {self.seconds:.0f} | {summary['best_step']:,} | "
-            f"{played['return_mean']:.{digits}f} ± {played['return_std']:.{digits}f} | "
-            f"{self.target}{', **missed**' if self.missed else ''} |"
+            f"{self.preset}, seed {self.seed}: {self.score} at step {summary['best_step']:,} of "
+            f"{summary['steps_sampled']:,}; {summary['updates']:,} updates in {self.seconds:.0f} s"
         )
 
 
@@ -96,8 +98,17 @@ def run_trial(preset: str, seed: int, *overrides: str) -> Trial:
         options = ["--checkpoint=best", f"--episodes={episodes}", f"--seed={seed}", "--json"]
         played = json.loads(paceline("evaluate", out, *options))
     trial = Trial(preset, seed, seconds, summary, curve, played)
-    print(trial.row(), *overrides, flush=True)
+    print(trial, *overrides, flush=True)
     return trial
+
+
+def preset_row(preset: str, seeds: list[int]) -> str:
+    trials = [run_trial(preset, seed) for seed in seeds]
+    return (
+        f"| `{preset}` | {trials[0].summary['total_steps']:,} | "
+        f"{', '.join(f'{trial.seconds:.0f}' for trial in trials)} | "
+        f"{', '.join(trial.score for trial in trials)} | {trials[0].target} |"
+    )
 
 
 def drop_last_row(preset: str, drop: bool) -> str:
@@ -143,8 +154,8 @@ def draw_curves(trials: list[Trial], path: Path) -> None:
 def report_family(family: str, seeds: list[int]) -> list[Trial]:
     names = presets_of(family)
     trials = [run_trial(preset, seed) for preset in names for seed in seeds]
-    write_table(family.capitalize(), [*HEADER, *(trial.row() for trial in trials)])
-    draw_curves(trials, DOCS / f"{family}-curves.svg")
+    write_table(family.capitalize(), [*HEADER, *(preset_row(name, seeds) for name in names)])
+    draw_curves(trials, DOCS / "images" / f"{family}-curves.svg")
     if lakes := [name for name in names if env_of(name) == "frozenlake"]:
         rows = [drop_last_row(preset, drop) for preset in lakes for drop in (False, True)]
         write_table("Dropping the last step", [*DROP_LAST_HEADER, *rows])
@@ -159,13 +170,13 @@ def main() -> None:
     chosen.add_argument("--presets", nargs="+", choices=short_presets())
     arguments = parser.parse_args()
 
-    print(*HEADER, sep="\n")
     seeds = arguments.seeds
     if arguments.presets:
         trials = [run_trial(preset, seed) for preset in arguments.presets for seed in seeds]
     else:
         trials = [trial for family in arguments.families for trial in report_family(family, seeds)]
-    sys.exit(any(trial.missed for trial in trials))
+    missed = [f"Missed {trial.target}: {trial}" for trial in trials if trial.missed]
+    sys.exit("\n".join(missed) or None)
 
 
 if __name__ == "__main__":

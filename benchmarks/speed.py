@@ -1,7 +1,7 @@
 """Paceline's speed beside its peers'. Needs Linux, and a machine that has nothing else to do.
 
 Writes table.md, a JSON file for each case and the contestants' logs as each case ends.
-Exits with status 1 unless every target is met.
+Names each target that is missed, and then exits with status 1.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 from harness.case import Case, run_case
 from harness.cases import CASES, CPU_CASES
 from harness.record import conditions, save_case
-from harness.table import Results, all_met, markdown
+from harness.table import Results, markdown, misses
 
 
 def read_arguments() -> argparse.Namespace:
@@ -54,7 +54,7 @@ def main() -> None:
         save_case(out, case, outcomes, about | {"took_s": round(time.monotonic() - start)})
         (out / "table.md").write_text(f"{heading}\n\n{markdown(results)}")
     print(f"{markdown(results)}\nSaved in {out}")
-    sys.exit(not all_met(results))
+    sys.exit("\n".join(f"Missed in {miss}" for miss in misses(results)) or None)
 
 
 if __name__ == "__main__":

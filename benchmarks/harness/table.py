@@ -1,4 +1,4 @@
-"""Medians, ranges and ratios, as a Markdown table."""
+"""Medians, ranges and ratios, as a Markdown table; and the targets that they miss."""
 
 import math
 import statistics
@@ -16,13 +16,12 @@ class Line(NamedTuple):
     beside: str = ""
     theirs: str = ""
     ratio: str = ""
-    target: str = ""
-    verdict: str = ""
+    missed: str = ""  # its target, unless the ratio meets that
 
 
 def markdown(results: Results) -> str:
-    header = ["Case", "Paceline", "Beside", "Its figure", "Ratio", "Target", "Verdict"]
-    cells = [header, ["---"] * len(header), *_lines(results)]
+    header = ["Case", "Paceline", "Beside", "Its figure", "Ratio"]
+    cells = [header, ["---"] * len(header), *(line[: len(header)] for line in _lines(results))]
     notes = [
         f"- {name} was not run in `{case.name}`: {outcome.not_run}"
         for case, outcomes in results
@@ -34,10 +33,15 @@ def markdown(results: Results) -> str:
     return "\n".join([*table, "", legend, *([""] if notes else []), *notes]) + "\n"
 
 
-def all_met(results: Results) -> bool:
-    """A target that lacks a figure is not met, and nor is anything if Paceline has failed."""
-    ours_ran = not any(outcomes[case.contestants[0].name].not_run for case, outcomes in results)
-    return ours_ran and all(line.verdict in ("", "met") for line in _lines(results))
+def misses(results: Results) -> Iterator[str]:
+    """A target that lacks a figure is missed, and so is any case in which Paceline has failed."""
+    for case, outcomes in results:
+        if outcomes[ours := case.contestants[0].name].not_run:
+            yield f"`{case.name}`: {ours} was not run"
+        for line in _lines([(case, outcomes)]):
+            if line.missed:
+                found = line.ratio or "not measured"
+                yield f"`{case.name}`: the ratio to {line.beside} is {found}; wanted {line.missed}"
 
 
 def _lines(results: Results) -> Iterator[Line]:
@@ -54,19 +58,16 @@ def _lines(results: Results) -> Iterator[Line]:
                 start = ("", "")
 
 
-def _compare(row: Row, name: str, own: list[float], theirs: list[float]) -> tuple[str, str, str]:
-    """The ratio, its target and the verdict."""
+def _compare(row: Row, name: str, own: list[float], theirs: list[float]) -> tuple[str, str]:
+    """The ratio, and its target if that is missed."""
     ratio = None
     if own and theirs and 0 < (divisor := statistics.median(theirs)) < math.inf:
         ratio = statistics.median(own) / divisor
     shown = "" if ratio is None else _number(ratio) if ratio >= 100 else f"{ratio:#.3g}"
     least, most = row.at_least.get(name, 0), row.at_most.get(name, math.inf)
-    if name not in {*row.at_least, *row.at_most}:
-        return shown, "", ""
-    target = f"at least {least:g}" if least else f"at most {most:g}"
-    if ratio is None:
-        return shown, target, "not measured"
-    return shown, target, "met" if least <= ratio <= most else "**missed**"
+    if name not in {*row.at_least, *row.at_most} or (ratio is not None and least <= ratio <= most):
+        return shown, ""
+    return shown, f"at least {least:g}" if least else f"at most {most:g}"
 
 
 def _values(outcome: Outcome, row: Row) -> list[float]:
