@@ -12,11 +12,10 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
 # Settings
 
-<!-- `make docs` writes this page from the docstrings in core/paceline_core/settings/. -->
+<!-- `make docs` writes this page from the settings' docstrings. -->
 
-`paceline settings ALGORITHM` prints the keys of one algorithm.
-[Running Paceline](running.md#settings) says how to give them.
-A key that does not apply to the run's algorithm is refused.
+Defaults are in parentheses. `paceline settings ALGORITHM` prints the settings of one algorithm, and
+[Configure and start a run](running.md) shows how to give them.
 """
 TITLES = {
     "env": "The algorithm and the env",
@@ -50,13 +49,12 @@ def named(algorithms: Iterable[str]) -> str:
     return ", ".join(words + rest)
 
 
-def row(key: str, meaning: str, defaults: dict[str, list[str]]) -> str:
+def entry(key: str, meaning: str, defaults: dict[str, list[str]]) -> str:
     """`defaults` has the algorithms of each."""
     (usual, _), *others = sorted(defaults.items(), key=lambda item: -len(item[1]))
     shown = [usual if usual == "required" else f"`{usual}`"]
     shown += [f"`{default}` for {named(names)}" for default, names in others]
-    takers = [name for name in ALGORITHMS if any(name in names for names in defaults.values())]
-    return f"| `{key}` | {named(takers)} | {'; '.join(shown)} | {meaning} |"
+    return f"- **`{key}`** ({'; '.join(shown)}): {meaning}"
 
 
 def lines() -> Iterator[str]:
@@ -67,10 +65,17 @@ def lines() -> Iterator[str]:
         for key, default, meaning in describe_settings(algorithm):
             sections[TITLES[group_of.get(key, "env")]][key, meaning][default].append(algorithm)
     yield INTRODUCTION
-    for title, rows in sections.items():
-        yield f"## {title}\n\n| Key | Algorithms | Default | Meaning |\n{'| --- ' * 4}|"
-        yield from (row(*entry, defaults) for entry, defaults in rows.items())
-        yield ""
+    for title, settings in sections.items():
+        by_algorithms = defaultdict(list, all=[])
+        for (key, meaning), defaults in settings.items():
+            takers = [name for name in ALGORITHMS if any(name in own for own in defaults.values())]
+            by_algorithms[named(takers)].append(entry(key, meaning, defaults))
+        yield f"## {title}\n"
+        for algorithms, entries in by_algorithms.items():
+            if algorithms != "all":
+                yield f"### For {algorithms}\n"
+            if entries:
+                yield from (*entries, "")
 
 
 def page() -> str:

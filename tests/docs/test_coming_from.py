@@ -14,6 +14,7 @@ from paceline_core.settings.resolve import resolve
 from running import ROOT
 
 PAGE = (ROOT / "docs/coming-from.md").read_text()
+PROSE = " ".join(PAGE.split())
 SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE, re.S | re.M))
 PEERS = ["Stable-Baselines3", "RLlib"]
 
@@ -55,7 +56,7 @@ def test_the_stable_baselines3_example_makes_as_many_updates(tmp_path):
     per_step = theirs["gradient_steps"] / (theirs["train_freq"] * theirs["n_envs"])
     assert (plan.updates_per_step, plan.settings.intensity) == (per_step, 256 * per_step)
     assert plan.total_updates == per_step * (20_000 - theirs["learning_starts"])
-    assert f"Both make {plan.total_updates:,} updates" in PAGE
+    assert f"Both make {plan.total_updates:,} updates" in PROSE
 
 
 def test_the_rllib_example_trains_at_the_ratio_that_rllib_reaches(tmp_path):
@@ -66,7 +67,8 @@ def test_the_rllib_example_trains_at_the_ratio_that_rllib_reaches(tmp_path):
         theirs["training_intensity"] * assumed_steps / theirs["train_batch_size_per_learner"]
     )
     assert plan.updates_per_step == updates / steps
-    assert f"{updates} updates for every {steps} steps, which is {plan.settings.intensity} " in PAGE
+    rows_a_step = plan.settings.intensity
+    assert f"{updates} updates for every {steps} steps, which is {rows_a_step} " in PROSE
 
 
 @pytest.mark.parametrize("peer", PEERS)
@@ -92,6 +94,6 @@ def test_the_defaults_shown_are_the_defaults():
         assert ", ".join(map(str, defaults(algorithm.strip("`"))["hidden_sizes"])) == sizes
     for algorithm in ("sac", "dqn"):
         own = defaults(algorithm)
-        assert f"is {own['num_steps_sampled_before_learning_starts']:,} here" in PAGE
-        assert f"is {own['rollout_fragment_length']} steps by default here" in PAGE
+        assert f"is {own['num_steps_sampled_before_learning_starts']:,} here" in PROSE
+        assert f"is {own['rollout_fragment_length']} steps by default here" in PROSE
         assert not own["prioritized_replay"]

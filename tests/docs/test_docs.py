@@ -1,0 +1,64 @@
+"""The reference names all that the product has, and what the manual points to exists."""
+
+import re
+import runpy
+
+import pytest
+
+import paceline
+from paceline import algorithms
+from paceline.metrics.server import MetricsServer
+from paceline.storage.reports import Reporter, Scores
+from paceline_core.settings.resolve import resolve
+from paceline_protos.v1.learner_pb2 import Status
+from running import ROOT, TINY
+
+DOCS = ROOT / "docs"
+
+
+def named_in(page, pattern):
+    return set(re.findall(pattern, (DOCS / page).read_text(), re.M))
+
+
+def test_every_metric_is_documented():
+    server = MetricsServer(resolve(TINY))
+    server.close()
+    suffixes = {"counter": "_total", "info": "_info", "gauge": "", "histogram": ""}
+    names = {family.name + suffixes[family.type] for family in server.collect()}
+    assert names == named_in("metrics.md", r"`(paceline_\w+)")
+
+
+def test_every_report_field_is_documented():
+    report = Reporter(resolve(TINY).report).report(Status(), Scores(), 1)
+    assert set(report) - named_in("run-directory.md", r"`(\w+)`") == set()
+
+
+def test_every_public_name_is_documented():
+    public = {*paceline.__all__, *(f"algorithms.{name}" for name in algorithms.__all__)}
+    assert public == named_in("api.md", r"^::: paceline\.(.*)")
+
+
+def test_the_settings_page_is_what_the_code_writes():
+    writer = runpy.run_path(str(DOCS / "write_settings.py"))
+    assert writer["PAGE"].read_text() == writer["page"](), "run `make docs`"
+
+
+def test_the_files_that_pages_name_exist():
+    """The site holds only docs/, so its pages name other files and do not link to them."""
+    pattern = r"`((?:benchmarks|deploy|examples|protos)/[\w./-]*)`"
+    paths = {path for page in DOCS.glob("*.md") for path in named_in(page, pattern)}
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
+def test_links_outside_the_site_lead_somewhere(page):
+    """`mkdocs build --strict` checks those within it."""
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
