@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 import tempfile
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -44,14 +43,18 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+def _try_envs_in_this_process(monkeypatch):
+    from paceline.planning.probing import Probe
+
+    monkeypatch.setattr(Probe, "_tried_in_subprocess", Probe._tried)
+    monkeypatch.setattr("paceline.runtime.training.fork_server_ahead", contextlib.nullcontext)
+
+
 @pytest.fixture(autouse=True)
 def _envs_tried_here(request, monkeypatch):
     """A process for each plan would add minutes. The commands that tests start still have one."""
     if not request.node.get_closest_marker("apart"):
-        from paceline.planning.probing import Probe
-
-        monkeypatch.setattr(Probe, "_tried_in_subprocess", Probe._tried)
-        monkeypatch.setattr("paceline.runtime.training.fork_server_ahead", contextlib.nullcontext)
+        _try_envs_in_this_process(monkeypatch)
 
 
 @pytest.fixture
@@ -107,9 +110,41 @@ def threads():
         yield
 
 
+@pytest.fixture(scope="session")
+def _finished_run(tmp_path_factory):
+    import paceline
+
+    settings = {
+        "algorithm": "apex_dqn",
+        "env": "CartPole-v1",
+        "total_steps": 40,
+        "training_intensity": 2,
+        "train_batch_size": 8,
+        "learning_starts": 8,
+        "num_workers": 0,
+        "num_envs_per_worker": 1,
+        "rollout_fragment_length": 4,
+        "num_replay_shards": 2,
+        "replay_capacity": 30,
+        "checkpoint_replay": True,
+        "hidden_sizes": [3],
+        "observation_filter": "MeanStdFilter",
+        "lr": 0.02,
+        "evaluation_interval_steps": 20,
+        "evaluation_episodes": 2,
+        "record_transitions": True,
+        "keep_checkpoints": 2,
+        "min_time_s_per_iteration": 99,
+        "device": "cpu",
+        "seed": 0,
+    }
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        _try_envs_in_this_process(monkeypatch)
+        path = paceline.train(settings, tmp_path_factory.mktemp("finished")).path
+        return paceline.resume(path, total_steps=80).path
+
+
 @pytest.fixture
-def run(tmp_path):
-    """A finished run with two checkpoints, a recording and evaluations."""
-    return shutil.copytree(
-        Path(__file__).parent / "fixtures/checkpoint-1/apex_dqn", tmp_path / "run"
-    )
+def run(_finished_run, tmp_path):
+    """A finished run of 80 steps or so, with two checkpoints, a recording and evaluations."""
+    return shutil.copytree(_finished_run, tmp_path / "run")
