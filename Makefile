@@ -1,33 +1,50 @@
-PYTHON ?= python3
+# PYTHON=python3.12 chooses the interpreter, and TORCH_INDEX=URL where torch comes from.
+MAKE_VENV := PYTHON=$(PYTHON) sh scripts/make_venv.sh
 BIN := .venv/bin
-PIP := -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+ACTIONLINT = $(or $(wildcard .tools/bin/actionlint),$(shell command -v actionlint || true))
 PACKAGES := protos core replay actors learner driver
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpprb)
 
 unexport PYTHONDONTWRITEBYTECODE
+export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test pytest tools lint format protos docs install-check bench bench-gpu intensity learning long recovery chaos fuzz compiled
+.PHONY: run help test test-all test-containers pytest pytest-all tools lint format protos docs
+.PHONY: install-check bench bench-gpu intensity learning long recovery chaos fuzz compiled
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
 
-test: .venv/.installed  ## Everything that CI runs
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
+
+test: .venv/.installed  ## Lint, and run the tests that every change needs. CI runs this
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
 
+test-all: .venv/.installed  ## The same, with the tests marked slow or compiled
+	$(MAKE) --no-print-directory --jobs=2 lint pytest-all
+
+test-containers: .venv/.installed  ## Build the image and train under Compose. Needs a container engine
+	$(BIN)/pytest -m containers tests/deploy
+
 pytest: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
-tools: .tools/bin/docker-compose .tools/usr/bin/promtool  ## Prometheus and Compose, without which the tests of deploy/ are skipped
+pytest-all: .venv/.installed
+	$(PYTEST) -m 'not containers'
 
-lint: .venv/.installed
+tools: .tools/bin/docker-compose .tools/bin/actionlint .tools/usr/bin/promtool  ## Fetch Compose, actionlint and Prometheus, which some checks need
+
+lint: .venv/.installed  ## Check style, the protocol, imports, types and the workflow
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/buf lint protos
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+	$(if $(ACTIONLINT),$(ACTIONLINT) .github/workflows/*.yml,@echo 'Left out actionlint; `make tools` fetches it.')
 
-format: .venv/.installed
+format: .venv/.installed  ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
@@ -35,7 +52,7 @@ docs: .venv/.installed  ## Write docs/settings.md again after a change to a sett
 	$(BIN)/python docs/write_settings.py
 
 install-check: .venv/.installed  ## Install a wheel and a git URL with all dependencies, and train
-	INSTALL_FROM_SCRATCH=1 $(BIN)/pytest tests/test_install.py
+	INSTALL_FROM_SCRATCH=1 $(BIN)/pytest -m '' -k test_install.py
 
 # The last line proves that the stubs load on the oldest runtime that the package accepts.
 protos: .venv-protos/.installed  ## Write the stubs again after a change to a .proto file
@@ -52,7 +69,7 @@ bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", RE
 	$(BIN)/python benchmarks/speed.py $(CASES) $(if $(ALONE),--alone) $(if $(REPEATS),--repeats $(REPEATS))
 
 bench-gpu: .venv/.installed  ## The tests that need a GPU, and speed on it. Starts no Ray
-	$(BIN)/pytest -m cuda tests/learner tests/driver/test_checkpoints.py
+	$(BIN)/pytest -m cuda
 	-$(MAKE) --no-print-directory --silent .venv-sb3/.installed
 	$(BIN)/python benchmarks/speed.py gpu-sac gpu-pong
 
@@ -76,36 +93,35 @@ chaos: .venv/.installed  ## Kill and freeze roles and drivers, 102 times; SEED c
 	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
 
 compiled: .venv/.installed  ## Compile every algorithm's update, and compare it with the eager one
-	$(BIN)/pytest --numprocesses 2 -m compiled
+	$(PYTEST) -m 'compiled and not containers'
 
 fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
-	$(BIN)/pytest --numprocesses 2 --timeout 0 --hypothesis-profile fuzz tests/test_fuzz.py
+	$(PYTEST) --timeout 0 --hypothesis-profile fuzz -m '' -k test_fuzz.py
 
 .tools/bin/docker-compose:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge docker-compose
 
+.tools/bin/actionlint: | .tools/bin/docker-compose
+	micromamba install --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge actionlint
+
 # Debian's, since conda-forge's has no promtool. It is only unpacked, so that no service starts.
-.tools/usr/bin/promtool: | .tools/bin/docker-compose
+.tools/usr/bin/promtool: | .tools/bin/actionlint
 	apt-get update -qq
 	cd .tools && apt-get download -qq prometheus && dpkg --extract prometheus_*.deb . && rm *.deb
 
 # Python compiles what it imports, which is far less than pip would. Some tests mount Ray read-only.
 .venv/.installed: pyproject.toml constraints.txt
-	@echo "Setting up .venv; the first time takes a few minutes."
-	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) -c constraints.txt --no-compile -e ".[dev]"
+	PIP_COMPILE=false $(MAKE_VENV) .venv -c constraints.txt -e ".[dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/(rllib|serve|data|llm)/' .venv/lib/*/site-packages/ray
 	$(BIN)/python -c "import torch._inductor.compile_fx, torch._inductor.codegen.cpp"  # or the first build would
 	touch $@
 
+# TORCH_INDEX= keeps torch out of the environments that do not ask for it.
 .venv-protos/.installed: protos/requirements.txt
-	$(PYTHON) -m venv .venv-protos
-	.venv-protos/bin/python $(PIP) -r $<
+	VERSIONS="3.11 3.12" TORCH_INDEX= $(MAKE_VENV) .venv-protos -r $<
 	touch $@
 
 $(PEERS): .venv-%/.installed: benchmarks/requirements/%.txt benchmarks/requirements/constraints.txt
-	@echo "Setting up .venv-$*."
 	rm -f $@
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python $(PIP) -c benchmarks/requirements/constraints.txt -r $<
+	$(if $(shell grep ^torch $<),,TORCH_INDEX=) $(MAKE_VENV) .venv-$* -c benchmarks/requirements/constraints.txt -r $<
 	touch $@
