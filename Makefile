@@ -36,12 +36,13 @@ pytest-all: .venv/.installed
 
 tools: .tools/bin/docker-compose .tools/bin/actionlint .tools/usr/bin/promtool  ## Fetch Compose, actionlint and Prometheus, which some checks need
 
-lint: .venv/.installed  ## Check style, the protocol, imports, types and the workflow
+lint: .venv/.installed  ## Check style, the protocol, imports, types, the manual and the workflow
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/buf lint protos
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --strict
 	$(if $(ACTIONLINT),$(ACTIONLINT) .github/workflows/*.yml,@echo 'Left out actionlint; `make tools` fetches it.')
 
 format: .venv/.installed  ## Format the code
