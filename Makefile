@@ -78,8 +78,8 @@ intensity: .venv/.installed  ## The worked example of docs/training-intensity.md
 	$(BIN)/paceline sweep sac-pendulum stop_return=-200 total_steps=100000 \
 		evaluation_interval_steps=null min_time_s_per_iteration=0.5 \
 		--grid training_intensity=4,16,64,256,1024 seed=0,1,2,3,4 --out runs/intensity
-	$(BIN)/paceline plot runs/intensity --out docs/intensity-by-steps.svg
-	$(BIN)/paceline plot runs/intensity --x wall_s --out docs/intensity-by-time.svg
+	$(BIN)/paceline plot runs/intensity --out docs/images/intensity-by-steps.svg
+	$(BIN)/paceline plot runs/intensity --x wall_s --out docs/images/intensity-by-time.svg
 
 learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
