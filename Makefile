@@ -42,7 +42,7 @@ lint: .venv/.installed  ## Check style, the protocol, imports, types, the manual
 	$(BIN)/buf lint protos
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 	$(if $(ACTIONLINT),$(ACTIONLINT) .github/workflows/*.yml,@echo 'Left out actionlint; `make tools` fetches it.')
 
 format: .venv/.installed  ## Format the code
