@@ -1,4 +1,4 @@
-"""A policy as those run it who step envs: again and again, on the same number of observations."""
+"""Runs a policy for workers and evaluation, which call it often on batches of one size."""
 
 from collections.abc import Mapping
 
@@ -18,13 +18,13 @@ _BY_CHOICE = "by_choice"
 
 
 class Actor:
-    """For one thread. It follows the policy's weights as they are loaded."""
+    """Acts with a policy: in numpy if it has no encoder or memory. Not thread-safe."""
 
     def __init__(self, policy: Policy) -> None:
-        plain = not policy.features.learns  # else the encoder is large, or may be the user's
+        plain = not policy.features.learns  # an encoder is large, or may be the user's
         self._policy = policy
         self._draw = DRAWS[policy.spec.head]
-        state = policy.state_dict()  # torch's way of loading it costs more than many steps do
+        state = policy.state_dict()  # `load` writes into it, which beats `load_state_dict`
         self._weights = {name: tensor.numpy() for name, tensor in state.items()} if plain else None
         self.act = InNumpy(policy.forward, plain)
         self._outputs = InNumpy(self._head_inputs, plain)
@@ -37,7 +37,7 @@ class Actor:
             put(self._weights, ..., safetensors.numpy.load(weights))
 
     def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
-        """As `act`, but with the head's randomness. `levels` [B] is each env's epsilon or noise."""
+        """Draws exploring actions; `act` gives greedy ones. `levels` [B] is epsilon or noise."""
         chosen = self._outputs(obs)
         drawn = {SAMPLE: self._draw(chosen.pop(_BY_CHOICE), levels, rng)}
         return self._to_env(drawn) | chosen | (drawn if BEHAVIOUR in chosen else {})

@@ -1,12 +1,16 @@
-"""Steps envs into a rollout buffer, and cuts that into episode slices."""
+"""Steps envs into a rollout buffer, and cuts that into episode slices.
+
+There is one collector for each `batch_mode`. They differ only in where a fragment ends.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
-from paceline_actors.envs.batch import EnvBatch, Outcome
+from paceline_actors.envs.batch import EnvBatch, StepResult
 from paceline_core.data.fragment import (
     REWARD,
     Ending,
@@ -22,15 +26,94 @@ from paceline_core.spaces.columns import Array, Columns, allocate, concatenate, 
 
 _HUGE_OBS = 1e15  # its square is near the end of float32, so sound weights may overflow on it
 
-# From observations, and whether each begins an episode, to actions and what is kept with them.
+# Maps observations, and whether each begins an episode, to actions and the columns kept with them.
 Choose = Callable[[Columns, Array], Columns]
 
 
-# Records the steps of N envs side by side, and cuts them into episode slices.
+class FixedLength:
+    """Ends a fragment when the buffer is full, for `truncate_episodes`."""
+
+    def __init__(self, envs: EnvBatch, buffer: RolloutBuffer) -> None:
+        self._envs = envs
+        self._buffer = buffer
+
+    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
+        """One fragment's experience, with at least one step; or None once `stopped`."""
+        while not stopped():
+            _step(self._envs, self._buffer, choose)
+            # With a native vector env, a short buffer may hold nothing but resets.
+            if self._buffer.full and (experience := self._buffer.cut()).num_steps:
+                return experience
+        return None
+
+
+class WholeEpisodeCollector:
+    """Pauses each env at its first episode end from `min_steps` on, for `complete_episodes`.
+
+    The buffer is cut whenever it fills, so paused envs take no memory while the others go on.
+    """
+
+    def __init__(
+        self, envs: EnvBatch, buffer: RolloutBuffer, min_steps: int, schema: Schema
+    ) -> None:
+        """`schema` has the columns that are sent, which give the size of a fragment."""
+        self._envs = envs
+        self._buffer = buffer
+        self._min_steps = min_steps
+        self._schema = schema
+
+    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
+        pieces: list[Experience] = []
+        paused: Array | None = None
+        calls = steps = episodes = 0
+        while not stopped():
+            result = _step(self._envs, self._buffer, choose, paused)
+            if (calls := calls + 1) >= self._min_steps:
+                paused = result.between_episodes
+            done = paused is not None and paused.all()
+            if done or self._buffer.full:
+                pieces.append(piece := self._buffer.cut())
+                steps += piece.num_steps
+                episodes += int(np.count_nonzero(piece.slices.ending))
+                self._check_size(steps, episodes)
+            if done:
+                return _join_episodes(pieces)
+        return None
+
+    def _check_size(self, steps: int, episodes: int) -> None:
+        if self._schema.experience_bytes(steps, episodes) > MAX_PAYLOAD_BYTES:
+            raise RunError(
+                "under batch_mode=complete_episodes, a fragment has outgrown the "
+                f"{MAX_MESSAGE_BYTES >> 20:,} MiB that a message holds; use truncate_episodes, "
+                "a lower num_envs_per_worker, or a time limit on the env"
+            )
+
+
+def _step(
+    envs: EnvBatch, buffer: RolloutBuffer, choose: Choose, paused: Array | None = None
+) -> StepResult:
+    """Chooses actions, steps the envs with them, and records both."""
+    # Each side's numbers are checked at once, so that the policy is not blamed for the env's.
+    obs = buffer.obs
+    if not all(map(is_finite, obs.values())):
+        refuse_not_finite(buffer.cut())
+        raise EnvError(f"obs is not finite at step 0 of episode {buffer.next_episode_id}")
+    actions = choose(obs, buffer.first)
+    if not all(map(is_finite, actions.values())):
+        largest = max(float(np.abs(each).max(initial=0)) for each in obs.values())
+        if largest > _HUGE_OBS:
+            raise EnvError(f"an obs of {largest:g} overflows in the policy")
+        raise DivergedError("the policy's actions are no longer finite")
+    buffer.record_actions(actions)
+    buffer.record_outcome(result := envs.step(actions, paused))
+    return result
 
 
 class RolloutBuffer:
-    """Time-major buffers, [context + length, N]. The leading rows keep the steps before a cut."""
+    """Records the steps of N envs in time-major arrays, [context + length, N, ...].
+
+    The first `context` rows keep the last steps from before the previous cut.
+    """
 
     def __init__(
         self, schema: Schema, first_obs: Columns, length: int, context: int, first_episode_id: int
@@ -43,7 +126,7 @@ class RolloutBuffer:
         self._obs = allocate(schema.observations, rows + 1, envs)
         self._final_obs = allocate(schema.observations, rows, envs)
         self._steps = allocate(schema.steps, rows, envs)
-        self._terminated, self._truncated, self._real = np.zeros((3, rows, envs), bool)
+        self._terminated, self._truncated, self._stepped = np.zeros((3, rows, envs), bool)
         put(self._obs, context, first_obs)
 
         # The episode under way in each env, as of the last cut. An id is given with its first step.
@@ -66,36 +149,37 @@ class RolloutBuffer:
         """Call this before the envs step, since an env may change the array that it is given."""
         put(self._steps, self._row, actions)
 
-    def record_outcome(self, outcome: Outcome) -> None:
+    def record_outcome(self, result: StepResult) -> None:
         row = self._row
-        self._steps[REWARD][row] = outcome.reward
-        self._terminated[row], self._truncated[row] = outcome.terminated, outcome.truncated
-        self._real[row] = outcome.real
-        self.first = outcome.between_episodes
+        self._steps[REWARD][row] = result.reward
+        self._terminated[row], self._truncated[row] = result.terminated, result.truncated
+        self._stepped[row] = result.stepped
+        self.first = result.between_episodes
         if np.count_nonzero(self.first):
-            put(self._final_obs, row, outcome.final_obs)  # of which only the ended are ever read
-        put(self._obs, row + 1, outcome.obs)
+            put(self._final_obs, row, result.final_obs)  # read only where an episode ended
+        put(self._obs, row + 1, result.obs)
         self._row += 1
 
     def cut(self) -> Experience:
-        """Empties the rollout buffer into slices, ordered by env and then by time."""
+        """Empties the buffer into slices, ordered by env and then by time."""
+        # Find the cells that hold steps, context included, and the last one of each slice.
         context = np.minimum(self._episode_steps, self._context)
-        real = self._real[: self._row]
-        real[: self._context] = np.arange(self._context, 0, -1)[:, None] <= context
-        env, row = np.nonzero(real.T)
+        stepped = self._stepped[: self._row]
+        stepped[: self._context] = np.arange(self._context, 0, -1)[:, None] <= context
+        env, row = np.nonzero(stepped.T)
         cells = row * len(self.first) + env
         endings = self._terminated.take(cells) * np.uint8(Ending.TERMINATED)
         endings |= self._truncated.take(cells) * np.uint8(Ending.TRUNCATED)
         last = np.flatnonzero((endings != 0) | (row == self._row - 1))
-        steps = _gathered(self._steps, cells)
+        steps = _gather(self._steps, cells)
         slices = self._slices(env, row, last, steps[REWARD], context, endings[last])
 
-        # Each slice closes with what its env showed next, or with its episode's true last.
+        # A slice's closing observation is its env's next one, or its episode's final one.
         closing, ended = last + np.arange(1, len(last) + 1), slices.ending != Ending.UNFINISHED
         places = np.empty(len(row) + len(last), np.int64)
         places[slices.observation_rows()], places[closing] = cells, cells[last] + len(self.first)
-        observations = _gathered(self._obs, places)
-        put(observations, closing[ended], _gathered(self._final_obs, cells[last[ended]]))
+        observations = _gather(self._obs, places)
+        put(observations, closing[ended], _gather(self._final_obs, cells[last[ended]]))
 
         self._carry_over(slices, env[last], ~ended)
         return Experience(slices, observations, steps)
@@ -111,20 +195,20 @@ class RolloutBuffer:
         first = last - step_rows + 1
         owner = env[first]
         # Only an env's first slice can go on with an episode from before the last cut.
-        goes_on = (row[first] <= self._context) & (self._episode_steps[owner] > 0)
-        slice_context = np.where(goes_on, context[owner], 0)
+        continues = (row[first] <= self._context) & (self._episode_steps[owner] > 0)
+        slice_context = np.where(continues, context[owner], 0)
 
         episode_id = np.where(
-            goes_on, self._episode_id[owner], self.next_episode_id + np.cumsum(~goes_on) - 1
+            continues, self._episode_id[owner], self.next_episode_id + np.cumsum(~continues) - 1
         )
         own_reward = np.add.reduceat(np.where(row >= self._context, reward, 0.0), first)
         return Slices(
             episode_id=episode_id,
-            first_step=np.where(goes_on, self._episode_steps[owner], 0),
+            first_step=np.where(continues, self._episode_steps[owner], 0),
             length=step_rows - slice_context,
             context=slice_context,
             ending=ending,
-            episode_return=np.where(goes_on, self._episode_return[owner], 0.0) + own_reward,
+            episode_return=np.where(continues, self._episode_return[owner], 0.0) + own_reward,
         )
 
     def _carry_over(self, slices: Slices, owner: Array, unfinished: Array) -> None:
@@ -142,105 +226,21 @@ class RolloutBuffer:
         self._row = self._context
 
 
-def _gathered(buffers: Columns, cells: Array) -> Columns:
-    """Of [rows, N, ...], in one copy. Cells are numbered row by row."""
+def refuse_not_finite(experience: Experience) -> None:
+    if found := find_not_finite(experience):
+        raise EnvError(str(found[0]))
+
+
+def _gather(buffers: Columns, cells: Array) -> Columns:
+    """Copies cells out of [rows, N, ...] arrays. Cells are numbered row by row."""
     return {
         name: buffer.reshape(buffer.shape[0] * buffer.shape[1], *buffer.shape[2:]).take(cells, 0)
         for name, buffer in buffers.items()
     }
 
 
-# Steps envs onto a rollout buffer. The two batch modes are two rules for where a fragment ends.
-
-
-class Collector(Protocol):
-    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
-        """One fragment's experience, with at least one step; or None once `stopped`."""
-
-
-class FixedLength:
-    """A fragment is one full rollout buffer."""
-
-    def __init__(self, envs: EnvBatch, rollout_buffer: RolloutBuffer) -> None:
-        self._envs = envs
-        self._rollout_buffer = rollout_buffer
-
-    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
-        while not stopped():
-            _step(self._envs, self._rollout_buffer, choose, paused=None)
-            # A short rollout buffer of a native vector env may hold nothing but resets.
-            if self._rollout_buffer.full and (experience := self._rollout_buffer.cut()).num_steps:
-                return experience
-        return None
-
-
-class WholeEpisodes:
-    """Each env pauses at its first episode end at or past `quota` steps.
-
-    The rollout buffer is cut whenever it fills, so that envs which pause take no memory meanwhile.
-    """
-
-    def __init__(
-        self, envs: EnvBatch, rollout_buffer: RolloutBuffer, quota: int, sent: Schema
-    ) -> None:
-        """`sent` is the columns that a fragment will have on the wire."""
-        self._envs = envs
-        self._rollout_buffer = rollout_buffer
-        self._quota = quota
-        self._sent = sent
-
-    def collect(self, choose: Choose, stopped: Callable[[], bool]) -> Experience | None:
-        pieces: list[Experience] = []
-        paused: Array | None = None
-        ticks = steps = episodes = 0
-        while not stopped():
-            outcome = _step(self._envs, self._rollout_buffer, choose, paused)
-            if (ticks := ticks + 1) >= self._quota:
-                paused = outcome.between_episodes
-            done = paused is not None and paused.all()
-            if done or self._rollout_buffer.full:
-                pieces.append(piece := self._rollout_buffer.cut())
-                steps += piece.num_steps
-                episodes += int(np.count_nonzero(piece.slices.ending))
-                self._check_size(steps, episodes)
-            if done:
-                return _joined(pieces)
-        return None
-
-    def _check_size(self, steps: int, episodes: int) -> None:
-        if self._sent.experience_bytes(steps, episodes) > MAX_PAYLOAD_BYTES:
-            raise RunError(
-                "under batch_mode=complete_episodes, a fragment has outgrown the "
-                f"{MAX_MESSAGE_BYTES >> 20:,} MiB that a message holds; use truncate_episodes, "
-                "a lower num_envs_per_worker, or a time limit on the env"
-            )
-
-
-def refuse_not_finite(experience: Experience) -> None:
-    if found := find_not_finite(experience):
-        raise EnvError(str(found[0]))
-
-
-def _step(
-    envs: EnvBatch, rollout_buffer: RolloutBuffer, choose: Choose, paused: Array | None
-) -> Outcome:
-    # Checked at once, so that neither the policy nor the env is blamed for the other's numbers.
-    if not all(map(is_finite, (obs := rollout_buffer.obs).values())):
-        refuse_not_finite(rollout_buffer.cut())
-        raise EnvError(f"obs is not finite at step 0 of episode {rollout_buffer.next_episode_id}")
-    if not all(map(is_finite, (actions := choose(obs, rollout_buffer.first)).values())):
-        if (
-            largest := max(float(np.abs(each).max(initial=0)) for each in obs.values())
-        ) > _HUGE_OBS:
-            raise EnvError(f"an obs of {largest:g} overflows in the policy")
-        raise DivergedError("the policy's actions are no longer finite")
-    rollout_buffer.record_actions(actions)
-    rollout_buffer.record_outcome(outcome := envs.step(actions, paused))
-    return outcome
-
-
-def _joined(pieces: Sequence[Experience]) -> Experience:
-    """One slice for each episode, from consecutive cuts that hold all of it and no context."""
+def _join_episodes(pieces: Sequence[Experience]) -> Experience:
+    """Joins consecutive cuts, which have no context, into one slice for each episode."""
     parts = Slices(**concatenate([vars(piece.slices) for piece in pieces]))
     step_order = np.argsort(np.repeat(parts.episode_id, parts.length), kind="stable")
     # Where an episode goes on, a part's closing observation is the next part's first.

@@ -31,11 +31,10 @@ from paceline_protos.v1 import evaluator_pb2_grpc
 _Answer = queue.SimpleQueue[pb.EvaluateResponse]
 
 
-# Greedy episodes, outside the ledger and replay.
-
-
 @dataclass
 class Episode:
+    """The result of one greedy episode."""
+
     seed: int
     total_reward: float = 0.0
     length: int = 0
@@ -44,7 +43,7 @@ class Episode:
 
 
 class EpisodeRunner:
-    """Envs that play the episodes they are given, side by side, and no others."""
+    """Plays greedy episodes from given seeds, on several envs side by side."""
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class EpisodeRunner:
         cap: int | None,
         heartbeat: Heartbeat | None = None,
     ) -> None:
-        """With no `cap`, only an env that has no time limit gets one."""
+        """`cap` limits an episode's steps. With None, only an env with no time limit is capped."""
         self._spaces = spaces
         self._heartbeat = heartbeat = heartbeat or Heartbeat()
         self._envs: list[EnvBatch] = []
@@ -106,11 +105,11 @@ class EpisodeRunner:
         self._closing.close()
 
 
-# The evaluator role: plays the same greedy episodes with each policy that the driver brings.
-
-
 class Evaluator(evaluator_pb2_grpc.EvaluatorServiceServicer):
-    """Envs step on the role's own thread, which some simulators insist on."""
+    """The role that plays the same episodes with each policy that the driver sends.
+
+    Envs step on the role's own thread and not on gRPC's, since some simulators insist on that.
+    """
 
     def __init__(
         self,

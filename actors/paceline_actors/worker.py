@@ -1,4 +1,4 @@
-"""The worker role: take a permit, collect a fragment, send it to a shard, and again."""
+"""The worker role: take a permit, collect a fragment, send it to a shard, and repeat."""
 
 import contextlib
 import json
@@ -11,10 +11,9 @@ import numpy as np
 
 from paceline_actors.acting import Actor
 from paceline_actors.collector import (
-    Collector,
     FixedLength,
     RolloutBuffer,
-    WholeEpisodes,
+    WholeEpisodeCollector,
     refuse_not_finite,
 )
 from paceline_actors.envs.batch import open_envs
@@ -37,15 +36,15 @@ from paceline_core.spaces.leaves import Box, Discrete
 from paceline_protos.v1.learner_pb2 import Exploration, WorkerId
 from paceline_replay.client.shards import ReplayWriter
 
-# Each life of each worker numbers its episodes in a range of its own.
-_EPISODE_IDS_PER_LIFE = 10**11
-_ROLLOUT_BUFFER_LENGTH_FOR_EPISODES = 64
+# Each worker, and each replacement of one, numbers its episodes in a range of its own.
+_EPISODE_IDS_PER_GENERATION = 10**11
+_BUFFER_LENGTH_FOR_EPISODES = 64
 
 
 class Worker:
-    """Knows no algorithm: the learner says which policy to build, and how to explore."""
+    """A rollout worker. The learner tells it which policy to build, and how to explore."""
 
-    address = None
+    address = None  # a worker serves no calls
 
     def __init__(
         self,
@@ -64,12 +63,12 @@ class Worker:
         self._callbacks = callbacks
         self._spaces = spaces
         self._credentials = credentials
-        life = (identity.index, identity.generation)
+        place = (identity.index, identity.generation)
         count = rollout.num_envs_per_worker
-        self._env_seeds = [derive_seed(seed, Stream.ENVS, *life, env) for env in range(count)]
-        self._rng = np.random.default_rng(derive_seed(seed, Stream.ACTIONS, *life))
+        self._env_seeds = [derive_seed(seed, Stream.ENVS, *place, env) for env in range(count)]
+        self._rng = np.random.default_rng(derive_seed(seed, Stream.ACTIONS, *place))
         native = not rollout.whole_episodes  # only plain envs can pause
-        self._source = EnvSource(env, derive_seed(seed, Stream.GLOBALS, *life))
+        self._source = EnvSource(env, derive_seed(seed, Stream.GLOBALS, *place))
         self._envs = open_envs(
             self._source, spaces, range(count), identity.index, native, heartbeat
         )
@@ -78,18 +77,18 @@ class Worker:
 
     def run(self, peers: Peers) -> None:
         learner = LearnerClient(peers.learner, self._credentials)
-        # A lost fragment leaves its permit open, so the wait for the next one might never end.
+        # A failed send ends the wait for a permit, which the lost fragment might block for ever.
         replay = ReplayWriter(
             peers.shards,
             self._credentials,
-            learner.close,
-            self._heartbeat.delivered,
-            self._heartbeat.meters,
+            on_error=learner.close,
+            on_delivery=self._heartbeat.delivered,
+            meters=self._heartbeat.meters,
         )
         self._connections = [learner, replay]
         try:
             if not self._stopped.is_set():
-                self._work(learner, replay)
+                self._rollout_loop(learner, replay)
         except Exception:
             if not self._stopped.is_set():  # stopping cancels the calls under way
                 replay.flush()  # if a send failed, that is the cause to report
@@ -105,12 +104,12 @@ class Worker:
         with contextlib.closing(self._envs):
             self.stop()
 
-    def _work(self, learner: LearnerClient, replay: ReplayWriter) -> None:
+    def _rollout_loop(self, learner: LearnerClient, replay: ReplayWriter) -> None:
         identity, watched = self._identity, self._heartbeat.watched
         callbacks = watched(Callbacks, self._callbacks)
-        welcome = learner.join(identity)
-        policy = Policy(PolicySpec.model_validate_json(welcome.policy_spec))
-        collector = self._collector(policy.spec, welcome.context_steps)
+        joined = learner.join(identity)
+        policy = Policy(PolicySpec.model_validate_json(joined.policy_spec))
+        collector = self._collector(policy.spec, joined.context_steps)
         actor = Actor(policy)
         history = History(policy.spec, self._rollout.num_envs_per_worker)
 
@@ -121,11 +120,13 @@ class Worker:
                 version = permit.weights_version
             if permit.env_options != options:
                 self._source.options = json.loads(options := permit.env_options)
-            decide = self._decider(actor, permit.exploration)
-            choose = partial(watched, history.choose, decide)
+
+            act = self._exploring_policy(actor, permit.exploration)
+            choose = partial(watched, history.choose, act)
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return
             refuse_not_finite(experience)
+
             info = self._envs.episode_info.take()
             fragment = Fragment(
                 identity.index, permit.unroll_id, permit.serial, version, experience, info
@@ -135,32 +136,36 @@ class Worker:
                 fragment = replace(fragment, experience=watched(policy.with_values, experience))
             replay.send(fragment)
             if self._rollout.whole_episodes:
-                replay.flush()  # it may far outrun its permit, which the ledger must hear first
+                replay.flush()  # it may be far longer than permitted, so the ledger counts it first
 
-    def _collector(self, spec: PolicySpec, context_steps: int) -> Collector:
+    def _collector(
+        self, spec: PolicySpec, context_steps: int
+    ) -> FixedLength | WholeEpisodeCollector:
         length, whole = self._rollout.rollout_fragment_length, self._rollout.whole_episodes
         generation = self._identity.generation
-        life = MAX_WORKERS + generation if generation else self._identity.index
-        rollout_buffer = RolloutBuffer(
+        id_range = MAX_WORKERS + generation if generation else self._identity.index
+        buffer = RolloutBuffer(
             Schema.of(self._spaces, False, spec.records_behaviour, spec.memory_size),
             self._envs.reset(self._env_seeds),
-            _ROLLOUT_BUFFER_LENGTH_FOR_EPISODES if whole else length,
+            _BUFFER_LENGTH_FOR_EPISODES if whole else length,
             context_steps,
-            first_episode_id=life * _EPISODE_IDS_PER_LIFE,
+            first_episode_id=id_range * _EPISODE_IDS_PER_GENERATION,
         )
         if not whole:
-            return FixedLength(self._envs, rollout_buffer)
-        return WholeEpisodes(self._envs, rollout_buffer, length, spec.fragment_schema)
+            return FixedLength(self._envs, buffer)
+        return WholeEpisodeCollector(self._envs, buffer, length, spec.fragment_schema)
 
-    def _decider(self, actor: Actor, exploration: Exploration) -> Callable[[Columns], Columns]:
+    def _exploring_policy(
+        self, actor: Actor, exploration: Exploration
+    ) -> Callable[[Columns], Columns]:
         count = self._rollout.num_envs_per_worker
         if exploration.uniform:
-            return self._uniform
+            return self._random_actions
         exponents = np.linspace(exploration.first_exponent, exploration.last_exponent, count)
         levels = (exploration.level**exponents).astype(np.float32)
         return partial(actor.explore, levels=levels, rng=self._rng)
 
-    def _uniform(self, obs: Columns) -> Columns:
+    def _random_actions(self, obs: Columns) -> Columns:
         action, count = self._spaces.action_leaf, self._rollout.num_envs_per_worker
         if isinstance(action, Discrete):
             return {ACTION: action.uniform(self._rng, count, obs.get(MASK))}

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.planning.probing import Probe
-from paceline_actors.collector import FixedLength, RolloutBuffer, WholeEpisodes
+from paceline_actors.collector import FixedLength, RolloutBuffer, WholeEpisodeCollector
 from paceline_actors.envs.batch import open_envs
 from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Experience, Schema, Slices
@@ -34,13 +34,11 @@ def collect(
     spaces = spaces_for(env, **config)
     batch, schema = open_envs(source, spaces, range(envs)), Schema.of(spaces)
     rows = 3 if whole else length  # so that episodes outlast the rollout buffer
-    rollout_buffer = RolloutBuffer(
-        schema, batch.reset(range(envs)), rows, context, first_episode_id=100
-    )
+    buffer = RolloutBuffer(schema, batch.reset(range(envs)), rows, context, first_episode_id=100)
     collector = (
-        WholeEpisodes(batch, rollout_buffer, length, schema)
+        WholeEpisodeCollector(batch, buffer, length, schema)
         if whole
-        else FixedLength(batch, rollout_buffer)
+        else FixedLength(batch, buffer)
     )
     while True:
         yield collector.collect(lambda obs, _: {"action": choose(obs["obs"])}, lambda: False)

@@ -1,4 +1,9 @@
-"""Many envs stepped as one, whether they are plain envs or a native vector env."""
+"""Steps many envs as one, whether they are plain envs or a native vector env.
+
+Every step begins here: `PlainEnvs.step` calls `env.step`, and the collector records the result.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,31 +28,8 @@ from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.spaces.codec import ACTION, MASK, OBS, Spaces, observation_columns
 from paceline_core.spaces.columns import Array, Columns, allocate, put, take
 
-# Gathers what envs say under `info_keys` when an episode ends.
 
-
-class EpisodeInfo:
-    def __init__(self, keys: Sequence[str] = ()) -> None:
-        self._keys = keys
-        self._values: dict[str, list[float]] = {}
-
-    def note(self, info: Mapping[str, Any]) -> None:
-        """An episode's last info. A key that it lacks, or leaves at None or NaN, is not counted."""
-        for key in self._keys:
-            if (given := info.get(key)) is None:
-                continue
-            if (array := np.asarray(given)).size != 1 or array.dtype.kind not in "biuf":
-                raise RunError(f"info_keys: the env's info[{key!r}] is not a number: {given!r:.80}")
-            if math.isfinite(value := float(array.item())):
-                self._values.setdefault(key, []).append(value)
-
-    def take(self) -> dict[str, list[float]]:
-        """The values since the last call."""
-        values, self._values = self._values, {}
-        return values
-
-
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """One step of N envs. Every array is [N, ...], and valid only until the next step."""
 
     obs: Columns  # what to act on next
@@ -55,22 +37,24 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
-    real: Array  # False where the env ignored its action, being paused or busy with a reset
+    stepped: Array  # False where the env ignored its action, because it was paused or resetting
 
     @property
     def between_episodes(self) -> Array:
         """True where the next step that the env really takes is the first of an episode."""
-        between: Array = np.logical_or(self.terminated, self.truncated) | ~self.real
+        between: Array = np.logical_or(self.terminated, self.truncated) | ~self.stepped
         return between
 
 
 class EnvBatch(Protocol):
+    """N envs that are stepped together."""
+
     episode_info: EpisodeInfo
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         """Starts a new episode in each env, with one seed for each."""
 
-    def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
+    def step(self, actions: Columns, paused: Array | None = None) -> StepResult:
         """Steps every env but the paused ones. Ended episodes restart by themselves."""
 
     @property
@@ -79,8 +63,40 @@ class EnvBatch(Protocol):
     def close(self) -> None: ...
 
 
+def open_envs(
+    source: EnvSource,
+    spaces: Spaces,
+    indices: range,
+    worker_index: int = 0,
+    native: bool = True,
+    heartbeat: Heartbeat | None = None,
+) -> EnvBatch:
+    """Makes an env for each index. With `native`, it uses a vector form that is the same env."""
+    heartbeat = heartbeat or Heartbeat()
+    heartbeat.enter_env()
+    # A vector env resets by itself, and so without the options.
+    native = (native and not source.options) or not source.has_plain_form
+    if native and (vector := source.make_native(len(indices), worker_index)):
+        if not source.has_plain_form or _is_the_same_env(vector, source, spaces):
+            _check_spaces(vector, spaces)
+            heartbeat.leave_env()
+            return NativeEnvs(vector, source, spaces, heartbeat)
+        vector.close()
+    with ExitStack() as unless_all_are_made:
+        envs = []
+        for index in indices:
+            heartbeat.enter_env()
+            envs.append(env := source.make(worker_index, index))
+            unless_all_are_made.callback(env.close)
+            unless_all_are_made.callback(heartbeat.enter_env)
+            _check_spaces(env, spaces)
+        unless_all_are_made.pop_all()
+    heartbeat.leave_env()
+    return PlainEnvs(envs, source, spaces, heartbeat)
+
+
 class PlainEnvs:
-    """Resets each env as soon as its episode ends, so no step is spent on that."""
+    """Ordinary envs, stepped in a loop. Each is reset as soon as its episode ends."""
 
     def __init__(
         self, envs: Sequence[Env], source: EnvSource, spaces: Spaces, heartbeat: Heartbeat
@@ -88,56 +104,59 @@ class PlainEnvs:
         self.episode_info = EpisodeInfo(source.info_keys)
         self._source = source
         self._heartbeat = heartbeat
-        self._envs = [_masked(env) for env in envs] if spaces.mask_source == "info" else envs
+        self._envs = (
+            [_with_masks_in_info(env) for env in envs] if spaces.mask_source == "info" else envs
+        )
         self._spaces = spaces
         self._choices = spaces.observation.choices
         count = len(envs)
-        self._outcome = Outcome(
+        self._result = StepResult(
             obs=allocate(spaces.observation_layout, count),
             final_obs=allocate(spaces.observation_layout, count),
             reward=np.zeros(count),
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
-            real=np.ones(count, bool),
+            stepped=np.ones(count, bool),
         )
-        self._is_lone = [*self._outcome.obs] == [OBS]
-        self._rows = [next(iter(self._outcome.obs.values()))[index, ...] for index in range(count)]
+        self._is_one_array = [*self._result.obs] == [OBS]  # with no other leaf, and no mask
+        first_column = next(iter(self._result.obs.values()))
+        self._obs_rows = [first_column[index, ...] for index in range(count)]
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             self._heartbeat.enter_env()
             obs, info = self._source.reset(env, seed)
-            put(self._outcome.obs, index, observation_columns(self._spaces, obs, info))
+            put(self._result.obs, index, observation_columns(self._spaces, obs, info))
         self._heartbeat.leave_env()
-        self._spaces.observation.check_choices(self._outcome.obs)
-        return self._outcome.obs
+        self._spaces.observation.check_choices(self._result.obs)
+        return self._result.obs
 
-    def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
-        """Its loop may cost more than a small env does, so it holds only what every step needs."""
-        out, heartbeat, is_lone = self._outcome, self._heartbeat, self._is_lone
-        out.real[:] = True if paused is None else ~paused
+    def step(self, actions: Columns, paused: Array | None = None) -> StepResult:
+        """This loop can cost more than a small env does, so it avoids calls and look-ups."""
+        out, heartbeat, is_one_array = self._result, self._heartbeat, self._is_one_array
+        out.stepped[:] = True if paused is None else ~paused
         out.terminated[:] = out.truncated[:] = False
         rewards, ndarray = out.reward, np.ndarray
-        dtype, shape = self._rows[0].dtype, self._rows[0].shape
+        dtype, shape = self._obs_rows[0].dtype, self._obs_rows[0].shape
         each_action = self._spaces.each_action(actions)
-        turns = zip(range(len(rewards)), self._envs, each_action, self._rows, strict=True)
+        turns = zip(range(len(rewards)), self._envs, each_action, self._obs_rows, strict=True)
         heartbeat.enter_env()
-        for index, env, action, row in turns if paused is None else compress(turns, out.real):
+        for index, env, action, row in turns if paused is None else compress(turns, out.stepped):
             heartbeat.env_index = index
-            result = env.step(action)
+            returned = env.step(action)
             try:
-                obs, reward, terminated, truncated, info = result
+                obs, reward, terminated, truncated, info = returned
             except (TypeError, ValueError):
-                raise _not_a_step(result) from None
+                raise _bad_step_error(returned) from None
             # Some envs return their reward as an array of one number.
             rewards[index] = reward.item() if type(reward) is ndarray else reward
             if terminated or truncated:
                 out.terminated[index], out.truncated[index] = terminated, truncated
-                obs, info = self._restart(index, obs, info or {})
-            if not is_lone or (info and MASK in info):
+                obs, info = self._reset_after_episode(index, obs, info or {})
+            if not is_one_array or (info and MASK in info):
                 put(out.obs, index, observation_columns(self._spaces, obs, info or {}))
             elif type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                row[...] = obs
+                row[...] = obs  # the usual case, which needs no further check
             else:
                 row[...] = self._spaces.observation.arrays(obs)[OBS]
         self._heartbeat.leave_env()
@@ -153,14 +172,14 @@ class PlainEnvs:
         with ExitStack() as closing:  # all of them, even if one raises
             for env in self._envs:
                 closing.callback(env.close)
-                closing.callback(
-                    self._heartbeat.enter_env
-                )  # so that many slow ones are no hung one
+                closing.callback(self._heartbeat.enter_env)  # each close gets its own time-out
 
-    def _restart(self, index: int, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The last observation is copied before the reset, which may write over the same array."""
+    def _reset_after_episode(
+        self, index: int, obs: Any, info: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Copies the last observation first, since the reset may write over the same array."""
         last = observation_columns(self._spaces, obs, info, final=True)
-        put(self._outcome.final_obs, index, last)
+        put(self._result.final_obs, index, last)
         for name in self._choices:
             self._spaces.observation.check_choice(name, last[name])
         self.episode_info.note(info)
@@ -168,46 +187,14 @@ class PlainEnvs:
         return self._source.reset(self._envs[index])
 
 
-def _masked(env: Env) -> Env:
-    return _MasksInInfo(env, method) if (method := mask_method_of(env)) else env
-
-
-class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
-    """For an env that gives its masks by a method. A terminal state is not asked for one."""
-
-    def __init__(self, env: Env, method: Callable[[], Any]) -> None:
-        super().__init__(env)
-        self._method = method
-
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**arguments)
-        return obs, self._with_mask(info)
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        # A truncated episode's last mask serves its target. No other library asks for it.
-        with suppress(Exception) if truncated else nullcontext():
-            info = info if terminated else self._with_mask(info)
-        return obs, reward, terminated, truncated, info
-
-    def _with_mask(self, info: dict[str, Any] | None) -> dict[str, Any]:
-        return info if info and MASK in info else {**(info or {}), MASK: self._method()}
-
-
-def _not_a_step(result: object) -> RunError:
-    found = f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
-    return RunError(f"{STEP_RULE}, and it returns {found}")
-
-
 class NativeEnvs:
-    """A vector env that spends the step after an episode's end on the reset."""
+    """An env's own vector form, which spends the step after an episode's end on the reset."""
 
     def __init__(
         self, env: NativeEnv, source: EnvSource, spaces: Spaces, heartbeat: Heartbeat
     ) -> None:
         self.episode_info = EpisodeInfo(source.info_keys)
         self._source = source
-        self._info_keys = source.info_keys
         self._mask_method = mask_method_of(env)
         self._heartbeat = heartbeat
         self._env = env
@@ -220,26 +207,27 @@ class NativeEnvs:
         obs, info = self._source.reset(self._env, seeds[0])  # native forms take one seed for all
         self._heartbeat.leave_env()
         self._resetting[:] = False
-        self._keep(obs, info)
+        self._store_obs(obs, info)
         return self._obs
 
-    def step(self, actions: Columns, paused: Array | None = None) -> Outcome:
+    def step(self, actions: Columns, paused: Array | None = None) -> StepResult:
         assert paused is None, "the envs of a vector env cannot pause"
         self._heartbeat.enter_env()
         result = self._env.step(actions[ACTION])
         self._heartbeat.leave_env()
         if len(result) != 5:
-            raise _not_a_step(result)
+            raise _bad_step_error(result)
         obs, info = result[0], result[4]
         reward, terminated, truncated = map(np.asarray, result[1:4])
         if not reward.shape == terminated.shape == truncated.shape == self._resetting.shape:
             raise BadValueError("reward, terminated and truncated must have one entry for each env")
-        real = ~self._resetting
-        self._resetting = np.logical_or(terminated, truncated) & real
-        self._keep(obs, info)
-        for index in np.flatnonzero(self._resetting).tolist() if self._info_keys else ():
-            self.episode_info.note(_info_of_one(info, index, self._info_keys))
-        return Outcome(self._obs, self._obs, reward, terminated, truncated, real)
+        stepped = ~self._resetting
+        self._resetting = np.logical_or(terminated, truncated) & stepped
+        self._store_obs(obs, info)
+        if keys := self._source.info_keys:
+            for index in np.flatnonzero(self._resetting).tolist():
+                self.episode_info.note(_info_of_one(info, index, keys))
+        return StepResult(self._obs, self._obs, reward, terminated, truncated, stepped)
 
     @property
     def has_time_limit(self) -> bool:
@@ -248,7 +236,7 @@ class NativeEnvs:
     def close(self) -> None:
         self._env.close()
 
-    def _keep(self, obs: Any, info: Mapping[str, Any]) -> None:
+    def _store_obs(self, obs: Any, info: Mapping[str, Any]) -> None:
         spaces = self._spaces
         put(self._obs, ..., leaves := spaces.observation.arrays(obs, self._env.num_envs))
         spaces.observation.check_choices(leaves)
@@ -261,44 +249,53 @@ class NativeEnvs:
                 self._obs[MASK][index] = observation_columns(spaces, one, own_info, final)[MASK]
 
 
-def _info_of_one(info: Mapping[str, Any], index: int, keys: Sequence[str]) -> dict[str, Any]:
-    """A vector env gives an array for each key, and under `_key` which envs gave it."""
-    given = [
-        key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][index])
-    ]
-    return {key: info[key][index] for key in given}
+class EpisodeInfo:
+    """Gathers the values that envs give under `info_keys` when an episode ends."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+        self._values: dict[str, list[float]] = {}
+
+    def note(self, info: Mapping[str, Any]) -> None:
+        """Takes an episode's last info. A key that is missing, None or NaN is not counted."""
+        for key in self._keys:
+            if (given := info.get(key)) is None:
+                continue
+            if (array := np.asarray(given)).size != 1 or array.dtype.kind not in "biuf":
+                raise RunError(f"info_keys: the env's info[{key!r}] is not a number: {given!r:.80}")
+            if math.isfinite(value := float(array.item())):
+                self._values.setdefault(key, []).append(value)
+
+    def take(self) -> dict[str, list[float]]:
+        """The values since the last call."""
+        values, self._values = self._values, {}
+        return values
 
 
-def open_envs(
-    source: EnvSource,
-    spaces: Spaces,
-    indices: range,
-    worker_index: int = 0,
-    native: bool = True,
-    heartbeat: Heartbeat | None = None,
-) -> EnvBatch:
-    """An env for each index. With `native`, in their vector form if that is the same env."""
-    heartbeat = heartbeat or Heartbeat()
-    heartbeat.enter_env()
-    native = native and not source.options  # a vector form resets by itself, without them
-    native = native or not source.has_plain_form
-    if native and (vector := source.make_native(len(indices), worker_index)):
-        if not source.has_plain_form or _is_the_same_env(vector, source, spaces):
-            _refuse_misfit(vector, spaces)
-            heartbeat.leave_env()
-            return NativeEnvs(vector, source, spaces, heartbeat)
-        vector.close()
-    with ExitStack() as unless_all_are_made:
-        envs = []
-        for index in indices:
-            heartbeat.enter_env()
-            envs.append(env := source.make(worker_index, index))
-            unless_all_are_made.callback(env.close)
-            unless_all_are_made.callback(heartbeat.enter_env)
-            _refuse_misfit(env, spaces)
-        unless_all_are_made.pop_all()
-    heartbeat.leave_env()
-    return PlainEnvs(envs, source, spaces, heartbeat)
+class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
+    """Puts what the env's `action_masks` gives into its info, except in a terminal state."""
+
+    def __init__(self, env: Env, method: Callable[[], Any]) -> None:
+        super().__init__(env)
+        self._method = method
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**arguments)
+        return obs, self._with_mask(info)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        # A truncated episode's last mask is used to bootstrap. Envs do not expect that call.
+        with suppress(Exception) if truncated else nullcontext():
+            info = info if terminated else self._with_mask(info)
+        return obs, reward, terminated, truncated, info
+
+    def _with_mask(self, info: dict[str, Any] | None) -> dict[str, Any]:
+        return info if info and MASK in info else {**(info or {}), MASK: self._method()}
+
+
+def _with_masks_in_info(env: Env) -> Env:
+    return _MasksInInfo(env, method) if (method := mask_method_of(env)) else env
 
 
 def _is_the_same_env(vector: NativeEnv, source: EnvSource, spaces: Spaces) -> bool:
@@ -310,6 +307,19 @@ def _is_the_same_env(vector: NativeEnv, source: EnvSource, spaces: Spaces) -> bo
     return MASK in source.reset(vector, seed=0)[1]
 
 
-def _refuse_misfit(env: Env | NativeEnv, spaces: Spaces) -> None:
+def _check_spaces(env: Env | NativeEnv, spaces: Spaces) -> None:
     if change := spaces_of(env).declared_misfit(spaces):
         raise RunError(f"the env's spaces are not those of the policy: {change}")
+
+
+def _info_of_one(info: Mapping[str, Any], index: int, keys: Sequence[str]) -> dict[str, Any]:
+    """One env's part of a vector env's info, in which `_key` says which envs gave `key`."""
+    given = [
+        key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][index])
+    ]
+    return {key: info[key][index] for key in given}
+
+
+def _bad_step_error(result: object) -> RunError:
+    found = f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
+    return RunError(f"{STEP_RULE}, and it returns {found}")

@@ -1,4 +1,4 @@
-"""From the `env` setting to gymnasium envs."""
+"""Makes the gymnasium envs that the `env` setting names, and inspects them."""
 
 import copy
 import inspect
@@ -30,10 +30,10 @@ _OLD_API = {
     r"values to unpack \(expected 5": STEP_RULE,
     r"values to unpack \(expected 2|unexpected keyword argument '(seed|options)'": RESET_RULE,
 }
-_SEVERAL, _INFO = (tuple, list), (dict, Mapping, type(None))
+_INFO_TYPES = dict, Mapping, type(None)
 _LIMIT, _NO_LIMIT = "max_episode_steps", -1
 _LONGEST_EPISODE = (1 << 31) - 1
-
+_VARIADIC = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
 _CONFIG_NAME = re.compile(r"(env_)?(config|conf|cfg|context|ctx)|_")
 
 
@@ -53,7 +53,7 @@ class EnvSource:
 
         It does so before each import, build and seeded reset, since any of those may seed them.
         """
-        self.options = settings.env_options  # for `reset`, and replaced when the run's change
+        self.options = settings.env_options  # for `reset`; `paceline set` can replace them
         self.info_keys = settings.info_keys
         self._seed = seed
         self._seed_globals(seed)
@@ -71,11 +71,11 @@ class EnvSource:
 
     @property
     def has_native_form(self) -> bool:
-        """Atari's is another env: it stacks frames and clips rewards."""
+        """Atari's vector form does not count, since it stacks frames and clips rewards."""
         return not self._is_atari and bool(self._spec and self._spec.vector_entry_point)
 
     def reset(self, env: Env | NativeEnv, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        """The first observation and info. An env that knows no options is given none."""
+        """The first observation and info. `options` is passed only if there are any."""
         given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
         self._seed_globals(seed)
         try:
@@ -84,11 +84,10 @@ class EnvSource:
             if not given:
                 raise
             raise OptionsError(self.options, error) from error
-        # An observation of two numbers would pass for both.
-        if not (isinstance(result, _SEVERAL) and len(result) == 2 and isinstance(result[1], _INFO)):
+        is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+        if not (is_pair and isinstance(result[1], _INFO_TYPES)):  # an obs may be a pair itself
             raise RunError(f"{RESET_RULE}, and it returns {result!r:.80}")
-        info: Any = result[1]
-        return result[0], info or {}
+        return result[0], result[1] or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
         assert self._factory is not None
@@ -201,9 +200,6 @@ def find_spec(name: str) -> EnvSpec:
         ) from error
 
 
-# How an env's class or factory is called: with keywords, or with one dict as in RLlib.
-
-
 class EnvContext(dict[str, Any]):
     """`env_config`, with the env's place in the run as attributes."""
 
@@ -219,12 +215,15 @@ def arguments_for(
     env_index: int,
     registered: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Its keyword arguments, beside those that it was `registered` with."""
+    """The keywords to call an env's factory with, beside those that it was `registered` with.
+
+    The config is spread into keywords, or passed as one dict if the factory takes one as in RLlib.
+    """
     declared = inspect.signature(factory).parameters
     place = {"worker_index": worker_index, "env_index": env_index}
     wanted = {key: index for key, index in place.items() if key in declared}
     first = next((name for name in declared if name not in place), "")
-    takes_a_dict = _CONFIG_NAME.fullmatch(first) and not _is_variadic(declared[first])
+    takes_a_dict = _CONFIG_NAME.fullmatch(first) and declared[first].kind not in _VARIADIC
     if not takes_a_dict or first in registered:
         return wanted | config
     needs_it = declared[first].default is inspect.Parameter.empty and first not in config
@@ -233,7 +232,3 @@ def arguments_for(
     context = EnvContext(config)
     vars(context).update(place, vector_index=env_index)
     return wanted | {first: context}
-
-
-def _is_variadic(parameter: inspect.Parameter) -> bool:
-    return parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)

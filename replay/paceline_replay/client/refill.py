@@ -18,17 +18,16 @@ ORIGINS_PER_FRAGMENT = 1 << 28
 _ROWS_PER_TURN = 1024
 
 
-# Which rows a shard holds, named by where the fragment log has them.
-
-
 @dataclass(frozen=True)
 class Inventory:
+    """The rows that one shard holds, each named by where the fragment log has it."""
+
     origins: Array  # int64, rising
     priorities: Array | None  # float64, one for each row
     extras: State  # random state and the like
 
     def to_bytes(self) -> bytes:
-        starts, lengths = runs(self.origins)
+        starts, lengths = _runs(self.origins)
         rows = {"first_origins": self.origins[starts], "lengths": lengths}
         return pack({**rows, "priorities": self.priorities, "extras": self.extras})
 
@@ -40,17 +39,8 @@ class Inventory:
         return cls(offsets + np.arange(len(offsets)), state["priorities"], state["extras"])
 
 
-def runs(origins: Array) -> tuple[Array, Array]:
-    """Where each stretch of one fragment's consecutive rows starts, and how long it is."""
-    starts = np.flatnonzero(np.diff(origins, prepend=-2) != 1)
-    return starts, np.diff(starts, append=len(origins))
-
-
-# Brings a checkpoint's rows back from the fragment log, onto any number of shards.
-
-
 def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventory]:
-    """The newest rows that fit. Each shard gets its own back, if that loses none."""
+    """Deals the newest saved rows out to shards. Each gets its own back, if that loses none."""
     sizes = [len(each.origins) for each in saved]
     if len(saved) == len(capacities) and all(np.less_equal(sizes, capacities)):
         return list(saved)
@@ -67,7 +57,7 @@ def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventor
 
 
 def first_inventories(origins: Array, shards: int, prioritized: bool) -> list[Inventory]:
-    """For rows that no shard has held yet. They get the priority that a run's first rows get."""
+    """Deals out rows that no shard has held yet, with the priority of a run's first rows."""
     owners = _owners(len(origins), shards)
     dealt = [origins[owners == shard] for shard in range(shards)]
     return [Inventory(own, np.ones(len(own)) if prioritized else None, {}) for own in dealt]
@@ -85,7 +75,7 @@ def fragments_needed(inventories: Sequence[Inventory]) -> range:
 def refill_requests(
     inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
 ) -> Iterator[dict[int, RefillRequest]]:
-    """Calls to make one after another, each by shard. `log` gives numbers and fragments."""
+    """Rounds of requests, keyed by shard. `log` gives each fragment with its number."""
     yield {shard: RefillRequest(extras=pack(each.extras)) for shard, each in enumerate(inventories)}
     wanted = [_pieces(each.origins) for each in inventories]
     upcoming = [next(each, None) for each in wanted]
@@ -115,8 +105,14 @@ def refill_requests(
     yield flush()
 
 
+def _runs(origins: Array) -> tuple[Array, Array]:
+    """Where each stretch of one fragment's consecutive rows starts, and how long it is."""
+    starts = np.flatnonzero(np.diff(origins, prepend=-2) != 1)
+    return starts, np.diff(starts, append=len(origins))
+
+
 def _pieces(origins: Array) -> Iterator[Piece]:
-    for start, rows in zip(*runs(origins), strict=True):
+    for start, rows in zip(*_runs(origins), strict=True):
         number, first_row = divmod(int(origins[start]), ORIGINS_PER_FRAGMENT)
         yield Piece(number=number, first_row=first_row, rows=int(rows))
 

@@ -1,7 +1,14 @@
-"""The shards of a run as one buffer: workers write, the learner draws, the driver drains."""
+"""The clients that make a run's shards act as one buffer.
+
+Workers insert fragments through a `ReplayWriter`. The learner draws rows through a `UniformReader`
+or a `PrioritizedReader`. The driver follows the counted fragments with a `Feed`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -20,7 +27,7 @@ from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 ROW_ID = "row_id"
 PRIORITY = "priority"
 ERROR = "error"
-# What comes with rows that are drawn by priority, and what goes back for them.
+# The extra columns of rows that are drawn by priority, and the errors that are sent back for them.
 PRIORITY_LAYOUT: Layout = {ROW_ID: ColumnType("int64"), PRIORITY: ColumnType("float64")}
 ERROR_LAYOUT: Layout = {ROW_ID: ColumnType("int64"), ERROR: ColumnType("float32")}
 
@@ -28,62 +35,106 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 # How many standard deviations more than its likely share a shard is asked for.
-_MARGIN = 3.0
+_MARGIN_STDS = 3.0
 
 
-# One shard, as the other roles call it.
+class ReplayWriter:
+    """Sends one worker's fragments in the background: one at a time, so they stay in order."""
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        credentials: Credentials,
+        on_error: Callable[[], None],
+        on_delivery: Callable[[], None] = lambda: None,
+        meters: Meters | None = None,
+    ) -> None:
+        self._shards = [ShardClient(address, credentials, meters) for address in addresses]
+        self._sender = ThreadPoolExecutor(1, "replay-writer")
+        self._sending: Future[None] | None = None
+        self._on_error = on_error
+        self._on_delivery = on_delivery
+
+    def send(self, fragment: Fragment) -> None:
+        """Waits until the previous fragment is acknowledged, then starts to send this one."""
+        self.flush()
+        # Each worker visits the shards in turn, so they fill evenly whatever the workers' speeds.
+        shard = self._shards[(fragment.worker + fragment.unroll_id) % len(self._shards)]
+        self._sending = self._sender.submit(self._deliver, shard, fragment)
+        self._sending.add_done_callback(self._report_failure)
+
+    def flush(self) -> None:
+        """Waits for the last acknowledgement. Raises if that fragment could not be delivered."""
+        if self._sending is not None:
+            self._sending.result()
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()
+        self._sender.shutdown(wait=False)
+
+    def _deliver(self, shard: ShardClient, fragment: Fragment) -> None:
+        shard.insert(fragment)
+        self._on_delivery()
+
+    def _report_failure(self, sent: Future[None]) -> None:
+        if sent.exception() is not None:
+            self._on_error()
 
 
 class ShardClient:
-    def __init__(self, address: str, credentials: Credentials) -> None:
-        self._connection = Connection(address, credentials)
-        self._stub = ReplayServiceStub(self._connection.channel)
-        self._metadata = self._connection.metadata
-        self._deadline_s = self._connection.deadline_s
-        self._insert = StreamedCall(self._stub.Insert, self._connection, self._deadline_s)
-        self._sample = StreamedCall(self._stub.Sample, self._connection, self._deadline_s)
-        self._take = StreamedCall(self._stub.Take, self._connection, self._deadline_s)
+    """A connection to one shard. It times its calls for `/metrics`."""
+
+    def __init__(
+        self, address: str, credentials: Credentials, meters: Meters | None = None
+    ) -> None:
+        self._connection = connection = Connection(address, credentials)
+        self._stub = ReplayServiceStub(connection.channel)
+        self._options = connection.deadline_s, connection.metadata
+        self._timing = partial((meters or Meters()).timing, Meter.RPC_S)
+        self._insert = StreamedCall(self._stub.Insert, connection, connection.deadline_s)
+        self._sample = StreamedCall(self._stub.Sample, connection, connection.deadline_s)
+        self._take = StreamedCall(self._stub.Take, connection, connection.deadline_s)
 
     def insert(self, fragment: Fragment) -> None:
-        request = pb.InsertRequest(fragment=encode_fragment(fragment))
-        while self._insert(request, fragment.experience.nbytes).busy:
-            pass  # the shard has already waited
+        with self._timing("Insert"):
+            request = pb.InsertRequest(fragment=encode_fragment(fragment))
+            while self._insert(request, fragment.experience.nbytes).busy:
+                pass  # the shard waits before it answers so, which paces this loop
 
-    def sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
-        return self._sample(request)
+    def sample(self, request: SampleRequest) -> SampleResponse:
+        with self._timing("Sample"):
+            return self._sample(request)
 
     def take(self, serials: Sequence[int]) -> list[fragment_pb2.Fragment]:
         taken: list[fragment_pb2.Fragment] = []
-        while missing := serials[len(taken) :]:
-            request = pb.TakeRequest(serials=missing)
-            taken += self._take(request).fragments
+        with self._timing("Take"):
+            while missing := serials[len(taken) :]:
+                taken += self._take(pb.TakeRequest(serials=missing)).fragments
         return taken
 
     def inventory(self, rows_counted: int) -> bytes:
         request = pb.InventoryRequest(rows_counted=rows_counted)
-        return self._stub.Inventory(request, self._deadline_s, self._metadata).inventory
+        with self._timing("Inventory"):
+            return self._stub.Inventory(request, *self._options).inventory
 
-    def refill(self, request: pb.RefillRequest) -> None:
-        self._stub.Refill(request, self._deadline_s, self._metadata)
+    def refill(self, request: RefillRequest) -> None:
+        self._stub.Refill(request, *self._options)
 
-    def begin_drain(self) -> "grpc.Future[pb.DrainResponse]":
-        return self._stub.Drain.future(pb.DrainRequest(), self._deadline_s, self._metadata)
+    def begin_drain(self) -> grpc.Future[pb.DrainResponse]:
+        return self._stub.Drain.future(pb.DrainRequest(), *self._options)
 
     def close(self) -> None:
         self._connection.close()
 
 
-# Connections to all shards of a run.
-
-
 class Shards:
-    """Calls several shards at once. Requests and responses are by the shard's index."""
+    """Calls several shards in parallel. Requests and responses are keyed by shard index."""
 
     def __init__(
         self, addresses: Sequence[str], credentials: Credentials, meters: Meters | None = None
     ) -> None:
-        self._meters = meters or Meters()
-        self._clients = [ShardClient(address, credentials) for address in addresses]
+        self._clients = [ShardClient(address, credentials, meters) for address in addresses]
         self._callers = ThreadPoolExecutor(min(len(addresses), 16), "replay-reader")
 
     def __len__(self) -> int:
@@ -112,67 +163,14 @@ class Shards:
     def _call(
         self, method: Callable[[ShardClient, Request], Response], requests: Mapping[int, Request]
     ) -> dict[int, Response]:
-        def call(shard: int) -> Response:
-            with self._meters.timing(Meter.RPC_S, method.__name__.capitalize()):
-                return method(self._clients[shard], requests[shard])
-
-        responses = self._callers.map(call, requests) if len(requests) > 1 else map(call, requests)
+        each = self._callers.map if len(requests) > 1 else map  # one call needs no other thread
+        responses = each(method, [self._clients[shard] for shard in requests], requests.values())
         return dict(zip(requests, responses, strict=True))
 
 
-# A worker's way into replay.
-
-
-class ReplayWriter:
-    """Sends one worker's fragments in the background: one at a time, so they stay in order."""
-
-    def __init__(
-        self,
-        addresses: Sequence[str],
-        credentials: Credentials,
-        on_error: Callable[[], None],
-        on_delivery: Callable[[], None] = lambda: None,
-        meters: Meters | None = None,
-    ) -> None:
-        self._meters = meters or Meters()
-        self._shards = [ShardClient(address, credentials) for address in addresses]
-        self._sender = ThreadPoolExecutor(1, "replay-writer")
-        self._sending: Future[None] | None = None
-        self._on_error = on_error
-        self._on_delivery = on_delivery
-
-    def send(self, fragment: Fragment) -> None:
-        """Waits for the fragment before to be acknowledged, then starts on this one."""
-        self.flush()
-        # Each worker visits the shards in turn, so they fill evenly whatever the workers' speeds.
-        shard = self._shards[(fragment.worker + fragment.unroll_id) % len(self._shards)]
-        self._sending = self._sender.submit(self._deliver, shard, fragment)
-        self._sending.add_done_callback(self._tell_if_failed)
-
-    def flush(self) -> None:
-        """Waits for the last acknowledgement. Raises if that fragment could not be delivered."""
-        if self._sending is not None:
-            self._sending.result()
-
-    def close(self) -> None:
-        for shard in self._shards:
-            shard.close()
-        self._sender.shutdown(wait=False)
-
-    def _deliver(self, shard: ShardClient, fragment: Fragment) -> None:
-        with self._meters.timing(Meter.RPC_S, "Insert"):
-            shard.insert(fragment)
-        self._on_delivery()
-
-    def _tell_if_failed(self, sent: Future[None]) -> None:
-        if sent.exception() is not None:
-            self._on_error()
-
-
-# The learner's way out of replay: draws from all shards as from one buffer.
-
-
 class UniformReader:
+    """Draws each row of any shard with the same probability."""
+
     def __init__(
         self, shards: Shards, layout: Layout, capacities: Sequence[int], rng: np.random.Generator
     ) -> None:
@@ -196,9 +194,9 @@ class UniformReader:
 class PrioritizedReader:
     """Draws each row of any shard in proportion to its priority.
 
-    A shard's mass is known only from its answer. So each is asked for a little more than its last
-    mass suggests, and the draws are then split by the masses that came back. One that turns out to
-    owe more is asked again.
+    A shard's mass, the sum of its priorities, is known only from its answer. So each shard is asked
+    for a few more rows than its last mass suggests, and the draws are then split by the masses that
+    came back. A shard that turns out to owe more rows is asked again.
     """
 
     def __init__(self, shards: Shards, layout: Layout, rng: np.random.Generator) -> None:
@@ -211,7 +209,7 @@ class PrioritizedReader:
         self.refused = 0
 
     def update(self, ids: Array, errors: Array) -> None:
-        """Notes the absolute errors of rows that `draw` gave. They ride on its next calls."""
+        """Notes the absolute errors of rows that `draw` gave. The next `draw` sends them."""
         self._errors.append((ids, errors))
 
     def draw(self, count: int, rows_counted: Sequence[int], beta: float) -> Columns:
@@ -240,7 +238,7 @@ class PrioritizedReader:
     def _quotas(self, count: int, has_rows: Array) -> list[int]:
         guess = self._masses if self._masses[has_rows].all() else has_rows
         expected = count * (guess / guess.sum())
-        quotas = np.minimum(count, expected + _MARGIN * np.sqrt(expected) + 1) * has_rows
+        quotas = np.minimum(count, expected + _MARGIN_STDS * np.sqrt(expected) + 1) * has_rows
         return [int(quota) for quota in quotas]
 
     def _attach_priorities(self, requests: Mapping[int, SampleRequest]) -> None:
@@ -256,36 +254,18 @@ class PrioritizedReader:
             request.errors.extend(encode_columns(take(table, owner == shard)))
 
     def _rows(self, shard: int, response: SampleResponse, count: int) -> Columns:
-        """With ids that also say which shard each row is from."""
+        """Decodes a shard's rows, and makes their ids unique across shards."""
         rows = decode_columns(response.columns, self._layout, count)
         return rows | {ROW_ID: rows[ROW_ID] * len(self._shards) + shard}
 
 
-def _requests(rows: Sequence[int], rows_counted: Sequence[int]) -> dict[int, SampleRequest]:
-    return {
-        shard: SampleRequest(rows=count, rows_counted=rows_counted[shard])
-        for shard, count in enumerate(rows)
-        if count
-    }
-
-
-def _shuffled(parts: Sequence[Columns], rng: np.random.Generator) -> Columns:
-    """The rows of all parts in writable arrays, in an order that favours no part."""
-    joined = concatenate(parts)
-    if len(parts) == 1:
-        return joined
-    order = rng.permutation(len(next(iter(joined.values()))))
-    return {name: column.take(order, axis=0) for name, column in joined.items()}
-
-
-# The driver's view of replay: every counted fragment, once, in the order of the ledger.
-
-
 class Feed:
+    """Drains the shards' outboxes, and gives each fragment once, in the ledger's order."""
+
     def __init__(
         self, addresses: Sequence[str], credentials: Credentials, delivered: int = 0
     ) -> None:
-        """`delivered` is how many had been counted before the shards started."""
+        """`delivered` is how many fragments had been counted before the shards started."""
         self._shards = [ShardClient(address, credentials) for address in addresses]
         self._calls = [shard.begin_drain() for shard in self._shards]
         self._early: dict[int, bytes] = {}  # by number
@@ -304,3 +284,20 @@ class Feed:
     def close(self) -> None:
         for shard in self._shards:
             shard.close()
+
+
+def _requests(rows: Sequence[int], rows_counted: Sequence[int]) -> dict[int, SampleRequest]:
+    return {
+        shard: SampleRequest(rows=count, rows_counted=rows_counted[shard])
+        for shard, count in enumerate(rows)
+        if count
+    }
+
+
+def _shuffled(parts: Sequence[Columns], rng: np.random.Generator) -> Columns:
+    """The rows of all parts in writable arrays, in an order that favours no part."""
+    joined = concatenate(parts)
+    if len(parts) == 1:
+        return joined
+    order = rng.permutation(len(next(iter(joined.values()))))
+    return {name: column.take(order, axis=0) for name, column in joined.items()}

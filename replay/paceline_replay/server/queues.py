@@ -13,12 +13,8 @@ from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import CountedFragment, TakeResponse
 
 _MOST_BYTES_PER_CALL = 64 << 20
-
-_MOST_BYTES = 32 << 20
-_MOST_FRAGMENTS = 16  # few, so that slow callbacks have little to catch up on when the run ends
-
-
-# What an on-policy shard holds: whole fragments, each until the learner takes it.
+_OUTBOX_BYTES = 32 << 20
+_OUTBOX_FRAGMENTS = 16  # few, so that slow callbacks have little to catch up on at the end
 
 
 class _Waiting(NamedTuple):
@@ -29,10 +25,13 @@ class _Waiting(NamedTuple):
 
 
 class FragmentQueue:
-    """The ledger bounds its length, and chooses the order. Not thread-safe."""
+    """An on-policy shard's fragments, until the learner takes them. Not thread-safe.
+
+    The ledger bounds its length, and chooses the order.
+    """
 
     def __init__(self, note_ages: Callable[[Array], None] = lambda _: None) -> None:
-        """The age of a step that is taken is how many were stored after it."""
+        """`note_ages` is told, for each taken step, how many steps were stored after it."""
         self._note_ages = note_ages
         self._steps_added = 0
         self._waiting: dict[int, _Waiting] = {}  # by serial
@@ -41,7 +40,7 @@ class FragmentQueue:
         return fragment.experience.num_steps
 
     def add(self, fragment: Fragment, message: fragment_pb2.Fragment) -> None:
-        """It is kept as the message that it came in, and leaves as that."""
+        """Keeps the message that the fragment came in, so that it is not encoded again."""
         self._steps_added += (steps := self.rows_in(fragment))
         size = fragment.experience.nbytes
         self._waiting[fragment.serial] = _Waiting(message, size, steps, self._steps_added)
@@ -62,14 +61,14 @@ class FragmentQueue:
         return response
 
 
-# Counted fragments on their way from a shard to the driver.
-
-
 class Outbox:
-    """While it is full the shard takes no fragment, so a slow driver only slows the run."""
+    """Counted fragments on their way to the driver.
+
+    While it is full the shard accepts no fragment, so a slow driver only slows the run.
+    """
 
     def __init__(self, whole: bool) -> None:
-        """Unless `whole`, only slice tables are passed on, which tell of the episodes."""
+        """Unless `whole`, it passes on only the slice tables, which describe the episodes."""
         self._whole = whole
         self._waiting: deque[tuple[int, bytes]] = deque()
         self._bytes = 0
@@ -78,7 +77,7 @@ class Outbox:
     def wait_for_room(self, timeout_s: float) -> bool:
         with self._changed:
             return self._changed.wait_for(
-                lambda: self._bytes < _MOST_BYTES and len(self._waiting) < _MOST_FRAGMENTS,
+                lambda: self._bytes < _OUTBOX_BYTES and len(self._waiting) < _OUTBOX_FRAGMENTS,
                 timeout_s,
             )
 
@@ -97,9 +96,9 @@ class Outbox:
         size = 0
         with self._changed:
             self._changed.wait_for(lambda: self._waiting, timeout_s)
-            while self._waiting and (
-                not taken or size + len(self._waiting[0][1]) <= 2 * _MOST_BYTES
-            ):
+            while self._waiting:
+                if taken and size + len(self._waiting[0][1]) > _MOST_BYTES_PER_CALL:
+                    break
                 number, data = self._waiting.popleft()
                 taken.append(CountedFragment(number=number, fragment=data))
                 size += len(data)

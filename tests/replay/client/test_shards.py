@@ -23,8 +23,7 @@ from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import InsertRequest, RefillRequest
 from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 from paceline_replay.client.shards import Feed, ShardClient, Shards, UniformReader
-from paceline_replay.server import queues as outbox
-from paceline_replay.server import shard
+from paceline_replay.server import queues, shard
 from running import wait_for
 from serving import CREDENTIALS, FREE, WORKER, permitted, send, serving
 
@@ -97,9 +96,9 @@ def test_a_malformed_fragment_is_neither_counted_nor_stored():
 
 
 def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(monkeypatch):
-    monkeypatch.setattr(outbox, "_MOST_FRAGMENTS", 2)
+    monkeypatch.setattr(queues, "_OUTBOX_FRAGMENTS", 2)
     with (
-        serving(FREE, COUNTER_SCHEMA, [99] * 3, outbox=lambda: outbox.Outbox(True)) as served,
+        serving(FREE, COUNTER_SCHEMA, [99] * 3, outbox=lambda: queues.Outbox(True)) as served,
         ThreadPoolExecutor() as pool,
     ):
         served.learner.join(WORKER)

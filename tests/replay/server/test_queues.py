@@ -14,7 +14,7 @@ from paceline_learner.pacing.ledger import Terms
 from paceline_learner.pacing.rounds import serials_by_shard
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import SampleRequest
-from paceline_replay.server import queues as fragment_queue
+from paceline_replay.server import queues
 from paceline_replay.server.queues import FragmentQueue
 from running import wait_for
 from serving import FREE, WORKER, permitted, send, serving
@@ -26,7 +26,7 @@ ROUNDS = Terms(Fraction(1), batch_rows=1, fragment_steps=4, lead_steps=99, round
 def test_a_round_gets_its_fragments_whole_and_once(monkeypatch, message_bytes, calls):
     takes, take = [], FragmentQueue.take
     monkeypatch.setattr(FragmentQueue, "take", lambda *a: takes.append(1) or take(*a))
-    monkeypatch.setattr(fragment_queue, "_MOST_BYTES_PER_CALL", message_bytes)
+    monkeypatch.setattr(queues, "_MOST_BYTES_PER_CALL", message_bytes)
     with serving(ROUNDS, COUNTER_SCHEMA, [1, 1]) as served:
         served.learner.join(WORKER)
         experiences = collect(length=4)
