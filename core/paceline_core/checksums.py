@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 SCRIPT = "__main__"
-_GENERATORS = random.Random, np.random.RandomState, np.random.Generator  # other in each process
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator  # differ in each process
 _DATA = int, float, str, list, tuple, dict  # what counts among a module's attributes
 
 
@@ -28,12 +28,12 @@ def is_top_level(code: Any) -> bool:
 
 
 def own_checksum(code: Any) -> str:
-    """Of the values that it holds, as they print. Stored runs have it, so it must not change."""
+    """A checksum of the values that it holds. Stored runs have it, so it must not change."""
     return f"{zlib.crc32(_printed(_traits(code)).encode()):08x}"
 
 
 def deep_checksum(code: Any, through_names: bool = False) -> str:
-    """Of its body, and of the values that it reads.
+    """A checksum of its body, and of the values that it reads.
 
     What a script defines by name counts as that name, since it may read the time or a new folder's
     name. `through_names` follows it too, for a comparison within one process.
@@ -116,7 +116,7 @@ def _parts(value: Any) -> Any:
 
 
 def _read_by(function: FunctionType, body: CodeType) -> Iterator[Any]:
-    """Its globals and captured values."""
+    """The globals and captured values that this body of the function reads."""
     captured = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it has not been assigned yet
@@ -133,7 +133,7 @@ def _read_by(function: FunctionType, body: CodeType) -> Iterator[Any]:
 
 
 def _part_read(value: Any, following: Sequence[dis.Instruction]) -> Any:
-    """Of `args.env_id` or `cfg["g"]`, that entry and not the whole."""
+    """For `args.env_id` or `cfg["g"]`, the entry that is read and not the whole object."""
     first, *rest = following
     if first.opname == "LOAD_ATTR":
         part = getattr(value, "__dict__", {}).get(first.argval, value)

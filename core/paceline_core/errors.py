@@ -13,9 +13,6 @@ _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 2
 
 
-# The ways in which Paceline says no.
-
-
 class InputError(ValueError):
     """A setting, file or argument is wrong. Nothing was started. One fault to a line."""
 
@@ -29,7 +26,7 @@ class RunError(RuntimeError):
 
 
 class EnvError(RunError):
-    """An env gave what it must not. Unlike after other run errors, a fresh one may do better."""
+    """An env gave an invalid value. Unlike other run errors, a fresh env may mend it."""
 
 
 class BadValueError(EnvError, ValueError):
@@ -37,14 +34,14 @@ class BadValueError(EnvError, ValueError):
 
 
 class DivergedError(RunError):
-    """Training has left the finite numbers, so its present state is not worth keeping."""
+    """Training produced numbers that are not finite, so its present state is not saved."""
 
     def __init__(self, sign: str) -> None:
         super().__init__(f"training diverged: {sign}; try a lower lr")
 
 
 def cause_of(error: BaseException) -> str:
-    """Paceline's own errors say all there is to say. For any other, where it arose matters."""
+    """The message of one of Paceline's own errors, or the traceback of any other."""
     if isinstance(error, InputError | RunError):
         return str(error)
     return "\n" + "".join(traceback.format_exception(error)).rstrip()
@@ -64,23 +61,20 @@ def where_raised(error: BaseException | None) -> str:
     return ""
 
 
-# How a setting's fault is worded: its key, its value, and the problem.
-
-
 def as_given(key: object, value: object) -> str:
     return f"{key}={_SHORT.repr(value)}"
 
 
 def fault(key: object, value: object, problem: str) -> str:
-    """One line of an `InputError`."""
+    """One line of an `InputError`: a setting, its value, and the problem with it."""
     return f"{as_given(key, value)}: {problem}"
 
 
 @contextmanager
 def blaming(key: str, value: object, failure: str) -> Iterator[None]:
-    """Makes a fault of whatever the user's code or file causes, which may be anything.
+    """Turns any error of the user's code or file into an `InputError` about this setting.
 
-    `failure` goes before an error that is not Paceline's own.
+    `failure` is put before the message of an error that is not Paceline's own.
     """
     try:
         yield

@@ -11,10 +11,12 @@ import numpy as np
 
 # Simulators take a signed 32-bit int, and a vector env adds each env's index to its seed.
 _ENV_SEEDS = (1 << 31) - (1 << 20)
-TORCH_GENERATOR = threading.Lock()  # held while the process's is seeded for a purpose
+TORCH_GENERATOR = threading.Lock()  # held while torch's global generator is seeded or borrowed
 
 
 class Stream(IntEnum):
+    """What random numbers are for. Each use has a stream of its own."""
+
     ENVS = 0
     ACTIONS = 1
     SHARD = 2
@@ -37,7 +39,7 @@ def derive_seed(seed: int, stream: Stream, *place: int) -> int:
 
 
 def seed_globals(seed: int, *place: int) -> None:
-    """Seeds the generators of `random`, numpy and torch. One seed would give two the same bits."""
+    """Seeds `random`, numpy and torch, each differently, or two would give the same bits."""
     seeds = np.random.SeedSequence(seed, spawn_key=(Stream.GLOBALS, *place)).generate_state(3)
     random.seed(int(seeds[0]))
     np.random.seed(seeds[1])
@@ -48,7 +50,7 @@ def seed_globals(seed: int, *place: int) -> None:
 
 @contextlib.contextmanager
 def globals_kept() -> Iterator[None]:
-    """Gives the user's process its generators back as they were."""
+    """Restores the global generators afterwards, for a run in the user's own process."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

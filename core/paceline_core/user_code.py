@@ -19,13 +19,15 @@ import cloudpickle
 from paceline_core.checksums import SCRIPT, deep_checksum, is_top_level, own_checksum
 from paceline_core.errors import InputError
 
+VALUES_CHANGED = "values that it reads have changed since the run; put them back"
+
 
 class _Snapshot(NamedTuple):
-    """Code of a script's, as a run in this process left it."""
+    """A script's class or function, as it was when a run in this process ended."""
 
     code: Any
     checksum: str
-    as_bound: Any  # a function, with its variables as they were bound then
+    frozen: Any  # a function, with its variables as they were bound then
 
 
 _held: dict[str, Any] = {}  # by name; what no import would find
@@ -39,89 +41,16 @@ def name_of(code: Any) -> str:
         return name
     # Lambdas and closures share their names, and one run must not get another's. What a run did to
     # its own values, as by appending to a list, leaves the name as it was.
-    known = (n for (_, n), each in _snapshots.items() if each.code is code and _is_as(each, code))
+    known = (n for (_, n), each in _snapshots.items() if each.code is code and _matches(each, code))
     name = next(known, None) or f"{_stem(code)}.{own_checksum(code)}.{deep_checksum(code)}"
     _held[name] = code
     return name
 
 
-def names_the_same(stored: str, name: str) -> bool:
-    """A stored run may have only the first of a name's two checksums."""
-    return name == stored or (name in _held and name.rpartition(".")[0] == stored)
-
-
-def has_moved(stored: str, name: str) -> bool:
-    """Whether `name` may be its new place: it is called the same, or it is gone from the old."""
-    if ":" not in name:
-        return False
-    if names_the_same(stored, name) or stored.rpartition(":")[2] == name.rpartition(":")[2]:
-        return True
-    try:
-        return ":" in stored and look_up(stored) is None
-    except Exception:  # what is left of its module may do anything
-        return True
-
-
-def remember(run: Path, name: str) -> None:
-    """As the run ends. A loop may then change the variables that its code reads."""
-    if cannot_be_imported(name) and (code := look_up(name)) is not None:
-        checksum = deep_checksum(code, through_names=True)
-        _snapshots[run, name] = _Snapshot(code, checksum, _bound_as_now(code))
-
-
-def has_changed(run: Path, name: str) -> bool:
-    """Whether the name's code reads other values now than that run had in this process."""
-    snapshot = _snapshots.get((run, name))
-    return snapshot is not None and not _is_as(snapshot, look_up(name))
-
-
-def recall(run: Path, name: str) -> None:
-    """Makes a stored run's name stand for the code that it had. Raises `InputError` if none can."""
-    _held.pop(name, None)
-    if (snapshot := _snapshots.get((run, name))) is None:
-        search(name)
-    elif has_changed(run, name):
-        forms = [code for code in (snapshot.code, snapshot.as_bound) if _is_as(snapshot, code)]
-        if not forms:
-            raise InputError("values that it reads have changed since the run; put them back")
-        _held[name] = forms[0]
-
-
-def search(name: str) -> None:
-    """For a lambda or a closure that this process has defined, but not named."""
-    parts = re.fullmatch(r"(.+?)\.([0-9a-f]{8})(\.[0-9a-f]{8})?", name)
-    if parts and name not in _held:
-        names = {name_of(code) for code in gc.get_objects() if _may_be(code, parts[1], parts[2])}
-        if len(fitting := [each for each in names if names_the_same(name, each)]) == 1:
-            _held[name] = _held[fitting[0]]
-
-
-def _is_as(snapshot: _Snapshot, code: Any) -> bool:
-    return code is not None and deep_checksum(code, through_names=True) == snapshot.checksum
-
-
-def _stem(code: Any) -> str:
-    if hasattr(code, "__qualname__"):
-        return f"{code.__module__}:{code.__qualname__}"
-    return f"{type(code).__module__}:<{type(code).__name__}>"
-
-
-def _may_be(code: Any, stem: str, checksum: str) -> bool:
-    """It goes by the type, since some objects act on any attribute that is read."""
-    kind = type(code)
-    if kind is FunctionType or issubclass(kind, type) or stem.endswith(f":<{kind.__name__}>"):
-        with contextlib.suppress(Exception):  # any library's objects may be among them
-            return _stem(code) == stem and own_checksum(code) == checksum
-    return False
-
-
-def _bound_as_now(code: Any) -> FunctionType | None:
-    if not isinstance(code, FunctionType):
-        return None
-    cells = tuple(CellType(cell.cell_contents) for cell in code.__closure__ or ())
-    copy = FunctionType(code.__code__, dict(code.__globals__), None, code.__defaults__, cells)
-    copy.__kwdefaults__ = code.__kwdefaults__
-    return copy
+def find(name: str) -> Any:
+    if (found := look_up(name)) is None:
+        raise InputError(why_missing(name, "has no"))
+    return found
 
 
 def look_up(name: str) -> Any:
@@ -130,12 +59,6 @@ def look_up(name: str) -> Any:
     if name in _held:
         return _held[name]
     return getattr(import_from_here(module), path, None) if module and "<" not in path else None
-
-
-def find(name: str) -> Any:
-    if (found := look_up(name)) is None:
-        raise InputError(why_missing(name, "has no"))
-    return found
 
 
 def why_missing(name: str, lacks: str) -> str:
@@ -147,26 +70,6 @@ def why_missing(name: str, lacks: str) -> str:
             "give this setting as module:Name"
         )
     return f"{module} {lacks} {path}"
-
-
-def cannot_be_imported(name: str) -> bool:
-    """By another process."""
-    return name in _held or name.startswith(f"{SCRIPT}:")
-
-
-def pack(code: Any) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(code))
-    except Exception as error:  # whatever it refers to may say no in its own way
-        raise InputError(
-            f"cannot be sent to another process: {error}; create such things inside it, or move "
-            "it into a module of its own"
-        ) from error
-
-
-def adopt(packed: Iterable[tuple[str, bytes]]) -> None:
-    """Makes these names stand for what the driver packed."""
-    _held.update({name: cloudpickle.loads(data) for name, data in packed})
 
 
 def import_from_here(name: str) -> ModuleType:
@@ -191,3 +94,104 @@ def import_from_here(name: str) -> ModuleType:
         sys.path.remove(here)
         if here not in sys.path:
             sys.path.append(here)
+
+
+def cannot_be_imported(name: str) -> bool:
+    """Whether another process could not import it, so that it must be packed and sent."""
+    return name in _held or name.startswith(f"{SCRIPT}:")
+
+
+def pack(code: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(code))
+    except Exception as error:  # whatever it refers to may say no in its own way
+        raise InputError(
+            f"cannot be sent to another process: {error}; create such things inside it, or move "
+            "it into a module of its own"
+        ) from error
+
+
+def adopt(packed: Iterable[tuple[str, bytes]]) -> None:
+    """Makes these names stand for what the driver packed."""
+    _held.update({name: cloudpickle.loads(data) for name, data in packed})
+
+
+def names_the_same(stored: str, name: str) -> bool:
+    """Whether both name the same code. A stored name may have only the first checksum."""
+    return name == stored or (name in _held and name.rpartition(".")[0] == stored)
+
+
+def has_moved(stored: str, name: str) -> bool:
+    """Whether stored code may have moved to `name`: it is called the same, or it has gone."""
+    if ":" not in name:
+        return False
+    if names_the_same(stored, name) or stored.rpartition(":")[2] == name.rpartition(":")[2]:
+        return True
+    try:
+        return ":" in stored and look_up(stored) is None
+    except Exception:  # what is left of its module may do anything
+        return True
+
+
+def remember(run: Path, name: str) -> None:
+    """Takes a snapshot as a run ends, since a loop may then change what the code reads."""
+    if cannot_be_imported(name) and (code := look_up(name)) is not None:
+        checksum = deep_checksum(code, through_names=True)
+        _snapshots[run, name] = _Snapshot(code, checksum, _with_variables_frozen(code))
+
+
+def has_changed(run: Path, name: str) -> bool:
+    """Whether the name's code reads other values now than that run had in this process."""
+    snapshot = _snapshots.get((run, name))
+    return snapshot is not None and not _matches(snapshot, look_up(name))
+
+
+def recall(run: Path, name: str) -> None:
+    """Makes a stored run's name stand for the code that it had. Raises `InputError` if none can."""
+    _held.pop(name, None)
+    if (snapshot := _snapshots.get((run, name))) is None:
+        search(name)
+    elif has_changed(run, name):
+        forms = [code for code in (snapshot.code, snapshot.frozen) if _matches(snapshot, code)]
+        if not forms:
+            raise InputError(VALUES_CHANGED)
+        _held[name] = forms[0]
+
+
+def search(name: str) -> None:
+    """Makes `name` stand for the lambda or closure in this process that has its checksums."""
+    parts = re.fullmatch(r"(.+?)\.([0-9a-f]{8})(\.[0-9a-f]{8})?", name)
+    if parts and name not in _held:
+        names = {
+            name_of(code) for code in gc.get_objects() if _is_candidate(code, parts[1], parts[2])
+        }
+        if len(fitting := [each for each in names if names_the_same(name, each)]) == 1:
+            _held[name] = _held[fitting[0]]
+
+
+def _matches(snapshot: _Snapshot, code: Any) -> bool:
+    return code is not None and deep_checksum(code, through_names=True) == snapshot.checksum
+
+
+def _stem(code: Any) -> str:
+    if hasattr(code, "__qualname__"):
+        return f"{code.__module__}:{code.__qualname__}"
+    return f"{type(code).__module__}:<{type(code).__name__}>"
+
+
+def _is_candidate(code: Any, stem: str, checksum: str) -> bool:
+    """Checks the type first, since some objects run code when any attribute is read."""
+    kind = type(code)
+    if kind is FunctionType or issubclass(kind, type) or stem.endswith(f":<{kind.__name__}>"):
+        with contextlib.suppress(Exception):  # any library's objects may be among them
+            return _stem(code) == stem and own_checksum(code) == checksum
+    return False
+
+
+def _with_variables_frozen(code: Any) -> FunctionType | None:
+    if not isinstance(code, FunctionType):
+        return None
+    cells = tuple(CellType(cell.cell_contents) for cell in code.__closure__ or ())
+    copy = FunctionType(code.__code__, dict(code.__globals__), None, code.__defaults__, cells)
+    copy.__kwdefaults__ = code.__kwdefaults__
+    return copy

@@ -166,7 +166,7 @@ class Schema:
 
 
 def _behaviour_layout(spaces: Spaces) -> Layout:
-    """Logits and indices; or each axis's mean, then each one's log std, and a point."""
+    """Logits and the indices drawn; or a Gaussian's means and log stds, and the point drawn."""
     action, size = spaces.action_leaf, spaces.action.size
     if isinstance(action, Box):
         outputs, sample = 2 * size, ColumnType("float32", (size,))
@@ -176,10 +176,9 @@ def _behaviour_layout(spaces: Spaces) -> Layout:
     return {BEHAVIOUR: ColumnType("float32", (outputs,)), SAMPLE: sample}
 
 
-# Finds the numbers that would ruin training.
-
-
 class NotFinite(NamedTuple):
+    """Where a NaN or an infinity was found."""
+
     column: str
     step: int
     episode_id: int
@@ -195,7 +194,7 @@ def is_finite(column: Array) -> bool:
 
 
 def find_not_finite(experience: Experience) -> list[NotFinite]:
-    """The first NaN or infinity of each column. Priorities see to the workers' own estimates."""
+    """The first NaN or infinity of each column. Workers' estimates are left to `Priorities`."""
     slices, found = experience.slices, []
     for columns, closing_rows in ((experience.observations, 1), (experience.steps, 0)):
         for name, column in columns.items():

@@ -11,6 +11,8 @@ from paceline_core.spaces.columns import Array
 
 @dataclass(frozen=True)
 class Moments:
+    """The count, mean and variance of vectors of F numbers."""
+
     count: int
     mean: Array  # float64 [F]
     variance: Array  # float64 [F], of the population

@@ -22,14 +22,14 @@ _TREE = "tree"
 def pack(state: State) -> bytes:
     arrays: Columns = {}
 
-    def stow(value: Any) -> dict[str, str]:
+    def encode(value: Any) -> dict[str, str]:
         if isinstance(value, Fraction):
             return {"$fraction": str(value)}
         key, is_bytes = str(len(arrays)), isinstance(value, bytes)
         arrays[key] = np.frombuffer(value, np.uint8) if is_bytes else np.asarray(value, order="C")
         return {"$bytes" if is_bytes else "$array": key}
 
-    tree = json.dumps(state, default=stow).encode()
+    tree = json.dumps(state, default=encode).encode()
     return safetensors.numpy.save(arrays | {_TREE: np.frombuffer(tree, np.uint8)})
 
 
@@ -37,7 +37,7 @@ def unpack(data: bytes) -> State:
     """Tuples come back as lists."""
     arrays = safetensors.numpy.load(data)
 
-    def fetch(found: State) -> Any:
+    def decode(found: State) -> Any:
         match found:
             case {"$fraction": text}:
                 return Fraction(text)
@@ -47,5 +47,5 @@ def unpack(data: bytes) -> State:
                 return arrays[key]
         return found
 
-    state: State = json.loads(arrays[_TREE].tobytes(), object_hook=fetch)
+    state: State = json.loads(arrays[_TREE].tobytes(), object_hook=decode)
     return state

@@ -1,7 +1,7 @@
 """From a network's output to the action that an env takes, and back.
 
-Several choices at once come as [B, D, options], and give [B, D].
-The bounds of a Box lie at -1 and 1. Only `gaussian` goes past them, to be clipped for the env.
+Networks see the bounds of a Box at -1 and 1. Only `gaussian` goes past them, and is clipped for the
+env. The outputs for a MultiDiscrete are [B, D, options], and its actions [B, D].
 """
 
 from collections.abc import Callable, Mapping
@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline_core.policy.networks import constant
 from paceline_core.policy.spec import HeadName
 from paceline_core.spaces.codec import MASK
 from paceline_core.spaces.leaves import Box, Discrete, Leaf, MultiDiscrete
 
 # Its exponential is exactly 0. Unlike minus infinity, it gives no NaN when multiplied by that.
 MASKED = -1e30
-
-
-# How a network's output [B, outputs] becomes a greedy action: [B, A], or an index [B].
 
 
 def masked(out: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
@@ -38,6 +36,7 @@ def _highest(out: Tensor) -> Tensor:
     return out.argmax(dim=-1)
 
 
+# For each head, how a network's output [B, outputs] becomes a greedy action: [B, A], or [B].
 GREEDY: dict[HeadName, Callable[[Tensor], Tensor]] = {
     "gaussian": _mean,
     "squashed_gaussian": _squashed_mean,
@@ -46,16 +45,9 @@ GREEDY: dict[HeadName, Callable[[Tensor], Tensor]] = {
     "q_values": _highest,
 }
 
-# Between the actions that an env takes and those that networks deal in.
-
 
 class ActionBounds(nn.Module):
     """Maps each axis of a Box to [-1, 1] and back. One that lacks a bound keeps its own scale."""
-
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
 
     def __init__(self, box: Box) -> None:
         super().__init__()
@@ -65,13 +57,9 @@ class ActionBounds(nn.Module):
         lower, upper = np.where(bounded, low, origin) / 2, np.where(bounded, high, origin) / 2
         centre, radius = lower + upper, np.where(bounded, upper - lower, 1)
         precision = np.promote_types(box.dtype, np.float32)
-        for name, values in {
-            "centre": centre.astype(precision),
-            "radius": radius.astype(precision),
-            "low": low.astype(box.dtype),
-            "high": high.astype(box.dtype),
-        }.items():
-            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+        self.centre = constant(centre.astype(precision))
+        self.radius = constant(radius.astype(precision))
+        self.low, self.high = constant(low.astype(box.dtype)), constant(high.astype(box.dtype))
         self._shape, self.size = box.shape, box.size
 
     def by_choice(self, out: Tensor) -> Tensor:
@@ -111,21 +99,14 @@ class ActionIndex(nn.Module):
 class ActionIndices(nn.Module):
     """As `ActionIndex`, for each of the D choices of a MultiDiscrete."""
 
-    starts: Tensor
-    option: Tensor
-    padding: Tensor
-
     def __init__(self, space: MultiDiscrete) -> None:
         super().__init__()
         self._shape = space.shape
         self._dtype: torch.dtype = getattr(torch, space.dtype)
         sizes, places = torch.tensor(space.sizes)[:, None], torch.arange(max(space.sizes))
-        for name, values in {
-            "starts": torch.tensor(space.starts),
-            "option": sizes.cumsum(0) - sizes + places.minimum(sizes - 1),
-            "padding": places >= sizes,
-        }.items():
-            self.register_buffer(name, values, persistent=False)
+        self.starts = constant(space.starts)
+        self.option = constant(sizes.cumsum(0) - sizes + places.minimum(sizes - 1))
+        self.padding = constant(places >= sizes)
 
     def by_choice(self, out: Tensor) -> Tensor:
         """Logits [B, options] -> [B, D, most options], in which the places left over are masked."""

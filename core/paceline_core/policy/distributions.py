@@ -1,7 +1,7 @@
 """Action distributions: in torch for the losses, and in numpy for a worker's draws.
 
-In numpy, whose calls cost a third of torch's on arrays this small. Each function is also given
-every env's level of exploration, [B], which a distribution has no use for.
+The torch ones are plain arithmetic, which costs far less than `torch.distributions`. On arrays as
+small as a worker's, numpy's calls cost a third of torch's.
 """
 
 import math
@@ -20,9 +20,6 @@ from paceline_core.spaces.columns import Array
 
 _LOG_NORMALISER = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-20.0, 2.0)
-
-
-# Action distributions as plain arithmetic, which costs far less than `torch.distributions`.
 
 
 def mean_and_log_std(out: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,10 +43,10 @@ class Distribution(Protocol):
     """A family of distributions. `out`, `old` and `new` are a network's outputs, [B, outputs]."""
 
     def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
-        """Of each row's sample, [B]."""
+        """The log-probability of each row's sample, [B]."""
 
     def entropy(self, out: Tensor) -> Tensor:
-        """[B]."""
+        """The entropy of each row, [B]."""
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         """The exact KL(old || new), [B]."""
@@ -105,9 +102,6 @@ class Gaussian:
         return (0.5 * ((2 * log_std_gap).expm1() + shift.square()) - log_std_gap).sum(dim=1)
 
 
-# How a worker turns a head's output into an exploring action. Shapes are those of `heads`.
-
-
 def _normal(mean: Array, std: Array, rng: Generator) -> Array:
     drawn: Array = mean + std * rng.standard_normal(mean.shape, np.float32)
     return drawn
@@ -139,6 +133,8 @@ def _epsilon_greedy(values: Array, epsilon: Array, rng: Generator) -> Array:
     return index
 
 
+# For each head, how a worker draws an exploring action from the network's output [B, outputs].
+# The second argument is each env's epsilon or noise, [B], which only the greedy heads use.
 DRAWS: dict[HeadName, Callable[[Array, Array, Generator], Array]] = {
     "gaussian": _gaussian,
     "squashed_gaussian": _squashed_gaussian,

@@ -1,4 +1,4 @@
-"""From an observation's leaves, as floats, to one vector: the built-in ways, and the user's."""
+"""Encoders, which turn an observation's leaves, as floats, into one vector."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -38,12 +38,12 @@ class BuiltInEncoder(nn.Module):
     def forward(self, leaves: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] -> [B, size]."""
         parts = [
-            self._seen(name, leaf) if name in self._networks else _flat(leaf)
+            self._encode_image(name, leaf) if name in self._networks else _flat(leaf)
             for name, leaf in leaves.items()
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
-    def _seen(self, name: str, image: Tensor) -> Tensor:
+    def _encode_image(self, name: str, image: Tensor) -> Tensor:
         # Weights that were cast and kept would go stale in a CUDA graph.
         bf16 = partial(torch.autocast, image.device.type, torch.bfloat16, cache_enabled=False)
         with bf16() if self.in_bf16 else nullcontext():

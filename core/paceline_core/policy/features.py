@@ -1,5 +1,7 @@
 """From raw observations to the vector that a policy's and a critic's layers start from."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from paceline_core.data.fragment import BEGINS, MEMORY
 from paceline_core.data.moments import Moments
 from paceline_core.policy.encoders import BuiltInEncoder, UserEncoder
-from paceline_core.policy.networks import Memory
+from paceline_core.policy.networks import Memory, constant
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
 from paceline_core.seeds import TORCH_GENERATOR
 from paceline_core.spaces.columns import allocate
@@ -21,37 +23,8 @@ _STD_FLOOR = 1e-8
 _MOST_DEVIATIONS = 10.0  # a number that has hardly varied so far would otherwise come out huge
 
 
-class MeanStdFilter(nn.Module):
-    """Standardises each number of a vector. Its statistics are weights: acting never moves them."""
-
-    count: Tensor
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("std", torch.ones(size, dtype=torch.float64))
-
-    def adopt(self, moments: Moments) -> None:
-        self.count.fill_(moments.count)
-        self.mean.copy_(torch.tensor(moments.mean), non_blocking=True)
-        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)), non_blocking=True)
-
-    def moments(self) -> Moments | None:
-        """None before any were adopted."""
-        mean, std = (each.cpu().numpy().copy() for each in (self.mean, self.std))
-        return Moments(int(self.count), mean, std**2) if self.count else None
-
-    def forward(self, values: Tensor) -> Tensor:
-        """[..., size] in float64 -> in float32, rounded only once the mean is gone."""
-        standard = (values - self.mean) / (self.std + _STD_FLOOR)
-        return standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).float()
-
-
 class Features(nn.Module):
-    """Floats are made here, on the device; then come the encoder and any memory."""
+    """Turns raw observations into floats on the device, then runs the encoder and any memory."""
 
     def __init__(self, spec: PolicySpec, generator: torch.Generator | None = None) -> None:
         super().__init__()
@@ -79,7 +52,7 @@ class Features(nn.Module):
         return self.memory.unroll(encoded, obs[MEMORY], obs[BEGINS]) if self.memory else encoded
 
     def step(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-        """As a call, for one step of each of B episodes. Also the memory after it, if any."""
+        """As `forward`, for one step of each of B episodes. Also the memory after it, if any."""
         encoded = self.encoder.forward(self._as_floats(obs))
         return self.memory.step(encoded, obs[MEMORY]) if self.memory else (encoded, None)
 
@@ -117,11 +90,33 @@ class Features(nn.Module):
         return UserEncoder(spec, self._as_floats(tensors))
 
 
+class MeanStdFilter(nn.Module):
+    """Standardises each number of a vector. Its statistics are weights: acting never moves them."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.std = nn.Buffer(torch.ones(size, dtype=torch.float64))
+
+    def adopt(self, moments: Moments) -> None:
+        self.count.fill_(moments.count)
+        self.mean.copy_(torch.tensor(moments.mean), non_blocking=True)
+        self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)), non_blocking=True)
+
+    def moments(self) -> Moments | None:
+        """The statistics that it last adopted, if any."""
+        mean, std = (each.cpu().numpy().copy() for each in (self.mean, self.std))
+        return Moments(int(self.count), mean, std**2) if self.count else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        """[..., size] in float64 -> in float32, rounded only once the mean is gone."""
+        standard = (values - self.mean) / (self.std + _STD_FLOOR)
+        return standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).float()
+
+
 class _OneHots(nn.Module):
     """A leaf's choices, each one-hot, side by side. torch's `one_hot` would read their values."""
-
-    choice: Tensor
-    value: Tensor
 
     def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
         super().__init__()
@@ -129,8 +124,7 @@ class _OneHots(nn.Module):
         choice = np.repeat(np.arange(self._choices), leaf.sizes)
         spans = zip(leaf.starts, leaf.sizes, strict=True)
         value = [each for start, size in spans for each in range(start, start + size)]
-        self.register_buffer("choice", torch.from_numpy(choice), persistent=False)
-        self.register_buffer("value", torch.tensor(value), persistent=False)
+        self.choice, self.value = constant(choice), constant(value)
 
     def forward(self, values: Tensor, leading: tuple[int, ...]) -> Tensor:
         """[*leading, *shape] -> float32 [*leading, options]."""
@@ -149,7 +143,7 @@ def _as_image(values: Tensor, image: Image) -> Tensor:
 
 @contextlib.contextmanager
 def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
-    """Torch's layers start from the process's generator, which roles may share as threads."""
+    """Seeds torch's global generator, which initialises its layers, and restores it after."""
     with TORCH_GENERATOR, torch.random.fork_rng(devices=[]):
         if generator is not None:
             seed = int(torch.randint(1 << 62, (), generator=generator))

@@ -10,7 +10,7 @@ from paceline_core.spaces.columns import Array, Columns, allocate
 
 
 class History:
-    """For N envs side by side."""
+    """The frame stacks and recurrent states of N envs."""
 
     def __init__(self, spec: PolicySpec, envs: int) -> None:
         stacked = spec.spaces.observation.layout if spec.frame_stack > 1 else {}

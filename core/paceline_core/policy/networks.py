@@ -77,28 +77,9 @@ class GaussianMlp(Mlp):
         return torch.cat([mean, self.log_std.expand_as(mean)], dim=1)
 
 
-def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
-    """[B, F] and [B, A] in [-1, 1] -> each critic's value of the pair, [copies, B]."""
-    values: Tensor = critics(torch.cat([features, action], dim=1))
-    return values.squeeze(2)
-
-
-def pick(values: Tensor, index: Tensor) -> Tensor:
-    """[..., B, n] and [B] -> each row's value at its index, [..., B]."""
-    return values.gather(-1, index.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
-
-
-def rows_of(values: Tensor, index: Tensor) -> Tensor:
-    """`values[index]`, but faster, and also for the dtypes that torch cannot index."""
-    if (signed := _SIGNED.get(values.dtype)) is None:
-        return values.index_select(0, index)
-    return values.view(signed).index_select(0, index).view(values.dtype)
-
-
-# A policy's memory: an LSTM or a GRU, whose whole state is one vector.
-
-
 class Memory(nn.Module):
+    """A policy's memory: an LSTM or a GRU, whose whole state is one vector."""
+
     def __init__(self, kind: Recurrent, inputs: int, size: int) -> None:
         super().__init__()
         self.cell = nn.LSTM(inputs, size) if kind == "lstm" else nn.GRU(inputs, size)
@@ -124,3 +105,26 @@ class Memory(nn.Module):
             start = tuple(half.contiguous() for half in start.chunk(2, dim=2))
         out: Tensor = self.cell(padded.index_put((place, sequence), x), start)[0]
         return out[place, sequence]
+
+
+def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
+    """[B, F] and [B, A] in [-1, 1] -> each critic's value of the pair, [copies, B]."""
+    values: Tensor = critics(torch.cat([features, action], dim=1))
+    return values.squeeze(2)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """[..., B, n] and [B] -> each row's value at its index, [..., B]."""
+    return values.gather(-1, index.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def rows_of(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, but faster, and also for the dtypes that torch cannot index."""
+    if (signed := _SIGNED.get(values.dtype)) is None:
+        return values.index_select(0, index)
+    return values.view(signed).index_select(0, index).view(values.dtype)
+
+
+def constant(values: Any) -> Tensor:
+    """A buffer that moves with its module to a device, but is no part of the weights."""
+    return nn.Buffer(torch.as_tensor(values), persistent=False)

@@ -46,7 +46,7 @@ class Policy(nn.Module):
     @torch.inference_mode()
     def act(self, obs: Columns) -> Columns:
         """`forward`, from columns to columns."""
-        return _as_columns(self.forward(_as_tensors(obs)))
+        return {name: out.numpy() for name, out in self.forward(_as_tensors(obs)).items()}
 
     @torch.inference_mode()
     def with_values(self, experience: Experience) -> Experience:
@@ -76,7 +76,3 @@ class Policy(nn.Module):
 
 def _as_tensors(columns: Columns) -> dict[str, Tensor]:
     return {name: torch.from_numpy(column) for name, column in columns.items()}
-
-
-def _as_columns(tensors: Mapping[str, Tensor]) -> Columns:
-    return {name: tensor.numpy() for name, tensor in tensors.items()}

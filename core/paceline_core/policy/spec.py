@@ -18,7 +18,7 @@ BUILT_IN_ENCODERS = (*IMAGE_FEATURES, FLAT)
 
 
 class PolicySpec(PlainData):
-    """Policy files hold this, so a new field needs a default that means what older files meant."""
+    """A policy's architecture. Files store it, so a new field's default must suit older files."""
 
     spaces: Spaces
     hidden_sizes: tuple[int, ...]
@@ -82,7 +82,7 @@ class PolicySpec(PlainData):
 
     @property
     def weight_bytes(self) -> int:
-        """Without convolutions, which are small, or an encoder of the user's."""
+        """The size of the weights, without convolutions, which are small, or a user's encoder."""
         encoded = self.encoded_size if self.encoder in BUILT_IN_ENCODERS else 0
         features = self.recurrent_size if self.recurrent else encoded
         networks = [self.layer_sizes(features)] + [self.critic_sizes(features)] * self.critics

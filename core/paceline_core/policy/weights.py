@@ -23,7 +23,7 @@ def dump_policy(policy: Policy) -> bytes:
 
 
 def dump_weights(policy: Policy, arrays: Columns) -> bytes:
-    """`arrays` are its weights, as they are or once were."""
+    """As `dump_policy`, from a copy of the policy's weights that was taken earlier."""
     refuse_diverged(policy, arrays)
     # safetensors would take the bytes of any other order for this one.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -32,7 +32,7 @@ def dump_weights(policy: Policy, arrays: Columns) -> bytes:
 
 
 def refuse_diverged(module: torch.nn.Module, arrays: Columns) -> None:
-    """`arrays` are its state. A buffer may be infinite on purpose, as an attention mask is."""
+    """Raises if its state, `arrays`, is not finite. A buffer, such as a mask, may be infinite."""
     if suspects := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         buffers = dict(module.named_buffers())
         if any(name not in buffers or np.isnan(arrays[name]).any() for name in suspects):

@@ -16,8 +16,21 @@ _ARGUMENTS = {ON_SAMPLE_END: "steps", ON_EPISODE_END: "episode", ON_REPORT: "rep
 T = TypeVar("T")
 
 
+class Callbacks:
+    """Builds one instance of each callback class, and calls their hooks."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._instances = [(name, _call_user_code(name, _find(name))) for name in names]
+
+    def call(self, hook: str, argument: Callable[[], Any]) -> None:
+        """Each callback gets an argument of its own, which it may keep or change."""
+        for name, instance in self._instances:
+            if hasattr(instance, hook):
+                _call_user_code(f"{name}.{hook}", getattr(instance, hook), argument())
+
+
 def hooks_of(name: str) -> frozenset[str]:
-    """The hooks of the class `module:Class`. Raises `InputError` if it would not do."""
+    """The hooks of the class `module:Class`. Raises `InputError` if it is no valid callback."""
     found = _find(name)
     hooks = frozenset(attribute for attribute in dir(found) if attribute.startswith("on_"))
     if never_called := sorted(hooks.difference(_ARGUMENTS)):
@@ -28,26 +41,11 @@ def hooks_of(name: str) -> frozenset[str]:
     if not _takes(found, 0):
         raise InputError("it is built without arguments, so its __init__ must need none")
     for hook in sorted(hooks):
-        method, has_self = (
-            getattr(found, hook),
-            inspect.isfunction(inspect.getattr_static(found, hook)),
-        )
+        method = getattr(found, hook)
+        has_self = inspect.isfunction(inspect.getattr_static(found, hook))
         if inspect.iscoroutinefunction(method) or not _takes(method, 1 + has_self):
             raise InputError(f"write its method as `def {hook}(self, {_ARGUMENTS[hook]})`")
     return hooks
-
-
-class Callbacks:
-    """One instance of each class."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._instances = [(name, _blamed(name, _find(name))) for name in names]
-
-    def call(self, hook: str, argument: Callable[[], Any]) -> None:
-        """Each callback gets an argument of its own, which it may keep or change."""
-        for name, instance in self._instances:
-            if hasattr(instance, hook):
-                _blamed(f"{name}.{hook}", getattr(instance, hook), argument())
 
 
 def _find(name: str) -> type:
@@ -70,7 +68,7 @@ def _takes(function: Any, arguments: int) -> bool:
     return True
 
 
-def _blamed(name: str, function: Callable[..., T], *arguments: Any) -> T:
+def _call_user_code(name: str, function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
     except BaseException as error:  # it may even call sys.exit

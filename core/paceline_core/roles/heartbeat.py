@@ -1,4 +1,4 @@
-"""What a role shows the driver: that it is getting somewhere, and what it has measured."""
+"""What a role shows the driver: that it makes progress, and what it has measured."""
 
 import bisect
 import threading
@@ -17,10 +17,9 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 T = TypeVar("T")
 
 
-# What a role measures of its own work. The driver adds up the readings of all roles.
-
-
 class Meter(Enum):
+    """What roles measure for `/metrics`. The driver adds up the readings of all roles."""
+
     RPC_S = auto()  # by method
     UPDATE_S = auto()
     SAMPLE_AGE = auto()  # by shard
@@ -34,12 +33,79 @@ BOUNDS: dict[Meter, tuple[float, ...]] = {
     Meter.STORED_STEPS: (),
 }
 
-# By meter and label: how many values fell up to each bound and past the last, and then their sum.
+# A histogram for each meter and label: the count in each bucket of `BOUNDS`, and then the sum.
 Readings = dict[tuple[Meter, str], Array]
 
 
+class Heartbeat:
+    """A role notes its progress here, and a watching thread reads it to find hangs."""
+
+    def __init__(self, on_first_delivery: Callable[[], None] = lambda: None) -> None:
+        self.meters = Meters()
+        self.in_env = False  # stays set if the env raises
+        self.env_index = 0  # set in place of a call to `enter_env`, by a loop over envs
+        self.updating_thread = 0  # the id of the thread that is in an update, or 0
+        self.has_updated = False
+        self.most_looks_before = 0  # the most beats that an earlier update has lasted
+        self._updates = self._updates_seen = self._beats = 0
+        self._env_calls = 0
+        self._seen = 0, 0
+        self._delivered = False
+        self._on_first_delivery = on_first_delivery
+
+    def enter_env(self) -> None:
+        """Call this before each call to an env, so that each gets its own time-out."""
+        self._env_calls += 1
+        self.in_env = True
+
+    def leave_env(self) -> None:
+        self.in_env = False
+
+    def watched(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls what may be the user's own code, which may hang as an env may."""
+        self.enter_env()
+        result = function(*arguments)
+        self.leave_env()
+        return result
+
+    def enter_update(self) -> None:
+        """Call this before any work of the learner's that waits for no other role."""
+        self._updates += 1
+        self.updating_thread = threading.get_ident()
+
+    def leave_update(self) -> None:
+        self.updating_thread = 0
+
+    def delivered(self) -> None:
+        """The role has finished a piece of work, which ends a series of failures."""
+        if not self._delivered:
+            self._delivered = True
+            self._on_first_delivery()
+
+    def has_moved(self) -> bool:
+        """False while the role is in the same call to an env as when this was last asked."""
+        return self.has_called_env() or not self.in_env
+
+    def has_called_env(self) -> bool:
+        """Whether an env was called since this, or `has_moved`, was last asked."""
+        seen, self._seen = self._seen, (self._env_calls, self.env_index)
+        return seen != self._seen
+
+    def looks_in_update(self) -> int:
+        """Call this once a beat. Gives how many beats the update under way has lasted."""
+        seen, self._updates_seen = self._updates_seen, self._updates
+        if self.updating_thread and seen == self._updates_seen:
+            self._beats += 1
+        else:
+            self.most_looks_before, self._beats = max(self.most_looks_before, self._beats), 0
+        return self._beats
+
+
 class Meters:
-    """Thread-safe. Each value is in one reading, so totals outlast the role and never fall."""
+    """One role's histograms. Thread-safe.
+
+    `drain` gives each value once, so the driver's totals outlast the role and never fall.
+    """
 
     def __init__(self) -> None:
         self._readings: Readings = {}
@@ -79,68 +145,3 @@ class Meters:
 
 def blank_reading(meter: Meter) -> Array:
     return np.zeros(len(BOUNDS[meter]) + 2)
-
-
-# How a role's own thread shows whoever watches it that it is getting somewhere.
-
-
-class Heartbeat:
-    def __init__(self, on_first_delivery: Callable[[], None] = lambda: None) -> None:
-        self.meters = Meters()
-        self.in_env = False  # stays set if the env raises
-        self.env_index = 0  # set in place of a call to `enter_env`, by a loop over envs
-        self.updating_thread = 0  # the identity of the one that is in an update, if any is
-        self.has_updated = False
-        self.most_looks_before = 0  # that any update before the present one has lasted
-        self._updates = self._updates_seen = self._looks = 0
-        self._env_calls = 0
-        self._seen = 0, 0
-        self._delivered = False
-        self._on_first_delivery = on_first_delivery
-
-    def enter_env(self) -> None:
-        """Call this before each call to an env, so that many slow calls are no hung one."""
-        self._env_calls += 1
-        self.in_env = True
-
-    def leave_env(self) -> None:
-        self.in_env = False
-
-    def watched(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Calls what may be the user's own code, which may hang as an env may."""
-        self.enter_env()
-        result = function(*arguments)
-        self.leave_env()
-        return result
-
-    def enter_update(self) -> None:
-        """Call this before any work of the learner's that waits for no other role."""
-        self._updates += 1
-        self.updating_thread = threading.get_ident()
-
-    def leave_update(self) -> None:
-        self.updating_thread = 0
-
-    def delivered(self) -> None:
-        """The role has finished a piece of work, which ends a series of failures."""
-        if not self._delivered:
-            self._delivered = True
-            self._on_first_delivery()
-
-    def has_moved(self) -> bool:
-        """False while the role is in the same call to an env as when this was last asked."""
-        return self.has_called_env() or not self.in_env
-
-    def has_called_env(self) -> bool:
-        """Since this, or `has_moved`, was last asked."""
-        seen, self._seen = self._seen, (self._env_calls, self.env_index)
-        return seen != self._seen
-
-    def looks_in_update(self) -> int:
-        """How often this has been asked before, during the update under way."""
-        seen, self._updates_seen = self._updates_seen, self._updates
-        if self.updating_thread and seen == self._updates_seen:
-            self._looks += 1
-        else:
-            self.most_looks_before, self._looks = max(self.most_looks_before, self._looks), 0
-        return self._looks

@@ -1,4 +1,4 @@
-"""What a learner, a shard and a worker have in common, so that any launcher can run them."""
+"""What the learner, shards, workers and evaluator have in common, so any launcher runs them."""
 
 from dataclasses import dataclass
 from typing import Protocol

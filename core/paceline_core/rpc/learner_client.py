@@ -13,6 +13,8 @@ from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 
 
 class LearnerClient:
+    """A connection to the learner. A `begin_` method returns a future, and does not wait."""
+
     def __init__(self, address: str, credentials: Credentials) -> None:
         self._connection = Connection(address, credentials)
         self._stub = LearnerServiceStub(self._connection.channel)
@@ -40,9 +42,8 @@ class LearnerClient:
         return self._stub.TakeSnapshot(pb.TakeSnapshotRequest(), None, self._metadata)
 
     def status(self, deadline_s: float | None = None) -> pb.Status:
-        return self._stub.GetStatus(
-            pb.GetStatusRequest(), deadline_s or self._deadline_s, self._metadata
-        ).status
+        deadline_s = deadline_s or self._deadline_s
+        return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status
 
     def begin_status(self) -> "grpc.Future[pb.GetStatusResponse]":
         return self._stub.GetStatus.future(pb.GetStatusRequest(), self._deadline_s, self._metadata)
@@ -62,7 +63,7 @@ class LearnerClient:
         """Waits for the update under way. Gives the run's numbers, and each file in pieces."""
         first, *parts = self._stub.Checkpoint(pb.CheckpointRequest(), None, self._metadata)
         files: dict[str, list[bytes]] = {}
-        while parts:
+        while parts:  # each part is freed once its data is copied out
             part = parts.pop(0)
             files.setdefault(part.file, []).append(part.data)
         return first.status, files

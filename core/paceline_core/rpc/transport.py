@@ -22,8 +22,9 @@ DEADLINE_S = 120.0
 # a deadline would only fail a run that was suspended. This is about the longest that gRPC takes.
 _LOCAL_DEADLINE_S = 24 * 24 * 3600.0
 CLOSE_GRACE_S = 1.0  # for last answers; and gRPC prints a line for a call that is cut off
-
-PIECE_BYTES = 4 << 20  # of what may outgrow a message, and is sent as a stream
+PIECE_BYTES = 4 << 20  # what may outgrow a message is streamed in pieces of this size
+# A larger request ends its stream, since gRPC keeps two copies of a stream's last request.
+_MOST_IDLE_BYTES = 1 << 20
 
 _TOKEN_KEY = "paceline-token"
 _HEALTH_PREFIX = "/grpc.health.v1.Health/"
@@ -61,12 +62,6 @@ _SERVER_OPTIONS = (
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-# gRPC keeps a stream's last request, twice, and a worker has a stream to every shard.
-_MOST_IDLE_BYTES = 1 << 20
-
-
-# What lets the roles of one run call each other, and nobody else call them.
-
 
 @dataclass(frozen=True)
 class Tls:
@@ -80,15 +75,10 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
+    """What lets the roles of one run call each other, and nobody else call them."""
+
     token: str = field(repr=False)
     tls: Tls | None = None
-
-
-# gRPC channels and servers, set up alike for every role.
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Connection:
@@ -108,6 +98,63 @@ class Connection:
 
     def close(self) -> None:
         self.channel.close()
+
+
+@dataclass(frozen=True)
+class _Stream(Generic[Request]):
+    requests: SimpleQueue[Request | None]  # None ends it
+    call: Any  # gRPC's, which is also the iterator of responses
+
+
+class StreamedCall(Generic[Request, Response]):
+    """Makes frequent calls over streams that stay open, which halves their cost. Thread-safe.
+
+    It is used like a unary call, on a method that answers each request of a stream. A stream
+    carries one request at a time, since gRPC would buffer others without a bound.
+    """
+
+    def __init__(
+        self,
+        method: Callable[[Iterator[Request], float | None, Any], Iterator[Response]],
+        connection: Connection,
+        deadline_s: float | None,
+    ) -> None:
+        """Only a stream can have a deadline, so a request gets from once to twice `deadline_s`."""
+        self._method = method
+        self._metadata = connection.metadata
+        self._deadline_s = deadline_s
+        self._idle: deque[_Stream[Request]] = deque()
+
+    def __call__(self, request: Request, request_bytes: int = 0) -> Response:
+        """Give the size of a request that may be large; protobuf would serialise it to tell."""
+        while True:
+            stream = self._reused() or self._opened()
+            stream.requests.put(request)
+            response: Response | None = next(stream.call, None)
+            if response is not None:  # or the server ended the stream, and left the request unread
+                if request_bytes > _MOST_IDLE_BYTES:
+                    stream.requests.put(None)
+                else:
+                    self._idle.append(stream)
+                return response
+
+    def _reused(self) -> _Stream[Request] | None:
+        with contextlib.suppress(IndexError):
+            while not self._is_usable(stream := self._idle.pop()):
+                stream.requests.put(None)
+            return stream
+        return None
+
+    def _is_usable(self, stream: _Stream[Request]) -> bool:
+        has_time = self._deadline_s is None or stream.call.time_remaining() >= self._deadline_s
+        return has_time and not stream.call.done()
+
+    def _opened(self) -> _Stream[Request]:
+        requests: SimpleQueue[Any] = SimpleQueue()
+        lifetime_s = self._deadline_s and 2 * self._deadline_s
+        call: Any = self._method(iter(requests.get, None), lifetime_s, self._metadata)
+        call.add_done_callback(lambda _: requests.put(None))  # or gRPC's thread would wait for ever
+        return _Stream(requests, call)
 
 
 class Server:
@@ -155,6 +202,10 @@ async def serve_async(
     return server, address
 
 
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def pieces(data: bytes) -> Iterator[bytes]:
     return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
 
@@ -164,7 +215,7 @@ def _deadline_s(host: str) -> float:
 
 
 def _timeouts(host: str) -> tuple[tuple[str, int], ...]:
-    """gRPC's own are a minute or less."""
+    """Options that raise gRPC's own time-outs, which are a minute or less, to our deadline."""
     seconds = int(_deadline_s(host))
     waits = "keepalive_timeout_ms", "http2.ping_timeout_ms", "server_handshake_timeout_ms"
     in_ms = ((f"grpc.{name}", 1000 * seconds) for name in waits)
@@ -179,7 +230,7 @@ def _listen(server: grpc.Server | grpc.aio.Server, host: str, credentials: Crede
     return join_address(host, server.add_secure_port(anywhere, identity))
 
 
-def _admitted(call: grpc.HandlerCallDetails, token: str) -> bool:
+def _is_authorised(call: grpc.HandlerCallDetails, token: str) -> bool:
     # Standard health probes cannot send a token, and learn nothing but that the server is up.
     if call.method.startswith(_HEALTH_PREFIX):
         return True
@@ -202,7 +253,7 @@ class _TokenCheck(grpc.ServerInterceptor):
     def intercept_service(
         self, continuation: Callable[..., Any], handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
-        if _admitted(handler_call_details, self._token):
+        if _is_authorised(handler_call_details, self._token):
             return continuation(handler_call_details)
         return grpc.unary_unary_rpc_method_handler(_refuse)
 
@@ -216,65 +267,6 @@ class _AsyncTokenCheck(grpc.aio.ServerInterceptor):
         continuation: Callable[..., Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        if _admitted(handler_call_details, self._token):
+        if _is_authorised(handler_call_details, self._token):
             return await continuation(handler_call_details)
         return grpc.unary_unary_rpc_method_handler(_refuse_async)
-
-
-# The frequent calls, made over streams that stay open: that halves what each one costs.
-
-
-@dataclass(frozen=True)
-class _Stream(Generic[Request]):
-    requests: SimpleQueue[Request | None]  # None ends it
-    call: Any  # gRPC's, which is also the iterator of responses
-
-
-class StreamedCall(Generic[Request, Response]):
-    """Like a unary call, of a method that answers each request of a stream. For any thread.
-
-    A stream carries one request at a time, since gRPC would buffer others without a bound.
-    """
-
-    def __init__(
-        self,
-        method: Callable[[Iterator[Request], float | None, Any], Iterator[Response]],
-        connection: Connection,
-        deadline_s: float | None,
-    ) -> None:
-        """Only a stream can have a deadline, so a request gets from once to twice `deadline_s`."""
-        self._method = method
-        self._metadata = connection.metadata
-        self._deadline_s = deadline_s
-        self._idle: deque[_Stream[Request]] = deque()
-
-    def __call__(self, request: Request, request_bytes: int = 0) -> Response:
-        """Give the size of a request that may be large; protobuf would serialise it to tell."""
-        while True:
-            stream = self._reused() or self._opened()
-            stream.requests.put(request)
-            response: Response | None = next(stream.call, None)
-            if response is not None:  # or the server ended the stream, and left the request unread
-                if request_bytes > _MOST_IDLE_BYTES:
-                    stream.requests.put(None)
-                else:
-                    self._idle.append(stream)
-                return response
-
-    def _reused(self) -> _Stream[Request] | None:
-        with contextlib.suppress(IndexError):
-            while not self._is_fit(stream := self._idle.pop()):
-                stream.requests.put(None)
-            return stream
-        return None
-
-    def _is_fit(self, stream: _Stream[Request]) -> bool:
-        has_time = self._deadline_s is None or stream.call.time_remaining() >= self._deadline_s
-        return has_time and not stream.call.done()
-
-    def _opened(self) -> _Stream[Request]:
-        requests: SimpleQueue[Any] = SimpleQueue()
-        lifetime_s = self._deadline_s and 2 * self._deadline_s
-        call: Any = self._method(iter(requests.get, None), lifetime_s, self._metadata)
-        call.add_done_callback(lambda _: requests.put(None))  # or gRPC's thread would wait for ever
-        return _Stream(requests, call)

@@ -1,4 +1,9 @@
-"""The names of the algorithms: each is a class of settings, and a row of defaults."""
+"""The table of algorithms: each name stands for a class of settings, and its own defaults.
+
+To add an algorithm, write its settings in `off_policy.py` or `on_policy.py`, and give it a row in
+`ALGORITHMS`. Its update goes in `paceline_learner/algorithms/`. A variant, such as `ddpg`, needs
+only the row.
+"""
 
 import re
 from collections.abc import Mapping
@@ -54,7 +59,7 @@ class Variant(NamedTuple):
     """What the name of an algorithm stands for."""
 
     settings: type[AlgorithmSettings]
-    defaults: Mapping[str, Any]  # where they differ from those of the groups
+    defaults: Mapping[str, Any]  # where they differ from those of the settings' classes
 
     @property
     def on_policy(self) -> bool:
@@ -75,8 +80,6 @@ ALGORITHMS = {
     "impala": Variant(VtraceSettings, _IMPALA),
     "appo": Variant(VtraceSettings, _IMPALA | {"training_intensity": 2, "clip_param": 0.4}),
 }
-
-# Which envs are Atari games, and the defaults that those have.
 
 
 def is_atari(env: object) -> bool:

@@ -22,8 +22,7 @@ from pydantic import (
 
 from paceline_core.settings.values import (
     ANY_CASE,
-    READ_AUTO,
-    WRITE_AUTO,
+    Auto,
     AutoShare,
     Count,
     Intensity,
@@ -53,6 +52,8 @@ _LEAST_AMOUNT = 1e-4  # Ray counts in these
 
 
 class Group(BaseModel):
+    """The settings that one part of a run needs. Users give all groups as one flat mapping."""
+
     model_config = ConfigDict(
         defer_build=True,  # a role gets its settings ready-made, and starts sooner for this
         frozen=True,
@@ -64,23 +65,23 @@ class Group(BaseModel):
 
 class EnvSettings(Group):
     env: Text
-    """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. Modules in the current directory
-    are found. From Python, also a class or a function."""
+    """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. The module may be in the current
+    directory. From Python, also a class or a function."""
 
     env_config: Keywords = {}
-    """Keyword arguments for the env; or one dict, if its argument is `config` or the like."""
+    """Keyword arguments for the env. An env that takes a `config` gets them as one dict."""
 
     env_options: Keywords = {}
-    """The `options` of every `reset`. With any, workers step plain envs and no vector form."""
+    """The `options` of every `reset`. If any are given, the env's vector form is not used."""
 
     info_keys: Annotated[tuple[Text, ...], BeforeValidator(read_list), Field(max_length=100)] = ()
-    """Keys of an episode's last `info`, such as `is_success`. Reports give each one's mean over
-    the latest episodes, as `info_KEY_mean`."""
+    """Keys of an episode's last `info`, such as `is_success`, whose recent means are reported as
+    `info_KEY_mean`."""
 
     image_channels: Annotated[ChannelsSetting, ANY_CASE] = "auto"
-    """Which of an image's last three axes holds its channels: `first` or `last`; or that for each
-    part, as in `{obs/map: last}`. `auto` is last if that axis is the shortest, or if the other two
-    are equal and it is not; otherwise first."""
+    """Whether images have their channels `first` or `last`; or that for each, as in `{obs/map:
+    last}`. `auto` is last if that axis is the shortest of the three, or if only the other two are
+    equal."""
 
     @field_validator("image_channels", mode="wrap")
     @classmethod
@@ -105,31 +106,33 @@ class EnvSettings(Group):
 
 class StopSettings(Group):
     total_steps: Count | None = None
-    """Stop once this many env steps are sampled and all that they earned is trained."""
+    """Stops after this many env steps, once the updates that they earned are done."""
 
     stop_return: Real | None = None
-    """Stop once the mean return of the last `metrics_num_episodes_for_smoothing` episodes reaches
-    this. That many episodes must have finished."""
+    """Stops when the mean return of a full window of `metrics_num_episodes_for_smoothing` episodes
+    reaches this."""
 
     max_time_s: Positive | None = None
-    """Stop after this many seconds of training, start-up and suspension not counted."""
+    """Stops after this many seconds, not counting start-up or time suspended."""
 
     metrics_num_episodes_for_smoothing: Annotated[Count, Field(le=1_000_000)] = 100
     """How many of the latest episodes the mean return and length cover."""
 
 
 class ReplayPacing(Group):
+    """How much an off-policy algorithm trains."""
+
     training_intensity: Intensity = Fraction(256)
-    """Rows trained on per env step sampled after warm-up. `natural` or null: one update per round.
-    `free`: measured, but not held."""
+    """Rows trained on per env step after warm-up. `natural` or null is one update per round. With
+    `free`, neither side waits for the other."""
 
     train_batch_size: Count = 256
     """Rows in one update."""
 
     num_steps_sampled_before_learning_starts: Whole = 1000
-    """Warm-up: steps of uniformly random actions, which earn no updates."""
+    """The warm-up: steps of uniformly random actions, which earn no updates."""
 
-    max_lead_steps: Annotated[Whole | None, READ_AUTO, WRITE_AUTO] = None
+    max_lead_steps: Auto[Whole] = None
     """How many steps sampling may run ahead of training. 0 is lockstep. `auto` is two rounds."""
 
     @property
@@ -142,23 +145,25 @@ class ReplayPacing(Group):
 
 
 class RoundPacing(Group):
+    """How much an on-policy algorithm trains."""
+
     training_intensity: Intensity = Fraction(1)
-    """Passes over each step. A fraction carries over to the next training round. `natural` or
-    null: one update for each training round."""
+    """Passes over each step, which may be a fraction. `natural` or null is one update per training
+    round."""
 
     train_batch_size: Count = 500
     """The fewest steps in a training round, which takes whole fragments."""
 
-    minibatch_size: Annotated[Count | None, READ_AUTO, WRITE_AUTO] = None
+    minibatch_size: Auto[Count] = None
     """Rows in one update. `auto` is `train_batch_size`."""
 
-    max_lead_steps: Annotated[Whole | None, READ_AUTO, WRITE_AUTO] = None
-    """How many steps sampling may run ahead of training. Always 0 under ppo and a2c. Otherwise
-    `auto` is `train_batch_size`, or two rounds of fragments if that is more."""
+    max_lead_steps: Auto[Whole] = None
+    """How many steps sampling may run ahead of training. It is 0 for ppo and a2c. Otherwise `auto`
+    is `train_batch_size`, or two rounds if that is more."""
 
     @field_validator("training_intensity")
     @classmethod
-    def _held(cls, value: Fraction | str) -> Fraction | str:
+    def _not_free(cls, value: Fraction | str) -> Fraction | str:
         if value == "free":
             raise ValueError("on-policy it is the number of passes over each step, such as 1 or 10")
         return value
@@ -174,20 +179,19 @@ class RoundPacing(Group):
 
 class RolloutSettings(Group):
     num_workers: Annotated[Whole, Field(le=MAX_WORKERS)] = 1
-    """Rollout workers. 0 runs one worker and the other roles as threads of this process."""
+    """Rollout workers. With 0, one worker and all other roles run as threads of one process."""
 
     num_envs_per_worker: Annotated[Count, Field(le=1_000_000)] = 1
     """Envs that each worker steps together, with one forward pass for all."""
 
     rollout_fragment_length: Count = 25
-    """Steps that each env takes for one fragment. Each fragment costs three calls, so very short
-    ones slow the learner down."""
+    """Steps that each env takes for one fragment. Very short fragments slow training down."""
 
     batch_mode: Annotated[Literal["truncate_episodes", "complete_episodes"], ANY_CASE] = (
         "truncate_episodes"
     )
-    """`truncate_episodes` cuts fragments at exactly that length. Under `complete_episodes` each
-    env goes on to the end of the episode in which it reaches that length."""
+    """`truncate_episodes` cuts fragments at `rollout_fragment_length`. With `complete_episodes`,
+    each env then finishes its episode."""
 
     @property
     def whole_episodes(self) -> bool:
@@ -220,34 +224,34 @@ class ReplaySettings(Group):
     """Steps kept, over all shards. The oldest go first."""
 
     n_step: Annotated[Count, Field(le=1000)] = 1
-    """Rewards that a row sums before it bootstraps. Only an episode's end makes it fewer."""
+    """The rewards that are summed before bootstrapping, unless the episode ends sooner."""
 
     checkpoint_replay: bool = True
-    """Checkpoints hold replay. Without it, a resumed run refills replay before it trains."""
+    """Saves replay with checkpoints. If false, a resumed run refills replay before it trains."""
 
     demonstrations: Annotated[
         tuple[PathText, ...], BeforeValidator(read_list), Field(max_length=1000)
     ] = ()
-    """Steps that replay starts with: a recorded run or an `.npz` file, or a list of them. They earn
-    no updates, and are no part of warm-up."""
+    """Recorded runs or `.npz` files whose steps replay starts with. They earn no updates, and do
+    not count as warm-up."""
 
 
 class OriginSettings(Group):
     init_from: PathText | None = None
-    """A run directory or a checkpoint, whose networks and filter this run starts from. Warm-up
-    then acts with that policy."""
+    """A run directory or checkpoint whose networks and filter this run starts from. Any warm-up
+    acts with that policy."""
 
 
 class PrioritySettings(Group):
     prioritized_replay: bool = False
-    """Draws rows by the size of their last error, from all shards as one distribution."""
+    """Draws rows more often the larger their last TD error was."""
 
     prioritized_replay_alpha: Annotated[Real, Field(ge=0, le=1)] = 0.6
     """A row's priority is its absolute error, plus `prioritized_replay_eps`, to this power."""
 
     prioritized_replay_beta: AutoShare = None
-    """How much of that bias the importance weights undo, from 0 to 1; may be a schedule. `auto`
-    rises from 0.4 to 1 at `total_steps`, or at 1,000,000 steps if there is no total."""
+    """How fully importance weights correct for priorities, from 0 to 1. May be a schedule. `auto`
+    rises from 0.4 to 1 over `total_steps`, or else over 1,000,000 steps."""
 
     prioritized_replay_eps: Annotated[Real, Field(ge=1e-30, le=1e30)] = 1e-6
     """Added to each error, so that every row can be drawn."""
@@ -259,21 +263,21 @@ class PrioritySettings(Group):
 
 class EvaluationSettings(Group):
     evaluation_interval_steps: Count | None = None
-    """Plays the greedy policy every this many env steps and at the end, in a worker of its own,
-    and keeps the best. Null is never."""
+    """Evaluates the greedy policy every this many env steps and at the end, and keeps the best one.
+    Null is never."""
 
     evaluation_episodes: Annotated[Count, Field(le=1_000_000)] = 10
-    """Episodes in each of those evaluations. They have the same seeds every time."""
+    """Episodes in each evaluation. They have the same seeds every time."""
 
     evaluation_env_config: Keywords = {}
-    """Laid over `env_config` in those episodes, and in `paceline evaluate`."""
+    """Overrides entries of `env_config` in evaluations and in `paceline evaluate`."""
 
     evaluation_env_options: Keywords = {}
-    """Laid over `env_options` likewise, so that scores stay comparable through a curriculum."""
+    """Overrides entries of `env_options` in evaluations and in `paceline evaluate`."""
 
-    evaluation_max_episode_steps: Annotated[Count | None, READ_AUTO, WRITE_AUTO] = None
-    """Cuts a greedy episode short, also in `paceline evaluate`. `auto` is no cap for an env with
-    a time limit, and 10,000 steps for one without."""
+    evaluation_max_episode_steps: Auto[Count] = None
+    """The most steps in a greedy episode, also in `paceline evaluate`. `auto` is 10,000 for an env
+    without a time limit, and otherwise no cap."""
 
     def env_settings(self, training: EnvSettings) -> EnvSettings:
         config = training.env_config | self.evaluation_env_config
@@ -315,25 +319,23 @@ class ComputeSettings(Group):
     `config.yaml`."""
 
     device: Annotated[Text, ANY_CASE] = "auto"
-    """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is a GPU that
-    works."""
+    """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` uses a GPU if one works."""
 
     compile: Annotated[bool | Literal["auto"], PlainValidator(_read_compile)] = "auto"
-    """Runs each update as one compiled function. `auto` does so on a CPU, if the run is long enough
-    to gain or the cache has it, and never waits; but not for images, `recurrent`, `reproducible` or
-    your own code. `true` waits for it, or fails with the reason; on a GPU it uses CUDA graphs."""
+    """Compiles each update. `auto` does so in the background, on a CPU, if the run is long enough
+    to gain. It skips images, `recurrent`, `reproducible`, and your own loss or encoder. `true`
+    waits for the build or fails; on a GPU it uses CUDA graphs."""
 
     bf16_convolutions: bool = False
-    """The learner runs the networks that read images in bfloat16, which recent GPUs do faster.
-    Weights, and all that acts, stay float32."""
+    """Trains the built-in image networks in bfloat16. Weights and acting stay float32."""
 
-    num_threads: Annotated[Annotated[Count, Field(le=1024)] | None, READ_AUTO, WRITE_AUTO] = None
-    """The learner's torch threads. `auto` is as many as make updates faster, of the cores that busy
-    workers leave or the CPUs of `learner_resources`; or 1 under `reproducible`."""
+    num_threads: Auto[Annotated[Count, Field(le=1024)]] = None
+    """The learner's torch threads. `auto` uses as many of the free or reserved cores as make
+    updates faster, or 1 under `reproducible`."""
 
     reproducible: bool = False
-    """The same seed gives the same weights on a CPU, whatever the timing. Workers take turns in a
-    fixed order, and do not sample while the learner trains."""
+    """Makes the same seed give the same weights on a CPU. Workers then take turns, and wait while
+    the learner trains."""
 
     @field_validator("seed", mode="before")
     @classmethod
@@ -353,19 +355,19 @@ class RecoverySettings(Group):
     """Seconds between checkpoints. A run also makes one when it ends."""
 
     keep_checkpoints: Count = 2
-    """How many of the newest are kept. With 1, a damaged one has none to fall back to."""
+    """How many checkpoints are kept. Keep at least 2 to survive a damaged one."""
 
-    env_timeout_s: Annotated[Positive | None, READ_AUTO, WRITE_AUTO] = None
-    """A worker that spends longer in one call to an env, its policy or a callback, or is frozen,
-    is replaced. `auto` is 120, or never under `num_workers: 0`, where a breakpoint may hold it."""
+    env_timeout_s: Auto[Positive] = None
+    """A worker is replaced if it is frozen, or in one call to an env, policy or callback, for
+    longer than this. `auto` is 120, or no limit with `num_workers: 0`."""
 
     role_timeout_s: Positive = 30.0
-    """A learner or shard that is frozen for longer restarts the run from its checkpoint. So does
-    an update that takes ten times as long."""
+    """The run restarts from its checkpoint if the learner or a shard is frozen for longer than
+    this, or if an update takes ten times both this and the longest update so far."""
 
     max_failures: Whole = 3
-    """The run fails at this many failures in a row: of one worker, with no fragment between them;
-    or of the learner and shards, with no progress between them. 0 and 1 allow no restart."""
+    """The run fails when one worker, or the learner and shards, fail this many times with no
+    progress in between. 0 and 1 allow no restart."""
 
 
 class TlsSettings(Group):
@@ -373,7 +375,7 @@ class TlsSettings(Group):
     """A PEM file on the driver's machine. With it, all calls between roles are encrypted."""
 
     tls_key: Text | None = None
-    """The PEM file of its private key, without a password."""
+    """The PEM file of the certificate's private key, without a password."""
 
     tls_authority: Text | None = None
     """The PEM file of the authority that signed the certificate. Null if it is self-signed."""
@@ -387,19 +389,19 @@ class ReportSettings(Group):
     """Names the run in the progress display, in metrics and in its default directory."""
 
     min_time_s_per_iteration: Annotated[Real, Field(ge=0)] = 2.0
-    """The least time between reports. It never changes what is sampled or trained."""
+    """The fewest seconds between reports. It does not affect training."""
 
     min_sample_timesteps_per_iteration: Whole = 0
-    """The fewest env steps between reports. It never changes what is sampled or trained."""
+    """The fewest env steps between reports. It does not affect training."""
 
     tensorboard: bool = False
     """Also writes each report to `tensorboard/` in the run directory."""
 
     metrics_host: Text = "127.0.0.1"
-    """The address on which `/metrics` is served. An IPv6 one may have brackets."""
+    """The IPv4 or IPv6 address on which `/metrics` is served."""
 
     metrics_port: Annotated[Whole, Field(le=65535)] = 0
-    """Its port. 0 takes a free one, which `run.json` then names."""
+    """The port of `/metrics`. 0 takes a free one, which `run.json` names."""
 
     @field_validator("metrics_host")
     @classmethod
@@ -407,10 +409,7 @@ class ReportSettings(Group):
         return re.sub(r"^\[(.+)\]$", r"\1", host)
 
 
-# What runs the roles, and where.
-
-
-def _mapping(value: Any) -> Any:
+def _read_resources(value: Any) -> Any:
     # YAML reads `{CPU:2}` as a key without a value.
     if not isinstance(value, dict | None) or None in (value or {}).values():
         raise ValueError("must map Ray resources to amounts, as in '{CPU: 2, GPU: 0.5}'")
@@ -433,7 +432,7 @@ def _as_ray_names_them(given: dict[str, float]) -> dict[str, float]:
 
 Resources = Annotated[
     dict[Text, Annotated[Real, Field(ge=0, le=1e14)]],
-    BeforeValidator(_mapping),
+    BeforeValidator(_read_resources),
     AfterValidator(_as_ray_names_them),
 ]
 
@@ -443,8 +442,8 @@ class LaunchSettings(Group):
     """What runs the roles: `local` processes, or `ray` actors."""
 
     ray_address: Text | None = None
-    """The Ray cluster to join: `host:port` or `auto`. Implies `launcher: ray`. Without it, that
-    launcher starts a private Ray on loopback."""
+    """The Ray cluster to join, as `host:port` or `auto`. It implies `launcher: ray`, which
+    otherwise starts a private Ray."""
 
     ray_runtime_env: Keywords = {}
     """Ray's runtime environment for every role. `{working_dir: .}` ships the current directory,
@@ -454,13 +453,13 @@ class LaunchSettings(Group):
     """The Ray resources that each worker and the evaluator reserve, such as `{CPU: 2, sim: 1}`."""
 
     learner_resources: Resources = {}
-    """Those of the learner. It reserves a GPU unasked, if there is one and `device` allows it."""
+    """The learner's Ray resources. By default it reserves a GPU, if there is one to train on."""
 
     shard_resources: Resources = {}
-    """Those of each shard, such as `{memory: 8e9}`."""
+    """Each shard's Ray resources, such as `{memory: 8e9}`."""
 
     placement_timeout_s: Positive = 120.0
-    """The run fails if for this long Ray has no room for the learner, a shard or any worker."""
+    """The run fails if Ray has no room for this long for a role that it cannot do without."""
 
     @field_validator("ray_address")
     @classmethod

@@ -1,4 +1,4 @@
-"""What a reader must know of a setting before it can tell what its value means."""
+"""Which settings hold text, so that a YAML reader does not turn `007` or `1.10` into a number."""
 
 import functools
 from enum import Enum, auto

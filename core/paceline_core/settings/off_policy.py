@@ -6,10 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import AlgorithmSettings, not_floats
+from paceline_core.settings.training import AlgorithmSettings, why_not_floats
 from paceline_core.settings.values import (
-    READ_AUTO,
-    WRITE_AUTO,
+    Auto,
     Count,
     Positive,
     Real,
@@ -32,20 +31,20 @@ class SacSettings(AlgorithmSettings):
     """How far the target critics move towards the critics after each update."""
 
     initial_alpha: Positive = 1.0
-    """The entropy temperature at the start. It is learned from there. With `init_from`, any other
-    value than the default takes the place of the earlier run's."""
+    """The first value of the learned entropy temperature. With `init_from`, any value but 1
+    replaces the earlier run's."""
 
-    target_entropy: Annotated[Real | None, READ_AUTO, WRITE_AUTO] = None
-    """The entropy that the temperature steers for, with each action axis scaled to [-1, 1].
-    `auto` is minus the number of axes; for Discrete actions, half the entropy of uniform ones.
-    Where a mask leaves fewer, it shrinks as the entropy of uniform ones does."""
+    target_entropy: Auto[Real] = None
+    """The entropy that the temperature aims for, with actions scaled to [-1, 1]. `auto` is minus
+    the number of action axes, or half of log(n) for n Discrete actions. With masks it shrinks with
+    the log of the number allowed."""
 
     def misfit(self, spaces: Spaces) -> str | None:
         action, target = spaces.action_leaf, self.target_entropy
         if isinstance(action, MultiDiscrete):
             return _SEVERAL_CHOICES
         if isinstance(action, Box):
-            return _not_continuous(action)
+            return _why_not_continuous(action)
         most = math.log(action.size)
         if target is not None and not 0 <= target <= most:
             return f"target_entropy={target:g} is out of its actions' reach, 0 to {most:.4g}"
@@ -53,19 +52,18 @@ class SacSettings(AlgorithmSettings):
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         discrete = isinstance(spaces.action_leaf, Discrete)
-        return self._spec(spaces, head="categorical" if discrete else "squashed_gaussian")
+        return self._common_spec(spaces, head="categorical" if discrete else "squashed_gaussian")
 
 
 class GreedySettings(AlgorithmSettings):
-    """For algorithms whose policy is greedy, so that exploration is added from outside."""
+    """The base for algorithms with a greedy policy, to which workers add exploration."""
 
     exploration_spread: Annotated[Real, Field(ge=0, le=100)] = 0.0
-    """Makes envs explore differently. Of the run's N envs, env i raises the level of exploration
-    to the power 1 + `exploration_spread` x i / (N - 1)."""
+    """Makes envs explore differently, as in Ape-X. Env i of N raises its epsilon or noise to the
+    power 1 + `exploration_spread` x i / (N - 1)."""
 
     worker_side_prioritization: bool = False
-    """New rows get their first priority from the worker's own value estimates, and not the highest
-    priority so far."""
+    """Gives new rows a priority from the worker's value estimates, not the highest so far."""
 
     @property
     def exploration(self) -> tuple[str, Schedule]:
@@ -85,13 +83,13 @@ class Td3Settings(GreedySettings):
     """Trains two critics, and bootstraps from the lower."""
 
     policy_delay: Count = 2
-    """The actor and the target networks change in one of this many updates."""
+    """The actor and the target networks are updated once in this many updates."""
 
     target_noise: Annotated[Real, Field(ge=0)] = 0.2
     """The standard deviation of the noise on the action that a target bootstraps from."""
 
     target_noise_clip: Positive = 0.5
-    """The largest that this noise may be."""
+    """Clips `target_noise` to plus or minus this."""
 
     @property
     def exploration(self) -> tuple[str, Schedule]:
@@ -106,12 +104,14 @@ class Td3Settings(GreedySettings):
             return _SEVERAL_CHOICES
         if isinstance(action, Discrete):
             return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
-        return _not_continuous(action)
+        return _why_not_continuous(action)
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
         critics = self.critic_count if estimates else 0
-        return self._spec(spaces, head="deterministic", estimates_values=estimates, critics=critics)
+        return self._common_spec(
+            spaces, head="deterministic", estimates_values=estimates, critics=critics
+        )
 
 
 class DqnSettings(GreedySettings):
@@ -122,10 +122,10 @@ class DqnSettings(GreedySettings):
     """Env steps, of all workers together, between copies to the target network."""
 
     double_q: bool = True
-    """The trained network chooses the action that a target bootstraps from."""
+    """Double Q-learning: the trained network chooses the action that a target bootstraps from."""
 
     dueling: bool = True
-    """The last layer gives a state's value and each action's advantage, which are then added."""
+    """Adds a state's value and each action's advantage, as separate outputs of the last layer."""
 
     @property
     def exploration(self) -> tuple[str, Schedule]:
@@ -140,10 +140,12 @@ class DqnSettings(GreedySettings):
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
-        return self._spec(spaces, head="q_values", dueling=self.dueling, estimates_values=estimates)
+        return self._common_spec(
+            spaces, head="q_values", dueling=self.dueling, estimates_values=estimates
+        )
 
 
-def _not_continuous(action: Box) -> str | None:
+def _why_not_continuous(action: Box) -> str | None:
     if not all(map(math.isfinite, action.low + action.high)):
         return "the env's action Box is unbounded; give each axis a finite low and high"
-    return not_floats(action)
+    return why_not_floats(action)

@@ -1,15 +1,14 @@
 """The settings of the algorithms that train in rounds, on each step soon after it was taken."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
 from paceline_core.policy.spec import PolicySpec, Recurrent
-from paceline_core.settings.training import AlgorithmSettings, not_floats
+from paceline_core.settings.training import AlgorithmSettings, why_not_floats
 from paceline_core.settings.values import (
     ANY_CASE,
-    READ_AUTO,
-    WRITE_AUTO,
+    Auto,
     Coefficient,
     Count,
     OptionalRate,
@@ -27,44 +26,47 @@ _NULL_IS_ONE = BeforeValidator(lambda value: 1 if value is None else value)
 
 
 class OnPolicySettings(AlgorithmSettings):
+    """The base for on-policy algorithms. Any other algorithm trains from replay."""
+
+    allows_policy_lag: ClassVar[bool] = True  # whether sampling may run ahead of training
+
     recurrent: Annotated[Recurrent | None, ANY_CASE] = None
-    """Gives the policy memory, `lstm` or `gru`. It is carried across fragments, and cleared when
-    an episode ends."""
+    """Gives the policy memory, `lstm` or `gru`, which lasts until the episode ends."""
 
     recurrent_size: Annotated[Count, Field(le=65_536)] = 64
-    """The units of that memory."""
+    """The units of the `recurrent` layer."""
 
     max_seq_len: Count = 20
-    """The most steps that a gradient flows back through memory. Each such stretch starts from the
-    state that the worker had."""
+    """The most steps that a gradient flows back through memory. Each sequence starts from the
+    worker's state."""
 
     lambda_: Annotated[Real, Field(ge=0, le=1)] = 1.0
-    """How far advantages and value targets look ahead, from 0 (one step) to 1 (the whole slice)."""
+    """The lambda of GAE or V-trace: 0 looks one step ahead, and 1 to the end of the slice."""
 
     standardize_advantages: bool = False
     """Gives the advantages of each training round a mean of 0 and a standard deviation of 1."""
 
     clip_param: OptionalRate = None
-    """How far from 1 the probability ratio may go and still earn gradient. May be a schedule.
-    Null is no clipping; under impala and appo, also no target network."""
+    """Clips the probability ratio to 1 plus or minus this. May be a schedule. Null turns off
+    clipping, and also appo's target network."""
 
     entropy_coeff: Coefficient = Schedule.constant(0.01)
     """The weight of the entropy bonus. May be a schedule."""
 
     vf_loss_coeff: Positive = 0.5
-    """The weight of the values' mean squared error. It tells only through shared layers, such as
-    an encoder or memory, or through a `grad_clip` that is reached."""
+    """The weight of the value loss. It matters only with shared layers, such as an encoder, or when
+    `grad_clip` is reached."""
 
     vf_share_layers: bool = False
-    """Values come from the policy's last hidden layer, and not from a network of their own."""
+    """The value function shares the policy's hidden layers."""
 
-    reward_scale: Annotated[Positive | None, READ_AUTO, _NULL_IS_ONE, WRITE_AUTO] = 1.0
-    """Multiplies rewards in the loss alone. `auto` divides them by the standard deviation of the
-    discounted return so far, and clips them to ±10. Null is 1."""
+    reward_scale: Annotated[Auto[Positive], _NULL_IS_ONE] = 1.0
+    """Multiplies rewards, for training only. `auto` divides them by the running standard deviation
+    of the discounted return, and clips them to ±10. Null is 1."""
 
     log_std_init: Annotated[Real, Field(ge=-10, le=10)] = _LOG_STD_INIT
-    """For Box actions: the log of their standard deviation at the start, with each bounded axis
-    scaled to [-1, 1]. It is learned from there."""
+    """The first value of the learned log standard deviation of Box actions, with each bounded axis
+    scaled to [-1, 1]."""
 
     @property
     def update_schedules(self) -> dict[str, Schedule]:
@@ -73,7 +75,7 @@ class OnPolicySettings(AlgorithmSettings):
 
     def misfit(self, spaces: Spaces) -> str | None:
         if isinstance(action := spaces.action_leaf, Box):
-            return not_floats(action)
+            return why_not_floats(action)
         if self.log_std_init != _LOG_STD_INIT:
             return f"log_std_init={self.log_std_init:g} has no effect on its Discrete actions"
         return None
@@ -81,25 +83,26 @@ class OnPolicySettings(AlgorithmSettings):
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         head = "gaussian" if isinstance(spaces.action_leaf, Box) else "categorical"
         memory = {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
-        return self._spec(
+        return self._common_spec(
             spaces, head=head, records_behaviour=True, **(memory if self.recurrent else {})
         )
 
 
 class PpoSettings(OnPolicySettings):
+    allows_policy_lag = False
+
     kl_coeff: Annotated[Real, Field(ge=0, le=KL_COEFF_RANGE[1])] = 0.2
     """The first weight of the penalty on the KL from the policy that acted. 0 is no penalty."""
 
     kl_target: Positive | None = 0.01
-    """After each training round, that weight doubles if the KL is over 1.5 times this, and halves
-    if it is under two thirds of it. Null keeps the weight fixed."""
+    """After each training round, `kl_coeff` doubles if the KL is over 1.5 times this, and halves if
+    it is under two thirds of it. Null keeps it fixed."""
 
     kl_stop: Positive | None = None
-    """Once a minibatch's KL is over this, its update and the rest of the training round's are
-    skipped. Null is never."""
+    """Skips the rest of a training round once a minibatch's KL is over this. Null is never."""
 
     vf_clip_param: Positive | None = None
-    """How far a value may move in one training round and still earn gradient. Null is no limit."""
+    """Clips how far a value may move in one training round. Null is no limit."""
 
 
 class VtraceSettings(OnPolicySettings):
@@ -114,4 +117,4 @@ class VtraceSettings(OnPolicySettings):
     observation before it. The last step of an episode always stays."""
 
     target_network_update_freq: Count = 1000
-    """Env steps between copies to the target network. A copy waits for its training round's end."""
+    """Env steps between copies to the target network, each made as a training round ends."""

@@ -1,6 +1,7 @@
 """From the flat mappings that users write to typed groups, with every fault named at once."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from paceline_core.errors import InputError, as_given, blaming, fault
 from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
 from paceline_core.settings.groups import RAY_KEYS, EnvSettings, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
-from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
+from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find
@@ -18,14 +19,13 @@ from paceline_core.user_code import find
 _NAMING_KEYS = ("algorithm", "base_algorithm")
 
 
-# Settings that do something only when others allow it.
-
-
 class _Condition(NamedTuple):
+    """What other settings must be for a setting to have an effect."""
+
     switches: tuple[str, ...]
     holds: Callable[..., bool]  # given the switches' values
-    otherwise: str
-    passing: bool = False
+    otherwise: str  # follows "has no effect" in the message
+    may_change: bool = False  # whether a run may change the switches as it goes on
 
 
 _PRIORITIZED = _Condition(("prioritized_replay",), bool, "without prioritized_replay=true")
@@ -45,7 +45,7 @@ _CONDITIONS = {
         ("num_workers", "num_envs_per_worker"),
         lambda workers, envs: max(workers, envs) > 1,
         "with one worker that has one env",
-        passing=True,
+        may_change=True,
     ),
     "log_std_init": _Condition(
         ("init_from",), lambda source: not source, "with init_from, whose policy has its own"
@@ -71,22 +71,14 @@ _CONDITIONS = {
 }
 
 
-class Inert(NamedTuple):
-    key: str
-    switches: tuple[str, ...]  # the keys that make it so
-    why: str
-    passing: bool  # whether a run may change the switches as it goes on, but not the key
-
-
-def inert_settings(chosen: Mapping[str, Any]) -> Iterator[Inert]:
-    """The keys of `chosen` that do nothing."""
-    for key, (switches, holds, otherwise, passing) in _CONDITIONS.items():
-        if chosen.keys() >= {key, *switches} and not holds(*(chosen[each] for each in switches)):
-            yield Inert(key, switches, otherwise, passing)
+class _Given(NamedTuple):
+    value: Any
+    typed_as: str
+    source: int
 
 
 class SettingsError(InputError):
-    """Also holds what is sound, so that the faults which need an env can be named with these."""
+    """Also carries the valid settings, so that faults which need an env can be named too."""
 
     def __init__(
         self, *faults: str, rest: Settings | None = None, env: EnvSettings | None = None
@@ -96,8 +88,54 @@ class SettingsError(InputError):
         self.env = env
 
 
+def resolve(*sources: Mapping[str, Any]) -> Settings:
+    """The settings that these sources give, later ones winning. Raises `SettingsError`."""
+    typed = {key: value for source in sources for key, value in source.items()}
+    name, base = read_code(typed.get("algorithm")), typed.get("base_algorithm")
+    own_class = name if is_code_name(name) else None
+    try:
+        algorithm, faults, named = algorithm_named(name, base), [], True
+    except InputError as error:
+        algorithm, faults, named = _likeliest_algorithm(typed), list(error.faults), False
+    if base is not None and named and not own_class:
+        faults.append(fault("base_algorithm", base, "has no effect unless algorithm is your class"))
+    given, clashes = _merge(sources, aliases_of(algorithm))
+    faults += clashes
+    values = {key: entry.value for key, entry in given.items() if key not in _NAMING_KEYS}
+    if (framework := values.pop("framework", "torch")) != "torch":
+        faults.append(fault("framework", framework, "Paceline uses torch only"))
+
+    groups, errors = _build(algorithm, values)
+    faults += [line for error in errors for line in _explain(error, given)]
+    known = _fields(algorithm)
+    for key, value in values.items():
+        if key not in known:
+            why = why_unknown(str(key), algorithm, known)
+            faults.append(fault(given[key].typed_as, value, why))
+
+    # A setting that has no effect goes back to its default, and is a fault unless it was at that.
+    chosen = _chosen(groups)
+    ineffective = list(_ineffective(chosen, given))
+    values = {key: value for key, value in values.items() if key not in ineffective}
+    groups, _ = _build(algorithm, values)
+    for key in ineffective:
+        is_default = chosen[key] in (_chosen(groups)[key], known[key].default)
+        if not is_default and not _is_overruled(key, given):
+            why = f"has no effect {_CONDITIONS[key].otherwise}"
+            faults.append(fault(key, given[key].value, why))
+
+    faults += _conflicts(groups)
+    settings = partial(Settings, algorithm=algorithm, algorithm_class=own_class)
+    if faults:
+        faulty = {str(detail["loc"][0]) for error in errors for detail in error.errors()}
+        sound, errors = _build(algorithm, {k: v for k, v in values.items() if k not in faulty})
+        rest = settings(**sound) if named and not errors else None
+        raise SettingsError(*faults, rest=rest, env=sound.get("env"))
+    return settings(**groups)
+
+
 def algorithm_named(name: object, base: object = None) -> str:
-    """The built-in one: that of this name, or the one whose settings the user's class takes."""
+    """The built-in algorithm of this name, or the one whose settings the user's class takes."""
     choices = f"choose from: {', '.join(ALGORITHMS)}"
     if is_code_name(name):
         if (base := str(base or _base_of(str(name))).lower()) not in ALGORITHMS:
@@ -117,51 +155,6 @@ def is_setting(key: str) -> bool:
     )
 
 
-def resolve(*sources: Mapping[str, Any]) -> Settings:
-    """The settings that these sources give, later ones winning. Raises `SettingsError`."""
-    typed = {key: value for source in sources for key, value in source.items()}
-    name, base = read_code(typed.get("algorithm")), typed.get("base_algorithm")
-    own_class = name if is_code_name(name) else None
-    try:
-        algorithm, faults, named = algorithm_named(name, base), [], True
-    except InputError as error:
-        algorithm, faults, named = _stand_in(typed), list(error.faults), False
-    if base is not None and named and not own_class:
-        faults.append(fault("base_algorithm", base, "has no effect unless algorithm is your class"))
-    given, clashes = _merge(sources, aliases_of(algorithm))
-    faults += clashes
-    values = {key: entry.value for key, entry in given.items() if key not in _NAMING_KEYS}
-    if (framework := values.pop("framework", "torch")) != "torch":
-        faults.append(fault("framework", framework, "Paceline uses torch only"))
-
-    groups, errors = _build(algorithm, values)
-    faults += [line for error in errors for line in _explain(error, given)]
-    known = _fields(algorithm)
-    for key, value in values.items():
-        if key not in known:
-            why = why_unknown(str(key), algorithm, known)
-            faults.append(fault(given[key].typed_as, value, why))
-
-    chosen = _chosen(groups)
-    inert = [e for e in inert_settings(chosen) if e.key in given and not _is_kept(e, given)]
-    for entry in inert:
-        del values[entry.key]
-    groups, _ = _build(algorithm, values)
-    for key, switches, why, _ in inert:
-        # A later source may turn a feature off, and config.yaml lists even unused defaults.
-        overruled = _is_overruled(key, switches, given)
-        if not overruled and chosen[key] not in (_chosen(groups)[key], known[key].default):
-            faults.append(fault(key, given[key].value, f"has no effect {why}"))
-
-    faults += _conflicts(groups)
-    if faults:
-        faulty = {str(detail["loc"][0]) for error in errors for detail in error.errors()}
-        sound, errors = _build(algorithm, {k: v for k, v in values.items() if k not in faulty})
-        rest = None if errors else Settings(algorithm, **sound, algorithm_class=own_class)
-        raise SettingsError(*faults, rest=rest if named else None, env=sound.get("env"))
-    return Settings(algorithm, **groups, algorithm_class=own_class)
-
-
 def _base_of(name: str) -> object:
     with blaming("algorithm", name, "cannot be imported"):
         found = find(name)
@@ -170,20 +163,14 @@ def _base_of(name: str) -> object:
     return found.base_algorithm
 
 
-class _Given(NamedTuple):
-    value: Any
-    typed_as: str
-    source: int
+def _likeliest_algorithm(values: Mapping[str, Any]) -> str:
+    """The algorithm that takes most of these keys, so that they can be checked without one."""
 
+    def keys_taken(name: str) -> int:
+        known, aliases = _fields(name), aliases_of(name)
+        return sum(aliases.get(key, key) in known for key in values)
 
-def _is_overruled(key: str, switches: tuple[str, ...], given: Mapping[str, _Given]) -> bool:
-    return any(given[each].source > given[key].source for each in switches if each in given)
-
-
-def _is_kept(inert: Inert, given: Mapping[str, _Given]) -> bool:
-    """For when the run grows again. Its config.yaml, which states every switch, must open too."""
-    stated = given.keys() >= set(inert.switches)
-    return inert.passing and (stated or _is_overruled(inert.key, inert.switches, given))
+    return max(ALGORITHMS, key=keys_taken)
 
 
 def _merge(
@@ -204,16 +191,6 @@ def _merge(
     return given, faults
 
 
-def _stand_in(values: Mapping[str, Any]) -> str:
-    """The algorithm that takes most of these keys, so that they can be checked without one."""
-
-    def keys_taken(name: str) -> int:
-        known, aliases = _fields(name), aliases_of(name)
-        return sum(aliases.get(key, key) in known for key in values)
-
-    return max(ALGORITHMS, key=keys_taken)
-
-
 def _build(
     algorithm: str, values: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[ValidationError]]:
@@ -229,6 +206,23 @@ def _build(
         except ValidationError as error:
             errors.append(error)
     return groups, errors
+
+
+def _ineffective(chosen: Mapping[str, Any], given: Mapping[str, _Given]) -> Iterator[str]:
+    """The given keys whose conditions do not hold."""
+    for key, (switches, holds, _, may_change) in _CONDITIONS.items():
+        if key not in given or not chosen.keys() >= {key, *switches}:
+            continue
+        # One that may take effect later is kept, as when config.yaml, with every switch, is read.
+        kept = may_change and (given.keys() >= set(switches) or _is_overruled(key, given))
+        if not kept and not holds(*(chosen[each] for each in switches)):
+            yield key
+
+
+def _is_overruled(key: str, given: Mapping[str, _Given]) -> bool:
+    """Whether a later source set one of its switches, as to turn off what a preset tuned."""
+    switches = (given[each] for each in _CONDITIONS[key].switches if each in given)
+    return any(switch.source > given[key].source for switch in switches)
 
 
 def _fields(algorithm: str) -> dict[str, FieldInfo]:
@@ -247,10 +241,8 @@ def _explain(error: ValidationError, given: Mapping[str, _Given]) -> list[str]:
         if key not in given:
             lines[key] = f"{key}: missing; it has no default"
             continue
-        problem = detail["msg"].removeprefix("Value error, ")
-        problem = problem.replace("Input should", "must").replace(
-            "valid tuple", "list, like [1, 2]"
-        )
+        problem = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        problem = problem.replace("valid tuple", "list, like [1, 2]")
         lines[key] = fault(given[key].typed_as, given[key].value, problem)
     return list(lines.values())
 
@@ -264,7 +256,8 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     if pacing and pacing.update_rows > pacing.train_batch_size:
         problem = f"is more than train_batch_size={pacing.train_batch_size}; lower it, or use auto"
         yield fault("minibatch_size", pacing.minibatch_size, problem)
-    if pacing and pacing.max_lead_steps and isinstance(training, PpoSettings):
+    in_lockstep = isinstance(training, OnPolicySettings) and not training.allows_policy_lag
+    if in_lockstep and pacing and pacing.max_lead_steps:
         problem = "ppo and a2c train on the newest policy's steps alone; appo and impala run ahead"
         yield fault("max_lead_steps", pacing.max_lead_steps, problem)
     drops = isinstance(training, VtraceSettings) and training.vtrace_drop_last_ts

@@ -2,34 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from typing import Any
 
 from paceline_core.data.fragment import Schema
 from paceline_core.data.stacks import drawn_layout
 from paceline_core.policy.spec import PolicySpec
+from paceline_core.settings import groups
 from paceline_core.settings.algorithms import ALGORITHMS
-from paceline_core.settings.groups import (
-    ComputeSettings,
-    EnvSettings,
-    EvaluationSettings,
-    Group,
-    LaunchSettings,
-    ObserverSettings,
-    OriginSettings,
-    PrioritySettings,
-    RecoverySettings,
-    ReplayPacing,
-    ReplaySettings,
-    ReportSettings,
-    RolloutSettings,
-    RoundPacing,
-    ShardSettings,
-    StopSettings,
-    TlsSettings,
-)
-from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings
+from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
 from paceline_core.spaces.codec import Spaces
@@ -38,7 +20,7 @@ from paceline_core.spaces.images import channels_of
 
 _ENV_TIMEOUT_S = 120.0
 
-# Each with the attribute of `Settings` that holds it.
+# The settings that can change while a run trains, each with the group that holds it.
 LIVE_KEYS = {
     "training_intensity": "pacing",
     "num_workers": "rollout",
@@ -47,26 +29,28 @@ LIVE_KEYS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Every setting of a run. Its groups are in the order of config.yaml and the manual."""
+
     algorithm: str  # a built-in one, whose settings these are
-    env: EnvSettings
-    stop: StopSettings
-    pacing: ReplayPacing | RoundPacing
-    rollout: RolloutSettings
-    shards: ShardSettings
+    env: groups.EnvSettings
+    stop: groups.StopSettings
+    pacing: groups.ReplayPacing | groups.RoundPacing
+    rollout: groups.RolloutSettings
+    shards: groups.ShardSettings
+    # On-policy algorithms take neither of these two, whose defaults turn nothing on.
+    replay: groups.ReplaySettings = field(default_factory=groups.ReplaySettings)
+    priorities: groups.PrioritySettings = field(default_factory=groups.PrioritySettings)
     training: AlgorithmSettings
-    origin: OriginSettings
-    evaluation: EvaluationSettings
-    observers: ObserverSettings
-    compute: ComputeSettings
-    recovery: RecoverySettings
-    tls: TlsSettings
-    launch: LaunchSettings
-    report: ReportSettings
-    # On-policy algorithms take neither of these, whose defaults turn nothing on.
-    replay: ReplaySettings = field(default_factory=ReplaySettings)
-    priorities: PrioritySettings = field(default_factory=PrioritySettings)
+    origin: groups.OriginSettings
+    evaluation: groups.EvaluationSettings
+    observers: groups.ObserverSettings
+    compute: groups.ComputeSettings
+    recovery: groups.RecoverySettings
+    tls: groups.TlsSettings
+    launch: groups.LaunchSettings
+    report: groups.ReportSettings
     algorithm_class: str | None = None  # the user's `module:Class`, which trains in its place
 
     @property
@@ -94,7 +78,7 @@ class Settings:
     def lead_steps(self) -> int:
         if (chosen := self.pacing.max_lead_steps) is not None:
             return chosen
-        if isinstance(self.training, PpoSettings):
+        if isinstance(self.training, OnPolicySettings) and not self.training.allows_policy_lag:
             return 0
         # Two rounds let each worker collect one fragment while its last is trained on. On-policy,
         # the next training round should be complete by the end of this one.
@@ -123,7 +107,7 @@ class Settings:
 
     @property
     def obstacle_to_capture(self) -> str | None:
-        """Why one update could not stand for all, if the settings show it."""
+        """Why one recorded update could not be repeated for all, if the settings show a reason."""
         if self.algorithm_class or is_code_name(self.training.encoder):
             own = "algorithm" if self.algorithm_class else "encoder"
             return f"your own {own} may do something else at each update"
@@ -145,7 +129,7 @@ class Settings:
         return self.recovery.env_timeout_s or usual
 
     @property
-    def evaluation_env(self) -> EnvSettings:
+    def evaluation_env(self) -> groups.EnvSettings:
         return self.evaluation.env_settings(self.env)
 
     def policy_spec(self, spaces: Spaces) -> PolicySpec:
@@ -166,33 +150,19 @@ class Settings:
         return flat
 
 
-def groups_of(algorithm: str) -> dict[str, type[Group]]:
+def groups_of(algorithm: str) -> dict[str, type[groups.Group]]:
     """The groups that an algorithm takes, by their attribute of `Settings`."""
-    on_policy = ALGORITHMS[algorithm].on_policy
-    return {
-        "env": EnvSettings,
-        "stop": StopSettings,
-        "pacing": RoundPacing if on_policy else ReplayPacing,
-        "rollout": RolloutSettings,
-        "shards": ShardSettings,
-        **({} if on_policy else {"replay": ReplaySettings, "priorities": PrioritySettings}),
-        "training": ALGORITHMS[algorithm].settings,
-        "origin": OriginSettings,
-        "evaluation": EvaluationSettings,
-        "observers": ObserverSettings,
-        "compute": ComputeSettings,
-        "recovery": RecoverySettings,
-        "tls": TlsSettings,
-        "launch": LaunchSettings,
-        "report": ReportSettings,
-    }
-
-
-# The settings that a run takes while it trains.
+    variant = ALGORITHMS[algorithm]
+    taken: dict[str, Any] = {each.name: each.type for each in fields(Settings)}
+    del taken["algorithm"], taken["algorithm_class"]
+    if variant.on_policy:
+        del taken["replay"], taken["priorities"]
+    pacing = groups.RoundPacing if variant.on_policy else groups.ReplayPacing
+    return taken | {"pacing": pacing, "training": variant.settings}
 
 
 def live_values(settings: Settings) -> dict[str, Any]:
-    """As JSON can hold them."""
+    """The values of `LIVE_KEYS`, as JSON can hold them."""
     flat = settings.flat()
     return {key: flat[key] for key in LIVE_KEYS}
 

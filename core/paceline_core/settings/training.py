@@ -1,4 +1,4 @@
-"""The settings that every algorithm's own start from. Reading them imports no torch."""
+"""The base class of every algorithm's settings. `algorithms.py` says how to add one."""
 
 import contextlib
 from typing import Annotated, Any, Literal
@@ -32,32 +32,33 @@ def _read_switch(value: Any) -> Any:
 
 
 class AlgorithmSettings(Group):
+    """The settings that every algorithm has, and the two methods that each must write."""
+
     hidden_sizes: Annotated[
         tuple[Annotated[Count, Field(le=65_536)], ...], Field(max_length=100)
     ] = (256, 256)
     """The hidden layers of each network, after the encoder and any memory."""
 
     encoder: Text = "auto"
-    """What reads images: `nature`, `impala`, or `flat`, which takes them for plain numbers. `auto`
-    is `nature`. Or your own `module:Class`, which reads the whole observation."""
+    """The network that reads images: `nature` (the same as `auto`), `impala`, or `flat` for none.
+    Your own `module:Class` reads the whole observation."""
 
     frame_stack: Annotated[Count, Field(le=1000)] = 1
-    """How many of the latest observations the policy sees. Each is still stored once. For Atari
-    the default is 4."""
+    """How many of the latest observations the policy sees. For Atari the default is 4."""
 
     clip_rewards: Annotated[Positive | None, BeforeValidator(_read_switch)] = None
-    """Clips each reward to plus or minus this, in the loss alone. True is 1, which is the default
-    for Atari; false and null are no limit."""
+    """Clips each reward to plus or minus this, for training only. True is 1, the default for Atari.
+    False or null is no limit."""
 
     observation_filter: Annotated[
         Literal["NoFilter", "MeanStdFilter"],
         BeforeValidator(lambda name: _FILTERS.get(str(name).lower(), name)),
     ] = "NoFilter"
-    """`MeanStdFilter` standardises Box observations other than images inside the policy, with one
-    set of statistics for the whole run. Stored steps stay raw."""
+    """`MeanStdFilter` standardises Box observations, except images, by their running mean and
+    standard deviation. Stored steps stay raw."""
 
     gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
-    """The discount."""
+    """The discount factor."""
 
     lr: Rate = Schedule.constant(3e-4)
     """Adam's learning rate, for every network. May be a schedule: `[[step, value], ...]`."""
@@ -80,13 +81,15 @@ class AlgorithmSettings(Group):
         return {"lr": self.lr}
 
     def misfit(self, spaces: Spaces) -> str | None:
-        """Why the algorithm cannot train an env with these spaces, if it cannot."""
+        """Why the algorithm cannot train an env with these spaces, or None if it can."""
         raise NotImplementedError
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        """The policy that workers act with. Call `_common_spec` with the algorithm's head."""
         raise NotImplementedError
 
-    def _spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
+    def _common_spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
+        """A spec from the settings above, and the fields that the algorithm adds."""
         has_images = any(map(image_of, spaces.observation.leaves.values()))
         usual = "nature" if has_images else FLAT
         return PolicySpec(
@@ -99,7 +102,7 @@ class AlgorithmSettings(Group):
         )
 
 
-def not_floats(action: Box) -> str | None:
+def why_not_floats(action: Box) -> str | None:
     if action.dtype.startswith("float"):
         return None
     return f"it needs a Box of floats for actions, and the env's are a Box of {action.dtype}"

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, read as people write them."""
+"""The types of settings' values, which accept them as people write them."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -22,13 +22,12 @@ from pydantic import (
 from paceline_core.user_code import name_of
 
 _RATIO = re.compile(r"\s*(\d{1,18})\s*/\s*([1-9]\d{0,17})\s*")
-Text = Annotated[str, Field(min_length=1, max_length=1000)]
-WRITE_AUTO = PlainSerializer(lambda value: "auto" if value is None else value)
-
 _MOST_POINTS = 10_000
 
+T = TypeVar("T")
 
-def read_number(value: Any) -> Any:
+
+def _read_number(value: Any) -> Any:
     """Reads text such as "1e6", and refuses booleans, which would pass for 0 and 1."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
@@ -41,7 +40,7 @@ def read_number(value: Any) -> Any:
         raise ValueError(f"must be a number, written like 1000, 0.5 or 1e-3{null}") from None
 
 
-def _intensity(value: Any) -> Fraction | Literal["natural", "free"]:
+def _read_intensity(value: Any) -> Fraction | Literal["natural", "free"]:
     word = value.strip().lower() if isinstance(value, str) else None
     if value is None or word == "natural":
         return "natural"
@@ -54,7 +53,7 @@ def _intensity(value: Any) -> Fraction | Literal["natural", "free"]:
             exact = Fraction(int(ratio[1]), int(ratio[2]))
         else:
             # The shortest decimal that names the float is what was typed: 0.3 becomes 3/10.
-            exact = Fraction(repr(float(str(read_number(value)))))
+            exact = Fraction(repr(float(str(_read_number(value)))))
         if exact > 0 and math.isfinite(exact):
             return exact
     except (TypeError, ValueError, OverflowError):
@@ -71,7 +70,7 @@ def _write_intensity(value: Fraction | str) -> int | float | str:
 
 
 def read_mapping(value: Any) -> Any:
-    """Null is an empty one."""
+    """Null is an empty mapping."""
     return {} if value is None else value
 
 
@@ -81,7 +80,7 @@ def read_code(value: Any) -> Any:
 
 
 def read_list(value: Any) -> Any:
-    """Null is an empty one, and a single entry needs no brackets."""
+    """Null is an empty list, and a single entry needs no brackets."""
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
@@ -89,8 +88,8 @@ def is_code_name(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"[\w.]+:[\w.<>]+", value))
 
 
-def _auto_as_none(value: Any) -> Any:
-    return None if isinstance(value, str) and value.lower() == "auto" else value
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() == "auto"
 
 
 def _read_path(value: Any) -> Any:
@@ -99,26 +98,25 @@ def _read_path(value: Any) -> Any:
     return os.fspath(value)
 
 
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-Whole = Annotated[int, BeforeValidator(read_number), Field(ge=0, le=10**18)]
-Count = Annotated[int, BeforeValidator(read_number), Field(ge=1, le=10**18)]
-Real = Annotated[float, BeforeValidator(read_number), Field(allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1, max_length=1000)]
+Whole = Annotated[int, BeforeValidator(_read_number), Field(ge=0, le=10**18)]
+Count = Annotated[int, BeforeValidator(_read_number), Field(ge=1, le=10**18)]
+Real = Annotated[float, BeforeValidator(_read_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
 PathText = Annotated[Text, BeforeValidator(_read_path)]
 Intensity = Annotated[
     Fraction | Literal["natural", "free"],
-    PlainValidator(_intensity),
+    PlainValidator(_read_intensity),
     PlainSerializer(_write_intensity),
 ]
 
-# Marks for `Annotated`. `auto` is None in code.
-READ_AUTO = BeforeValidator(_auto_as_none)
-ANY_CASE = BeforeValidator(_lower)
-# Settings that change as steps are sampled.
-
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+# A value that may also be `auto`, which is None in code.
+Auto = Annotated[
+    T | None,
+    BeforeValidator(lambda value: None if _is_auto(value) else value),
+    PlainSerializer(lambda value: "auto" if value is None else value),
+]
 
 _NUMBER: TypeAdapter[float] = TypeAdapter(Real)
 _POINTS = TypeAdapter(list[tuple[Whole, Real]])
@@ -126,7 +124,7 @@ _POINTS = TypeAdapter(list[tuple[Whole, Real]])
 
 @dataclass(frozen=True)
 class Schedule:
-    """Linear between its points, and level before the first and after the last."""
+    """A value by env step: linear between its points, and constant before and after them."""
 
     steps: tuple[int, ...]
     values: tuple[float, ...]
@@ -144,7 +142,9 @@ class Schedule:
         return first + (last - first) * (step - start) / (end - start)
 
 
-def _read(value: Any, allowed: Callable[[tuple[float, ...]], bool], number: str) -> Schedule:
+def _read_schedule(
+    value: Any, allowed: Callable[[tuple[float, ...]], bool], number: str
+) -> Schedule:
     wanted = f"must be {number}, or a schedule of them like [[0, 0.1], [10000, 0.01]]"
     try:
         if isinstance(value, list | tuple) and 0 < len(value) <= _MOST_POINTS:
@@ -163,27 +163,22 @@ def _read(value: Any, allowed: Callable[[tuple[float, ...]], bool], number: str)
 
 def _rate(value: Any) -> Schedule:
     # It may pass through 0, but one that stays there would train nothing.
-    return _read(value, lambda values: min(values) >= 0 and any(values), "a number greater than 0")
+    return _read_schedule(
+        value, lambda values: min(values) >= 0 and any(values), "a number greater than 0"
+    )
 
 
 def _share(value: Any) -> Schedule:
-    return _read(value, lambda values: 0 <= min(values) <= max(values) <= 1, "a number from 0 to 1")
-
-
-def _rate_or_none(value: Any) -> Schedule | None:
-    return None if value is None else _rate(value)
+    return _read_schedule(
+        value, lambda values: 0 <= min(values) <= max(values) <= 1, "a number from 0 to 1"
+    )
 
 
 def _coefficient(value: Any) -> Schedule:
-    return _read(value, lambda values: min(values) >= 0, "a number, 0 or greater")
+    return _read_schedule(value, lambda values: min(values) >= 0, "a number, 0 or greater")
 
 
-def _auto_share(value: Any) -> Schedule | None:
-    auto = value is None or (isinstance(value, str) and value.lower() == "auto")
-    return None if auto else _share(value)
-
-
-def _write(schedule: Schedule | None, unset: str | None = None) -> Any:
+def _write_schedule(schedule: Schedule | None, unset: str | None = None) -> Any:
     if schedule is None:
         return unset
     if schedule.steps == (0,):
@@ -191,11 +186,17 @@ def _write(schedule: Schedule | None, unset: str | None = None) -> Any:
     return [list(point) for point in zip(schedule.steps, schedule.values, strict=True)]
 
 
-_WRITE = PlainSerializer(_write)
-_WRITE_AUTO = PlainSerializer(lambda schedule: _write(schedule, unset="auto"))
+_WRITE = PlainSerializer(_write_schedule)
 
+# Settings that take a number or a schedule.
 Rate = Annotated[Schedule, PlainValidator(_rate), _WRITE]
-OptionalRate = Annotated[Schedule | None, PlainValidator(_rate_or_none), _WRITE]
+OptionalRate = Annotated[
+    Schedule | None, PlainValidator(lambda value: None if value is None else _rate(value)), _WRITE
+]
 Coefficient = Annotated[Schedule, PlainValidator(_coefficient), _WRITE]
 Share = Annotated[Schedule, PlainValidator(_share), _WRITE]
-AutoShare = Annotated[Schedule | None, PlainValidator(_auto_share), _WRITE_AUTO]
+AutoShare = Annotated[
+    Schedule | None,
+    PlainValidator(lambda value: None if value is None or _is_auto(value) else _share(value)),
+    PlainSerializer(lambda schedule: _write_schedule(schedule, unset="auto")),
+]

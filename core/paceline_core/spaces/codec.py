@@ -66,19 +66,19 @@ class SpaceCodec(PlainData):
         return _nested(self.nesting or next(iter(self.leaves)), leaves, prefix)
 
     def arrays(self, value: Any, *leading: int) -> Columns:
-        """Its leaves. Refuses what numpy would broadcast, round or wrap without a word."""
+        """A value's leaves as arrays. Refuses what numpy would quietly broadcast, round or wrap."""
         return {
             name: _as_array(name, self.leaves[name], part, leading)
             for name, part in self.flatten(value).items()
         }
 
     def check_choices(self, columns: Columns) -> None:
-        """Of any number of values. Envs may overstep the bounds of a Box, and do."""
+        """Checks the discrete leaves of any number of values. A Box's bounds are not enforced."""
         for name in self.choices:
             self.check_choice(name, columns[name])
 
     def check_choice(self, name: str, values: Array) -> None:
-        """Of any number of values. One that is out of range has no place in a one-hot."""
+        """Raises if a value is out of range, since it would have no place in a one-hot."""
         if not (within := inside(leaf := self.leaves[name], values)).all():
             stray = values.flat[within.argmin()]
             raise BadValueError(f"{name} holds {stray}, outside the {leaf} that the env declares")
@@ -115,15 +115,15 @@ class Spaces(PlainData):
 
     def declared_misfit(self, earlier: "Spaces") -> str | None:
         """Why a policy for `earlier` cannot act in an env that declares these spaces."""
-        new, old = self._as_read, earlier._as_read
+        new, old = (each.observation.leaves | each.action.leaves for each in (self, earlier))
         for name in new | old:
-            was, now = earlier._leaves.get(name), self._leaves.get(name)
-            if not (was and now) or new[name] != old[name] or _rescaled(now, was):
+            was, now = old.get(name), new.get(name)
+            if not (was and now and (was == now if name == ACTION else _read_alike(now, was))):
                 return f"{name} was {was or 'absent'}, and is now {now or 'absent'}"
         return None
 
     def env_misfit(self, earlier: "Spaces") -> str | None:
-        """Likewise, with the masks that it gives."""
+        """As `declared_misfit`, but it also compares where the masks come from."""
         if change := self.declared_misfit(earlier):
             return change
         if self.mask_source != earlier.mask_source:
@@ -139,21 +139,13 @@ class Spaces(PlainData):
         return None
 
     @property
-    def _leaves(self) -> dict[str, Leaf]:
-        return self.observation.leaves | self.action.leaves
-
-    @property
-    def _as_read(self) -> dict[str, Leaf]:
-        return self._leaves | {n: _as_read(leaf) for n, leaf in self.observation.leaves.items()}
-
-    @property
     def mask_leaves(self) -> list[str]:
         """The leaves of the observation that its mask consists of, if it has one."""
         leaves = self.observation.leaves if self.mask_source == "obs" else ()
         return [name for name in leaves if f"{name}/".startswith(f"{OBS}/{MASK}/")]
 
     @property
-    def action_leaf(self) -> Box | Discrete | MultiDiscrete:
+    def action_leaf(self) -> Leaf:
         return self.action.leaves[ACTION]
 
     @property
@@ -250,7 +242,7 @@ def _fits(array: Array, dtype: str) -> bool:
         return not np.count_nonzero(array.astype(dtype) != array)
 
 
-def _as_read(leaf: Leaf) -> Leaf:
+def _as_policy_reads(leaf: Leaf) -> Leaf:
     """A leaf of an observation, less what a policy never looks at."""
     if not isinstance(leaf, Box):
         return leaf.model_copy(update={"dtype": "int64"})
@@ -258,11 +250,11 @@ def _as_read(leaf: Leaf) -> Leaf:
     return leaf.model_copy(update={"low": (), "high": (), "dtype": dtype})
 
 
-def _rescaled(new: Leaf, old: Leaf) -> bool:
-    """Whether pixels went from 0-255 to 0-1, or back. A policy scales them by its own bounds."""
-    if not (isinstance(new, Box) and isinstance(old, Box)):
-        return False
-    return len(new.shape) > 1 and {new.high, old.high} == {(1.0,), (255.0,)}
+def _read_alike(new: Leaf, old: Leaf) -> bool:
+    """Bounds may differ, unless pixels went from 0-255 to 0-1 or back: a policy scales by those."""
+    highs = {leaf.high for leaf in (new, old) if isinstance(leaf, Box)}
+    rescaled = len(new.shape) > 1 and highs == {(1.0,), (255.0,)}
+    return _as_policy_reads(new) == _as_policy_reads(old) and not rescaled
 
 
 def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:
@@ -272,13 +264,10 @@ def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:
     return inner if part.keys is None else dict(zip(part.keys, inner, strict=True))
 
 
-# Action masks, from the forms in which envs give them to one: bool [options].
-
-
 def observation_columns(
     spaces: Spaces, obs: Any, info: Mapping[str, Any], final: bool = False
 ) -> Columns:
-    """One observation's leaves, and its mask. Nothing is chosen from a `final` one."""
+    """One observation's leaves, and its mask as bool [options]. A `final` one needs no mask."""
     columns = spaces.observation.arrays(obs)
     if spaces.mask_source is None:
         if MASK in info and spaces.can_be_masked:

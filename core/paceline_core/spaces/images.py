@@ -18,6 +18,8 @@ IMAGE_FEATURES = {"nature": 512, "impala": 256}  # what each network makes of on
 
 
 class Image(NamedTuple):
+    """How a policy reads a leaf that is an image."""
+
     channels: int  # with any axes that come before them, as in frames that the env has stacked
     height: int
     width: int
@@ -33,7 +35,7 @@ class Convolution(NamedTuple):
 
 
 def channels_of(leaves: Mapping[str, Leaf], setting: ChannelsSetting) -> dict[str, Channels]:
-    """For each image that has an axis of channels."""
+    """Where each image that has an axis of channels has it, by `image_channels`."""
     found: dict[str, Channels] = {}
     for name, leaf in leaves.items():
         if len(leaf.shape) >= 3 and image_of(leaf):

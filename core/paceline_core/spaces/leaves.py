@@ -1,4 +1,4 @@
-"""The spaces that hold one array, as plain data."""
+"""The leaves of a space: gymnasium's spaces that hold one array, as plain data."""
 
 import math
 from typing import Annotated, Literal
