@@ -87,7 +87,8 @@ class EnvSource:
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
         if not (is_pair and isinstance(result[1], _INFO_TYPES)):  # an obs may be a pair itself
             raise RunError(f"{RESET_RULE}, and it returns {result!r:.80}")
-        return result[0], result[1] or {}
+        info: Any = result[1]
+        return result[0], info or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
         assert self._factory is not None
