@@ -1,4 +1,4 @@
-"""The life of one role, the same under every launcher."""
+"""Builds, runs and closes one role, in the same way under every launcher."""
 
 import contextlib
 import ctypes
@@ -9,45 +9,53 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import IO
 
 import grpc
 from prometheus_client import ProcessCollector
 
-from paceline.launchers.protocol import Beat, Blame, Delivered, Event, Failed, Leaving, Ready, Stuck
+from paceline.launchers.protocol import (
+    Beat,
+    Delivered,
+    Event,
+    Failed,
+    FailureKind,
+    Ready,
+    Stopping,
+    Stuck,
+)
 from paceline.launchers.roles import RoleSpec, build_role
 from paceline_core.errors import DivergedError, EnvError, InputError, RunError, cause_of
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.roles.role import Peers, Role
 
-_LEAVING_BEAT_S = 0.25
+_STOPPING_BEAT_S = 0.25
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 << 20  # the largest that glibc takes for the latter
 
 
 class RoleHost:
-    """`live` takes one thread from start to end; `connect` and `stop` come from any other."""
+    """Hosts one role. `run` takes one thread throughout; any other may `connect` or `stop`."""
 
     def __init__(
         self,
         spec: RoleSpec,
         host: str,
         log: IO[str],
-        tell: Callable[[Event], None],
+        send_event: Callable[[Event], None],
         own_process: bool,
     ) -> None:
         self.is_working = False  # building or running the role
-        self.moved_at = 0.0  # since it was told to stop
+        self.moved_at = 0.0  # when it last made progress, once it has been told to stop
         self._spec = spec
         self._pid = os.getpid()
         self._own_process = own_process
         self._host = host
         self._log = log
-        self._tell = tell
-        self._heartbeat = Heartbeat(lambda: tell(Delivered(spec.name)))
+        self._send_event = send_event
+        self._heartbeat = Heartbeat(lambda: send_event(Delivered(spec.name)))
         self._role: Role | None = None
         self._peers: Peers | None = None
         self._told = threading.Event()  # to connect, or to stop
@@ -55,18 +63,18 @@ class RoleHost:
         self._closing = False
         self._abandoned = threading.Event()
 
-    def live(self) -> None:
+    def run(self) -> None:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         self._guarded(self._work)
         # A failed role stays up until it is stopped, so the learner can still give its policy.
         self._stopped.wait()
         self._closing = True
-        self._tell_of_progress()
+        self._report_stopping()
         # Nothing may refer to its envs any more, or their finalisers would not run.
         role, self._role = self._role, None
         if role is not None:
             self._guarded(role.close)
-        self._tell_of_progress()
+        self._report_stopping()
         self._note("stopped")
 
     def connect(self, peers: Peers) -> None:
@@ -82,27 +90,25 @@ class RoleHost:
                 role.stop()
 
     def abandon(self) -> None:
-        """Nobody listens any more."""
+        """Stops the role and its beats, since the launcher no longer listens."""
         self.stop()
         self._abandoned.set()
 
     def _work(self) -> None:
         try:
             self.is_working = True
-            self._build_and_run()
+            self._note(f"starting on {self._host} in process {os.getpid()}")
+            if self._own_process:  # the user's own process is left as it is
+                keep_freed_memory()
+                _finish_imports(self._spec.needs_torch)
+            self._role = role = build_role(self._spec, self._host, self._heartbeat)
+            self._send_event(Ready(self._spec.name, self._host, os.getpid(), role.address))
+            self._told.wait()
+            if self._peers is not None and not self._stopped.is_set():
+                self._note(f"running, and serving on {role.address}" if role.address else "running")
+                role.run(self._peers)
         finally:
             self.is_working = False
-
-    def _build_and_run(self) -> None:
-        self._note(f"starting on {self._host} in process {os.getpid()}")
-        if self._own_process:
-            tune_process(self._spec.needs_torch)
-        self._role = role = build_role(self._spec, self._host, self._heartbeat)
-        self._tell(Ready(self._spec.name, self._host, os.getpid(), role.address))
-        self._told.wait()
-        if self._peers is not None and not self._stopped.is_set():
-            self._note(f"running, and serving on {role.address}" if role.address else "running")
-            role.run(self._peers)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
@@ -111,44 +117,46 @@ class RoleHost:
             if os.getpid() != self._pid:  # in a process that the env has forked
                 raise
             self._note(f"failed\n{traceback.format_exc().rstrip()}")
-            self._tell(Failed(self._spec.name, cause_of(error), self._blame(error)))
+            self._send_event(Failed(self._spec.name, cause_of(error), self._kind_of(error)))
 
-    def _blame(self, error: BaseException) -> Blame:
+    def _kind_of(self, error: BaseException) -> FailureKind:
         if isinstance(error, DivergedError):
-            return Blame.DIVERGED
+            return FailureKind.DIVERGED
         if isinstance(error, InputError | RunError) and not isinstance(error, EnvError):
-            return Blame.FATAL
+            return FailureKind.FATAL
         # An env may be a gRPC client too.
         lost_peer = isinstance(error, grpc.RpcError) and not self._heartbeat.in_env
-        return Blame.LOST_PEER if lost_peer else Blame.OWN
+        return FailureKind.LOST_PEER if lost_peer else FailureKind.CRASHED
 
     def _beat(self) -> None:
         process = ProcessCollector(registry=None)
 
         def beat() -> None:
             usage = {s.name: s.value for family in process.collect() for s in family.samples}
-            self._tell(Beat(self._spec.name, self._heartbeat.meters.drain(), usage))
+            self._send_event(Beat(self._spec.name, self._heartbeat.meters.drain(), usage))
 
         beat()
         while not self._stopped.wait(self._spec.beat_s):
             if self._heartbeat.has_moved():
                 beat()
             self._time_the_update()
-        while not self._abandoned.wait(_LEAVING_BEAT_S):
+        while not self._abandoned.wait(_STOPPING_BEAT_S):
             if self._heartbeat.has_called_env():
-                self._tell_of_progress()
+                self._report_stopping()
 
     def _time_the_update(self) -> None:
-        """In beats, so that neither a suspended process's time counts, nor updates read a clock."""
+        """Counts in beats, so that a suspension does not count and updates read no clock."""
         heartbeat, spec = self._heartbeat, self._spec
         seconds, thread = heartbeat.looks_in_update() * spec.beat_s, heartbeat.updating_thread
         if seconds >= spec.timeout_s and (frame := sys._current_frames().get(thread)):
             longest_s = heartbeat.most_looks_before * spec.beat_s if heartbeat.has_updated else None
-            self._tell(Stuck(spec.name, seconds, longest_s, "".join(traceback.format_stack(frame))))
+            self._send_event(
+                Stuck(spec.name, seconds, longest_s, "".join(traceback.format_stack(frame)))
+            )
 
-    def _tell_of_progress(self) -> None:
+    def _report_stopping(self) -> None:
         self.moved_at = time.monotonic()
-        self._tell(Leaving(self._spec.name, self._closing))
+        self._send_event(Stopping(self._spec.name, self._closing))
 
     def _note(self, text: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
@@ -156,16 +164,8 @@ class RoleHost:
             print(stamp, self._spec.name, text, file=self._log, flush=True)
 
 
-# Settings of a whole process that make a role faster. The user's own process keeps none.
-
-
-def tune_process(with_torch: bool) -> None:
-    keep_freed_memory()
-    _finish_imports(with_torch)
-
-
 def _finish_imports(with_torch: bool) -> None:
-    """Looking for garbage would take a quarter of their time, and of every full search later."""
+    """Garbage collection would take a quarter of the imports' time, and go through them later."""
     gc.disable()
     try:
         if with_torch:
@@ -180,19 +180,3 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
-
-
-@contextmanager
-def torch_settings_kept() -> Iterator[None]:
-    """Undoes what a learner sets for the process. Its device and denormals are its thread's own."""
-    import torch
-
-    matmul = torch.backends.cuda.matmul
-    threads, precision = torch.get_num_threads(), matmul.fp32_precision
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        if matmul.fp32_precision != precision:
-            matmul.allow_tf32 = False  # torch keeps the older flag apart, and wants both to agree
-            matmul.fp32_precision = precision

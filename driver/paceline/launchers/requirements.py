@@ -9,7 +9,7 @@ from paceline.launchers.ray.cluster import runtime_env_problems
 from paceline.planning.own_code import trial_faults
 from paceline.planning.plan import Plan, memory_shortage
 from paceline.planning.preflight import new_run_faults
-from paceline.system.machine import lack_of
+from paceline.system.machine import missing_extra
 from paceline_core.errors import InputError, fault
 from paceline_core.rpc.transport import Tls
 from paceline_core.settings.groups import TlsSettings
@@ -18,10 +18,13 @@ from paceline_core.settings.resolved import Settings
 _HANDSHAKE_TURNS = 3
 
 
-# What this machine lacks for a run.
+def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
+    """Why a new run cannot start."""
+    return machine_faults(settings, plan) + new_run_faults(plan)
 
 
 def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
+    """What this machine lacks for a run, new or resumed."""
     faults, all_here = trial_faults(plan), settings.launch.ray_address is None
     if settings.launch.launcher == "ray" and importlib.util.find_spec("ray") is None:
         faults.append(fault("launcher", "ray", "Ray is not installed; pip install ray"))
@@ -30,8 +33,8 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
         faults += [fault("ray_runtime_env", runtime_env, problem) for problem in problems]
     if plan and all_here and (shortage := memory_shortage(plan, settings.shards.num_replay_shards)):
         faults.append(shortage)
-    if settings.report.tensorboard and (lack := lack_of("tensorboard")):
-        faults.append(fault("tensorboard", True, lack))
+    if settings.report.tensorboard and (missing := missing_extra("tensorboard")):
+        faults.append(fault("tensorboard", True, missing))
     try:
         read_tls(settings.tls)
     except InputError as error:
@@ -46,10 +49,8 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
     return faults
 
 
-# Reads the TLS files, and tries them before any role has to.
-
-
 def read_tls(settings: TlsSettings) -> Tls | None:
+    """Reads the TLS files, if the settings name any, and tries them before a role has to."""
     if not (settings.tls_certificate and settings.tls_key):
         return None
     given = {
@@ -74,7 +75,7 @@ def read_tls(settings: TlsSettings) -> Tls | None:
 
 
 def _shake_hands(certificate: Path, key: Path, authority: Path, *, name: str) -> None:
-    """In memory. gRPC would say no more than that it could not connect."""
+    """A handshake in memory, whose error gives a reason. gRPC's would not."""
     serving, calling = map(ssl.SSLContext, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
     serving.load_cert_chain(certificate, key, password="")
     calling.load_verify_locations(authority)
@@ -83,7 +84,3 @@ def _shake_hands(certificate: Path, key: Path, authority: Path, *, name: str) ->
     for end in ends * _HANDSHAKE_TURNS:
         with contextlib.suppress(ssl.SSLWantReadError):
             end.do_handshake()
-
-
-def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
-    return machine_faults(settings, plan) + new_run_faults(plan)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from paceline.planning.plan import Plan, memory_shortage
 from paceline.system.machine import usable_cores
@@ -12,7 +11,7 @@ from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Schema
 from paceline_core.errors import RunError
 from paceline_core.roles.callbacks import ON_SAMPLE_END
-from paceline_core.roles.heartbeat import Heartbeat, Meter, Meters
+from paceline_core.roles.heartbeat import Heartbeat, Meter
 from paceline_core.roles.role import Role
 from paceline_core.rpc.transport import Credentials
 from paceline_core.seeds import Stream, derive_seed, seed_globals
@@ -23,6 +22,9 @@ from paceline_replay.server.buffer import Buffer, Store
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue, Outbox
 from paceline_replay.server.shard import Intake, Shard
+
+_LEAST_GRACE_S = 5.0
+_SHORT_GRACE_S = 20.0  # within the 30 s that schedulers usually allow
 
 # The settings whose classes and functions each kind of role runs.
 _CODE_OF = {
@@ -37,7 +39,7 @@ _CODE_OF = {
 class RoleSpec:
     """All that a launcher hands to a role."""
 
-    kind: Literal["learner", "shard", "worker", "evaluator"]
+    kind: str  # learner, shard, worker or evaluator
     index: int
     plan: Plan
     credentials: Credentials
@@ -64,8 +66,13 @@ class RoleSpec:
 
     @property
     def beat_s(self) -> float:
-        """How often it tells the driver that it lives."""
+        """How often it tells the driver that it is alive."""
         return min(max(self.timeout_s / 8, 0.05), 2.0)
+
+    def grace_period_s(self, in_full: bool) -> float:
+        """For how long it may make no progress, once it has been told to stop."""
+        full_s = max(self.timeout_s, _LEAST_GRACE_S)
+        return full_s if in_full else min(full_s, _SHORT_GRACE_S)
 
 
 def role_specs(plan: Plan, credentials: Credentials) -> list[RoleSpec]:
@@ -73,11 +80,11 @@ def role_specs(plan: Plan, credentials: Credentials) -> list[RoleSpec]:
     paths = tuple(str(Path(path).absolute()) for path in sys.path)
     shards, workers = plan.settings.shards.num_replay_shards, plan.settings.rollout.worker_count
     evaluates = plan.settings.evaluation.evaluation_interval_steps is not None
+    counts = {"learner": 1, "shard": shards, "worker": workers, "evaluator": int(evaluates)}
     return [
-        RoleSpec("learner", 0, plan, credentials, paths),
-        *(RoleSpec("shard", index, plan, credentials, paths) for index in range(shards)),
-        *(RoleSpec("worker", index, plan, credentials, paths) for index in range(workers)),
-        *([RoleSpec("evaluator", 0, plan, credentials, paths)] if evaluates else []),
+        RoleSpec(kind, index, plan, credentials, paths)
+        for kind, count in counts.items()
+        for index in range(count)
     ]
 
 
@@ -85,15 +92,8 @@ def build_role(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
     spec.plan.handover.unpack(*_CODE_OF[spec.kind])
-    match spec.kind:
-        case "learner":
-            return _learner(spec, host, heartbeat)
-        case "shard":
-            return _shard(spec, host, heartbeat.meters)
-        case "worker":
-            return _worker(spec, heartbeat)
-        case "evaluator":
-            return _evaluator(spec, host, heartbeat)
+    builders = {"learner": _learner, "shard": _shard, "worker": _worker, "evaluator": _evaluator}
+    return builders[spec.kind](spec, host, heartbeat)
 
 
 def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
@@ -116,8 +116,8 @@ def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     return learner
 
 
-def _shard(spec: RoleSpec, host: str, meters: Meters) -> Role:
-    plan, settings = spec.plan, spec.plan.settings
+def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
+    plan, settings, meters = spec.plan, spec.plan.settings, heartbeat.meters
     if shortage := memory_shortage(plan, shards_here=1):  # on a cluster, only it can tell
         raise RunError(shortage)
 
@@ -145,7 +145,7 @@ def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffe
     return Buffer(store, priorities, seed, note_ages)
 
 
-def _worker(spec: RoleSpec, heartbeat: Heartbeat) -> Role:
+def _worker(spec: RoleSpec, _host: str, heartbeat: Heartbeat) -> Role:
     from paceline_actors.worker import Worker
 
     settings = spec.plan.settings

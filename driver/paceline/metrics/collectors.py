@@ -1,4 +1,4 @@
-"""The run's Prometheus metrics. docs/monitoring.md lists them."""
+"""The run's Prometheus metrics. Their names here lack the prefix `paceline_`."""
 
 import itertools
 import math
@@ -24,10 +24,10 @@ from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 from paceline_protos.v1.learner_pb2 import Status
 
-# By the value of the one label, or by a tuple of those of several. None has no sample.
+# One number, or numbers by label value (a tuple for several labels). None gives no sample.
 Values = float | Mapping[Any, float] | None
 
-_PLAIN_COUNTERS = {
+_STATUS_COUNTERS = {
     "steps_sampled": "Env steps counted by the ledger.",
     "steps_trained": "Rows trained on. A row counts once, however many networks it updates.",
     "rows_earned": "The sum of the intensity over the steps sampled after warm-up.",
@@ -38,17 +38,6 @@ _PLAIN_COUNTERS = {
     "episodes": "Episodes finished.",
     "priorities_refused": "Errors that were refused as priorities, for not being finite.",
     "evaluations_skipped": "Evaluations that were dropped because the evaluator was behind.",
-}
-# Each with its meaning, and then its labels.
-_COUNTERS = {
-    **{name: (meaning,) for name, meaning in _PLAIN_COUNTERS.items()},
-    "evaluations": ("Evaluations finished.",),
-    "worker_steps": ("Env steps counted, by worker.", "worker"),
-    "wait_seconds": (
-        "Time that one side waited for another; for workers, the mean over them.",
-        "role",
-        "waiting_for",
-    ),
 }
 _OPTIONAL_GAUGES = {
     "training_intensity": "Rows trained per step sampled since warm-up, or the target's change.",
@@ -68,44 +57,11 @@ _SIDES = ("workers", "replay", "learner")
 _Counts = dict[tuple[Any, ...], float]  # by the counter's name, and then its labels' values
 
 
-# Metric families in one call each. Names lack the `paceline_` that all of them get.
-
-
-def gauge(name: str, meaning: str, values: Values, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"paceline_{name}", meaning, labels=labels), values)
-
-
-def counter(name: str, meaning: str, values: Values, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"paceline_{name}", meaning, labels=labels), values)
-
-
-def histogram(
-    name: str, meaning: str, bounds: Sequence[float], readings: Mapping[str, Array], *labels: str
-) -> Metric:
-    """`readings` are those of `Meters`, by the value of the label."""
-    family = HistogramMetricFamily(f"paceline_{name}", meaning, labels=labels)
-    limits = [*map(floatToGoString, bounds), "+Inf"]
-    for label, reading in sorted(readings.items()):
-        *counts, total = reading.tolist()
-        buckets = list(zip(limits, itertools.accumulate(counts), strict=True))
-        family.add_metric([label], buckets, total)
-    return family
-
-
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> Metric:
-    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
-        if value is not None:
-            family.add_metric(list(map(str, key if isinstance(key, tuple) else [key])), value)
-    return family
-
-
-# The metrics that follow from the learner's status, and from the run's settings.
-
-
 class TrainingMetrics:
-    """Counters hold the work that this driver has seen.
+    """The metrics that follow from the learner's status and the run's settings.
 
-    A run's own totals fall when it goes back to a checkpoint, which `rate()` would read as a leap.
+    Counters hold the work that this driver has seen. A run's own totals fall when it goes back to a
+    checkpoint, which `rate()` would read as a leap.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -139,9 +95,14 @@ class TrainingMetrics:
         yield from _of_settings(self.settings)
         yield from _of_status(*self._shown)
         counts = self._counts
-        for name, (meaning, *labels) in _COUNTERS.items():
-            own = {key[1:]: count for key, count in counts.items() if key[0] == name}
-            yield counter(name, meaning, own, *labels)
+        for name, meaning in _STATUS_COUNTERS.items():
+            yield counter(name, meaning, counts[name,])
+        yield counter("evaluations", "Evaluations finished.", counts["evaluations",])
+        steps = {key[1:]: count for key, count in counts.items() if key[0] == "worker_steps"}
+        yield counter("worker_steps", "Env steps counted, by worker.", steps, "worker")
+        waits = {key[1:]: count for key, count in counts.items() if key[0] == "wait_seconds"}
+        meaning = "Time that one side waited for another; for workers, the mean over them."
+        yield counter("wait_seconds", meaning, waits, "role", "waiting_for")
         yield counter("restarts", "Failures that the run has recovered from.", self._restarts)
         for name, event, moment in (
             ("start", "this driver started", self._started_at),
@@ -153,7 +114,7 @@ class TrainingMetrics:
 
 def _counts_of(status: Status, scores: Scores) -> _Counts:
     return {
-        **{(name,): getattr(status, name) for name in _PLAIN_COUNTERS},
+        **{(name,): getattr(status, name) for name in _STATUS_COUNTERS},
         ("evaluations",): scores.evaluations,
         **{("worker_steps", index): steps for index, steps in enumerate(status.worker_steps)},
         ("wait_seconds", "learner", "workers"): status.waits.learner_for_workers_s,
@@ -199,10 +160,9 @@ def _of_status(status: Status, scores: Scores) -> Iterator[Metric]:
     yield gauge("best_return_mean", meaning.format("best"), scores.best_return_mean)
 
 
-# The metrics that roles measure themselves, and send with their beats.
-
-
 class RoleMetrics:
+    """The metrics that roles measure themselves, and send with their beats."""
+
     def __init__(self, shards: int) -> None:
         by_shard = (Meter.SAMPLE_AGE, Meter.STORED_STEPS)
         keys = [(Meter.UPDATE_S, ""), *((m, str(s)) for m in by_shard for s in range(shards))]
@@ -245,22 +205,38 @@ class RoleMetrics:
         yield counter("replay_stored_steps", "Steps that each shard has stored.", steps, "shard")
         rows = {shard: reading[:-1].sum() for shard, reading in ages.items()}
         yield counter("replay_served_rows", "Rows that each shard has handed out.", rows, "shard")
-        yield histogram(
-            "sample_age_steps",
-            "About how many steps were sampled between a row and its leaving a shard.",
-            BOUNDS[Meter.SAMPLE_AGE],
-            {"": sum(ages.values(), blank_reading(Meter.SAMPLE_AGE))},
-        )
-        yield histogram(
-            "update_duration_seconds",
-            "The time of one update, without any wait for its batch.",
-            BOUNDS[Meter.UPDATE_S],
-            of(Meter.UPDATE_S),
-        )
-        yield histogram(
-            "rpc_duration_seconds",
-            "The time of a call between roles, as the caller sees it.",
-            BOUNDS[Meter.RPC_S],
-            of(Meter.RPC_S),
-            "method",
-        )
+        meaning = "About how many steps were sampled between a row and its leaving a shard."
+        of_all_shards = {"": sum(ages.values(), blank_reading(Meter.SAMPLE_AGE))}
+        yield histogram("sample_age_steps", meaning, Meter.SAMPLE_AGE, of_all_shards)
+        meaning = "The time of one update, without any wait for its batch."
+        yield histogram("update_duration_seconds", meaning, Meter.UPDATE_S, of(Meter.UPDATE_S))
+        meaning = "The time of a call between roles, as the caller sees it."
+        yield histogram("rpc_duration_seconds", meaning, Meter.RPC_S, of(Meter.RPC_S), "method")
+
+
+def gauge(name: str, meaning: str, values: Values, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"paceline_{name}", meaning, labels=labels), values)
+
+
+def counter(name: str, meaning: str, values: Values, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"paceline_{name}", meaning, labels=labels), values)
+
+
+def histogram(
+    name: str, meaning: str, meter: Meter, readings: Mapping[str, Array], *labels: str
+) -> Metric:
+    """`readings` are those of `Meters`, by the value of the label."""
+    family = HistogramMetricFamily(f"paceline_{name}", meaning, labels=labels)
+    limits = [*map(floatToGoString, BOUNDS[meter]), "+Inf"]
+    for label, reading in sorted(readings.items()):
+        *counts, total = reading.tolist()
+        buckets = list(zip(limits, itertools.accumulate(counts), strict=True))
+        family.add_metric([label], buckets, total)
+    return family
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> Metric:
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        if value is not None:
+            family.add_metric(list(map(str, key if isinstance(key, tuple) else [key])), value)
+    return family

@@ -17,6 +17,8 @@ _BUCKETS = 30
 
 
 class TensorBoardWriter:
+    """Writes reports and evaluations to one event file."""
+
     def __init__(self, directory: AnyPath, so_far: LineReader) -> None:
         """Writes a new file, whose steps take the place of the old one's in a live TensorBoard."""
         directory.mkdir(exist_ok=True)
@@ -30,7 +32,7 @@ class TensorBoardWriter:
         self.add(so_far)
 
     def add(self, reports: Iterable[Report]) -> None:
-        """With the evaluations that they count."""
+        """Appends these reports, and the evaluations that they count."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 

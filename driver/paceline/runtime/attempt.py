@@ -1,4 +1,4 @@
-"""One life of a run's learner and shards: from their start to the last checkpoint."""
+"""The driver's main loop, from the start of the learner and shards to their end."""
 
 import contextlib
 from concurrent.futures import Future
@@ -7,12 +7,12 @@ from typing import NoReturn, TypeVar
 
 import grpc
 
-from paceline.launchers.protocol import Blame, Failed
+from paceline.launchers.protocol import Failed, FailureKind
 from paceline.launchers.roles import role_specs
+from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.checkpointer import Checkpointer
 from paceline.runtime.control import Control, outdated_kinds
 from paceline.runtime.failures import SERVERS, Failures
-from paceline.runtime.followers import Followers
 from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import RestartNeededError, Supervisor
 from paceline.storage.rewind import ResumePoint
@@ -34,18 +34,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RunState:
-    """What outlives an attempt."""
+    """The parts of a run that outlive each attempt."""
 
     control: Control
     directory: RunDirectory
     progress: Progress
-    followers: Followers
+    background: BackgroundTasks
     failures: Failures
     interrupts: Interrupts
 
 
 class Attempt:
-    """Its roles are built, and wait to be set to work."""
+    """Sets built roles to work and watches them, until the run ends or must be restarted."""
 
     def __init__(
         self, run: RunState, supervisor: Supervisor, peers: Peers, credentials: Credentials
@@ -57,19 +57,19 @@ class Attempt:
         self._learner = LearnerClient(peers.learner, credentials)
         self._checkpointer = Checkpointer(peers, credentials, run.directory, run.control.plan)
         self._final: HaltResponse | None = None
-        self._saved = False  # whether the final state is
+        self._final_is_saved = False
 
     def execute(self, resume_point: ResumePoint | None) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""
         run, supervisor = self._run, self._supervisor
         with contextlib.closing(self._learner), contextlib.closing(self._checkpointer):
             if setting_up := self._checkpointer.set_up(resume_point):
-                if not self._await(setting_up, patient=False):
+                if not self._await(setting_up, outlast_a_signal=False):
                     return None
                 if resume_point is None:  # for the fragments and rows of demonstrations
                     run.progress.take(self._answer(self._learner.begin_status()).status)
             fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
-            with run.followers.connected(self._peers, evaluator, self._credentials, fragments):
+            with run.background.connected(self._peers, evaluator, self._credentials, fragments):
                 supervisor.connect(self._peers)
                 with run.progress.clock_running():
                     try:
@@ -81,15 +81,16 @@ class Attempt:
                         raise
 
     def _watch(self) -> str | None:
+        """Reports, makes checkpoints and applies changes, until a stop condition or a signal."""
         settings, progress = self._run.control.plan.settings, self._run.progress
         least, most = _POLL_BOUNDS_S
         poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
         saving: Future[None] | None = None
         saved_at, unanswered = progress.wall_s, 0
-        began = cut = _position(progress.status)
+        began = saved_position = _position(progress.status)
         while not self._run.interrupts.first:
             self._supervisor.watch(poll_s)
-            self._followers_finished()
+            self._background_finished()
             unanswered = 0 if self._ask_status(unanswered) else unanswered + 1
             if progress.status.end_reason == "halted":  # not by the driver, so its loop has failed
                 self._lost("it stopped training")
@@ -102,15 +103,15 @@ class Attempt:
             if saving and self._is_done(saving):
                 saving, saved_at = None, progress.wall_s
                 progress.note_checkpoint()
-                if cut > began:
+                if saved_position > began:
                     self._run.failures.end_series(SERVERS)
             # Between checkpoints, so that none holds a change that the run directory lacks.
             if not saving and (wanted := self._run.control.wanted()):
                 self._change(wanted)
-            while self._supervisor.vacancies:
-                self._answer(self._learner.begin_dismissal(self._supervisor.vacancies.pop()))
+            while workers := self._supervisor.workers_to_dismiss:
+                self._answer(self._learner.begin_dismissal(workers.pop()))
             if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
-                saving, cut = self._begin_saving(), _position(progress.status)
+                saving, saved_position = self._begin_saving(), _position(progress.status)
         return None
 
     def _change(self, settings: Settings) -> None:
@@ -130,11 +131,9 @@ class Attempt:
         try:
             progress.take(status := self._learner.status(_STATUS_DEADLINE_S))
         except grpc.RpcError as error:
-            patience_s = DEADLINE_S + self._run.control.plan.settings.recovery.role_timeout_s
-            if (
-                error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
-                or unanswered * _STATUS_DEADLINE_S >= patience_s
-            ):
+            most_s = DEADLINE_S + self._run.control.plan.settings.recovery.role_timeout_s
+            timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if not timed_out or unanswered * _STATUS_DEADLINE_S >= most_s:
                 self._lost("it does not answer", error)
             progress.take(progress.status)  # for the clock
             return False
@@ -142,38 +141,35 @@ class Attempt:
         return True
 
     def _finish(self, reason: str | None) -> str | None:
+        """Makes the last checkpoint. Unless interrupted, waits for the background tasks too."""
         run = self._run
         if reason:
             self._supervisor.end_sampling()
         else:
             self._supervisor.give_up()
-        record = run.followers.record
-        self._save_the_end()
+        results = run.background.results
+        self._save_final_checkpoint()
         if reason and 0 < (status := run.progress.status).updates == status.updates_not_finite:
             raise DivergedError(f"the loss of all {status.updates:,} updates was not finite")
         while reason and not run.interrupts.first:
-            if self._followers_finished():
-                if run.followers.record is not record:  # the last evaluations belong to the cut
-                    self._save_the_end()
+            if self._background_finished():
+                if run.background.results is not results:  # a checkpoint holds the evaluations too
+                    self._save_final_checkpoint()
                 return reason
             self._supervisor.watch(_POLL_BOUNDS_S[0])
         return None
 
-    def _save_the_end(self) -> None:
-        self._halt()
-        self._run.followers.hurry()
-        if not self._await(self._begin_saving(), patient=True):
-            raise RunError("a second signal came before the checkpoint was made")
-        self._saved = True
-
-    def _halt(self) -> None:
-        """Waits for the update under way."""
-        if self._final is None:
+    def _save_final_checkpoint(self) -> None:
+        if self._final is None:  # the learner halts after the update under way
             self._final = self._answer(self._learner.begin_halt(), "it gave no policy to save")
         self._run.progress.take(self._final.status)
+        self._run.background.hurry()
+        if not self._await(self._begin_saving(), outlast_a_signal=True):
+            raise RunError("a second signal came before the checkpoint was made")
+        self._final_is_saved = True
 
     def _answer(self, call: "grpc.Future[T]", failure: str = "it does not answer") -> T:
-        """The learner's. The other roles are watched meanwhile."""
+        """Waits for the learner's answer, and watches the other roles meanwhile."""
         while not call.done():
             if self._run.interrupts.repeated:
                 raise RunError("a second signal came before the learner had stopped")
@@ -185,30 +181,29 @@ class Attempt:
 
     def _salvage(self) -> None:
         """Keeps what it can of a failed run, and lets no further failure hide the cause."""
-        self._run.followers.dismiss_callbacks()
+        self._run.background.callbacks.dismiss()
         self._supervisor.give_up()
-        if self._saved:
+        if self._final_is_saved:
             return
         with contextlib.suppress(grpc.RpcError):
             self._run.progress.take(self._learner.status(_STATUS_DEADLINE_S))
         if self._supervisor.diverged:
             return
         with contextlib.suppress(RunError, OSError):
-            self._save_the_end()
-        if self._final and not self._saved:
+            self._save_final_checkpoint()
+        if self._final and not self._final_is_saved:
             with contextlib.suppress(OSError):
                 steps, policy = self._final.status.steps_sampled, self._final.policy
                 self._run.directory.checkpoints.write_policy_alone(steps, policy)
 
     def _begin_saving(self) -> Future[None]:
-        run = self._run
-        return self._checkpointer.save(run.followers, run.failures, lambda: run.progress.wall_s)
+        return self._checkpointer.save(self._run.background, self._run.failures, self._run.progress)
 
-    def _await(self, work: Future[None], patient: bool) -> bool:
-        """False if a signal came first; if `patient`, a second one."""
+    def _await(self, work: Future[None], outlast_a_signal: bool) -> bool:
+        """False if a signal ended the wait. With `outlast_a_signal`, only a second one does."""
         interrupts = self._run.interrupts
         while not self._is_done(work):
-            if interrupts.repeated if patient else interrupts.first:
+            if interrupts.repeated if outlast_a_signal else interrupts.first:
                 return False
             self._supervisor.watch(_POLL_BOUNDS_S[0])
         return True
@@ -219,11 +214,11 @@ class Attempt:
         except grpc.RpcError as error:
             self._lost("a checkpoint cannot be made or restored", error, name="a role")
 
-    def _followers_finished(self) -> bool:
+    def _background_finished(self) -> bool:
         """Raises if one has failed, or if the directory that they write to has gone."""
         self._run.directory.check_in_place()
         try:
-            return self._run.followers.finished(self._run.progress.status.fragments)
+            return self._run.background.finished(self._run.progress.status.fragments)
         except grpc.RpcError as error:
             self._lost("it does not answer the driver", error, name="a role")
 
@@ -231,7 +226,7 @@ class Attempt:
         self, cause: str, error: grpc.RpcError | None = None, name: str = "learner"
     ) -> NoReturn:
         cause = f"{cause}: {error.details()}" if error else cause
-        self._supervisor.blame(Failed(name, cause, Blame.LOST_PEER))
+        self._supervisor.raise_for(Failed(name, cause, FailureKind.LOST_PEER))
 
 
 def _position(status: Status) -> int:

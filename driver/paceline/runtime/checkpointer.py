@@ -1,15 +1,21 @@
-"""Writes checkpoints and restores them, on a thread that no signal has to wait for."""
+"""Makes checkpoints, and restores the learner and the shards from them.
+
+`Attempt` asks for a checkpoint every `checkpoint_interval_s`, and when the run ends.
+`Checkpointer._save` fetches its contents from the learner. `Checkpoints.write`, in
+storage/checkpoints.py, then writes them to `checkpoints/step-N/` in the run directory.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from google.protobuf.json_format import MessageToDict
 
 from paceline.planning.plan import Plan
 from paceline.planning.warm_start import read_warm_start
+from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
-from paceline.runtime.followers import Followers
+from paceline.runtime.progress import Progress
 from paceline.storage.checkpoints import BEST_FILE, CheckpointInfo
 from paceline.storage.fragment_log import drop_before, read_numbered, write_log
 from paceline.storage.rewind import ResumePoint
@@ -25,6 +31,8 @@ logger = logging.getLogger("paceline")
 
 
 class Checkpointer:
+    """Saves and restores on a thread of its own, so that the driver can still answer signals."""
+
     def __init__(
         self, peers: Peers, credentials: Credentials, directory: RunDirectory, plan: Plan
     ) -> None:
@@ -34,16 +42,17 @@ class Checkpointer:
         self._plan, self._settings = plan, plan.settings
         self._thread = ThreadPoolExecutor(1, "checkpoints")
 
+    def save(
+        self, background: BackgroundTasks, failures: Failures, progress: Progress
+    ) -> Future[None]:
+        """Begins to make a checkpoint. Training pauses only while the learner copies its state."""
+        return self._thread.submit(self._save, background, failures, progress)
+
     def set_up(self, resume_point: ResumePoint | None) -> Future[None] | None:
-        """Gives the roles what they go on from, or begin with. None if there is nothing to give."""
+        """Begins to give the roles a checkpoint or a warm start. None if there is neither."""
         if resume_point:
             return self._thread.submit(self._restore, resume_point)
-        return self._thread.submit(self._begin) if self._settings.has_warm_start else None
-
-    def save(
-        self, followers: Followers, failures: Failures, clock: Callable[[], float]
-    ) -> Future[None]:
-        return self._thread.submit(self._save, followers, failures, clock)
+        return self._thread.submit(self._warm_start) if self._settings.has_warm_start else None
 
     def close(self) -> None:
         """Cancels the calls under way. A checkpoint that is being written is completed."""
@@ -51,23 +60,49 @@ class Checkpointer:
         self._shards.close()
         self._thread.shutdown(cancel_futures=True)
 
+    def _save(self, background: BackgroundTasks, failures: Failures, progress: Progress) -> None:
+        directory = self._directory
+        results = background.results  # first, so that its policy is no newer than the checkpoint
+        status, files = self._learner.checkpoint()
+        status.restarts, wall_s = failures.restarts, progress.wall_s
+        needed = range(0)
+        if REPLAY_FILE in files:  # which lists replay's rows; their data is in the fragment log
+            saved = unpack(b"".join(files[REPLAY_FILE]))["shards"]
+            needed = fragments_needed(list(map(Inventory.from_bytes, saved)))
+        if results.best_policy:
+            files = files | {BEST_FILE: [results.best_policy]}
+        info = CheckpointInfo(
+            learner_status=MessageToDict(status, preserving_proto_field_name=True),
+            spaces=self._plan.spaces.model_dump_json(),
+            wall_s=wall_s,
+            generation=failures.generation,
+            scores=results.scores,
+            oldest_fragment=needed.start if needed else status.fragments + 1,
+        )
+        # All that the checkpoint refers to must be on disk before it is.
+        background.sync_log(status.fragments)
+        directory.sync_lines()
+        directory.checkpoints.write(info, files)
+        directory.note_checkpoint()
+        oldest_needed = directory.checkpoints.prune(self._settings.recovery.keep_checkpoints)
+        if not self._settings.observers.record_transitions:
+            drop_before(directory.fragments, oldest_needed)
+
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
         log = read_numbered(self._directory.fragments, fragments_needed(inventories))
         rows, evaluations = self._refill(inventories, log), checkpoint.cut.scores.evaluations
         self._learner.restore(checkpoint.files[LEARNER_FILE], rows, evaluations)
 
-    def _begin(self) -> None:
+    def _warm_start(self) -> None:
+        """Gives the learner the networks of `init_from`, and replay any demonstrations."""
         warm_start = read_warm_start(self._plan)
         networks, preload = warm_start.networks, warm_start.preload
         if networks:
             lacking = " and ".join(networks.lacking)
-            but = (
-                f", but for the {lacking}, which it lacks or which would not fit" if lacking else ""
-            )
-            logger.warning(
-                "Starting from the networks of %s%s.", self._settings.origin.init_from, but
-            )
+            but = lacking and f", but for the {lacking}, which it lacks or which would not fit"
+            source = self._settings.origin.init_from
+            logger.warning("Starting from the networks of %s%s.", source, but)
             if networks.sets_alpha:
                 logger.warning("Its temperature is not taken, since initial_alpha is not 1.")
         if preload.fragments and self._settings.logs_fragments:
@@ -86,32 +121,7 @@ class Checkpointer:
     def _refill(
         self, inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
     ) -> list[int]:
-        """The rows that each shard then has."""
+        """Sends logged fragments to the shards. Returns the number of rows that each then has."""
         for requests in refill_requests(inventories, log):
             self._shards.refill(requests)
         return [len(each.origins) for each in inventories] or [0] * len(self._shards)
-
-    def _save(self, followers: Followers, failures: Failures, clock: Callable[[], float]) -> None:
-        record = followers.record  # first, so that it has no policy from after the cut
-        status, files = self._learner.checkpoint()
-        status.restarts, wall_s = failures.restarts, clock()
-        needed = range(0)
-        if REPLAY_FILE in files:
-            saved = unpack(b"".join(files[REPLAY_FILE]))["shards"]
-            needed = fragments_needed(list(map(Inventory.from_bytes, saved)))
-        cut = CheckpointInfo(
-            learner_status=MessageToDict(status, preserving_proto_field_name=True),
-            spaces=self._plan.spaces.model_dump_json(),
-            wall_s=wall_s,
-            generation=failures.generation,
-            scores=record.scores,
-            oldest_fragment=needed.start if needed else status.fragments + 1,
-        )
-        followers.sync_log(status.fragments)
-        self._directory.sync_lines()
-        checkpoints = self._directory.checkpoints
-        checkpoints.write(cut, files | ({BEST_FILE: [record.best]} if record.best else {}))
-        self._directory.note_checkpoint()
-        oldest = checkpoints.prune(self._settings.recovery.keep_checkpoints)
-        if not self._settings.observers.record_transitions:
-            drop_before(self._directory.fragments, oldest)

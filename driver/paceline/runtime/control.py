@@ -21,7 +21,7 @@ logger = logging.getLogger("paceline")
 
 
 class Control:
-    """One request at a time. It stays in hand, also through a restart, until it is answered."""
+    """Takes one request at a time, and keeps it until it is answered, even through a restart."""
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
         self.plan = plan
@@ -31,7 +31,7 @@ class Control:
         self._deadline = 0.0
 
     def wanted(self) -> Settings | None:
-        """The settings of a sound request, if there is one."""
+        """The settings that a request asks for, once it has passed its checks."""
         if self._request is None and (request := take_request(self._directory)):
             self._begin_check(request)
         if self._request is None:
@@ -46,7 +46,7 @@ class Control:
         return self._checked.result()
 
     def accept(self, settings: Settings, step: int) -> None:
-        """Once the learner has them. They are on disk before the user is told."""
+        """Records settings that the learner has taken, on disk, and then tells the user."""
         changes = changes_between(self.plan.settings, settings, step, SET)
         self.plan = replace(self.plan, settings=settings)
         self._directory.prepare(settings)
@@ -64,7 +64,7 @@ class Control:
         self._request = None
 
     def _begin_check(self, request: Request) -> None:
-        """On a daemon thread, since an env may be slow to build, or never finish."""
+        """Checks on a daemon thread, since an env may be slow to build, or never finish."""
         plan, checked = self.plan, Future[Settings]()
         self._request, self._checked = request, checked
         self._deadline = time.monotonic() + plan.settings.env_timeout_s
@@ -79,7 +79,7 @@ class Control:
 
 
 def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
-    """Raises `InputError`, with all faults at once."""
+    """The plan's settings with these `key=value` changes. `InputError` lists every fault."""
     settings = plan.settings
     (overrides, faults), flat = parse_overrides(arguments), settings.flat()
     aliases = aliases_of(settings.algorithm)
@@ -103,16 +103,18 @@ def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
 
 
 def unused_worker_index(live: Settings) -> int:
-    """Past the workers and the evaluator, since envs may choose a port or a file by it."""
+    """An index that no role has, since envs may choose a port or a file by it."""
     return live.rollout.worker_count + bool(live.evaluation.evaluation_interval_steps)
 
 
 def outdated_kinds(plan: Plan, new: Settings) -> set[str]:
     """The kinds of role that cannot take a change while they run."""
     old, kinds = plan.settings, set()
-    evaluation_changes = new.evaluation_env != old.evaluation_env
     # A new worker takes the evaluator's worker_index.
-    if evaluation_changes or new.rollout.num_workers > old.rollout.num_workers:
+    if (
+        new.evaluation_env != old.evaluation_env
+        or new.rollout.num_workers > old.rollout.num_workers
+    ):
         kinds.add("evaluator")
     if new.env.env_options and not old.env.env_options and plan.env.has_native_form:
         kinds.add("worker")

@@ -7,11 +7,11 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from paceline.launchers.protocol import Blame, Event, Failed, Placed, Ready, Stuck, Waiting
+from paceline.launchers.protocol import Event, Failed, FailureKind, Placed, Ready, Stuck, Waiting
 from paceline.launchers.roles import RoleSpec
 from paceline_core.errors import RunError
 
-START_DEADLINE_S = 600.0  # for a role's first sign of life, once it has a place
+_START_S = 600.0  # for a role's first sign of life, once it has a place
 _LEAST_TIMEOUT_WHILE_BUILDING_S = 60.0  # importing torch can silence a process for long
 _SLACK_FOR_UPDATES = 10
 
@@ -21,19 +21,18 @@ HANGS = "hung updates"  # workers sample on meanwhile, so only a checkpoint ends
 logger = logging.getLogger("paceline")
 
 
-# What the supervisor knows of one role, and when that amounts to a failure.
-
-
 @dataclass
 class RoleState:
+    """What the supervisor knows of one role, and when that amounts to a failure."""
+
     spec: RoleSpec
     waiting: Waiting | None = None
     heard: bool = False
     ready: Ready | None = None
     silent_s: float = 0.0
     stuck: Stuck | None = None
-    lost: Failed | None = None  # in a call to the learner or a shard, which may be the cause
-    unheard: set[str] = field(default_factory=set)  # of those, since then
+    lost: Failed | None = None  # its failed call to the learner or a shard, which may be the cause
+    unheard: set[str] = field(default_factory=set)  # those of them with no beat since then
 
     def take(self, event: Event) -> None:
         self.silent_s = 0.0
@@ -44,25 +43,28 @@ class RoleState:
             self.ready = event
 
     @property
-    def lack(self) -> str:
-        """Why there is no room for it, if there is none."""
-        return self.waiting.lack if self.waiting else ""
+    def shortage(self) -> str:
+        """Why the cluster cannot place it, if it cannot."""
+        return self.waiting.shortage if self.waiting else ""
 
-    def failure_for_lack(self, needed_s: float) -> Failed | None:
-        """When the run has been unable to go on without it for that long."""
+    def placement_failure(self, needed_s: float) -> Failed | None:
+        """Its failure, if any, once the run has waited `needed_s` for it to be placed."""
         if self.waiting and self.waiting.shares_too_large:
             cause = "the cluster has lost CPUs, and the rest must be shared anew"
-            return Failed(self.spec.name, cause, Blame.LOST_PEER)
+            return Failed(self.spec.name, cause, FailureKind.LOST_PEER)
         if needed_s <= (most := self.spec.plan.settings.launch.placement_timeout_s):
             return None
-        cause = f"Ray had no room for it in placement_timeout_s={most:g}: {self.lack}"
-        return Failed(self.spec.name, cause, Blame.FATAL)
+        cause = f"Ray had no room for it in placement_timeout_s={most:g}: {self.shortage}"
+        return Failed(self.spec.name, cause, FailureKind.FATAL)
 
     def hang(self, ending: bool, signalled: bool) -> Failed | None:
-        """An update may be slow for good reasons, so it gets far longer until the run is ending."""
+        """The learner's failure, if its update has hung.
+
+        An update may be slow for good reasons, so it gets far longer until the run is ending.
+        """
         spec, stuck = self.spec, self.stuck
-        at_breakpoint = math.isinf(spec.plan.settings.env_timeout_s)  # or it may be
-        if stuck is None or (at_breakpoint and not signalled):
+        may_be_at_breakpoint = math.isinf(spec.plan.settings.env_timeout_s)
+        if stuck is None or (may_be_at_breakpoint and not signalled):
             return None
         hurried = signalled or (ending and stuck.longest_s is not None)
         most_s = max(
@@ -73,32 +75,33 @@ class RoleState:
             return None
         cause = f"it hung in one update for over {most_s:g} s; see role_timeout_s"
         # A restart would take a run that is over back to its checkpoint.
-        return Failed(spec.name, f"\n{stuck.stack}{cause}", Blame.FATAL if ending else Blame.HUNG)
+        kind = FailureKind.FATAL if ending else FailureKind.HUNG
+        return Failed(spec.name, f"\n{stuck.stack}{cause}", kind)
 
     @property
     def silence(self) -> Failed | None:
+        """Its failure, if it has been silent for too long."""
         spec, timeout_s = self.spec, self.spec.timeout_s
         if not self.heard:
-            late = self.silent_s > START_DEADLINE_S and not self.waiting
-            return (
-                Failed(spec.name, f"it did not start in {START_DEADLINE_S:g} s") if late else None
-            )
+            late = self.silent_s > _START_S and not self.waiting
+            return Failed(spec.name, f"it did not start in {_START_S:g} s") if late else None
         if self.ready is None:
             timeout_s = max(timeout_s, _LEAST_TIMEOUT_WHILE_BUILDING_S)
         if self.silent_s <= timeout_s + 2 * spec.beat_s:
             return None
-        how, key = (
-            ("frozen, or in one call to an env, policy or callback,", "env")
-            if spec.has_envs
-            else ("frozen", "role")
-        )
+        how, key = "frozen", "role"
+        if spec.has_envs:
+            how, key = "frozen, or in one call to an env, policy or callback,", "env"
         return Failed(spec.name, f"it was {how} for over {timeout_s:g} s; see {key}_timeout_s")
 
 
-# Counts the failures that a run recovers from, tells of them, and knows when to give up.
-
-
 class Failures:
+    """Counts and logs the failures that a run recovers from, and gives up after too many in a row.
+
+    Failures in a row form a series. Each worker and the evaluator has one under its own name, and
+    the others are `SERVERS` and `HANGS`.
+    """
+
     def __init__(self, most_in_a_row: int, on_recovery: Callable[[], None]) -> None:
         self.restarts = 0
         self.generation = 0
@@ -129,12 +132,12 @@ class Failures:
             del self._in_a_row[HANGS]
 
     def note_position(self, steps_and_updates: int) -> None:
-        """Only new ground is progress, or a run could fail at the same point for ever."""
+        """Only getting further than before ends the series, or a run could fail for ever."""
         if steps_and_updates > self._furthest:
             self._furthest = steps_and_updates
             del self._in_a_row[SERVERS]
 
     def next_generation(self) -> int:
-        """It gives a worker seeds and episode ids that no other has had."""
+        """A new generation gives a worker seeds and episode ids that no other has had."""
         self.generation += 1
         return self.generation

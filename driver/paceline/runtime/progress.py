@@ -1,4 +1,4 @@
-"""The run's latest numbers and its clock, and all who are told of them."""
+"""The run's latest numbers, its reports, and a clock that leaves out suspensions."""
 
 import contextlib
 import logging
@@ -8,28 +8,112 @@ from collections.abc import Callable, Iterator
 
 from paceline.metrics.collectors import TrainingMetrics
 from paceline.metrics.tensorboard import TensorBoardWriter
+from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
-from paceline.runtime.followers import Followers
 from paceline.storage.reports import NO_EPISODE_YET, Report, Reporter, status_at_start
 from paceline.storage.run_directory import RunDirectory
+from paceline_core.roles.callbacks import ON_REPORT
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status
 
 _TICK_S = 0.1
 _LONGEST_TICK_S = 1.0
-
-_EPISODE_PATIENCE_S = 5.0
+_FIRST_EPISODE_NOTICE_S = 5.0
 
 logger = logging.getLogger("paceline")
 
 
-# Seconds for which this process has been running, and not suspended.
+class Progress:
+    """Turns the learner's status into metrics and reports, and publishes those."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        directory: RunDirectory,
+        metrics: TrainingMetrics,
+        background: BackgroundTasks,
+        failures: Failures,
+        show: Callable[[Report], None],
+    ) -> None:
+        self.status = status_at_start(settings)
+        self.wall_s = 0.0  # as of that status
+        self._settings = settings
+        self._directory = directory
+        self._metrics = metrics
+        self._background = background
+        self._failures = failures
+        self._show = show
+        self._reporter = Reporter(settings.report)
+        self._clock: Clock | None = None
+        self._pauses_seen = (0, 0)  # by the status before last, and by the last
+        self._tensorboard: TensorBoardWriter | None = None
+        self._noticed: set[str] = set()  # by any learner of the run
+
+    def go_back_to(self, status: Status | None, wall_s: float) -> None:
+        """Goes back to a checkpoint's numbers, or to the start."""
+        self.wall_s = max(self.wall_s, wall_s)
+        status = status or status_at_start(self._settings)
+        self._metrics.go_back_to(status, self._background.results.scores)
+        self.take(status)
+        self.status.end_reason, self._tensorboard = "", None
+        self._reporter.go_back_to(self.status, self.wall_s)
+
+    def follow(self, settings: Settings) -> None:
+        self._settings = self._metrics.settings = settings
+
+    def note_checkpoint(self) -> None:
+        self._metrics.note_checkpoint()
+
+    @contextlib.contextmanager
+    def clock_running(self) -> Iterator[None]:
+        with contextlib.closing(Clock(self.wall_s)) as self._clock:
+            try:
+                yield
+            finally:
+                self._clock, self._pauses_seen = None, (0, 0)
+
+    def take(self, status: Status) -> None:
+        status.restarts = self._failures.restarts
+        self.status = status
+        self._metrics.show(status, self._background.results.scores)
+        notices = list(status.notices)
+        if self._clock is not None:
+            self.wall_s, pauses = self._clock.read(), self._clock.pauses
+            # Roles may have worked on through a pause, and the next status may be from before it.
+            if self._pauses_seen[0] != pauses:
+                self._reporter.take_rates_from(status, self.wall_s)
+            self._pauses_seen = self._pauses_seen[1], pauses
+            waited = self.wall_s >= _FIRST_EPISODE_NOTICE_S and not status.steps_sampled
+            notices += [NO_EPISODE_YET] if waited and self._settings.rollout.whole_episodes else []
+        for notice in (notice for notice in notices if notice not in self._noticed):
+            self._noticed.add(notice)
+            logger.warning("%s", notice)
+
+    @property
+    def report_is_due(self) -> bool:
+        is_due = self._reporter.is_due(self.status, self.wall_s)
+        return is_due and self._background.ready_for_report
+
+    def next_report(self) -> Report:
+        self.status.restarts = self._failures.restarts
+        return self._reporter.report(self.status, self._background.results.scores, self.wall_s)
+
+    def publish(self, report: Report) -> None:
+        directory = self._directory
+        if self._settings.report.tensorboard and self._tensorboard is None:
+            self._tensorboard = TensorBoardWriter(directory.tensorboard, directory.read_reports())
+        directory.append_report(report)
+        if self._tensorboard:
+            self._tensorboard.add([report])
+        self._show(report)
+        self._background.callbacks.submit(ON_REPORT, report)
 
 
 class Clock:
-    """A thread of its own looks at the time, so a gap shows that no thread could run.
+    """Counts the seconds for which this process has been running, and not suspended.
 
-    That holds for SIGSTOP and for a frozen container alike, which sends no signal.
+    A thread of its own looks at the time, so a gap shows that no thread could run. That holds for
+    SIGSTOP, and also for a frozen container, which sends no signal.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -57,89 +141,3 @@ class Clock:
     def _tick(self) -> None:
         while not self._closed.wait(_TICK_S):
             self.read()
-
-
-class Progress:
-    def __init__(
-        self,
-        settings: Settings,
-        directory: RunDirectory,
-        metrics: TrainingMetrics,
-        followers: Followers,
-        failures: Failures,
-        show: Callable[[Report], None],
-    ) -> None:
-        self.status = status_at_start(settings)
-        self.wall_s = 0.0  # as of that status
-        self._settings = settings
-        self._directory = directory
-        self._metrics = metrics
-        self._followers = followers
-        self._failures = failures
-        self._show = show
-        self._reporter = Reporter(settings.report)
-        self._clock: Clock | None = None
-        self._pauses_seen = (0, 0)  # by the status before last, and by the last
-        self._tensorboard: TensorBoardWriter | None = None
-        self._noticed: set[str] = set()  # by any learner of the run
-
-    def go_back_to(self, status: Status | None, wall_s: float) -> None:
-        """To a checkpoint's numbers, or the start."""
-        self.wall_s = max(self.wall_s, wall_s)
-        status = status or status_at_start(self._settings)
-        self._metrics.go_back_to(status, self._followers.record.scores)
-        self.take(status)
-        self.status.end_reason, self._tensorboard = "", None
-        self._reporter.go_back_to(self.status, self.wall_s)
-
-    def follow(self, settings: Settings) -> None:
-        self._settings = self._metrics.settings = settings
-
-    def note_checkpoint(self) -> None:
-        self._metrics.note_checkpoint()
-
-    @contextlib.contextmanager
-    def clock_running(self) -> Iterator[None]:
-        with contextlib.closing(Clock(self.wall_s)) as self._clock:
-            try:
-                yield
-            finally:
-                self._clock, self._pauses_seen = None, (0, 0)
-
-    def take(self, status: Status) -> None:
-        status.restarts = self._failures.restarts
-        self.status = status
-        self._metrics.show(status, self._followers.record.scores)
-        notices = list(status.notices)
-        if self._clock is not None:
-            self._read_clock(self._clock)
-            waited = self.wall_s >= _EPISODE_PATIENCE_S and not status.steps_sampled
-            notices += [NO_EPISODE_YET] if waited and self._settings.rollout.whole_episodes else []
-        for notice in (notice for notice in notices if notice not in self._noticed):
-            self._noticed.add(notice)
-            logger.warning("%s", notice)
-
-    def _read_clock(self, clock: Clock) -> None:
-        """Roles may have worked on through a pause, and the next status may be from before it."""
-        self.wall_s = clock.read()
-        if self._pauses_seen[0] != clock.pauses:
-            self._reporter.take_rates_from(self.status, self.wall_s)
-        self._pauses_seen = self._pauses_seen[1], clock.pauses
-
-    @property
-    def report_is_due(self) -> bool:
-        return self._reporter.is_due(self.status, self.wall_s) and self._followers.ready_for_report
-
-    def next_report(self) -> Report:
-        self.status.restarts = self._failures.restarts
-        return self._reporter.report(self.status, self._followers.record.scores, self.wall_s)
-
-    def publish(self, report: Report) -> None:
-        directory = self._directory
-        if self._settings.report.tensorboard and self._tensorboard is None:
-            self._tensorboard = TensorBoardWriter(directory.tensorboard, directory.read_reports())
-        directory.append_report(report)
-        if self._tensorboard:
-            self._tensorboard.add([report])
-        self._show(report)
-        self._followers.tell(report)

@@ -4,21 +4,23 @@ import contextlib
 import errno
 import logging
 import secrets
-from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
 
+from paceline.launchers.base import Launcher
 from paceline.launchers.local.launcher import LocalLauncher
 from paceline.launchers.local.threads import ThreadLauncher
-from paceline.launchers.protocol import Launcher
 from paceline.launchers.requirements import read_tls
 from paceline.launchers.roles import role_specs
 from paceline.metrics.server import MetricsServer
+from paceline.planning.code_location import remember_code
 from paceline.planning.plan import Plan
 from paceline.runtime.attempt import Attempt, RunState
+from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.control import Control
-from paceline.runtime.evaluations import Record
+from paceline.runtime.evaluations import EvaluationResults
 from paceline.runtime.failures import Failures
-from paceline.runtime.followers import Followers
 from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import RestartNeededError, RoleRegistry, Supervisor
 from paceline.storage.checkpoints import BEST_FILE
@@ -35,75 +37,80 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO,
 logger = logging.getLogger("paceline")
 
 
+class Watcher(Protocol):
+    """Shows a run to the user, as the command line's display does."""
+
+    def begin(self, plan: Plan, path: Path, metrics_url: str) -> None: ...
+
+    def show(self, report: Report) -> None: ...
+
+
 class Run:
+    """Makes attempts until one ends, and goes back to the newest checkpoint between them."""
+
     def __init__(
         self,
         plan: Plan,
         directory: RunDirectory,
         metrics: MetricsServer,
-        show: Callable[[Report], None],
         interrupts: Interrupts,
+        watcher: Watcher | None,
     ) -> None:
-        settings = plan.settings
+        if watcher:
+            watcher.begin(plan, directory.path, metrics.url)
+        settings, show = plan.settings, watcher.show if watcher else lambda _: None
+        self._directory, self._interrupts = directory, interrupts
         self._control = control = Control(plan, directory)
-        self._directory = directory
         self._registry = RoleRegistry(directory, metrics)
-        self._interrupts = interrupts
         self._tls = read_tls(settings.tls)
-        self._followers = followers = Followers(plan, directory)
+        self._background = background = BackgroundTasks(plan, directory)
         self._failures = failures = Failures(
             settings.recovery.max_failures, metrics.training.note_recovery
         )
-        self._progress = Progress(settings, directory, metrics.training, followers, failures, show)
-        self._lasting = RunState(
-            control, directory, self._progress, followers, failures, interrupts
-        )
+        self._progress = Progress(settings, directory, metrics.training, background, failures, show)
+        self._state = RunState(control, directory, self._progress, background, failures, interrupts)
         self._resume_point: ResumePoint | None = None
 
     def go_back_to(self, resume_point: ResumePoint | None) -> None:
-        """To a checkpoint, or to the start."""
+        """Takes the directory and the run's numbers back to a checkpoint, or to the start."""
         self._directory.check_in_place()  # so the settings, which are read by name, were its own
-        wall_s, status, record = rewind(self._directory, resume_point), None, Record()
+        wall_s, status, results = rewind(self._directory, resume_point), None, EvaluationResults()
         if resume_point is None:
             logger.warning("There is no checkpoint yet, so the run starts again from step 0.")
         else:
-            cut, failures = resume_point.checkpoint.cut, self._failures
-            status, record = (
-                cut.status,
-                Record(cut.scores, resume_point.checkpoint.files.get(BEST_FILE)),
-            )
+            info, failures = resume_point.checkpoint.cut, self._failures
+            status = info.status
+            results = EvaluationResults(info.scores, resume_point.checkpoint.files.get(BEST_FILE))
             failures.restarts = max(failures.restarts, status.restarts)
-            failures.generation = max(failures.generation, cut.generation)
+            failures.generation = max(failures.generation, info.generation)
             failures.note_position(status.steps_sampled + status.updates)
             logger.warning("Going on from step %s.", f"{status.steps_sampled:,}")
             if not (resume_point.inventories or self._plan.settings.on_policy):
                 logger.warning("Replay was not saved, so it is refilled before any update.")
         self._resume_point = resume_point
-        self._followers.go_back_to(record)
+        self._background.go_back_to(results)
         self._progress.go_back_to(status, wall_s)
 
     def execute(self) -> Report:
         """Returns the summary, or raises. Either way it is written, and no role is left."""
-        progress, last = self._progress, None
+        progress, callbacks, last = self._progress, self._background.callbacks, None
+        settings = self._plan.settings
         if not progress.status.updates and (why := self._plan.why_no_update):
             logger.warning("%s", why)
         try:
             reason = self._train()
             self._directory.check_in_place()
             progress.publish(last := progress.next_report())
-            self._followers.await_callbacks(self._interrupts)
-            self._followers.dismiss_callbacks()
-            ended = (
-                {"status": "finished", "stopped_by": reason}
-                if reason
-                else {"status": "interrupted"}
-            )
-            self._directory.write_summary(summary := last | ended)
-            for key in self._plan.settings.env.info_keys:
+            callbacks.wait(self._interrupts)
+            callbacks.dismiss()
+            ended = {"status": "finished", "stopped_by": reason}
+            summary = last | (ended if reason else {"status": "interrupted"})
+            self._directory.write_summary(summary)
+            for key in settings.env.info_keys:
                 if last["episodes"] and last[f"info_{key}_mean"] is None:
                     logger.warning("info_keys: no episode's last info had %r.", key)
         except Exception as error:
-            self._followers.dismiss_callbacks()
+            callbacks.dismiss()
             failure = self._explained(error)
             # A signal to the whole process group may take some roles down first.
             status = "interrupted" if self._interrupts.first else "failed"
@@ -117,12 +124,10 @@ class Run:
             if not self._interrupts.first:
                 raise failure from error.__cause__
         finally:
-            if (
-                last
-                and not self._directory.loss
-                and (why := why_untrained(last, self._plan.settings))
-            ):
+            in_place = not self._directory.loss
+            if last and in_place and (why := why_untrained(last, self._plan.settings)):
                 logger.warning("%s", why)
+            remember_code(self._directory, settings.flat())
         return summary
 
     def _train(self) -> str | None:
@@ -135,10 +140,9 @@ class Run:
                 with contextlib.suppress(RestartNeededError):
                     if (peers := supervisor.start()) is None:
                         return None
-                    return Attempt(self._lasting, supervisor, peers, credentials).execute(
-                        self._resume_point
-                    )
-                supervisor.end_all()
+                    attempt = Attempt(self._state, supervisor, peers, credentials)
+                    return attempt.execute(self._resume_point)
+                launcher.end_all()
                 self.go_back_to(find_resume_point(self._directory, self._plan.settings))
 
     def _supervisor(self, launcher: Launcher, credentials: Credentials) -> Supervisor:
@@ -163,6 +167,7 @@ class Run:
         return ThreadLauncher(log_path)
 
     def _explained(self, error: Exception) -> Exception:
+        """The error to raise in its place, if the directory or the disk is the real cause."""
         if isinstance(error, InputError | OSError) and (loss := self._directory.loss):
             return loss
         if isinstance(error, FileNotFoundError) and self._directory.contains(error.filename):

@@ -1,4 +1,4 @@
-"""Starts a run's roles and watches over them. Written once, above the launchers."""
+"""Starts a run's roles, finds those that fail and replaces them, under any launcher."""
 
 import logging
 import time
@@ -6,50 +6,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from paceline.launchers.protocol import (
-    LONGEST_WATCH_S,
-    Beat,
-    Blame,
-    Delivered,
-    Event,
-    Failed,
-    Launcher,
-    Ready,
-)
+from paceline.launchers.base import LONGEST_POLL_GAP_S, Launcher
+from paceline.launchers.protocol import Beat, Delivered, Event, Failed, FailureKind, Ready
 from paceline.launchers.roles import RoleSpec
 from paceline.metrics.server import MetricsServer
 from paceline.runtime.failures import HANGS, SERVERS, Failures, RoleState
 from paceline.storage.run_directory import RunDirectory
-from paceline.system.interrupts import Interrupts, current_interrupts
+from paceline.system.interrupts import Interrupts
 from paceline_core.errors import RunError
 from paceline_core.roles.role import Peers
 from paceline_protos.v1.learner_pb2 import WorkerId
 
 _POLL_S = 0.1
-_CAUSE_DEADLINE_S = 3.0
+_CAUSE_DEADLINE_S = 3.0  # to wait for the failure that has made other roles' calls fail
 
 logger = logging.getLogger("paceline")
-
-
-# The roles that are up, as run.json and the metrics show them.
-
-
-class RoleRegistry:
-    def __init__(self, directory: RunDirectory, metrics: MetricsServer) -> None:
-        self._directory = directory
-        self._metrics = metrics
-        metrics.interrupts = current_interrupts()
-
-    def show(self, up: Sequence[tuple[RoleSpec, Ready]]) -> None:
-        self._metrics.roles.show([spec for spec, _ in up])
-        roles = [
-            {"role": spec.kind, "index": spec.index, "host": ready.host, "pid": ready.pid}
-            for spec, ready in up
-        ]
-        self._directory.write_live({"metrics_url": self._metrics.url, "roles": roles})
-
-    def hear(self, beat: Beat) -> None:
-        self._metrics.roles.hear(beat)
 
 
 class RestartNeededError(Exception):
@@ -57,7 +28,10 @@ class RestartNeededError(Exception):
 
 
 class Supervisor:
-    """Replaces workers and the evaluator. For all else: `RestartNeededError` or `RunError`."""
+    """Watches the roles of one attempt, and replaces a failed worker or evaluator.
+
+    For any other failure it raises `RestartNeededError`, or `RunError` if the run cannot go on.
+    """
 
     def __init__(
         self,
@@ -65,10 +39,10 @@ class Supervisor:
         specs: Sequence[RoleSpec],
         failures: Failures,
         interrupts: Interrupts,
-        registry: RoleRegistry,
+        registry: "RoleRegistry",
     ) -> None:
         self.diverged = False
-        self.vacancies: list[WorkerId] = []  # for the learner to hear of, as in `DismissRequest`
+        self.workers_to_dismiss: list[WorkerId] = []  # removed or unplaced; the learner must hear
         self._launcher = launcher
         self._specs = {spec.name: spec for spec in specs}
         self._roles = {spec.name: RoleState(spec) for spec in specs}
@@ -79,12 +53,12 @@ class Supervisor:
         self._unneeded: set[str] = set()  # the kinds of role whose work is over
         self._given_up = False
         self._watched_at = time.monotonic()
-        self._lacking_s = 0.0  # for how long there has been no room for a role that is needed
+        self._unplaced_s = 0.0  # for how long a role that is needed has not been placed
 
     def start(self) -> Peers | None:
-        """Builds every role, but for spare workers that have no room. None if interrupted."""
+        """Builds every role, but for spare workers that cannot be placed. None if interrupted."""
         self._launcher.start([role.spec for role in self._roles.values()])
-        while self._lacking() or not all(role.ready or role.lack for role in self._roles.values()):
+        while self._unplaced() or not all(r.ready or r.shortage for r in self._roles.values()):
             if self._interrupts.first:
                 return None
             self.watch(_POLL_S)
@@ -97,7 +71,7 @@ class Supervisor:
         for name, role in self._roles.items():
             if role.ready:
                 self._launcher.connect(name, peers)
-        self._announce()
+        self._publish_roles()
 
     def evaluator_address(self) -> str | None:
         """None while it is being replaced. Any thread may ask."""
@@ -111,9 +85,9 @@ class Supervisor:
         self._end([spec.name for spec in (*gone, *fresh)])
         for spec in gone:
             successor = WorkerId(index=spec.index, generation=self._failures.next_generation())
-            self.vacancies.append(successor)
+            self.workers_to_dismiss.append(successor)
             self._failures.end_series(spec.name)
-        self._start_anew([spec.name for spec in fresh])
+        self._start_fresh([spec.name for spec in fresh])
 
     def end_sampling(self) -> None:
         self._unneeded.add("worker")
@@ -124,40 +98,40 @@ class Supervisor:
         self._given_up = True
 
     def watch(self, timeout_s: float) -> None:
+        """Waits that long at most for events, and acts on any failure."""
         failures = self._poll(timeout_s)
-        if any(self._concerns_all(failure) for failure in failures):
-            self.blame(*failures)
+        if any(self._needs_restart(failure) for failure in failures):
+            self.raise_for(*failures)
         for failure in {failure.name: failure for failure in reversed(failures)}.values():
             self._replace(failure)
-        if "worker" in self._unneeded and self._lacking():  # the evaluator may have their room
+        if (
+            "worker" in self._unneeded and self._unplaced()
+        ):  # frees their resources for the evaluator
             self._end([role.spec.name for role in self._of_kind("worker")])
         if self._given_up and not self._of_kind("learner"):  # a thread that hung would never answer
             raise RunError("the learner is lost")
 
-    def blame(self, *failures: Failed) -> NoReturn:
+    def raise_for(self, *failures: Failed) -> NoReturn:
         """Raises for the role that failed first, and not for those that only lost touch with it."""
-        known = list(filter(self._concerns_all, failures))
+        known = list(filter(self._needs_restart, failures))
         deadline = time.monotonic() + _CAUSE_DEADLINE_S
-        while all(each.blame is Blame.LOST_PEER for each in known) and time.monotonic() < deadline:
-            known += filter(self._concerns_all, self._poll(_POLL_S))
-        culprit = min(known, key=lambda failure: failure.blame)
-        self.diverged |= culprit.blame is Blame.DIVERGED
-        if culprit.blame <= Blame.FATAL or self._given_up or self._interrupts.first:
+        while time.monotonic() < deadline and all(f.kind is FailureKind.LOST_PEER for f in known):
+            known += filter(self._needs_restart, self._poll(_POLL_S))
+        culprit = min(known, key=lambda failure: failure.kind)
+        self.diverged |= culprit.kind is FailureKind.DIVERGED
+        if culprit.kind <= FailureKind.FATAL or self._given_up or self._interrupts.first:
             raise RunError(f"{culprit.name} failed: {culprit.cause}")
-        series = HANGS if culprit.blame is Blame.HUNG else SERVERS
+        series = HANGS if culprit.kind is FailureKind.HUNG else SERVERS
         self._failures.count(series, culprit, "the run restarts")
         self._registry.show([])
         raise RestartNeededError
 
-    def end_all(self) -> None:
-        self._launcher.end_all()
-
-    def _concerns_all(self, failure: Failed) -> bool:
-        return failure.blame is not Blame.OWN or not self._specs[failure.name].has_envs
+    def _needs_restart(self, failure: Failed) -> bool:
+        return failure.kind is not FailureKind.CRASHED or not self._specs[failure.name].has_envs
 
     def _poll(self, timeout_s: float) -> list[Failed]:
         events, now = self._launcher.poll(timeout_s), time.monotonic()
-        passed_s, self._watched_at = min(now - self._watched_at, LONGEST_WATCH_S), now
+        passed_s, self._watched_at = min(now - self._watched_at, LONGEST_POLL_GAP_S), now
         for role in self._roles.values():
             role.silent_s += passed_s
         for event in events:
@@ -165,20 +139,21 @@ class Supervisor:
         failures = [
             e for e in events if isinstance(e, Failed) and self._matters(self._roles[e.name], e)
         ]
-        failures = self._without_doubtful(failures, events)
+        failures = self._confirmed(failures, events)
         ending, signalled = "worker" in self._unneeded, bool(self._interrupts.first)
         for name, role in list(self._roles.items()):
             if failure := role.silence or role.hang(ending, signalled):
                 del self._roles[name]
                 self._launcher.kill([name])  # which also ends the calls that wait for it
                 failures += [failure] if self._matters(role, failure) else []
-        self._lacking_s = self._lacking_s + passed_s if (lacking := self._lacking()) else 0.0
-        if lacking and (failure := lacking.failure_for_lack(self._lacking_s)):
+        unplaced = self._unplaced()
+        self._unplaced_s = self._unplaced_s + passed_s if unplaced else 0.0
+        if unplaced and (failure := unplaced.placement_failure(self._unplaced_s)):
             failures.append(failure)
         return failures
 
-    def _without_doubtful(self, failures: list[Failed], events: Sequence[Event]) -> list[Failed]:
-        """A worker whose call has failed is to blame once the learner and shards have beaten."""
+    def _confirmed(self, failures: list[Failed], events: Sequence[Event]) -> list[Failed]:
+        """A worker's failed call is its own fault only once the learner and shards beat again."""
         beaten = {event.name for event in events if isinstance(event, Beat)}
         beaten -= {failure.name for failure in failures}
         certain = []
@@ -186,13 +161,11 @@ class Supervisor:
             if role.lost:
                 role.unheard -= beaten
             if role.lost and not role.unheard:
-                lost, role.lost = replace(role.lost, blame=Blame.OWN), None
+                lost, role.lost = replace(role.lost, kind=FailureKind.CRASHED), None
                 certain += [lost] if self._matters(role, lost) else []
         for failure in failures:
-            if (
-                failure.blame is Blame.LOST_PEER
-                and (role := self._roles[failure.name]).spec.has_envs
-            ):
+            role = self._roles[failure.name]
+            if failure.kind is FailureKind.LOST_PEER and role.spec.has_envs:
                 servers = {name for name, spec in self._specs.items() if not spec.has_envs}
                 role.lost, role.unheard = failure, servers
             else:
@@ -201,56 +174,58 @@ class Supervisor:
 
     def _take(self, event: Event) -> None:
         role = self._roles[event.name]
-        lacked, spec = role.lack, role.spec
+        was_short, spec = role.shortage, role.spec
         role.take(event)
-        if role.lack and not lacked:
-            logger.warning("%s waits for room: %s", spec.name, role.lack)
+        if role.shortage and not was_short:
+            logger.warning("%s waits for room: %s", spec.name, role.shortage)
             if spec.kind == "worker":
-                self.vacancies.append(WorkerId(index=spec.index, generation=spec.generation))
-        elif lacked and not role.lack:
+                self.workers_to_dismiss.append(
+                    WorkerId(index=spec.index, generation=spec.generation)
+                )
+        elif was_short and not role.shortage:
             logger.warning("%s has room now.", spec.name)
         if isinstance(event, Ready) and self._peers is not None:
             self._launcher.connect(event.name, self._peers)
-            self._announce()
+            self._publish_roles()
         elif isinstance(event, Beat):
             self._registry.hear(event)
         elif isinstance(event, Delivered):
             self._failures.end_series(event.name)
 
-    def _lacking(self) -> RoleState | None:
-        """A role that has no room, and that the run cannot get any further without."""
+    def _unplaced(self) -> RoleState | None:
+        """A role that the cluster cannot place, and that the run cannot go on without."""
         needed = self._of_kind("learner") + self._of_kind("shard")
         sampling = "worker" not in self._unneeded
         if self._peers is None or not (sampling or self._given_up):
             needed += self._of_kind("evaluator")
-        if sampling and all(role.lack for role in self._of_kind("worker")):
+        if sampling and all(role.shortage for role in self._of_kind("worker")):
             needed += self._of_kind("worker")
-        return next((role for role in needed if role.lack), None)
+        return next((role for role in needed if role.shortage), None)
 
     def _matters(self, role: RoleState, failure: Failed) -> bool:
         if self._given_up:  # a learner that has only lost its shards can still give its policy
-            return role.spec.kind == "learner" and failure.blame is not Blame.LOST_PEER
-        return role.spec.kind not in self._unneeded or failure.blame <= Blame.FATAL
+            return role.spec.kind == "learner" and failure.kind is not FailureKind.LOST_PEER
+        return role.spec.kind not in self._unneeded or failure.kind <= FailureKind.FATAL
 
     def _replace(self, failure: Failed) -> None:
         if self._interrupts.first:
             return
         self._failures.count(failure.name, failure, "it is replaced")
         self._end([failure.name])
-        self._start_anew([failure.name])
+        self._start_fresh([failure.name])
 
-    def _start_anew(self, names: Sequence[str]) -> None:
+    def _start_fresh(self, names: Sequence[str]) -> None:
         specs = [
             replace(self._specs[n], generation=self._failures.next_generation()) for n in names
         ]
         self._roles |= {spec.name: RoleState(spec) for spec in specs}
         self._launcher.start(specs)
-        self._announce()
+        self._publish_roles()
 
     def _end(self, names: Sequence[str]) -> None:
         self._launcher.end([name for name in names if self._roles.pop(name, None)])
 
-    def _announce(self) -> None:
+    def _publish_roles(self) -> None:
         if self._peers is not None:
             roles = [self._roles[name] for name in self._specs if name in self._roles]
             self._registry.show([(role.spec, role.ready) for role in roles if role.ready])
@@ -261,3 +236,22 @@ class Supervisor:
     def _addresses(self, kind: str) -> tuple[str, ...]:
         servers = [role.ready for role in self._of_kind(kind)]
         return tuple(server.address for server in servers if server and server.address)
+
+
+class RoleRegistry:
+    """Publishes the roles that are up, in run.json and in the metrics."""
+
+    def __init__(self, directory: RunDirectory, metrics: MetricsServer) -> None:
+        self._directory = directory
+        self._metrics = metrics
+
+    def show(self, up: Sequence[tuple[RoleSpec, Ready]]) -> None:
+        self._metrics.roles.show([spec for spec, _ in up])
+        roles = [
+            {"role": spec.kind, "index": spec.index, "host": ready.host, "pid": ready.pid}
+            for spec, ready in up
+        ]
+        self._directory.write_live({"metrics_url": self._metrics.url, "roles": roles})
+
+    def hear(self, beat: Beat) -> None:
+        self._metrics.roles.hear(beat)

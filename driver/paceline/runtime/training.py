@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from paceline.launchers.requirements import faults_before_start, machine_faults
 from paceline.metrics.server import MetricsServer
@@ -17,20 +17,18 @@ from paceline.planning.code_location import (
     current_directory_kept,
     note_location,
     other_code_faults,
-    remember_code,
 )
 from paceline.planning.plan import Plan
 from paceline.planning.planner import Check, plan_from
 from paceline.planning.resuming import going_on, idle_rate_fault
-from paceline.runtime.run import Run
+from paceline.runtime.run import Run, Watcher
 from paceline.storage.changes import RESUME, changes_between, keeping_changes
 from paceline.storage.checkpoints import CheckpointInfo
 from paceline.storage.config import Config, settings_from
-from paceline.storage.reports import Report
 from paceline.storage.rewind import find_resume_point
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.forks import fork_server_ahead
-from paceline.system.interrupts import Interrupts, caught_interrupts
+from paceline.system.interrupts import caught_interrupts
 from paceline.system.machine import require
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.resolved import Settings, live_values
@@ -41,38 +39,71 @@ logger = logging.getLogger("paceline")
 
 @dataclass(frozen=True)
 class Result:
-    path: Path  # the run directory
-    summary: dict[str, Any]  # the fields of summary.json
+    """What `train` and `resume` return.
+
+    Attributes:
+        path: The run directory, as an absolute path. `load_policy`, `read_progress` and `resume`
+            take it.
+        summary: The contents of `summary.json`: the run's last report, with fields such as
+            `steps_sampled` and `episode_return_mean`; its `status`; and for a finished run
+            `stopped_by`, the setting that ended it.
+    """
+
+    path: Path
+    summary: dict[str, Any]
 
 
 class Outcome(NamedTuple):
+    """A result, and the signal that came during the run, which is left for the caller to act on."""
+
     result: Result
-    interrupt: int | None  # the number of the signal that came during the run
-
-
-class Watcher(Protocol):
-    def begin(self, plan: Plan, path: Path, metrics_url: str) -> None: ...
-
-    def show(self, report: Report) -> None: ...
+    interrupt: int | None
 
 
 def train(config: Config, out: PathLike | None = None, resume: bool = False) -> Result:
-    """Trains until a stop condition is met.
+    """Trains a policy until a stop condition, such as `total_steps`, is met.
 
-    `config` is a mapping of settings, a preset's name, or a YAML or JSON file. `out` is the run
-    directory; by default, a new one under runs/. With `resume`, a run that is there goes on.
+    It prints no progress, and a script that calls it needs no `__main__` guard. On SIGINT, SIGTERM
+    or SIGHUP it makes a checkpoint and ends the run. The signal is then raised again, so Ctrl-C
+    still ends in `KeyboardInterrupt`.
 
-    Raises `InputError` before anything starts, and `RunError` if the run fails. On SIGINT,
-    SIGTERM or SIGHUP it makes a checkpoint and ends the roles; then the signal takes its course.
+    Args:
+        config: A mapping of settings, the name of a preset, or the path of a YAML or JSON file.
+        out: The run directory. By default it is a new one under `runs/`. A run that is already
+            there is never overwritten.
+        resume: If `out` already holds a run, continue that run; otherwise start a new one. This
+            suits jobs that are started again after they are pre-empted. It needs `out`.
+
+    Returns:
+        The run directory and the run's summary.
+
+    Raises:
+        InputError: A setting or an argument is wrong, or `out` already holds a run and `resume`
+            is false. Nothing was started.
+        RunError: The run started, and then failed.
     """
     return _result(start(lambda seed: settings_from(config, seed=seed), out, resume, watcher=None))
 
 
 def resume(run: PathLike, overrides: Mapping[str, Any] | None = None, /, **settings: Any) -> Result:
-    """Carries on from a run's newest whole checkpoint, and ends as `train` does.
+    """Continues a run from its newest undamaged checkpoint, and ends as `train` does.
 
-    Settings to change may be given as a mapping or as keywords. A finished run is left as it is,
-    unless its stop conditions change.
+    What the run recorded after that checkpoint is dropped. A run that was killed before its first
+    checkpoint starts again from step 0. A finished run is left as it is unless its stop conditions
+    change, as in `resume("runs/first", total_steps=100_000)`.
+
+    Args:
+        run: The run directory.
+        overrides: Settings to change. Only some may, such as `total_steps` and `num_workers`.
+        **settings: The same, as keywords. They take precedence over `overrides`.
+
+    Returns:
+        The run directory and the run's summary.
+
+    Raises:
+        InputError: `run` is not a run directory, is in use, or has lost all its checkpoints; or a
+            setting is wrong or cannot change. Nothing was started.
+        RunError: The run started, and then failed.
     """
     return _result(carry_on(run, {**(overrides or {}), **settings}, watcher=None))
 
@@ -83,7 +114,7 @@ def start(
     resume: bool,
     watcher: Watcher | None,
 ) -> Outcome:
-    """`read` is given the seed to use if the settings name none."""
+    """The work of `train`. `read` is given the seed to use if the settings name none."""
     if resume and out is None:
         raise InputError("--resume needs --out, to know which run to carry on")
     if resume and out is not None and (directory := RunDirectory(out)).holds_a_run:
@@ -95,7 +126,7 @@ def start(
                 raise InputError(*faults)
             return keeping_changes(command, saved, directory.read_command())
 
-        return _go_on(directory, repeated, watcher, lambda: directory.write_command(given))
+        return _continue(directory, repeated, watcher, lambda: directory.write_command(given))
     with (
         _planned(lambda: read(None), faults_before_start) as plan,
         caught_interrupts() as interrupts,
@@ -104,25 +135,25 @@ def start(
     ):
         directory.write_command(live_values(plan.settings))
         note_location(directory, plan.settings.flat())
-        run = _make_run(plan, directory, metrics, interrupts, watcher)
-        return Outcome(_executed(run, plan, directory), interrupts.first)
+        run = Run(plan, directory, metrics, interrupts, watcher)
+        return Outcome(Result(directory.path, run.execute()), interrupts.first)
 
 
 def carry_on(
     run: PathLike, overrides: Mapping[str, Any], watcher: Watcher | None, faults: Sequence[str] = ()
 ) -> Outcome:
-    """`faults` are those that were found in reading the overrides."""
+    """The work of `resume`. `faults` are those that were found in reading the overrides."""
     directory = RunDirectory(run)
     config = directory.read_config()
     if overrides.get("launcher") == "local":
         config.pop("ray_address", None)
     with code_of(directory, config, overrides) as changes:
-        return _go_on(
+        return _continue(
             directory, lambda _: settings_from(config, changes, faults=faults), watcher, moves=True
         )
 
 
-def _go_on(
+def _continue(
     directory: RunDirectory,
     read: Callable[[Settings], Settings],
     watcher: Watcher | None,
@@ -140,28 +171,26 @@ def _go_on(
                 return Outcome(Result(directory.path, summary), None)
         plan = stack.enter_context(_planned(wanted, machine_faults))
         resume_point = find_resume_point(directory, plan.settings)
-        if resume_point is None and "checkpoint_interval_s" not in directory.read_config():
-            why = "it was made by a Paceline that saved policies alone"
-            raise InputError(f"{directory.path}: cannot be resumed: {why}")
-        plan = _going_on_from(resume_point.checkpoint.cut, plan) if resume_point else plan
+        info = resume_point.checkpoint.cut if resume_point else None
+        plan = _plan_for_checkpoint(info, plan) if info else plan
         interrupts = stack.enter_context(caught_interrupts())
         metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
-        run = _make_run(plan, directory, metrics, interrupts, watcher)
+        run = Run(plan, directory, metrics, interrupts, watcher)
         try:
             run.go_back_to(resume_point)
             directory.prepare(plan.settings)
             note_location(directory, plan.settings.flat())
-            step = resume_point.checkpoint.cut.status.steps_sampled if resume_point else 0
+            step = info.status.steps_sampled if info else 0
             directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
             on_prepared()
         except OSError as error:
             raise InputError(f"{directory.path}: cannot be written to: {error.strerror}") from error
-        return Outcome(_executed(run, plan, directory), interrupts.first)
+        return Outcome(Result(directory.path, run.execute()), interrupts.first)
 
 
 @contextlib.contextmanager
 def _planned(read: Callable[[], Settings], check: Check) -> Iterator[Plan]:
-    """For as long as the plan is run."""
+    """Makes the plan, and keeps the current directory and a fork server while it is run."""
     with current_directory_kept(), contextlib.ExitStack() as stack:
 
         def read_ahead() -> Settings:
@@ -172,13 +201,13 @@ def _planned(read: Callable[[], Settings], check: Check) -> Iterator[Plan]:
         yield plan_from(read_ahead, check)
 
 
-def _going_on_from(cut: CheckpointInfo, plan: Plan) -> Plan:
-    """With the spaces that the run's policy and steps have, whatever the env's bounds are now."""
-    spaces = Spaces.model_validate_json(cut.spaces)
+def _plan_for_checkpoint(info: CheckpointInfo, plan: Plan) -> Plan:
+    """The plan, with the spaces that the run began with, whatever the env's bounds are now."""
+    spaces = Spaces.model_validate_json(info.spaces)
     if change := plan.env.misfit(spaces):
         problem = f"its spaces are not those of the run: {change}"
         raise InputError(fault("env", plan.settings.env.env, problem))
-    if idle := idle_rate_fault(plan.settings, cut.status.steps_sampled):
+    if idle := idle_rate_fault(plan.settings, info.status.steps_sampled):
         raise InputError(idle)
     if plan.env.masks_by_method and not spaces.mask_source:
         logger.warning("This run began without the env's action_masks(); a new one obeys them.")
@@ -190,25 +219,6 @@ def _leave_finished(directory: RunDirectory, wanted: Settings) -> None:
     if wanted.report.tensorboard and not directory.tensorboard.exists():
         require("tensorboard", "tensorboard=true")  # whose fault the plan then names
         TensorBoardWriter(directory.tensorboard, directory.read_reports())
-
-
-def _make_run(
-    plan: Plan,
-    directory: RunDirectory,
-    metrics: MetricsServer,
-    interrupts: Interrupts,
-    watcher: Watcher | None,
-) -> Run:
-    if watcher:
-        watcher.begin(plan, directory.path, metrics.url)
-    return Run(plan, directory, metrics, watcher.show if watcher else lambda _: None, interrupts)
-
-
-def _executed(run: Run, plan: Plan, directory: RunDirectory) -> Result:
-    try:
-        return Result(directory.path, run.execute())
-    finally:
-        remember_code(directory, plan.settings.flat())
 
 
 def _result(outcome: Outcome) -> Result:

@@ -21,6 +21,8 @@ _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 class HeldDirectory:
+    """A directory that is held open, and may be locked."""
+
     def __init__(self, path: Path) -> None:
         self.path = path  # where it was when it was opened
         self._closing = contextlib.ExitStack()
@@ -33,7 +35,7 @@ class HeldDirectory:
         return HeldPath(self, PurePath())
 
     def lock(self, name: str) -> None:
-        """Raises `BlockingIOError` if another has it. The system lifts it however we end."""
+        """Raises `BlockingIOError` if it is taken. The lock ends with this process."""
         file = self._closing.enter_context((self.root / name).open("a"))
         _lock(file.fileno())  # other machines see only a file's lock
         _lock(self.descriptor())  # and this one outlasts the removal of that file
@@ -47,7 +49,7 @@ class HeldDirectory:
 
     @property
     def fate(self) -> Literal["moved", "removed"] | None:
-        """None while it is locked, and where it was."""
+        """What has happened to the directory, or None if it is still in its place."""
         try:
             own = os.fstat(self.descriptor())
         except FileNotFoundError:
@@ -61,7 +63,10 @@ class HeldDirectory:
 
 @dataclass(frozen=True)
 class HeldPath:
-    """A part of `Path`'s interface. It is no `os.PathLike`, so nothing can open it by name."""
+    """A path inside a `HeldDirectory`, with the part of `Path`'s interface that Paceline uses.
+
+    It is not an `os.PathLike`, so nothing can open it by name.
+    """
 
     directory: HeldDirectory
     relative: PurePath
@@ -100,7 +105,7 @@ class HeldPath:
         return False
 
     def glob(self, pattern: str) -> list["HeldPath"]:
-        """Of its own entries alone."""
+        """Matches this directory's own entries only."""
         with _unless_gone(), opened(self) as descriptor:
             names = os.listdir(descriptor)  # noqa: PTH208
             return [self / name for name in fnmatch.filter(names, pattern)]

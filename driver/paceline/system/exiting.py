@@ -1,4 +1,4 @@
-"""Ends a forked process as Python ends a script, but for what it took over from the fork server.
+"""Ends a forked process as Python ends a script, but leaves the fork server's modules alone.
 
 The interpreter's own finalisation would take torch apart, and so copy the pages that roles share:
 a quarter of a second and 130 MB in each. It would also wait for ever for a thread that an env left.
@@ -22,8 +22,10 @@ from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
-CUT_SHORT = 75  # the exit status if threads or processes had to be given up on
-_STRAGGLERS_S = 10.0  # for all that Python would wait for without end, or would leave to finish
+LEFT_WORK_RUNNING = 75  # the exit status if threads or processes had to be given up on
+_LEFTOVERS_TIMEOUT_S = (
+    10.0  # for all that Python would wait for without end, or would leave to finish
+)
 _CODE_AND_CONSTANTS = (type, ModuleType, FunctionType, str, int, float, type(None))
 _C_BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _LIBC = ctypes.PyDLL(None)  # which keeps the GIL, so no thread runs Python while C cleans up
@@ -35,28 +37,26 @@ _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "pur
 def orderly_exit() -> Iterator[None]:
     """The process ends with the block, unless that raises. Enter it before the user's code runs."""
     inherited = set(sys.modules)
-    stragglers = _Stragglers()
+    leftovers = _LeftoverWork()
     # Each list of exit handlers is run from last to first.
-    atexit.register(stragglers.await_processes)
+    atexit.register(leftovers.await_processes)
     if _GLIBC:
-        _LIBC.on_exit(
-            _LIBC._exit, None
-        )  # the destructors of the fork server's libraries are left out
+        _LIBC.on_exit(_LIBC._exit, None)  # skips the destructors of the fork server's libraries
         _LIBC["__cxa_atexit"](_LIBC.fflush, None, None)
     yield
-    stragglers.await_threads()
+    leftovers.await_threads()
     atexit._run_exitfuncs()
     threading.excepthook = lambda _: None  # a thread that is left may miss what is dropped
     _drop_globals(inherited)
     gc.collect()
     objects = gc.get_objects()
     _close_files(objects)
-    stragglers.await_readers(objects)
-    _exit(CUT_SHORT if stragglers.were_left else 0)
+    leftovers.await_readers(objects)
+    _exit(LEFT_WORK_RUNNING if leftovers.were_left else 0)
 
 
 def handle_signals(numbers: Collection[int], handler: Callable[[int, Any], object]) -> None:
-    """In this process alone. One that an env forks must still end when it is told to."""
+    """Sets a handler that forks do not inherit: an env's own processes must still end."""
     masks = threading.local()
 
     def hold() -> None:
@@ -76,8 +76,8 @@ def handle_signals(numbers: Collection[int], handler: Callable[[int, Any], objec
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=forget)
 
 
-class _Stragglers:
-    """Work that the user's code has left running. All of it shares one allowance."""
+class _LeftoverWork:
+    """Work that the user's code has left running. All of it shares one timeout."""
 
     def __init__(self) -> None:
         self.were_left = False
@@ -87,10 +87,10 @@ class _Stragglers:
         def give_up(*_: object) -> NoReturn:
             raise TimeoutError
 
-        self._deadline = time.monotonic() + _STRAGGLERS_S
+        self._deadline = time.monotonic() + _LEFTOVERS_TIMEOUT_S
         signal.signal(signal.SIGALRM, give_up)
         try:
-            signal.setitimer(signal.ITIMER_REAL, _STRAGGLERS_S)
+            signal.setitimer(signal.ITIMER_REAL, _LEFTOVERS_TIMEOUT_S)
             threading._shutdown()  # type: ignore[attr-defined]  # as multiprocessing calls it
             signal.setitimer(signal.ITIMER_REAL, 0)
         except TimeoutError:
@@ -127,7 +127,7 @@ class _Stragglers:
 
 
 def _drop_globals(inherited: Collection[str]) -> None:
-    """Of the user's modules and their classes, the newest first, so that their finalisers run."""
+    """Deletes the user's module and class variables, newest first, so that finalisers run."""
     for name, module in reversed(list(sys.modules.items())):
         names = vars(module) if name not in inherited and type(module) is ModuleType else {}
         if (path := names.get("__file__")) and not path.startswith(_LIBRARIES):
@@ -145,7 +145,7 @@ def _drop_globals(inherited: Collection[str]) -> None:
 
 
 def _close_files(objects: list[Any]) -> None:
-    """Those that something still refers to: text, then the likes of gzip, then what is beneath."""
+    """Closes open files from the outside in: text, then the likes of gzip, then buffers."""
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     files = [each for each in objects if type(each) in kinds and type(each) is not io.FileIO]
     files.sort(key=lambda file: (type(file) in _C_BUFFERS) - isinstance(file, io.TextIOBase))

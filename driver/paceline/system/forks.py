@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 
 # A request is one of these bytes, with the descriptors that the fork server's `_become_role` takes.
@@ -28,29 +29,41 @@ _FORK_SERVER = (
 )
 
 
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended. As text, it completes a sentence about the process."""
+
+    code: int | None  # negative for a signal; None if the fork server died before it could tell
+
+    def __str__(self) -> str:
+        if (code := self.code) is None:
+            return "ended, and the fork server has died"
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
 class Fork:
-    """A role's process, from before it exists."""
+    """A handle on a process that the fork server has been asked for, and may not have made yet."""
 
     def __init__(self, status: Connection, pipe: Connection, lifeline: Connection) -> None:
         self.pipe = pipe  # the role stops when this closes, so it cannot outlive the driver
         self._status = status
         self._lifeline = lifeline  # its watchdog's standard input
-        self._heard: dict[str, int] = {}
+        self._heard: dict[str, int] = {}  # "pid" and "exit_code", as they come on `status`
         self._has_hung_up = False
 
     @property
-    def awaited(self) -> list[Connection]:
-        """One of these can be read when there is `news`."""
+    def waitables(self) -> list[Connection]:
+        """One of these can be read when `receive` has something new."""
         ends = [self._status] if self._has_hung_up else [self._status, self.pipe]
         return [each for each in ends if not each.closed]
 
     def send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):  # it has died, as its ending will tell
+        with contextlib.suppress(OSError):  # it has died, as `wait` will tell
             self.pipe.send_bytes(message)
 
-    def news(self) -> tuple[list[bytes], str | None]:
-        """The messages that it has sent, and its `ending`."""
-        messages, ending = [], self.ending()
+    def receive(self) -> tuple[list[bytes], Exit | None]:
+        """The messages that it has sent, and its exit if it has ended. Does not block."""
+        messages, ending = [], self.wait()
         try:
             while not self._has_hung_up and self.pipe.poll():
                 messages.append(self.pipe.recv_bytes())
@@ -59,7 +72,7 @@ class Fork:
         # One that has lost its fork server may be closing its envs. Its pipe shows when it ends.
         return messages, ending if "exit_code" in self._heard or self._has_hung_up else None
 
-    def ending(self, timeout_s: float = 0) -> str | None:
+    def wait(self, timeout_s: float = 0) -> Exit | None:
         """How it ended, or None if it has not by then."""
         deadline = time.monotonic() + timeout_s
         while not self._status.closed:
@@ -71,22 +84,21 @@ class Fork:
                     self._status.close()
             elif not left_s:
                 break
-        if (code := self._heard.get("exit_code")) is None:
-            return "ended, and the fork server has died" if self._status.closed else None
-        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        code = self._heard.get("exit_code")
+        return Exit(code) if code is not None or self._status.closed else None
 
     def send_signal(self, number: int) -> None:
-        if not self.ending() and (pid := self._heard.get("pid")):
+        if not self.wait() and (pid := self._heard.get("pid")):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
     def kill(self) -> None:
-        """With whatever its envs started."""
-        self.ending()
+        """Kills its process group, which includes whatever its envs have started."""
+        self.wait()
         if pid := self._heard.get("pid"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
-            self.ending(_DYING_S)
+            self.wait(_DYING_S)
         for connection in (self.pipe, self._status, self._lifeline):
             connection.close()
 
@@ -109,7 +121,7 @@ class ForkServer:
             )
 
     @property
-    def lives(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def fork(self, output: int, with_torch: bool) -> Fork:
@@ -125,7 +137,7 @@ class ForkServer:
                 # broken. multiprocessing.reduction waits for the same answer there.
                 answer = self._requests.recv(1)
         finally:
-            if answer != RECEIVED:  # the fork will tell
+            if answer != RECEIVED:  # the `Fork` will then report that the server has died
                 self.close()
             for connection in theirs:
                 connection.close()
@@ -137,22 +149,22 @@ class ForkServer:
         self._process.wait()
 
 
-class _Ahead(threading.local):
+class _Prestarted(threading.local):
     """Each thread has its own, since a run closes the fork server that it was given."""
 
     fork_server: ForkServer | None = None
 
 
-_ahead = _Ahead()
+_prestarted = _Prestarted()
 
 
 @contextlib.contextmanager
 def fork_server_ahead() -> Iterator[None]:
-    """Starts one for `next_fork_server` to give, unless one is waiting for that already."""
-    if _ahead.fork_server is not None:
+    """Starts a fork server early for `next_fork_server` to give, unless one is waiting."""
+    if _prestarted.fork_server is not None:
         yield
         return
-    _ahead.fork_server = ForkServer()
+    _prestarted.fork_server = ForkServer()
     try:
         yield
     finally:
@@ -161,20 +173,22 @@ def fork_server_ahead() -> Iterator[None]:
 
 @contextlib.contextmanager
 def borrowed_fork_server() -> Iterator[ForkServer]:
-    """The one started ahead, which stays there; or else one for this block alone."""
+    """The prestarted fork server, which stays available; or else one for this block alone."""
     with fork_server_ahead():
-        _ahead.fork_server = fork_server = next_fork_server()
+        _prestarted.fork_server = fork_server = next_fork_server()
         yield fork_server
 
 
 def next_fork_server() -> ForkServer:
-    fork_server, _ahead.fork_server = _ahead.fork_server, None
-    if fork_server and not fork_server.lives:
-        fork_server.close()
-    return fork_server if fork_server and fork_server.lives else ForkServer()
+    """The prestarted fork server if it is alive, or else a new one. The caller closes it."""
+    if (fork_server := _prestarted.fork_server) and fork_server.is_alive:
+        _prestarted.fork_server = None
+        return fork_server
+    drop_fork_server_ahead()
+    return ForkServer()
 
 
 def drop_fork_server_ahead() -> None:
-    fork_server, _ahead.fork_server = _ahead.fork_server, None
+    fork_server, _prestarted.fork_server = _prestarted.fork_server, None
     if fork_server:
         fork_server.close()

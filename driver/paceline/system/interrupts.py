@@ -14,6 +14,8 @@ _ECHO_S = 1.0
 
 @dataclass
 class Interrupts:
+    """The signals to stop that have come so far."""
+
     first: int | None = None  # the number of the first signal
     repeated: bool = False  # whoever sent it will not wait for a checkpoint
     _first_at: float = 0.0
@@ -29,7 +31,7 @@ _caught: ContextVar[Interrupts] = ContextVar("interrupts")
 
 
 def current_interrupts() -> Interrupts:
-    """Those of the `caught_interrupts` that this thread is in, or else ones that never come."""
+    """The flags of the enclosing `caught_interrupts`; outside one, flags that are never set."""
     return _caught.get(Interrupts())
 
 
@@ -38,7 +40,7 @@ def caught_interrupts() -> Iterator[Interrupts]:
     """Off the main thread, where Python delivers no signals, the flag is never set."""
     main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM] if main else []
-    if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has its way
+    if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
     interrupts = Interrupts()
     before = {number: signal.signal(number, interrupts._note) for number in numbers}

@@ -28,17 +28,19 @@ logger = logging.getLogger("paceline")
 
 @dataclass(frozen=True)
 class Task:
+    """A call for a forked process to make, in the caller's directory and environment."""
+
     work: bytes  # pickled, since what it imports may look at the other two
     directory: Path
     variables: dict[str, str]
 
     def run(self, pipe: Connection) -> None:
-        handle_signals([signal.SIGINT, signal.SIGTERM], lambda *_: _interrupt())
+        handle_signals([signal.SIGINT, signal.SIGTERM], signal.default_int_handler)
         os.chdir(self.directory)
         os.environ.clear()
         os.environ.update(self.variables)
         pid, done = os.getpid(), threading.Event()
-        threading.Thread(target=_interrupt_if_left, args=(pipe, done), daemon=True).start()
+        threading.Thread(target=_interrupt_if_orphaned, args=(pipe, done), daemon=True).start()
         try:
             outcome = True, pickle.loads(self.work)()
         except BaseException as error:
@@ -50,8 +52,8 @@ class Task:
             pipe.send(outcome)
 
 
-def _interrupt_if_left(pipe: Connection, done: threading.Event) -> None:
-    """A caller that a signal has ended can send none."""
+def _interrupt_if_orphaned(pipe: Connection, done: threading.Event) -> None:
+    """Interrupts the work if the caller has gone, since a killed caller cannot do that."""
     with contextlib.suppress(OSError):
         pipe.poll(None)
     if not done.is_set():
@@ -69,11 +71,11 @@ def run_isolated(work: Callable[[], T], timeout_s: float) -> T:
         try:
             fork.send(pickle.dumps(task))
             outcome = _outcome(fork, timeout_s)
-            if not fork.ending(timeout_s):
+            if not fork.wait(timeout_s):
                 logger.warning("A helper process was killed: it did not exit in %g s.", timeout_s)
         except KeyboardInterrupt:
             fork.send_signal(signal.SIGINT)
-            fork.ending(_INTERRUPTED_S)
+            fork.wait(_INTERRUPTED_S)
             raise
         finally:
             fork.kill()
@@ -95,14 +97,10 @@ def _outcome(fork: Fork, timeout_s: float) -> bytes:
     """A process that the work has forked may hold the pipe open, so the exit is looked for too."""
     deadline = time.monotonic() + timeout_s
     with contextlib.suppress(EOFError, ConnectionError):
-        while not (fork.pipe.poll(_POLL_S) or fork.ending() or time.monotonic() > deadline):
+        while not (fork.pipe.poll(_POLL_S) or fork.wait() or time.monotonic() > deadline):
             pass
         if fork.pipe.poll():
             return fork.pipe.recv_bytes()
-    if ending := fork.ending(deadline - time.monotonic()):
+    if ending := fork.wait(deadline - time.monotonic()):
         raise ChildProcessError(f"its process {ending}")
     raise TimeoutError(f"it took over {timeout_s:g} s")
-
-
-def _interrupt() -> None:
-    raise KeyboardInterrupt

@@ -29,10 +29,8 @@ def memory_bytes() -> int:
     return installed if limit == "max" else min(installed, int(limit))
 
 
-# The optional parts of the package, and what to say when one is not installed.
-
-
-def lack_of(extra: str) -> str | None:
+def missing_extra(extra: str) -> str | None:
+    """What to tell the user if that extra is not installed."""
     if all(map(importlib.util.find_spec, _MODULES[extra])):
         return None
     return f"needs an extra: pip install 'paceline[{extra}]'"
@@ -40,5 +38,5 @@ def lack_of(extra: str) -> str | None:
 
 def require(extra: str, user: str) -> None:
     """`user` is the command or flag that needs it."""
-    if lack := lack_of(extra):
-        raise InputError(f"{user} {lack}")
+    if problem := missing_extra(extra):
+        raise InputError(f"{user} {problem}")

@@ -1,4 +1,4 @@
-"""Users' text as text: nothing in a name, a path or an env's error may steer a terminal."""
+"""Escapes control characters, so that no name, path or env's error can steer a terminal."""
 
 import contextlib
 import logging
@@ -12,13 +12,13 @@ logger = logging.getLogger("paceline")
 
 
 def printable(text: str) -> str:
-    """With such characters spelt as in a Python string."""
+    """The text, with its control characters escaped as in a Python string."""
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 @contextlib.contextmanager
 def printable_logs() -> Iterator[None]:
-    """On the logger, and not on a handler, since an env's module may add its own."""
+    """Escapes log messages. It filters the logger, since an env's module may add a handler."""
 
     def spell_out(record: logging.LogRecord) -> bool:
         record.msg, record.args = printable(record.getMessage()), ()

@@ -4,9 +4,15 @@ from unittest import mock
 
 import pytest
 
-from paceline.launchers.protocol import Blame, Failed, Placed, Ready, Waiting
+from paceline.launchers.protocol import Failed, FailureKind, Placed, Ready, Waiting
 from paceline.launchers.ray.cluster import _without_runs
-from paceline.launchers.ray.placement import PlacementGroups, Request, cpu_share, lack_of, needs_of
+from paceline.launchers.ray.placement import (
+    PlacementGroups,
+    Request,
+    cpu_share,
+    explain_shortage,
+    needs_of,
+)
 from paceline.launchers.requirements import machine_faults
 from paceline.launchers.roles import role_specs
 from paceline.planning.planner import make_plan, plan_from
@@ -56,10 +62,9 @@ def test_the_users_resources_are_laid_over_the_usual_ones():
         ([{"CPU": 2, "sim": 1}], "the nodes have too little of that free"),
     ],
 )
-def test_a_lack_is_explained(nodes, why):
-    assert f"{why}; add a node, or change worker_res" in lack_of(
-        specs()[2], {"CPU": 2, "sim": 1}, nodes
-    )
+def test_a_shortage_is_explained(nodes, why):
+    explained = explain_shortage(specs()[2], {"CPU": 2, "sim": 1}, nodes)
+    assert f"{why}; add a node, or change worker_res" in explained
 
 
 @pytest.mark.parametrize(
@@ -91,27 +96,29 @@ def test_runs_are_not_shipped_with_the_code(tmp_path):
 
 def test_room_is_asked_for_kind_by_kind_and_a_lacking_evaluator_steps_aside(monkeypatch):
     asked = []
-    monkeypatch.setattr("paceline.launchers.ray.placement._PATIENCE_S", -1)
+    monkeypatch.setattr("paceline.launchers.ray.placement._SHORTAGE_NOTICE_S", -1)
     monkeypatch.setattr("ray.nodes", list)
     monkeypatch.setattr(
         "ray.util.placement_group", lambda bundles, **_: asked.extend(bundles[0]) or mock.Mock()
     )
-    (rooms := PlacementGroups()).request([Request([spec], {spec.name: 1}) for spec in specs()])
+    (reservations := PlacementGroups()).request(
+        [Request([spec], {spec.name: 1}) for spec in specs()]
+    )
     for expected in ("learner", "shard-0"):
         assert asked[-1] == expected
-        assert [spec.name for spec, *_ in rooms.granted(rooms.awaited)] == [expected]
-    assert asked[2:] == [waiting.name for waiting in rooms.lacks()] == ["evaluator"]
-    assert not list(rooms.granted([]))
+        assert [spec.name for spec, *_ in reservations.granted(reservations.waitables)] == [
+            expected
+        ]
+    assert asked[2:] == [waiting.name for waiting in reservations.shortages()] == ["evaluator"]
+    assert not list(reservations.granted([]))
     assert asked[3:] == ["worker-0", "worker-1"]
 
 
-def started(*without_room, too_large=False, timeout_s=999):
+def started(*unplaced, too_large=False, timeout_s=999):
     """A supervisor whose launcher has room for all but these."""
     launcher, roles = mock.Mock(), specs(placement_timeout_s=timeout_s)
     first = [
-        Waiting(s.name, "no room", too_large)
-        if s.name in without_room
-        else Ready(s.name, "", 0, "a")
+        Waiting(s.name, "no room", too_large) if s.name in unplaced else Ready(s.name, "", 0, "a")
         for s in roles
     ]
     launcher.poll.side_effect = lambda _: [first.pop() for _ in range(len(first))]
@@ -130,13 +137,13 @@ def test_a_run_cannot_start_without(names):
 
 def test_a_spare_worker_may_come_later():
     supervisor, launcher, events = started("worker-1")
-    assert [worker.index for worker in supervisor.vacancies] == [1]
+    assert [worker.index for worker in supervisor.workers_to_dismiss] == [1]
     events += [Ready("worker-1", "", 0, None), Placed("worker-1")]
     supervisor.watch(0)
     assert launcher.connect.call_args.args[0] == "worker-1"
 
 
-def test_an_evaluator_without_room_holds_nothing_up_and_gets_the_workers_at_the_end():
+def test_an_evaluator_unplaced_holds_nothing_up_and_gets_the_workers_at_the_end():
     supervisor, launcher, events = started()
     events.append(Waiting("evaluator", "no room"))
     supervisor.watch(0)
@@ -156,7 +163,7 @@ def test_a_cluster_that_has_shrunk_is_shared_anew(monkeypatch):
 def test_while_a_failed_run_is_saved_only_the_learners_own_failure_matters():
     supervisor, _, events = started()
     supervisor.give_up()
-    events += [Failed("shard-0", "killed"), Failed("learner", "misses it", Blame.LOST_PEER)]
+    events += [Failed("shard-0", "killed"), Failed("learner", "misses it", FailureKind.LOST_PEER)]
     supervisor.watch(0)
     events.append(Failed("learner", "killed"))
     with pytest.raises(RunError, match="learner failed: killed"):

@@ -1,14 +1,24 @@
 """The guard leans on Ray's internals, so it is pinned here. No test here starts a cluster."""
 
 import json
+import re
 import socket
+import sys
+import tomllib
 
 import pytest
 
 from paceline.launchers.ray.cluster import ray_session
 from paceline_core.errors import RunError
 from paceline_core.settings.groups import LaunchSettings
-from running import Process
+from running import ROOT, Process
+
+GUARD = ROOT / "driver/paceline/launchers/ray/guard.py"
+# Private modules, keywords and files, and any of Ray's variables but the documented ones.
+INTERNALS = re.compile(
+    r"\bray\.(\w+\.)*_(?!_)|from ray\S* import .*\b_|\b_temp_dir\b|ray_bootstrap_config"
+    r"|\bRAY_(?!ADDRESS\b|ROTATION_|KEYS\b)"
+)
 
 # Stands in for ray.init, and runs what a head would run in the environment that it is given.
 # Every way out is replaced by a recorder first, so nothing is sent even if the guard is broken.
@@ -86,6 +96,18 @@ def test_a_private_ray_asks_no_cloud_and_stays_on_loopback(tmp_path):
 def test_without_the_guard_the_recorders_see_it_all(tmp_path):
     seen = what_a_head_would_do(tmp_path, "unguarded")
     assert (len(seen["urls"]), seen["probes"], seen["sigterm_taken"]) == (3, 1, True)
+
+
+def test_only_the_guard_uses_rays_internals():
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    packages = build["targets"]["wheel"]["packages"]
+    source = [path for package in packages for path in (ROOT / package).rglob("*.py")]
+    assert [path for path in source if INTERNALS.search(path.read_text())] == [GUARD]
+
+
+def test_the_guard_can_be_loaded_where_only_ray_is_installed():
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)", GUARD.read_text(), re.M))
+    assert imported - sys.stdlib_module_names == {"ray"}
 
 
 def test_an_address_where_nothing_listens_fails_at_once(tmp_path):

@@ -1,9 +1,11 @@
 """Each metric says what its name says."""
 
 import contextlib
+import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +16,10 @@ from paceline.metrics.collectors import TrainingMetrics, histogram
 from paceline.metrics.server import MetricsServer
 from paceline.runtime.attempt import Attempt
 from paceline.storage.reports import Scores
+from paceline.system.interrupts import caught_interrupts
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import decode_columns, encode_fragment
-from paceline_core.roles.heartbeat import BOUNDS, Meter, Meters
+from paceline_core.roles.heartbeat import Meter, Meters
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_protos.v1.replay_pb2 import SampleRequest
@@ -100,7 +103,7 @@ def test_a_histogram_counts_what_is_at_most_each_bound():
         meters.observe(Meter.SAMPLE_AGE, "singly", age)
     meters.observe_all(Meter.SAMPLE_AGE, "together", ages)
     readings = {label: reading for (_, label), reading in meters.drain().items()}
-    found = values([histogram("age", "", BOUNDS[Meter.SAMPLE_AGE], readings, "how")])
+    found = values([histogram("age", "", Meter.SAMPLE_AGE, readings, "how")])
     buckets = {key[1:]: count for key, count in found.items() if key[0] == "age_bucket"}
     assert len(buckets) == 30
     assert all(count == (ages <= float(bound)).sum() for (_, bound), count in buckets.items())
@@ -148,6 +151,23 @@ def test_a_run_that_ends_properly_waits_until_prometheus_has_seen_that():
         assert not closed.done()
         assert has_ended(server, PROMETHEUS)
         closed.result(timeout=30)
+
+
+def test_a_signal_ends_the_wait_for_prometheus(monkeypatch):
+    with caught_interrupts():
+        server = MetricsServer(resolve(TINY))
+        assert not has_ended(server, PROMETHEUS)
+        wait_for(lambda: server._scrapers._latest)
+        naps = []
+
+        def sleep(_):
+            assert not naps
+            naps.append(signal.raise_signal(signal.SIGTERM))
+
+        clock = SimpleNamespace(monotonic=time.monotonic, sleep=sleep)
+        monkeypatch.setattr("paceline.metrics.server.time", clock)
+        server.close()
+    assert naps
 
 
 def test_a_failed_run_does_not_say_that_it_has_ended():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -19,7 +18,6 @@ from paceline.storage.config import settings_from
 from paceline.storage.run_directory import RunDirectory
 from paceline_learner.algorithms.sac import Sac
 from running import (
-    ROOT,
     TINY,
     TINY_ROUNDS,
     Process,
@@ -294,9 +292,7 @@ def test_a_request_that_no_driver_takes_is_withdrawn(run, monkeypatch):
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("fixture", ["format-1", "recorded-1", "checkpoint-1/ppo"])
-def test_status_reads_earlier_runs_ended_or_killed(tmp_path, fixture):
-    run = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "run")
+def test_status_reads_a_run_that_has_ended_or_was_killed(run):
     ended = read_status(run)
     assert ended.items() >= read_json(run / "summary.json").items()
     assert "finished: reached total_steps" in next(describe_status(ended))

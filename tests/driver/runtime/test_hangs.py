@@ -3,21 +3,25 @@
 import asyncio
 import itertools
 import threading
+import time
 
 import pytest
 
 import paceline
-from paceline.launchers.protocol import Blame, Stuck
-from paceline.launchers.roles import role_specs
+from paceline.launchers.local.threads import ThreadLauncher
+from paceline.launchers.protocol import FailureKind, Gone, Stopping, Stuck
+from paceline.launchers.roles import RoleSpec, role_specs
 from paceline.planning.planner import make_plan
 from paceline.runtime.failures import RoleState
 from paceline.runtime.progress import Progress
+from paceline.system.exiting import LEFT_WORK_RUNNING
 from paceline_core.policy.history import History
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolve import resolve
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.sac import Sac
+from paceline_learner.pacing.pacer import Pacer
 from running import TINY, TINY_ROUNDS, wait_for
 from toy_envs import Counter
 
@@ -94,7 +98,9 @@ def test_how_long_an_update_may_take(workers, longest_s, ending, signalled, limi
     assert role.hang(ending, signalled) is None
     if limit_s:
         role.take(Stuck("learner", limit_s, longest_s, ""))
-        assert role.hang(ending, signalled).blame is (Blame.FATAL if ending else Blame.HUNG)
+        assert role.hang(ending, signalled).kind is (
+            FailureKind.FATAL if ending else FailureKind.HUNG
+        )
 
 
 def test_many_updates_in_a_row_are_not_one_long_one():
@@ -138,9 +144,7 @@ def test_a_role_that_never_closes_is_named(tmp_path, monkeypatch, caplog, never)
             never.wait()
 
     monkeypatch.setattr(Counter, "close", close)
-    monkeypatch.setattr(
-        "paceline.launchers.base.patience_s", lambda spec, in_full: 0.2 if spec.has_envs else 99
-    )
+    monkeypatch.setattr(RoleSpec, "grace_period_s", lambda s, in_full: 0.2 if s.has_envs else 99)
     assert paceline.train(TINY | {"total_steps": 24}, tmp_path).summary["status"] == "finished"
     assert caplog.text.count("before it had closed") == 1
     assert "worker-0 was abandoned before it had closed, since it got no further" in caplog.text
@@ -150,6 +154,21 @@ def test_a_close_that_raises_is_told(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(Counter, "close", lambda _: 1 / 0)
     assert paceline.train(TINY | {"total_steps": 24}, tmp_path).summary["status"] == "finished"
     assert "worker-0 failed as it closed: ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("code", "told"),
+    [(0, None), (LEFT_WORK_RUNNING, "were cut off"), (1, "broke"), (None, "broke")],
+)
+def test_an_unclean_exit_of_a_closing_role_is_told(tmp_path, monkeypatch, caplog, code, told):
+    launcher = ThreadLauncher(tmp_path.joinpath)
+    monkeypatch.setattr(launcher, "_start", id)
+    monkeypatch.setattr(launcher, "_stop", id)
+    events = [Stopping("learner", closing=True), Gone("learner", "it broke", code)]
+    monkeypatch.setattr(launcher, "_events", lambda _: events)
+    launcher.start(role_specs(make_plan(resolve(TINY)), Credentials(""))[:1])
+    launcher.close()
+    assert [told in message for message in caplog.messages] == [True] * bool(told)
 
 
 def test_a_failed_env_that_never_closes_does_not_hold_up_its_successor(
@@ -164,7 +183,7 @@ def test_a_failed_env_that_never_closes_does_not_hold_up_its_successor(
 
     monkeypatch.setattr(Counter, "step", breaks_once)
     monkeypatch.setattr(Counter, "close", lambda env: vars(env).get("is_broken") and never.wait())
-    monkeypatch.setattr("paceline.launchers.base._AFTER_FAILURE_S", 0.1)
+    monkeypatch.setattr("paceline.launchers.base._GRACE_AFTER_FAILURE_S", 0.1)
     settings = TINY | {"total_steps": 24, "env_timeout_s": 1e6}
     assert paceline.train(settings, tmp_path).summary["restarts"] == 1
 
@@ -188,15 +207,18 @@ def test_a_policy_that_hangs_is_found_as_a_hung_env_is(tmp_path, monkeypatch, ne
 
 
 def test_workers_get_no_permit_while_the_driver_is_stopped(tmp_path, monkeypatch, spy):
-    """The driver stands still for as long as a permit is held back."""
-    take, waits, counts = Progress.take, spy(asyncio.Event, "clear"), []
+    take, counts = Progress.take, []
+    gates = spy(asyncio.Event, "clear", lambda _, gate: gate)
+    requests = spy(Pacer, "request_permit")
 
     def stands_still_once(progress, status):
         if status.steps_sampled and len(counts) < 2:
             counts.append(status.steps_sampled)
             if len(counts) == 1:
-                waits.clear()
-                wait_for(lambda: waits)
+                wait_for(lambda: gates and not gates[-1].is_set())
+                before = len(requests)
+                time.sleep(0.3)  # in which a worker that was not held back would get many
+                assert len(requests) == before
         take(progress, status)
         progress.wall_s += 1000 * (len(counts) == 2 and status.steps_sampled > counts[1])
 

@@ -25,9 +25,9 @@ def now(monkeypatch):
 
 
 def progress_of(settings):
-    followers = mock.Mock(**{"record.scores": Scores()})
+    background = mock.Mock(**{"results.scores": Scores()})
     return Progress(
-        settings_from(settings), None, mock.Mock(), followers, mock.Mock(restarts=0), id
+        settings_from(settings), None, mock.Mock(), background, mock.Mock(restarts=0), id
     )
 
 

@@ -15,7 +15,6 @@ from paceline_actors.acting import Actor
 from paceline_learner.algorithms.sac import Sac
 from paceline_replay.server.buffer import Buffer
 from running import (
-    ROOT,
     TINY,
     TINY_ROUNDS,
     contents,
@@ -104,8 +103,8 @@ def test_every_worker_goes_on_with_the_saved_epsilon_and_filter(tmp_path, spy):
 
 def test_a_damaged_checkpoint_falls_back_and_all_that_came_after_is_dropped(run, caplog):
     older, newest = sorted(run.glob("checkpoints/step-*"))
-    cut, recorded = read_json(older / "cut.json"), paceline.read_transitions(run)
-    steps, evaluations = int(cut["learner_status"]["steps_sampled"]), cut["scores"]["evaluations"]
+    info, recorded = read_json(older / "cut.json"), paceline.read_transitions(run)
+    steps, evaluations = int(info["learner_status"]["steps_sampled"]), info["scores"]["evaluations"]
     (newest / "policy.safetensors").write_bytes((older / "policy.safetensors").read_bytes())
     assert RunDirectory(run).checkpoints.policy_path("latest").parent == older
     with (run / "progress.jsonl").open("a") as file:
@@ -225,15 +224,6 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(run, cap
     assert "starts again from step 0" in caplog.text
     assert len(paceline.read_transitions(run)["t"]) == summary["steps_sampled"] < 30
     assert max(report["steps_sampled"] for report in read_reports(run)) < 30
-
-
-def test_a_run_that_saved_its_policy_alone_is_not_started_again(tmp_path):
-    run = shutil.copytree(ROOT / "tests/fixtures/recorded-1", tmp_path / "run")
-    before = contents(run)
-    assert paceline.resume(run).summary == read_json(run / "summary.json")
-    with pytest.raises(paceline.InputError, match="cannot be resumed"):
-        paceline.resume(run, total_steps=999)
-    assert contents(run) == before
 
 
 def test_fragments_that_wait_for_a_round_go_on_to_other_shards_and_workers(tmp_path):

@@ -1,7 +1,6 @@
 """Envs that break, and numbers that are not finite."""
 
 import itertools
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,13 +107,13 @@ def test_a_slow_env_is_left_alone_though_its_fragment_and_each_pass_outlast_the_
     assert (summary["restarts"], summary["updates"]) == (0, 2)
 
 
-@pytest.mark.parametrize(("settings", "updates"), [(TINY, 4), (TINY_ROUNDS, 12)])
+@pytest.mark.parametrize(
+    ("settings", "updates"), [(TINY, 4), pytest.param(TINY_ROUNDS, 12, marks=pytest.mark.slow)]
+)
 def test_a_fragment_may_outlast_the_deadline_of_calls(monkeypatch, spy, settings, updates):
     """Meanwhile the learner waits for steps, and the other worker for a permit."""
-    deadline_s, usual_s = 3, rpc.DEADLINE_S
-    for name, module in list(sys.modules.items()):
-        if name.startswith("paceline") and vars(module).get("DEADLINE_S") == usual_s:
-            monkeypatch.setattr(module, "DEADLINE_S", deadline_s)
+    deadline_s = 2
+    longest_s = 2 * deadline_s  # which a call over a stream may get
     monkeypatch.setattr(rpc, "_LOCAL_DEADLINE_S", deadline_s)  # as between machines
     clock = spy(Progress, "take", lambda _, progress, status: progress.wall_s)
     calls, step = itertools.count(), Counter.step
@@ -122,13 +121,13 @@ def test_a_fragment_may_outlast_the_deadline_of_calls(monkeypatch, spy, settings
     def slow_once(env, action):
         if next(calls) == 13:
             began = clock[-1]
-            wait_for(lambda: clock[-1] > began + deadline_s + 0.5)
+            wait_for(lambda: clock[-1] > began + longest_s + 0.5)
         return step(env, action)
 
     monkeypatch.setattr(Counter, "step", slow_once)
     layout = {"num_workers": 2, "max_lead_steps": 0, "total_steps": 24}
     summary = paceline.train(settings | layout, "run").summary
-    assert summary["wall_s"] > deadline_s
+    assert summary["wall_s"] > longest_s
     assert (summary["restarts"], summary["steps_sampled"], summary["updates"]) == (0, 24, updates)
 
 

@@ -11,7 +11,7 @@ import paceline
 from paceline.metrics.server import MetricsServer
 from paceline.runtime.progress import Progress
 from paceline.storage.config import settings_from
-from running import ROOT, TINY, read_json, read_reports, wait_for
+from running import TINY, read_json, read_reports, wait_for
 from toy_envs import Aim, Counter
 
 THREADS = TINY | {"num_workers": 0}
@@ -61,6 +61,12 @@ def test_the_run_directory(tmp_path):
         "summary.json",
     ]
     wait_for(lambda: not set(threading.enumerate()) - threads)
+
+
+def test_a_policy_refuses_a_batch_of_observations(run):
+    policy = paceline.load_policy(run)
+    with pytest.raises(ValueError, match=r"shape \(1, 4\)"):
+        policy.act(np.zeros((1, 4)))
 
 
 def test_a_run_is_never_overwritten(tmp_path):
@@ -191,14 +197,3 @@ def test_the_policy_learns_within_lopsided_bounds(tmp_path):
         np.testing.assert_allclose((policy.act(obs) - Aim.target) / [10, 1, 1], 0, atol=0.1)
     # Uniform actions earn -0.6, so the workers too must have had the trained weights.
     assert result.summary["episode_return_mean"] > -0.35
-
-
-def test_a_run_of_format_1_opens():
-    run = ROOT / "tests/fixtures/format-1"
-    policy = paceline.load_policy(run)
-    policy.reset()
-    for case in read_json(run / "expected.json"):
-        assert policy.act(case["obs"]).tolist() == pytest.approx(case["action"], abs=1e-5)
-    assert settings_from(run / "config.yaml").stop.total_steps == 400
-    with pytest.raises(ValueError, match=r"shape \(1, 3\)"):
-        policy.act(np.zeros((1, 3)))

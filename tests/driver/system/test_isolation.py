@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-import errands
+import isolated_functions
 from paceline.system import forks
 from paceline.system.isolation import run_isolated
 from running import SUPPORT, wait_for
@@ -42,7 +42,7 @@ def is_gone(pid):
 def test_it_runs_where_the_caller_is_and_one_fork_server_serves_all(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("TASK", "set later")
     with forks.fork_server_ahead():
-        parent, *seen = run_isolated(errands.look_around, math.inf)
+        parent, *seen = run_isolated(isolated_functions.look_around, math.inf)
     assert seen == [tmp_path, "set later", True, False]
     assert capfd.readouterr() == ("", "printed\n")
     assert run_isolated(os.getppid, math.inf) == parent != os.getpid()
@@ -56,12 +56,12 @@ def test_it_tells_how_it_failed():
     with pytest.raises(TimeoutError):
         run_isolated(partial(time.sleep, 1e6), 0.01)
     with pytest.raises(KeyboardInterrupt):
-        run_isolated(partial(errands.interrupt, os.getpid()), math.inf)
+        run_isolated(partial(isolated_functions.interrupt, os.getpid()), math.inf)
     assert is_gone(int(Path("interrupted").read_text()))
 
 
 def test_what_is_left_open_is_closed_and_what_is_left_running_is_ended():
-    own, stray = run_isolated(errands.leave_everything_open, math.inf)
+    own, stray = run_isolated(isolated_functions.leave_everything_open, math.inf)
     assert is_gone(own)
     assert zipfile.ZipFile("global.zip").read("member") == b"zipped"
     assert gzip.decompress(Path("held.gz").read_bytes()) == b"packed"
@@ -71,7 +71,7 @@ def test_what_is_left_open_is_closed_and_what_is_left_running_is_ended():
 
 
 def test_work_in_the_background_is_waited_for():
-    run_isolated(errands.leave_work_running, math.inf)
+    run_isolated(isolated_functions.leave_work_running, math.inf)
     assert (Path("thread").exists(), Path("process").exists()) == (True, True)
     assert Path("piped").read_text() == "piped"
     assert zipfile.ZipFile("class.zip").read("member") == b"zipped"

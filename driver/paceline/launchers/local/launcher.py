@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 
-from paceline.launchers.base import BaseLauncher
+from paceline.launchers.base import Launcher
 from paceline.launchers.protocol import Event, Gone
 from paceline.launchers.roles import RoleSpec
 from paceline.system.directory import AnyPath
@@ -13,7 +13,9 @@ from paceline.system.forks import Fork, next_fork_server
 from paceline_core.roles.role import Peers
 
 
-class LocalLauncher(BaseLauncher):
+class LocalLauncher(Launcher):
+    """Forks each role from one fork server."""
+
     def __init__(self, log_path: Callable[[str], AnyPath]) -> None:
         super().__init__(log_path)
         self._fork_server = next_fork_server()
@@ -27,7 +29,7 @@ class LocalLauncher(BaseLauncher):
             super().close()
 
     def _start(self, specs: Sequence[RoleSpec]) -> None:
-        if not self._fork_server.lives:
+        if not self._fork_server.is_alive:
             self._fork_server.close()
             self._fork_server = next_fork_server()
         # The others need not wait for the import of torch.
@@ -39,13 +41,13 @@ class LocalLauncher(BaseLauncher):
             for spec in alike:
                 self._send(spec.name, spec)
 
-    def _events(self, timeout_s: float) -> list[Event | Gone]:
-        wait([each for child in self._children.values() for each in child.awaited], timeout_s)
-        events: list[Event | Gone] = []
+    def _events(self, timeout_s: float) -> list[Event]:
+        wait([each for child in self._children.values() for each in child.waitables], timeout_s)
+        events: list[Event] = []
         for name, child in self._children.items():
-            messages, ending = child.news()
+            messages, ending = child.receive()
             events += map(pickle.loads, messages)
-            events += [Gone(name, f"its process {ending}")] if ending else []
+            events += [Gone(name, f"its process {ending}", ending.code)] if ending else []
         return events
 
     def _stop(self, name: str) -> None:

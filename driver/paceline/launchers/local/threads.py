@@ -3,12 +3,12 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
-from paceline.launchers.base import BaseLauncher
-from paceline.launchers.host import RoleHost, torch_settings_kept
+from paceline.launchers.base import Launcher
+from paceline.launchers.host import RoleHost
 from paceline.launchers.protocol import Event, Gone
 from paceline.launchers.roles import RoleSpec
 from paceline.system.directory import AnyPath
@@ -17,40 +17,42 @@ from paceline_core.rpc.transport import LOOPBACK
 from paceline_core.seeds import globals_kept
 
 
-class ThreadLauncher(BaseLauncher):
+class ThreadLauncher(Launcher):
+    """Runs each role on a thread, and restores the process-wide settings that roles change."""
+
     _HOW_ENDED = "abandoned"
 
     def __init__(self, log_path: Callable[[str], AnyPath]) -> None:
         super().__init__(log_path)
-        self._told: queue.SimpleQueue[tuple[RoleSpec, Event | Gone]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[RoleSpec, Event]] = queue.SimpleQueue()
         self._hosts: dict[str, RoleHost] = {}
-        self._borrowed = contextlib.ExitStack()
+        self._restoring = contextlib.ExitStack()
         # This imports torch too. Two threads that do so at once can deadlock.
-        self._borrowed.enter_context(torch_settings_kept())
-        self._borrowed.enter_context(globals_kept())
+        self._restoring.enter_context(_torch_settings_kept())
+        self._restoring.enter_context(globals_kept())
 
     def connect(self, name: str, peers: Peers) -> None:
         self._hosts[name].connect(peers)
 
     def close(self) -> None:
-        with self._borrowed:
+        with self._restoring:
             super().close()
 
     def _start(self, specs: Sequence[RoleSpec]) -> None:
         for spec in specs:
             log = self._logs[spec.name].open("a", encoding="utf-8", errors="backslashreplace")
-            host = RoleHost(spec, LOOPBACK, log, partial(self._tell, spec), own_process=False)
+            host = RoleHost(spec, LOOPBACK, log, partial(self._send_event, spec), own_process=False)
             self._hosts[spec.name] = host
             # A daemon, since nothing can end a thread whose env never returns.
-            threading.Thread(None, self._live, spec.name, (spec, host, log), daemon=True).start()
+            threading.Thread(None, self._run, spec.name, (spec, host, log), daemon=True).start()
 
-    def _events(self, timeout_s: float) -> list[Event | Gone]:
-        told = []
+    def _events(self, timeout_s: float) -> list[Event]:
+        queued = []
         with contextlib.suppress(queue.Empty):
-            told.append(self._told.get(timeout=timeout_s))
+            queued.append(self._queue.get(timeout=timeout_s))
             while True:
-                told.append(self._told.get_nowait())
-        return [event for spec, event in told if self._specs.get(spec.name) is spec]
+                queued.append(self._queue.get_nowait())
+        return [event for spec, event in queued if self._specs.get(spec.name) is spec]
 
     def _stop(self, name: str) -> None:
         if host := self._hosts.get(name):
@@ -63,10 +65,26 @@ class ThreadLauncher(BaseLauncher):
             if host := self._hosts.pop(name, None):
                 host.abandon()
 
-    def _live(self, spec: RoleSpec, host: RoleHost, log: IO[str]) -> None:
+    def _run(self, spec: RoleSpec, host: RoleHost, log: IO[str]) -> None:
         with contextlib.suppress(OSError), log:
-            host.live()
-        self._tell(spec, Gone(spec.name))
+            host.run()
+        self._send_event(spec, Gone(spec.name))
 
-    def _tell(self, spec: RoleSpec, event: Event | Gone) -> None:
-        self._told.put((spec, event))
+    def _send_event(self, spec: RoleSpec, event: Event) -> None:
+        self._queue.put((spec, event))
+
+
+@contextlib.contextmanager
+def _torch_settings_kept() -> Iterator[None]:
+    """Undoes what a learner sets for the process. Its device and denormals are its thread's own."""
+    import torch
+
+    matmul = torch.backends.cuda.matmul
+    threads, precision = torch.get_num_threads(), matmul.fp32_precision
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        if matmul.fp32_precision != precision:
+            matmul.allow_tf32 = False  # torch keeps the older flag apart, and wants both to agree
+            matmul.fp32_precision = precision

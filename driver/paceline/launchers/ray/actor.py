@@ -5,6 +5,7 @@ and so is the way that it exits. Messages pass through unread, so the actor impo
 """
 
 import os
+import signal
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -13,15 +14,19 @@ from multiprocessing.connection import wait
 import ray
 
 from paceline.launchers.base import DROPPED, MOST_LOG_BYTES
-from paceline.system.forks import ForkServer
+from paceline.system.forks import Exit, ForkServer
 
-_NEWS_INTERVAL_S = 2.0
+_LONGEST_WAIT_S = 2.0
 _POLL_S = 0.5
 
-News = tuple[list[bytes], bytes, str | None]  # events, what was printed, and how the role ended
+Received = tuple[
+    list[bytes], bytes, Exit | None
+]  # events, what was printed, and how the role ended
 
 
 class RayHost:
+    """Forks one role, and relays messages between it and the `RayLauncher`."""
+
     def __init__(self, spec: bytes, with_torch: bool, variables: Mapping[str, str]) -> None:
         # An env that uses Ray must find this one, and not start another.
         os.environ.update(variables, RAY_ADDRESS=ray.get_runtime_context().gcs_address)
@@ -29,7 +34,7 @@ class RayHost:
         self._fork_server = ForkServer(ray.util.get_node_ip_address())
         self._role = self._fork_server.fork(self._output.descriptor, with_torch)
         self._events: list[bytes] = []
-        self._ending: str | None = None
+        self._ending: Exit | None = None
         self._changed = threading.Condition()
         self._sending = threading.Lock()
         self._killing = threading.Event()
@@ -41,25 +46,25 @@ class RayHost:
         with self._sending:
             self._role.send(message)
 
-    def news(self, patient: bool = True) -> News:
+    def receive(self, block: bool = True) -> Received:
         """Returns at the next event, or after a while with the log alone."""
         with self._changed:
-            self._changed.wait_for(lambda: self._events or self._ending, patient * _NEWS_INTERVAL_S)
+            self._changed.wait_for(lambda: self._events or self._ending, block * _LONGEST_WAIT_S)
             events, self._events = self._events, []
             return events, self._output.take(), self._ending
 
-    def kill(self) -> News:
+    def kill(self) -> Received:
         self._killing.set()
         self._follower.join()
-        return self.news()
+        return self.receive()
 
     def _follow(self, spec: bytes) -> None:
         self._role.send(spec)
         self._sending.release()
         ending = None
         while not (ending or self._killing.is_set()):
-            wait(self._role.awaited, _POLL_S)
-            events, ending = self._role.news()
+            wait(self._role.waitables, _POLL_S)
+            events, ending = self._role.receive()
             with self._changed:
                 self._events += events
                 self._output.collect()
@@ -67,7 +72,7 @@ class RayHost:
         self._role.kill()
         self._fork_server.close()
         with self._changed:
-            self._ending = ending or "was killed"
+            self._ending = ending or Exit(-signal.SIGKILL)
             self._changed.notify_all()
 
 

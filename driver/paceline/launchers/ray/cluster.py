@@ -3,19 +3,15 @@
 import logging
 import os
 import re
-import signal
 import socket
 import sys
-import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from paceline.launchers.base import MOST_LOG_BYTES
-from paceline.launchers.ray.guard import environment, private_ray_variables
+from paceline.launchers.ray.guard import environment, guarded_start, sigterm_kept
 from paceline_core.errors import RunError
 from paceline_core.settings.groups import LaunchSettings
 
@@ -62,7 +58,7 @@ def runtime_env_problems(runtime_env: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _without_runs(runtime_env: Mapping[str, Any], run: Path) -> dict[str, Any] | None:
-    """Checkpoints would soon outgrow what Ray is willing to ship."""
+    """Leaves run directories out of `working_dir`, since they outgrow what Ray will ship."""
     if not runtime_env.get("working_dir"):
         return dict(runtime_env) or None
     root, excludes = Path(runtime_env["working_dir"]).resolve(), ["/runs/"]
@@ -73,32 +69,28 @@ def _without_runs(runtime_env: Mapping[str, Any], run: Path) -> dict[str, Any] |
 
 @contextmanager
 def private_ray(**options: Any) -> Iterator[None]:
-    """A Ray on this machine that stays on loopback, and ends with the block.
+    """Starts a Ray on this machine for the length of a `with` block.
 
-    `options` are those of `ray.init`. Runs with `launcher: ray` use it meanwhile.
+    It listens only on loopback, requires a token, sends no usage statistics, and does not ask the
+    cloud providers' metadata addresses where it is. Runs with `launcher: ray` use it meanwhile, and
+    so does your own Ray code, such as Tune.
+
+    Args:
+        **options: Passed to `ray.init`, for example `num_cpus`. They cannot include `address`. By
+            default there is no dashboard, and the object store has 80 MiB.
+
+    Raises:
+        RunError: Ray could not be started.
     """
     usual = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
     with ExitStack() as stack:
-        # Not TMPDIR: Ray puts sockets in here, and their paths may have only about 100 bytes.
-        home = tempfile.TemporaryDirectory("", "paceline-", "/tmp", ignore_cleanup_errors=True)
-        directory = Path(stack.enter_context(home))
-        with environment(private_ray_variables(directory) | _log_bounds()):
-            from ray._private import ray_constants
-
-            # Ray reads these two on import, and the caller may have imported it already.
-            for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-                stack.enter_context(_replaced(ray_constants, name, False))
-            connection = _connection(
-                address="local",  # never a cluster that RAY_ADDRESS names or that is left over
-                _temp_dir=str(directory / "ray"),  # which Ray opens to all, unlike its parent
-                **usual | options,
-            )
-            stack.enter_context(connection)
+        with environment(_log_bounds()), guarded_start(stack) as guarded:
+            stack.enter_context(_connection(**guarded, **usual | options))
         yield
 
 
 def _log_bounds() -> dict[str, str]:
-    """Ray's own are 3 GB for each of its processes."""
+    """By default, Ray keeps 3 GB of logs for each of its processes."""
     usual = {"RAY_ROTATION_MAX_BYTES": str(MOST_LOG_BYTES // 2), "RAY_ROTATION_BACKUP_COUNT": "1"}
     return {name: os.environ.get(name, value) for name, value in usual.items()}
 
@@ -109,40 +101,13 @@ def _connection(**options: Any) -> Iterator[None]:
 
     try:
         try:
-            with _sigterm_kept():
+            with sigterm_kept():
                 ray.init(**_QUIET | options)
         except Exception as error:
             raise RunError(f"cannot start or join Ray: {error}") from error
         yield
     finally:
         ray.shutdown(wait_for_processes=True)
-
-
-@contextmanager
-def _sigterm_kept() -> Iterator[None]:
-    """`ray.init` takes SIGTERM twice: in Python, to raise an exit that can get lost, and in C++."""
-    from ray._private import ray_constants, utils
-
-    ours = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-    try:
-        with (
-            _replaced(utils, "set_sigterm_handler", lambda _handler: None),
-            _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        ):
-            yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, ours)
-
-
-@contextmanager
-def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
 
 
 def _check_reachable(address: str) -> None:

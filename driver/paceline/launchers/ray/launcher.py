@@ -9,8 +9,8 @@ from typing import Any
 
 import ray
 
-from paceline.launchers.base import BaseLauncher
-from paceline.launchers.protocol import Blame, Event, Failed, Gone, Placed, Waiting
+from paceline.launchers.base import Launcher
+from paceline.launchers.protocol import Event, Failed, FailureKind, Gone, Placed, Waiting
 from paceline.launchers.ray.actor import RayHost
 from paceline.launchers.ray.cluster import ray_session
 from paceline.launchers.ray.placement import (
@@ -22,13 +22,16 @@ from paceline.launchers.ray.placement import (
 )
 from paceline.launchers.roles import RoleSpec
 from paceline.storage.run_directory import RunDirectory
+from paceline.system.forks import Exit
 from paceline_core.roles.role import Peers
 from paceline_core.settings.groups import LaunchSettings
 
 _KILL_S = 2.0  # for an actor to kill its role; on a lost node it never will
 
 
-class RayLauncher(BaseLauncher):
+class RayLauncher(Launcher):
+    """Reserves resources for each role, and makes a `RayHost` actor for it there."""
+
     def __init__(self, directory: RunDirectory, settings: LaunchSettings) -> None:
         super().__init__(directory.log_path)
         self._directory = directory
@@ -38,11 +41,11 @@ class RayLauncher(BaseLauncher):
         self._roles = 0  # likewise
         self._cpus = 0.0  # for a role whose settings name none
         self._session = contextlib.ExitStack()
-        self._rooms = PlacementGroups()
+        self._reservations = PlacementGroups()
         self._actors: dict[str, Any] = {}
-        self._awaited: dict[Any, str] = {}  # the open call for news from each living actor
-        self._unborn: dict[str, Any] = {}  # the first such call, until it is answered
-        self._own_events: list[Event | Gone] = []
+        self._open_calls: dict[Any, str] = {}  # the open `receive` call to each living actor
+        self._first_calls: dict[str, Any] = {}  # the first such call, until it is answered
+        self._own_events: list[Event] = []
 
     def connect(self, name: str, peers: Peers) -> None:
         if actor := self._actors.get(name):  # or it has died, as `poll` tells
@@ -70,39 +73,39 @@ class RayLauncher(BaseLauncher):
             else:
                 for spec in group:
                     self._make_actor(spec, needs, "SPREAD")
-        self._rooms.request(requests)
+        self._reservations.request(requests)
 
-    def _events(self, timeout_s: float) -> list[Event | Gone]:
+    def _events(self, timeout_s: float) -> list[Event]:
         events, self._own_events = self._own_events, []
         if self._private is None:  # Ray could not be started, and a call to it would start one
             return events
-        calls = [*self._awaited, *self._rooms.awaited]
+        calls = [*self._open_calls, *self._reservations.waitables]
         ray.wait(calls, timeout=0 if events else timeout_s)
         done = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ())
-        for call in done & self._awaited.keys():
-            name = self._awaited.pop(call)
-            self._unborn.pop(name, None)
+        for call in done & self._open_calls.keys():
+            name = self._open_calls.pop(call)
+            self._first_calls.pop(name, None)
             try:
-                told, ending = self._take_news(name, call)
+                told, ending = self._receive(name, call)
                 events += told
                 if ending:
-                    events.append(Gone(name, f"its process {ending}"))
+                    events.append(Gone(name, f"its process {ending}", ending.code))
                 else:
-                    self._awaited[self._actors[name].news.remote()] = name
+                    self._open_calls[self._actors[name].receive.remote()] = name
             except ray.exceptions.RuntimeEnvSetupError as error:
-                events += [Failed(name, f"ray_runtime_env: {error}", Blame.FATAL), Gone(name)]
+                events += [Failed(name, f"ray_runtime_env: {error}", FailureKind.FATAL), Gone(name)]
             except ray.exceptions.RayError as error:
                 events.append(Gone(name, f"its Ray actor died: {error}"))
-        for spec, needs, strategy in self._rooms.granted(done):
+        for spec, needs, strategy in self._reservations.granted(done):
             self._make_actor(spec, needs, strategy)
             events.append(Placed(spec.name))
-        if lacks := list(self._rooms.lacks()):
+        if shortages := list(self._reservations.shortages()):
             too_large = cpu_share(self._roles, ray.cluster_resources()) < self._cpus
-            events += [replace(lack, shares_too_large=too_large) for lack in lacks]
+            events += [replace(each, shares_too_large=too_large) for each in shortages]
         return events
 
     def _stop(self, name: str) -> None:
-        first = self._unborn.get(name)
+        first = self._first_calls.get(name)
         if name in self._actors and (first is None or ray.wait([first], timeout=0)[0]):
             self._actors[name].send.remote(pickle.dumps(None))
         else:  # it has nothing to close yet
@@ -111,18 +114,22 @@ class RayLauncher(BaseLauncher):
     def _release(self, names: Sequence[str]) -> None:
         self._own_events = [event for event in self._own_events if event.name not in names]
         actors = {name: self._actors.pop(name) for name in names if name in self._actors}
-        calls = {call: name for call, name in self._awaited.items() if name in actors}
-        self._awaited = {call: name for call, name in self._awaited.items() if call not in calls}
-        calls = {call: name for call, name in calls.items() if not self._unborn.pop(name, None)}
+        calls = {call: name for call, name in self._open_calls.items() if name in actors}
+        self._open_calls = {
+            call: name for call, name in self._open_calls.items() if call not in calls
+        }
+        calls = {
+            call: name for call, name in calls.items() if not self._first_calls.pop(name, None)
+        }
         calls |= {actors[name].kill.remote(): name for name in calls.values()}
         if calls:
             done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_KILL_S)
             for call in filter(done.__contains__, calls):
                 with contextlib.suppress(ray.exceptions.RayError):
-                    self._take_news(calls[call], call)
+                    self._receive(calls[call], call)
         for actor in actors.values():
             ray.kill(actor)
-        self._rooms.release(names)
+        self._reservations.release(names)
 
     def _make_actor(self, spec: RoleSpec, needs: Resources, strategy: Any) -> None:
         # The home of a private head is a stand-in.
@@ -140,10 +147,11 @@ class RayLauncher(BaseLauncher):
         )
         host: Any = actor.remote(pickle.dumps(spec), spec.needs_torch, variables)
         self._actors[spec.name] = host
-        self._unborn[spec.name] = call = host.news.remote(patient=False)
-        self._awaited[call] = spec.name
+        self._first_calls[spec.name] = call = host.receive.remote(block=False)
+        self._open_calls[call] = spec.name
 
-    def _take_news(self, name: str, call: Any) -> tuple[list[Event], str | None]:
+    def _receive(self, name: str, call: Any) -> tuple[list[Event], Exit | None]:
+        """The events and the exit in an answered call. What the role printed goes to its log."""
         events, log, ending = ray.get(call)
         if log:
             with contextlib.suppress(OSError), self._log_path(name).open("ab") as file:

@@ -1,6 +1,6 @@
 """What each role asks of a Ray cluster, and the placement groups that reserve it.
 
-An actor that Ray has no room for looks just like one that is slow to start. A placement group
+An actor that Ray has no resources for looks just like one that is slow to start. A placement group
 tells the two apart, and lets an autoscaler see the demand.
 """
 
@@ -18,11 +18,8 @@ from paceline.launchers.roles import RoleSpec
 
 Resources = Mapping[str, float]
 
-_PATIENCE_S = 3.0
-_RANKS = {"learner": 0, "shard": 1, "evaluator": 2, "worker": 3}
-
-
-# What each role asks of a Ray cluster, and what to say when it does not get it.
+_SHORTAGE_NOTICE_S = 3.0
+_PLACEMENT_ORDER = {"learner": 0, "shard": 1, "evaluator": 2, "worker": 3}
 
 
 def cpu_share(roles: int, cluster: Resources) -> float:
@@ -41,8 +38,8 @@ def needs_of(spec: RoleSpec, cpus: float, cluster: Resources) -> dict[str, float
     return {name: amount for name, amount in needs.items() if amount}
 
 
-def lack_of(spec: RoleSpec, needs: Resources, nodes: Sequence[Resources]) -> str:
-    """`nodes` is all that each has, taken or not."""
+def explain_shortage(spec: RoleSpec, needs: Resources, nodes: Sequence[Resources]) -> str:
+    """Why a role cannot be placed. `nodes` has each node's total resources, taken or not."""
     most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in needs}
     if short := {name: most[name] for name in needs if most[name] < needs[name]}:
         why = f"no node has more than {_listed(short)}"
@@ -61,12 +58,9 @@ def _listed(resources: Resources) -> str:
     return "{" + ", ".join(f"{name}: {amount:g}" for name, amount in resources.items()) + "}"
 
 
-# Reserves room for roles before their actors are made.
-
-
 @dataclass(eq=False)
 class Request:
-    """For roles of one kind, which get different nodes as far as there are any."""
+    """A reservation for roles of one kind, which get different nodes as far as there are any."""
 
     specs: list[RoleSpec]
     needs: Resources
@@ -75,16 +69,15 @@ class Request:
     lacking: bool = False
 
     @property
-    def kind(self) -> str:
-        return self.specs[0].kind
-
-    @property
     def rank(self) -> int:
         """The evaluator goes before the workers, but holds them up only for a moment."""
-        return _RANKS["worker" if self.kind == "evaluator" and self.lacking else self.kind]
+        kind = self.specs[0].kind
+        return _PLACEMENT_ORDER["worker" if kind == "evaluator" and self.lacking else kind]
 
 
 class PlacementGroups:
+    """Reserves resources for roles, before their actors are made."""
+
     def __init__(self) -> None:
         self._open: list[Request] = []
         self._groups: dict[str, Any] = {}  # by role
@@ -94,11 +87,11 @@ class PlacementGroups:
         self._ask()
 
     @property
-    def awaited(self) -> list[Any]:
+    def waitables(self) -> list[Any]:
         return [request.ready for request in self._open if request.ready is not None]
 
     def granted(self, done: Collection[Any]) -> Iterator[tuple[RoleSpec, Resources, Any]]:
-        """The roles whose room is among `done`, with the scheduling strategy that leads there."""
+        """The roles whose reservation is among `done`, with the scheduling strategy to use it."""
         for request in [each for each in self._open if each.ready in done]:
             self._open.remove(request)
             for bundle, spec in enumerate(request.specs):
@@ -106,15 +99,17 @@ class PlacementGroups:
                 yield spec, request.needs, PlacementGroupSchedulingStrategy(group, bundle)
         self._ask()
 
-    def lacks(self) -> Iterator[Waiting]:
-        """Again and again while they last, since nodes come and go."""
+    def shortages(self) -> Iterator[Waiting]:
+        """The roles that Ray cannot place. They are told of repeatedly, since nodes come and go."""
         now = time.monotonic()
-        if due := [r for r in self._open if r.ready is not None and now > r.told_at + _PATIENCE_S]:
+        if due := [
+            r for r in self._open if r.ready is not None and now > r.told_at + _SHORTAGE_NOTICE_S
+        ]:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             for request in due:
                 request.told_at, request.lacking = now, True
                 for spec in request.specs:
-                    yield Waiting(spec.name, lack_of(spec, request.needs, nodes))
+                    yield Waiting(spec.name, explain_shortage(spec, request.needs, nodes))
 
     def release(self, names: Collection[str]) -> None:
         self._open = [r for r in self._open if not any(spec.name in names for spec in r.specs)]
@@ -123,7 +118,7 @@ class PlacementGroups:
             ray.util.remove_placement_group(group)
 
     def _ask(self) -> None:
-        """Kind after kind, or a later one could take the only room that suits an earlier one."""
+        """Asks kind after kind, or a later one could take the only node that suits an earlier."""
         first = min((request.rank for request in self._open), default=0)
         for request in self._open:
             if request.ready is None and request.rank == first:

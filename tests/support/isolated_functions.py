@@ -21,7 +21,7 @@ def look_around():
     return os.getppid(), Path.cwd(), os.environ["TASK"], on_main, "torch" in sys.modules
 
 
-class Checkpointer:
+class Holder:
     archive = None
 
 
@@ -34,13 +34,13 @@ def leave_work_running():
     threading.Thread(target=write_late, args=["thread"]).start()
     reader = subprocess.Popen("cat > part; sleep 0.3; mv part piped", shell=True, stdin=-1)
     reader.stdin.write(b"piped")
-    Checkpointer.archive, Checkpointer.reader = zipfile.ZipFile("class.zip", "w"), reader
-    Checkpointer.archive.writestr("member", "zipped")
+    Holder.archive, Holder.reader = zipfile.ZipFile("class.zip", "w"), reader
+    Holder.archive.writestr("member", "zipped")
 
 
 def leave_everything_open():
     global archive
-    exiting._STRAGGLERS_S = 0.1
+    exiting._LEFTOVERS_TIMEOUT_S = 0.1
     archive = zipfile.ZipFile("global.zip", "w")
     archive.writestr("member", "zipped")
     packed = gzip.open("held.gz", "wt")  # noqa: SIM115
