@@ -21,7 +21,7 @@ from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.on_policy.loop import RoundLoop
 from paceline_learner.pacing.ledger import Ledger, Terms
-from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.pacer import Pacer, running_future
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import Briefing, LearnerService, Server, exploration_for
 from paceline_learner.trainer import Snapshot, Trainer
@@ -34,6 +34,8 @@ from paceline_replay.client.shards import Shards
 
 
 class Learner:
+    """Wires the algorithm, its loop, the pacer and the service together, and saves their state."""
+
     def __init__(
         self,
         settings: Settings,
@@ -62,7 +64,7 @@ class Learner:
             algorithm, self._compiler, threads, stats, settings, heartbeat
         )
         self._pacer = pacer = Pacer(ledger, stats, trainer.publish, settings.stop.stop_return)
-        trainer.pace = pacer
+        trainer.pacer = pacer
         self._loop = (
             RoundLoop(algorithm, trainer, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
@@ -71,10 +73,9 @@ class Learner:
         self._credentials = credentials
         self._saves_replay = settings.saves_replay
         self._shards: Future[Shards] = Future()  # the driver's call may overtake `run`
-        self._final_policy: Future[bytes] = Future()
-        self._final_policy.set_running_or_notify_cancel()
+        self._final_policy: Future[bytes] = running_future()
         self._stopped = threading.Event()
-        self._briefing = briefing = Briefing(
+        self._worker_config = worker_config = Briefing(
             JoinResponse(
                 policy_spec=algorithm.policy.spec_json, context_steps=settings.context_steps
             ),
@@ -82,7 +83,7 @@ class Learner:
             json.dumps(settings.env.env_options),
         )
         service = LearnerService(
-            pacer, briefing, self._status, trainer.snapshots, self._final_policy, self
+            pacer, worker_config, self._status, trainer.snapshots, self._final_policy, self
         )
         self._server = Server(service, host, credentials)
         self.address = self._server.address
@@ -91,9 +92,9 @@ class Learner:
         self._shards.set_result(shards := Shards(peers.shards, self._credentials, self._meters))
         try:
             self._loop.run(shards)
-            with self._trainer.changing():
-                self._trainer.hear(everything=True)
-                self._trainer.skips.judge_the_run()
+            with self._trainer.updating():
+                self._trainer.collect_results(wait=True)
+                self._trainer.skips.check_whole_run()
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
             self._pacer.halt()
@@ -103,7 +104,7 @@ class Learner:
 
     def stop(self) -> None:
         self._pacer.halt()
-        self._trainer.is_wanted = False
+        self._trainer.is_stopped = True
         self._stopped.set()
 
     def close(self) -> None:
@@ -116,21 +117,21 @@ class Learner:
         settings = with_live_values(self._settings, values)
         if (step := self._pacer.change(_terms(settings))) is not None:
             self._settings = settings
-            self._briefing.env_options = json.dumps(settings.env.env_options)
+            self._worker_config.env_options = json.dumps(settings.env.env_options)
         return step
 
     def checkpoint(self) -> tuple[Status, dict[str, bytes]]:
-        """Holds training up only while it copies."""
+        """Makes a checkpoint's files, for the driver to write. Training waits only for the copy."""
         shards = self._shards.result()
-        with self._trainer.at_rest(), self._pacer.books_closed() as books:
+        with self._trainer.paused(), self._pacer.paused() as pacing:
             state = {
-                "books": books.state,
+                "books": pacing.state,
                 "trainee": self._trainer.state(),
-                "loop": self._loop.state(shards, books),
+                "loop": self._loop.state(shards, pacing),
             }
             files = {POLICY_FILE: self._trainer.dump()}
-            inventories = shards.inventories(books.rows_counted) if self._saves_replay else None
-            status = self._completed(books.status)
+            inventories = shards.inventories(pacing.rows_counted) if self._saves_replay else None
+            status = self._with_training_figures(pacing.status)
         if inventories:
             files[REPLAY_FILE] = pack({"shards": inventories})
         return status, files | {LEARNER_FILE: pack(state)}
@@ -143,7 +144,7 @@ class Learner:
 
     def take_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
         state = unpack(data)
-        moments = state["policy"] and self._trainer.inherit(state["policy"], state["others"])
+        moments = state["policy"] and self._trainer.warm_start(state["policy"], state["others"])
         self._pacer.take_warm_start(state["fragments"], shard_rows, moments)
 
     def _hand_over_policy(self) -> None:
@@ -160,11 +161,11 @@ class Learner:
         self._final_policy.set_result(policy)
 
     def _status(self) -> Status:
-        status = self._completed(self._pacer.status())
+        status = self._with_training_figures(self._pacer.status())
         status.notices.extend(self._notices)
         return status
 
-    def _completed(self, status: Status) -> Status:
+    def _with_training_figures(self, status: Status) -> Status:
         status.evaluations_skipped = self._trainer.snapshots.skipped
         status.updates_not_finite = self._trainer.skips.total
         status.losses.update(self._trainer.figures())

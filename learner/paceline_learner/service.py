@@ -1,4 +1,4 @@
-"""The learner's gRPC face. It shares the training thread's GIL, so handlers do next to nothing."""
+"""The learner's gRPC service. It shares the training thread's GIL, so handlers do very little."""
 
 import asyncio
 import json
@@ -21,7 +21,6 @@ from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.trainer import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
-from paceline_protos.v1.learner_pb2 import Exploration
 
 T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -41,14 +40,14 @@ class Briefing:
     env_options: str = "{}"
 
 
-class Checkpointer(Protocol):
-    """The learner's work for the driver. Checkpoints and restores get a thread of their own."""
+class DriverCommands(Protocol):
+    """What the driver may ask of the `Learner`. All but `change` run on a thread of their own."""
 
     def change(self, values: Mapping[str, Any]) -> int | None:
-        """As `Pacer.change`."""
+        """Changes live settings. Returns what `Pacer.change` does."""
 
     def checkpoint(self) -> tuple[pb.Status, dict[str, bytes]]:
-        """The run's numbers at a cut, and its files by name. May raise `RunError`."""
+        """The status at the checkpoint, and its files by name. May raise `RunError`."""
 
     def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None: ...
 
@@ -56,18 +55,20 @@ class Checkpointer(Protocol):
 
 
 class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
+    """Answers the workers, the shards and the driver."""
+
     def __init__(
         self,
         pacer: Pacer,
-        briefing: Briefing,
+        worker_config: Briefing,
         status: Callable[[], pb.Status],
         snapshots: Snapshots,
         final_policy: Future[bytes],
-        checkpointer: Checkpointer,
+        commands: DriverCommands,
     ) -> None:
-        self._checkpointer = checkpointer
+        self._commands = commands
         self._pacer = pacer
-        self._briefing = briefing
+        self._worker_config = worker_config
         self._status = status
         self._snapshots = snapshots
         self._final_policy = final_policy
@@ -79,7 +80,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             self._pacer.join(request.worker.index, request.worker.generation)
         except ReplacedError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        return self._briefing.welcome
+        return self._worker_config.welcome
 
     async def AcquirePermit(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AcquirePermitRequest], context: Context
@@ -102,9 +103,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return pb.GetStatusResponse(status=self._status())
 
     async def Change(self, request: pb.ChangeRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(
-            steps_sampled=self._checkpointer.change(json.loads(request.settings))
-        )
+        return pb.ChangeResponse(steps_sampled=self._commands.change(json.loads(request.settings)))
 
     async def Dismiss(self, request: pb.DismissRequest, context: Context) -> pb.DismissResponse:
         self._pacer.dismiss(request.successor.index, request.successor.generation)
@@ -127,7 +126,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self, request: pb.CheckpointRequest, context: Context
     ) -> AsyncIterator[pb.CheckpointResponse]:
         try:
-            status, files = await asyncio.to_thread(self._checkpointer.checkpoint)
+            status, files = await asyncio.to_thread(self._commands.checkpoint)
         except RunError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         except grpc.RpcError as error:
@@ -143,10 +142,10 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         first, *rest = [request async for request in requests]
         data = b"".join(request.data for request in rest)
         if first.warm_start:
-            await asyncio.to_thread(self._checkpointer.take_warm_start, data, first.shard_rows)
+            await asyncio.to_thread(self._commands.take_warm_start, data, first.shard_rows)
         else:
             await asyncio.to_thread(
-                self._checkpointer.restore, data, first.shard_rows, first.evaluations
+                self._commands.restore, data, first.shard_rows, first.evaluations
             )
         return pb.RestoreResponse()
 
@@ -168,10 +167,10 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return pb.AcquirePermitResponse(
             serial=permit.serial,
             unroll_id=permit.unroll_id,
-            exploration=self._briefing.exploration(permit),
+            exploration=self._worker_config.exploration(permit),
             weights_version=weights.version,
             weights=b"" if held else await _result(weights.data),
-            env_options=self._briefing.env_options,
+            env_options=self._worker_config.env_options,
         )
 
     async def _verdict(self, request: pb.SettleRequest) -> pb.SettleResponse:
@@ -222,20 +221,20 @@ class Server:
         return str(pb.DESCRIPTOR.services_by_name["LearnerService"].full_name)
 
 
-# How each permit tells its worker to explore.
+def exploration_for(run: Settings, permit: Permit) -> pb.Exploration:
+    """How the permit's worker explores.
 
-
-def exploration_for(run: Settings, permit: Permit) -> Exploration:
-    """The ladder of Ape-X (Horgan et al. 2018, arXiv:1803.00933), with a rung for every env."""
+    Levels follow the ladder of Ape-X (Horgan et al. 2018, arXiv:1803.00933), with a rung per env.
+    """
     settings, rollout = run.training, run.rollout
     uniform = permit.warming_up and not run.origin.init_from
     if uniform or not isinstance(settings, GreedySettings):
-        return Exploration(uniform=uniform)
+        return pb.Exploration(uniform=uniform)
     _, schedule = settings.exploration
     envs = rollout.num_envs_per_worker
     rung = settings.exploration_spread / max(1, rollout.worker_count * envs - 1)
     first = 1 + rung * permit.worker * envs
-    return Exploration(
+    return pb.Exploration(
         level=schedule.at(permit.first_step),
         first_exponent=first,
         last_exponent=first + rung * (envs - 1),

@@ -19,7 +19,7 @@ def run(updates, skips=None):
     "updates", ["", "x.", "xxxxx...", "x" * 99 + "." * 200, "x.." * 2000, "." * 999 + "x." * 400]
 )
 def test_few_early_or_rare_skips_are_no_failure(updates):
-    (skips := run(updates)).judge_the_run()
+    (skips := run(updates)).check_whole_run()
     assert skips.total == updates.count("x")
 
 
@@ -32,5 +32,5 @@ def test_a_run_fails_as_it_comes_to_skip_most(updates):
 def test_a_short_run_is_judged_at_its_end_on_all_its_lives():
     (resumed := Skips()).restore(unpack(pack(run("xx." * 3).state())))
     with pytest.raises(DivergedError, match="12 of the last 18 updates"):
-        run("xx." * 3, resumed).judge_the_run()
-    run("xx").judge_the_run()
+        run("xx." * 3, resumed).check_whole_run()
+    run("xx").check_whole_run()

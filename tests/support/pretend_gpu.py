@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from paceline import algorithms
-from paceline_core.policy.tracing import Tracer
+from paceline_core.torch_internals import Tracer
+from paceline_learner.algorithms import CLASSES
 from paceline_learner.learner import Learner
 
 GPU = torch.device("cuda", 0)
@@ -174,7 +174,7 @@ def pretend_gpu():
         with Rules():
             run(thread)
 
-    watched = [(getattr(algorithms, name), "update") for name in algorithms.__all__]
+    watched = [(each, "update") for each in CLASSES.values()]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         stack.enter_context(mock.patch.object(torch, "Generator", Generator))

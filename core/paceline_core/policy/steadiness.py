@@ -1,14 +1,15 @@
-"""Whether an encoder gives the loss what it gave the policy that acted, as on-policy it must."""
+"""Checks that an encoder gives the same features in training as in acting, as on-policy needs."""
 
 import contextlib
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline_core.policy.features import Features
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.spaces.leaves import Box, Leaf
+from paceline_core.torch_internals import BatchNorm
 
 _ROWS = 8
 _TOLERANCE = 0.01  # of the largest feature; far above what rounding does
@@ -16,17 +17,20 @@ _INSTEAD_OF_BATCHES = "use LayerNorm or GroupNorm, or observation_filter=MeanStd
 
 
 def why_unsteady(features: Features, spec: PolicySpec) -> str | None:
-    """With what to use instead. `features` are new and without memory, and are spoilt by this."""
+    """Why the features would differ, and what to use instead; or None.
+
+    `features` must be new and have no memory. The check changes them, so do not use them again.
+    """
     for name, part in features.encoder.named_modules():
         # By its class, since a layer that starts at zero may hide it until training has begun.
-        is_batch_norm = isinstance(part, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm and (part.training or not part.track_running_stats):
+        if isinstance(part, BatchNorm) and (part.training or not part.track_running_stats):
             where = name.removeprefix("module").removeprefix(".")
             what = f"{type(part).__name__} {where}".rstrip()
             return f"its {what} depends on the batch; {_INSTEAD_OF_BATCHES}"
     rng, leading = np.random.default_rng(0), (_ROWS, spec.frame_stack)[: 1 + (spec.frame_stack > 1)]
     obs = {
-        name: _drawn(leaf, leading, rng) for name, leaf in spec.spaces.observation.leaves.items()
+        name: _random_values(leaf, leading, rng)
+        for name, leaf in spec.spaces.observation.leaves.items()
     }
     # An encoder may well fail on observations that its env would never give.
     with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
@@ -40,8 +44,8 @@ def why_unsteady(features: Features, spec: PolicySpec) -> str | None:
     return None
 
 
-def _drawn(leaf: Leaf, leading: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-    """Within its bounds, and of a moderate size."""
+def _random_values(leaf: Leaf, leading: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+    """Within the leaf's bounds, and of a moderate size."""
     low, high = leaf.bounds()
     low, high = np.clip(-255, low, high), np.clip(255, low, high)
     whole = not (isinstance(leaf, Box) and leaf.dtype.startswith("float"))

@@ -1,4 +1,4 @@
-"""Watches the operations of one call of a torch function, so that later calls can do without it."""
+"""Traces one call of a torch function, and repeats its operations in numpy."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline_core.spaces.columns import Array, Columns
+from paceline_core.torch_internals import Tracer, op_name
 
 Function = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 Step = Callable[[], object]
@@ -18,32 +18,11 @@ Step = Callable[[], object]
 _MOST_PRODUCTS, _MOST_WEIGHTS = 1 << 18, 1 << 13
 
 
-class Tracer(TorchDispatchMode):
-    """Within its `with` block, it is given each of torch's operations, backward passes too."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        raise NotImplementedError
-
-    def __torch_dispatch__(
-        self, op: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result = op(*args, **(kwargs or {}))
-        self.trace(op, args, kwargs or {}, result)
-        return result
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
-
-
 class InNumpy(Tracer):
-    """A function of tensors, as numpy calls on fixed buffers, at a third of the cost on small ones.
+    """Runs a function of tensors as numpy calls on fixed buffers: a third of the cost, if small.
 
-    It must do the same at every call. It may read weights, so long as they change only in place.
-    Columns of another size, or an operation that numpy is not given here, make torch run it.
+    The function must do the same at every call. It may read weights that change only in place.
+    torch runs it instead for columns of another size, or if an operation is not in `_STEPS`.
     """
 
     def __init__(self, function: Function, usable: bool = True) -> None:
@@ -67,8 +46,8 @@ class InNumpy(Tracer):
         return {name: buffer.copy() for name, buffer in self._outputs.items()}
 
     def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        name = op.overloadpacket.__name__.removesuffix("_")
-        if op.is_view or name in ("scalar_tensor", "_unsafe_view"):
+        name = op_name(op)
+        if op.is_view or name in ("scalar_tensor", "view"):
             return  # the result lies in a buffer, or is a constant
         if name in _STEPS and not kwargs.keys() - {"dtype", "memory_format"}:
             self._steps += _STEPS[name](_array(result), *map(_array, args))
@@ -95,7 +74,7 @@ def _run(steps: list[Step]) -> None:
 
 
 def _array(value: Any) -> Any:
-    """In the same memory, which it keeps alive."""
+    """A tensor as an array that shares its memory and keeps it alive. Other values pass."""
     if isinstance(value, list):
         return [_array(each) for each in value]
     return value.detach().numpy() if isinstance(value, Tensor) else value
@@ -134,7 +113,7 @@ _STEPS: dict[str, Callable[..., list[Step]]] = {
     "div": _ufunc(np.divide),
     "eq": _ufunc(np.equal),
     "tanh": _ufunc(np.tanh),
-    "_to_copy": _copy,
+    "to": _copy,
     "clone": _copy,
     "mm": _product,
     "clamp": _clamp,

@@ -1,14 +1,19 @@
-"""One file to an algorithm. None of them knows of gRPC, Ray or pacing."""
+"""One file to an algorithm. None of them knows of gRPC, Ray or pacing.
 
+To add one, write a class with the members that `protocol.py` lists, and enter it in `CLASSES`.
+docs/architecture.md has all the steps.
+"""
+
+import inspect
 from typing import Any
 
 import torch
 
-from paceline_core.errors import InputError
+from paceline_core.errors import InputError, RunError
 from paceline_core.policy.encoders import BuiltInEncoder
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
-from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
+from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
@@ -19,23 +24,14 @@ from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
 from paceline_learner.training.saving import parts_of
 
-_CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
+# Each class needs a settings class of its own, even one that adds no field.
+CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
     SacSettings: Sac,
     Td3Settings: Td3,
     DqnSettings: Dqn,
     PpoSettings: Ppo,
     VtraceSettings: Impala,
 }
-
-
-def class_for(settings: AlgorithmSettings, own_class: str | None) -> type[Any]:
-    """The built-in class that takes these settings, or the user's subclass of it."""
-    built_in = _CLASSES[type(settings)]
-    found = built_in if own_class is None else find(own_class)
-    if not isinstance(found, type) or not issubclass(found, built_in):
-        name = f"paceline.algorithms.{built_in.__name__}"
-        raise InputError(f"its base_algorithm needs a subclass of {name}")
-    return found
 
 
 def build_algorithm(
@@ -45,15 +41,39 @@ def build_algorithm(
     seed: int,
     own_class: str | None = None,
 ) -> Algorithm | RoundAlgorithm:
+    """Builds the class that takes these settings, or `own_class`, the user's subclass of it."""
     init = torch.Generator().manual_seed(seed)  # on the CPU, so every device starts alike
     noise = torch.Generator(device).manual_seed(seed + 1)
-    built: Algorithm | RoundAlgorithm = class_for(settings, own_class)(settings, spec, init, noise)
+    built: Algorithm | RoundAlgorithm = _class_for(settings, own_class)(settings, spec, init, noise)
+    _check_members(built, RoundAlgorithm if isinstance(settings, OnPolicySettings) else Algorithm)
     return built
 
 
 def convolve_in_bf16(algorithm: Algorithm | RoundAlgorithm) -> None:
-    """In all its networks, targets too. Weights stay float32."""
+    """Has all its networks, targets too, convolve in bfloat16. Weights stay float32."""
     for network in (part for part in parts_of(algorithm) if isinstance(part, torch.nn.Module)):
         for module in network.modules():
             if isinstance(module, BuiltInEncoder):
                 module.in_bf16 = True
+
+
+def _class_for(settings: AlgorithmSettings, own_class: str | None) -> type[Any]:
+    if (built_in := CLASSES.get(type(settings))) is None:
+        raise RunError(f"no class takes {type(settings).__name__}; add it to CLASSES in {__file__}")
+    found = built_in if own_class is None else find(own_class)
+    if not isinstance(found, type) or not issubclass(found, built_in):
+        name = f"paceline.algorithms.{built_in.__name__}"
+        raise InputError(f"its base_algorithm needs a subclass of {name}")
+    return found
+
+
+def _check_members(built: Any, protocol: type) -> None:
+    """Names what is missing now, and not at the first update or checkpoint that needs it."""
+    kind, saved = type(built).__name__, getattr(built, "SAVED", {})
+    if not isinstance(saved, dict):
+        raise RunError(f"{kind}.SAVED must be a dict from checkpoint keys to attribute names")
+    declared = [name for base in protocol.__mro__ for name in inspect.get_annotations(base)]
+    members = {name for name in (*declared, *dir(protocol)) if not name.startswith("_")}
+    if missing := sorted(name for name in members | {*saved.values()} if not hasattr(built, name)):
+        where = f"{protocol.__module__}.{protocol.__name__}"
+        raise RunError(f"{kind} lacks {', '.join(missing)}, which {where} or SAVED names")

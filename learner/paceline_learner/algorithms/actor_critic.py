@@ -1,6 +1,7 @@
 """The networks of an on-policy algorithm, and the part of the loss that all of them share."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
@@ -25,12 +26,13 @@ Network = Callable[[Obs], tuple[Tensor, ...]]
 
 
 class ActorCritic:
-    """The critic stays with the learner, also where it shares the policy's hidden layers.
+    """A policy, a value network, and one optimiser for both.
 
-    An encoder and memory serve both, and learn from both losses.
+    The critic stays with the learner, also where it shares the policy's hidden layers. An encoder
+    and memory serve both networks, and learn from both losses.
     """
 
-    SAVED = ("policy", "critic", "_optimiser")
+    SAVED: ClassVar = {"policy": "policy", "critic": "critic", "optimiser": "_optimiser"}
 
     def __init__(
         self, settings: OnPolicySettings, spec: PolicySpec, init: Generator, device: torch.device
@@ -70,18 +72,18 @@ class ActorCritic:
         return (self.critic(hidden).squeeze(1),)
 
     @torch.no_grad()
-    def survey(self, obs: Obs, network: Network) -> list[Tensor]:
+    def evaluate(self, obs: Obs, network: Network) -> list[Tensor]:
         """What `network` gives for a whole round, a piece at a time."""
         spec = self.policy.spec
         rows = max(1, _MOST_FEATURES // (spec.frame_stack * spec.spaces.observation.size))
         columns = zip(*map(network, _pieces(obs, rows)), strict=True)
         return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in columns]
 
-    def surveyed(
+    def evaluate_round(
         self, trajectories: Trajectories, network: Network
     ) -> tuple[WholeRound, list[Tensor]]:
         """The round, and what `network` gives for each of its steps. Values must come last."""
-        found, acted_on = self.survey(trajectories.obs, network), trajectories.acted_on
+        found, acted_on = self.evaluate(trajectories.obs, network), trajectories.acted_on
         whole = trajectories.as_round(rows_of(found[-1], acted_on + 1))
         return whole, [rows_of(each, acted_on) for each in found]
 
@@ -90,14 +92,14 @@ class ActorCritic:
         lasts = trajectories.last.nonzero().squeeze(1)
         closing = rows_of(trajectories.acted_on, lasts) + 1
         obs = {name: rows_of(leaf, closing) for name, leaf in trajectories.obs.items()}
-        (values,) = self.survey(obs, self.values)
+        (values,) = self.evaluate(obs, self.values)
         bootstrap = torch.zeros_like(trajectories.reward).index_copy_(0, lasts, values)
         return trajectories.as_round(bootstrap)
 
     def minimise(
         self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, allowed: Tensor | None = None
     ) -> Update:
-        """One change, for both losses and the entropy of `out` [B, outputs]."""
+        """Takes one optimiser step on both losses and the entropy of `out` [B, outputs]."""
         has_bonus = any(self._settings.entropy_coeff.values)
         entropy = self.distribution.entropy(out if has_bonus else out.detach()).mean()
         bonus = self.schedules["entropy_coeff"] * entropy
@@ -114,7 +116,7 @@ def _distribution_of(policy: Policy) -> Distribution:
 
 
 def _pieces(obs: Obs, rows: int) -> Iterator[Obs]:
-    """Of about that many rows each. No sequence is cut."""
+    """Splits `obs` into pieces of about `rows` rows, without cutting a sequence."""
     cuts = list(range(rows, len(next(iter(obs.values()))), rows))
     if BEGINS in obs:
         firsts = obs[BEGINS].nonzero().squeeze(1).cpu().numpy()

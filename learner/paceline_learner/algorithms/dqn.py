@@ -1,5 +1,7 @@
 """DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016, arXiv:1509.06461)."""
 
+from typing import ClassVar
+
 import torch
 from torch import Generator, Tensor, nn
 
@@ -15,7 +17,15 @@ from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, ta
 
 
 class Dqn:
-    SAVED = ("policy", "target_features", "target_network", "_optimiser", "_period")
+    """Trains a Q-network from replay. Its target network is a copy, renewed now and then."""
+
+    SAVED: ClassVar = {
+        "policy": "policy",
+        "target_features": "target_features",
+        "target_network": "target_network",
+        "optimiser": "_optimiser",
+        "period": "_period",
+    }
     base_algorithm = "dqn"
 
     def __init__(
@@ -55,7 +65,7 @@ class Dqn:
         return Update({"q_loss": loss.detach(), "q_mean": q.mean()}, kept, (q - target).abs())
 
     def q_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """Of the values of the actions taken. All three are [B]."""
+        """`q` is the values of the actions taken. All three are [B]."""
         return (weight * nn.functional.huber_loss(q, target, reduction="none")).mean()
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ keeps the actor near that (Luo et al. 2020, arXiv:1912.00167).
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor
@@ -27,7 +28,14 @@ _MOST_RATIO_GAIN = 2.0
 
 
 class Impala:
-    SAVED = ("networks", "target_actor", "target_features", "_period")
+    """Trains an actor and a critic in rounds, with V-trace targets."""
+
+    SAVED: ClassVar = {
+        "networks": "networks",
+        "target_actor": "target_actor",
+        "target_features": "target_features",
+        "period": "_period",
+    }
     base_algorithm = "impala"
     targets_each_pass = True  # V-trace is of the present values and policy
 
@@ -48,7 +56,7 @@ class Impala:
 
     def targets(self, trajectories: Trajectories) -> Rows:
         network = self.networks if self.target_actor is None else self._with_target_actor
-        whole, (out, value) = self.networks.surveyed(trajectories, network)
+        whole, (out, value) = self.networks.evaluate_round(trajectories, network)
         return self._with_targets(whole, out, value)
 
     def update(self, batch: Rows | WholeRound, step: int) -> Update:
@@ -93,7 +101,7 @@ class Impala:
     def policy_loss(
         self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, step: int
     ) -> Tensor:
-        """Of the actions taken. The tensors are [B]."""
+        """The log-probabilities are of the actions taken. The tensors are [B]."""
         ratio = (log_prob - old_log_prob).exp()
         if self._settings.clip_param is None:
             return -(log_prob * self._weighted(advantage, ratio.detach())).mean()

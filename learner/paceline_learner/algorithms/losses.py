@@ -10,7 +10,7 @@ def squared_error(values: Tensor, target: Tensor, weight: Tensor) -> Tensor:
 
 
 def absolute_errors(values: Tensor, target: Tensor) -> Tensor:
-    """Each row's, [B], as the mean over the critics and detached."""
+    """Each row's absolute TD error, [B]: the mean over the critics, detached."""
     return (values.detach() - target).abs().mean(dim=0)
 
 

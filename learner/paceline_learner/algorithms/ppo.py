@@ -3,6 +3,8 @@
 With neither, and one update on all of a round, it is A2C (Mnih et al. 2016, arXiv:1602.01783).
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Generator, Tensor
 
@@ -20,7 +22,9 @@ _UPDATES_BETWEEN_KLS = 10  # where the KL is only reported, and not worth a pass
 
 
 class Ppo:
-    SAVED = ("networks", "kl_coeff")
+    """Trains an actor and a critic in rounds, with GAE targets."""
+
+    SAVED: ClassVar = {"networks": "networks", "kl_coeff": "kl_coeff"}
     base_algorithm = "ppo"
     targets_each_pass = False
 
@@ -40,7 +44,7 @@ class Ppo:
         self.bootstrapped = self.networks.bootstrapped
 
     def targets(self, trajectories: Trajectories) -> Rows:
-        whole, (value,) = self.networks.surveyed(trajectories, self.networks.values)
+        whole, (value,) = self.networks.evaluate_round(trajectories, self.networks.values)
         return self._with_targets(whole, value)
 
     def update(self, batch: Rows | WholeRound, step: int) -> Update:
@@ -81,7 +85,7 @@ class Ppo:
         if not self.kl_coeff and self._updates_to_kl > 0:
             return {}
         self._updates_to_kl = _UPDATES_BETWEEN_KLS
-        (out,) = self.networks.survey(trajectories.obs, self.networks.outputs)
+        (out,) = self.networks.evaluate(trajectories.obs, self.networks.outputs)
         kl = self._distribution.kl(trajectories.behaviour, out[trajectories.acted_on]).mean()
         if self.kl_coeff and self._settings.kl_target:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
@@ -90,7 +94,7 @@ class Ppo:
     def policy_loss(
         self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, step: int
     ) -> Tensor:
-        """Of the actions taken. The tensors are [B]."""
+        """The log-probabilities are of the actions taken. The tensors are [B]."""
         ratio = (log_prob - old_log_prob).exp()
         if self._settings.clip_param is None:
             return -(ratio * advantage).mean()
@@ -106,6 +110,7 @@ class Ppo:
 
 
 def adapted(kl_coeff: float, kl_over_target: float) -> float:
+    """The KL penalty's next weight: doubled or halved if the KL is far from its target."""
     lowest, highest = KL_COEFF_RANGE
     if kl_over_target > _KL_TOLERANCE:
         return min(2 * kl_coeff, highest)

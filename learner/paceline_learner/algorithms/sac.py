@@ -1,11 +1,13 @@
 """Soft Actor-Critic with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905).
 
 For discrete actions, expectations are exact sums (Christodoulou 2019, arXiv:1910.07207).
+In shapes, B is the rows of a batch, F the features, A the axes of an action, and n the choices.
 """
 
 import math
 from collections.abc import Mapping
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
@@ -25,12 +27,22 @@ from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, ta
 
 
 class Sac:
-    """An encoder learns from the critics' loss alone, and the actor uses what it gives."""
+    """Trains a stochastic actor, twin critics and an entropy temperature from replay.
 
-    SAVED = (
-        *("policy", "critics", "target_critics", "target_features", "log_alpha", "_noise"),
-        *("_critic_optimiser", "_actor_optimiser", "_alpha_optimiser"),
-    )
+    An encoder learns from the critics' loss alone, and the actor uses its features.
+    """
+
+    SAVED: ClassVar = {
+        "policy": "policy",
+        "critics": "critics",
+        "target_critics": "target_critics",
+        "target_features": "target_features",
+        "log_alpha": "log_alpha",
+        "noise": "_noise",
+        "critic_optimiser": "_critic_optimiser",
+        "actor_optimiser": "_actor_optimiser",
+        "alpha_optimiser": "_alpha_optimiser",
+    }
     base_algorithm = "sac"
 
     def __init__(
@@ -49,7 +61,7 @@ class Sac:
         self._noise = noise
         self._tau = settings.tau
         chosen = settings.target_entropy
-        self._target_entropy = self._actions.usual_entropy if chosen is None else chosen
+        self._target_entropy = self._actions.default_entropy if chosen is None else chosen
         self._schedules = Schedules(settings, device)
         adam = partial(Optimiser, lr=self._schedules["lr"], grad_clip=settings.grad_clip)
         self._critic_optimiser = adam([*self.critics.parameters(), *self.features.parameters()])
@@ -61,26 +73,36 @@ class Sac:
         self._captured = Captured(self._learn)
 
     def update(self, batch: Batch, step: int) -> Update:
+        """Does what cannot be captured, which is schedules and noise, and then runs `_learn`."""
         self._schedules.move_to(step)
         shape, device = (len(batch.reward), self._actions.noise_axes), self._noise.device
-        draws = (torch.randn(shape, generator=self._noise, device=device) for _ in range(2))
-        return self._captured(batch, *draws)
+        next_noise = torch.randn(shape, generator=self._noise, device=device)
+        noise = torch.randn(shape, generator=self._noise, device=device)
+        return self._captured(batch, next_noise, noise)
 
     def _learn(self, batch: Batch, next_noise: Tensor, noise: Tensor) -> Update:
-        """The noise is standard normal, [B, A]: for the actions of the target and of the actor."""
+        """Steps the critics, the actor and the temperature, and then moves the target networks.
+
+        The noises are standard normal, [B, A], for the actions at `next_obs` and at `obs`. If a
+        step is not finite, `kept` turns False, which masks that step and all that follow it.
+        """
         features, alpha = self.features(batch.obs), self.log_alpha.detach().exp()
 
+        # The critics regress to the soft Bellman target.
         target = self._target(batch, alpha, next_noise)
-        q = self._actions.values(self.critics, features, self.policy.actions.from_env(batch.action))
+        taken = self.policy.actions.from_env(batch.action)
+        q = self._actions.q_taken(self.critics, features, taken)
         critic_loss = self.critic_loss(q, target, batch.weight)
         kept = self._critic_optimiser.minimise(critic_loss)
 
+        # The actor seeks value, by the critics as they are now, plus entropy.
         features = features.detach()
         out = masked(self.policy.network(features), batch.obs)
-        own_q, entropies = self._actions.expect(self.critics, features, out, noise)
+        own_q, entropies = self._actions.q_and_entropy(self.critics, features, out, noise)
         actor_loss = self.actor_loss(own_q, entropies, alpha)
         kept = self._actor_optimiser.minimise(actor_loss, kept)
 
+        # The temperature rises while the entropy is below its target, and falls while above.
         entropy = entropies.detach().mean()
         alpha_loss = self.log_alpha * (entropy - self._entropy_to_reach(batch.obs))
         kept = self._alpha_optimiser.minimise(alpha_loss, kept)
@@ -96,66 +118,67 @@ class Sac:
         return Update(figures, kept, absolute_errors(q, target))
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """Of both critics' values of the actions taken, [2, B]. The others are [B]."""
+        """`q` is both critics' values of the actions taken, [2, B]. The others are [B]."""
         return squared_error(q, target, weight)
 
     def actor_loss(self, q: Tensor, entropy: Tensor, alpha: Tensor) -> Tensor:
-        """Of the lower critic's value of the policy's own actions, and its entropy; [B] each."""
+        """`q` is the lower critic's value of the policy's own actions. It and `entropy` are [B]."""
         return -(q + alpha * entropy).mean()
 
     @torch.no_grad()
     def _target(self, batch: Batch, alpha: Tensor, noise: Tensor) -> Tensor:
         """The soft Bellman target of each row, [B]."""
-        obs = batch.next_obs
-        out = masked(self.policy.network(features := self.features(obs)), obs)
-        lagging = self.target_features(obs) if self.features.learns else features
-        q, entropy = self._actions.expect(self.target_critics, lagging, out, noise)
+        obs, features = batch.next_obs, self.features(batch.next_obs)
+        out = masked(self.policy.network(features), obs)
+        if self.features.learns:  # otherwise the target's features are the same
+            features = self.target_features(obs)
+        q, entropy = self._actions.q_and_entropy(self.target_critics, features, out, noise)
         return batch.reward + batch.discount * (q + alpha * entropy)
 
     def _entropy_to_reach(self, obs: Mapping[str, Tensor]) -> Tensor | float:
-        """Masks may put the plain target out of reach, and the temperature would grow for ever."""
+        """The target entropy, scaled down under masks, or the temperature could grow for ever."""
         if MASK not in obs or (options := obs[MASK].shape[1]) == 1:
             return self._target_entropy
         return self._target_entropy * obs[MASK].sum(dim=1).log().mean() / math.log(options)
 
 
 class _Continuous:
-    """Critics and entropy see actions scaled to [-1, 1], so settings suit any action bounds."""
+    """Box actions. Critics and entropy see them scaled to [-1, 1], so settings suit any bounds."""
 
     def __init__(self, policy: Policy) -> None:
         self.critic_sizes = policy.critic_sizes
         self.noise_axes = policy.spec.spaces.action.size
-        self.usual_entropy = -float(self.noise_axes)
+        self.default_entropy = -float(self.noise_axes)
 
-    def values(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
+    def q_taken(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
         """[B, F] and [B, A] -> [2, B]."""
         return critic_values(critics, features, action)
 
-    def expect(
+    def q_and_entropy(
         self, critics: Mlp, features: Tensor, out: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """From one reparameterised draw. `out` is the actor's, [B, 2A]."""
+        """The lower Q and the entropy, [B] each, from one draw. `out` is the actor's, [B, 2A]."""
         action, log_prob = squashed_gaussian(*mean_and_log_std(out), noise)
         return critic_values(critics, features, action).min(dim=0).values, -log_prob
 
 
 class _Discrete:
-    """A critic gives the values of all actions at once."""
+    """Discrete actions. A critic gives the values of all actions at once."""
 
     def __init__(self, policy: Policy) -> None:
         self.critic_sizes = policy.layer_sizes
         self.noise_axes = 0
         # The paper's 0.98 of the most possible leaves a policy with few actions all but uniform.
-        self.usual_entropy = math.log(policy.spec.spaces.action.size) / 2
+        self.default_entropy = math.log(policy.spec.spaces.action.size) / 2
 
-    def values(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
+    def q_taken(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
         """[B, F] and indices [B] -> [2, B]."""
         return pick(critics(features), action)
 
-    def expect(
+    def q_and_entropy(
         self, critics: Mlp, features: Tensor, logits: Tensor, _noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """As sums over the actions. `logits` is [B, n]."""
+        """The lower Q and the entropy, [B] each, as exact expectations. `logits` is [B, n]."""
         with torch.no_grad():
             q = critics(features).amin(dim=0)
         log_probs = logits.log_softmax(dim=1)

@@ -1,4 +1,4 @@
-"""What a user's subclass of an algorithm has that training would pass over."""
+"""Finds the members of a user's subclass of an algorithm that training would ignore."""
 
 import difflib
 import dis
@@ -21,7 +21,7 @@ _DEEPEST = 6  # of objects within objects, in the search for parameters
 
 
 def ignored_members(own: Any, plain: Any, settings: AlgorithmSettings) -> Iterator[str]:
-    """`plain` is the built-in algorithm, built alike."""
+    """Yields a sentence for each. `own` is the user's algorithm, and `plain` the built-in one."""
     classes = [each for each in type(own).__mro__ if each not in type(plain).__mro__]
     members: dict[str, list[Any]] = {}
     for scope in (*map(vars, classes), vars(own)):
@@ -57,7 +57,7 @@ def _unused(
 
 
 def _names_read(things: Iterable[Any], seen: set[int]) -> Iterator[str]:
-    """By these functions, and by any that they wrap or refer to in their own modules."""
+    """The names that these functions read, and any that they wrap or call in their modules."""
     for thing in things:
         if id(thing) in seen:
             continue
@@ -96,7 +96,7 @@ def _loads(code: CodeType) -> Iterator[str]:
 
 
 def _names_its_attribute(following: Sequence[dis.Instruction]) -> bool:
-    """As `getattr(self, "scale", 1)` does, and `getattr(self, f"{kind}_loss")` does not."""
+    """True for `getattr(self, "scale", 1)`, and False for `getattr(self, f"{kind}_loss")`."""
     kinds = [step.opname for step in following if step.opname != "PUSH_NULL"]
     return kinds[1:2] == ["LOAD_CONST"] and kinds[2] in ("LOAD_CONST", "PRECALL", "CALL")
 
@@ -106,11 +106,11 @@ def _untrained(own: Any, members: dict[str, list[Any]], plain: Any) -> Iterator[
     holders = [*parts, *vars(own).values()]
     optimisers = [each for each in holders if isinstance(each, Optimiser | torch.optim.Optimizer)]
     saved = _parameters([each for each in parts if isinstance(each, nn.Module | Tensor)])
-    sound = _parameters(optimisers) & saved
+    trained = _parameters(optimisers) & saved
     # Its own names first, since a part of the built-in class may only refer to the same weights.
     for name in sorted(members, key=lambda name: name in dir(plain)):
-        if name[:2] != "__" and (found := _parameters(members[name], own) - sound):
-            sound |= found
+        if name[:2] != "__" and (found := _parameters(members[name], own) - trained):
+            trained |= found
             yield (
                 f"{name} has parameters that would never be trained or saved; put layers into your "
                 "own encoder, or fix these with requires_grad_(False)"
@@ -118,7 +118,7 @@ def _untrained(own: Any, members: dict[str, list[Any]], plain: Any) -> Iterator[
 
 
 def _parameters(things: Iterable[Any], outside: Any = None, depth: int = _DEEPEST) -> set[int]:
-    """The ids of all that lie within these things, and not only by way of `outside`."""
+    """The ids of the trainable parameters within these things. `outside` is not searched."""
     found = set()
     for thing in things:
         if isinstance(thing, nn.Module):

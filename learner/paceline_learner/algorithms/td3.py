@@ -4,6 +4,7 @@ With one critic, no delay and no target noise it is DDPG (Lillicrap et al. 2015,
 """
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor
@@ -20,15 +21,23 @@ from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, ta
 
 
 class Td3:
-    """Critics and noise see actions scaled to [-1, 1], so settings suit any action bounds.
+    """Trains a deterministic actor and one or two critics from replay.
 
-    An encoder learns from the critics' loss alone, and the actor uses what it gives.
+    Critics and noise see actions scaled to [-1, 1], so settings suit any action bounds. An encoder
+    learns from the critics' loss alone, and the actor uses its features.
     """
 
-    SAVED = (
-        *("policy", "critics", "target_actor", "target_critics", "_noise", "_updates"),
-        *("target_features", "_critic_optimiser", "_actor_optimiser"),
-    )
+    SAVED: ClassVar = {
+        "policy": "policy",
+        "critics": "critics",
+        "target_actor": "target_actor",
+        "target_critics": "target_critics",
+        "noise": "_noise",
+        "updates": "_updates",
+        "target_features": "target_features",
+        "critic_optimiser": "_critic_optimiser",
+        "actor_optimiser": "_actor_optimiser",
+    }
     base_algorithm = "td3"
 
     def __init__(
@@ -85,11 +94,11 @@ class Td3:
         return Update(figures, kept, absolute_errors(q, target))
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """Of the critics' values of the actions taken, [critics, B]. The others are [B]."""
+        """`q` is the critics' values of the actions taken, [critics, B]. The others are [B]."""
         return squared_error(q, target, weight)
 
     def actor_loss(self, q: Tensor) -> Tensor:
-        """Of the first critic's values of the actor's own actions, [B]."""
+        """`q` is the first critic's values of the actor's own actions, [B]."""
         return -q.mean()
 
     @torch.no_grad()

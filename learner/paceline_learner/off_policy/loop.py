@@ -1,8 +1,12 @@
-"""Off-policy training: one batch from replay for each update that the ledger allows."""
+"""Off-policy training: one batch from replay for each update that the ledger allows.
 
+Two threads share the work. One fetches: it draws rows from the shards and makes them into batches.
+Meanwhile the other trains on the batches of the fetch before.
+"""
+
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,26 +20,27 @@ from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
-from paceline_core.spaces.columns import Array, Columns, Layout, row_bytes
+from paceline_core.spaces.columns import Columns, row_bytes
 from paceline_learner.algorithms.protocol import Algorithm, Update
-from paceline_learner.pacing.pacer import Books, Due, Pacer
+from paceline_learner.off_policy.priorities import PriorityFeedback
+from paceline_learner.pacing.pacer import DueUpdates, Pacer, PacerState
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Batch
 from paceline_learner.training.devices import to_device
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import ROW_ID, PrioritizedReader, Shards, UniformReader
 
-# Draws the batches that are due, and passes on the errors that earlier updates found.
-Fetch = Callable[[Due, Sequence[Update]], list[Batch]]
-# Makes one update; or gives None, once the run has ended.
-Train = Callable[[Batch], Update | None]
-
-_MOST_BYTES_PER_CALL = 16 << 20
-
-Beta = Callable[[int], float]  # by the steps sampled
+# The limits of one fetch.
+_MOST_BYTES = 16 << 20
+_MOST_BATCHES = 32
+_MOST_PRIORITIZED_BATCHES = 8  # fewer, since they are all drawn by the same priorities
 
 
 class ReplayLoop:
+    """Trains an off-policy algorithm until the pacer ends the run."""
+
+    _uniform: UniformReader  # set by `run`, unless replay is prioritized
+
     def __init__(
         self,
         algorithm: Algorithm,
@@ -44,43 +49,69 @@ class ReplayLoop:
         settings: Callable[[], Settings],
         device: torch.device,
     ) -> None:
-        """`settings` gives the present ones."""
+        """`settings` is a function, since they may change during the run."""
         self._algorithm = algorithm
         self._trainer = trainer
         self._pacer = pacer
         self._settings = settings
         self._device = device
+        self._spaces = algorithm.policy.spec.spaces
+        self._batch_rows = settings().pacing.update_rows
         self._rng = np.random.default_rng(derive_seed(settings().compute.seed, Stream.SHARD_SPLIT))
-        self._source: Source | None = None
+        self._feedback: PriorityFeedback | None = None
 
     def run(self, shards: Shards) -> None:
-        spaces, batch_rows = self._algorithm.policy.spec.spaces, self._settings().pacing.update_rows
-        layout = self._settings().drawn_layout(spaces)
-        self._source = source = open_source(self._settings(), layout, shards, self._rng, self._beta)
-
-        fitting = _MOST_BYTES_PER_CALL // (batch_rows * row_bytes(layout))
-        per_call = max(1, min(source.most_batches, fitting))
-
-        def fetch(due: Due, made: Sequence[Update]) -> list[Batch]:
-            with self._trainer.side_work:
-                source.note(made)
-            rows = source.draw(due)
-            with self._trainer.side_work:
-                return make_batches(rows, batch_rows, spaces, self._device)
-
-        train_on_prefetched(self._pacer, fetch, per_call, self._update)
-        with self._trainer.changing():
+        settings = self._settings()
+        layout = settings.drawn_layout(self._spaces)
+        if settings.priorities.prioritized_replay:
+            reader = PrioritizedReader(shards, layout, self._rng)
+            self._feedback = PriorityFeedback(reader, self._batch_rows)
+        else:
+            self._uniform = UniformReader(shards, layout, settings.shard_capacities, self._rng)
+        most = _MOST_PRIORITIZED_BATCHES if self._feedback else _MOST_BATCHES
+        fitting = _MOST_BYTES // (self._batch_rows * row_bytes(layout))
+        train_on_prefetched(self._pacer, self._fetch, max(1, min(most, fitting)), self._train)
+        with self._trainer.updating():
             self._trainer.refresh_filter()
 
-    def state(self, shards: Shards, books: Books) -> State:
-        return {"random": self._rng.bit_generator.state}
+    def _fetch(self, due: DueUpdates, finished: Sequence[Update]) -> list[Batch]:
+        """Draws the batches that are due. Prioritized replay also gets the errors of `finished`."""
+        count = due.updates * self._batch_rows
+        if feedback := self._feedback:
+            with self._trainer.gpu_lock:
+                feedback.report(finished)
+            rows = feedback.reader.draw(count, due.rows_counted, self._beta(due.steps_sampled))
+            feedback.expect(rows[ROW_ID])
+        else:
+            rows = self._uniform.draw(count, due.rows_counted)
+        with self._trainer.gpu_lock:
+            return make_batches(rows, self._batch_rows, self._spaces, self._device)
 
-    def restore(self, state: State) -> None:
-        self._rng.bit_generator.state = state["random"]
+    def _train(self, batch: Batch) -> Update | None:
+        """Makes one update and pays for it. Once the run has ended, it only returns None."""
+        trainer, pacer = self._trainer, self._pacer
+        with trainer.updating():
+            if (step := pacer.begin_update()) is None:
+                return None
+            trainer.snapshot_before(step)
+            trainer.refresh_filter()  # only here, so that all of one update sees the same filter
+
+            began = time.perf_counter()
+            update = self._algorithm.update(batch, step)
+
+            trainer.record_update(update, step, time.perf_counter() - began)
+            pacer.finish_update()
+            trainer.collect_results()
+            return update
+
+    def _beta(self, steps: int) -> float:
+        """The exponent of prioritized replay's importance weights, after that many env steps."""
+        settings = self._settings()
+        return settings.priorities.beta(settings.stop.total_steps).at(steps)
 
     def describe(self, status: Status) -> None:
-        """Adds what only this loop knows, such as the settings that follow sampling."""
-        status.priorities_refused = self._source.priorities_refused if self._source else 0
+        """Adds to `status` what only this loop knows, such as the settings that follow sampling."""
+        status.priorities_refused = self._feedback.reader.refused if self._feedback else 0
         settings, steps = self._settings(), status.steps_sampled
         if isinstance(settings.training, GreedySettings):
             key, schedule = settings.training.exploration
@@ -88,49 +119,42 @@ class ReplayLoop:
         if settings.priorities.prioritized_replay:
             status.losses["prioritized_replay_beta"] = self._beta(steps)
 
-    def _beta(self, steps: int) -> float:
-        settings = self._settings()
-        return settings.priorities.beta(settings.stop.total_steps).at(steps)
+    def state(self, shards: Shards, pacing: PacerState) -> State:
+        """For a checkpoint. Only the on-policy loop needs the arguments."""
+        return {"random": self._rng.bit_generator.state}
 
-    def _update(self, batch: Batch) -> Update | None:
-        trainer = self._trainer
-        with trainer.changing():
-            if (step := self._pacer.begin_update()) is None:
-                return None
-            trainer.snapshot_before(step)
-            trainer.refresh_filter()  # only here, so that all of one update sees the same
-            update = trainer.update(batch, step)
-            self._pacer.finish_update()
-            trainer.hear()
-            return update
+    def restore(self, state: State) -> None:
+        self._rng.bit_generator.state = state["random"]
 
 
-def train_on_prefetched(pacer: Pacer, fetch: Fetch, per_call: int, train: Train) -> None:
-    """Gives `train` one batch for each update, until the pacer ends the run.
+def train_on_prefetched(
+    pacer: Pacer,
+    fetch: Callable[[DueUpdates, Sequence[Update]], list[Batch]],
+    per_fetch: int,
+    train: Callable[[Batch], Update | None],
+) -> None:
+    """Gives `train` one batch for each update, while another thread fetches the next batches.
 
     Only batches that are already earned are drawn, so each can hold the steps that earned it.
-    At most two calls' worth are in memory: the one being trained on, and the next. The errors
-    of one call's batches ride on the call after the next, whatever the timing.
+    At most two fetches are in memory: the one being trained on, and the next. The results of one
+    fetch's updates are passed to the fetch after the next, whatever the timing.
     """
 
-    def next_batches(fetched: int, made: Sequence[Update]) -> list[Batch]:
-        due = pacer.wait_for_updates(fetched, per_call)
-        return fetch(due, made) if due.updates else []
+    def next_batches(fetched: int, finished: Sequence[Update]) -> list[Batch]:
+        due = pacer.wait_for_updates(fetched, per_fetch)
+        return fetch(due, finished) if due.updates else []
 
     fetcher = ThreadPoolExecutor(1, "prefetch")
     try:
         fetched = pacer.updates
-        made: list[Update] = []
-        coming = fetcher.submit(next_batches, fetched, made)
+        finished: list[Update] = []
+        coming = fetcher.submit(next_batches, fetched, finished)
         while batches := pacer.wait_unless_ended(coming):
             fetched += len(batches)
-            coming = fetcher.submit(next_batches, fetched, made)
-            made = [update for update in map(train, batches) if update is not None]
+            coming = fetcher.submit(next_batches, fetched, finished)
+            finished = [update for update in map(train, batches) if update is not None]
     finally:
         fetcher.shutdown(wait=False)  # its thread ends once the pacer has
-
-
-# What an off-policy algorithm trains on, and how it is made from the rows of replay.
 
 
 def make_batches(
@@ -142,92 +166,26 @@ def make_batches(
         parts = zip(*(leaf.split(batch_rows) for leaf in leaves.values()), strict=True)
         return [dict(zip(leaves, part, strict=True)) for part in parts]
 
-    numbers = {WEIGHT: np.ones(len(rows[REWARD]))} | rows
+    numbers = {WEIGHT: np.ones(len(rows[REWARD]))} | rows  # uniform replay sends no weights
     floats = {name: numbers[name].astype(np.float32) for name in (REWARD, DISCOUNT, WEIGHT)}
-    moved, names = to_device(rows | floats, device), spaces.observation_layout
-    obs, next_obs = ({name: moved[prefix + name] for name in names} for prefix in ("", NEXT))
-    if NEW_FRAMES in rows:
+    moved = to_device(rows | floats, device)
+
+    obs = {name: moved[name] for name in spaces.observation_layout}
+    next_obs = {name: moved[NEXT + name] for name in obs}
+    if NEW_FRAMES in rows:  # a row then holds only those frames of `next_obs` that `obs` lacks
         count = moved[NEW_FRAMES]
-        next_obs |= {n: _advanced(obs[n], next_obs[n], count) for n in obs if n != MASK}
+        next_obs |= {n: _next_stack(obs[n], next_obs[n], count) for n in obs if n != MASK}
+
     action, reward, discount, weight = (moved[name].split(batch_rows) for name in (ACTION, *floats))
     return list(
         map(Batch, split_leaves(obs), action, reward, discount, split_leaves(next_obs), weight)
     )
 
 
-def _advanced(stack: Tensor, new: Tensor, count: Tensor) -> Tensor:
-    """The stacks [B, K, ...] once the first `count` [B] of the `new` frames have come in."""
+def _next_stack(stack: Tensor, new: Tensor, count: Tensor) -> Tensor:
+    """The frame stacks [B, K, ...] once the first `count` [B] of the `new` frames have come in."""
     frames = torch.cat([stack, new], dim=1)
     rows, room = frames.shape[:2]
     firsts = torch.arange(rows, device=count.device) * room + count
     index = firsts[:, None] + torch.arange(stack.shape[1], device=count.device)
     return rows_of(frames.flatten(0, 1), index.flatten()).view(stack.shape)
-
-
-# Where batches come from: uniform or prioritized replay, behind one interface.
-
-
-class Source(Protocol):
-    most_batches: int  # in one call
-
-    @property
-    def priorities_refused(self) -> int: ...
-
-    def note(self, made: Sequence[Update]) -> None:
-        """Of the oldest batches that it has not heard of. Their errors ride on the next draw."""
-
-    def draw(self, due: Due) -> Columns:
-        """Rows for the updates that are due."""
-
-
-class UniformSource:
-    most_batches = 32
-    priorities_refused = 0
-
-    def __init__(self, reader: UniformReader, batch_rows: int) -> None:
-        self._reader = reader
-        self._batch_rows = batch_rows
-
-    def note(self, made: Sequence[Update]) -> None:
-        pass
-
-    def draw(self, due: Due) -> Columns:
-        return self._reader.draw(due.updates * self._batch_rows, due.rows_counted)
-
-
-class PrioritizedSource:
-    most_batches = 8  # fewer, since they are all drawn by the same priorities
-
-    def __init__(self, reader: PrioritizedReader, batch_rows: int, beta: Beta) -> None:
-        self._reader = reader
-        self._batch_rows = batch_rows
-        self._beta = beta
-        self._ids_out: Array = np.zeros(0, np.int64)  # of rows whose errors are still to come
-
-    @property
-    def priorities_refused(self) -> int:
-        return self._reader.refused
-
-    def note(self, made: Sequence[Update]) -> None:
-        if made:
-            ids, self._ids_out = np.split(self._ids_out, [len(made) * self._batch_rows])
-            errors = torch.stack([update.errors for update in made if update.errors is not None])
-            kept = torch.stack([update.kept for update in made])[:, None]
-            errors = errors.where(kept, torch.nan)  # which changes no priority
-            self._reader.update(ids, errors.flatten().cpu().numpy())
-
-    def draw(self, due: Due) -> Columns:
-        beta = self._beta(due.steps_sampled)
-        rows = self._reader.draw(due.updates * self._batch_rows, due.rows_counted, beta)
-        self._ids_out = np.concatenate([self._ids_out, rows[ROW_ID]])
-        return rows
-
-
-def open_source(
-    settings: Settings, layout: Layout, shards: Shards, rng: np.random.Generator, beta: Beta
-) -> Source:
-    batch_rows = settings.pacing.train_batch_size
-    if settings.priorities.prioritized_replay:
-        return PrioritizedSource(PrioritizedReader(shards, layout, rng), batch_rows, beta)
-    capacities = settings.shard_capacities
-    return UniformSource(UniformReader(shards, layout, capacities, rng), batch_rows)

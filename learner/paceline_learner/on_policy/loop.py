@@ -1,9 +1,10 @@
 """On-policy training: take a round's fragments, and spend what they earned in minibatches."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
-from paceline_learner.pacing.pacer import Books, Pacer
+from paceline_learner.pacing.pacer import Pacer, PacerState
 from paceline_learner.pacing.rounds import Queued, Round, serials_by_shard
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
@@ -28,66 +29,22 @@ from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.learner_pb2 import PolicyLag, Status
 from paceline_replay.client.shards import Shards
 
-# One training round in progress: its steps, their targets, and the minibatches still to come.
-
-
-@dataclass
-class RoundWork:
-    trajectories: Trajectories
-    skipping: bool  # all updates that are left
-    trained: bool = False  # whether any update has been tried
-    rows: Rows | None = None
-    order: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # the rest of this pass
-
-    def next_batch(self, algorithm: RoundAlgorithm, size: int, rng: np.random.Generator) -> Rows:
-        begins_pass = len(self.order) < size
-        if self.rows is None or (begins_pass and algorithm.targets_each_pass):
-            self.rows = algorithm.targets(self.trajectories)
-        starts = self.trajectories.sequence_starts() if begins_pass else None
-        index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng, starts)
-        return self.rows.take(**to_device({"index": index}, self.rows.advantage.device))
-
-    def skip_the_rest(self) -> None:
-        self.skipping = True
-
-    def state(self) -> State:
-        return {
-            "trajectories": as_arrays(vars(self.trajectories)),
-            "skipping": self.skipping,
-            "trained": self.trained,
-            "rows": self.rows and as_arrays(self.rows._asdict()),
-            "order": self.order,
-        }
-
-    @classmethod
-    def from_state(cls, state: State, device: torch.device) -> Self:
-        trajectories = Trajectories(**as_tensors(state["trajectories"], device))
-        rows = state["rows"] and Rows(**as_tensors(state["rows"], device))
-        trained = state.get("trained", bool(rows))
-        return cls(trajectories, state["skipping"], trained, rows, state["order"].copy())
-
-
-def next_minibatch(
-    order: Array, steps: int, size: int, rng: np.random.Generator, starts: Array | None = None
-) -> tuple[Array, Array]:
-    """The first `size` of `order` and the rest, with more shuffled passes behind it if need be.
-
-    So wherever the round stops, no step has been used twice more than another. With `starts`,
-    the sequences that begin at those steps are shuffled, and each keeps its own order.
-    """
-    if (passes := -(-(size - len(order)) // steps)) > 0:
-        order = np.concatenate([order, *(_shuffled(steps, starts, rng) for _ in range(passes))])
-    return order[:size], order[size:]
-
-
-def _shuffled(steps: int, starts: Array | None, rng: np.random.Generator) -> Array:
-    if starts is None:
-        return rng.permutation(steps)
-    rank = np.repeat(rng.permutation(len(starts)), np.diff(starts, append=steps))
-    return rank.argsort(kind="stable")
+# The keys in a checkpoint, in the order of the classes' fields.
+_TRAJECTORIES_KEYS = ("obs", "acted_on", "sample", "behaviour", "reward", "discount", "last")
+_ROWS_KEYS = (
+    "obs",
+    "sample",
+    "behaviour",
+    "old_log_prob",
+    "old_value",
+    "advantage",
+    "value_target",
+)
 
 
 class RoundLoop:
+    """Trains an on-policy algorithm, round by round, until the pacer ends the run."""
+
     def __init__(
         self,
         algorithm: RoundAlgorithm,
@@ -109,12 +66,12 @@ class RoundLoop:
         self._rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.MINIBATCHES))
         self._lag: PolicyLag | None = None  # replaced whole, for other threads
         self._schema = algorithm.policy.spec.fragment_schema
-        # Whether each is all of one update. Memory, or the user's batch norm, needs more rows than
-        # those that close the slices.
+        # Whether each round is one batch, and may use `bootstrapped`. Memory, or the user's batch
+        # norm, rules that out: they need more rows than those that close the slices.
         self._rounds_are_batches = not settings.obstacle_to_capture
         self._work: RoundWork | None = None
         self._in_hand: dict[int, Fragment] = {}  # by serial; out of the shards, and not yet in work
-        self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so that none is asked for twice
+        self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so no fragment is asked for twice
 
     def run(self, shards: Shards) -> None:
         pacer, trainer = self._pacer, self._trainer
@@ -123,30 +80,30 @@ class RoundLoop:
                 coming = self._fetcher.submit(self._fetch, shards, begun.fragments)
                 if pacer.wait_unless_ended(coming) is None:
                     return
-                with trainer.changing():
+                with trainer.updating():
                     self._work = self._prepare(begun)
             pacer.round_fetched()
-            while self._update(self._work):
+            while self._train(self._work):
                 pass
             if pacer.updates_due(1):  # the end of the run has cut the round short
                 return
-            with trainer.changing():
+            with trainer.updating():
                 if (work := self._work).trained:
                     finished = self._algorithm.finish_round(work.trajectories, begun.last_step)
-                    trainer.note_figures(finished)
+                    trainer.record_figures(finished)
                 self._work = None
                 # Only now, so that the loss saw the statistics that the workers acted with.
                 trainer.refresh_filter()
                 pacer.finish_round()
 
     def describe(self, status: Status) -> None:
-        """Adds what only this loop knows."""
+        """Adds to `status` what only this loop knows."""
         if self._lag is not None:
             status.policy_lag.CopyFrom(self._lag)
 
-    def state(self, shards: Shards, books: Books) -> State:
-        """With all untrained fragments, which it takes out of the shards for that."""
-        untrained = books.waiting if self._work else [*books.in_round, *books.waiting]
+    def state(self, shards: Shards, pacing: PacerState) -> State:
+        """For a checkpoint. It holds all untrained fragments, which this takes from the shards."""
+        untrained = pacing.waiting if self._work else [*pacing.in_round, *pacing.waiting]
         fragments = self._fetcher.submit(self._fetch, shards, untrained).result()
         return {
             "fragments": [encode_fragment(each).SerializeToString() for each in fragments],
@@ -171,7 +128,7 @@ class RoundLoop:
             self._in_hand |= {each.serial: each for each in shards.take(missing, self._schema)}
         return [self._in_hand[each.serial] for each in wanted]
 
-    def _prepare(self, begun: Round) -> RoundWork:
+    def _prepare(self, begun: Round) -> "RoundWork":
         fragments = [self._in_hand.pop(each.serial) for each in begun.fragments]
         self._measure_lag(fragments)
         self._trainer.snapshot_before(begun.last_step)
@@ -185,24 +142,27 @@ class RoundLoop:
         return RoundWork(made, skipping=not len(made))
 
     def _measure_lag(self, fragments: Sequence[Fragment]) -> None:
-        """From the versions that the workers say they held, and not from the ledger's books."""
+        """Measures policy lag by the versions that the workers say they held, not by the ledger."""
         lags = [self._pacer.weights_version - fragment.weights_version for fragment in fragments]
         mean = np.average(lags, weights=[fragment.experience.num_steps for fragment in fragments])
         self._lag = PolicyLag(mean=mean, max=max(*lags, self._lag.max if self._lag else 0))
 
-    def _update(self, work: RoundWork) -> bool:
-        """Makes or skips one update. False if none is due."""
-        with self._trainer.changing():
-            if (step := self._pacer.begin_update()) is None:
+    def _train(self, work: "RoundWork") -> bool:
+        """Makes or skips one update, and pays for it. Returns False if none is due."""
+        trainer, pacer = self._trainer, self._pacer
+        with trainer.updating():
+            if (step := pacer.begin_update()) is None:
                 return False
             if not (skipped := work.skipping):
-                self._trainer.update(self._next_batch(work), step, on_stop=work.skip_the_rest)
+                batch, began = self._next_batch(work), time.perf_counter()
+                update = self._algorithm.update(batch, step)
+                trainer.record_update(update, step, time.perf_counter() - began, work.skip_the_rest)
                 work.trained = True
-            self._pacer.finish_update(skipped)
-            self._trainer.hear()
+            pacer.finish_update(skipped)
+            trainer.collect_results()
             return True
 
-    def _next_batch(self, work: RoundWork) -> Rows | WholeRound:
+    def _next_batch(self, work: "RoundWork") -> Rows | WholeRound:
         # Once off it stays off, or a form that few rounds take would have to be compiled too.
         self._rounds_are_batches = (
             self._rounds_are_batches
@@ -213,3 +173,65 @@ class RoundLoop:
         if self._rounds_are_batches:
             return self._algorithm.bootstrapped(work.trajectories)
         return work.next_batch(self._algorithm, self._batch_rows, self._rng)
+
+
+@dataclass
+class RoundWork:
+    """One round in progress: its steps, their targets, and the minibatches still to come."""
+
+    trajectories: Trajectories
+    skipping: bool  # whether all updates that are left are skipped
+    trained: bool = False  # whether any update has been tried
+    rows: Rows | None = None
+    order: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # the rest of this pass
+
+    def next_batch(self, algorithm: RoundAlgorithm, size: int, rng: np.random.Generator) -> Rows:
+        begins_pass = len(self.order) < size
+        if self.rows is None or (begins_pass and algorithm.targets_each_pass):
+            self.rows = algorithm.targets(self.trajectories)
+        starts = self.trajectories.sequence_starts() if begins_pass else None
+        index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng, starts)
+        return self.rows.take(**to_device({"index": index}, self.rows.advantage.device))
+
+    def skip_the_rest(self) -> None:
+        self.skipping = True
+
+    def state(self) -> State:
+        trajectories = zip(_TRAJECTORIES_KEYS, vars(self.trajectories).values(), strict=True)
+        return {
+            "trajectories": as_arrays(dict(trajectories)),
+            "skipping": self.skipping,
+            "trained": self.trained,
+            "rows": self.rows and as_arrays(dict(zip(_ROWS_KEYS, self.rows, strict=True))),
+            "order": self.order,
+        }
+
+    @classmethod
+    def from_state(cls, state: State, device: torch.device) -> Self:
+        def fields(saved: State, keys: Sequence[str]) -> list[Any]:
+            return [as_tensors(saved[key], device) for key in keys]
+
+        trajectories = Trajectories(*fields(state["trajectories"], _TRAJECTORIES_KEYS))
+        rows = state["rows"] and Rows(*fields(state["rows"], _ROWS_KEYS))
+        trained = state.get("trained", bool(rows))  # the first release did not save it
+        return cls(trajectories, state["skipping"], trained, rows, state["order"].copy())
+
+
+def next_minibatch(
+    order: Array, steps: int, size: int, rng: np.random.Generator, starts: Array | None = None
+) -> tuple[Array, Array]:
+    """The first `size` of `order` and the rest, with more shuffled passes behind it if need be.
+
+    So wherever the round stops, no step has been used twice more than another. With `starts`,
+    the sequences that begin at those steps are shuffled, and each keeps its own order.
+    """
+    if (passes := -(-(size - len(order)) // steps)) > 0:
+        order = np.concatenate([order, *(_shuffled(steps, starts, rng) for _ in range(passes))])
+    return order[:size], order[size:]
+
+
+def _shuffled(steps: int, starts: Array | None, rng: np.random.Generator) -> Array:
+    if starts is None:
+        return rng.permutation(steps)
+    rank = np.repeat(rng.permutation(len(starts)), np.diff(starts, append=steps))
+    return rank.argsort(kind="stable")

@@ -18,6 +18,7 @@ from paceline_core.data.fragment import (
 from paceline_core.data.moments import Moments
 from paceline_core.data.state import State
 from paceline_core.spaces.columns import Array, Columns, concatenate, take
+from paceline_learner.pacing.stats import moments_state
 from paceline_learner.training.batches import Trajectories
 from paceline_learner.training.devices import to_device
 from paceline_learner.training.returns import sum_ahead
@@ -26,67 +27,15 @@ _STD_FLOOR = 1e-8
 _MOST_DEVIATIONS = 10.0  # returns that have hardly varied so far would make rewards huge
 
 
-# Scales rewards on their way into an on-policy loss. Fragments keep the env's own.
-
-
-class RewardScale:
-    """By a fixed factor; or with none, by the spread of the discounted return so far."""
-
-    def __init__(self, factor: float | None, gamma: float, clip: float | None = None) -> None:
-        """Rewards are clipped before they are scaled."""
-        self._clip = clip
-        self._factor = factor
-        self._gamma = gamma
-        self._moments: Moments | None = None
-        self._returns: dict[int, float] = {}  # of unfinished episodes, by their id
-
-    def scaled(self, reward: Array, slices: Slices) -> Array:
-        """Give it each step once, and the slices of an episode in their order."""
-        if self._clip is not None:
-            reward = reward.clip(-self._clip, self._clip)
-        if self._factor is not None:
-            return reward * self._factor
-        new = Moments.of(self._returns_so_far(reward, slices)[:, None])
-        self._moments = new if self._moments is None else self._moments.merged(new)
-        std = np.sqrt(self._moments.variance) + _STD_FLOOR
-        scaled: Array = np.clip(reward / std, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return scaled
-
-    def state(self) -> State:
-        """Episodes under way do not outlive a checkpoint."""
-        return {"moments": self._moments and vars(self._moments)}
-
-    def restore(self, state: State) -> None:
-        self._moments = Moments.from_state(state["moments"])
-
-    def _returns_so_far(self, reward: Array, slices: Slices) -> Array:
-        """For each step, its reward plus gamma times this sum at the step before."""
-        ends, place = np.cumsum(slices.length), slices.places()
-        backwards, first = torch.from_numpy(reward).flip(0), torch.from_numpy(place == 0).flip(0)
-        own = sum_ahead(backwards, torch.full_like(backwards, self._gamma), first).flip(0).numpy()
-
-        before = []
-        table = slices.episode_id, slices.length, slices.ending, own[ends - 1]
-        for episode, length, ending, total in zip(*(each.tolist() for each in table), strict=True):
-            before.append(self._returns.pop(episode, 0.0))
-            if not ending:
-                self._returns[episode] = total + self._gamma**length * before[-1]
-        returns: Array = own + self._gamma ** (place + 1) * np.repeat(before, slices.length)
-        return returns
-
-
-# What an on-policy algorithm trains on, and how it is made from a round's fragments.
-
-
 def make_trajectories(
     parts: Sequence[Experience],
     gamma: float,
-    scale: RewardScale,
+    scale: "RewardScale",
     drop_last: bool,
     device: torch.device,
     max_seq_len: int = 1,
 ) -> Trajectories:
-    """Of parts that have no context.
+    """Joins the parts, which must have no context, and moves them to the device.
 
     With `drop_last`, an unfinished slice ends one step sooner, which may leave none of it.
     """
@@ -123,3 +72,52 @@ def _sequences(slices: Slices, memory: Array, most_steps: int) -> Columns:
     begins, before = np.zeros(rows, bool), np.zeros((rows, memory.shape[1]), memory.dtype)
     begins[acted_on], before[acted_on] = slices.places() % most_steps == 0, memory
     return {BEGINS: begins, MEMORY: before}
+
+
+class RewardScale:
+    """Scales the rewards that an on-policy loss sees. Fragments keep the env's own.
+
+    It multiplies by `factor`; or with none, divides by the spread of the discounted return so far.
+    """
+
+    def __init__(self, factor: float | None, gamma: float, clip: float | None = None) -> None:
+        """Rewards are clipped before they are scaled."""
+        self._clip = clip
+        self._factor = factor
+        self._gamma = gamma
+        self._moments: Moments | None = None
+        self._returns: dict[int, float] = {}  # of unfinished episodes, by their id
+
+    def scaled(self, reward: Array, slices: Slices) -> Array:
+        """Give it each step once, and the slices of an episode in their order."""
+        if self._clip is not None:
+            reward = reward.clip(-self._clip, self._clip)
+        if self._factor is not None:
+            return reward * self._factor
+        new = Moments.of(self._returns_so_far(reward, slices)[:, None])
+        self._moments = new if self._moments is None else self._moments.merged(new)
+        std = np.sqrt(self._moments.variance) + _STD_FLOOR
+        scaled: Array = np.clip(reward / std, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return scaled
+
+    def state(self) -> State:
+        """Episodes under way do not outlive a checkpoint."""
+        return {"moments": moments_state(self._moments)}
+
+    def restore(self, state: State) -> None:
+        self._moments = Moments.from_state(state["moments"])
+
+    def _returns_so_far(self, reward: Array, slices: Slices) -> Array:
+        """For each step, its reward plus gamma times this sum at the step before."""
+        ends, place = np.cumsum(slices.length), slices.places()
+        backwards, first = torch.from_numpy(reward).flip(0), torch.from_numpy(place == 0).flip(0)
+        own = sum_ahead(backwards, torch.full_like(backwards, self._gamma), first).flip(0).numpy()
+
+        before = []
+        table = slices.episode_id, slices.length, slices.ending, own[ends - 1]
+        for episode, length, ending, total in zip(*(each.tolist() for each in table), strict=True):
+            before.append(self._returns.pop(episode, 0.0))
+            if not ending:
+                self._returns[episode] = total + self._gamma**length * before[-1]
+        returns: Array = own + self._gamma ** (place + 1) * np.repeat(before, slices.length)
+        return returns

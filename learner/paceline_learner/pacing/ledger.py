@@ -10,17 +10,19 @@ and it can always go on until then. docs/architecture.md gives the rules and the
 """
 
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from paceline_core.data.state import State
 from paceline_learner.pacing.rounds import Exact, Queued, Round, Rounds
-from paceline_learner.pacing.waits import RecentWaits, Waits
+from paceline_learner.pacing.waits import WAITS_KEYS, RecentWaits, Waits
 
 
 @dataclass(frozen=True)
 class Terms:
+    """The settings that the ledger paces a run by."""
+
     intensity: Exact | None  # rows earned per step; None is `free`
     batch_rows: int
     fragment_steps: int  # what a permit reserves; the fragment may come out shorter or longer
@@ -33,6 +35,8 @@ class Terms:
 
 @dataclass(frozen=True)
 class Permit:
+    """Allows a worker to sample one fragment."""
+
     serial: int
     worker: int
     unroll_id: int
@@ -43,6 +47,8 @@ class Permit:
 
 @dataclass(frozen=True)
 class Receipt:
+    """A shard's report that a permit's fragment has arrived."""
+
     serial: int
     steps: int
     rows: int  # how many rows can be drawn from the fragment
@@ -50,6 +56,8 @@ class Receipt:
 
 
 class Verdict(Enum):
+    """The ledger's answer to a receipt."""
+
     COUNTED = auto()
     REFUSED = auto()  # it names no open permit
     EARLY = auto()  # it is not its turn, as when an earlier one of its worker is still out
@@ -59,8 +67,8 @@ class ReplacedError(Exception):
     """The caller is not the newest worker with its index."""
 
 
-class Stretch(NamedTuple):
-    """Where the steps of one intensity ended."""
+class _Period(NamedTuple):
+    """A period of one intensity, by the counts at its end. Checkpoints hold it in this order."""
 
     steps_sampled: int
     earned: Exact
@@ -68,6 +76,8 @@ class Stretch(NamedTuple):
 
 
 class Ledger:
+    """Decides when a worker may sample, which fragments count, and how many updates are due."""
+
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.steps_sampled = 0
@@ -79,7 +89,7 @@ class Ledger:
         self.waits = Waits()
         self.open_permits: dict[int, Permit] = {}  # by serial
         self.queue: deque[int] = deque()  # workers that wait for a permit, first come first
-        self._earlier: list[Stretch] = []  # the last, and those whose updates are still owed
+        self._earlier: list[_Period] = []  # the last, and those whose updates are still owed
         self._recent = RecentWaits(self.waits)
         self._generations: dict[int, int] = {}
         self._absent: set[int] = set()  # dismissed, and not yet succeeded
@@ -94,10 +104,10 @@ class Ledger:
         self._round_fetched = False
 
     def change(self, terms: Terms) -> None:
-        """Another intensity, lead, total or number of workers. What was earned stays owed."""
+        """Takes a new intensity, lead, total or number of workers. What was earned stays owed."""
         if terms.intensity != self.terms.intensity:
             spent = self.earned - self.unspent_rows
-            self._earlier = [*(s for s in self._earlier if s.earned > spent), self._present]
+            self._earlier = [*(s for s in self._earlier if s.earned > spent), self._present_period]
         self.terms = terms
         self._turn %= terms.workers_in_turn or 1
         self._recent = RecentWaits(self.waits)
@@ -201,7 +211,7 @@ class Ledger:
 
     def updates_due(self, most: int) -> int:
         """How many updates may follow, `most` at the most. One under way is among them."""
-        if not self._drawable or self._turns_are_open:
+        if self._rows_missing or self._turns_are_open:
             return 0
         if self.terms.intensity is None:
             warm = self.steps_sampled >= self.terms.warmup_steps
@@ -213,10 +223,13 @@ class Ledger:
         """The env step whose credit completes the next update, however far sampling is ahead."""
         if self.terms.intensity is None:
             return self.steps_sampled
-        needed, stretch = self.earned - self.unspent_rows + self.terms.batch_rows, self._present
+        needed, period = (
+            self.earned - self.unspent_rows + self.terms.batch_rows,
+            self._present_period,
+        )
         if self._earlier and self._earlier[-1].earned >= needed:
-            stretch = next(each for each in self._earlier if each.earned >= needed)
-        return stretch.steps_sampled - (stretch.earned - needed) // stretch.intensity
+            period = next(each for each in self._earlier if each.earned >= needed)
+        return period.steps_sampled - (period.earned - needed) // period.intensity
 
     def begin_update(self) -> bool:
         """Starts an update, if one is due."""
@@ -276,7 +289,7 @@ class Ledger:
 
     @property
     def updates_left(self) -> float | None:
-        """Until the total, if there is one and an intensity."""
+        """The updates still to come. None without a total, and under `free`."""
         terms = self.terms
         if terms.total_steps is None or terms.intensity is None:
             return None
@@ -297,14 +310,14 @@ class Ledger:
 
     @property
     def achieved_intensity(self) -> float | None:
-        """Over the steps since warm-up and since the latest change of intensity, if any."""
+        """Rows trained per step, since warm-up and since the latest change of intensity."""
         began, owed_before, _ = self._earlier[-1] if self._earlier else (0, 0, None)
         steps = self.steps_sampled - max(began, self.terms.warmup_steps)
         return float(max(0, self.steps_trained - owed_before) / steps) if steps > 0 else None
 
     @property
     def recent_waits(self) -> Waits:
-        """Of the last half minute or so, but of none before a change or a restore."""
+        """The waits of the last half minute or so, but none from before a change or a restore."""
         return self._recent.until(self.waits)
 
     @property
@@ -316,7 +329,7 @@ class Ledger:
         """Books time that was spent in the present state. Call it before each change."""
         if not self._asked:
             return  # still starting up
-        in_round = bool(self.rounds and self.rounds.current) or self.round_is_due
+        in_round = self._in_round
         if self._updating or self._round_fetched:
             self.waits.learner_updating_s += seconds
         elif in_round or self.updates_due(1):
@@ -330,7 +343,7 @@ class Ledger:
     # Checkpoints
 
     def state(self) -> State:
-        """Between two updates. It has no permits: their fragments will be sampled again."""
+        """Call this between updates. Open permits are left out, and will be sampled again."""
         return {
             "steps_sampled": self.steps_sampled,
             "earned": self.earned,
@@ -341,13 +354,13 @@ class Ledger:
             "last_serial": self._last_serial,
             "rows_missing": self._rows_missing,
             "turn": self._turn,
-            "waits": dict(vars(self.waits)),
+            "waits": dict(zip(WAITS_KEYS, astuple(self.waits), strict=True)),
             "rounds": self.rounds and self.rounds.state(),
-            "stretches": [*self._earlier, self._present] if self.terms.intensity else [],
+            "stretches": [*self._earlier, self._present_period] if self.terms.intensity else [],
         }
 
     def restore(self, state: State) -> None:
-        """Before any worker joins. The terms may differ as under `change`, and in fragments."""
+        """Call this before any join. Terms may differ as in `change`, and in `fragment_steps`."""
         self.steps_sampled = state["steps_sampled"]
         self.earned, self.credit = state["earned"], state["credit"]
         self.updates, self.updates_skipped = state["updates"], state["updates_skipped"]
@@ -356,9 +369,9 @@ class Ledger:
         self._last_serial = state["last_serial"]
         self._rows_missing = state["rows_missing"]
         self._turn = state["turn"] % (self.terms.workers_in_turn or 1)
-        self.waits = Waits(**state["waits"])
+        self.waits = Waits(*(state["waits"][key] for key in WAITS_KEYS))
         self._recent = RecentWaits(self.waits)
-        self._earlier = [Stretch(*saved) for saved in state.get("stretches", ())]
+        self._earlier = [_Period(*saved) for saved in state["stretches"]]
         if self._earlier and self._earlier[-1].intensity == self.terms.intensity:
             self._earlier.pop()  # it goes on
         if self.rounds:
@@ -369,9 +382,9 @@ class Ledger:
         self._rows_missing = max(self._rows_missing, rows)
 
     @property
-    def _present(self) -> Stretch:
+    def _present_period(self) -> _Period:
         assert self.terms.intensity is not None
-        return Stretch(self.steps_sampled, self.earned, self.terms.intensity)
+        return _Period(self.steps_sampled, self.earned, self.terms.intensity)
 
     @property
     def _next_in_turn(self) -> int:
@@ -380,8 +393,8 @@ class Ledger:
         return next((worker for worker in turns if worker not in self._absent), self._turn)
 
     @property
-    def _drawable(self) -> bool:
-        return not self._rows_missing
+    def _in_round(self) -> bool:
+        return bool(self.rounds and self.rounds.current) or self.round_is_due
 
     @property
     def _turns_are_open(self) -> bool:
@@ -390,8 +403,7 @@ class Ledger:
     @property
     def _next_may_take_turn(self) -> bool:
         """Permits go out, then all are settled in order, then all that is due is trained."""
-        in_round = bool(self.rounds and self.rounds.current) or self.round_is_due
-        if self._settling or in_round or self.updates_due(1):
+        if self._settling or self._in_round or self.updates_due(1):
             return False
         return self._next_in_turn not in (each.worker for each in self.open_permits.values())
 

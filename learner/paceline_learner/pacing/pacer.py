@@ -25,13 +25,15 @@ _GUESS_AHEAD = 5  # a run with no known end is taken to go on this many times as
 
 @dataclass(frozen=True)
 class Weights:
+    """One published version of the policy's weights."""
+
     version: int
     data: Future[bytes]  # which are serialised outside the lock
     updates: int  # that they have had
 
 
 @dataclass(frozen=True)
-class Due:
+class DueUpdates:
     """Updates that are earned and have no batch yet, and what replay holds for them."""
 
     updates: int
@@ -40,12 +42,12 @@ class Due:
 
 
 @dataclass(frozen=True)
-class Books:
-    """The ledger and the stats at one instant."""
+class PacerState:
+    """The ledger and the stats at one instant, for a checkpoint."""
 
     state: State
     status: pb.Status
-    rows_counted: list[int]  # as in `Due`
+    rows_counted: list[int]  # as in `DueUpdates`
     in_round: list[Queued]  # on-policy: the fragments of the round under way
     waiting: list[Queued]  # and those that wait for one
 
@@ -54,7 +56,7 @@ Grant = tuple[Permit, Weights] | None  # None once training has ended
 
 
 class Pacer:
-    """Calls from gRPC never block: they get a future. Only the `wait_` methods wait."""
+    """The ledger behind a lock. Only the `wait_` methods wait; calls from gRPC get a future."""
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class Pacer:
         self._stop_return = stop_return
         self._due = threading.Condition()
         self._booked_until = time.monotonic()
-        self._lately = RecentWaits(ledger.waits, span_s=1)  # which soon forgets the opening rush
+        self._last_second = RecentWaits(ledger.waits, span_s=1)  # soon forgets the opening rush
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
         self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
         self._weights = Weights(1, self._dumped(), 0)
@@ -83,22 +85,22 @@ class Pacer:
     # For workers and shards
 
     def join(self, worker: int, generation: int) -> None:
-        with self._turn():
+        with self._transaction():
             self._ledger.join(worker, generation)
             self._stats.admit(worker)
             self._refuse_requests(worker)
 
     def request_permit(self, worker: int, generation: int) -> Future[Grant]:
-        request: Future[Grant] = _running_future()
-        with self._turn():
+        request: Future[Grant] = running_future()
+        with self._transaction():
             self._ledger.ask(worker, generation)
             self._requests[worker].append(request)
         return request
 
     def settle(self, receipt: pb.SettleRequest) -> Future[pb.SettleResponse]:
         """An early receipt waits for its turn, or until it is withdrawn."""
-        verdict: Future[pb.SettleResponse] = _running_future()
-        with self._turn():
+        verdict: Future[pb.SettleResponse] = running_future()
+        with self._transaction():
             self._receipts.append((receipt, verdict))
         return verdict
 
@@ -111,7 +113,7 @@ class Pacer:
 
     # For the prefetching thread
 
-    def wait_for_updates(self, fetched: int, most: int) -> Due:
+    def wait_for_updates(self, fetched: int, most: int) -> DueUpdates:
         """Waits until updates are due beyond the `fetched` ones, which count from the run's start.
 
         Returns `most` of them at the most. None are due after the end.
@@ -124,7 +126,7 @@ class Pacer:
         with self._due:
             self._due.wait_for(lambda: self._end_reason or unfetched() > 0)
             updates = 0 if self._end_reason else unfetched()
-            return Due(updates, list(self._stats.shard_rows), self._ledger.steps_sampled)
+            return DueUpdates(updates, list(self._stats.shard_rows), self._ledger.steps_sampled)
 
     # For the training thread
 
@@ -140,13 +142,13 @@ class Pacer:
 
     def begin_update(self) -> int | None:
         """The env step that earned the update; None if there is to be none."""
-        with self._due:  # and no whole turn, since this allows nothing new
+        with self._due:  # and no transaction, since this allows nothing new
             self._book_time()
             begun = not self._end_reason and self._ledger.begin_update()
             return self._ledger.earning_step if begun else None
 
     def finish_update(self, skipped: bool = False) -> None:
-        with self._turn():
+        with self._transaction():
             ledger = self._ledger
             ledger.finish_update(skipped)
             if ledger.rounds:
@@ -156,19 +158,19 @@ class Pacer:
             wanted = (ledger.queue or self._weights_taken) and ledger.may_permit
             if not wanted and ledger.updates_due(1):
                 return
-            self._publish(data := _running_future())
+            self._publish(data := running_future())
         self._dump_weights(data)
 
     def note_skipped(self) -> None:
-        """Of an update that has been paid for."""
+        """Counts an update as skipped after it was paid for."""
         with self._due:
             self._ledger.updates_skipped += 1
 
     def busy_workers(self) -> float:
         """How many have lately been at work while the learner updated, on average."""
         with self._due:
-            waits, workers = self._lately.until(self._ledger.waits), self._ledger.workers
-            self._lately.mark(self._ledger.waits)
+            waits, workers = self._last_second.until(self._ledger.waits), self._ledger.workers
+            self._last_second.mark(self._ledger.waits)
         waiting = waits.workers_for_learner_s / (waits.learner_updating_s or math.inf)
         return workers * max(0.0, 1 - waiting)
 
@@ -190,11 +192,11 @@ class Pacer:
         with self._due:
             under_way = ledger.rounds.current if ledger.rounds else None
             self._due.wait_for(lambda: self._end_reason or under_way or ledger.round_is_due)
-            with self._turn():
+            with self._transaction():
                 return None if self._end_reason else under_way or ledger.begin_round()
 
     def round_fetched(self) -> None:
-        with self._turn():
+        with self._transaction():
             self._ledger.round_fetched()
 
     def updates_due(self, most: int) -> int:
@@ -202,21 +204,21 @@ class Pacer:
             return self._ledger.updates_due(most)
 
     def finish_round(self) -> None:
-        """Both in one turn, so that every permit carries the weights of its own round."""
+        """Also publishes, in one transaction, so each permit carries its own round's weights."""
         data = self._dumped()
-        with self._turn():
+        with self._transaction():
             self._ledger.finish_round()
             self._publish(data)
 
     # For the driver
 
     def halt(self) -> None:
-        with self._turn():
+        with self._transaction():
             self._end("halted")
 
     def change(self, terms: Terms) -> int | None:
-        """The steps counted before the change; None if it is too late for one."""
-        with self._turn():
+        """Returns the steps counted before the change; None if it is too late for one."""
+        with self._transaction():
             if self._end_reason:
                 return None
             self._ledger.change(terms)
@@ -224,12 +226,12 @@ class Pacer:
             return self._ledger.steps_sampled
 
     def dismiss(self, worker: int, successor: int) -> None:
-        with self._turn():
+        with self._transaction():
             if self._ledger.dismiss(worker, successor):
                 self._refuse_requests(worker)
 
     def status(self) -> pb.Status:
-        with self._turn():
+        with self._transaction():
             status = status_of(self._ledger, self._stats, self._end_reason)
             status.MergeFrom(pb.Status(policy_lag_updates=self._lag_updates))
             return status
@@ -239,12 +241,12 @@ class Pacer:
         return self._ledger.updates
 
     @contextmanager
-    def books_closed(self) -> Iterator[Books]:
-        """No fragment is counted meanwhile, so shards hold just what these books say."""
-        with self._turn():
+    def paused(self) -> Iterator[PacerState]:
+        """Counts no fragment meanwhile, so that the shards hold just what the state says."""
+        with self._transaction():
             self._counting = False
             ledger, stats, rounds = self._ledger, self._stats, self._ledger.rounds
-            books = Books(
+            state = PacerState(
                 {"ledger": ledger.state(), "tally": stats.state(), "version": self.weights_version},
                 status_of(ledger, stats, self._end_reason),
                 list(stats.shard_rows),
@@ -252,15 +254,15 @@ class Pacer:
                 list(rounds.waiting) if rounds else [],
             )
         try:
-            yield books
+            yield state
         finally:
-            with self._turn():
+            with self._transaction():
                 self._counting = True
 
     def restore(self, state: State, shard_rows: Sequence[int]) -> None:
         """Call this once the policy is restored. `shard_rows` is what each shard has got back."""
         data = self._dumped()
-        with self._turn():
+        with self._transaction():
             ledger, terms = self._ledger, self._ledger.terms
             ledger.restore(state["ledger"])
             self._stats.restore(state["tally"], shard_rows)
@@ -273,14 +275,14 @@ class Pacer:
     ) -> None:
         """Call this once the policy has its weights. The ledger hears nothing of it."""
         data = self._dumped()
-        with self._turn():
+        with self._transaction():
             stats = self._stats
             stats.fragments, stats.shard_rows, stats.moments = fragments, list(shard_rows), moments
             self._weights = Weights(self._weights.version, data, 0)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One change: books the time since the last, and then does what the change allows."""
+    def _transaction(self) -> Iterator[None]:
+        """Wraps one change: books the time since the last, and then does what the change allows."""
         with self._due:
             self._book_time()
             yield
@@ -304,7 +306,7 @@ class Pacer:
         self._due.notify_all()  # a round may have been waiting for a permit that is now void
 
     def _dumped(self) -> Future[bytes]:
-        self._dump_weights(data := _running_future())
+        self._dump_weights(data := running_future())
         return data
 
     def _publish(self, data: Future[bytes]) -> None:
@@ -360,8 +362,8 @@ class Pacer:
             self._ended.set_result(None)
 
 
-def _running_future() -> Future[Any]:
-    """One that no waiter can cancel: the ledger's queue knows no cancelling."""
+def running_future() -> Future[Any]:
+    """A future that no waiter can cancel, since the learner's queues do not expect that."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

@@ -6,12 +6,14 @@ most ceil(lead / round_steps), since a round waits for all permits of that age, 
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass, replace
 from fractions import Fraction
 
 from paceline_core.data.state import State
 
 Exact = Fraction | int  # whole numbers stay ints, whose sums cost a small update far less
+
+_QUEUED_KEYS = ("serial", "shard", "steps", "earned", "round")  # in a checkpoint; in field order
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,18 @@ class Queued:
     earned: Exact  # the rows that become credit when a round takes it
     round: int  # the rounds that had finished when it was permitted
 
+    def state(self) -> State:
+        return dict(zip(_QUEUED_KEYS, astuple(self), strict=True))
+
+    @classmethod
+    def from_state(cls, state: State) -> "Queued":
+        return cls(*(state[key] for key in _QUEUED_KEYS))
+
 
 @dataclass(frozen=True)
 class Round:
+    """The fragments that one training round takes."""
+
     fragments: list[Queued]  # oldest first
     last_step: int  # the steps of all rounds so far, this one included
 
@@ -39,6 +50,8 @@ def serials_by_shard(fragments: Iterable[Queued]) -> dict[int, list[int]]:
 
 
 class Rounds:
+    """The queue of counted fragments, and the round in progress."""
+
     def __init__(self, round_steps: int, lead_steps: int) -> None:
         self.lead_steps = lead_steps
         self.finished = 0
@@ -102,17 +115,17 @@ class Rounds:
         return {
             "finished": self.finished,
             "steps_taken": self.steps_taken,
-            "waiting": list(map(asdict, self.waiting)),
-            "current": self.current and list(map(asdict, self.current.fragments)),
+            "waiting": list(map(Queued.state, self.waiting)),
+            "current": self.current and list(map(Queued.state, self.current.fragments)),
         }
 
     def restore(self, state: State) -> None:
         """The learner holds these fragments, and no shard does. They are booked to the first."""
         self.finished, self.steps_taken = state["finished"], state["steps_taken"]
         for saved in state["waiting"]:
-            self.add(Queued(**saved | {"shard": 0}))
+            self.add(replace(Queued.from_state(saved), shard=0))
         if state["current"]:
-            self.current = Round([Queued(**saved) for saved in state["current"]], self.steps_taken)
+            self.current = Round(list(map(Queued.from_state, state["current"])), self.steps_taken)
             self._untrained_steps += sum(fragment.steps for fragment in self.current.fragments)
             self._half_trained = True
 

@@ -10,12 +10,11 @@ from paceline_core.data.moments import Moments
 from paceline_core.data.state import State
 from paceline_learner.pacing.ledger import Ledger
 from paceline_protos.v1 import learner_pb2 as pb
-from paceline_protos.v1.learner_pb2 import SettleRequest
-
-# What counted receipts say beyond steps: episodes, rewards, observations, and who holds what.
 
 
 class Stats:
+    """Adds up what receipts report: episodes, rewards, observations, and each shard's rows."""
+
     def __init__(
         self,
         workers: int,
@@ -35,7 +34,7 @@ class Stats:
         self._lengths: deque[float] = deque(maxlen=window)
         self._info = {key: deque[float](maxlen=window) for key in info_keys}
 
-    def add(self, worker: int, receipt: SettleRequest) -> None:
+    def add(self, worker: int, receipt: pb.SettleRequest) -> None:
         self.worker_steps[worker] += receipt.steps
         self.shard_rows[receipt.shard] += receipt.rows
         self.shard_fragments[receipt.shard] += 1
@@ -83,7 +82,7 @@ class Stats:
             "fragments": self.fragments,
             "episodes": self.episodes,
             "reward_sum": self.reward_sum,
-            "moments": self.moments and vars(self.moments),
+            "moments": moments_state(self.moments),
             "returns": np.array(self._returns, np.float64),
             "lengths": np.array(self._lengths, np.int64),
             "info": [(key, np.array(values, np.float64)) for key, values in self._info.items()],
@@ -99,7 +98,7 @@ class Stats:
         self.moments = Moments.from_state(state["moments"])
         self._returns.extend(state["returns"].tolist())
         self._lengths.extend(state["lengths"].tolist())
-        for key, values in state.get("info", []):
+        for key, values in state["info"]:
             if key in self._info:
                 self._info[key].extend(values.tolist())
 
@@ -108,10 +107,14 @@ def _mean(values: deque[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-# The ledger's and the stats's numbers, as the driver gets them.
+def moments_state(moments: Moments | None) -> State | None:
+    if moments is None:
+        return None
+    return {"count": moments.count, "mean": moments.mean, "variance": moments.variance}
 
 
 def status_of(ledger: Ledger, stats: Stats, end_reason: str) -> pb.Status:
+    """The numbers of both, as the driver gets them."""
     target = ledger.terms.intensity
     rounds, sizes = ledger.rounds, stats.shard_sizes
     if rounds:

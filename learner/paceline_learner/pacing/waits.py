@@ -1,11 +1,19 @@
-"""The ledger's books of who waited for whom, and the bottleneck that they show."""
+"""The time that the learner and the workers waited for each other, and the bottleneck it shows."""
 
 from dataclasses import astuple, dataclass, replace
+
+# The keys in a checkpoint, in the order of the fields.
+WAITS_KEYS = (
+    "learner_updating_s",
+    "learner_for_workers_s",
+    "learner_for_replay_s",
+    "workers_for_learner_s",
+)
 
 
 @dataclass
 class Waits:
-    """In seconds. The learner's three add up to the time gone by."""
+    """Seconds spent in each state. The learner's three add up to the time gone by."""
 
     learner_updating_s: float = 0.0
     learner_for_workers_s: float = 0.0

@@ -1,6 +1,8 @@
 """Builds a library from a recorded function, with AOTInductor and the machine's C++ compiler.
 
-This is the work of a process of its own, since it takes many seconds and much memory.
+Only a build process (`libraries.py`) imports this, since it takes many seconds and much memory.
+It is the one file beside `paceline_core/torch_internals.py` that uses torch's private names. Keep
+all of the builder here: the cache's key holds a hash of this file, and of no other.
 """
 
 import functools

@@ -7,11 +7,8 @@ Either fast form replays the operations of one call, and no Python. So such a fu
 - has no branch on a value, no `.item()`, no generator, and no Python number that changes.
 """
 
-import array
-import ctypes
 import itertools
 import json
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,11 +16,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _aoti
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline_core.errors import RunError
-from paceline_core.policy.tracing import Tracer
+from paceline_core.torch_internals import CompiledLibrary, Tracer, base_of, foreach_copy_
 
 Result = TypeVar("Result")
 Flat = Callable[[list[Tensor]], list[Tensor]]
@@ -35,16 +31,13 @@ _UNREPEATABLE = {
     torch.Tag.dynamic_output_shape: "gives a shape that depends on values",
     torch.Tag.nondeterministic_seeded: "draws random numbers",
 }
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
 
 
 class Captured(Generic[Result]):
-    """Eager until it is told otherwise. Every call is a real one, in every form."""
+    """A function that runs eagerly until it is given a fast form.
+
+    Every call takes effect once, also one that is recorded or that warms a graph up.
+    """
 
     def __init__(self, function: Callable[..., Result]) -> None:
         self.recording: Recording | None = None
@@ -66,19 +59,19 @@ class Captured(Generic[Result]):
         self._run = record
 
     def use_library(self, path: Path) -> None:
-        """Of the recording, as `aot` builds it."""
+        """Switches to the library that `aot` has built from the recording."""
         recording = self.recording
         assert recording is not None
-        library = _Library(path, recording.state, outputs=len(_leaves(recording.result)))
+        library = CompiledLibrary(path, recording.state, outputs=len(_leaves(recording.result)))
         self._use(library.run, recording.layouts, recording.result)
 
-    def use_cuda_graph(self, alone: AbstractContextManager[Any]) -> None:
-        """`alone` keeps the process's other threads off the GPU, during the capture."""
+    def use_cuda_graph(self, gpu_lock: AbstractContextManager[Any]) -> None:
+        """Switches to a graph after a few calls. `gpu_lock` is held during the capture."""
         calls, side = iter(range(_WARM_UP_CALLS)), torch.cuda.Stream()
 
         def warm_up(*inputs: Any) -> Result:
             if next(calls, None) is None:
-                with alone:
+                with gpu_lock:
                     replay, result = _as_cuda_graph(self._function, inputs, side)
                 self._use(replay, _layouts(_leaves(inputs)), result)
                 return self._run(*inputs)
@@ -120,13 +113,13 @@ class Recording(Tracer):
     def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         for tag in _UNREPEATABLE.keys() & op.tags:
             self.obstacle = self.obstacle or f"{op} {_UNREPEATABLE[tag]}"
-        arguments = self._plain(args), {key: self._plain(v) for key, v in kwargs.items()}
+        arguments = self._as_json(args), {key: self._as_json(v) for key, v in kwargs.items()}
         self._calls.append([str(op), *arguments, [self._number(each) for each in _leaves(result)]])
 
     def finished(self, result: Any) -> "Recording":
-        outputs = [self._plain(each) for each in _leaves(result)]
+        outputs = [self._as_json(each) for each in _leaves(result)]
         sources = [
-            [self._number(each), self._plain(each.dtype), each.shape, each.stride()]
+            [self._number(each), self._as_json(each.dtype), each.shape, each.stride()]
             for each in self._inputs + self.state
         ]
         if len({each.untyped_storage().data_ptr() for each in self.state}) < len(self.state):
@@ -139,58 +132,30 @@ class Recording(Tracer):
         number: int = self._numbers.setdefault(tensor, next(self._counter))
         return number
 
-    def _meet(self, tensor: Tensor) -> None:
-        """One that the call neither was given nor made. A compiler must know which are views."""
-        if tensor._base is None:
+    def _add_state(self, tensor: Tensor) -> None:
+        """Notes a tensor that the call neither got nor made. A compiler must know of views."""
+        if (base := base_of(tensor)) is None:
             self.state.append(tensor)
         else:
-            view = tensor._base, tensor.shape, tensor.stride(), tensor.storage_offset()
-            arguments = self._plain(view)
+            view = base, tensor.shape, tensor.stride(), tensor.storage_offset()
+            arguments = self._as_json(view)
             self._calls.append(["aten.as_strided.default", arguments, {}, [self._number(tensor)]])
 
-    def _plain(self, value: Any) -> Any:
+    def _as_json(self, value: Any) -> Any:
         match value:
             case Tensor():
                 if value not in self._numbers:
-                    self._meet(value)
+                    self._add_state(value)
                 return {"tensor": self._number(value)}
             case list() | tuple():
-                return [self._plain(each) for each in value]
+                return [self._as_json(each) for each in value]
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return {"torch": str(value).removeprefix("torch.")}
         return value if isinstance(value, int | float | None) else str(value)
 
 
-class _Library:
-    """Called through its C interface. torch's own runner would hold the GIL, and so stall gRPC."""
-
-    def __init__(self, path: Path, state: list[Tensor], outputs: int) -> None:
-        self._library, self._model = ctypes.CDLL(str(path)), ctypes.c_void_p()
-        self._state, self._outputs = state, (ctypes.c_void_p * outputs)()
-        self._check(self._library.AOTInductorModelCreate(ctypes.byref(self._model), None))
-        weakref.finalize(self, self._library.AOTInductorModelDelete, self._model).atexit = False
-        # To free the last handle of a tensor takes the GIL. So the library never has the last.
-        held = _aoti.unsafe_alloc_void_ptrs_from_tensors(state)
-        weakref.finalize(self, _aoti.alloc_tensors_by_stealing_from_void_ptrs, held).atexit = False
-
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        held = _aoti.unsafe_alloc_void_ptrs_from_tensors(inputs)
-        capsules = _aoti.unsafe_alloc_void_ptrs_from_tensors(inputs + self._state)
-        handles = array.array("Q", map(_pointer_in, capsules, itertools.repeat(None)))
-        first = ctypes.c_void_p(handles.buffer_info()[0])  # the library frees them all
-        status = self._library.AOTInductorModelRun(self._model, first, self._outputs)
-        _aoti.alloc_tensors_by_stealing_from_void_ptrs(held)
-        self._check(status)
-        capsules = [_capsule_of(handle, None, None) for handle in self._outputs]
-        return _aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
-
-    @staticmethod
-    def _check(status: int) -> None:
-        if status:
-            raise RuntimeError("the compiled update has failed; the learner's log says why")
-
-
 def captured_in(algorithm: object) -> list[Captured[Any]]:
+    """Finds only those that are attributes of the algorithm itself."""
     return [part for part in vars(algorithm).values() if isinstance(part, Captured)]
 
 
@@ -207,7 +172,7 @@ def _as_cuda_graph(
     outputs = _leaves(result)
 
     def replay(inputs: list[Tensor]) -> list[Tensor]:
-        torch._foreach_copy_(slots, inputs)
+        foreach_copy_(slots, inputs)
         graph.replay()
         return [each.clone() for each in outputs]
 
@@ -218,7 +183,7 @@ def _layouts(tensors: list[Tensor]) -> list[object]:
     return [(each.dtype, each.shape, each.stride()) for each in tensors]
 
 
-# torch's own pytrees take a tenth of a small update's time.
+# These two stand in for torch's pytrees, which would take a tenth of a small update's time.
 
 
 def _leaves(tree: Any) -> list[Tensor]:

@@ -25,16 +25,16 @@ from paceline_learner.training.capture import Captured
 
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
 
-_BUILD_IN_YARDSTICKS = 150_000  # see `_pays`
+_BUILD_IN_BENCHMARKS = 150_000  # a build takes about this many times the benchmark in `_pays`
 _MOST_EAGER_IN_A_ROW = 2  # for a run to count as compiled, such as those of a short last round
 
 
 class _CannotCompileError(Exception):
-    """And this is why."""
+    """Its message gives the reason, as a clause that follows "since" or "but"."""
 
 
 class Compiler:
-    """For the training thread, between two updates."""
+    """Records, builds and loads the fast forms. The training thread drives it between updates."""
 
     def __init__(
         self,
@@ -51,23 +51,24 @@ class Compiler:
         self._required = (wanted := settings.compute.compile) is True
         self._obstacle = settings.obstacle_to_capture
         self._most_threads = max(os.cpu_count() or 1, settings.compute.num_threads or 1)
-        self._orders: dict[Captured[Any], str] = {}  # of those that have been looked up
+        self._recipes: dict[Captured[Any], str] = {}  # of the functions that were looked up
         self._build: libraries.Build | None = None
         self._building: list[Captured[Any]] = []
         self._build_s: float | None = None
-        # Unasked, a switch would change the bits at no fixed update, and convolutions gain nothing.
+        # `auto` leaves out convolutions, which gain nothing, and `reproducible` runs, whose
+        # rounding would change at no fixed update.
         gains = device.type == "cpu" and not (spec.images and spec.encoder in BUILT_IN_ENCODERS)
         unasked = wanted == "auto" and gains and not settings.compute.reproducible
-        self._at_work = self._required or unasked
+        self._active = self._required or unasked
         self._graphs = self._required and device.type == "cuda"
-        # For a thread that uses the GPU beside the training thread, as none may during a capture.
-        self.side_work: AbstractContextManager[Any] = (
+        # Other threads hold this while they use the GPU, which none may do during a capture.
+        self.gpu_lock: AbstractContextManager[Any] = (
             threading.Lock() if self._graphs else nullcontext()
         )
-        if self._at_work and not self._obstacle:
+        if self._active and not self._obstacle:
             for function in functions:
                 if self._graphs:
-                    function.use_cuda_graph(self.side_work)
+                    function.use_cuda_graph(self.gpu_lock)
                 else:
                     function.record_next_call()
 
@@ -88,7 +89,7 @@ class Compiler:
         self._eager_in_a_row = 0 if calls > self._fast_calls else self._eager_in_a_row + 1
         self._fast_calls = calls
         try:
-            if self._at_work and not self._graphs:
+            if self._active and not self._graphs:
                 self._advance(seconds_left, wait)
         except (_CannotCompileError, OSError) as error:
             self.close()
@@ -98,18 +99,18 @@ class Compiler:
         return self.compiled != before
 
     def close(self) -> None:
-        self._at_work = False
+        self._active = False
         self._end_build()
 
     def _advance(self, seconds_left: float, wait: Wait) -> None:
         for function in self._functions:
-            if function.recording and function not in self._orders:
+            if function.recording and function not in self._recipes:
                 self._obstacle = self._obstacle or function.recording.obstacle
-                self._orders[function] = self._order_for(function.recording.program)
+                self._recipes[function] = self._recipe_for(function.recording.program)
                 if problem := self._load(function):
                     self._notify(f"The learner has removed a compiled update, since {problem}.")
         if self._build is None:
-            missing = [each for each in self._orders if not each.is_fast]
+            missing = [each for each in self._recipes if not each.is_fast]
             if (missing or self._obstacle) and (self._required or self._pays(seconds_left)):
                 self._begin_build(missing)
         if self._build and self._required:
@@ -117,10 +118,10 @@ class Compiler:
         if self._build and self._build.ended.done():
             self._take_build(self._build)
 
-    def _order_for(self, program: str) -> str:
-        """The program holds every shape, and each setting that reaches it as a constant."""
+    def _recipe_for(self, program: str) -> str:
+        """All that a library depends on. The program holds its shapes and constant settings."""
         builder = Path(__file__).with_name("aot.py").read_bytes()
-        order = {
+        recipe = {
             "program": program,
             "most_threads": self._most_threads,
             "builder": hashlib.sha256(builder).hexdigest(),
@@ -128,11 +129,11 @@ class Compiler:
             "system": [sys.platform, platform.libc_ver()],
             "processor": dict(torch.cpu.get_capabilities()),
         }
-        return json.dumps(order, sort_keys=True)
+        return json.dumps(recipe, sort_keys=True)
 
     def _load(self, function: Captured[Any]) -> str | None:
-        """From the cache, if it is there. Returns what is wrong with the one that was."""
-        library = libraries.path_for(self._orders[function])
+        """Loads its library, if the cache has it. Removes a bad one, and returns what was wrong."""
+        library = libraries.path_for(self._recipes[function])
         try:
             if libraries.is_cached(library):
                 function.use_library(library)
@@ -144,8 +145,8 @@ class Compiler:
 
     def _pays(self, seconds_left: float) -> bool:
         if self._build_s is None:  # a build is mostly Python, so it follows Python's speed here
-            yardstick = timeit.repeat(lambda: sorted(map(str, range(1000))), number=1, repeat=10)
-            self._build_s = _BUILD_IN_YARDSTICKS * min(yardstick)
+            benchmark = timeit.repeat(lambda: sorted(map(str, range(1000))), number=1, repeat=10)
+            self._build_s = _BUILD_IN_BENCHMARKS * min(benchmark)
         return seconds_left > self._build_s
 
     def _begin_build(self, functions: list[Captured[Any]]) -> None:
@@ -154,8 +155,8 @@ class Compiler:
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if shutil.which(compiler) is None:  # the one that torch will call
             raise _CannotCompileError(f"it finds no C++ compiler; install {compiler}, or set CXX")
-        orders, self._building = [self._orders[each] for each in functions], functions
-        self._build = libraries.Build(orders)
+        recipes, self._building = [self._recipes[each] for each in functions], functions
+        self._build = libraries.Build(recipes)
 
     def _take_build(self, build: libraries.Build) -> None:
         status, log = build.ended.result(), build.log

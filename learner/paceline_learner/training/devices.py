@@ -25,19 +25,19 @@ def choose_device(name: str, notify: Callable[[str], None] = lambda _: None) -> 
 
 
 def prepare(device: torch.device) -> None:
-    """For the thread that trains."""
+    """Selects the GPU, and allows TF32. Call this before building the algorithm."""
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cuda.matmul.allow_tf32 = True  # convolutions have it already
 
 
 def is_asynchronous(device: torch.device) -> bool:
-    """Whether to ask the device for a number is to wait for all that it has been given."""
+    """Whether the device queues its work, so that reading a result waits for all of it."""
     return device.type != "cpu"
 
 
 def to_device(columns: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:
-    """In their own dtypes. Any thread may call this, and use the result at once."""
+    """Tensors in the columns' own dtypes. Any thread may call this, and use the result at once."""
     tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
     if device.type != "cuda":
         return tensors
@@ -61,7 +61,7 @@ class HostCopy:
             self._event = _event_after_work_on(device)
 
     @property
-    def is_here(self) -> bool:
+    def is_ready(self) -> bool:
         return self._event is None or self._event.query()
 
     def wait(self) -> Mapping[str, Tensor]:

@@ -32,13 +32,13 @@ def cache_folder() -> Path:
         raise OSError("the user has no home for a cache; set XDG_CACHE_HOME") from error
 
 
-def path_for(order: str) -> Path:
-    """`order` is JSON: all that the library depends on, with `aot.build`'s arguments among it."""
-    return cache_folder() / f"{hashlib.sha256(order.encode()).hexdigest()[:32]}.so"
+def path_for(recipe: str) -> Path:
+    """`recipe` is JSON: all that the library depends on, with `aot.build`'s arguments among it."""
+    return cache_folder() / f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.so"
 
 
 def is_cached(library: Path) -> bool:
-    """Counts as a use. Raises `ValueError` for a damaged one."""
+    """Also marks the library as used. Raises `ValueError` if it is damaged."""
     try:
         data = library.read_bytes()
     except OSError:
@@ -51,7 +51,7 @@ def is_cached(library: Path) -> bool:
 
 
 def add(built: Path, library: Path) -> None:
-    """Whole or not at all. Those that were used longest ago make room."""
+    """Moves `built` into the cache atomically, and evicts the least recently used libraries."""
     with built.open("r+b") as file:
         file.write(hashlib.sha256(file.read()).digest())
     built.replace(library)
@@ -73,10 +73,10 @@ def add(built: Path, library: Path) -> None:
 class Build:
     """A process that puts libraries into the cache. It ends with the one that started it."""
 
-    def __init__(self, orders: Sequence[str]) -> None:
+    def __init__(self, recipes: Sequence[str]) -> None:
         cache_folder().mkdir(0o700, parents=True, exist_ok=True)
         self._scratch = scratch = Path(tempfile.mkdtemp(".build", dir=cache_folder().absolute()))
-        (scratch / "orders.json").write_text(json.dumps(orders))
+        (scratch / "recipes.json").write_text(json.dumps(recipes))
         with (scratch / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, scratch],
@@ -109,14 +109,14 @@ class Build:
 
 
 def _build_all(scratch: Path) -> None:
-    for order in json.loads((scratch / "orders.json").read_text()):
-        library = path_for(order)
+    for recipe in json.loads((scratch / "recipes.json").read_text()):
+        library = path_for(recipe)
         with library.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # of a sweep's runs, one builds and the others wait
             if not library.exists():
                 from paceline_learner.training import aot
 
-                wanted, built = json.loads(order), scratch / library.name
+                wanted, built = json.loads(recipe), scratch / library.name
                 aot.build(json.loads(wanted["program"]), wanted["most_threads"], built)
                 add(built, library)
 

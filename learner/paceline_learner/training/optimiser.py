@@ -1,6 +1,7 @@
-"""The one place where weights change.
+"""The one place where weights change: Adam, target networks, and the schedules that they read.
 
-Nothing here branches on a value. A change that must not be made is masked by `kept`, a bool [].
+This code runs within captured updates, so it never branches on a tensor's value. A step that must
+not be taken is masked instead, by `kept`, a bool []. In shapes, [] is a 0-d tensor.
 """
 
 import copy
@@ -15,27 +16,36 @@ from torch import Tensor, nn
 from paceline_core.errors import RunError
 from paceline_core.policy.features import MeanStdFilter
 from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.torch_internals import foreach_add_, foreach_lerp_, foreach_norm, fused_adam_
 
 Network = TypeVar("Network", bound=nn.Module)
+Gradients = dict[int, Tensor]  # by the index of the parameter
 
 
 class Optimiser:
-    """Adam over one set of parameters, which leaves out any change that is not finite."""
+    """Adam with torch's defaults, and gradient clipping. It skips a step that is not finite.
 
-    SAVED = ("_adam",)
+    It calls torch's fused kernel itself. `torch.optim` imports a compiler, which takes over a
+    second, and its bookkeeping costs more than a small network's step does.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], lr: Tensor, grad_clip: float | None) -> None:
-        self._parameters = [each for each in parameters if each.requires_grad]
+        """`lr` is [], and is read at each step. Take it from `Schedules`."""
+        self._parameters = trained = [each for each in parameters if each.requires_grad]
         self._lr = lr
         self._grad_clip = grad_clip
-        self._adam = Adam(self._parameters)
+        steps = trained[0].new_zeros(len(trained), dtype=torch.float32).unbind()
+        self.moments = [  # by parameter, under the keys that checkpoints hold
+            {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+            for step, mean, square in zip(steps, _zeros(trained), _zeros(trained), strict=True)
+        ]
 
     def minimise(self, loss: Tensor, allowed: Tensor | None = None) -> Tensor:
-        """One change, if `allowed`. Returns whether it was kept."""
+        """Takes one step down `loss`, unless `allowed`, a bool [], is False. Returns `kept`."""
         return self.step(self.gradients(loss), loss.detach().reshape(()), allowed)
 
-    def gradients(self, loss: Tensor) -> dict[int, Tensor]:
-        """By the place of each parameter that has one. Other networks get none, and cost none."""
+    def gradients(self, loss: Tensor) -> Gradients:
+        """Backpropagates to this optimiser's parameters alone, so other networks cost nothing."""
         if loss.numel() != 1:
             raise RunError(f"a loss must be one number, and this has the shape {list(loss.shape)}")
         for parameter in self._parameters:
@@ -44,47 +54,28 @@ class Optimiser:
         return {n: each.grad for n, each in enumerate(self._parameters) if each.grad is not None}
 
     @torch.no_grad()
-    def step(self, gradients: dict[int, Tensor], loss: Tensor, allowed: Tensor | None) -> Tensor:
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
+    def step(self, gradients: Gradients, loss: Tensor, allowed: Tensor | None) -> Tensor:
+        """Clips and applies the gradients, if they and the loss are finite. Returns `kept`."""
+        norm = torch.linalg.vector_norm(torch.stack(foreach_norm([*gradients.values()])))
         finite: Tensor = (norm + loss).abs() < math.inf
         kept = finite if allowed is None else finite & allowed
         excess = None if self._grad_clip is None else (norm.float() / self._grad_clip).clamp(min=1)
-        self._adam.step(gradients, self._lr, excess, kept)
+        self._adam(gradients, excess, kept.float())
         return kept
 
-
-class Adam:
-    """With torch's defaults, and straight on its fused kernel.
-
-    `torch.optim` imports a compiler, which takes over a second, and its bookkeeping costs more
-    than a small network's step does.
-    """
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
-        steps = parameters[0].new_zeros(len(parameters), dtype=torch.float32).unbind()
-        self.moments = [  # by parameter, under the names that checkpoints hold
-            {"step": step, "exp_avg": mean, "exp_avg_sq": square}
-            for step, mean, square in zip(
-                steps, _zeros(parameters), _zeros(parameters), strict=True
-            )
-        ]
-
-    def step(
-        self, gradients: dict[int, Tensor], lr: Tensor, divisor: Tensor | None, kept: Tensor
-    ) -> None:
-        """Gradients are divided by `divisor`. The last three are []."""
-        by_dtype, counted = defaultdict(list), kept.float()  # the kernel takes one dtype at a time
-        for place, gradient in gradients.items():
-            own = self.moments[place]
-            row = self._parameters[place], gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]
+    def _adam(self, gradients: Gradients, divisor: Tensor | None, kept: Tensor) -> None:
+        """Changes the weights and moments in place, by `gradients / divisor`. `kept` is 1 or 0."""
+        by_dtype = defaultdict(list)  # the kernel takes one dtype at a time
+        for index, gradient in gradients.items():
+            own = self.moments[index]
+            row = self._parameters[index], gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]
             by_dtype[gradient.dtype].append(row)
         for rows in by_dtype.values():
-            *tensors, steps = zip(*rows, strict=True)
-            torch._foreach_add_(steps, [counted] * len(steps))
-            torch._fused_adam_(
-                *(*tensors, (), steps),
-                lr=lr,
+            weights, grads, means, squares, steps = zip(*rows, strict=True)
+            foreach_add_(steps, [kept] * len(steps))
+            fused_adam_(
+                *(weights, grads, means, squares, (), steps),
+                lr=self._lr,
                 beta1=0.9,
                 beta2=0.999,
                 weight_decay=0.0,
@@ -92,29 +83,29 @@ class Adam:
                 amsgrad=False,
                 maximize=False,
                 grad_scale=divisor,
-                found_inf=1 - counted,
+                found_inf=1 - kept,
             )
 
 
 def _zeros(like: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Those of one dtype are views of one tensor, so that compiled Adam is one loop."""
-    wholes: dict[torch.dtype, Tensor] = {}
+    """Zeros like each tensor, as views of one buffer per dtype: compiled Adam is then one loop."""
+    buffers: dict[torch.dtype, Tensor] = {}
     used: Counter[torch.dtype] = Counter()
     for each in like:
-        if (dtype := each.dtype) not in wholes:
-            wholes[dtype] = each.new_zeros(sum(t.numel() for t in like if t.dtype == dtype))
-        yield wholes[dtype].as_strided(each.shape, torch.empty_like(each).stride(), used[dtype])
+        if (dtype := each.dtype) not in buffers:
+            buffers[dtype] = each.new_zeros(sum(t.numel() for t in like if t.dtype == dtype))
+        yield buffers[dtype].as_strided(each.shape, torch.empty_like(each).stride(), used[dtype])
         used[dtype] += each.numel()
 
 
 def target_of(network: Network) -> Network:
-    """A copy whose weights change only through `Polyak`. A filter stays shared."""
+    """A target network: a copy that only `Polyak` changes. It shares any observation filter."""
     shared = {id(part): part for part in network.modules() if isinstance(part, MeanStdFilter)}
     return copy.deepcopy(network, shared).requires_grad_(False).eval()
 
 
 class Polyak:
-    """Moves target networks towards the trained ones."""
+    """Moves target networks towards the trained ones, their `sources`."""
 
     def __init__(self, targets: Sequence[nn.Module], sources: Sequence[nn.Module]) -> None:
         # Walking a small module costs more than averaging it, so that is done once.
@@ -129,12 +120,13 @@ class Polyak:
 
     @torch.no_grad()
     def move(self, tau: Tensor) -> None:
-        """Each weight goes that fraction, [], of the way. Buffers are copied."""
-        torch._foreach_lerp_(self._weights, self._sources, [tau] * len(self._weights))
+        """A soft update: weights go the fraction `tau`, [], of the way. Buffers are copied."""
+        foreach_lerp_(self._weights, self._sources, [tau] * len(self._weights))
         self._copy_buffers()
 
     @torch.no_grad()
     def copy(self) -> None:
+        """A hard update."""
         for weight, source in zip(self._weights, self._sources, strict=True):
             weight.copy_(source)
         self._copy_buffers()
@@ -145,10 +137,9 @@ class Polyak:
                 own.copy_(other)
 
 
-# The settings that follow the env step, as tensors that a captured update reads.
-
-
 class Schedules:
+    """The settings that follow the env step, such as `lr`, as tensors for a captured update."""
+
     def __init__(self, settings: AlgorithmSettings, device: torch.device) -> None:
         self.step = 0
         self._schedules = schedules = settings.update_schedules
@@ -156,7 +147,7 @@ class Schedules:
         self._moving = [key for key, schedule in schedules.items() if len(schedule.steps) > 1]
 
     def __getitem__(self, key: str) -> Tensor:
-        """Always the same tensor, []."""
+        """The setting's present value, []. It is always the same tensor."""
         return self._values[key]
 
     def move_to(self, step: int) -> None:
@@ -166,6 +157,6 @@ class Schedules:
             self._values[key].fill_(self._schedules[key].at(step))
 
     def at(self, key: str, step: int) -> Tensor:
-        """For the losses, which a subclass may call with a step of its own."""
+        """The value at any step, since a subclass may call a loss with a step of its own."""
         value = self._values[key]
         return value if step == self.step else value.new_full((), self._schedules[key].at(step))

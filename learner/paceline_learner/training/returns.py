@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Steps(NamedTuple):
+    """What GAE and V-trace need to know of each step."""
+
     reward: Tensor
     discount: Tensor  # gamma, or 0 where the step terminated its episode; truncation keeps gamma
     last: Tensor  # True for the last step of each slice, however that ends

@@ -9,26 +9,27 @@ import torch
 from paceline_core.settings.resolved import Settings
 
 _MOST_AT_FIRST = 4  # more slow down the small matrix products that most updates consist of
-_STRETCH_UPDATES, _STRETCH_S = 4, 0.1  # a stretch has at least as much of each
-_STRETCHES_BETWEEN_TRIALS = 100
+_WINDOW_UPDATES, _WINDOW_S = 4, 0.1  # a window has at least as much of each
+_WINDOWS_BETWEEN_TRIALS = 100
 _SURPRISE = 1.5  # updates that have become this much slower bring the next trial forward
 _LEAST_GAIN = 1.15  # for more threads to be worth their cores
 
 
 class Threads:
-    """Now and then it tries twice or half as many for a short stretch, and keeps the better.
+    """Tunes torch's number of threads, by timing updates in short windows.
 
-    No rule could tell: threads slow a small network down, and any that has to share its cores.
+    Now and then it tries twice or half as many for one window, and keeps the better. No rule could
+    tell: threads slow a small network down, and any that has to share its cores.
     """
 
     def __init__(self, settings: Settings, cores: int, device: torch.device) -> None:
         reserved, compute = settings.launch.learner_resources.get("CPU"), settings.compute
-        self.speedup = 1.0  # that it owes to cores which it has found free
-        self._update_s = 0.0  # the mean of the latest stretch
+        self.speedup = 1.0  # what the threads on free cores have gained
+        self._update_s = 0.0  # the mean of the latest window
         self._cores, self._shares_cores = int(reserved or cores), not reserved
         self._fixed = bool(compute.num_threads or compute.reproducible) or device.type != "cpu"
-        self._stretch: list[float] = []
-        self._stretch_s = 0.0
+        self._window: list[float] = []
+        self._window_s = 0.0
         self._until_trial = 0
         self._judged_s = math.inf  # what an update took at the last trial
         self._judged_free = 0  # and the cores that were free then
@@ -42,14 +43,14 @@ class Threads:
     def note_update(self, seconds: float, busy_cores: Callable[[], float]) -> float | None:
         """`busy_cores` gives those that the rest of the run uses while the learner updates.
 
-        Returns what an update takes, as a stretch ends with no trial under way.
+        Returns what an update takes, as a window ends with no trial under way.
         """
-        self._stretch.append(seconds)
-        self._stretch_s += seconds
-        if len(self._stretch) < _STRETCH_UPDATES or self._stretch_s < _STRETCH_S:
+        self._window.append(seconds)
+        self._window_s += seconds
+        if len(self._window) < _WINDOW_UPDATES or self._window_s < _WINDOW_S:
             return None
-        mean_s = statistics.fmean(sorted(self._stretch)[:-1])  # one hiccup must decide nothing
-        self._stretch, self._stretch_s = [], 0.0
+        mean_s = statistics.fmean(sorted(self._window)[:-1])  # one hiccup must decide nothing
+        self._window, self._window_s = [], 0.0
         if self._on_trial:
             self._judge(self._on_trial, mean_s)
             return None
@@ -59,15 +60,15 @@ class Threads:
         return None if self._on_trial else mean_s
 
     def reconsider(self) -> None:
-        """For when updates have become other work, so that no timing so far counts."""
-        self._stretch, self._stretch_s, self._until_trial = [], 0.0, 0
+        """Forgets the timings so far, as when updates have just been compiled."""
+        self._window, self._window_s, self._until_trial = [], 0.0, 0
         self._use(self._chosen)
 
     def _plan(self, free: int) -> None:
         self._until_trial -= 1
         changed = free > self._judged_free or self._update_s > _SURPRISE * self._judged_s
         if self._until_trial < 0 or changed:
-            self._to_try, self._until_trial = [0.5, 2], _STRETCHES_BETWEEN_TRIALS
+            self._to_try, self._until_trial = [0.5, 2], _WINDOWS_BETWEEN_TRIALS
             self._judged_s, self._judged_free = self._update_s, free
         if self._chosen > free:
             self._use(free)
@@ -85,7 +86,7 @@ class Threads:
             self._to_try, self._judged_s = [2 if more else 0.5], mean_s
             self._use(tried)
             if not more:  # others may have needed the cores only for a moment
-                self._until_trial = _STRETCHES_BETWEEN_TRIALS // 10
+                self._until_trial = _WINDOWS_BETWEEN_TRIALS // 10
             self.speedup = self.speedup * self._update_s / mean_s if more else 1.0
         else:
             self._use(self._chosen)

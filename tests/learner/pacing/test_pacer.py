@@ -13,7 +13,9 @@ import pytest
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Connection
 from paceline_learner.off_policy.loop import train_on_prefetched
-from paceline_learner.pacing.ledger import Terms
+from paceline_learner.pacing.ledger import Ledger, Terms
+from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
@@ -150,3 +152,28 @@ def test_prefetch_is_bounded_draws_only_what_is_earned_and_returns_errors(per_ca
         train_on_prefetched(served.pacer, fetch, per_call, lambda n: update(served.pacer) or n)
         assert fetched == calls
         assert served.pacer.status().end_reason == "total_steps"
+
+
+@pytest.mark.parametrize(
+    ("total_steps", "stop_return", "max_time_s", "left_s"),
+    [(1100, None, 999, 250), (1100, None, 30, 28), (1100, 5, 999, 10), (None, None, 999, 10)],
+)
+def test_the_time_left_is_guessed_where_a_run_may_end_at_any_time(
+    total_steps, stop_return, max_time_s, left_s
+):
+    ledger = Ledger(Terms(Fraction(4), 8, 1, warmup_steps=100, total_steps=total_steps))
+    ledger.waits.learner_updating_s = 2
+    pacer = Pacer(ledger, Stats(1, [1], 1), lambda _: None, stop_return)
+    assert pacer.training_left_s(0.5, max_time_s) == left_s
+
+
+def test_the_rush_of_many_workers_at_the_start_is_soon_forgotten():
+    ledger = Ledger(Terms(Fraction(4), 8, 1))
+    pacer, found = Pacer(ledger, Stats(256, [1], 1), lambda _: None, None), []
+    for worker in range(256):
+        pacer.join(worker, 0)
+    for second in range(6):
+        ledger.waits.learner_updating_s += 1
+        ledger.waits.workers_for_learner_s += second >= 2
+        found.append(pacer.busy_workers())
+    assert (found[:2], found[3:]) == ([256, 256], [0, 0, 0])

@@ -1,5 +1,9 @@
-"""Captured updates against eager ones. `make compiled` builds each, and `make test` replays it."""
+"""Every algorithm's updates: captured against eager, and restored against uninterrupted.
 
+`make compiled` builds each captured update, and `make test` replays it.
+"""
+
+import functools
 import json
 import re
 
@@ -10,6 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch.utils._pytree import tree_flatten_with_path, tree_map
 
 from paceline_core.data.moments import Moments
+from paceline_core.data.state import pack, unpack
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
@@ -48,6 +53,15 @@ CASES = {
 }
 
 
+def plain_case(name):
+    """An algorithm with its defaults, on the first kind of action that it takes."""
+    settings = resolve({"algorithm": name, "env": "any"}).training
+    return name, VECTOR, CHOICE if settings.misfit(Spaces.of(VECTOR, AXES)) else AXES, {}
+
+
+CASES |= {name: plain_case(name) for name in ALGORITHMS if name not in CASES}
+
+
 class Replayed:
     """In place of a library: all of the build but the compiler."""
 
@@ -69,6 +83,7 @@ def observations(space, rows):
     return obs
 
 
+@functools.cache  # no update changes its batch
 def batch_for(case, update):
     name, space, actions, _ = CASES[case]
     torch.manual_seed(update)
@@ -96,17 +111,26 @@ def _options(actions):
     return actions.n if isinstance(actions, Discrete) else actions.nvec
 
 
-def train(case, make_compiler=None, updates=UPDATES):
-    """Yields each update. Meanwhile the filter, the schedules and the KL weight move."""
+def build(case, seed=0):
     name, space, actions, own = CASES[case]
     base = {"algorithm": name, "env": "any", "hidden_sizes": [8, 8], "compile": True}
     base |= {"observation_filter": "MeanStdFilter", "lr": [[0, 0.003], [UPDATES, 0.0001]]}
     settings = resolve(base, own)
     spec = settings.policy_spec(Spaces.of(space, actions))
-    algorithm = build_algorithm(settings.training, spec, CPU, seed=0)
+    return build_algorithm(settings.training, spec, CPU, seed), settings, spec
+
+
+def train(case, make_compiler=None, updates=UPDATES, moved_at=None):
+    """Meanwhile the filter, the schedules and the KL weight move.
+
+    Before the update `moved_at`, the state moves into an algorithm that began with another seed.
+    """
+    algorithm, settings, spec = build(case)
     after_update = make_compiler(captured_in(algorithm), settings, spec) if make_compiler else bool
     size, found, saved = len(algorithm.policy.features.filter.mean), [], None
     for step in range(updates):
+        if step == moved_at:
+            algorithm = restored(build(case, seed=1)[0], unpack(pack(state_of(algorithm))))
         algorithm.policy.features.filter.adopt(
             Moments(1, np.full(size, step / 30), np.ones(size) * 9)
         )
@@ -140,15 +164,11 @@ def compiling(functions, settings, spec):
     return lambda: compiler.advance(0, lambda build: build.result())
 
 
-def test_the_cases_cover_every_algorithm():
-    assert {name for name, *_ in CASES.values()} == set(ALGORITHMS)
-
-
 @pytest.mark.parametrize("form", [replaying, pytest.param(compiling, marks=pytest.mark.compiled)])
 @pytest.mark.parametrize("case", CASES)
 def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     if form is replaying:
-        monkeypatch.setattr(capture, "_Library", Replayed)
+        monkeypatch.setattr(capture, "CompiledLibrary", Replayed)
     eager, eager_state, _ = train(case)
     captured, state, functions = train(case, form)
     assert [each.is_fast for each in functions] == [bool(each.recording) for each in functions]
@@ -170,6 +190,11 @@ def assert_alike(one, other):
         np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-4)
     else:
         assert one == other
+
+
+@pytest.mark.parametrize("case", ALGORITHMS)
+def test_saved_names_all_that_later_updates_depend_on(case):
+    np.testing.assert_equal(train(case, updates=13, moved_at=9)[1], train(case, updates=13)[1])
 
 
 @pytest.mark.parametrize("case", ["sac", "td3", "dqn", "appo", "impala-whole"])
@@ -199,7 +224,7 @@ def test_a_recording_names_what_cannot_be_repeated(function, obstacle):
 
 
 def test_inputs_of_another_shape_run_eagerly(monkeypatch):
-    monkeypatch.setattr(capture, "_Library", Replayed)
+    monkeypatch.setattr(capture, "CompiledLibrary", Replayed)
     captured = Captured(lambda x: x.view(len(x), 1) * len(x))
     captured.record_next_call()
     captured(torch.ones(3))

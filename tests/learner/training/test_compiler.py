@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import threading
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -13,9 +12,7 @@ import torch
 import paceline
 from paceline.algorithms import Ppo
 from paceline_core.roles.heartbeat import Heartbeat
-from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.pacing.stats import Stats
 from paceline_learner.training import libraries
 from paceline_learner.training.compiler import Compiler
 from running import TINY, Process, read_reports, saved_weights, tiny, wait_for
@@ -34,7 +31,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def long_enough(monkeypatch):
-    monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_YARDSTICKS", -1)
+    monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_BENCHMARKS", -1)
 
 
 def train_until(monkeypatch, condition, settings, out):
@@ -58,11 +55,11 @@ def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(
         assert summary["updates"] == 48
         return summary["compiled"], saved_weights(tmp_path / name)
 
-    pulses = spy(Heartbeat, "enter_update", lambda _, heartbeat: heartbeat)
+    heartbeats = spy(Heartbeat, "enter_update", lambda _, heartbeat: heartbeat)
     timed = spy(
         Pacer,
         "wait_unless_ended",
-        lambda *_: bool(pulses) and pulses[0].updating_thread == threading.get_ident(),
+        lambda *_: bool(heartbeats) and heartbeats[0].updating_thread == threading.get_ident(),
     )
     cold = run("cold", REPEATABLE)
     assert set(timed) == {False}  # the wait for the build could not be taken for a hang
@@ -106,12 +103,12 @@ def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(
     assert (caplog.text.count("it is damaged"), library.exists()) == (1, False)
 
     # Under `auto`, a run switches once its library is there, as when another run has built it.
-    def builder(build, orders, start=libraries.Build.__init__):
+    def builder(build, recipes, start=libraries.Build.__init__):
         library.write_bytes(whole)
-        start(build, orders)
+        start(build, recipes)
 
     monkeypatch.setenv("CXX", sys.executable)
-    monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_YARDSTICKS", -1)
+    monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_BENCHMARKS", -1)
     monkeypatch.setattr(libraries.Build, "__init__", builder)
     out = tmp_path / "switch"
     summary = train_until(
@@ -143,8 +140,8 @@ def test_without_a_library_a_run_goes_on_and_says_why_once(
 ):
     monkeypatch.setenv("CXX", compiler)
     if program:
-        order_for = Compiler._order_for
-        monkeypatch.setattr(Compiler, "_order_for", lambda self, _: order_for(self, program))
+        recipe_for = Compiler._recipe_for
+        monkeypatch.setattr(Compiler, "_recipe_for", lambda self, _: recipe_for(self, program))
     summary = train_until(monkeypatch, lambda: why in caplog.text, SHORT, tmp_path / "run")
     assert (summary["status"], summary["compiled"]) == ("finished", False)
     assert caplog.text.count("trains without compiling") == 1
@@ -200,7 +197,7 @@ def test_true_is_refused_before_the_start_where_it_cannot_be(tmp_path, own, why)
         paceline.train(tiny("ppo", compile=True) | own, tmp_path / "run")
 
 
-@pytest.mark.parametrize("ending", ["terminate", "kill"])
+@pytest.mark.parametrize("ending", [pytest.param("terminate", marks=pytest.mark.slow), "kill"])
 def test_a_build_ends_with_its_run(tmp_path, cache, ending):
     def builders():
         return [each for each in run.family() if libraries.__name__ in each.cmdline()]
@@ -256,16 +253,3 @@ def test_a_user_without_a_home_trains_eagerly(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(libraries.Path, "home", home)
     assert paceline.train(SHORT, tmp_path / "run").summary["updates"] == 48
     assert caplog.text.count("no home for a cache") == 1
-
-
-@pytest.mark.parametrize(
-    ("total_steps", "stop_return", "max_time_s", "left_s"),
-    [(1100, None, 999, 250), (1100, None, 30, 28), (1100, 5, 999, 10), (None, None, 999, 10)],
-)
-def test_the_time_left_is_guessed_where_a_run_may_end_at_any_time(
-    total_steps, stop_return, max_time_s, left_s
-):
-    ledger = Ledger(Terms(Fraction(4), 8, 1, warmup_steps=100, total_steps=total_steps))
-    ledger.waits.learner_updating_s = 2
-    pacer = Pacer(ledger, Stats(1, [1], 1), lambda _: None, stop_return)
-    assert pacer.training_left_s(0.5, max_time_s) == left_s

@@ -8,12 +8,16 @@ import torch
 
 import paceline
 from paceline_core.errors import InputError
+from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.resolve import resolve
+from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.devices import choose_device
 from paceline_learner.training.optimiser import Optimiser
 from pretend_gpu import Graph, pretend_gpu
 from running import TINY, TINY_ROUNDS, read_reports, saved_weights
+from toy_envs import Counter
 
 FALLING = [[0, 0.01], [48, 0.001]]
 FIXED = {"num_workers": 0, "reproducible": True, "total_steps": 48, "lr": FALLING}
@@ -34,7 +38,18 @@ CASES = {
     "impala": TINY_ROUNDS | {"minibatch_size": 8, "training_intensity": 1},
     "appo": TINY_ROUNDS | PIXELS | {"target_network_update_freq": 12},
 }
-WITH_NOISE = {"sac": TINY, "td3": TINY}
+
+
+def plain_case(name):
+    """An algorithm with its defaults, on the first of two envs whose actions it takes."""
+    settings = resolve({"algorithm": name, "env": "any"})
+    misfit = settings.training.misfit(Spaces.of(Counter.observation_space, Counter.action_space))
+    base = TINY_ROUNDS if settings.on_policy else TINY
+    return base | ({"env": "space_envs:Doors"} if misfit else {})
+
+
+# A pretended GPU draws the same numbers as the CPU, so these may use noise.
+PLAIN = {name: plain_case(name) for name in ["sac", "td3", *sorted(ALGORITHMS.keys() - CASES)]}
 
 
 def train(out, algorithm, cases=CASES, **changes):
@@ -47,7 +62,7 @@ def figures(summary):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "cases"), [*((a, CASES) for a in CASES), *((a, WITH_NOISE) for a in WITH_NOISE)]
+    ("algorithm", "cases"), [*((a, CASES) for a in CASES), *((a, PLAIN) for a in PLAIN)]
 )
 def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path, algorithm, cases):
     on_cpu, weights = train(tmp_path / "cpu", algorithm, cases)
@@ -61,8 +76,8 @@ def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path,
 
 
 def test_graphs_have_to_be_asked_for_and_a_checkpoint_moves_between_devices(tmp_path, spy):
-    train(tmp_path, "sac", WITH_NOISE)
-    tf32 = spy(Trainer, "update", lambda *_: torch.backends.cuda.matmul.allow_tf32)
+    train(tmp_path, "sac", PLAIN)
+    tf32 = spy(Trainer, "record_update", lambda *_: torch.backends.cuda.matmul.allow_tf32)
     with pretend_gpu():
         summary = paceline.resume(tmp_path, device="cuda", total_steps=80).summary
         assert (set(tf32), torch.backends.cuda.matmul.allow_tf32) == ({True}, False)
@@ -117,13 +132,11 @@ def test_skips_without_end_fail_the_run_also_when_found_late(tmp_path, monkeypat
         train(tmp_path, "dqn", device="cuda", total_steps=1000)
 
 
-def test_weights_that_fail_on_their_way_out_fail_the_run(tmp_path, monkeypatch, built):
-    def poisoning(trainer, batch, step, update=Trainer.update):
-        found = update(trainer, batch, step)
-        built[0].network.biases[0].data.fill_(-torch.inf)  # which a ReLU hides from every loss
-        return found
+def test_weights_that_fail_on_their_way_out_fail_the_run(tmp_path, spy, built):
+    def poison(_, dqn, *rest):
+        dqn.network.biases[0].data.fill_(-torch.inf)  # which a ReLU hides from every loss
 
-    monkeypatch.setattr(Trainer, "update", poisoning)
+    spy(Dqn, "update", poison)
     failure = r"learner failed: .*weights are no longer finite"
     with pretend_gpu(), pytest.raises(paceline.RunError, match=failure):
         train(tmp_path, "dqn", device="cuda")
@@ -171,25 +184,3 @@ def test_updates_on_a_gpu_agree_with_the_cpu(tmp_path, monkeypatch, algorithm, g
     for name, on_cpu in weights.items():
         # Adam turns a gradient that is all rounding into a full step, so a few may differ.
         assert np.isclose(found[name], on_cpu, atol=3e-5).mean() > 0.98, name
-
-
-def test_the_optimiser_equals_torchs_adam_with_clipping_and_mixed_dtypes():
-    def start():
-        dtypes = [torch.float32, torch.float64, torch.float32]
-        return [
-            torch.linspace(-1, 2, 6, dtype=each).view(2, 3).T.requires_grad_() for each in dtypes
-        ]
-
-    def loss(weights, step):
-        return sum((each**4).sum() for each in weights[: 2 + step % 2]) / (1 + step) ** 3
-
-    ours, theirs = start(), start()
-    optimiser = Optimiser(ours, torch.tensor(0.1), grad_clip=2)
-    reference = torch.optim.Adam(theirs, lr=0.1)
-    for step in range(8):
-        optimiser.minimise(loss(ours, step))
-        reference.zero_grad()
-        loss(theirs, step).backward()
-        torch.nn.utils.clip_grad_norm_(theirs, 2)
-        reference.step()
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)

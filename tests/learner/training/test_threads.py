@@ -1,15 +1,11 @@
 """The learner's threads follow what its updates take, and what the workers leave."""
 
 from collections import Counter
-from fractions import Fraction
 
 import pytest
 import torch
 
 from paceline_core.settings.resolve import resolve
-from paceline_learner.pacing.ledger import Ledger, Terms
-from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.pacing.stats import Stats
 from paceline_learner.training.threads import Threads
 from running import TINY
 
@@ -67,18 +63,6 @@ def test_cores_are_tried_as_soon_as_workers_leave_them(used):
     threads = make(2)
     assert mostly(threads, used, lambda n: 0.01 / n, busy=256, updates=100) == 1
     assert mostly(threads, used, lambda n: 0.01 / n, updates=400) == 2
-
-
-def test_the_rush_of_many_workers_at_the_start_is_soon_forgotten():
-    ledger = Ledger(Terms(Fraction(4), 8, 1))
-    pacer, found = Pacer(ledger, Stats(256, [1], 1), lambda _: None, None), []
-    for worker in range(256):
-        pacer.join(worker, 0)
-    for second in range(6):
-        ledger.waits.learner_updating_s += 1
-        ledger.waits.workers_for_learner_s += second >= 2
-        found.append(pacer.busy_workers())
-    assert (found[:2], found[3:]) == ([256, 256], [0, 0, 0])
 
 
 @pytest.mark.parametrize(

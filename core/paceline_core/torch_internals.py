@@ -1,0 +1,98 @@
+"""The private parts of torch that Paceline uses, under plain names. Read this to upgrade torch.
+
+The one other such file is `paceline_learner/training/aot.py`. All of it is about torch's compiler,
+which takes seconds to import, so only a build process may load it. Nothing here imports that.
+"""
+
+import array
+import ctypes
+import itertools
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _aoti
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # the base class of every kind
+
+# Each is one call for a whole list of tensors. `aot.py` names the first four too, to replace them.
+fused_adam_ = torch._fused_adam_
+foreach_add_ = torch._foreach_add_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_norm = torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
+
+_PLAIN_OP_NAMES = {"_to_copy": "to", "_unsafe_view": "view"}
+
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_new_handles = _aoti.unsafe_alloc_void_ptrs_from_tensors
+_take_handles = _aoti.alloc_tensors_by_stealing_from_void_ptrs
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, if it is a view."""
+    return tensor._base
+
+
+def op_name(op: Any) -> str:
+    """The name of an operation that a `Tracer` is given, such as "add" for `aten.add_.Tensor`."""
+    name: str = op.overloadpacket.__name__.removesuffix("_")
+    return _PLAIN_OP_NAMES.get(name, name)
+
+
+class Tracer(TorchDispatchMode):
+    """Calls `trace` after each torch operation within its `with` block, backward passes too."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def trace(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, op: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.trace(op, args, kwargs or {}, result)
+        return result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+
+class CompiledLibrary:
+    """A library that AOTInductor built. Each call passes it the inputs, and then `state`.
+
+    It is called through its C interface, since torch's own runner holds the GIL and stalls gRPC.
+    """
+
+    def __init__(self, path: Path, state: list[Tensor], outputs: int) -> None:
+        self._library, self._model = ctypes.CDLL(str(path)), ctypes.c_void_p()
+        self._state, self._outputs = state, (ctypes.c_void_p * outputs)()
+        _check(self._library.AOTInductorModelCreate(ctypes.byref(self._model), None))
+        weakref.finalize(self, self._library.AOTInductorModelDelete, self._model).atexit = False
+        # Freeing a tensor's last handle takes the GIL, so the library never holds the last.
+        weakref.finalize(self, _take_handles, _new_handles(state)).atexit = False
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        held, capsules = _new_handles(inputs), _new_handles(inputs + self._state)
+        handles = array.array("Q", map(_pointer_in, capsules, itertools.repeat(None)))
+        first = ctypes.c_void_p(handles.buffer_info()[0])  # the library frees them all
+        status = self._library.AOTInductorModelRun(self._model, first, self._outputs)
+        _take_handles(held)
+        _check(status)
+        return _take_handles([_capsule_of(handle, None, None) for handle in self._outputs])
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError("the compiled update has failed; the learner's log says why")
