@@ -10,6 +10,7 @@ from paceline_core.policy.networks import critic_values
 
 GAMMA = 0.8
 TRUE_VALUES = pytest.approx([1, GAMMA, -1], abs=0.05)
+SLOW = pytest.mark.slow
 
 
 @pytest.fixture
@@ -41,7 +42,9 @@ def learned_values(tmp_path, built):
     return train
 
 
-@pytest.mark.parametrize("env", ["toy_envs:KnownValues", "toy_envs:NativeKnownValues-v0"])
+@pytest.mark.parametrize(
+    "env", ["toy_envs:KnownValues", pytest.param("toy_envs:NativeKnownValues-v0", marks=SLOW)]
+)
 def test_the_critic_bootstraps_through_truncation_and_not_termination(learned_values, env):
     assert learned_values(env) == TRUE_VALUES
 
@@ -58,11 +61,13 @@ def test_the_critic_bootstraps_through_truncation_and_not_termination(learned_va
             lambda outcome: {"terminated": np.zeros(4, bool), "truncated": np.ones(4, bool)},
             [5, 4, 3],
             id="termination taken for truncation",
+            marks=SLOW,
         ),
         pytest.param(
             lambda outcome: {"final_obs": outcome.obs},
             [1, 0, -1],
             id="the reset observation taken for the last",
+            marks=SLOW,
         ),
     ],
 )
@@ -83,11 +88,13 @@ def test_the_values_are_missed_when_that_is_broken(
 @pytest.mark.parametrize(
     ("algorithm", "discrete", "others"),
     [
-        ("dqn", True, {"target_network_update_freq": 10}),
+        pytest.param("dqn", True, {"target_network_update_freq": 10}, marks=SLOW),
         ("apex_dqn", True, {"target_network_update_freq": 10, "n_step": 2}),
-        ("sac", True, {"tau": 0.2, "initial_alpha": 1e-8, "prioritized_replay": True}),
+        pytest.param(
+            "sac", True, {"tau": 0.2, "initial_alpha": 1e-8, "prioritized_replay": True}, marks=SLOW
+        ),
         ("td3", False, {"tau": 0.2, "n_step": 2}),
-        ("apex_ddpg", False, {"tau": 0.2, "n_step": 5}),
+        pytest.param("apex_ddpg", False, {"tau": 0.2, "n_step": 5}, marks=SLOW),
     ],
 )
 def test_a_chain_that_pays_at_its_end_is_worth_gamma_squared_gamma_and_1(

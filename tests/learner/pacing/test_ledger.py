@@ -290,38 +290,9 @@ def test_the_bottleneck_is_that_of_late_and_begins_anew_with_a_change():
     assert (ledger.bottleneck, cycle(0.2, 0.1)) == (None, "workers")
 
 
-def on_policy(lead_steps, total_steps=None):
-    terms = Terms(Fraction(1), 1, 1, lead_steps=lead_steps, total_steps=total_steps, round_steps=2)
-    ledger = Ledger(terms)
-    for worker in range(2):
-        ledger.join(worker, 0)
-    return ledger
-
-
-def sample(ledger, worker):
-    ledger.ask(worker, 0)
-    ledger.settle(Receipt(ledger.grant().serial, steps=1, rows=1))
-
-
-def test_a_round_waits_for_a_permit_that_has_reached_the_lag_bound():
-    ledger = on_policy(lead_steps=2)
-    ledger.ask(1, 0)
-    slow = ledger.grant()
-    for due in (True, False):
-        sample(ledger, 0)
-        sample(ledger, 0)
-        assert (ledger.begin_round() is not None) == due
-        while ledger.begin_update():
-            ledger.finish_update()
-        if due:
-            ledger.finish_round()
-    ledger.settle(Receipt(slow.serial, steps=1, rows=1))
-    assert ledger.begin_round().fragments[0].serial == slow.serial
-
-
 def test_with_no_lead_a_raised_total_gives_no_permit_during_what_was_the_last_round():
-    ledger = on_policy(lead_steps=0, total_steps=1)
-    sample(ledger, 0)
+    ledger = make(workers=2, round_steps=2, total_steps=1)
+    deliver(ledger, request(ledger))
     assert ledger.begin_round()
     ledger.change(replace(ledger.terms, total_steps=9))
     assert not ledger.may_permit

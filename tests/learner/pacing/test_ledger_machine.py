@@ -1,6 +1,6 @@
 """Drives the real ledger through arbitrary interleavings, and then on to its end.
 
-The machine keeps books of its own, and asks the ledger only what its callers do.
+The machine keeps counts of its own, and asks the ledger only what its callers do.
 """
 
 import itertools
@@ -12,7 +12,14 @@ from fractions import Fraction
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from paceline_core.data.state import pack, unpack
 from paceline_learner.pacing.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
@@ -273,9 +280,8 @@ class OnPolicyRun(Run):
 
     def __init__(self):
         super().__init__()
-        self.version = self.steps_in_rounds = self.earned_in_rounds = (
-            0  # of rounds that have finished
-        )
+        # Of the rounds that have finished.
+        self.version = self.steps_in_rounds = self.earned_in_rounds = 0
         self.versions, self.waiting, self.worth, self.taken = {}, {}, {}, None  # by serial
 
     def check_gate(self):
@@ -331,5 +337,9 @@ class OnPolicyRun(Run):
         return *super().progress(), self.version, self.taken
 
 
-TestRun, TestOnPolicyRun = Run.TestCase, OnPolicyRun.TestCase
-TestRun.settings = TestOnPolicyRun.settings = settings(max_examples=150, stateful_step_count=80)
+@pytest.mark.parametrize("examples", [40, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("machine", [Run, OnPolicyRun])
+def test_the_ledger_keeps_its_guarantee_and_never_deadlocks(machine, examples):
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=80)
+    )
