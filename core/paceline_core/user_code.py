@@ -58,7 +58,7 @@ def look_up(name: str) -> Any:
     module, _, path = name.rpartition(":")
     if name in _held:
         return _held[name]
-    return getattr(import_from_here(module), path, None) if module and "<" not in path else None
+    return getattr(_import_from_here(module), path, None) if module and "<" not in path else None
 
 
 def why_missing(name: str, lacks: str) -> str:
@@ -72,7 +72,7 @@ def why_missing(name: str, lacks: str) -> str:
     return f"{module} {lacks} {path}"
 
 
-def import_from_here(name: str) -> ModuleType:
+def _import_from_here(name: str) -> ModuleType:
     """Imports a module, looking first in the current directory.
 
     Afterwards that directory stays last on the path: the module can still import its neighbours,

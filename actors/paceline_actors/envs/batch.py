@@ -71,7 +71,7 @@ def open_envs(
     native: bool = True,
     heartbeat: Heartbeat | None = None,
 ) -> EnvBatch:
-    """Makes an env for each index. With `native`, it uses a vector form that is the same env."""
+    """Makes an env for each index; with `native`, as one vector env if that is the same env."""
     heartbeat = heartbeat or Heartbeat()
     heartbeat.enter_env()
     # A vector env resets by itself, and so without the options.
@@ -104,9 +104,7 @@ class PlainEnvs:
         self.episode_info = EpisodeInfo(source.info_keys)
         self._source = source
         self._heartbeat = heartbeat
-        self._envs = (
-            [_with_masks_in_info(env) for env in envs] if spaces.mask_source == "info" else envs
-        )
+        self._envs = [_with_masks(env) for env in envs] if spaces.mask_source == "info" else envs
         self._spaces = spaces
         self._choices = spaces.observation.choices
         count = len(envs)
@@ -140,9 +138,10 @@ class PlainEnvs:
         dtype, shape = self._obs_rows[0].dtype, self._obs_rows[0].shape
         each_action = self._spaces.each_action(actions)
         turns = zip(range(len(rewards)), self._envs, each_action, self._obs_rows, strict=True)
+
         heartbeat.enter_env()
         for index, env, action, row in turns if paused is None else compress(turns, out.stepped):
-            heartbeat.env_index = index
+            heartbeat.env_index = index  # shows progress, as `enter_env` would
             returned = env.step(action)
             try:
                 obs, reward, terminated, truncated, info = returned
@@ -159,7 +158,8 @@ class PlainEnvs:
                 row[...] = obs  # the usual case, which needs no further check
             else:
                 row[...] = self._spaces.observation.arrays(obs)[OBS]
-        self._heartbeat.leave_env()
+        heartbeat.leave_env()
+
         for name in self._choices:
             self._spaces.observation.check_choice(name, out.obs[name])
         return out
@@ -294,7 +294,7 @@ class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
         return info if info and MASK in info else {**(info or {}), MASK: self._method()}
 
 
-def _with_masks_in_info(env: Env) -> Env:
+def _with_masks(env: Env) -> Env:
     return _MasksInInfo(env, method) if (method := mask_method_of(env)) else env
 
 

@@ -19,13 +19,13 @@ from paceline_core.policy.spec import HeadName
 from paceline_core.spaces.columns import Array
 
 _LOG_NORMALISER = 0.5 * math.log(2 * math.pi)
-LOG_STD_RANGE = (-20.0, 2.0)
+_LOG_STD_RANGE = (-20.0, 2.0)
 
 
 def mean_and_log_std(out: Tensor) -> tuple[Tensor, Tensor]:
     """A network's output [B, 2A] as the parameters of a Gaussian, [B, A] each."""
     mean, log_std = out.chunk(2, dim=1)
-    return mean, log_std.clamp(*LOG_STD_RANGE)
+    return mean, log_std.clamp(*_LOG_STD_RANGE)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +114,7 @@ def _gaussian(out: Array, _level: Array, rng: Generator) -> Array:
 
 def _squashed_gaussian(out: Array, _level: Array, rng: Generator) -> Array:
     axes = out.shape[1] // 2
-    return np.tanh(_normal(out[:, :axes], np.exp(out[:, axes:].clip(*LOG_STD_RANGE)), rng))
+    return np.tanh(_normal(out[:, :axes], np.exp(out[:, axes:].clip(*_LOG_STD_RANGE)), rng))
 
 
 def _with_noise(out: Array, std: Array, rng: Generator) -> Array:

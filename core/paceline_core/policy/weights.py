@@ -15,7 +15,7 @@ from paceline_core.policy.spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.spaces.columns import Columns
 from paceline_core.user_code import find, search
 
-POLICY_FORMAT = "1"
+_POLICY_FORMAT = "1"
 
 
 def dump_policy(policy: Policy) -> bytes:
@@ -27,7 +27,7 @@ def dump_weights(policy: Policy, arrays: Columns) -> bytes:
     refuse_diverged(policy, arrays)
     # safetensors would take the bytes of any other order for this one.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {"paceline_policy_format": POLICY_FORMAT, "spec": policy.spec_json}
+    metadata = {"paceline_policy_format": _POLICY_FORMAT, "spec": policy.spec_json}
     return safetensors.numpy.save(arrays, metadata)
 
 
@@ -64,8 +64,8 @@ def read_spec(path: Path) -> PolicySpec:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
         version = metadata.get("paceline_policy_format")
-        if version != POLICY_FORMAT:
-            raise ValueError(f"its format is {version}, and this Paceline reads {POLICY_FORMAT}")
+        if version != _POLICY_FORMAT:
+            raise ValueError(f"its format is {version}, and this Paceline reads {_POLICY_FORMAT}")
         return PolicySpec.model_validate_json(metadata.get("spec", ""))
 
 

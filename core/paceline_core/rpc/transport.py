@@ -23,7 +23,8 @@ DEADLINE_S = 120.0
 _LOCAL_DEADLINE_S = 24 * 24 * 3600.0
 CLOSE_GRACE_S = 1.0  # for last answers; and gRPC prints a line for a call that is cut off
 PIECE_BYTES = 4 << 20  # what may outgrow a message is streamed in pieces of this size
-# A larger request ends its stream, since gRPC keeps two copies of a stream's last request.
+# A larger request ends its stream: gRPC keeps a stream's last request, twice, and a worker has a
+# stream to every shard.
 _MOST_IDLE_BYTES = 1 << 20
 
 _TOKEN_KEY = "paceline-token"

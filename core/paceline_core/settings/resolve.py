@@ -28,11 +28,13 @@ class _Condition(NamedTuple):
     may_change: bool = False  # whether a run may change the switches as it goes on
 
 
-_PRIORITIZED = _Condition(("prioritized_replay",), bool, "without prioritized_replay=true")
+def _needs(switch: str, otherwise: str = "") -> _Condition:
+    return _Condition((switch,), bool, otherwise or f"without {switch}")
+
+
+_PRIORITIZED = _needs("prioritized_replay", "without prioritized_replay=true")
 _CONDITIONS = {
-    **dict.fromkeys(
-        ["recurrent_size", "max_seq_len"], _Condition(("recurrent",), bool, "without recurrent")
-    ),
+    **dict.fromkeys(["recurrent_size", "max_seq_len"], _needs("recurrent")),
     "max_lead_steps": _Condition(
         ("training_intensity",), lambda chosen: chosen != "free", "under training_intensity=free"
     ),
@@ -40,7 +42,7 @@ _CONDITIONS = {
     "prioritized_replay_beta": _PRIORITIZED,
     "prioritized_replay_eps": _PRIORITIZED,
     "worker_side_prioritization": _PRIORITIZED,
-    "target_noise_clip": _Condition(("target_noise",), bool, "while target_noise is 0"),
+    "target_noise_clip": _needs("target_noise", "while target_noise is 0"),
     "exploration_spread": _Condition(
         ("num_workers", "num_envs_per_worker"),
         lambda workers, envs: max(workers, envs) > 1,
@@ -50,24 +52,19 @@ _CONDITIONS = {
     "log_std_init": _Condition(
         ("init_from",), lambda source: not source, "with init_from, whose policy has its own"
     ),
-    "kl_target": _Condition(("kl_coeff",), bool, "while kl_coeff is 0"),
-    "target_network_update_freq": _Condition(("clip_param",), bool, "without clip_param"),
-    "vf_share_layers": _Condition(("hidden_sizes",), bool, "without hidden layers"),
+    "kl_target": _needs("kl_coeff", "while kl_coeff is 0"),
+    "target_network_update_freq": _needs("clip_param"),
+    "vf_share_layers": _needs("hidden_sizes", "without hidden layers"),
     "vtrace_drop_last_ts": _Condition(
         ("batch_mode",),
         lambda mode: mode == "truncate_episodes",
         "under batch_mode=complete_episodes, where no slice is unfinished",
     ),
-    **dict.fromkeys(
-        ["tls_key", "tls_authority", "tls_name"],
-        _Condition(("tls_certificate",), bool, "without tls_certificate"),
-    ),
+    **dict.fromkeys(["tls_key", "tls_authority", "tls_name"], _needs("tls_certificate")),
     **dict.fromkeys(
         RAY_KEYS, _Condition(("launcher",), lambda name: name == "ray", "under launcher=local")
     ),
-    "evaluation_episodes": _Condition(
-        ("evaluation_interval_steps",), bool, "without evaluation_interval_steps"
-    ),
+    "evaluation_episodes": _needs("evaluation_interval_steps"),
 }
 
 

@@ -100,7 +100,7 @@ class ShardClient:
         with self._timing("Insert"):
             request = pb.InsertRequest(fragment=encode_fragment(fragment))
             while self._insert(request, fragment.experience.nbytes).busy:
-                pass  # the shard waits before it answers so, which paces this loop
+                pass  # no need to sleep, since a busy shard has waited before it answers
 
     def sample(self, request: SampleRequest) -> SampleResponse:
         with self._timing("Sample"):

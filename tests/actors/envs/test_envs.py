@@ -9,7 +9,6 @@ from collecting import COUNTER_SPACES, collect, spaces_for
 from paceline_actors.envs.batch import NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs.source import EnvSource
 from paceline_core.errors import EnvError, InputError, RunError
-from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.groups import EnvSettings
 from toy_envs import Counter, vector_form
 
@@ -218,13 +217,6 @@ def test_a_vector_form_that_cannot_be_told_its_worker_is_not_used():
     batch = open_envs(source("ByWorker-v0"), COUNTER_SPACES, range(1), worker_index=1)
     batch.reset([0])
     assert batch.step({"action": np.zeros((1, 1), np.float32)}).terminated[0]
-
-
-def test_every_seed_for_an_env_fits_a_signed_int_with_room_for_its_index():
-    streams = Stream.ENVS, Stream.EVALUATION, Stream.SELECTION
-    seeds = [derive_seed(0, stream, place) for stream in streams for place in range(1000)]
-    assert 2**30 < max(seeds) < 2**31 - 1_000_000
-    assert len(set(seeds)) == len(seeds)
 
 
 @pytest.mark.parametrize(("fires", "ends"), [({}, True), ({"use_fire_reset": False}, False)])

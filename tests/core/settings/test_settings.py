@@ -65,6 +65,8 @@ def test_rllib_names_are_accepted_on_policy():
         (IMPALA | {"num_workers": 11}, 1100, 3),
         ({"algorithm": "appo", "max_lead_steps": 501}, 501, 2),
         ({}, 50, None),
+        ({"num_workers": 3, "rollout_fragment_length": 5}, 30, None),
+        ({"max_lead_steps": 0}, 0, None),
     ],
 )
 def test_the_lag_bound_follows_the_lead(given, lead, bound):
@@ -85,11 +87,6 @@ def test_later_sources_win_under_any_name():
 def test_an_address_implies_ray():
     settings = resolve(BASE, {"launcher": "local"}, {"ray_address": "head:6379"})
     assert settings.launch.launcher == "ray"
-
-
-def test_the_default_lead_follows_the_workers():
-    assert resolve(BASE, {"num_workers": 3, "rollout_fragment_length": 5}).lead_steps == 30
-    assert resolve(BASE, {"max_lead_steps": 0}).lead_steps == 0
 
 
 def test_a_missing_seed_is_drawn_and_kept():
