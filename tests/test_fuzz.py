@@ -114,7 +114,7 @@ def test_a_shard_stores_all_of_a_damaged_fragment_or_refuses_it(shard, data):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("fuzz") / "run"
-    run = RunDirectory(shutil.copytree(ROOT / "tests/fixtures/checkpoint-1/apex_dqn", path))
+    run = RunDirectory(shutil.copytree(ROOT / "tests/fixtures/released-1/evaluated", path))
     settings = run.read_settings()
     return run, settings, find_resume_point(run, settings)
 

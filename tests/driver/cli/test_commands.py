@@ -14,7 +14,7 @@ from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from running import ROOT, TINY, Process, as_arguments
 
-FIXTURE = ROOT / "tests/fixtures/format-1"
+FIXTURE = ROOT / "tests/fixtures/released-1/off-policy"
 SAC = ["algorithm=sac", "env=Pendulum-v1"]
 TD3 = "algorithm=td3"
 

@@ -1,5 +1,6 @@
 """Runs that a released Paceline stored. `expected.json` is what that release made of each."""
 
+import json
 import shutil
 
 import numpy as np
@@ -13,7 +14,7 @@ from running import ROOT, read_json, saved_state, saved_weights
 STORED = ROOT / "tests/fixtures/released-1"
 
 
-@pytest.fixture(params=["off-policy", "prioritized", "recurrent", "image", "mid-round"])
+@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
 def stored(request, tmp_path):
     return shutil.copytree(STORED / request.param, tmp_path / "run")
 
@@ -26,6 +27,16 @@ def test_it_acts_the_same_and_has_its_whole_recording(stored):
     rewards = paceline.read_transitions(stored)["reward"]
     assert len(rewards) == read_json(stored / "summary.json")["steps_sampled"]
     assert rewards.sum() == pytest.approx(expected["reward_sum"])
+
+
+def test_its_status_reports_and_best_policy_open(command):
+    run = STORED / "evaluated"
+    summary = read_json(run / "summary.json")
+    assert json.loads(command("status", run, "--json")[1]).items() >= summary.items()
+    assert f"(best {summary['best_return_mean']:.2f})" in command("status", run)[1]
+    assert paceline.read_progress(run)[-1]["steps_sampled"] == summary["steps_sampled"]
+    assert command("plot", run, "--y=evaluation_return_mean", "--out=a.svg")[0] == 0
+    assert paceline.load_policy(run, "best").act(np.zeros(4, np.float32)) in (0, 1)
 
 
 def test_the_learner_takes_all_of_its_state(stored, spy):
