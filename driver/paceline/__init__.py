@@ -18,14 +18,26 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from paceline.api import *
+    from paceline.launchers.ray.cluster import private_ray
+    from paceline.results.inference import TrainedPolicy, load_policy, make_env
+    from paceline.runtime.training import Result, resume, train
+    from paceline.storage.recording import read_progress, read_transitions
+    from paceline_core.errors import InputError, RunError
 else:
+    _EXPORTS = {
+        "paceline.launchers.ray.cluster": ["private_ray"],
+        "paceline.results.inference": ["TrainedPolicy", "load_policy", "make_env"],
+        "paceline.runtime.training": ["Result", "resume", "train"],
+        "paceline.storage.recording": ["read_progress", "read_transitions"],
+        "paceline_core.errors": ["InputError", "RunError"],
+    }
 
     def __getattr__(name: str) -> object:
-        """On first use, so that the command can start its fork server before these imports."""
-        if name not in __all__:
-            raise AttributeError(f"module 'paceline' has no attribute {name!r}")
-        return getattr(importlib.import_module("paceline.api"), name)
+        """Imports on first use, so that the command can start its fork server before that."""
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(importlib.import_module(module), name)
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

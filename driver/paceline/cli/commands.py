@@ -1,4 +1,4 @@
-"""The `paceline` command."""
+"""The subcommands of `paceline`, and their arguments."""
 
 import contextlib
 import ctypes
@@ -44,6 +44,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _key_values(meaning: str) -> Any:
+    return typer.Argument(metavar="[key=value ...]", help=meaning)
+
 
 Arguments = Annotated[
     list[str] | None,
@@ -109,9 +114,7 @@ def train(
 @app.command(cls=_TakesSettings)
 def resume(
     run: RunPath,
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Settings to change.")
-    ] = None,
+    arguments: Annotated[list[str] | None, _key_values("Settings to change.")] = None,
 ) -> None:
     """Carry a run on from its newest whole checkpoint."""
     overrides, faults = config.parse_overrides(arguments or [])
@@ -161,12 +164,11 @@ def presets() -> None:
 @app.command()
 def settings(algorithm: str) -> None:
     """List an algorithm's settings, with their defaults and meanings."""
-    rows = list(describe_settings(algorithm_named(algorithm)))
     table = Table(box=None, pad_edge=False)
     table.add_column("key", style="cyan", no_wrap=True)
     table.add_column("default", no_wrap=True)
     table.add_column("meaning", overflow="fold")
-    for row in rows:
+    for row in describe_settings(algorithm_named(algorithm)):
         table.add_row(*row)
     PlainConsole().show(table)
 
@@ -174,10 +176,7 @@ def settings(algorithm: str) -> None:
 @app.command(cls=_TakesSettings)
 def evaluate(
     run: RunPath,
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[key=value ...]", help="Other settings for the env."),
-    ] = None,
+    arguments: Annotated[list[str] | None, _key_values("Other settings for the env.")] = None,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
     checkpoint: Checkpoint = "latest",
@@ -196,8 +195,7 @@ def export(
     run: RunPath,
     out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
     arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[key=value ...]", help="encoder or code_dir, if yours has moved."),
+        list[str] | None, _key_values("encoder or code_dir, if yours has moved.")
     ] = None,
     checkpoint: Checkpoint = "latest",
 ) -> None:
@@ -250,23 +248,24 @@ def sweep(
 
 
 def _watch(work: Callable[[Display], Outcome]) -> None:
+    """Shows a run's progress while it trains, and then says how it ended."""
     with contextlib.closing(Display(PlainConsole())) as display:
         result, interrupt = work(display)
-    path = shlex.quote(str(result.path))
-    if skipped := result.summary.get("updates_skipped"):
+    path, summary = shlex.quote(str(result.path)), result.summary
+    if skipped := summary["updates_skipped"]:
         display.say(
-            f"{skipped:,} of {result.summary['updates']:,} updates were skipped, "
+            f"{skipped:,} of {summary['updates']:,} updates were skipped, "
             "by kl_stop or for a loss or gradient that was not finite."
         )
-    if interrupt and result.summary["status"] == "interrupted":
-        display.say(f"Interrupted. {result.summary.get('error', '')}".strip())
-        if RunDirectory(result.path).read_summary() == result.summary:  # it may be another's now
+    if interrupt and summary["status"] == "interrupted":
+        display.say(f"Interrupted. {summary.get('error', '')}".strip())
+        if RunDirectory(result.path).read_summary() == summary:  # another run may be there now
             display.say(f"Carry on: paceline resume {path}")
         raise typer.Exit(128 + interrupt)
-    display.say(f"Finished: reached {result.summary['stopped_by']}.")
-    if not result.summary["episodes"]:
+    display.say(f"Finished: reached {summary['stopped_by']}.")
+    if not summary["episodes"]:
         display.say("No episode has ended. If the env's never do, give it a time limit.")
-    best = " --checkpoint best" if result.summary.get("evaluations") else ""
+    best = " --checkpoint best" if summary["evaluations"] else ""
     display.say(f"Try it: paceline evaluate {path}{best}")
 
 

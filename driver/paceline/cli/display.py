@@ -30,7 +30,7 @@ class PlainConsole(Console):
         super().__init__(markup=False, emoji=False, highlight=False, **options)
 
     def render_str(self, text: str, **options: Any) -> Text:
-        """Every string comes by here, a table's cells too."""
+        """Escapes control characters. Every string passes through here, a table's cells too."""
         return super().render_str(printable(text), **options)
 
     def say(self, text: str) -> None:
@@ -49,7 +49,7 @@ class PlainConsole(Console):
 
 
 class Display:
-    """A terminal that was closed raises OSError, and that must not cost a run its results."""
+    """Shows a run's reports. It ignores the OSError of a closed terminal, so the run goes on."""
 
     def __init__(self, console: PlainConsole) -> None:
         self._console = console
@@ -103,6 +103,8 @@ class Display:
 
 
 def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
+    """A report's main figures as text, by label."""
+
     def shown(field: str, style: str = ",") -> str:
         return "-" if report[field] is None else format(report[field], style)
 
@@ -118,11 +120,11 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
         "return": shown("episode_return_mean", ",.2f"),
         "bottleneck": shown("bottleneck", ""),
     }
-    if report.get("updates_skipped"):
+    if report["updates_skipped"]:
         rows["updates"] += f", {shown('updates_skipped')} of them skipped"
     if device := report.get("device"):
         rows["learner"] = f"{device}, compiled" if report["compiled"] else device
-    if report.get("evaluations"):
+    if report["evaluations"]:
         best = shown("best_return_mean", ",.2f")
         rows["greedy"] = f"{shown('evaluation_return_mean', ',.2f')} (best {best})"
     return rows

@@ -14,7 +14,7 @@ from paceline_core.settings.resolved import groups_of
 
 
 def explain_plan(plan: Plan) -> Iterator[str]:
-    """One paragraph at a time."""
+    """The paragraphs that `paceline plan` prints."""
     settings = plan.settings
     rollout, pacing = settings.rollout, settings.pacing
     natural = (
@@ -70,7 +70,7 @@ def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _explain_inputs(plan: Plan) -> Iterator[str]:
-    """Whatever lies between the env and the loss, beyond the plain case."""
+    """How observations and rewards are preprocessed, unless they are used as they come."""
     spec, settings = plan.policy_spec, plan.settings
     if is_atari(settings.env.env) and spec.images:
         yield "Atari frames are skipped, pooled and shrunk, as in the published results."

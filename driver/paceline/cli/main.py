@@ -1,4 +1,4 @@
-"""The `paceline` command's first moment."""
+"""The entry point of the `paceline` command."""
 
 import contextlib
 import sys
@@ -7,9 +7,9 @@ from paceline.system.forks import fork_server_ahead
 
 
 def main() -> None:
-    """The fork server's imports take as long as the command's own, so they go side by side."""
+    """Starts the fork server first, so that its slow imports overlap with the command's own."""
     trains = sys.argv[1:2] in (["train"], ["resume"])
     with fork_server_ahead() if trains else contextlib.nullcontext():
-        from paceline.cli import commands as cli
+        from paceline.cli import commands
 
-        cli.main()
+        commands.main()

@@ -5,13 +5,7 @@ from typing import Any
 
 from paceline.cli.display import report_rows
 from paceline.storage.changes import describe_change
-from paceline.storage.reports import (
-    NO_EPISODE_YET,
-    Reporter,
-    Scores,
-    status_at_start,
-    why_untrained,
-)
+from paceline.storage.reports import NO_EPISODE_YET, report_at_start, why_untrained
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_core.errors import InputError
 from paceline_core.settings.resolved import Settings
@@ -29,10 +23,8 @@ def read_status(run: PathLike) -> dict[str, Any]:
         live, status = directory.is_live, directory.read_summary()
         if not status:
             report, age_s = directory.read_last_report()
-            report = report or Reporter(settings.report).report(
-                status_at_start(settings), Scores(), 0
-            )
-            status = report | {"status": "running" if live else "killed", "report_age_s": age_s}
+            status = report or report_at_start(settings)
+            status |= {"status": "running" if live else "killed", "report_age_s": age_s}
         if status["status"] == "running":
             status |= {"metrics_url": None, "roles": []} | directory.read_live()
         changes = directory.read_changes()
@@ -43,8 +35,8 @@ def read_status(run: PathLike) -> dict[str, Any]:
 
 
 def describe_status(status: dict[str, Any]) -> Iterator[str]:
-    rows = {"status": _headline(status), **report_rows(status, status.get("total_steps"))}
-    if status.get("waited_for_workers") is not None:
+    rows = {"status": _headline(status), **report_rows(status, status["total_steps"])}
+    if status["waited_for_workers"] is not None:
         rows["waiting"] = (
             f"the learner {status['waited_for_workers']:.0%} of the time for workers and "
             f"{status['waited_for_replay']:.0%} for replay; "
@@ -81,24 +73,24 @@ def _workers_up(status: dict[str, Any]) -> int:
 def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     if status["status"] != "running" and (untrained := why_untrained(status, settings)):
         yield untrained
-        return
-    if settings.rollout.whole_episodes and not status["steps_sampled"]:
+    elif settings.rollout.whole_episodes and not status["steps_sampled"]:
         yield NO_EPISODE_YET
-        return
-    if status["status"] == "failed":
+    elif status["status"] == "failed":
         yield "Its roles' logs may say more."
-        return
-    if status["bottleneck"] == "learner" and status["updates_per_s"] == 0 and "roles" in status:
+    elif status["bottleneck"] == "learner" and status["updates_per_s"] == 0 and "roles" in status:
         yield "No update has ended since the report before. One that hangs restarts the run"
         yield f"after {10 * settings.recovery.role_timeout_s:g} s or more; see role_timeout_s."
-        return
-    limits = "limits" if status["status"] == "running" else "limited"
-    if settings.intensity is None:
+    elif settings.intensity is None:
         yield "Under training_intensity=free, neither side waits for the other."
-        return
+    else:
+        yield from _bottleneck_advice(status, settings)
+
+
+def _bottleneck_advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
+    limits = "limits" if status["status"] == "running" else "limited"
     match status["bottleneck"]:
         case "workers":
-            yield from _for_workers(status, settings)
+            yield from _worker_advice(status, settings)
         case "learner":
             yield f"The learner {limits} this run, so more workers will not help."
             yield "Use a GPU or more cores, or lower training_intensity."
@@ -113,7 +105,7 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
         yield f"Under {settings.algorithm} the sides take turns, so shortening either turn helps."
 
 
-def _for_workers(status: dict[str, Any], settings: Settings) -> Iterator[str]:
+def _worker_advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     rollout = settings.rollout
     if status["steps_sampled"] <= settings.pacing.warmup_steps:
         yield "The run is in its warm-up, when the learner has nothing to do."

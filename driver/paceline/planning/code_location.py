@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.storage.config import read_file
-from paceline.storage.files import write_whole
+from paceline.storage.files import write_atomically
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.forks import drop_fork_server_ahead
 from paceline_core.checksums import SCRIPT
@@ -35,7 +35,7 @@ def _code_names(config: Mapping[str, Any]) -> list[str]:
 
 
 def note_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
-    """Of a run that starts, or goes on, in the current directory."""
+    """Saves where the user's modules are, for a run that starts or resumes in this directory."""
     roots = {}
     for module in _modules(config):
         if (root := _root_here(module)) is not None and _INSTALLED.isdisjoint(root.parts):
@@ -46,16 +46,17 @@ def note_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
         # A project that is moved or copied takes the runs inside it along.
         from_run = [os.path.relpath(here, run)] if run.is_relative_to(here) else []
         location = {"directories": [*from_run, str(here)], "roots": roots}
-        write_whole(directory.root / _FILE, json.dumps(location).encode())
+        write_atomically(directory.root / _FILE, json.dumps(location).encode())
 
 
 @contextlib.contextmanager
 def code_of(
     directory: RunDirectory, config: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """Within it, the names in the run's config stand for its own code. Gives the other overrides.
+    """Within the block, the `module:Name`s of the run's config import the code that it ran with.
 
-    If that code is elsewhere, so is the current directory meanwhile, for the files that it opens.
+    The current directory moves to that code meanwhile, for the files that it opens. Yields the
+    overrides without `code_dir`.
     """
     others = dict(overrides)
     given, config = others.pop(CODE_DIR, None), {**config, **overrides}
@@ -65,7 +66,7 @@ def code_of(
     for name in _code_names(config):
         search(name)
     if given is None:
-        home, roots = _first_home(directory, config)
+        home, roots = _original_home(directory, config)
     else:
         home = _given_home(given)
         roots = {module: home for module in _modules(config) if _file_of(module, home)}
@@ -85,27 +86,25 @@ def code_of(
             stack.callback(sys.path.remove, str(root))
         if home is not None and home != Path.cwd():
             _add_to_path(Path.cwd())  # for a name that is given now
-            drop_fork_server_ahead()  # its roles would stand here
+            drop_fork_server_ahead()  # its roles would keep the old current directory
             stack.enter_context(contextlib.chdir(home))
         yield others
 
 
 def remember_code(directory: RunDirectory, config: Mapping[str, Any]) -> None:
+    """Notes the values that the user's code reads as a run ends, so that a later change shows."""
     for name in _own_names(config).values():
         remember(directory.path.resolve(), name)
 
 
 def other_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Iterator[str]:
-    """For a repeated command, whose names stand for what is here and now."""
+    """For `train --resume`: where the code that the command names now is not the run's."""
     for key, name in _own_names(config).items():
         if has_changed(directory.path.resolve(), name):
             yield fault(key, name, "values that it reads have changed since the run; put them back")
-    for module, root in _first_home(directory, config)[1].items():
-        here, file = (
-            _imported(module) or _file_of(module, _root_here(module) or root),
-            _file_of(module, root),
-        )
-        if _differ(here, file):
+    for module, root in _original_home(directory, config)[1].items():
+        here = _imported(module) or _file_of(module, _root_here(module) or root)
+        if _differ(here, file := _file_of(module, root)):
             yield (
                 f"the run's {module} is {file}, and here it is {here}; use `resume`, which takes "
                 f"the former unless it is given {CODE_DIR}"
@@ -114,7 +113,7 @@ def other_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Ite
 
 @contextlib.contextmanager
 def current_directory_kept() -> Iterator[None]:
-    """Around the user's code in this process, which may enter its simulator's folder."""
+    """Restores the current directory, since the user's code may enter its simulator's folder."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # one that has gone, or is closed to us, is no loss
             stack.callback(os.close, here := os.open(".", os.O_RDONLY))
@@ -128,7 +127,7 @@ def _given_home(given: Any) -> Path:
     return home.resolve()
 
 
-def _first_home(
+def _original_home(
     directory: RunDirectory, config: Mapping[str, Any]
 ) -> tuple[Path | None, dict[str, Path]]:
     """Where the run began, if its modules are still there; and where each is imported from."""
@@ -167,7 +166,7 @@ def _modules(config: Mapping[str, Any]) -> set[str]:
 
 
 def _file_of(module: str, root: Path) -> Path | None:
-    """Found without importing it. For a package without an `__init__.py`, its folder."""
+    """Finds a module's file without importing it, or the folder of a namespace package."""
     PathFinder.invalidate_caches()
     spec = PathFinder.find_spec(module, [str(root.absolute())])
     return Path(spec.origin or root / module) if spec else None

@@ -27,16 +27,20 @@ from paceline_core.spaces.columns import Array, Columns, ColumnType, allocate, r
 from paceline_core.spaces.leaves import Discrete, Leaf, inside
 from paceline_replay.client.refill import ORIGINS_PER_FRAGMENT, Inventory, first_inventories
 
-_PLACES = ("episode_id", "t")  # optional
+_ORDER_COLUMNS = ("episode_id", "t")  # optional
+_FRAGMENT_BYTES = 4 << 20
 
-FRAGMENT_BYTES = 4 << 20
 
+@dataclass(frozen=True)
+class InitialReplay:
+    """What the shards hold before the run's first step."""
 
-# `demonstrations`: reads steps from recorded runs and .npz files, and checks every one.
+    fragments: list[bytes]  # the run's first, by number
+    inventories: list[Inventory]  # by shard
 
 
 def read_demonstrations(plan: Plan) -> list[Columns]:
-    """For each source, its steps with each episode's together. Raises `InputError`."""
+    """The steps of each recorded run or .npz file, sorted by episode. Raises `InputError`."""
     sources, room = [], plan.settings.replay.replay_capacity
     for name in plan.settings.replay.demonstrations:
         with blaming("demonstrations", name, "cannot be read"):
@@ -60,7 +64,7 @@ def _read(path: Path, spaces: Spaces, room: int) -> Columns:
 def _checked(given: Mapping[str, Array], spaces: Spaces, room: int) -> Columns:
     layout = dict(Schema.of(spaces).steps_with_observations)
     layout |= dict.fromkeys(["terminated", "truncated"], ColumnType("bool"))
-    layout |= {name: ColumnType("int64") for name in _PLACES if name in given}
+    layout |= {name: ColumnType("int64") for name in _ORDER_COLUMNS if name in given}
     if spaces.mask_leaves:
         del layout[MASK], layout[NEXT + MASK]
     if missing := [name for name in layout if name not in given]:
@@ -73,18 +77,19 @@ def _checked(given: Mapping[str, Array], spaces: Spaces, room: int) -> Columns:
     steps = {name: _conformed(name, given[name], kind, rows) for name, kind in layout.items()}
     for prefix in ("", NEXT):
         for name in spaces.observation.choices:
-            _refuse_strangers(prefix + name, steps[prefix + name], spaces.observation.leaves[name])
+            _require_in_space(prefix + name, steps[prefix + name], spaces.observation.leaves[name])
         if parts := [steps[prefix + name].reshape(rows, -1) for name in spaces.mask_leaves]:
             steps[prefix + MASK] = np.concatenate(parts, axis=1) > 0
-    _refuse_strangers(ACTION, steps[ACTION], action := spaces.action_leaf)
+    _require_in_space(ACTION, steps[ACTION], action := spaces.action_leaf)
     if MASK in steps and isinstance(action, Discrete):
         allowed = steps[MASK][np.arange(rows), steps[ACTION].astype(np.int64) - action.start]
-        _refuse_unless(allowed, f"{ACTION} is one that {MASK} forbids")
+        _require(allowed, f"{ACTION} is one that {MASK} forbids")
         ends = steps["terminated"] | steps["truncated"]
-        _refuse_unless(ends | steps[NEXT + MASK].any(axis=1), f"{NEXT + MASK} allows no action")
+        _require(ends | steps[NEXT + MASK].any(axis=1), f"{NEXT + MASK} allows no action")
     if "episode_id" not in steps:
         return steps
-    return take(steps, np.lexsort([steps[name] for name in reversed(_PLACES) if name in steps]))
+    order = np.lexsort([steps[name] for name in reversed(_ORDER_COLUMNS) if name in steps])
+    return take(steps, order)
 
 
 def _conformed(name: str, given: Array, kind: ColumnType, rows: int) -> Array:
@@ -93,31 +98,23 @@ def _conformed(name: str, given: Array, kind: ColumnType, rows: int) -> Array:
     with np.errstate(all="ignore"):
         column = given.astype(kind.dtype, copy=False)
     if column.dtype.kind == "f":
-        _refuse_unless(finite_places(column), f"{name} is not finite")
+        _require(finite_places(column), f"{name} is not finite")
     elif column is not given:
-        _refuse_unless(column == given, f"{name} does not fit {kind.dtype}")
+        _require(column == given, f"{name} does not fit {kind.dtype}")
     return column
 
 
-def _refuse_strangers(name: str, column: Array, leaf: Leaf) -> None:
-    _refuse_unless(inside(leaf, column), f"{name} is outside the env's space")
+def _require_in_space(name: str, column: Array, leaf: Leaf) -> None:
+    _require(inside(leaf, column), f"{name} is outside the env's space")
 
 
-def _refuse_unless(sound: Array, problem: str) -> None:
-    if not sound.all():
-        raise InputError(f"{problem} in row {np.argwhere(~sound)[0][0]}")
+def _require(valid: Array, problem: str) -> None:
+    if not valid.all():
+        raise InputError(f"{problem} in row {np.argwhere(~valid)[0][0]}")
 
 
-# Turns demonstrations into the fragments that a worker would have sent.
-
-
-@dataclass(frozen=True)
-class Preload:
-    fragments: list[bytes]  # the run's first, by number
-    inventories: list[Inventory]  # by shard
-
-
-def preload_of(sources: Sequence[Columns], plan: Plan) -> Preload:
+def initial_replay(sources: Sequence[Columns], plan: Plan) -> InitialReplay:
+    """Turns demonstrations into the fragments that a worker would have sent."""
     settings, horizon, schema = plan.settings, plan.horizon, plan.policy_spec.fragment_schema
     reach = (horizon.n_step - 1) + (horizon.frame_stack - 1)
     fragments, origins = [], [np.zeros(0, np.int64)]
@@ -128,21 +125,21 @@ def preload_of(sources: Sequence[Columns], plan: Plan) -> Preload:
             rows = horizon.starts(experience.slices)[1].sum()
             origins.append(len(fragments) * ORIGINS_PER_FRAGMENT + np.arange(rows))
     shards, prioritized = settings.shards.num_replay_shards, settings.priorities.prioritized_replay
-    return Preload(fragments, first_inventories(np.concatenate(origins), shards, prioritized))
+    return InitialReplay(fragments, first_inventories(np.concatenate(origins), shards, prioritized))
 
 
 def _cut(steps: Columns, schema: Schema, reach: int) -> Iterator[Experience]:
     """Steps that break off count as truncated there, so that every step makes one row."""
     count = len(steps[REWARD])
-    goes_on = _goes_on(steps, [name for name in schema.observations if name in steps])
-    begins = np.flatnonzero(np.append(True, ~goes_on[:-1]))
+    continues = _continues(steps, [name for name in schema.observations if name in steps])
+    begins = np.flatnonzero(np.append(True, ~continues[:-1]))
     chain = np.searchsorted(begins, np.arange(count), side="right") - 1
     place = np.arange(count) - begins[chain]
-    ending = np.where(steps["terminated"], Ending.TERMINATED, Ending.TRUNCATED * ~goes_on)
+    ending = np.where(steps["terminated"], Ending.TERMINATED, Ending.TRUNCATED * ~continues)
     returns = np.cumsum(steps[REWARD])
     returns -= (returns - steps[REWARD])[begins][chain]
 
-    most = max(1, FRAGMENT_BYTES // row_bytes(schema.steps_with_observations))
+    most = max(1, _FRAGMENT_BYTES // row_bytes(schema.steps_with_observations))
     for start in range(0, count, most):
         stop = min(start + most, count)
         firsts = np.union1d([start], start + np.flatnonzero(place[start:stop] == 0))
@@ -170,7 +167,7 @@ def _experience(
     return Experience(slices, observations, allocate(schema.steps, count) | own)
 
 
-def _goes_on(steps: Columns, observations: Sequence[str]) -> Array:
+def _continues(steps: Columns, observations: Sequence[str]) -> Array:
     """For each step, whether the next row is the next step of its episode."""
     linked: Array = ~(steps["terminated"] | steps["truncated"])[:-1]
     for name in observations:

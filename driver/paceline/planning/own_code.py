@@ -1,7 +1,7 @@
 """Builds the user's encoder and algorithm once, so that no role has to find them wrong."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from paceline.planning.plan import Plan
@@ -14,17 +14,24 @@ if TYPE_CHECKING:
 
 
 def trial_faults(plan: Plan | None) -> list[str]:
-    """Imports torch only where the user's own code does."""
+    """Why the user's encoder or algorithm cannot be built. Without either, torch is not loaded."""
     if plan is None or plan.settings.training.misfit(plan.spaces):
         return []
     encoder, algorithm = plan.policy_spec.encoder, plan.settings.algorithm_class
-    if encoder not in BUILT_IN_ENCODERS and (found := _tried("encoder", encoder, _policy, plan)):
-        return found
-    return _tried("algorithm", algorithm, _algorithm, plan) if algorithm else []
+    try:
+        if encoder not in BUILT_IN_ENCODERS:
+            with blaming("encoder", encoder, "cannot be built"):
+                _check_policy(plan)
+        if algorithm:
+            with blaming("algorithm", algorithm, "cannot be built"):
+                build_on_cpu(plan, algorithm)
+    except InputError as error:
+        return list(error.faults)
+    return []
 
 
 def own_code_faults(plan: Plan) -> Iterator[str]:
-    """What would train, but not as its author meant."""
+    """Finds code of the user's that would train, but not as its author meant."""
     settings = plan.settings
     if settings.on_policy and plan.policy_spec.encoder not in BUILT_IN_ENCODERS:
         yield from _unsteady_encoder(plan)
@@ -39,16 +46,7 @@ def encoder_learns(plan: Plan) -> bool:
     return features is None or any(each.requires_grad for each in features.parameters())
 
 
-def _tried(key: str, name: str, build: Callable[[Plan], object], plan: Plan) -> list[str]:
-    try:
-        with blaming(key, name, "cannot be built"):
-            build(plan)
-    except InputError as error:
-        return list(error.faults)
-    return []
-
-
-def _policy(plan: Plan) -> None:
+def _check_policy(plan: Plan) -> None:
     from paceline_core.policy.policy import Policy
 
     size = sum(each.nbytes for each in Policy(plan.policy_spec).state_dict().values())
@@ -56,17 +54,17 @@ def _policy(plan: Plan) -> None:
         raise InputError(problem)
 
 
-def _algorithm(plan: Plan, built_in: bool = False) -> object:
+def build_on_cpu(plan: Plan, subclass: str | None) -> object:
     import torch
 
     from paceline_learner.algorithms import build_algorithm
 
-    name = None if built_in else plan.settings.algorithm_class
-    return build_algorithm(plan.settings.training, plan.policy_spec, torch.device("cpu"), 0, name)
+    cpu = torch.device("cpu")
+    return build_algorithm(plan.settings.training, plan.policy_spec, cpu, 0, subclass)
 
 
 def _features(plan: Plan) -> "Features | None":
-    """Without memory. None if they cannot be built, which `trial_faults` says."""
+    """The policy's features without memory. None if they fail, which `trial_faults` reports."""
     from paceline_core.policy.features import Features
 
     with contextlib.suppress(Exception, SystemExit):
@@ -86,7 +84,7 @@ def _ignored_members(plan: Plan) -> Iterator[str]:
     from paceline_learner.algorithms.subclasses import ignored_members
 
     try:
-        own, plain = _algorithm(plan), _algorithm(plan, built_in=True)
+        own, plain = build_on_cpu(plan, plan.settings.algorithm_class), build_on_cpu(plan, None)
     except (Exception, SystemExit):  # which `trial_faults` names
         return
     for problem in ignored_members(own, plain, plan.settings.training):

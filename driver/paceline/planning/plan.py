@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from paceline.planning.handover import Handover
-from paceline.planning.probing import EnvFacts
+from paceline.planning.packed_code import PackedCode
+from paceline.planning.probing import EnvProperties
 from paceline.system.machine import memory_bytes
 from paceline_core.data.fragment import Schema
 from paceline_core.errors import fault
@@ -27,11 +27,13 @@ from paceline_replay.server.buffer import (
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's settings, with what was learnt from its env and callbacks."""
+
     settings: Settings
     spaces: Spaces
     hooks: Mapping[str, frozenset[str]]  # by the name of each callback
-    env: EnvFacts
-    handover: Handover = field(default_factory=Handover)
+    env: EnvProperties
+    handover: PackedCode = field(default_factory=PackedCode)
 
     def callbacks_with(self, *hooks: str) -> list[str]:
         """The callbacks that have any of these hooks."""
@@ -121,7 +123,7 @@ class Plan:
         return NStep(n_step, training.gamma, training.frame_stack, training.clip_rewards)
 
     def slots(self, capacity: int) -> int:
-        """What a shard of that capacity starts with."""
+        """How many slots a shard of that capacity allocates at first."""
         length = self.settings.rollout.rollout_fragment_length
         return expected_slots(capacity, length, self.settings.context_steps)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from paceline.planning.code_location import current_directory_kept
-from paceline.planning.handover import hand_over
+from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
 from paceline.planning.probing import Probe
 from paceline_core.errors import InputError, blaming, fault
@@ -28,18 +28,18 @@ def plan_from(
     try:
         settings = read()
     except SettingsError as error:
-        unsound = error
+        invalid = error
     else:
         return make_plan(settings, check, steps)
     try:
-        if unsound.rest:
-            make_plan(unsound.rest, check, steps)
-        elif unsound.env:
+        if invalid.rest:
+            make_plan(invalid.rest, check, steps)
+        elif invalid.env:
             with current_directory_kept():
-                Probe(apart=not cannot_be_imported(unsound.env.env)).facts_of(unsound.env)
+                Probe(apart=not cannot_be_imported(invalid.env.env)).facts_of(invalid.env)
     except InputError as more:
-        raise InputError(*unsound.faults, *more.faults) from unsound
-    raise unsound
+        raise InputError(*invalid.faults, *more.faults) from invalid
+    raise invalid
 
 
 @current_directory_kept()
@@ -54,7 +54,7 @@ def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = Fa
     plan = Plan(settings, env.spaces, hooks, env)
     faults += [*_oversized_messages(plan), *_misfits(plan), *evaluation_faults(plan, probe)]
     try:
-        plan = replace(plan, handover=hand_over(settings, plan.callbacks_with(ON_SAMPLE_END)))
+        plan = replace(plan, handover=pack_for_roles(settings, plan.callbacks_with(ON_SAMPLE_END)))
     except InputError as error:
         faults += error.faults
     faults += check(settings, plan)
@@ -68,7 +68,7 @@ def probe_for(settings: Settings) -> Probe:
 
 
 def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
-    """Of the env as it is laid over for evaluation."""
+    """The faults of the env that evaluation builds, if that differs from the workers'."""
     if (env := plan.settings.evaluation_env) == plan.settings.env:
         return []
     try:
@@ -105,13 +105,12 @@ def _misfits(plan: Plan) -> Iterator[str]:
         how = "images are scaled by their bounds" if spec.images else "Discrete ones are one-hot"
         problem = f"has no effect on the observations of {env}: {how}"
         yield fault("observation_filter", training.observation_filter, problem)
-    idle = training.encoder in (*IMAGE_FEATURES, FLAT)
-    if idle and not spec.model_copy(update={"encoder": "nature"}).images:
+    for_images = training.encoder in (*IMAGE_FEATURES, FLAT)
+    if for_images and not spec.model_copy(update={"encoder": "nature"}).images:
         yield fault("encoder", training.encoder, f"has no effect, since {env} shows no image")
     if settings.compute.bf16_convolutions and not (spec.encoder in IMAGE_FEATURES and spec.images):
-        yield fault(
-            "bf16_convolutions", True, "has no effect unless a built-in encoder reads images"
-        )
+        problem = "has no effect unless a built-in encoder reads images"
+        yield fault("bf16_convolutions", True, problem)
     if settings.compute.compile is True and (obstacle := settings.obstacle_to_capture):
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
     if settings.rollout.whole_episodes and not plan.env.has_plain_form:
@@ -119,43 +118,37 @@ def _misfits(plan: Plan) -> Iterator[str]:
         yield fault("batch_mode", settings.rollout.batch_mode, problem)
 
 
-def _oversized_messages(plan: Plan) -> list[str]:
-    settings, rollout = plan.settings, plan.settings.rollout
-    batch_rows, steps = settings.pacing.train_batch_size, rollout.steps_per_fragment
-    batch = batch_rows * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
-    context = rollout.num_envs_per_worker * settings.context_steps
+def _oversized_messages(plan: Plan) -> Iterator[str]:
+    for key, value, what, size in _largest_messages(plan):
+        if problem := too_large(what, size):
+            yield fault(key, value, problem)
+
+
+def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
+    """For each kind: the setting that decides its size, that setting's value, its name, bytes."""
+    settings, rollout, spec = plan.settings, plan.settings.rollout, plan.policy_spec
+    yield "hidden_sizes", list(settings.training.hidden_sizes), "set of weights", spec.weight_bytes
+    if not settings.on_policy:  # a round travels as its fragments
+        rows = settings.pacing.train_batch_size
+        size = rows * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
+        yield "train_batch_size", rows, "batch", size
+
+    steps, envs = rollout.steps_per_fragment, rollout.num_envs_per_worker
     # At worst every step ends an episode, and so brings a slice of its own.
-    fragment = plan.policy_spec.fragment_schema.experience_bytes(steps + context, slices=steps)
-    envs = f"num_envs_per_worker={rollout.num_envs_per_worker} envs"
+    size = spec.fragment_schema.experience_bytes(steps + envs * settings.context_steps, steps)
     reach = {"n_step": settings.replay.n_step, "frame_stack": settings.training.frame_stack}
-    messages = {
-        "hidden_sizes": (
-            list(settings.training.hidden_sizes),
-            "set of weights",
-            plan.policy_spec.weight_bytes,
-        ),
-        "train_batch_size": (batch_rows, "batch", batch),
-        "rollout_fragment_length": (
-            rollout.rollout_fragment_length,
-            f"fragment of {envs}" + "".join(f" with {k}={v}" for k, v in reach.items() if v > 1),
-            fragment,
-        ),
-    }
+    what = f"fragment of num_envs_per_worker={envs} envs"
+    what += "".join(f" with {key}={value}" for key, value in reach.items() if value > 1)
+    yield "rollout_fragment_length", rollout.rollout_fragment_length, what, size
+
     if settings.saves_replay and settings.priorities.prioritized_replay:
         what = "shard's priorities, on their way to a checkpoint,"
         size = 8 * settings.shard_capacities[0]
-        messages["replay_capacity"] = (settings.replay.replay_capacity, what, size)
-    if settings.on_policy:
-        del messages["train_batch_size"]  # a round travels as its fragments
-    return [
-        fault(key, value, problem)
-        for key, (value, what, size) in messages.items()
-        if (problem := too_large(what, size))
-    ]
+        yield "replay_capacity", settings.replay.replay_capacity, what, size
 
 
 def too_large(what: str, size: int) -> str | None:
+    if size <= MAX_PAYLOAD_BYTES:
+        return None
     limit = f"a message holds at most {MAX_MESSAGE_BYTES >> 20:,} MiB"
-    return (
-        f"one {what} can take {size >> 20:,} MiB, and {limit}" if size > MAX_PAYLOAD_BYTES else None
-    )
+    return f"one {what} can take {size >> 20:,} MiB, and {limit}"

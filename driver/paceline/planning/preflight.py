@@ -1,4 +1,4 @@
-"""The checks that only a new run needs. One that goes on has passed them, or outgrown them."""
+"""The checks that only a new run needs. A resumed run has passed them, or predates them."""
 
 from collections.abc import Iterator
 
@@ -14,22 +14,20 @@ _WITHIN_A_ROUND = ("clip_param", "kl_coeff", "kl_stop", "vf_clip_param")
 
 
 def new_run_faults(plan: Plan | None) -> list[str]:
-    """On whichever machine."""
+    """The faults that do not depend on the machine."""
     if plan is None:
         return []
-    idle = [*_idle_under_a2c(plan), *_idle_vf_loss_coeff(plan), *_misplaced_channels(plan)]
-    return [*idle, *_unseen_statistics(plan), *own_code_faults(plan), *warm_start_faults(plan)]
+    unused = [*_unused_by_a2c(plan), *_unused_vf_loss_coeff(plan), *_misplaced_channels(plan)]
+    return [*unused, *_unsaved_statistics(plan), *own_code_faults(plan), *warm_start_faults(plan)]
 
 
-def _unseen_statistics(plan: Plan) -> Iterator[str]:
+def _unsaved_statistics(plan: Plan) -> Iterator[str]:
     for scaled, wrapper in plan.env.normalisers.items():
         if scaled == "observations":
             harm, way = "a saved policy would fail", "observation_filter=MeanStdFilter"
         else:
-            harm = "returns would not be the env's"
-            way = (
-                "reward_scale=auto" if plan.settings.on_policy else "clip_rewards or a fixed scale"
-            )
+            harm, on_policy = "returns would not be the env's", plan.settings.on_policy
+            way = "reward_scale=auto" if on_policy else "clip_rewards or a fixed scale"
         problem = (
             f"{wrapper} scales its {scaled} by statistics that no checkpoint holds, so {harm}; "
             f"remove that wrapper, and use {way}"
@@ -37,7 +35,7 @@ def _unseen_statistics(plan: Plan) -> Iterator[str]:
         yield fault("env", plan.settings.env.env, problem)
 
 
-def _idle_under_a2c(plan: Plan) -> Iterator[str]:
+def _unused_by_a2c(plan: Plan) -> Iterator[str]:
     settings, per_step = plan.settings, plan.updates_per_step or 0
     if settings.algorithm == "a2c" and per_step * (settings.steps_per_training_round or 0) <= 1:
         flat, advice = settings.flat(), "raise training_intensity, or use ppo"
@@ -45,7 +43,7 @@ def _idle_under_a2c(plan: Plan) -> Iterator[str]:
         yield from (fault(key, flat[key], problem) for key in _WITHIN_A_ROUND if flat[key])
 
 
-def _idle_vf_loss_coeff(plan: Plan) -> Iterator[str]:
+def _unused_vf_loss_coeff(plan: Plan) -> Iterator[str]:
     own = plan.settings.training
     if not isinstance(own, OnPolicySettings) or own.vf_loss_coeff == type(own)().vf_loss_coeff:
         return

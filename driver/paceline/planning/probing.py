@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from paceline.planning.handover import Handover, hand_over_code
+from paceline.planning.packed_code import PackedCode, pack_code
 from paceline.system.isolation import run_isolated
 from paceline_actors.envs.batch import NativeEnvs, PlainEnvs
 from paceline_actors.envs.source import (
@@ -39,10 +39,12 @@ logger = logging.getLogger("paceline")
 
 
 @dataclass(frozen=True)
-class EnvFacts:
+class EnvProperties:
+    """What a probe has found out about an env."""
+
     spaces: Spaces
-    has_plain_form: bool
-    has_native_form: bool
+    has_plain_form: bool  # whether it can be built as a single env
+    has_native_form: bool  # whether it has a vector form of its own
     masks_by_method: bool
     normalisers: dict[str, str]  # by what they scale, the wrappers that keep running statistics
 
@@ -54,20 +56,20 @@ class EnvFacts:
 
 @dataclass(frozen=True)
 class Probe:
-    """How to try an env."""
+    """Builds one env, to find its spaces and its faults."""
 
-    apart: bool = True  # or in this process, where its run will have it too
+    apart: bool = True  # whether in a subprocess; a run without workers has its env here anyway
     timeout_s: float = 120.0
     worker_index: int = 0
     steps: bool = False  # whether it is reset and stepped, which a worker would soon do anyway
 
-    def facts_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvFacts:
-        """Raises `InputError`."""
+    def facts_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvProperties:
+        """Raises `InputError` for whatever is wrong with the env."""
         return (self._tried_in_subprocess if self.apart else self._tried)(env, options_key)
 
-    def _tried_in_subprocess(self, env: EnvSettings, options_key: str) -> EnvFacts:
+    def _tried_in_subprocess(self, env: EnvSettings, options_key: str) -> EnvProperties:
         paths = [str(Path(path).absolute()) for path in sys.path]
-        work = partial(self._tried_with, hand_over_code(env.env), paths, env, options_key)
+        work = partial(self._tried_with, pack_code(env.env), paths, env, options_key)
         try:
             return run_isolated(work, self.timeout_s)
         except TimeoutError:
@@ -77,20 +79,18 @@ class Probe:
         raise InputError(fault("env", env.env, problem))
 
     def _tried_with(
-        self, handover: Handover, paths: list[str], env: EnvSettings, options_key: str
-    ) -> EnvFacts:
+        self, handover: PackedCode, paths: list[str], env: EnvSettings, options_key: str
+    ) -> EnvProperties:
         sys.path.extend(path for path in paths if path not in sys.path)
         with blaming_env(env, "cannot be imported"):
             handover.unpack("env")
         return self._tried(env, options_key)
 
-    def _tried(self, env: EnvSettings, options_key: str) -> EnvFacts:
-        with blaming_env(env, "cannot be built"):
-            source = EnvSource(env)
-        refuse_idle_options(source, env, options_key)
+    def _tried(self, env: EnvSettings, options_key: str) -> EnvProperties:
+        source = checked_source(env, EnvSource, options_key)
         with blaming_env(env, "cannot be built"):
             made = self._make(source)
-        with closed_afterwards(made, quietly=not self.steps):
+        with closing_env(made, quietly=not self.steps):
             with blaming_env(env, "cannot be built"):
                 spaces = declared = spaces_of(made)
             by_method = False
@@ -107,7 +107,7 @@ class Probe:
                 with blaming_env(env, "its first step fails"):
                     _step_once(made, source, spaces)
             forms = source.has_plain_form, source.has_native_form
-            return EnvFacts(spaces, *forms, by_method, _normalisers(made))
+            return EnvProperties(spaces, *forms, by_method, _normalisers(made))
 
     def _make(self, source: EnvSource) -> Env | NativeEnv:
         if source.has_plain_form:
@@ -117,15 +117,21 @@ class Probe:
         raise InputError("it has only a vector form, and that cannot have wrappers")
 
 
-def refuse_idle_options(source: EnvSource, env: EnvSettings, key: str) -> None:
+def checked_source(
+    env: EnvSettings, build: Callable[[EnvSettings], EnvSource], options_key: str = "env_options"
+) -> EnvSource:
+    """Finds the env's code, and refuses reset options that it could not take."""
+    with blaming_env(env, "cannot be built"):
+        source = build(env)
     if env.env_options and not source.has_plain_form:
         problem = f"{env.env} has only a vector form, which resets by itself"
-        raise InputError(fault(key, env.env_options, problem))
+        raise InputError(fault(options_key, env.env_options, problem))
+    return source
 
 
 @contextlib.contextmanager
 def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options") -> Iterator[None]:
-    """`failure` goes before an error that is not Paceline's own."""
+    """As `errors.blaming`, but it picks the setting at fault and shows where the env raised."""
     try:
         yield
     except OptionsError as error:
@@ -149,8 +155,8 @@ C = TypeVar("C", bound=_Closes)
 
 
 @contextlib.contextmanager
-def closed_afterwards(envs: C, quietly: bool = False) -> Iterator[C]:
-    """As in training, what was done stands if `close` raises. An unused env's often does."""
+def closing_env(envs: C, quietly: bool = False) -> Iterator[C]:
+    """Only warns if `close` raises, as training does. It often raises for an env never reset."""
     try:
         yield envs
     finally:
@@ -184,7 +190,7 @@ def _step_once(env: Env | NativeEnv, source: EnvSource, spaces: Spaces) -> None:
 
 
 def _some_action(spaces: Spaces, obs: Columns) -> Columns:
-    """One row: the nearest to zero, or the first that is allowed."""
+    """A batch of one action: the nearest to zero, or the first that the mask allows."""
     if isinstance(leaf := spaces.action_leaf, Box):
         action = np.clip(0, *leaf.bounds())
     else:

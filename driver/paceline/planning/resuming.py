@@ -1,4 +1,4 @@
-"""Which settings a run may go on with."""
+"""Which settings may change when a run is resumed."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,7 @@ CHANGEABLE = {
 
 
 def going_on(saved: Settings, read: Callable[[], Settings], moves: bool = False) -> Settings:
-    """The settings that `read` gives. Raises for those that the run's state depends on.
+    """The settings that `read` gives. Raises if they change one that the saved state depends on.
 
     With `moves`, they may say where the run's own code is now.
     """
@@ -67,11 +67,9 @@ def going_on(saved: Settings, read: Callable[[], Settings], moves: bool = False)
 
 
 def idle_rate_fault(settings: Settings, step: int) -> str | None:
-    """If a run that goes on from that step could change no weight."""
-    lr, end = (
-        settings.training.lr,
-        settings.stop.total_steps or max(*settings.training.lr.steps, step) + 1,
-    )
+    """The fault, if the learning rate is 0 from that step to the end of the run."""
+    lr = settings.training.lr
+    end = settings.stop.total_steps or max(*lr.steps, step) + 1
     ahead = [step, end, *(each for each in lr.steps if step < each < end)]
     if step >= end or any(map(lr.at, ahead)):
         return None

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.planning.demonstrations import Preload, preload_of, read_demonstrations
+from paceline.planning.demonstrations import InitialReplay, initial_replay, read_demonstrations
+from paceline.planning.own_code import build_on_cpu
 from paceline.planning.plan import Plan
-from paceline.storage.checkpoints import holds_policy_alone, read_checkpoint
+from paceline.storage.checkpoints import holds_only_policy, read_checkpoint
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import LEARNER_FILE, State, unpack
 from paceline_core.errors import InputError, blaming
@@ -19,43 +20,63 @@ from paceline_core.user_code import has_moved
 _SETTINGS = ("hidden_sizes", "dueling", "encoder", "frame_stack", "recurrent", "recurrent_size")
 
 
-# `init_from`: finds an earlier run's networks, and tries them on.
-
-
 @dataclass(frozen=True)
 class Networks:
+    """What `init_from` takes from an earlier run."""
+
     policy: bytes
     others: State  # the earlier algorithm's state; empty where there is a policy alone
     lacking: list[str]  # the networks that this run has to start anew
     sets_alpha: bool  # whether `initial_alpha` takes the place of a saved temperature
 
 
-def read_networks(plan: Plan) -> Networks | None:
+@dataclass(frozen=True)
+class WarmStart:
+    networks: Networks | None
+    preload: InitialReplay
+
+
+def read_warm_start(plan: Plan) -> WarmStart:
+    """Reads `init_from` and `demonstrations`. Raises `InputError` if one does not fit the run."""
+    return WarmStart(_read_networks(plan), initial_replay(read_demonstrations(plan), plan))
+
+
+def warm_start_faults(plan: Plan) -> list[str]:
+    if plan.settings.training.misfit(plan.spaces):
+        return []
+    faults: list[str] = []
+    for read in (_read_networks, read_demonstrations):
+        try:
+            read(plan)
+        except InputError as error:
+            faults += error.faults
+    return faults
+
+
+def _read_networks(plan: Plan) -> Networks | None:
     if (source := plan.settings.origin.init_from) is None:
         return None
     with blaming("init_from", source, "cannot be read"):
-        return _tried_on(*_files(Path(source).expanduser()), plan)
+        return _fitting_networks(*_saved_state(Path(source).expanduser()), plan)
 
 
-def _files(source: Path) -> tuple[Path, State]:
-    """Of a run directory, a checkpoint, or a policy's file."""
+def _saved_state(source: Path) -> tuple[Path, State]:
+    """The policy's file and the algorithm's state, of a run, a checkpoint or a policy alone."""
     if not source.exists():
         raise InputError("no such run directory, checkpoint or policy file")
     if source.suffix == ".onnx":
         raise InputError("an exported file cannot be trained on; name its run's directory")
     run = RunDirectory(source)
     policy = run.checkpoints.policy_path("latest" if run.holds_a_run else run.path)
-    if source.is_file() or holds_policy_alone(policy.parent):
+    if source.is_file() or holds_only_policy(policy.parent):
         return policy, {}
     saved = unpack(read_checkpoint(policy.parent).files[LEARNER_FILE])
     return policy, saved["trainee"]["algorithm"]
 
 
-def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
-    import torch
-
+def _fitting_networks(policy: Path, others: State, plan: Plan) -> Networks:
+    """Loads them into this run's algorithm once, to find which fit and which are missing."""
     from paceline_core.policy.weights import dump_policy, read_policy, read_spec
-    from paceline_learner.algorithms import build_algorithm
     from paceline_learner.training.saving import inherit, networks_among
 
     training = plan.settings.training
@@ -63,12 +84,10 @@ def _tried_on(policy: Path, others: State, plan: Plan) -> Networks:
     earlier = read_policy(policy, training.encoder if moved else None)
     if differences := list(_differences(earlier.spec, plan)):
         raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
-    own = (
-        isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha
-    )
-    sets_alpha = own and others.pop("log_alpha", None) is not None
-    own_class, data = plan.settings.algorithm_class, dump_policy(earlier)
-    algorithm = build_algorithm(training, plan.policy_spec, torch.device("cpu"), 0, own_class)
+    sets_alpha = False
+    if isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha:
+        sets_alpha = others.pop("log_alpha", None) is not None
+    data, algorithm = dump_policy(earlier), build_on_cpu(plan, plan.settings.algorithm_class)
     others = networks_among(others, algorithm)
     return Networks(data, others, inherit(algorithm, data, others), sets_alpha)
 
@@ -90,26 +109,3 @@ def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
     for name, image in earlier.images.items():
         if wanted.images.get(name, image).channels_at != image.channels_at:
             yield f"it reads {name} with image_channels={image.channels_at}"
-
-
-@dataclass(frozen=True)
-class WarmStart:
-    networks: Networks | None
-    preload: Preload
-
-
-def read_warm_start(plan: Plan) -> WarmStart:
-    """Raises `InputError`."""
-    return WarmStart(read_networks(plan), preload_of(read_demonstrations(plan), plan))
-
-
-def warm_start_faults(plan: Plan) -> list[str]:
-    if plan.settings.training.misfit(plan.spaces):
-        return []
-    faults: list[str] = []
-    for read in (read_networks, read_demonstrations):
-        try:
-            read(plan)
-        except InputError as error:
-            faults += error.faults
-    return faults

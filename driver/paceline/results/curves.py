@@ -23,8 +23,10 @@ from paceline_core.errors import InputError, fault
 from paceline_core.settings.groups import ReportSettings, TlsSettings
 from paceline_core.spaces.columns import Array
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 STEPS, RETURN = "steps_sampled", "episode_return_mean"
-GREEDY_RETURN = "evaluation_return_mean"
 # Runs that differ in nothing else repeat one experiment.
 INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
@@ -36,25 +38,21 @@ _MOST_KEYS_IN_A_LABEL = 4
 _MOST_BAND_POINTS = 1000
 _DEEPEST_RUN = 3  # in directories below the one that was given
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _TITLES = {
     STEPS: "Env steps",
     "wall_s": "Seconds of training",
     RETURN: "Mean return of the latest training episodes",
-    GREEDY_RETURN: "Mean greedy return",
+    "evaluation_return_mean": "Mean greedy return",
 }
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "paceline"}
 _DASHES = ("-", "--", ":", "-.")  # for when the colours have run out
 _COLOURS = 10
 
 
-# Learning curves as numbers: runs grouped by their settings, and a band over each group.
-
-
 @dataclass(frozen=True)
 class Curve:
+    """The runs of one setting, which differ only in their seeds."""
+
     label: str
     runs: list[Array]  # each [2, points]: rising x, and y
 
@@ -66,6 +64,15 @@ class Curve:
             grid = np.linspace(start, end, _MOST_BAND_POINTS)
         values = np.array([np.interp(grid, x, y) for x, y in self.runs])
         return np.array([grid, values.min(axis=0), values.mean(axis=0), values.max(axis=0)])
+
+
+def plot_runs(runs: Sequence[RunDirectory], out: Path, x: str, y: str) -> list[Path]:
+    """`paceline plot`. Returns the runs that it left out, for having no point yet."""
+    require("plot", "paceline plot")
+    curves, empty = read_curves(runs, x, y)
+    with output_file(out, [".png", ".svg", ".pdf"]) as partial:
+        partial.write_bytes(picture(curves, x, y, partial.suffix[1:]))
+    return empty
 
 
 def find_runs(paths: Iterable[Path]) -> list[RunDirectory]:
@@ -123,10 +130,8 @@ def _points(run: RunDirectory, x: str, y: str) -> Array:
         return _pairs(evaluations, x, y)
     # A field of the reports is taken at each evaluation's step.
     own, other = (x, y) if is_of_evaluations(x) else (y, x)
-    (steps, values), known = (
-        _pairs(evaluations, STEPS, own),
-        _pairs(run.read_reports(), STEPS, other),
-    )
+    steps, values = _pairs(evaluations, STEPS, own)
+    known = _pairs(run.read_reports(), STEPS, other)
     if other in _RISING:
         known = np.hstack([np.zeros((2, 1)), known])
     if not known.size:
@@ -140,7 +145,7 @@ def _evaluations(run: RunDirectory) -> Iterator[Report]:
 
 
 def _pairs(lines: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
-    """No line is kept, since a long run has millions."""
+    """[2, points], sorted by x. No line is kept in memory, since a long run has millions."""
     pairs = ((each.get(x), each.get(y)) for each in lines)
     numbers = (pair for pair in pairs if all(isinstance(each, int | float) for each in pair))
     return _by_x(np.fromiter(numbers, np.dtype((float, 2))).T)
@@ -169,7 +174,7 @@ def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:
 
 
 def _labels(settings: Sequence[Mapping[str, Any]], runs: Sequence[RunDirectory]) -> list[str]:
-    """What sets each apart; or if that is much, its algorithm and env, or else its directory."""
+    """The settings that differ, if they are few; or the algorithm and env; or the directory."""
     keys = dict.fromkeys(key for each in settings for key in each)
     differing = [key for key in keys if any(s.get(key) != settings[0].get(key) for s in settings)]
     if 0 < len(differing) <= _MOST_KEYS_IN_A_LABEL:
@@ -179,18 +184,6 @@ def _labels(settings: Sequence[Mapping[str, Any]], runs: Sequence[RunDirectory])
         return named
     short = [_SEED.sub("", run.path.name) or run.path.parent.name for run in runs]
     return short if len(set(short)) == len(short) else [str(run.path) for run in runs]
-
-
-# `paceline plot`: draws learning curves.
-
-
-def plot_runs(runs: Sequence[RunDirectory], out: Path, x: str, y: str) -> list[Path]:
-    """Returns the runs that it left out, for having no point yet."""
-    require("plot", "paceline plot")
-    curves, empty = read_curves(runs, x, y)
-    with output_file(out, [".png", ".svg", ".pdf"]) as partial:
-        partial.write_bytes(picture(curves, x, y, partial.suffix[1:]))
-    return empty
 
 
 def picture(curves: Sequence[Curve], x: str, y: str, file_format: str) -> bytes:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.planning.code_location import CODE_DIR, code_of, current_directory_kept
-from paceline.planning.probing import blaming_env, closed_afterwards, refuse_idle_options
+from paceline.planning.probing import blaming_env, checked_source, closing_env
 from paceline.results.inference import saved_policy
-from paceline.results.video import FilmedSource, filming
+from paceline.results.video import VideoEnvSource, video_file
 from paceline.runtime.control import unused_worker_index
 from paceline.runtime.evaluations import describe_episodes
 from paceline.storage.config import parse_overrides, settings_from
@@ -49,18 +49,18 @@ def evaluate_run(
     env, cap = settings.evaluation_env, settings.evaluation.evaluation_max_episode_steps
     worker_index = unused_worker_index(saved) if directory.is_live else 0
     with contextlib.ExitStack() as stack:
-        film = stack.enter_context(filming(video)) if video else None
+        writer = stack.enter_context(video_file(video)) if video else None
         policy = saved_policy(run, checkpoint, places)
         stack.enter_context(current_directory_kept())
         stack.enter_context(code_of(directory, {"env": env.env}, {CODE_DIR: places[CODE_DIR]}))
         from paceline_actors.evaluator import EpisodeRunner
 
-        with blaming_env(env, "cannot be built"):
-            source = FilmedSource(env, seed, film) if film else EnvSource(env, seed)
-        refuse_idle_options(source, env, "env_options")
+        source = checked_source(
+            env, lambda env: VideoEnvSource(env, seed, writer) if writer else EnvSource(env, seed)
+        )
         with blaming_env(env, "cannot be built"):
             runner = EpisodeRunner(source, policy.spec.spaces, 1, worker_index, cap)
-        stack.enter_context(closed_afterwards(runner))
+        stack.enter_context(closing_env(runner))
         seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]
         try:
             played = list(_play(runner, policy, seeds))
@@ -91,15 +91,13 @@ def describe_score(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _play(runner: "EpisodeRunner", policy: "Policy", seeds: Sequence[int]) -> Iterator["Episode"]:
-    """Says so at the first episode that does not end, since the rest may take long."""
+    """Warns at the first episode that reaches the step limit, since the rest may take long."""
     warned = False
     for seed in seeds:
         (episode,) = runner.play(policy, [seed])
         if episode.capped and not warned:
-            warned, steps = True, f"{episode.length:,}"
-            logger.warning(
-                "An episode was cut at %s steps; see evaluation_max_episode_steps.", steps
-            )
+            warned, steps = True, f"{episode.length:,} steps"
+            logger.warning("An episode was cut at %s; see evaluation_max_episode_steps.", steps)
         yield episode
 
 
@@ -109,9 +107,8 @@ def _with_overrides(saved: Settings, overrides: dict[str, Any], faults: list[str
         if key in _FLAGS:
             faults.append(fault(key, overrides.pop(key), f"use {_FLAGS[key]}"))
         elif aliases.get(key, key) in flat:
-            problem = (
-                f"has no effect on a saved policy; evaluate takes {', '.join(_TAKEN + _PLACES)}"
-            )
+            taken = ", ".join(_TAKEN + _PLACES)
+            problem = f"has no effect on a saved policy; evaluate takes {taken}"
             faults.append(fault(key, overrides.pop(key), problem))
     for key in ("env_config", "env_options"):  # what is typed now wins over the run's overlay
         overlay = f"evaluation_{key}"

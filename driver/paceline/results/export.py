@@ -1,11 +1,10 @@
 """`paceline export`: a policy as one ONNX file, which needs neither Paceline nor torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.planning.code_location import CODE_DIR
 from paceline.results.inference import saved_policy
-from paceline.results.onnx_signature import Signature, signature_of
 from paceline.storage.config import parse_overrides
 from paceline.storage.files import output_file
 from paceline.storage.run_directory import PathLike, RunDirectory
@@ -13,12 +12,13 @@ from paceline.system.machine import require
 from paceline_core.errors import InputError, fault
 
 _TAKEN = ("encoder", CODE_DIR)
+_STATE_HELP = "Give zeros for state_in when an episode begins, and after that the last state_out."
 
 
 def export_run(
     run: PathLike, checkpoint: PathLike, out: Path, arguments: Sequence[str] = ()
-) -> Iterator[str]:
-    """Writes the file only if it acts as the policy does. Gives lines that describe it."""
+) -> list[str]:
+    """Writes the file only if it acts as the policy does. Returns lines that describe it."""
     require("export", "paceline export")
     RunDirectory(run).read_config()
     overrides, faults = parse_overrides(arguments)
@@ -30,20 +30,18 @@ def export_run(
     with output_file(out, [".onnx"]) as partial:
         policy = saved_policy(run, checkpoint, overrides)
 
-        from paceline.results.onnx_graph import check_against, to_onnx
+        from paceline.results.onnx_check import check_against
+        from paceline.results.onnx_graph import signature_of, to_onnx
 
         signature = signature_of(policy.spec)
         partial.write_bytes(data := to_onnx(policy, signature))
         checked = check_against(policy, signature, data)
-    headline = f"Wrote {out}. It acts as the policy on {checked} observations."
-    actions = f"Its actions are those of {policy.spec.spaces.action_leaf}."
-    return _described(signature, f"{headline}\n{actions}")
-
-
-def _described(signature: Signature, headline: str) -> Iterator[str]:
-    yield headline
+    lines = [
+        f"Wrote {out}. It acts as the policy on {checked} observations.",
+        f"Its actions are those of {policy.spec.spaces.action_leaf}.",
+    ]
     for side, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
         for name, kind in tensors.items():
-            yield f"{side}  {name}: {kind.dtype} [{', '.join(map(str, ['batch', *kind.shape]))}]"
-    if signature.state:
-        yield "Give zeros for state_in when an episode begins, and after that the last state_out."
+            shape = ", ".join(map(str, ["batch", *kind.shape]))
+            lines.append(f"{side}  {name}: {kind.dtype} [{shape}]")
+    return [*lines, _STATE_HELP] if signature.state else lines

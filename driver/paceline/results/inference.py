@@ -23,7 +23,10 @@ _MASKS = f"info[{MASK!r}] or env.action_masks()"
 
 
 class TrainedPolicy:
-    """A policy on the CPU, as `load_policy` returns it."""
+    """A saved policy, which acts greedily in one env, on the CPU. `load_policy` makes one.
+
+    It applies the run's observation filter, frame stack and memory by itself.
+    """
 
     def __init__(self, policy: "Policy") -> None:
         self._policy = policy
@@ -31,10 +34,19 @@ class TrainedPolicy:
         self._first = True
 
     def act(self, obs: Any, action_mask: Any = None) -> Any:
-        """One raw observation -> one greedy action, ready for `env.step`.
+        """Chooses the action for one observation.
 
-        If the env's info has an `action_mask`, give the one that came with this observation; if the
-        env has `action_masks()`, give what that returns.
+        Args:
+            obs: The observation, as the env gave it.
+            action_mask: The `info["action_mask"]` that came with it, or what the env's
+                `action_masks()` returns. Leave it out if the env has neither.
+
+        Returns:
+            An action of the env's action space, ready for `env.step`.
+
+        Raises:
+            ValueError: If `obs` or the mask does not fit the env's spaces, or if the mask is left
+                out where training had one, or given where it had none.
         """
         spaces = self._policy.spec.spaces
         if (action_mask is not None) != (spaces.mask_source == "info"):
@@ -61,18 +73,38 @@ def load_policy(
     encoder: Any = None,
     code_dir: PathLike | None = None,
 ) -> TrainedPolicy:
-    """The policy of a run directory, a checkpoint or a policy's file.
+    """Loads a policy that a run has saved. The run may still be training.
 
-    `checkpoint` is `latest`, `best`, or a checkpoint's path. If the policy has your own encoder,
-    `encoder` or `code_dir` may say where that is now.
+    Args:
+        run: A run directory, a checkpoint's directory, or a `policy.safetensors` file.
+        checkpoint: `latest`, `best` (which needs evaluation during training), or the path of a
+            checkpoint.
+        encoder: Your own encoder, as a class or `module:Class`, if it has been renamed.
+        code_dir: The directory of your encoder's module, if that has moved.
+
+    Returns:
+        The policy, ready for the first observation of an episode.
+
+    Raises:
+        InputError: If there is no such policy, it is damaged, or its encoder cannot be imported.
     """
     return TrainedPolicy(saved_policy(run, checkpoint, {"encoder": encoder, CODE_DIR: code_dir}))
 
 
 def make_env(run: PathLike, *, env: Any = None, code_dir: PathLike | None = None) -> Env:
-    """One env as the run's evaluations have it, with any Atari preprocessing.
+    """Builds one env as the run's evaluations have it, with any Atari preprocessing.
 
-    `env` or `code_dir` may say where its code is now.
+    Args:
+        run: The run directory.
+        env: Your own env, as a class, a function or `module:Name`, if it has been renamed.
+        code_dir: The directory of your env's module, if that has moved.
+
+    Returns:
+        A gymnasium env, built with `env_config` and `evaluation_env_config`, and not yet reset.
+
+    Raises:
+        InputError: If `run` is not a run directory, or the env cannot be found or has only a
+            vector form.
     """
     directory = RunDirectory(run)
     config, settings = directory.read_config(), directory.read_settings().evaluation_env
@@ -85,7 +117,7 @@ def make_env(run: PathLike, *, env: Any = None, code_dir: PathLike | None = None
 
 
 def saved_policy(run: PathLike, checkpoint: PathLike, overrides: Mapping[str, Any]) -> "Policy":
-    """`overrides` may hold `encoder` and `code_dir`."""
+    """The torch module behind `load_policy`. `overrides` may hold `encoder` and `code_dir`."""
     directory = RunDirectory(run)
     if checkpoint == "latest" and _is_policy(directory.path):
         checkpoint = directory.path
@@ -103,9 +135,8 @@ def saved_policy(run: PathLike, checkpoint: PathLike, overrides: Mapping[str, An
     with current_directory_kept(), code_of(home or directory, {"encoder": encoder}, place):
         policy = read_policy(path, encoder)
     if given and policy.spec.encoder != given:
-        raise InputError(
-            fault("encoder", given, "has no effect, since the policy has none of yours")
-        )
+        problem = "has no effect, since the policy has none of yours"
+        raise InputError(fault("encoder", given, problem))
     return policy
 
 

@@ -1,36 +1,77 @@
-"""The policy as an ONNX graph, and the check that it acts as the live policy does."""
+"""Traces a policy, with its frame stack, memory and mask, into an ONNX graph."""
 
 import contextlib
 import logging
 import math
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
-from paceline.results.onnx_signature import STATE_IN, STATE_OUT, Signature
 from paceline_core.data.fragment import MEMORY
 from paceline_core.errors import RunError
-from paceline_core.policy.history import History
 from paceline_core.policy.policy import Policy
-from paceline_core.spaces.codec import ACTION, MASK, Spaces
-from paceline_core.spaces.columns import Array, Columns, allocate
+from paceline_core.policy.spec import PolicySpec
+from paceline_core.spaces.codec import ACTION, MASK, OBS
+from paceline_core.spaces.columns import ColumnType, Layout, allocate
 from paceline_core.spaces.leaves import Box, Leaf
+
+STATE_IN, STATE_OUT = "state_in", "state_out"
 
 _OPSET = 18
 _EXAMPLE_ROWS = 3  # the exporter would take 0 or 1 for a constant
-
-_STEPS = 8
-_BATCHES = (1, 31)
-_TOLERANCE = 1e-3  # of an axis scaled to [-1, 1], or of a choice's score
-_WIDEST = 1e4  # a bound beyond this stands for none
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
-# The policy with its history and mask around it, traced into an ONNX graph.
+@dataclass(frozen=True)
+class Signature:
+    """The inputs and outputs of an exported policy. docs/results.md describes them."""
+
+    leaf_inputs: dict[str, str]  # the input of each leaf of the observation
+    inputs: Layout  # without the batch axis
+    outputs: Layout
+    frames: dict[str, int]  # the numbers of each leaf's earlier frames, in the state's order
+
+    @property
+    def state(self) -> ColumnType | None:
+        return self.inputs.get(STATE_IN)
+
+
+def signature_of(spec: PolicySpec) -> Signature:
+    """The state holds the memory; then with a frame stack, 1 once begun, and the earlier frames."""
+    spaces, leaves = spec.spaces, spec.spaces.observation.leaves
+    earlier = spec.frame_stack - 1
+    frames = {name: earlier * math.prod(leaf.shape) for name, leaf in leaves.items() if earlier}
+    size = spec.memory_size + (1 + sum(frames.values()) if frames else 0)
+    narrow = not frames or all(map(_fits_float32, leaves.values()))
+    state = ColumnType("float32" if narrow else "float64", (size,))
+
+    extra = (
+        {MASK: ColumnType("int8", (spaces.action.size,))} if spaces.mask_source == "info" else {}
+    )
+    extra |= {STATE_IN: state} if size else {}
+    names = _input_names(spec, taken={ACTION, STATE_IN, STATE_OUT, "", *extra})
+    inputs = {names[name]: kind for name, kind in spaces.observation.layout.items()}
+    outputs = spaces.action.layout | ({STATE_OUT: state} if size else {})
+    return Signature(names, inputs | extra, outputs, frames)
+
+
+def _input_names(spec: PolicySpec, taken: set[str]) -> dict[str, str]:
+    """A Dict's keys stand for themselves, unless one is taken."""
+    codec = spec.spaces.observation
+    keys = {name: name.removeprefix(f"{OBS}/") for name in codec.leaves}
+    is_dict = codec.nesting is not None and codec.nesting.keys is not None
+    return keys if is_dict and taken.isdisjoint(keys.values()) else {name: name for name in keys}
+
+
+def _fits_float32(leaf: Leaf) -> bool:
+    if isinstance(leaf, Box):
+        return bool(np.can_cast(leaf.dtype, np.float32))
+    return max(map(abs, leaf.starts), default=0) + max(leaf.sizes, default=0) < _EXACT_IN_FLOAT32
 
 
 class Standalone(nn.Module):
@@ -130,112 +171,3 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-# Plays made-up episodes through an exported file and through the live policy, side by side.
-
-
-def check_against(policy: Policy, signature: Signature, data: bytes) -> int:
-    """Returns how many observations it tried. Raises `RunError` if an action differs."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    rng, steps = np.random.default_rng(0), _STEPS + policy.spec.frame_stack
-    try:
-        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
-        agreed = all(_agrees(policy, signature, session, rng, rows, steps) for rows in _BATCHES)
-    except Exception as error:  # onnxruntime's share no base class
-        raise RunError(f"onnxruntime cannot run the exported policy: {error}") from error
-    if not agreed:
-        advice = "if it has your own encoder, that must not draw random numbers or keep state"
-        raise RunError(f"the exported policy acts differently, so it was not written; {advice}")
-    return steps * sum(_BATCHES)
-
-
-def _agrees(
-    policy: Policy,
-    signature: Signature,
-    session: onnxruntime.InferenceSession,
-    rng: np.random.Generator,
-    rows: int,
-    steps: int,
-) -> bool:
-    history, feed = History(policy.spec, rows), allocate(signature.inputs, rows)
-    seen: Columns = {}
-
-    def act(stacked: Columns) -> Columns:
-        seen.update(stacked)
-        return policy.act(stacked)
-
-    for step in range(steps):
-        obs, first = _observations(policy, rng, rows), (rng.random(rows) < 1 / steps) | (step == 0)
-        wanted = history.choose(act, obs, first)[ACTION]
-        feed |= {name: obs[leaf] for leaf, name in signature.leaf_inputs.items()}
-        if policy.spec.spaces.mask_source == "info":
-            feed[MASK][:] = obs[MASK]
-        if signature.state:
-            feed[STATE_IN][first] = 0
-        out = dict(zip(signature.outputs, session.run(None, feed), strict=True))
-        if signature.state:
-            feed[STATE_IN] = out[STATE_OUT]
-        alike = (out[ACTION].dtype, out[ACTION].shape) == (wanted.dtype, wanted.shape)
-        if not (alike and _near(policy, seen, out[ACTION], wanted)):
-            return False
-    return True
-
-
-@torch.inference_mode()
-def _near(policy: Policy, obs: Columns, found: Array, wanted: Array) -> bool:
-    """Rounding may decide between two choices whose scores are all but equal."""
-    found = found.view(wanted.dtype)  # onnxruntime's uint64 is a twin that torch does not know
-    ours, theirs = (policy.actions.from_env(torch.tensor(each)) for each in (wanted, found))
-    if not isinstance(policy.spec.spaces.action_leaf, Box):
-        out, _ = policy.outputs({name: torch.tensor(column) for name, column in obs.items()})
-        scores = policy.actions.by_choice(out)
-        ours, theirs = (scores.gather(-1, index.unsqueeze(-1)) for index in (ours, theirs))
-        return torch.allclose(theirs, ours, rtol=_TOLERANCE / 100, atol=_TOLERANCE / 100)
-    near = torch.isclose(theirs, ours, rtol=_TOLERANCE, atol=_TOLERANCE).numpy()
-    neighbours = np.nextafter(wanted, found) == found  # in a dtype that is coarser than that
-    return bool(np.isfinite(found).all() and (near.ravel() | neighbours.ravel()).all())
-
-
-def _observations(policy: Policy, rng: np.random.Generator, rows: int) -> Columns:
-    """Members of the space; but where there is a filter, spread as in training."""
-    spaces, standardiser = policy.spec.spaces, policy.features.filter
-    obs = {name: _members(leaf, rng, rows) for name, leaf in spaces.observation.leaves.items()}
-    if standardiser is not None:
-        mean, std = standardiser.mean.numpy(), standardiser.std.numpy()
-        sizes, drawn = policy.spec.filtered_leaves, rng.normal(mean, std, (rows, len(mean)))
-        for name, part in zip(
-            sizes, np.split(drawn, np.cumsum([*sizes.values()]), 1), strict=False
-        ):
-            if obs[name].dtype.kind == "f":
-                obs[name][:] = part.reshape(obs[name].shape)
-    return _with_masks(spaces, obs, rng, rows) if spaces.mask_source else obs
-
-
-def _members(leaf: Leaf, rng: np.random.Generator, rows: int) -> Array:
-    if not isinstance(leaf, Box):
-        drawn = rng.integers(leaf.sizes, size=(rows, len(leaf.sizes))) + leaf.starts
-        return drawn.astype(leaf.dtype).reshape(rows, *leaf.shape)
-    low, high = leaf.bounds()
-    middle = np.clip(0, low, high)
-    low = np.where(low < middle - _WIDEST, middle - 3, low)
-    high = np.where(high > middle + _WIDEST, middle + 3, high)
-    values = rng.uniform(low, high, (rows, leaf.size))
-    values = values if leaf.dtype.startswith("float") else values.round()
-    return values.astype(leaf.dtype).reshape(rows, *leaf.shape)
-
-
-def _with_masks(spaces: Spaces, obs: Columns, rng: np.random.Generator, rows: int) -> Columns:
-    """Random ones, which leave each choice an option."""
-    action = spaces.action_leaf
-    assert not isinstance(action, Box)
-    masks = rng.random((rows, action.size)) < 0.5
-    firsts = np.cumsum([0, *action.sizes[:-1]])
-    kept = firsts + rng.integers(action.sizes, size=(rows, len(action.sizes)))
-    np.put_along_axis(masks, kept, True, axis=1)
-    start = 0
-    for name in spaces.mask_leaves:
-        part = masks[:, start : (start := start + obs[name][0].size)]
-        obs[name][:] = part.reshape(obs[name].shape)
-    return obs | {MASK: masks}

@@ -26,16 +26,18 @@ _USUAL_FPS = 30
 
 
 @contextlib.contextmanager
-def filming(path: Path) -> Iterator["Film"]:
-    """The file is there once the block has ended well, wherever the env has gone meanwhile."""
+def video_file(path: Path) -> Iterator["VideoWriter"]:
+    """The file appears only if the block succeeds. The env may change directory meanwhile."""
     require("video", "--video")
     path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
-    with output_file(path, _FORMATS) as partial, contextlib.closing(Film(partial)) as film:
-        yield film
-        film.finish()
+    with output_file(path, _FORMATS) as partial, contextlib.closing(VideoWriter(partial)) as writer:
+        yield writer
+        writer.finish()
 
 
-class Film:
+class VideoWriter:
+    """Pipes frames to ffmpeg, which starts at the first one."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._ffmpeg: subprocess.Popen[bytes] | None = None
@@ -72,29 +74,22 @@ class Film:
     def _start(self, shape: tuple[int, ...], fps: float) -> subprocess.Popen[bytes]:
         from imageio_ffmpeg import get_ffmpeg_exe
 
-        raw = [
-            "-f",
-            "rawvideo",
-            "-pix_fmt",
-            "rgb24",
-            "-s",
-            f"{shape[1]}x{shape[0]}",
-            "-r",
-            str(fps),
-        ]
+        raw = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {fps}".split()
         command = [get_ffmpeg_exe(), "-loglevel", "error", "-xerror", *raw, "-i", "-"]
         command += [*_FORMATS[self._path.suffix], self._path]
         return subprocess.Popen(command, stdin=subprocess.PIPE)
 
 
-class FilmedSource(EnvSource):
-    def __init__(self, settings: EnvSettings, seed: int, film: Film) -> None:
+class VideoEnvSource(EnvSource):
+    """Makes envs that render each step into a video."""
+
+    def __init__(self, settings: EnvSettings, seed: int, writer: VideoWriter) -> None:
         super().__init__(settings, seed)
         if not self.has_plain_form:
             raise InputError("--video cannot film it, since it has only a vector form")
         config = settings.env_config | {"render_mode": "rgb_array"}
         self._rendering = EnvSource(settings.model_copy(update={"env_config": config}), seed)
-        self._film = film
+        self._writer = writer
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
         try:
@@ -103,7 +98,7 @@ class FilmedSource(EnvSource):
             env = super().make(worker_index, env_index)
         if "mujoco" in sys.modules:
             _render_mujoco_offscreen()
-        return _Camera(env, self._film)
+        return _RecordFrames(env, self._writer)
 
 
 def _render_mujoco_offscreen() -> None:
@@ -117,27 +112,27 @@ def _render_mujoco_offscreen() -> None:
     raise InputError("--video needs EGL to draw MuJoCo without a screen: apt install libegl1")
 
 
-class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, film: Film) -> None:
+class _RecordFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, writer: VideoWriter) -> None:
         super().__init__(env)
-        self._film = film
+        self._writer = writer
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(**arguments)
         if "seed" in arguments:  # the others follow an episode's end, and are never played
-            self._shoot()
+            self._add_frame()
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._shoot()
+        self._add_frame()
         return result
 
-    def _shoot(self) -> None:
+    def _add_frame(self) -> None:
         try:
             frame = self.env.render()
         except NotImplementedError:
             frame = None
         except gymnasium.error.DependencyNotInstalled as error:
             raise InputError(f"--video: {error}") from error
-        self._film.add(frame, self.metadata.get("render_fps") or _USUAL_FPS)
+        self._writer.add(frame, self.metadata.get("render_fps") or _USUAL_FPS)

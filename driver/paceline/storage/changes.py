@@ -1,6 +1,7 @@
 """Changes to a live run's settings: how `paceline set` asks for them, and their record.
 
-So whoever may write there may change the run, and no token or port is needed.
+The request and its answer are files in the run directory. So whoever may write there may change
+the run, and no token or port is needed.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.storage.files import write_whole
+from paceline.storage.files import write_atomically
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.directory import AnyPath
 from paceline_core.errors import InputError, RunError
@@ -26,10 +27,8 @@ _POLL_S = 0.05
 _DEADLINE_S = 120.0
 
 
-# changes.jsonl: when the settings that a live run takes were changed, and by which command.
-
-
 def changes_between(old: Settings, new: Settings, step: int, by: str) -> list[Change]:
+    """Lines for changes.jsonl. `by` is the command that made the changes."""
     before, after = live_values(old), live_values(new)
     if old.intensity == new.intensity:
         del after["training_intensity"]  # `natural` may have become its number
@@ -42,7 +41,7 @@ def changes_between(old: Settings, new: Settings, step: int, by: str) -> list[Ch
 
 
 def keeping_changes(command: Settings, saved: Settings, last: Mapping[str, Any]) -> Settings:
-    """`last` is what the `train` command before this one gave. Only an edited value wins."""
+    """For `train --resume`: a change stays, unless that value differs from the `last` command's."""
     given, held = live_values(command), live_values(saved)
     return with_live_values(command, {key: held[key] for key in last if given[key] == last[key]})
 
@@ -56,21 +55,20 @@ def as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-# How `paceline set` reaches a live driver: by files in the run directory.
-
-
 @dataclass(frozen=True)
 class Request:
+    """One `paceline set` command, as the driver sees it."""
+
     path: AnyPath
     arguments: list[str]
 
     def answer(self, done: Sequence[str] = (), faults: Sequence[str] = ()) -> None:
         text = json.dumps({"done": done, "faults": faults})
-        write_whole(self.path.with_suffix(".answer"), text.encode())
+        write_atomically(self.path.with_suffix(".answer"), text.encode())
 
 
 def take_request(directory: RunDirectory) -> Request | None:
-    """The oldest. Whichever side removes its file decides whether it is taken or withdrawn."""
+    """The oldest request. The side that removes its file first takes it, or withdraws it."""
     paths: Iterable[AnyPath] = directory.root.glob(f"{_PREFIX}*.request")
     for path in sorted(paths, key=str):
         with contextlib.suppress(OSError, ValueError):
@@ -84,7 +82,7 @@ def take_request(directory: RunDirectory) -> Request | None:
 
 
 def ask_driver(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
-    """What was changed, in words."""
+    """Sends `key=value` arguments to a live run, and waits. Returns what it changed, in words."""
     directory.read_config()
     with directory.held():
         return _ask(directory, arguments)
@@ -96,7 +94,7 @@ def _ask(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
     request = directory.root / f"{_PREFIX}{time.time_ns()}-{os.getpid()}.request"
     answer = request.with_suffix(".answer")
     try:
-        write_whole(request, json.dumps(arguments).encode())
+        write_atomically(request, json.dumps(arguments).encode())
     except OSError as error:
         raise InputError(f"{directory.path}: cannot be written to: {error.strerror}") from error
     deadline = time.monotonic() + _DEADLINE_S

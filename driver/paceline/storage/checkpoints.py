@@ -1,5 +1,6 @@
-"""Checkpoints on disk. docs/recovery.md gives the format."""
+"""Writes, reads and prunes checkpoints. docs/run-directory.md gives the format."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -13,7 +14,7 @@ from typing import Any
 from google.protobuf.json_format import ParseDict
 from pydantic import TypeAdapter, ValidationError
 
-from paceline.storage.files import remove_tree, rename, sync, write_through, write_whole
+from paceline.storage.files import remove_tree, rename, sync, write_and_sync, write_atomically
 from paceline.storage.reports import Scores
 from paceline.system.directory import AnyPath
 from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE
@@ -21,12 +22,12 @@ from paceline_core.errors import InputError
 from paceline_core.spaces.leaves import PlainData
 from paceline_protos.v1.learner_pb2 import Status
 
-CHECKPOINT_FORMAT = 1
 BEST_FILE = "best.safetensors"
 
-_CUT_FILE = "cut.json"
+_FORMAT = 1
+_INFO_FILE = "cut.json"
 _CHECKSUMS_FILE = "checksums.json"
-_NEEDED = {_CUT_FILE, LEARNER_FILE, POLICY_FILE}
+_NEEDED = {_INFO_FILE, LEARNER_FILE, POLICY_FILE}
 _KNOWN = _NEEDED | {REPLAY_FILE, BEST_FILE}
 _CHECKSUMS = TypeAdapter(dict[str, str])
 _BEST = "best"
@@ -36,9 +37,9 @@ logger = logging.getLogger("paceline")
 
 
 class CheckpointInfo(PlainData):
-    """The driver's part of a checkpoint."""
+    """The driver's part of a checkpoint, which is stored as cut.json."""
 
-    paceline_checkpoint_format: int = CHECKPOINT_FORMAT
+    paceline_checkpoint_format: int = _FORMAT
     learner_status: dict[str, Any]
     spaces: str  # JSON of its own, since bounds may be infinite
     wall_s: float
@@ -53,6 +54,8 @@ class CheckpointInfo(PlainData):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been read, and has passed its checksums."""
+
     path: AnyPath
     cut: CheckpointInfo
     files: dict[str, bytes]
@@ -69,26 +72,26 @@ class Checkpoints:
         self.path = path
 
     def newest_first(self) -> list[AnyPath]:
-        """Also those that hold a policy alone."""
+        """The directories of all checkpoints, also of those that hold only a policy."""
         named = [p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d+(\.newer)?", p.name)]
         return sorted(named, key=str, reverse=True)
 
-    def write(self, cut: CheckpointInfo, files: Mapping[str, Sequence[bytes]]) -> None:
+    def write(self, info: CheckpointInfo, files: Mapping[str, Sequence[bytes]]) -> None:
         """`files` are in pieces. The checkpoint has its name only once the disk has all of it."""
-        partial, final = self.path / ".partial", self._of_step(cut.status.steps_sampled)
+        partial, final = self.path / ".partial", self._of_step(info.status.steps_sampled)
         remove_tree(partial)
         try:
             partial.mkdir(parents=True)
             checksums = {}
-            for name, pieces in {**files, _CUT_FILE: [cut.model_dump_json().encode()]}.items():
-                write_through(partial / name, pieces)
+            for name, pieces in {**files, _INFO_FILE: [info.model_dump_json().encode()]}.items():
+                write_and_sync(partial / name, pieces)
                 checksums[name] = _checksum(*pieces)
-            write_through(partial / _CHECKSUMS_FILE, [json.dumps(checksums, indent=2).encode()])
+            write_and_sync(partial / _CHECKSUMS_FILE, [json.dumps(checksums, indent=2).encode()])
             sync(partial)
             if (newer := final.with_suffix(_NEWER)).exists():
-                self._take_place(newer)
+                self._replace_with(newer)
             rename(partial, newer)
-            self._take_place(newer)
+            self._replace_with(newer)
         finally:
             remove_tree(partial)
 
@@ -98,29 +101,26 @@ class Checkpoints:
         for path in paths[keep:]:
             self._remove(path)
         for path in paths[:keep]:
-            try:
-                needs.append(_parse_cut(path, _verified(path, _CUT_FILE)).oldest_fragment)
-            except DamagedError:
-                continue  # it will never be resumed from
+            with contextlib.suppress(DamagedError):  # it will never be resumed from
+                needs.append(_read_info(path).oldest_fragment)
         return min(needs, default=0)
 
-    def set_aside(self, path: AnyPath) -> None:
-        """Out of the way of a run that goes on from an earlier checkpoint."""
-        aside = path.with_name(f"unused-{path.name}")
-        remove_tree(aside)
-        rename(path, aside)
+    def mark_unused(self, path: AnyPath) -> None:
+        """Renames a checkpoint that is newer than the one that the run resumes from."""
+        remove_tree(unused := path.with_name(f"unused-{path.name}"))
+        rename(path, unused)
 
     def write_policy_alone(self, steps_sampled: int, data: bytes) -> None:
         if not (directory := self._of_step(steps_sampled)).exists():
             directory.mkdir(parents=True)
-            write_whole(directory / POLICY_FILE, data)
+            write_atomically(directory / POLICY_FILE, data)
 
     def write_best_policy(self, data: bytes | None) -> None:
         if data is None:
             remove_tree(self.path / _BEST)
         else:
             (self.path / _BEST).mkdir(parents=True, exist_ok=True)
-            write_whole(self.path / _BEST / POLICY_FILE, data)
+            write_atomically(self.path / _BEST / POLICY_FILE, data)
 
     def policy_path(self, checkpoint: str | os.PathLike[str]) -> Path:
         """The file of `latest`, of `best` or of a checkpoint's directory; or the file itself."""
@@ -139,17 +139,15 @@ class Checkpoints:
                 why = "a run keeps one only with evaluation_interval_steps, once it has evaluated"
                 raise InputError(f"{self.path.parent}: no best policy; {why}")
             return Path(str(best))
-        path = Path(checkpoint).expanduser()
-        if not path.exists():
-            raise InputError(
-                f"checkpoint={checkpoint}: must be latest, best, or a path that exists"
-            )
+        if not (path := Path(checkpoint).expanduser()).exists():
+            problem = "must be latest, best, or a path that exists"
+            raise InputError(f"checkpoint={checkpoint}: {problem}")
         return _policy_of(path) if path.is_dir() else path
 
     def _of_step(self, steps_sampled: int) -> AnyPath:
         return self.path / f"step-{steps_sampled:012}"
 
-    def _take_place(self, newer: AnyPath) -> None:
+    def _replace_with(self, newer: AnyPath) -> None:
         sync(self.path)
         if (final := newer.with_suffix("")).exists():
             self._remove(final)
@@ -163,28 +161,29 @@ class Checkpoints:
         remove_tree(removed)
 
 
-def holds_policy_alone(path: AnyPath) -> bool:
-    """As a run leaves it whose learner could give no more."""
-    return not any((path / name).exists() for name in (_CHECKSUMS_FILE, _CUT_FILE, LEARNER_FILE))
+def holds_only_policy(path: AnyPath) -> bool:
+    """A run leaves such a directory if its learner could not give a whole checkpoint."""
+    return not any((path / name).exists() for name in (_CHECKSUMS_FILE, _INFO_FILE, LEARNER_FILE))
 
 
 def read_checkpoint(path: AnyPath) -> Checkpoint:
-    """All of it, or `DamagedError`."""
-    cut = _parse_cut(path, _verified(path, _CUT_FILE))
+    """Reads all of its files. Raises `DamagedError` if one is missing or fails its checksum."""
+    info = _read_info(path)
     if not _NEEDED <= (names := set(_checksums(path))) <= _KNOWN:
         raise DamagedError(f"{path} is damaged: {_CHECKSUMS_FILE} names other files than it has")
-    return Checkpoint(path, cut, {name: _verified(path, name) for name in names - {_CUT_FILE}})
+    return Checkpoint(path, info, {name: _verified(path, name) for name in names - {_INFO_FILE}})
 
 
-def _parse_cut(path: AnyPath, data: bytes) -> CheckpointInfo:
-    if (version := json.loads(data)["paceline_checkpoint_format"]) != CHECKPOINT_FORMAT:
-        reads = f"this Paceline reads {CHECKPOINT_FORMAT}; upgrade it"
+def _read_info(path: AnyPath) -> CheckpointInfo:
+    data = _verified(path, _INFO_FILE)
+    if (version := json.loads(data)["paceline_checkpoint_format"]) != _FORMAT:
+        reads = f"this Paceline reads {_FORMAT}; upgrade it"
         raise InputError(f"{path}: its checkpoint format is {version}, and {reads}")
     return CheckpointInfo.model_validate_json(data)
 
 
 def _policy_of(path: AnyPath) -> Path:
-    if not holds_policy_alone(path):
+    if not holds_only_policy(path):
         _verified(path, POLICY_FILE)
     elif not (path / POLICY_FILE).exists():
         raise DamagedError(f"{path} has no {POLICY_FILE}")

@@ -1,6 +1,5 @@
 """Where settings come from: presets, YAML and JSON files, mappings, and `key=value` arguments."""
 
-import contextlib
 import copy
 import functools
 import json
@@ -11,8 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import safetensors
-
 from paceline.storage.config_text import (
     LARGE,
     PARSE_ERRORS,
@@ -21,15 +18,12 @@ from paceline.storage.config_text import (
     read_json,
     read_value,
     read_yaml,
+    to_yaml,
 )
-from paceline.storage.config_text import to_yaml as to_yaml
-from paceline_core.data.state import POLICY_FILE
 from paceline_core.errors import InputError, fault
-from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.groups import Group
 from paceline_core.settings.resolve import SettingsError, resolve
 from paceline_core.settings.resolved import Settings
-from paceline_core.spaces.images import channels_of
 
 MAX_FILE_BYTES = 256 << 10  # of a file that Paceline did not write
 
@@ -53,9 +47,9 @@ def settings_from(
     seed: int | None = None,
     faults: Sequence[str] = (),
 ) -> Settings:
-    """The settings of a mapping, a preset or a file. Raises `InputError`, with `faults` among its.
+    """The settings of a mapping, a preset or a file. `seed` is used if they name none.
 
-    `seed` stands in for one that would otherwise be drawn.
+    Raises one `InputError` with their faults and with `faults`, which the caller found earlier.
     """
     if not isinstance(config, Mapping):
         path = _find(config)
@@ -112,12 +106,10 @@ def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """One that Paceline stored, of any size, with the meaning that it was written with."""
+    """A YAML or JSON file that Paceline stored. It has no size limit and no ambiguous words."""
     loaded, faults = _load(path, stored=True)
     if faults:
         raise InputError(*faults)
-    if path.suffix == ".yaml" and "image_channels" not in loaded:
-        loaded |= earlier_image_channels(path.parent)
     return loaded
 
 
@@ -200,26 +192,3 @@ def _fits_a_permit(options: Any) -> bool:
     except PARSE_ERRORS:
         return False
     return len(text) <= _MAX_OPTIONS_BYTES and json.loads(text) == options
-
-
-# How a run reads its images, if its config.yaml is from before `image_channels`.
-
-
-def earlier_image_channels(run: Path) -> dict[str, Any]:
-    """The setting that says what its policy was trained with; nothing where `auto` says that."""
-    if (spec := _stored_spec(run)) is None:
-        return {}
-    leaves = spec.spaces.observation.leaves
-    trained = {name: image.channels_at for name, image in spec.images.items()}
-    usual = channels_of(leaves, "auto")
-    if not (others := {name: at for name, at in trained.items() if usual.get(name, at) != at}):
-        return {}
-    return {"image_channels": others if len(usual) > 1 else others.popitem()[1]}
-
-
-def _stored_spec(run: Path) -> PolicySpec | None:
-    for path in run.glob(f"checkpoints/*/{POLICY_FILE}"):
-        damaged = contextlib.suppress(OSError, ValueError, safetensors.SafetensorError)
-        with damaged, safetensors.safe_open(path, "numpy") as file:
-            return PolicySpec.model_validate_json((file.metadata() or {}).get("spec", ""))
-    return None

@@ -2,11 +2,11 @@
 
 import io
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from math import isfinite
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ _AMBIGUOUS_WORDS = {
 }
 
 _MOST_EXPANDED_BYTES = 1 << 20
+_MOST_SMALL_BYTES = 16 << 10  # a larger config is written with `LARGE` as its first line
 _MOST_PROBLEMS = 5  # of one setting, which may be a whole map of such words
 _STR, _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "null", "merge"))
 _IPV6 = re.compile(r"[\da-f]*:[\da-f]*:[\da-f:.]*(%\w+)?", re.IGNORECASE)
@@ -41,11 +42,6 @@ _ADVICE = {  # by what the line of an error holds
 _YAML_IN_PLACE_OF_TEXT = re.compile(r"""null|Null|NULL|~|"[^"]*"|'[^']*'""")
 
 LARGE = "# A large config, as Paceline wrote it. With this first line, it may have any size."
-
-_MOST_SMALL_BYTES = 16 << 10
-
-
-# From YAML or JSON text to the values of settings. Files and arguments share this one reading.
 
 
 class Reading(NamedTuple):
@@ -78,7 +74,7 @@ def read_yaml(data: bytes, stored: bool = False) -> Reading:
 
 
 def read_value(key: str, text: str) -> Reading:
-    """Of `key=text`. The shell has taken any quotes, so text needs none: `name=run #2`."""
+    """Reads `key=text`. The shell has taken any quotes, so text needs none: `name=run #2`."""
     kind = kind_of(key)
     is_text = kind is Kind.TEXT or (kind is Kind.TEXTS and not text.startswith("["))
     if is_text and not _YAML_IN_PLACE_OF_TEXT.fullmatch(text):
@@ -89,7 +85,7 @@ def read_value(key: str, text: str) -> Reading:
 
 
 def read_values(key: str, text: str) -> Reading:
-    """Of `key=a,b,...`, as a list."""
+    """Reads `key=a,b,...` as a list."""
     document = _Document(f"[{text}]")
     if not isinstance(document.root, SequenceNode):
         raise ValueError("its brackets do not match")
@@ -97,13 +93,13 @@ def read_values(key: str, text: str) -> Reading:
     return Reading(values, [why for _, why in document.problems])
 
 
-def other_meaning(word: str) -> str | None:
+def _other_meaning(word: str) -> str | None:
     """Lower-case `none` is left out: it is a usual name for a choice, as in `reduction: none`."""
     return "null" if word in ("None", "NONE") else _AMBIGUOUS_WORDS.get(word.lower())
 
 
 def describe(error: Exception) -> str:
-    """Of any of `PARSE_ERRORS`."""
+    """One line for any of `PARSE_ERRORS`, with advice for the usual mistakes."""
     if not (isinstance(error, MarkedYAMLError) and (mark := error.problem_mark)):
         return " ".join(str(error).split())
     line = mark.get_snippet() or ""
@@ -112,7 +108,7 @@ def describe(error: Exception) -> str:
 
 
 class _Scanner(Scanner):
-    """Where ruamel refuses what YAML 1.2 allows."""
+    """Accepts two things that YAML 1.2 allows and ruamel refuses."""
 
     def check_value(self) -> bool:
         """`::1` is text, also between braces."""
@@ -143,7 +139,7 @@ class _Document:
         self._stored = stored
         self._sizes: dict[Node, int] = {}
         most = max(_MOST_EXPANDED_BYTES, 2 * len(text))
-        if self.root and self._survey(self.root) > most:
+        if self.root and self._expanded_size(self.root) > most:
             raise ValueError(f"its aliases and merge keys stand for more than {most >> 20} MiB")
 
     def setting(self, key: str, node: Node) -> Node:
@@ -159,7 +155,7 @@ class _Document:
     def build(self, node: Node | None) -> Any:
         return node and self.yaml.constructor.construct_document(node)
 
-    def _survey(self, node: Node) -> int:
+    def _expanded_size(self, node: Node) -> int:
         """Notes repeated keys. Returns about how many bytes it would take without aliases."""
         if isinstance(node, ScalarNode):
             return len(node.value) + 1
@@ -168,7 +164,7 @@ class _Document:
             if isinstance(node, MappingNode):
                 self._note_duplicates([key for key, _ in parts if isinstance(key, ScalarNode)])
                 parts = [each for pair in parts for each in pair]
-            self._sizes[node] = 1 + sum(map(self._survey, parts))
+            self._sizes[node] = 1 + sum(map(self._expanded_size, parts))
         return self._sizes[node]
 
     def _note_duplicates(self, keys: list[ScalarNode]) -> None:
@@ -192,8 +188,8 @@ def _as_text(node: Node) -> Node:
 
 
 def _ambiguities(node: Node, name: str) -> Iterator[tuple[Node, str]]:
-    """In values alone. A key is never true or false, so `y` and `on` are safe there."""
-    if (word := _plain_text(node)) and (meant := other_meaning(word)):
+    """Values with two meanings. A key is never true or false, so `y` and `on` are safe there."""
+    if (word := _plain_text(node)) and (meant := _other_meaning(word)):
         yield node, f"{name}: {word} is ambiguous; write {meant}, or '{word}' for the text"
     elif address := _bracketed_address(node):
         ways = f"'[{address}]' for the text, or ['{address}'] for a list"
@@ -223,11 +219,11 @@ def _bracketed_address(node: Node) -> str | None:
     return text if _IPV6.fullmatch(text) and ("::" in text or text.count(":") == 7) else None
 
 
-# Writes settings so that they read back the same, as a run's own and as a user's input.
-
-
 def to_yaml(mapping: Mapping[str, Any]) -> str:
-    """A large one is in JSON if it can be, which is YAML too and is read a hundred times faster."""
+    """Writes settings so that they read back the same, both as stored and as a user's input.
+
+    Large ones are in JSON if they can be, which is YAML too and is read a hundred times faster.
+    """
     if _is_json(mapping):
         entries = (json.dumps({k: v}, default=np.generic.item)[1:-1] for k, v in mapping.items())
         if len(lines := ",\n".join(entries)) > _MOST_SMALL_BYTES:
@@ -249,9 +245,7 @@ def _is_json(value: Any) -> bool:
         return all(type(key) is str and _is_json(entry) for key, entry in value.items())
     if type(value) in (list, tuple):
         return all(map(_is_json, value))
-    return (
-        math.isfinite(value) if type(value) is float else type(value) in (str, int, bool, NoneType)
-    )
+    return type(value) in (str, int, bool, NoneType) or (type(value) is float and isfinite(value))
 
 
 class _Representer(SafeRepresenter):
@@ -259,8 +253,8 @@ class _Representer(SafeRepresenter):
         return True
 
     def represent_text(self, text: str) -> Any:
-        quoted = other_meaning(text) or not text.isprintable()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if quoted else None)
+        quoted = _other_meaning(text) or not text.isprintable()
+        return self.represent_scalar(_STR, text, style='"' if quoted else None)
 
     def represent_number(self, number: np.generic) -> Any:
         return self.represent_data(number.item())

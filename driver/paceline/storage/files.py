@@ -1,4 +1,4 @@
-"""Files that a crash leaves old or new, and never in part; and files of JSON lines."""
+"""Writes files so that a crash leaves no half of one, and reads and writes files of JSON lines."""
 
 import contextlib
 import json
@@ -15,19 +15,17 @@ from paceline.system.directory import AnyPath, located, opened
 from paceline.system.printable import printable
 from paceline_core.errors import InputError
 
-# Changing files so that a crash leaves the old one or the new one, and never a part.
 
-
-def write_whole(path: AnyPath, data: bytes) -> None:
+def write_atomically(path: AnyPath, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        write_through(partial, [data])
+        write_and_sync(partial, [data])
         rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_through(path: AnyPath, pieces: Iterable[bytes]) -> None:
+def write_and_sync(path: AnyPath, pieces: Iterable[bytes]) -> None:
     with path.open("wb") as file:
         file.writelines(pieces)
     sync(path)
@@ -50,17 +48,14 @@ def truncate(path: AnyPath, size: int) -> None:
 
 
 def remove_tree(path: AnyPath) -> None:
-    """As much of it as can be removed."""
+    """Removes as much of it as can be removed."""
     with contextlib.suppress(FileNotFoundError), located(path) as (name, directory):
         shutil.rmtree(name, ignore_errors=True, dir_fd=directory)
 
 
-# The files that commands write where the user says: whole, or not at all.
-
-
 @contextlib.contextmanager
 def output_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` if nothing is raised."""
+    """For a command's `--out`: yields a path to write to, which replaces `path` on success."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111  (which raises for an unknown user)
     if (suffix := path.suffix.lower()) not in suffixes:
         raise InputError(f"{path}: its name must end in {' or '.join(suffixes)}")
@@ -75,9 +70,6 @@ def output_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
         raise InputError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
-# Files of strict JSON, one object to a line, whose last line may still be being written.
-
-
 def as_json(mapping: Mapping[str, Any], indent: int | None = None) -> str:
     return json.dumps(mapping, indent=indent, allow_nan=False) + "\n"
 
@@ -87,7 +79,8 @@ def append_line(path: AnyPath, mapping: Mapping[str, Any]) -> None:
         file.write(as_json(mapping))
 
 
-def cut_lines(path: AnyPath, keep: Callable[[Any], bool]) -> None:
+def truncate_lines(path: AnyPath, keep: Callable[[Any], bool]) -> None:
+    """Ends a file of JSON lines before the first line that is unfinished, or is not to be kept."""
     if not path.exists():
         return
     size = 0
@@ -101,7 +94,7 @@ def cut_lines(path: AnyPath, keep: Callable[[Any], bool]) -> None:
 
 
 class LineReader:
-    """Holds one line at a time. Each loop over it goes on where the one before has stopped."""
+    """Streams a file of JSON lines that may be growing. Each loop starts where the last stopped."""
 
     def __init__(self, path: AnyPath) -> None:
         self._path = path
@@ -123,7 +116,7 @@ class LineReader:
             raise InputError(f"{self._path}: cannot be read: {error.strerror}") from error
 
     def last(self) -> dict[str, Any]:
-        """Empty if there is none yet."""
+        """The last whole line, or an empty dict if there is none yet."""
         with self._path.open("rb") as file:
             lines = deque(file, maxlen=2)  # one may be being written, or was when the run died
         return next(filter(None, map(_parsed, reversed(lines))), {})

@@ -1,7 +1,7 @@
 """The fragment log: counted fragments on disk, in the order in which the ledger counted them.
 
 So what a run had counted at any moment is a prefix of its log. The log is a directory of segments,
-which are read in the order of their names. docs/data.md gives the format.
+which are read in the order of their names. docs/run-directory.md gives the format.
 """
 
 import contextlib
@@ -35,13 +35,14 @@ class _Header(PlainData):
     first_fragment: int  # counting from 0, so that a missing segment shows
     spaces: Spaces
     with_values: bool
-    with_behaviour: bool = False
-    memory_size: int = 0
+    with_behaviour: bool
+    memory_size: int
 
 
 class LogWriter:
+    """Appends to a log that already holds that many `fragments`, in a new segment."""
+
     def __init__(self, directory: AnyPath, spec: PolicySpec, fragments: int = 0) -> None:
-        """Goes on after that many fragments, in a new segment."""
         directory.mkdir(exist_ok=True)
         self._directory = directory
         self._spec = spec
@@ -88,7 +89,7 @@ class LogWriter:
 
 
 class LogReader:
-    """Raises `InputError` for damage, but not for an unfinished last record, as of a live run."""
+    """Reads a whole log. Damage raises `InputError`, but an unfinished last record does not."""
 
     def __init__(self, directory: AnyPath) -> None:
         self._segments = list(_segments(directory).values())
@@ -115,7 +116,7 @@ class LogReader:
 
 
 def write_log(directory: AnyPath, spec: PolicySpec, fragments: Iterable[bytes]) -> None:
-    """Begins a log with these."""
+    """Begins a log with these serialised fragments."""
     with contextlib.closing(LogWriter(directory, spec)) as log:
         for fragment in fragments:
             log.append(fragment)
@@ -137,13 +138,13 @@ def read_numbered(directory: AnyPath, numbers: range) -> Iterator[tuple[int, byt
 
 
 def last_segment_of(directory: AnyPath, fragments: int) -> range:
-    """The numbers that must be whole for `cut_log` to keep that many."""
+    """The numbers that must be whole for `truncate_log` to keep that many."""
     firsts = [first for first in _segments(directory) if first < fragments]
     return range(max(firsts, default=0) + 1, fragments + 1)
 
 
-def cut_log(directory: AnyPath, fragments: int) -> None:
-    """Removes all but that many."""
+def truncate_log(directory: AnyPath, fragments: int) -> None:
+    """Keeps the first `fragments` fragments, and removes the rest."""
     for first, path in reversed(_segments(directory).items()):
         if first >= fragments:
             path.unlink()
@@ -167,7 +168,7 @@ def drop_before(directory: AnyPath, number: int) -> None:
 
 
 def _segments(directory: AnyPath) -> dict[int, AnyPath]:
-    """In order, by how many fragments come before each."""
+    """The log's files in order, keyed by how many fragments come before each."""
     paths: Iterable[AnyPath] = directory.glob("[0-9]" * 12 + ".log")
     return {int(path.stem): path for path in sorted(paths, key=str)}
 

@@ -15,18 +15,38 @@ from paceline_core.spaces.columns import Columns, allocate, put
 
 
 def read_transitions(run: PathLike) -> dict[str, Any]:
-    """Every step of a run with `record_transitions`, as its envs produced them.
+    """Reads every step of a run that was trained with `record_transitions=true`.
 
-    The arrays are equally long: `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`,
-    `episode_id`, `t`, `worker` and `unroll_id`. Of a live run, they hold the steps so far.
-    For a Dict or a Tuple, `obs` and `next_obs` are dicts or tuples of such arrays. Masks add
-    `action_mask` and `next_action_mask`.
+    All steps are loaded into memory, as the envs produced them. A live or killed run gives its
+    steps so far. A failed run that lost its last steps gives a warning.
+
+    Args:
+        run: The run directory.
+
+    Returns:
+        Arrays with one row for each step: `obs`, `action`, `reward`, `next_obs`, `terminated`,
+            `truncated`, `episode_id`, `t`, `worker` and `unroll_id`. For a Dict or Tuple space,
+            `obs` and `next_obs` are dicts or tuples of such arrays. An env with action masks
+            adds `action_mask` and `next_action_mask`.
+
+    Raises:
+        InputError: If `run` is not a run directory, or its recording is missing or damaged.
     """
     return with_nested_observations(*recorded_columns(RunDirectory(run)))
 
 
 def read_progress(run: PathLike) -> list[dict[str, Any]]:
-    """The reports of a live or ended run, oldest first: the lines of its progress.jsonl."""
+    """Reads the reports of a live or ended run. A damaged line is left out, with a warning.
+
+    Args:
+        run: The run directory.
+
+    Returns:
+        One dict for each line of its `progress.jsonl`, oldest first.
+
+    Raises:
+        InputError: If `run` is not a run directory, or the file cannot be read.
+    """
     (directory := RunDirectory(run)).read_config()
     return list(directory.read_reports())
 

@@ -1,4 +1,4 @@
-"""The learner's numbers as reports: the lines of progress.jsonl."""
+"""The learner's status and the evaluations as reports, such as the lines of progress.jsonl."""
 
 import math
 from collections.abc import Mapping
@@ -103,6 +103,10 @@ def status_at_start(settings: Settings) -> Status:
     )
 
 
+def report_at_start(settings: Settings) -> Report:
+    return Reporter(settings.report).report(status_at_start(settings), Scores(), 0)
+
+
 def policy_lag(status: Status) -> dict[str, float | None]:
     measured = status.HasField("policy_lag")
     return {
@@ -134,21 +138,21 @@ def _finite_or_null(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-# Evaluations as points of curves. A report has only the latest one, and has it late.
-
-
 def is_of_evaluations(field: str) -> bool:
     return field.startswith("evaluation_") or field in ("best_step", "best_return_mean")
 
 
 class EvaluationPoints:
-    """Is given the lines of evaluations.jsonl in order."""
+    """Turns the lines of evaluations.jsonl, given in order, into points of curves.
+
+    The reports would not do for that, since each has only the latest evaluation, and has it late.
+    """
 
     def __init__(self) -> None:
         self.scores = Scores()
 
     def of(self, line: Mapping[str, Any]) -> Report:
-        """Its fields under `evaluation_`, and the best so far."""
+        """The line's fields with the prefix `evaluation_`, and the best return so far."""
         self.scores = scores = self.scores.after(line["step"], line["return_mean"])
         low, high = line.get("return_ci95") or (None, None)
         fields = {**line, "return_ci95_low": low, "return_ci95_high": high}
@@ -160,13 +164,10 @@ class EvaluationPoints:
         }
 
 
-# Words for a run that trains less than its numbers suggest.
-
-
 def why_untrained(last: Report, settings: Settings) -> str | None:
-    """For a run that has ended. None if it has made an update."""
+    """Why a run that has ended made no update, or None if it made one."""
     steps, warmup = last["steps_sampled"], settings.pacing.warmup_steps
-    if last["updates"] > last.get("updates_skipped", 0):
+    if last["updates"] > last["updates_skipped"]:
         return None
     if last["updates"]:
         why = "all that were due have been skipped"

@@ -8,10 +8,10 @@ from paceline.storage.checkpoints import (
     BEST_FILE,
     Checkpoint,
     DamagedError,
-    holds_policy_alone,
+    holds_only_policy,
     read_checkpoint,
 )
-from paceline.storage.fragment_log import cut_log, last_segment_of, read_numbered
+from paceline.storage.fragment_log import last_segment_of, read_numbered, truncate_log
 from paceline.storage.reports import Report
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import REPLAY_FILE, unpack
@@ -25,7 +25,7 @@ logger = logging.getLogger("paceline")
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where a run goes on from."""
+    """The checkpoint that a run resumes from, and the rows that each of its shards gets."""
 
     checkpoint: Checkpoint
     inventories: list[Inventory]  # one for each shard that it has now; none if replay starts empty
@@ -35,7 +35,7 @@ def find_resume_point(directory: RunDirectory, settings: Settings) -> ResumePoin
     """None if there has never been a checkpoint. It changes nothing, and may raise `InputError`."""
     damage = []
     for path in directory.checkpoints.newest_first():
-        if holds_policy_alone(path):
+        if holds_only_policy(path):
             continue
         try:
             resume_point = _checked(read_checkpoint(path), directory, settings)
@@ -52,7 +52,7 @@ def find_resume_point(directory: RunDirectory, settings: Settings) -> ResumePoin
 
 
 def rewind(directory: RunDirectory, resume_point: ResumePoint | None) -> float:
-    """Drops all that happened after the cut. Returns the `wall_s` to go on from.
+    """Drops all that happened after the checkpoint. Returns the `wall_s` to go on from.
 
     If it is interrupted, doing it again completes it.
     """
@@ -61,27 +61,28 @@ def rewind(directory: RunDirectory, resume_point: ResumePoint | None) -> float:
     for path in directory.checkpoints.newest_first():
         if checkpoint and path == checkpoint.path:
             break
-        directory.checkpoints.set_aside(path)
+        directory.checkpoints.mark_unused(path)
     status = checkpoint.cut.status if checkpoint else Status()
-    times = [checkpoint.cut.wall_s if checkpoint else 0.0]
+    wall_s = checkpoint.cut.wall_s if checkpoint else 0.0
 
-    def before_cut(report: Report) -> bool:
+    def is_earlier(report: Report) -> bool:
+        nonlocal wall_s
         if report["steps_sampled"] > status.steps_sampled or report["updates"] > status.updates:
             return False
-        times[0] = max(times[0], report["wall_s"])
+        wall_s = max(wall_s, report["wall_s"])
         return True
 
-    directory.cut_lines(before_cut, checkpoint.cut.scores.evaluations if checkpoint else 0)
+    directory.truncate_lines(is_earlier, checkpoint.cut.scores.evaluations if checkpoint else 0)
     directory.checkpoints.write_best_policy(checkpoint.files.get(BEST_FILE) if checkpoint else None)
-    directory.date_changes_back(status.steps_sampled)
-    cut_log(directory.fragments, status.fragments)
-    return times[0]
+    directory.backdate_changes(status.steps_sampled)
+    truncate_log(directory.fragments, status.fragments)
+    return wall_s
 
 
 def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings) -> ResumePoint:
-    """With the part of the log that it needs."""
+    """Raises `DamagedError` unless the fragment log has all that the checkpoint needs."""
     inventories, needed = [], []
-    if settings.observers.record_transitions:
+    if recorded := settings.observers.record_transitions:
         needed.append(last_segment_of(directory.fragments, checkpoint.cut.status.fragments))
     if settings.saves_replay and REPLAY_FILE in checkpoint.files:
         saved = map(Inventory.from_bytes, unpack(checkpoint.files[REPLAY_FILE])["shards"])
@@ -93,8 +94,6 @@ def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings
     except InputError as error:
         if isinstance(error.__cause__, OSError):
             raise  # it may be whole, and falling back would drop what came after
-        advice = (
-            "" if settings.observers.record_transitions else " (checkpoint_replay=false needs none)"
-        )
+        advice = "" if recorded else " (checkpoint_replay=false needs none)"
         raise DamagedError(f"{checkpoint.path} lacks its fragments{advice}: {error}") from error
     return ResumePoint(checkpoint, inventories)

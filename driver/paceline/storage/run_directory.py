@@ -11,14 +11,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors
+
 from paceline.storage.checkpoints import Checkpoints
 from paceline.storage.config import read_file
 from paceline.storage.config_text import to_yaml
-from paceline.storage.files import LineReader, append_line, as_json, cut_lines, sync, write_whole
+from paceline.storage.files import (
+    LineReader,
+    append_line,
+    as_json,
+    sync,
+    truncate_lines,
+    write_atomically,
+)
 from paceline.system.directory import AnyPath, HeldDirectory
+from paceline_core.data.state import POLICY_FILE
 from paceline_core.errors import InputError, RunError
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.resolve import resolve
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.images import channels_of
 
 EVALUATIONS = "evaluations.jsonl"
 
@@ -33,25 +45,20 @@ _LOGS = "logs"
 _LOCK = ".lock"
 _COMMAND = ".command.json"
 _CHECKPOINTED = ".checkpointed"
-_OF_A_RUN = (
-    _CONFIG,
-    _LIVE,
-    _PROGRESS,
-    _SUMMARY,
-    _CHECKPOINTS,
-    EVALUATIONS,
-    _CHANGES,
-    _FRAGMENTS,
-    _LOGS,
+_NEVER_OVERWRITTEN = (
+    *(_CONFIG, _LIVE, _PROGRESS, _SUMMARY, _CHECKPOINTS),
+    *(EVALUATIONS, _CHANGES, _FRAGMENTS, _LOGS),
 )
 
 PathLike = str | os.PathLike[str]
 
 
 class RunDirectory:
+    """Reads and writes a run's files. docs/run-directory.md lists them."""
+
     _LOCK_FILE = _LOCK
     _WORK = "run"
-    _WAY_ON = "give its new place to `paceline resume`"
+    _IF_MOVED = "give its new place to `paceline resume`"
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -60,7 +67,7 @@ class RunDirectory:
 
     @property
     def root(self) -> AnyPath:
-        """The way to its files. While it is held, that does not lead through its name."""
+        """The path to use for its files. While it is held, this follows it if it is moved."""
         return self._held.root if self._held else self.path
 
     @property
@@ -94,6 +101,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[HeldDirectory]:
+        """Keeps the directory open, so that `root` cannot lead into one that takes its name."""
         before = self._held
         with contextlib.closing(HeldDirectory(self.path)) as self._held:
             try:
@@ -108,9 +116,8 @@ class RunDirectory:
             try:
                 stack.enter_context(self.held()).lock(self._LOCK_FILE)
             except BlockingIOError:
-                raise InputError(
-                    f"{self.path}: another driver is at work here; end it first"
-                ) from None
+                problem = "another driver is at work here; end it first"
+                raise InputError(f"{self.path}: {problem}") from None
             except OSError as error:
                 raise InputError(f"{self.path}: cannot be locked: {error.strerror}") from error
             try:
@@ -121,15 +128,15 @@ class RunDirectory:
 
     @property
     def loss(self) -> RunError | None:
-        """For whoever has locked it: why the work cannot go on, if it is not where it was."""
+        """The error to stop with, if the directory was moved or removed while it was locked."""
         fate = self._held.fate if self._held else None
         if self._prepared and not any((self.root / name).exists() for name in (_CONFIG, _LOGS)):
             fate = "removed"  # as by `rm -r DIR/*`, which leaves the lock
         if fate is None:
             return None
         stopped = f"the {self._WORK} directory was {fate}, so the {self._WORK} has stopped"
-        way_on = f"; {self._WAY_ON}" if fate == "moved" else ""
-        return RunError(f"{self.path}: {stopped}{way_on}")
+        advice = f"; {self._IF_MOVED}" if fate == "moved" else ""
+        return RunError(f"{self.path}: {stopped}{advice}")
 
     def contains(self, path: object) -> bool:
         return Path(str(path)).is_relative_to(self.path)
@@ -151,8 +158,8 @@ class RunDirectory:
         return False
 
     def prepare(self, settings: Settings) -> None:
-        """For a run that starts, or goes on."""
-        write_whole(self.root / _CONFIG, to_yaml(settings.flat()).encode())
+        """Writes config.yaml and makes the other first files, as a run starts or resumes."""
+        write_atomically(self.root / _CONFIG, to_yaml(settings.flat()).encode())
         (self.root / _LOGS).mkdir(exist_ok=True)
         (self.root / _PROGRESS).touch()
         sync(self.root)
@@ -160,7 +167,7 @@ class RunDirectory:
 
     @property
     def holds_a_run(self) -> bool:
-        """A config.yaml alone may be the user's own."""
+        """A config.yaml alone does not make a run, since it may be the user's own."""
         ours = any((self.root / name).exists() for name in (_LOCK, _PROGRESS, _CHECKPOINTS))
         return ours and (self.path / _CONFIG).is_file()
 
@@ -169,7 +176,7 @@ class RunDirectory:
         return (self.root / _CHECKPOINTED).exists()
 
     def note_checkpoint(self) -> None:
-        """Outside `checkpoints`, so that their loss is not taken for a run that never had one."""
+        """Leaves a mark outside `checkpoints`, so that a run which loses them all is refused."""
         (self.root / _CHECKPOINTED).touch()
         sync(self.root)
 
@@ -179,19 +186,19 @@ class RunDirectory:
                 sync(path)
 
     def _refuse_if_taken(self) -> None:
-        for name in _OF_A_RUN:
+        for name in _NEVER_OVERWRITTEN:
             if (self.root / name).exists():
-                way_on = ", or carry on with --resume" if self.holds_a_run else ""
+                advice = ", or carry on with --resume" if self.holds_a_run else ""
                 raise InputError(
                     f"{self.path}: already holds {name}, and a run is never overwritten; "
-                    f"choose another directory{way_on}"
+                    f"choose another directory{advice}"
                 )
 
     def log_path(self, role_name: str) -> AnyPath:
         return self.root / _LOGS / f"{role_name}.log"
 
     def write_live(self, live: Mapping[str, Any]) -> None:
-        write_whole(self.root / _LIVE, as_json(live, indent=2).encode())
+        write_atomically(self.root / _LIVE, as_json(live, indent=2).encode())
 
     def append_report(self, report: Mapping[str, Any]) -> None:
         append_line(self.root / _PROGRESS, report)
@@ -202,8 +209,8 @@ class RunDirectory:
     def append_changes(self, changes: Iterable[Mapping[str, Any]]) -> None:
         self._write_changes([*self.read_changes(), *changes])
 
-    def date_changes_back(self, step: int) -> None:
-        """The steps after that one will be sampled again, with every change in force."""
+    def backdate_changes(self, step: int) -> None:
+        """Moves later changes to that step: what follows is sampled again, with all in force."""
         self._write_changes([c | {"step": min(c["step"], step)} for c in self.read_changes()])
 
     def read_changes(self) -> list[dict[str, Any]]:
@@ -216,11 +223,11 @@ class RunDirectory:
 
     def _write_changes(self, changes: Sequence[Mapping[str, Any]]) -> None:
         if changes:
-            write_whole(self.root / _CHANGES, "".join(map(as_json, changes)).encode())
+            write_atomically(self.root / _CHANGES, "".join(map(as_json, changes)).encode())
 
     def write_command(self, values: Mapping[str, Any]) -> None:
         """What the latest `train` gave for the settings that can change while the run is live."""
-        write_whole(self.root / _COMMAND, as_json(values).encode())
+        write_atomically(self.root / _COMMAND, as_json(values).encode())
 
     def read_command(self) -> dict[str, Any]:
         return read_file(self.path / _COMMAND) if (self.path / _COMMAND).exists() else {}
@@ -232,7 +239,7 @@ class RunDirectory:
         return {}
 
     def read_last_report(self) -> tuple[dict[str, Any], float]:
-        """Empty if there is none yet; and how many seconds old it is."""
+        """The last report, which is empty if there is none yet, and its age in seconds."""
         return self.read_reports().last(), time.time() - (self.root / _PROGRESS).stat().st_mtime
 
     def read_reports(self) -> LineReader:
@@ -241,11 +248,11 @@ class RunDirectory:
     def read_evaluations(self) -> LineReader:
         return LineReader(self.root / EVALUATIONS)
 
-    def cut_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
+    def truncate_lines(self, keep_report: Callable[[Any], bool], evaluations: int) -> None:
         """Ends the reports at the first that is not kept, and the evaluations after that many."""
         numbers = itertools.count()
-        cut_lines(self.root / _PROGRESS, keep_report)
-        cut_lines(self.root / EVALUATIONS, lambda _: next(numbers) < evaluations)
+        truncate_lines(self.root / _PROGRESS, keep_report)
+        truncate_lines(self.root / EVALUATIONS, lambda _: next(numbers) < evaluations)
 
     def reopen(self) -> None:
         """Marks the run as not ended."""
@@ -255,7 +262,7 @@ class RunDirectory:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Marks the run as ended."""
         (self.root / _LIVE).unlink(missing_ok=True)
-        write_whole(self.root / _SUMMARY, as_json(summary, indent=2).encode())
+        write_atomically(self.root / _SUMMARY, as_json(summary, indent=2).encode())
 
     def read_summary(self) -> dict[str, Any]:
         """Empty while the run is live, or if it was killed."""
@@ -266,7 +273,8 @@ class RunDirectory:
             lacking = _PROGRESS if (self.path / _CONFIG).is_file() else _CONFIG
             why = f"it has no {lacking}" if self.path.is_dir() else "there is no such directory"
             raise InputError(f"{self.path}: not a run directory: {why}")
-        return read_file(self.path / _CONFIG)
+        config = read_file(self.path / _CONFIG)
+        return config if "image_channels" in config else config | _trained_channels(self.path)
 
     def read_settings(self) -> Settings:
         mapping = self.read_config()
@@ -276,6 +284,26 @@ class RunDirectory:
             raise InputError(*(f"{self.root / _CONFIG}: {line}" for line in error.faults)) from None
 
 
+def _trained_channels(run: Path) -> dict[str, Any]:
+    """For a run from before `image_channels`: that setting, if `auto` would misread its images."""
+    if (spec := _stored_spec(run)) is None:
+        return {}
+    trained = {name: image.channels_at for name, image in spec.images.items()}
+    usual = channels_of(spec.spaces.observation.leaves, "auto")
+    if not (others := {name: at for name, at in trained.items() if usual.get(name, at) != at}):
+        return {}
+    return {"image_channels": others if len(usual) > 1 else others.popitem()[1]}
+
+
+def _stored_spec(run: Path) -> PolicySpec | None:
+    """`policy.weights.read_spec` would import torch, which `status` and `plot` do without."""
+    for path in run.glob(f"{_CHECKPOINTS}/*/{POLICY_FILE}"):
+        damaged = contextlib.suppress(OSError, ValueError, safetensors.SafetensorError)
+        with damaged, safetensors.safe_open(path, "numpy") as file:
+            return PolicySpec.model_validate_json((file.metadata() or {}).get("spec", ""))
+    return None
+
+
 def _fresh_directory(settings: Settings) -> Path:
     name = settings.report.name or f"{settings.algorithm}-{settings.env.env}"
     stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:50] or "run"
@@ -283,9 +311,7 @@ def _fresh_directory(settings: Settings) -> Path:
     Path("runs").mkdir(exist_ok=True)
     path, attempts = Path("runs", stem), itertools.count(2)
     while True:
-        try:
+        with contextlib.suppress(FileExistsError):  # another run began in the same second
             path.mkdir()
-        except FileExistsError:  # another run began in the same second
-            path = Path("runs", f"{stem}-{next(attempts)}")
-        else:
             return path
+        path = Path("runs", f"{stem}-{next(attempts)}")

@@ -13,7 +13,7 @@ import paceline
 from paceline.cli.sweep import sweep as sweeping
 from paceline.cli.sweep.pool import cores_of, default_parallel, run_all
 from paceline.cli.sweep.sweep import results_csv, results_table
-from paceline.cli.sweep.trials import SweepHome, directory_name, plan_trials, read_grid
+from paceline.cli.sweep.trials import SweepDirectory, directory_name, plan_trials, read_grid
 from paceline.results import curves as plotting
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import RunDirectory
@@ -130,7 +130,7 @@ def test_a_run_that_is_interrupted_as_it_starts_has_not_failed(tmp_path):
         with RunDirectory.created(tmp_path / f"seed={seed}", settings_from(BASE, seed=seed)) as run:
             run.write_summary({"status": "finished", "stopped_by": "total_steps"})
     arguments = as_arguments(BASE | {"total_steps": 999})
-    said, trials = [], plan_trials(arguments, read_grid(["seed=0,1"]), SweepHome(tmp_path))
+    said, trials = [], plan_trials(arguments, read_grid(["seed=0,1"]), SweepDirectory(tmp_path))
     assert run_all(trials, 1, say)[0] == signal.SIGINT
     assert said == ["Started seed=0", "[1/2] seed=0: interrupted"]
     rows = csv.DictReader(results_csv(trials).decode().splitlines())
@@ -149,7 +149,9 @@ def test_a_sweep_whose_directory_is_moved_stops_and_leaves_the_next_one_alone(co
 
 
 def test_the_results_have_the_skipped_updates(tmp_path):
-    (trial,) = trials = plan_trials(as_arguments(BASE), read_grid(["seed=0"]), SweepHome(tmp_path))
+    (trial,) = trials = plan_trials(
+        as_arguments(BASE), read_grid(["seed=0"]), SweepDirectory(tmp_path)
+    )
     trial.directory.path.mkdir()
     for skipped, cells in [(0, None), (7, ["7"])]:
         summary = {"status": "finished", "stopped_by": "total_steps", "updates_skipped": skipped}
@@ -186,7 +188,10 @@ def test_cores_are_shared_out_evenly(tmp_path, monkeypatch):
     monkeypatch.setattr("paceline.cli.sweep.pool.usable_cores", lambda: cores)
     for workers, runs in [("0", 6), ("1", 3), ("1,2", 2), ("9", 1)]:
         points = read_grid([f"num_workers={workers}", "seed=0,1,2,3,4,5"])
-        assert default_parallel(plan_trials(["ppo-cartpole"], points, SweepHome(tmp_path))) == runs
+        assert (
+            default_parallel(plan_trials(["ppo-cartpole"], points, SweepDirectory(tmp_path)))
+            == runs
+        )
 
 
 @pytest.mark.parametrize(

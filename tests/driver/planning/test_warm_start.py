@@ -167,7 +167,7 @@ def test_demonstrations_are_in_replay_earn_nothing_and_survive_a_resume(
         name: a[order] for name, a in steps.items() if shuffled or name not in ("t", "episode_id")
     }
     np.savez(tmp_path / "shown.npz", **saved)
-    monkeypatch.setattr(slicing, "FRAGMENT_BYTES", 3 * 36)  # three steps, so that episodes are cut
+    monkeypatch.setattr(slicing, "_FRAGMENT_BYTES", 3 * 36)  # three steps, so that episodes are cut
     buffers = spy(Buffer, "__init__", lambda _, buffer, *__: buffer)
     settings = {"n_step": 3, "frame_stack": 2, "gamma": 0.5, "num_replay_shards": 2}
     settings |= {"record_transitions": True, "observation_filter": "MeanStdFilter"}

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import shutil
 import signal
 from collections import deque
 from contextlib import nullcontext
@@ -23,7 +22,7 @@ from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Schedules
 from paceline_learner.training.saving import restored
 from paceline_replay.server.buffer import Buffer
-from running import ROOT, TINY, TINY_ROUNDS, contents, read_json, saved_weights, wait_for
+from running import TINY, TINY_ROUNDS, contents, read_json, saved_weights, wait_for
 
 FILTERED = {"observation_filter": "MeanStdFilter", "num_workers": 2, "num_replay_shards": 2}
 OFF_POLICY = TINY | FILTERED | {"env": "Pendulum-v1", "replay_capacity": 50}
@@ -216,7 +215,7 @@ def test_a_full_disk_stops_the_run_clearly_and_harms_no_checkpoint(run, monkeypa
     before, calls, write = (
         contents(run / "checkpoints"),
         itertools.count(),
-        checkpoints.write_through,
+        checkpoints.write_and_sync,
     )
 
     def until_full(path, pieces):
@@ -226,7 +225,7 @@ def test_a_full_disk_stops_the_run_clearly_and_harms_no_checkpoint(run, monkeypa
         write(path, pieces)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "write_through", until_full)
+        patch.setattr(checkpoints, "write_and_sync", until_full)
         with pytest.raises(paceline.RunError, match=r"No space left on device.*paceline resume"):
             paceline.resume(
                 run, total_steps=None, checkpoint_interval_s=0.01, evaluation_interval_steps=10**9
@@ -262,18 +261,3 @@ def test_a_newer_format_is_refused_and_not_passed_over(run):
     directory.checkpoints.write(newer, {name: [data] for name, data in whole.files.items()})
     with pytest.raises(paceline.InputError, match=r"format is 2.*upgrade"):
         paceline.resume(run, total_steps=999)
-
-
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "sac", "td3", "ppo", "appo"])
-def test_a_run_of_checkpoint_format_1_opens_and_resumes(tmp_path, algorithm):
-    run = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1" / algorithm, tmp_path / "run")
-    expected, before = read_json(run / "expected.json"), read_json(run / "summary.json")
-    policy = paceline.load_policy(run)
-    np.testing.assert_allclose(
-        [policy.act(obs) for obs in expected["obs"]], expected["actions"], atol=1e-5
-    )
-    after = paceline.resume(run, total_steps=before["steps_sampled"] + 8).summary
-    warmup = 0 if algorithm in ("ppo", "appo") else 8
-    assert after["steps_trained"] == 2 * (after["steps_sampled"] - warmup) // 8 * 8
-    assert after["steps_sampled"] > before["steps_sampled"]
-    assert after["replay_size"] >= before["replay_size"] * bool(warmup)

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from paceline.cli.sweep.trials import Trial
 from paceline.storage.config_text import to_yaml
-from paceline.system.directory import AnyPath
 from paceline.system.interrupts import caught_interrupts
 from paceline.system.machine import memory_bytes, usable_cores
 
@@ -28,7 +27,7 @@ _INTERRUPTED = {
 
 
 def default_parallel(trials: Sequence[Trial]) -> int:
-    """A core for the learner and each worker of every run, and memory for its replay."""
+    """How many runs fit at once, with a core for each learner and worker, and memory for replay."""
     cores, most = len(usable_cores()), len(trials)
     for plan in (trial.plan for trial in trials if trial.plan):
         settings = plan.settings
@@ -46,37 +45,37 @@ def cores_of(slot: int, slots: int, cores: Sequence[int]) -> Sequence[int]:
 def run_all(
     trials: Sequence[Trial], slots: int, say: Callable[[str], None]
 ) -> tuple[int | None, int]:
-    """The signal that came, if any, and how many runs failed. A failure stops no other run."""
-    waiting, failed, ended, passed_on = deque(trials), 0, 0, 0
+    """Returns the signal that came, if any, and how many runs failed. A failure stops no other."""
+    waiting, ended, signals_sent = deque(trials), 0, 0
     running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}  # by slot
     awaited: Trial | None = None
-    lost = False  # the sweep's directory
+    stopping = False
     with caught_interrupts() as interrupts, tempfile.TemporaryDirectory() as scratch:
-        while running or (waiting and not (interrupts.first or lost)):
-            lost = lost or trials[0].home.loss is not None
+        while running or (waiting and not stopping):
+            stopping = stopping or bool(interrupts.first or trials[0].home.loss)
             free = sorted(set(range(slots)) - running.keys())
-            if free and waiting and not (interrupts.first or lost):
+            if free and waiting and not stopping:
                 if not waiting[0].directory.is_live:
                     trial = waiting.popleft()
                     running[free[0]] = trial, _start(trial, free[0], slots, Path(scratch))
                     say(f"Started {trial.label}")
                 elif awaited is not waiting[0]:  # it has outlived a sweep that was killed
                     say(f"Waiting for {(awaited := waiting[0]).label}, which is still running")
-            if passed_on < (signals := bool(interrupts.first or lost) + interrupts.repeated):
-                passed_on = signals
+            if signals_sent < (signals := stopping + interrupts.repeated):
+                signals_sent = signals
                 for _, process in running.values():
                     process.send_signal(signal.SIGTERM)
             for slot, (trial, process) in list(running.items()):
                 if process.poll() is not None:
                     del running[slot]
                     if trial.home.loss is None:
-                        trial.setback = _setback(trial, process.returncode)
-                        ended, failed = ended + 1, failed + (trial.setback == "failed")
+                        trial.unfinished = _why_unfinished(trial, process.returncode)
+                        ended += 1
                         say(f"[{ended}/{len(trials)}] {trial.label}: {_ending(trial)}")
             time.sleep(_POLL_S)
     for trial in waiting:
-        trial.setback = "running" if trial.directory.is_live else "pending"
-    return interrupts.first, failed
+        trial.unfinished = "running" if trial.directory.is_live else "pending"
+    return interrupts.first, sum(trial.unfinished == "failed" for trial in trials)
 
 
 def _start(trial: Trial, slot: int, slots: int, scratch: Path) -> subprocess.Popen[bytes]:
@@ -86,15 +85,15 @@ def _start(trial: Trial, slot: int, slots: int, scratch: Path) -> subprocess.Pop
         flat["metrics_port"] = min(flat["metrics_port"] + slot, _LAST_PORT)
     config.write_text(to_yaml(flat), "utf-8")
     command = ["-m", "paceline", "train", str(config), f"--out={trial.directory.path}", "--resume"]
-    with _log_of(trial).open("ab") as log, _held_to(cores_of(slot, slots, usable_cores())):
+    with trial.log.open("ab") as log, _pinned_to(cores_of(slot, slots, usable_cores())):
         return subprocess.Popen(
             [sys.executable, "-P", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
 
 
 @contextlib.contextmanager
-def _held_to(cores: Sequence[int]) -> Iterator[None]:
-    """A process that starts meanwhile stays on these cores, and so do its own."""
+def _pinned_to(cores: Sequence[int]) -> Iterator[None]:
+    """A process that starts meanwhile stays on these cores, and so do its children."""
     if sys.platform != "linux":
         yield
         return
@@ -106,24 +105,19 @@ def _held_to(cores: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _setback(trial: Trial, exit_status: int) -> str | None:
+def _why_unfinished(trial: Trial, exit_status: int) -> str | None:
     if exit_status not in _INTERRUPTED:
         return "failed" if exit_status else None
     assert trial.plan is not None
-    in_time = (
-        trial.has_finished and trial.directory.read_settings().stop == trial.plan.settings.stop
-    )
-    return None if in_time else "interrupted"
+    if trial.has_finished and trial.directory.read_settings().stop == trial.plan.settings.stop:
+        return None  # just before the signal
+    return "interrupted"
 
 
 def _ending(trial: Trial) -> str:
-    if trial.setback:
-        return f"failed; see {_log_of(trial)}" if trial.setback == "failed" else trial.setback
+    if trial.unfinished:
+        return f"failed; see {trial.log}" if trial.unfinished == "failed" else trial.unfinished
     mean = (summary := trial.summary)["episode_return_mean"]
     reached = "" if mean is None else f", with a return of {mean:,.2f}"
     untrained = "" if summary["updates"] else ", but made no update"
     return f"finished in {summary['wall_s']:,.0f} s{reached}{untrained}"
-
-
-def _log_of(trial: Trial) -> AnyPath:
-    return trial.home.root / f"{trial.directory.path.name}.log"

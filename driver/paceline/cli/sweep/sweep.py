@@ -13,8 +13,7 @@ from paceline.cli.display import PlainConsole
 from paceline.cli.sweep.pool import default_parallel, run_all
 from paceline.cli.sweep.trials import (
     MAY_CHANGE,
-    OWN,
-    SweepHome,
+    SweepDirectory,
     Trial,
     as_text,
     plan_trials,
@@ -49,15 +48,15 @@ def sweep(
 ) -> int | None:
     """Returns the number of the signal that interrupted it, if one did."""
     require("plot", "paceline sweep")
-    if (home := SweepHome(out)).holds_a_run:
+    if (home := SweepDirectory(out)).holds_a_run:
         raise InputError(f"{home.path}: holds a run; give the sweep a directory of its own")
-    own = home.path / OWN
-    if not own.exists() and (taken := [n for n in (_TABLE, _PLOT) if (home.path / n).exists()]):
+    taken = [name for name in (_TABLE, _PLOT) if (home.path / name).exists()]
+    if taken and not home.marker.exists():
         raise InputError(f"{home.path}: already holds a {taken[0]}, and is no sweep's directory")
-    with fork_server_ahead():  # one for the trial of every env
+    with fork_server_ahead():  # one serves the probes of all their envs
         trials = plan_trials(arguments, read_grid(axes), home)
     try:
-        own.mkdir(parents=True, exist_ok=True)
+        home.marker.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{out}: cannot hold a sweep: {error.strerror}") from error
     with home.locked():
@@ -78,7 +77,7 @@ def sweep(
     return None
 
 
-def _plot(trials: Sequence[Trial], home: SweepHome, console: PlainConsole) -> None:
+def _plot(trials: Sequence[Trial], home: SweepDirectory, console: PlainConsole) -> None:
     # As in the table: the finished runs, told apart by their place on the grid.
     if not (runs := [trial.directory for trial in trials if trial.has_finished]):
         return
@@ -93,10 +92,8 @@ def _plot(trials: Sequence[Trial], home: SweepHome, console: PlainConsole) -> No
         console.say(f"No curves: {error}")
 
 
-# A sweep's results: a row for each setting to read, and a row for each run to compute with.
-
-
 def results_csv(trials: Sequence[Trial]) -> bytes:
+    """A row for each run."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["run", *trials[0].point, *_FIELDS])
     for trial in trials:
@@ -106,12 +103,11 @@ def results_csv(trials: Sequence[Trial]) -> bytes:
 
 
 def results_table(trials: Sequence[Trial]) -> Table:
-    """Over the finished seeds of each setting: the mean, and the range."""
+    """A row for each setting, with the mean and the range over its finished seeds."""
     keys = [key for key in trials[0].point if key != "seed"]
     groups: defaultdict[tuple[str, ...], list[Report]] = defaultdict(list)
     for trial in trials:
-        values = tuple(as_text(trial.point[key]) for key in keys)
-        groups[values].append(trial.summary)
+        groups[tuple(as_text(trial.point[key]) for key in keys)].append(trial.summary)
     every = [summary for summaries in groups.values() for summary in summaries]
     columns = {f: how for f, how in _COLUMNS.items() if any(s.get(f) is not None for s in every)}
     if not any(summary.get(_SKIPPED) for summary in every):

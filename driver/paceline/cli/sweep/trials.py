@@ -5,8 +5,9 @@ import math
 import re
 import reprlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from paceline.launchers.requirements import faults_before_start, machine_faults
@@ -16,31 +17,80 @@ from paceline.results.curves import INCIDENTAL
 from paceline.storage.changes import as_typed
 from paceline.storage.config import settings_from, split_arguments
 from paceline.storage.config_text import PARSE_ERRORS, describe, read_values
-from paceline.storage.files import write_whole
+from paceline.storage.files import write_atomically
 from paceline.storage.reports import Report
 from paceline.storage.run_directory import RunDirectory
+from paceline.system.directory import AnyPath
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.groups import LaunchSettings, RecoverySettings
 from paceline_core.settings.resolved import Settings
 
-MAX_RUNS = 1000
-
+_MAX_RUNS = 1000
 _LONGEST_NAME = 120
-
-Point = dict[str, Any]
-
-OWN = ".sweep"
-
+_MARKER = ".sweep"  # the folder that shows a directory to be a sweep's
 _STOPS = ("total_steps", "stop_return", "max_time_s")
-# A change to any other would put runs of different settings under one label.
+# What may differ when a sweep is run again. A change to any other setting would put runs of
+# different settings under one label.
 MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fields}
+MAY_CHANGE |= {"device", "compile", "num_threads", *INCIDENTAL} - {"seed"}
+
+Point = dict[str, Any]  # one value for each axis of the grid
 
 
-# From `--grid key=a,b` to combinations of values, each with a name for its directory.
+class SweepDirectory(RunDirectory):
+    """Holds a sweep's runs, their logs and the results. It is locked as a run's directory is."""
+
+    _LOCK_FILE = f"{_MARKER}/.lock"
+    _WORK = "sweep"
+    _IF_MOVED = "give its new place as --out"
+
+    @property
+    def marker(self) -> Path:
+        return self.path / _MARKER
+
+    def write(self, name: str, data: bytes) -> None:
+        self.check_in_place()  # so the runs, which are read by name, were its own
+        try:
+            write_atomically(self.root / name, data)
+        except OSError as error:
+            raise InputError(f"{self.path / name}: cannot be written: {error.strerror}") from error
+
+
+@dataclass
+class Trial:
+    """One run of a sweep."""
+
+    point: Point
+    home: SweepDirectory
+    directory: RunDirectory
+    plan: Plan | None  # None if it has finished
+    unfinished: str | None = None  # its status, if this sweep has not brought it to its end
+
+    @property
+    def label(self) -> str:
+        return _label_of(self.point)
+
+    @property
+    def log(self) -> AnyPath:
+        return self.home.root / f"{self.directory.path.name}.log"
+
+    @property
+    def summary(self) -> Report:
+        """The one on disk may be missing, or be of an earlier sweep with other stop conditions."""
+        override = {"status": self.unfinished, "stopped_by": None} if self.unfinished else {}
+        return self.directory.read_summary() | override
+
+    @property
+    def has_finished(self) -> bool:
+        return self.summary.get("status") == "finished"
 
 
 def read_grid(axes: Sequence[str]) -> list[Point]:
-    """The first axis changes slowest, but seeds slower still: an unfinished sweep has all else."""
+    """Every combination of the values of `--grid key=a,b ...`.
+
+    The seed changes slowest, so that an unfinished sweep has tried every setting. The other axes
+    follow in their order.
+    """
     values: dict[str, list[Any]] = {}
     faults = []
     for axis in axes:
@@ -61,78 +111,33 @@ def read_grid(axes: Sequence[str]) -> list[Point]:
             values[key] = own
     if faults:
         raise InputError(*faults)
-    if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
-        raise InputError(f"--grid: makes {count:,} runs, and a sweep has {MAX_RUNS:,} at most")
+    if (count := math.prod(map(len, values.values()))) > _MAX_RUNS:
+        raise InputError(f"--grid: makes {count:,} runs, and a sweep has {_MAX_RUNS:,} at most")
     order = sorted(values, key=lambda key: key != "seed")
     combinations = itertools.product(*(values[key] for key in order))
     points = (dict(zip(order, each, strict=True)) for each in combinations)
     return [{key: point[key] for key in values} for point in points]
 
 
-def label_of(point: Mapping[str, Any]) -> str:
+def _label_of(point: Point) -> str:
     return ",".join(f"{key}={as_text(value)}" for key, value in point.items())
 
 
 def as_text(value: Any) -> str:
-    """The same for 1000, 1000.0 and 1e3."""
+    """A value of the grid as text, which is the same for 1000, 1000.0 and 1e3."""
     whole = isinstance(value, float) and value.is_integer()
     return as_typed(int(value) if whole else value)
 
 
-def directory_name(point: Mapping[str, Any]) -> str:
-    """Whatever the order of the axes. A checksum stands in for what a name cannot hold."""
-    label = label_of(dict(sorted(point.items())))
+def directory_name(point: Point) -> str:
+    """The same for any order of the axes. A checksum stands in for what a name cannot hold."""
+    label = _label_of(dict(sorted(point.items())))
     safe = re.sub(r"[^\w.,=+-]+", "_", label, flags=re.ASCII)[:_LONGEST_NAME]
     return safe if safe == label else f"{safe}-{zlib.crc32(ascii(label).encode()):08x}"
 
 
-# A sweep's own directory: its runs, their logs and the results.
-
-
-class SweepHome(RunDirectory):
-    _LOCK_FILE = f"{OWN}/.lock"
-    _WORK = "sweep"
-    _WAY_ON = "give its new place as --out"
-
-    def write(self, name: str, data: bytes) -> None:
-        self.check_in_place()  # so the runs, which are read by name, were its own
-        try:
-            write_whole(self.root / name, data)
-        except OSError as error:
-            raise InputError(f"{self.path / name}: cannot be written: {error.strerror}") from error
-
-
-# The runs of a sweep, all checked before the first one starts.
-
-
-MAY_CHANGE |= {"device", "compile", "num_threads", *INCIDENTAL} - {"seed"}
-
-
-@dataclass
-class Trial:
-    point: Point
-    home: SweepHome
-    directory: RunDirectory
-    plan: Plan | None  # None if it has finished
-    setback: str | None = None  # its status, if this sweep has not brought it to its end
-
-    @property
-    def label(self) -> str:
-        return label_of(self.point)
-
-    @property
-    def summary(self) -> Report:
-        """The one on disk may be missing, or be of an earlier sweep with other stop conditions."""
-        summary = self.directory.read_summary()
-        return summary | {"status": self.setback, "stopped_by": None} if self.setback else summary
-
-    @property
-    def has_finished(self) -> bool:
-        return self.summary.get("status") == "finished"
-
-
-def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: SweepHome) -> list[Trial]:
-    """Raises one `InputError` for all of them. It changes nothing on disk."""
+def plan_trials(arguments: Sequence[str], points: list[Point], home: SweepDirectory) -> list[Trial]:
+    """Raises one `InputError` with the faults of all of them. It changes nothing on disk."""
     config, overrides, faults = split_arguments(arguments)
     faults += [
         fault(key, overrides[key], "is on the grid too; keep one of them")
@@ -143,7 +148,7 @@ def plan_trials(arguments: Sequence[str], points: Sequence[Point], home: SweepHo
     for point in points:
         directory = RunDirectory(home.path / (name := directory_name(point)))
         if name in trials:
-            faults.append(f"--grid: {label_of(point)} is there twice")
+            faults.append(f"--grid: {_label_of(point)} is there twice")
         try:
             saved = directory.read_settings() if directory.holds_a_run else None
             seed = saved.compute.seed if saved else None
@@ -173,6 +178,6 @@ def _plan(wanted: Settings, saved: Settings | None, directory: RunDirectory) -> 
 
 
 def _named(settings: Settings, point: Point) -> Settings:
-    """So that the runs can be told apart in their metrics."""
+    """Adds the point to the run's name, so that the runs can be told apart in their metrics."""
     name = " ".join(filter(None, [(settings.report.name or "")[:500], directory_name(point)]))
     return replace(settings, report=settings.report.model_copy(update={"name": name}))

@@ -17,14 +17,14 @@ from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
 
 
 @dataclass(frozen=True)
-class Handover:
-    """Packed, so that a role unpacks only what it runs, and imports nothing for the rest."""
+class PackedCode:
+    """The user's code, pickled piece by piece, so that a role imports only what it runs."""
 
     code: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)  # by setting and name
     registrations: Mapping[str, bytes] = field(default_factory=dict)  # of env ids
 
     def unpack(self, *keys: str) -> None:
-        """What these settings name."""
+        """Makes the code that these settings name available in this process."""
         for key in keys:
             adopt(self.code.get(key, {}).items())
         for env_id, packed in self.registrations.items() if "env" in keys else ():
@@ -32,11 +32,11 @@ class Handover:
                 gymnasium.registry[env_id] = cloudpickle.loads(packed)
 
 
-def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
-    """Raises `InputError` for what cannot be sent."""
+def pack_for_roles(settings: Settings, worker_callbacks: Iterable[str]) -> PackedCode:
+    """Packs all that the run's roles need. Raises `InputError` for what cannot be pickled."""
     if not settings.rollout.num_workers:
-        return Handover()  # all roles are threads of this process
-    return hand_over_code(
+        return PackedCode()  # all roles are threads of this process
+    return pack_code(
         settings.env.env,
         encoder=[settings.training.encoder],
         algorithm=[settings.algorithm_class or ""],
@@ -44,7 +44,7 @@ def hand_over(settings: Settings, worker_callbacks: Iterable[str]) -> Handover:
     )
 
 
-def hand_over_code(env: str, **others: Iterable[str]) -> Handover:
+def pack_code(env: str, **others: Iterable[str]) -> PackedCode:
     code = {
         key: {
             name: _packed(key, name, found)
@@ -53,13 +53,13 @@ def hand_over_code(env: str, **others: Iterable[str]) -> Handover:
         }
         for key, names in {"env": [env], **others}.items()
     }
-    # Its module registers what it needs.
+    # A module that every role can import registers its own ids.
     known_to_all = is_atari(env) or (":" in env and not cannot_be_imported(env))
-    return Handover(code, {} if known_to_all else _registrations(env))
+    return PackedCode(code, {} if known_to_all else _registrations(env))
 
 
 def _registrations(env: str) -> dict[str, bytes]:
-    """Of the run's env. The script's own code may make any other id that is registered here."""
+    """The env's entry in gymnasium's registry; and all others, if the env's code may make them."""
     own, packed = None, {}
     with contextlib.suppress(InputError):  # whoever builds it will say so
         own = None if look_up(env) else find_spec(env)
