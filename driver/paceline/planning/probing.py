@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -147,18 +147,11 @@ def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options"
         raise InputError(fault("env", env.env, problem)) from error
 
 
-class _Closes(Protocol):
-    def close(self) -> None: ...
-
-
-C = TypeVar("C", bound=_Closes)
-
-
 @contextlib.contextmanager
-def closing_env(envs: C, quietly: bool = False) -> Iterator[C]:
+def closing_env(envs: Any, quietly: bool = False) -> Iterator[None]:
     """Only warns if `close` raises, as training does. It often raises for an env never reset."""
     try:
-        yield envs
+        yield
     finally:
         try:
             envs.close()

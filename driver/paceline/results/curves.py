@@ -2,12 +2,12 @@
 
 import difflib
 import io
-import itertools
 import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -156,9 +156,7 @@ def _by_x(points: Array) -> Array:
 
 
 def _fields(runs: Iterable[RunDirectory]) -> set[str]:
-    lines = (
-        line for run in runs for line in itertools.chain(run.read_reports(), _evaluations(run))
-    )
+    lines = (line for run in runs for line in chain(run.read_reports(), _evaluations(run)))
     return {k for line in lines for k, v in line.items() if not isinstance(v, str | list)}
 
 

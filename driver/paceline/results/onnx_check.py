@@ -88,9 +88,8 @@ def _observations(policy: Policy, rng: np.random.Generator, rows: int) -> Column
     if standardiser is not None:
         mean, std = standardiser.mean.numpy(), standardiser.std.numpy()
         sizes, drawn = policy.spec.filtered_leaves, rng.normal(mean, std, (rows, len(mean)))
-        for name, part in zip(
-            sizes, np.split(drawn, np.cumsum([*sizes.values()]), 1), strict=False
-        ):
+        parts = np.split(drawn, np.cumsum([*sizes.values()]), axis=1)
+        for name, part in zip(sizes, parts, strict=False):
             if obs[name].dtype.kind == "f":
                 obs[name][:] = part.reshape(obs[name].shape)
     return _with_masks(spaces, obs, rng, rows) if spaces.mask_source else obs

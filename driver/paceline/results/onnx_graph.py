@@ -50,9 +50,8 @@ def signature_of(spec: PolicySpec) -> Signature:
     narrow = not frames or all(map(_fits_float32, leaves.values()))
     state = ColumnType("float32" if narrow else "float64", (size,))
 
-    extra = (
-        {MASK: ColumnType("int8", (spaces.action.size,))} if spaces.mask_source == "info" else {}
-    )
+    mask = ColumnType("int8", (spaces.action.size,))
+    extra = {MASK: mask} if spaces.mask_source == "info" else {}
     extra |= {STATE_IN: state} if size else {}
     names = _input_names(spec, taken={ACTION, STATE_IN, STATE_OUT, "", *extra})
     inputs = {names[name]: kind for name, kind in spaces.observation.layout.items()}

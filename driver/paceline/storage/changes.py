@@ -85,12 +85,16 @@ def ask_driver(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
     """Sends `key=value` arguments to a live run, and waits. Returns what it changed, in words."""
     directory.read_config()
     with directory.held():
-        return _ask(directory, arguments)
+        if not directory.is_live:
+            problem = "the run is not live; give these to `paceline resume`"
+            raise InputError(f"{directory.path}: {problem}")
+        answer = _exchange(directory, arguments)
+    if answer["faults"]:
+        raise InputError(*answer["faults"])
+    return answer["done"]
 
 
-def _ask(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
-    if not directory.is_live:
-        raise InputError(f"{directory.path}: the run is not live; give these to `paceline resume`")
+def _exchange(directory: RunDirectory, arguments: Sequence[str]) -> dict[str, list[str]]:
     request = directory.root / f"{_PREFIX}{time.time_ns()}-{os.getpid()}.request"
     answer = request.with_suffix(".answer")
     try:
@@ -105,13 +109,10 @@ def _ask(directory: RunDirectory, arguments: Sequence[str]) -> list[str]:
             time.sleep(_POLL_S)
         if not answer.exists():
             raise RunError("the run ended before it answered; config.yaml has its last settings")
-        answered = json.loads(answer.read_bytes())
+        return dict(json.loads(answer.read_bytes()))
     finally:
         _withdrawn(request)
         answer.unlink(missing_ok=True)
-    if answered["faults"]:
-        raise InputError(*answered["faults"])
-    return list(answered["done"])
 
 
 def _withdrawn(request: AnyPath) -> bool:

@@ -92,10 +92,7 @@ def parse_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
         if not text:  # as from a shell variable that is not set
             faults.append(f"{argument}: has no value; write null for none")
             continue
-        try:
-            value, problems = read_value(key, text)
-        except PARSE_ERRORS as error:
-            value, problems = None, [f"not a YAML value: {describe(error)}"]
+        value, problems = read_value(key, text)
         faults += [fault(key, text, problem) for problem in problems]
         # A later value wins. But whoever repeats one that has entries may mean to add to it.
         if key in overrides and (isinstance(overrides[key], dict) or key in _LISTS_OF_NAMES):
@@ -114,10 +111,10 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _find(config: str | os.PathLike[str]) -> Path:
-    path = presets().get(config) if isinstance(config, str) else None
-    if path is None and not Path(config).exists():
+    if isinstance(config, str) and config in presets():
+        return presets()[config]
+    if not (path := Path(config)).exists():
         raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
-    path = path or Path(config)
     if path.is_dir():
         raise InputError(f"{path}: is a directory; name its config.yaml, or use `paceline resume`")
     return path

@@ -79,17 +79,23 @@ def read_value(key: str, text: str) -> Reading:
     is_text = kind is Kind.TEXT or (kind is Kind.TEXTS and not text.startswith("["))
     if is_text and not _YAML_IN_PLACE_OF_TEXT.fullmatch(text):
         return Reading(text, [])
-    document = _Document(text)
-    value = document.build(document.root and document.setting(key, document.root))
+    try:
+        document = _Document(text)
+        value = document.build(document.root and document.setting(key, document.root))
+    except PARSE_ERRORS as error:
+        return Reading(None, [f"not a YAML value: {describe(error)}"])
     return Reading(value, [why for _, why in document.problems])
 
 
 def read_values(key: str, text: str) -> Reading:
     """Reads `key=a,b,...` as a list."""
-    document = _Document(f"[{text}]")
-    if not isinstance(document.root, SequenceNode):
-        raise ValueError("its brackets do not match")
-    values = [document.build(document.setting(key, node)) for node in document.root.value]
+    try:
+        document = _Document(f"[{text}]")
+        if not isinstance(document.root, SequenceNode):
+            raise ValueError("its brackets do not match")
+        values = [document.build(document.setting(key, node)) for node in document.root.value]
+    except PARSE_ERRORS as error:
+        return Reading([], [f"expected key=a,b,...: {describe(error)}"])
     return Reading(values, [why for _, why in document.problems])
 
 

@@ -149,10 +149,8 @@ class RunDirectory:
     def is_live(self) -> bool:
         """Whether a driver is at work here."""
         try:
-            with (self.root / _LOCK).open() as lock:
+            with contextlib.suppress(FileNotFoundError), (self.root / _LOCK).open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
         except BlockingIOError:
             return True
         return False

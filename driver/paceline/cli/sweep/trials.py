@@ -16,7 +16,7 @@ from paceline.planning.planner import plan_from
 from paceline.results.curves import INCIDENTAL
 from paceline.storage.changes import as_typed
 from paceline.storage.config import settings_from, split_arguments
-from paceline.storage.config_text import PARSE_ERRORS, describe, read_values
+from paceline.storage.config_text import read_values
 from paceline.storage.files import write_atomically
 from paceline.storage.reports import Report
 from paceline.storage.run_directory import RunDirectory
@@ -95,10 +95,7 @@ def read_grid(axes: Sequence[str]) -> list[Point]:
     faults = []
     for axis in axes:
         key, _, text = (part.strip() for part in axis.partition("="))
-        try:
-            own, problems = read_values(key, text)
-        except PARSE_ERRORS as error:
-            own, problems = [], [f"expected key=a,b,...: {describe(error)}"]
+        own, problems = read_values(key, text)
         if key == "name":
             problems = ["each run is named for its values"]
         elif not (problems or (key and own)):
