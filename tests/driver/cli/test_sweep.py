@@ -1,5 +1,6 @@
 """`paceline sweep`."""
 
+import contextlib
 import csv
 import os
 import signal
@@ -17,11 +18,26 @@ from paceline.cli.sweep.trials import SweepDirectory, directory_name, plan_trial
 from paceline.results import curves as plotting
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import RunDirectory
-from running import Process, as_arguments, contents, read_json, read_reports, tiny, wait_for
+from running import (
+    SUPPORT,
+    Process,
+    as_arguments,
+    contents,
+    read_json,
+    read_reports,
+    tiny,
+    wait_for,
+)
 
 BASE = {
     key: value for key, value in tiny("sac").items() if key not in ("seed", "training_intensity")
 }
+
+
+@pytest.fixture(autouse=True)
+def _no_fork_server(monkeypatch):
+    """Sweeps in this process try their envs here, and would not use it."""
+    monkeypatch.setattr(sweeping, "fork_server_ahead", contextlib.nullcontext)
 
 
 def two_free_ports():
@@ -37,7 +53,8 @@ def two_free_ports():
     raise AssertionError("no ports are free")
 
 
-def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path, command):
+@pytest.mark.slow
+def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path):
     port, home = two_free_ports(), tmp_path / "sweep"
 
     def arguments(total_steps):
@@ -81,29 +98,19 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path, command):
     assert f"2 of 2    total_steps  {total:,}" in sweep.stdout
     assert (home / "curves.png").read_bytes().startswith(b"\x89PNG")
 
-    before = [contents(run) for run in home.glob("*/")]
-    code, out, _ = command(*arguments(total))
-    assert (code, "0 of 4 runs to do" in out, "2 of 2" in out) == (0, True, True)
-    code, _, err = command(*arguments(total), "lr=0.5")
-    assert (code, "lr=0.5: seed=0,training_intensity=1 was run with 0.0003" in err) == (2, True)
-    assert [contents(run) for run in home.glob("*/")] == before
 
-
-def test_a_failed_run_stops_no_other(tmp_path):
+def test_a_failed_run_stops_no_other(command, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
     base = as_arguments(BASE | {"env": "toy_envs:Faulty", "max_failures": 0})
     grid = "--grid=env_config={fault: nan, at: 1},{fault: nan, at: 999}"
-    with Process("-m", "paceline", "sweep", *base, grid, "--out=s", cwd=tmp_path) as sweep:
-        assert sweep.wait() == 1
-    assert "1 of 2 runs failed" in sweep.stderr
-    with (tmp_path / "s/results.csv").open() as file:
+    code, out, err = command("sweep", *base, grid, "--parallel=1", "--out=s")
+    assert (code, "1 of 2 runs failed" in err) == (1, True)
+    with Path("s/results.csv").open() as file:
         assert [row["status"] for row in csv.DictReader(file)] == ["failed", "finished"]
-    assert (
-        "reward is not finite"
-        in Path(sweep.stdout.split("failed; see ")[1].split("\n")[0]).read_text()
-    )
+    assert "reward is not finite" in Path(out.split("failed; see ")[1].split("\n")[0]).read_text()
 
 
-def test_the_plot_has_the_runs_and_the_groups_of_the_table(command, monkeypatch, spy):
+def test_a_repeated_sweep_keeps_its_finished_runs_and_plots_those(command, monkeypatch, spy):
     def run_here(trials, *_):
         for trial in trials:
             paceline.train(trial.plan.settings.flat(), trial.directory.path)
@@ -117,7 +124,15 @@ def test_the_plot_has_the_runs_and_the_groups_of_the_table(command, monkeypatch,
     assert command(*sweep, "--grid=seed=0")[0] == 0
     sweep = ["sweep", *as_arguments(BASE | {"device": "cpu", "num_threads": 1}), "--out=s"]
     code, out, _ = command(*sweep, "--grid=seed=0,1,2")
-    assert (code, "2 of 3" in out, drawn) == (0, True, [[1], [2]])
+    assert (code, "2 of 3 runs to do" in out, drawn) == (0, True, [[1], [2]])
+    assert "2 of 3    total_steps" in out
+
+    before = [contents(run) for run in Path("s").glob("*/")]
+    code, out, _ = command(*sweep, "--grid=seed=0,1")
+    assert (code, "0 of 2 runs to do" in out, "2 of 2" in out) == (0, True, True)
+    code, _, err = command(*sweep, "--grid=seed=0,1", "lr=0.5")
+    assert (code, "lr=0.5: seed=0 was run with 0.0003" in err) == (2, True)
+    assert [contents(run) for run in Path("s").glob("*/")] == before
 
 
 def test_a_run_that_is_interrupted_as_it_starts_has_not_failed(tmp_path):

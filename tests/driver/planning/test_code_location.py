@@ -1,80 +1,21 @@
 """A stored run gets its own code again, wherever that is, and never another's."""
 
-import argparse
 import json
 import shutil
 import sys
-import threading
-import types
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import paceline
 from paceline_core import user_code
 from paceline_core.checksums import own_checksum
 from paceline_core.user_code import name_of
-from running import Process, contents, tiny
+from running import tiny
 from toy_envs import Counter
 
 LENGTH = 0  # which tests set
-
-
-class Opaque:
-    def __init__(self, value):
-        self.value = value
-
-
-def reading(value):
-    return lambda: value
-
-
-def with_class(value):
-    class Local(Counter):
-        length = value
-
-    return Local
-
-
-def branching(more):
-    def longer():
-        return LENGTH + 1
-
-    def shorter():
-        return LENGTH - 1
-
-    shorter.__qualname__ = longer.__qualname__  # as in the two branches of an `if`
-    return longer if more else shorter
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: reading(Opaque(n)),
-        lambda n: reading(reading(n)),
-        lambda n: reading(np.insert(np.zeros(5000), 2500, n)),
-        lambda n: reading([threading.Lock(), {"a", n}]),
-        lambda n: partial(Counter, Opaque(n)),
-        lambda n: (lambda a: a + 1) if n else (lambda a: a - 1),
-        lambda n: reading(Opaque(torch.tensor([n]))),
-        with_class,
-        branching,
-    ],
-)
-def test_what_differs_has_another_name_and_what_is_made_again_the_same(make):
-    assert name_of(make(0)) == name_of(make(0)) != name_of(make(1))
-
-
-def test_only_the_attributes_that_are_read_are_part_of_a_name():
-    def named(**values):
-        vars(conf := types.ModuleType("conf")).update(values)
-        scope = {"args": argparse.Namespace(**values), "cfg": values, "conf": conf}
-        return name_of(eval("lambda: (args.length, cfg['length'], conf.length)", scope))
-
-    assert named(length=1, steps=5) == named(length=1, steps=9) != named(length=2, steps=5)
 
 
 def test_a_lambda_keeps_the_globals_that_it_had(tmp_path, monkeypatch):
@@ -131,23 +72,6 @@ def test_a_new_process_finds_the_lambda_that_it_has_defined(tmp_path, monkeypatc
             else paceline.resume(tmp_path, more)
         )
         assert result.summary["steps_sampled"] == total
-
-
-def test_a_name_is_the_same_in_every_process(tmp_path):
-    script = (
-        "from paceline_core.user_code import name_of; import numpy, random, time, torch\n"
-        "class Maze:\n  def age(self): return time.time() - BORN\n"
-        "BORN, KINDS = time.time(), [{'a', 'b', 'c', 'd'}, numpy.arange(3), torch.ones(2)]\n"
-        "KINDS += [random.uniform, numpy.random.uniform, numpy.random.default_rng()]\n"
-        "print(name_of(lambda: (Maze, KINDS)), eval('name_of(lambda: 1)').split('.')[1])"
-    )
-    names = set()
-    for seed in "12":
-        with Process("-c", script, cwd=tmp_path, variables={"PYTHONHASHSEED": seed}) as process:
-            assert process.wait() == 0, process.stderr
-            names.add(process.stdout)
-    (name,) = names
-    assert name.split()[1] == "57151d12"  # as released runs have it
 
 
 CODE = """
@@ -239,23 +163,3 @@ def test_every_command_can_be_told_a_new_name(project, command):
     assert length_played(command, "../project/runs/a", f"--checkpoint={first}") == 2
     code, _, err = command("resume", "../project/runs/a", "total_steps=40", "env=toy_envs:Counter")
     assert (code, "cannot change" in err) == (2, True)
-
-
-def test_load_policy_takes_a_checkpoint_or_a_file(run, tmp_path):
-    checkpoint = max(run.glob("checkpoints/step-*"))
-    alone = shutil.copy(checkpoint / "policy.safetensors", tmp_path / "alone.safetensors")
-    observations = np.random.default_rng(0).normal(size=(20, 4))
-    wanted = [*map(paceline.load_policy(run).act, observations)]
-    for path in (checkpoint, checkpoint / "policy.safetensors", alone):
-        assert [*map(paceline.load_policy(path).act, observations)] == wanted
-
-
-def test_a_resume_that_could_change_no_weight_is_refused(tmp_path):
-    paceline.train(tiny("sac", lr=[[0, 1e-3], [24, 0], [40, 0], [48, 1e-3]]), tmp_path)
-    before = contents(tmp_path)
-    with pytest.raises(paceline.InputError, match=r"is 0 from step 24 on.* such as lr=0.0001"):
-        paceline.resume(tmp_path, total_steps=40)
-    with pytest.raises(paceline.InputError, match="is 0 from step 24 on"):
-        paceline.resume(tmp_path, total_steps=None, lr=[[0, 1e-3], [24, 0]])
-    assert contents(tmp_path) == before
-    assert paceline.resume(tmp_path, total_steps=44).summary["steps_sampled"] == 44

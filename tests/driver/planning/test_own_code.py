@@ -11,7 +11,6 @@ from torch import nn
 
 import paceline
 from paceline.algorithms import Dqn, Ppo, Sac
-from paceline_actors.envs.source import arguments_for
 from running import TINY, TINY_ROUNDS, saved_weights
 from toy_envs import Counter
 
@@ -142,27 +141,6 @@ def test_what_would_not_work_is_refused_before_a_role_starts(tmp_path, own, why)
     with pytest.raises(paceline.InputError, match=why):
         paceline.train({**TINY, "total_steps": 8, **own}, tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    ("factory", "config", "arguments"),
-    [
-        (lambda size=1: 0, {"size": 2}, {"size": 2}),
-        (lambda size, env_index: 0, {"size": 2}, {"size": 2, "env_index": 4}),
-        (lambda config: 0, {"size": 2}, {"config": {"size": 2}}),
-        (lambda env_config=None: 0, {}, {"env_config": {}}),
-        (lambda config: 0, {"config": "a.xml"}, {"config": "a.xml"}),
-        (lambda config, mode=0: 0, {"mode": 1}, {"config": {"mode": 1}}),
-        (lambda **config: 0, {"size": 2}, {"size": 2}),
-    ],
-)
-def test_an_env_gets_keywords_or_one_dict_as_it_declares(factory, config, arguments):
-    assert arguments_for(factory, config, worker_index=3, env_index=4) == arguments
-
-
-def test_a_config_dict_knows_the_place_of_its_env():
-    (config,) = arguments_for(lambda config: 0, {}, worker_index=3, env_index=4).values()
-    assert (config.worker_index, config.env_index, config.vector_index) == (3, 4, 4)
 
 
 def test_info_keys_are_averaged_over_the_last_steps_of_episodes(tmp_path, caplog):

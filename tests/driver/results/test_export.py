@@ -79,6 +79,7 @@ CASES = {
     ),
     "appo": (FILTERED | {"env": "Pendulum-v1", "recurrent": "lstm"}, ["obs"]),
 }
+QUICK = ("dqn", "ppo")  # between them: a mask, a filter, every kind of leaf, frames and memory
 
 
 def leaves(space, value):
@@ -106,7 +107,9 @@ def test_every_algorithm_has_a_case():
     assert CASES.keys() == ALGORITHMS.keys()
 
 
-@pytest.mark.parametrize("algorithm", CASES)
+@pytest.mark.parametrize(
+    "algorithm", [a if a in QUICK else pytest.param(a, marks=pytest.mark.slow) for a in CASES]
+)
 def test_onnxruntime_alone_acts_as_the_policy(command, algorithm):
     settings, names = CASES[algorithm]
     paceline.train(tiny(algorithm, hidden_sizes=[32], lr=1e-6, **settings), "run")
@@ -156,7 +159,10 @@ def test_one_output_is_one_action_in_training_evaluation_and_export(command):
 
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
-    [("sac", {"env": "Pendulum-v1"}), ("dqn", {"env": "space_envs:Doors"})],
+    [
+        ("sac", {"env": "Pendulum-v1"}),
+        pytest.param("dqn", {"env": "space_envs:Doors"}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_file_that_acts_differently_is_not_written(command, monkeypatch, algorithm, settings):
     paceline.train(tiny(algorithm, **settings), "run")
@@ -185,6 +191,7 @@ def test_what_cannot_be_exported_says_why(command, run):
     assert not Path("policy.onnx").exists()
 
 
+@pytest.mark.slow
 def test_keys_that_torch_also_uses_and_a_long_filter_with_a_constant_feature(command):
     still = Box(np.float32(np.arange(9000) == 0), 1)
     space = Dict(cat=still, view=Box(-1, 1, (2, 2)))

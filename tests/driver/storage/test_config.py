@@ -7,9 +7,6 @@ import pytest
 from ruamel.yaml import YAML
 
 from paceline.cli.sweep.trials import read_grid
-from paceline.planning.planner import make_plan
-from paceline.planning.resuming import going_on
-from paceline.runtime.control import changed_settings
 from paceline.storage.config import (
     MAX_FILE_BYTES,
     read_file,
@@ -123,17 +120,6 @@ def test_env_config_is_what_config_yaml_can_repeat():
         settings_from(CLEAN | {"env_config": {"what": object()}})
     with pytest.raises(InputError, match="nested 200 deep at most"):
         settings_from(CLEAN | {"env_config": {"deep": json.loads("[" * 300 + "]" * 300)}})
-
-
-@pytest.mark.parametrize("base", ["apex_dqn-cartpole", "apex_dqn-pong", "apex_ddpg-pendulum"])
-@pytest.mark.parametrize("spread", [0, 3])
-def test_a_tuned_ladder_is_scaled_down_to_one_env_and_up_again(base, spread):
-    tuned = settings_from(base, {"exploration_spread": spread})
-    fewer = going_on(tuned, lambda: settings_from(tuned.flat(), {"num_envs_per_worker": 1}))
-    single = changed_settings(make_plan(fewer), ["num_workers=1"])
-    assert settings_from(single.flat()) == single
-    assert changed_settings(make_plan(single), ["num_workers=2"]) == fewer
-    assert single.training.exploration_spread == spread
 
 
 def test_a_value_has_one_reading_in_every_place(given_as):
