@@ -79,7 +79,7 @@ CASES = {
     ),
     "appo": (FILTERED | {"env": "Pendulum-v1", "recurrent": "lstm"}, ["obs"]),
 }
-QUICK = ("dqn", "ppo")  # between them: a mask, a filter, every kind of leaf, frames and memory
+QUICK = ("apex_dqn", "appo")  # between them: a Dict, a mask, frames, a filter and memory
 
 
 def leaves(space, value):
