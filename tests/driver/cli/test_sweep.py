@@ -130,7 +130,7 @@ def test_a_repeated_sweep_keeps_its_finished_runs_and_plots_those(command, monke
     before = [contents(run) for run in Path("s").glob("*/")]
     code, out, _ = command(*sweep, "--grid=seed=0,1")
     assert (code, "0 of 2 runs to do" in out, "2 of 2" in out) == (0, True, True)
-    code, _, err = command(*sweep, "--grid=seed=0,1", "lr=0.5")
+    code, _, err = command(*sweep, "lr=0.5", "--grid=seed=0,1")
     assert (code, "lr=0.5: seed=0 was run with 0.0003" in err) == (2, True)
     assert [contents(run) for run in Path("s").glob("*/")] == before
 
