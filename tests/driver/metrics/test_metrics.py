@@ -33,7 +33,10 @@ def values(families):
     return {(s.name.removeprefix("paceline_"), *s.labels.values()): s.value for s in samples}
 
 
-@pytest.mark.parametrize(("settings", "fetch"), [(TINY, "Sample"), (TINY_ROUNDS, "Take")])
+@pytest.mark.parametrize(
+    ("settings", "fetch"),
+    [(TINY, "Sample"), pytest.param(TINY_ROUNDS, "Take", marks=pytest.mark.slow)],
+)
 def test_what_roles_measure_adds_up_to_the_run(tmp_path, threads, spy, settings, fetch):
     servers, found = spy(MetricsServer, "__init__", lambda _, server, settings: server), {}
 

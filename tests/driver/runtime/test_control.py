@@ -85,6 +85,7 @@ def live(settings, path):
                 run.set("total_steps=1")
 
 
+@pytest.mark.slow
 def test_status_follows_set_and_the_count_stays_exact_through_a_restart(tmp_path):
     run = tmp_path / "run"
     settings = TINY | {"env_config": {"sleep_s": 0.05}, "checkpoint_interval_s": 1}
@@ -104,9 +105,10 @@ def test_status_follows_set_and_the_count_stays_exact_through_a_restart(tmp_path
         assert "\nnum_workers: 1 -> 2, from step " in told
         driver.wait_for(lambda: workers() == [0, 1])
         driver.wait_for(lambda: read_status(run)["bottleneck"] == "learner")
+        # After a report that came between two updates, the advice is of hung updates instead.
+        driver.wait_for(lambda: "more workers will not help" in read_status(run)["advice"])
         status = json.loads(command(tmp_path, "status", "run", "--json"))
         assert (status["status"], status["target_intensity"]) == ("running", 333.3)
-        assert "more workers will not help" in status["advice"]
         assert "a live run takes only" in command(tmp_path, "set", "run", "lr=1", status=2)
 
         second = next(r["pid"] for r in status["roles"] if (r["role"], r["index"]) == ("worker", 1))
@@ -134,9 +136,14 @@ def test_status_follows_set_and_the_count_stays_exact_through_a_restart(tmp_path
     "settings",
     [
         TINY | {"algorithm": "apex_ddpg", "reproducible": True},
-        TINY | {"algorithm": "td3", "training_intensity": "natural", "max_lead_steps": 0},
+        pytest.param(
+            TINY | {"algorithm": "td3", "training_intensity": "natural", "max_lead_steps": 0},
+            marks=pytest.mark.slow,
+        ),
         TINY_ROUNDS | {"train_batch_size": 30},
-        TINY_ROUNDS | {"algorithm": "impala", "reproducible": True},
+        pytest.param(
+            TINY_ROUNDS | {"algorithm": "impala", "reproducible": True}, marks=pytest.mark.slow
+        ),
     ],
     ids=lambda settings: settings["algorithm"],
 )

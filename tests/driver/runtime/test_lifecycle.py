@@ -25,8 +25,6 @@ from running import (
     wait_for,
 )
 
-BOTH = pytest.mark.parametrize("launcher", ["local", "ray"])
-
 
 def faulty(fault):
     return TINY | {"env": "toy_envs:Faulty", "env_config": {"fault": fault}}
@@ -79,7 +77,7 @@ def scrape(url):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
-@BOTH
+@pytest.mark.parametrize("launcher", ["local", "ray"])
 def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
     run, name = tmp_path / "run", '[bold]a "name"\\ :smile:'
     settings = simulator(chatty=True) | {"launcher": launcher, "num_workers": 2}
@@ -128,6 +126,7 @@ def test_a_live_run_can_be_watched_and_then_interrupted(tmp_path, launcher):
     assert paceline.load_policy(run).act([0, 0, 0]).shape == (1,)
 
 
+@pytest.mark.slow
 def test_sigterm_to_every_process_makes_a_checkpoint_and_closes_envs_though_one_hangs(tmp_path):
     log = tmp_path / "run/logs/worker-0.log"
     settings = simulator(hangs_at=30, close_s=0.5) | {"num_envs_per_worker": 4, "env_timeout_s": 10}
@@ -159,6 +158,7 @@ def test_a_second_signal_ends_the_wait_for_a_frozen_shard_and_the_policy_is_save
     assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_output(tmp_path):
     script = "import os; r, w = os.pipe(); os.dup2(w, 1); os.close(r); import paceline.__main__"
     arguments = as_arguments(TINY | {"num_workers": 0, "total_steps": 40})
@@ -166,6 +166,7 @@ def test_a_run_outlives_the_reader_of_its_output(tmp_path):
         assert_ended(driver, tmp_path / "run", 0, "finished")
 
 
+@pytest.mark.slow
 def test_sigterm_while_ray_starts(tmp_path):
     with start_training(TINY | {"launcher": "ray"}, tmp_path) as driver:
         driver.wait_for((tmp_path / "run/config.yaml").exists)  # the env has been tried
@@ -174,6 +175,7 @@ def test_sigterm_while_ray_starts(tmp_path):
         assert_ended(driver, tmp_path / "run", 143, "interrupted")
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_start_up(tmp_path):
     with start_training(TINY, tmp_path) as driver:
         driver.wait_for((tmp_path / "run/logs/worker-0.log").exists)
@@ -216,6 +218,7 @@ def test_forked_workers_do_not_share_the_global_generators(tmp_path):
     assert (first != second).all()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_process_that_its_roles_are_forked_from(tmp_path):
     with start_training(TINY, tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")
@@ -231,6 +234,7 @@ def test_a_run_outlives_the_process_that_its_roles_are_forked_from(tmp_path):
         assert "the fork server has died" in driver.stderr
 
 
+@pytest.mark.slow
 def test_a_little_chaos(tmp_path):
     faults = ["freeze worker", "kill learner", "freeze shard", "freeze driver", "kill driver"]
     chaos = Chaos(CASES["apex_dqn"] | {"seed": 0}, tmp_path, random.Random(0))

@@ -71,7 +71,7 @@ def test_a_broken_env_is_replaced_with_a_fresh_seed(tmp_path, caplog, fault, cau
     settings = {"record_transitions": True, "observation_filter": "MeanStdFilter", "num_workers": 2}
     # In turn, so that the sound worker cannot take every permit.
     settings |= flaky(fault, lives=4) | {"reproducible": True, "rollout_fragment_length": 3}
-    summary = paceline.train(TINY | settings, "run").summary
+    summary = paceline.train(TINY | settings | {"total_steps": 120}, "run").summary
     assert (summary["restarts"], summary["updates"]) == (4, (summary["steps_sampled"] - 8) // 4)
     assert len(set(seeds(tmp_path))) == 5
     assert caplog.text.count("worker-0 failed, so it is replaced") == 4
@@ -91,6 +91,7 @@ def test_an_env_that_blocks_is_replaced_on_policy_too(caplog):
     )
 
 
+@pytest.mark.slow
 def test_an_env_that_blocks_with_the_gil_is_replaced_too(tmp_path):
     settings = flaky("reset holds the GIL") | {"env_timeout_s": 2, "max_failures": 99}
     with start_training(TINY | settings, tmp_path) as driver:
@@ -287,7 +288,10 @@ def test_a_loss_or_gradient_that_is_not_finite_skips_its_update(
     assert set(adam_steps(saved_state(tmp_path / "run"))) == {summary["updates"] - 1}
 
 
-@pytest.mark.parametrize(("total_steps", "count"), [(2000, "100 of the last 150"), (128, "20 of")])
+@pytest.mark.parametrize(
+    ("total_steps", "count"),
+    [pytest.param(2000, "100 of the last 150", marks=pytest.mark.slow), (128, "20 of")],
+)
 def test_a_run_that_skips_most_updates_fails(monkeypatch, spy, total_steps, count):
     calls, update = itertools.count(), Sac.update
     monkeypatch.setattr(

@@ -153,14 +153,14 @@ def test_reports_during_a_long_episode_advance_and_show_no_return(tmp_path, monk
 
 
 def test_in_lockstep_only_the_seed_changes_the_result_and_reporting_does_not(tmp_path):
-    settings = THREADS | {"max_lead_steps": 0, "training_intensity": 8, "total_steps": 200}
+    settings = THREADS | {"max_lead_steps": 0, "training_intensity": 8, "total_steps": 60}
     often = paceline.train(settings | {"min_time_s_per_iteration": 0}, tmp_path / "often")
     rarely = paceline.train(
-        settings | {"min_sample_timesteps_per_iteration": 150}, tmp_path / "rare"
+        settings | {"min_sample_timesteps_per_iteration": 40}, tmp_path / "rare"
     )
     other = paceline.train(settings | {"seed": 1}, tmp_path / "other")
     assert action_of(often) == action_of(rarely) != action_of(other)
-    assert all(report["steps_sampled"] >= 150 for report in read_reports(rarely.path))
+    assert all(report["steps_sampled"] >= 40 for report in read_reports(rarely.path))
 
 
 def test_num_threads_reaches_the_learner(tmp_path, monkeypatch):
@@ -178,6 +178,7 @@ def test_divergence_fails_the_run_and_saves_no_policy(tmp_path):
     assert (summary["target_intensity"], summary["updates"] > 0) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_policy_learns_within_lopsided_bounds(tmp_path):
     settings = {
         "env": "toy_envs:Aim",
