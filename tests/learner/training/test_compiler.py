@@ -1,4 +1,4 @@
-"""The `compile` setting, with a real compiler. All tests here share one build."""
+"""The `compile` setting, with a real compiler."""
 
 import os
 import shutil
@@ -12,8 +12,11 @@ import torch
 import paceline
 from paceline.algorithms import Ppo
 from paceline_core.roles.heartbeat import Heartbeat
+from paceline_core.settings.resolve import resolve
+from paceline_core.spaces.codec import Spaces
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.training import libraries
+from paceline_learner.training.capture import Captured
 from paceline_learner.training.compiler import Compiler
 from running import TINY, Process, read_reports, saved_weights, tiny, wait_for
 from toy_envs import Counter
@@ -47,6 +50,19 @@ def train_until(monkeypatch, condition, settings, out):
     return paceline.train(settings | goal, out).summary
 
 
+def test_a_built_library_changes_its_state_in_place_and_gives_its_results():
+    total = torch.zeros(3)
+    captured = Captured(lambda x: {"twice": 2 * total.add_(x)})
+    settings = resolve(REPEATABLE)
+    spec = settings.policy_spec(Spaces.of(Counter.observation_space, Counter.action_space))
+    compiler = Compiler([captured], settings, spec, torch.device("cpu"), notify=pytest.fail)
+    captured(torch.ones(3))
+    compiler.advance(0, lambda build: build.result())
+    assert captured(torch.arange(3.0))["twice"].tolist() == [2, 4, 6]
+    assert (total.tolist(), captured.fast_calls) == ([1, 2, 3], 1)
+
+
+@pytest.mark.slow
 def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(
     tmp_path, cache, monkeypatch, caplog, spy
 ):
@@ -130,7 +146,7 @@ def test_a_short_run_starts_no_build(tmp_path, cache, spy):
     ("compiler", "program", "why"),
     [
         ("no-such-compiler", None, "no C++ compiler; install no-such"),
-        ("true", "{}", "the build failed: KeyError: 'sources'"),
+        pytest.param("true", "{}", "the build failed: KeyError: 'sources'", marks=pytest.mark.slow),
         # A compiler is called only near a build's end.
         pytest.param("false", None, "the build failed: ", marks=pytest.mark.compiled),
     ],

@@ -126,6 +126,7 @@ def test_a_skip_that_is_found_late_ends_as_one_found_at_once(tmp_path, monkeypat
     np.testing.assert_equal(*results)
 
 
+@pytest.mark.slow
 def test_skips_without_end_fail_the_run_also_when_found_late(tmp_path, monkeypatch):
     spoil(monkeypatch, calls=range(10**6))
     with pretend_gpu(), pytest.raises(paceline.RunError, match="100 updates in a row"):
