@@ -13,6 +13,7 @@ from hosts import PYTHON_HOME, Host, Site, why_not_allowed
 from running import ROOT, TINY, TINY_ROUNDS, as_arguments, read_json, read_reports
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(bool(why_not_allowed()), reason=str(why_not_allowed())),
     pytest.mark.timeout(600),
 ]
@@ -46,7 +47,7 @@ class Cluster:
     def add(self, name):
         mounts = [(path, str(path), True) for path in (PYTHON_HOME, ROOT, sys.prefix)]
         mounts += [(self.project, "/project", False)] * (name == "head")
-        root = self.site.make_root(name, mounts=mounts)
+        root = self.site.make_root(name, mounts)
         host = Host(self.site, name, root, self.variables, "/project" if name == "head" else "/")
         part = (
             ["--head", "--include-dashboard=false"] if name == "head" else ["--address=head:6379"]

@@ -28,6 +28,8 @@ def read_yaml(path):
 
 def services(*files, **variables):
     options = [f"--file={file}" for file in ("compose.yaml", *files)]
+    options.append(f"--env-file={os.devnull}")  # not the user's .env
+    variables = {"PACELINE_TRAIN": "", "PACELINE_RUN": ""} | variables
     config = run_program("docker-compose", *options, "config", "--format=json", variables=variables)
     return json.loads(config)["services"]
 
@@ -48,6 +50,11 @@ def test_compose_needs_nothing_that_is_missing_and_publishes_on_loopback_alone()
         for name, need in service.get("depends_on", {}).items():
             assert need["condition"] != "service_healthy" or "healthcheck" in found[name]
     assert not {"container_name", "hostname", "ports"} & found["ray-worker"].keys()  # for --scale
+
+
+def test_compose_by_default_trains_a_preset_on_its_cluster():
+    settings = make_plan(settings_of(services()["trainer"]["command"])).settings
+    assert (settings.launch.ray_address, settings.rollout.num_workers) == ("ray-head:6379", 2)
 
 
 def test_compose_takes_the_users_own_settings():

@@ -1,4 +1,4 @@
-"""Hosts of their own on this machine, made of namespaces, as containers are.
+"""Hosts for a Ray cluster on this machine, made of Linux namespaces.
 
 All lie within one `Site`: a network with no way out, whose every process ends with it.
 """
@@ -6,9 +6,7 @@ All lie within one `Site`: a network with no way out, whose every process ends w
 import contextlib
 import functools
 import itertools
-import json
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -117,31 +115,28 @@ class Site:
         self.tasks.append(Task(command, self.directory / f"{name}.log", variables))
         return self.tasks[-1]
 
-    def inside(self, offline=True):
-        net = ["--net"] if offline else []
-        return ["nsenter", "--target", self._first.pid, "--mount", "--pid", *net]
+    def inside(self):
+        return ["nsenter", "--target", self._first.pid, "--mount", "--pid", "--net"]
 
     def shell(self, script, *arguments):
         command = [*self.inside(), "sh", "-ec", script, "sh", *arguments]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
 
-    def make_root(self, name, layers=(), mounts=()):
-        """This machine's files and those `layers`, with all changes kept apart.
+    def make_root(self, name, mounts):
+        """This machine's files, with all changes kept apart.
 
         `mounts` are (source, target, read-only).
         """
         own = self.scratch / name
-        lower = ":".join([*(str(self.scratch / layer / "changes") for layer in layers), "/"])
         self.shell(
             """
             mkdir -p "$1/changes" "$1/work" "$1/root"; cd "$1"
-            mount -t overlay overlay -o "lowerdir=$2,upperdir=changes,workdir=work" root
+            mount -t overlay overlay -o lowerdir=/,upperdir=changes,workdir=work root
             mount --rbind /dev root/dev; mount --rbind /sys root/sys
             mount -t tmpfs shm root/dev/shm; mount -t tmpfs tmp root/tmp
             """,
             own,
-            lower,
         )
         for source, target, read_only in mounts:
             script = 'mkdir -p "$2"; mount --bind "$1" "$2"; mount -o "remount,bind,$3" "$2"'
@@ -150,13 +145,12 @@ class Site:
 
 
 class Host:
-    """It has its own address, name, files and processes. Its files outlast `start` and `stop`."""
+    """It has its own address, name, files and processes."""
 
-    def __init__(self, site, name, root, variables, directory="/", user=0):
+    def __init__(self, site, name, root, variables, directory):
         self.site, self.name, self.address = site, name, site.addresses[name]
-        self._root, self._variables = root, {**variables, "HOSTNAME": name}
-        self._as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
-        self._as_user += ["env", f"--chdir={directory}"]
+        self._root, self._variables = root, variables
+        self._in_directory = ["env", f"--chdir={directory}"]
         self._link, self._numbers = f"host{self.address.rpartition('.')[2]}", itertools.count()
         known = "".join(f"{address} {each}\n" for each, address in site.addresses.items())
         site.shell(
@@ -176,30 +170,21 @@ class Host:
         """
         whole = [*self.site.inside(), "nsenter", f"--net=/run/netns/{self.name}"]
         whole += [*_UNSHARE, "--uts", "--ipc", "sh", "-ec", script, "sh", self.name, self._root]
-        whole += [*self._as_user, *command]
+        whole += [*self._in_directory, *command]
         self.main = self.site.start(whole, self.name, self._variables)
         self._first = self.main.first_process(depth=2)
         root = Path(f"/proc/{self._first.pid}/root")
         self.main.wait_for(lambda: root.stat().st_dev != Path("/").stat().st_dev)
-        return self.main
 
     def begin(self, *command):
         """Beside the host's main command."""
         entry = ["nsenter", "--target", self._first.pid, "--all", "--root", "--wd"]
         name = f"{self.name}-{next(self._numbers)}"
-        return self.site.start([*entry, *self._as_user, *command], name, self._variables)
+        return self.site.start([*entry, *self._in_directory, *command], name, self._variables)
 
     def run(self, *command):
         task = self.begin(*command)
         assert task.wait() == 0, task.output
-        return task.output
-
-    def json(self, *command):
-        return json.loads(self.run(*command))
-
-    def stop(self):
-        self._first.send_signal(signal.SIGTERM)
-        return self.main.wait()
 
     def vanish(self):
         """As in a power cut, in which nobody is told."""

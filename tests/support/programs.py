@@ -11,14 +11,10 @@ from running import ROOT
 _PATH = os.pathsep.join([f"{ROOT}/.tools/bin", f"{ROOT}/.tools/usr/bin", os.environ["PATH"]])
 
 
-def program(name):
-    return shutil.which(name, path=_PATH) or pytest.skip(f"needs {name}; `make tools` fetches it")
-
-
-def run_program(name, *arguments, text=None, variables=None):
+def run_program(name, *arguments, variables=None):
+    path = shutil.which(name, path=_PATH) or pytest.skip(f"needs {name}; `make tools` fetches it")
     done = subprocess.run(
-        [program(name), *map(str, arguments)],
-        input=text,
+        [path, *map(str, arguments)],
         capture_output=True,
         text=True,
         cwd=ROOT,
