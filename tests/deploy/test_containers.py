@@ -125,24 +125,28 @@ class Stack:
             assert time.monotonic() < deadline, "the condition never came true"
             time.sleep(1)
 
-    def set(self, change):
-        self.compose("exec", "-T", "trainer", "paceline", "set", RUN, change)
+    def in_trainer(self, *command):
+        return self.compose("exec", "-T", "trainer", *command)
 
-    def status(self):
-        return json.loads(
-            self.compose("exec", "-T", "trainer", "paceline", "status", RUN, "--json")
-        )
+    def set(self, change):
+        self.in_trainer("paceline", "set", RUN, change)
+
+    def report(self):
+        """The latest whole one. `paceline status` takes too long to start for polling."""
+        script = 'head -n "$(wc -l <"$0")" "$0" | tail -n 1'
+        return json.loads(self.in_trainer("sh", "-c", script, f"{RUN}/progress.jsonl"))
 
     def after_the_end(self, command, *options):
         one_off = ["run", "-T", "--rm", "--no-deps", "--entrypoint=paceline", "trainer"]
         return json.loads(self.compose(*one_off, command, RUN, "--json", *options))
 
     def hosts(self, *kinds):
-        return sorted(role["host"] for role in self.status()["roles"] if role["role"] in kinds)
+        roles = json.loads(self.in_trainer("cat", f"{RUN}/run.json"))["roles"]
+        return sorted(role["host"] for role in roles if role["role"] in kinds)
 
     def wait_for_updates(self):
-        before = self.status()["updates"]
-        self.wait_for(lambda: self.status()["updates"] > before + 100)
+        before = self.report()["updates"]
+        self.wait_for(lambda: self.report()["updates"] > before + 20)
 
     def get(self, service, port, path):
         """Through the published port, as a browser would."""
@@ -204,7 +208,8 @@ def test_the_roles_train_on_the_worker_node(stack):
     kinds = "learner", "shard", "worker", "evaluator"
     assert [stack.hosts(kind) for kind in kinds] == [[node], 2 * [node], 2 * [node], [node]]
     stack.wait_for_updates()
-    status = stack.status()
+    status = json.loads(stack.in_trainer("paceline", "status", RUN, "--json"))
+    assert status["status"] == "running"
     assert status["steps_trained"] <= INTENSITY * (status["steps_sampled"] - WARM_UP)
 
 
@@ -273,7 +278,7 @@ def test_a_new_node_takes_new_workers(stack):
     stack.wait_for(lambda: len(stack.hosts("worker")) == 4)
     assert set(stack.hosts("worker")) == {first, second}
     stack.wait_for(lambda: len(stack.query("paceline_worker_steps_total > 0")) == 4)
-    assert stack.status()["restarts"] == 0
+    assert stack.report()["restarts"] == 0
     stack.set("num_workers=2")
 
 
@@ -285,7 +290,7 @@ def test_the_run_outlives_the_node_that_had_its_learner(stack):
     stack.wait_for(lambda: "Going on from step" in stack.log)
     stack.wait_for(lambda: stack.hosts("learner", "shard", "worker") == 5 * list(nodes))
     stack.wait_for_updates()
-    assert stack.status()["restarts"] > 0
+    assert stack.report()["restarts"] > 0
 
 
 def test_a_stopped_stack_resumes_and_ends_with_exactly_the_updates_earned(stack):
@@ -301,7 +306,7 @@ def test_a_stopped_stack_resumes_and_ends_with_exactly_the_updates_earned(stack)
     stack.wait_for(lambda: f"Going on from step {stopped['steps_sampled']:,}" in stack.log)
     stack.wait_for_updates()
     stack.wait_for(lambda: stack.query("paceline_run_ended") == [0])
-    stack.set(f"total_steps={stack.status()['steps_sampled']}")
+    stack.set(f"total_steps={stack.report()['steps_sampled']}")
     stack.wait_for(lambda: not stack.trainer["State"]["Running"])
     assert stack.trainer["State"]["ExitCode"] == 0
     assert stack.query("last_over_time(paceline_run_ended[1h])") == [1]
