@@ -1,5 +1,12 @@
 # Build from the repository's root: docker build --file deploy/Dockerfile --tag paceline .
-FROM python:3.11-slim-bookworm
+FROM python:3.11-slim-bookworm AS base
+
+# A stage of its own, so that a change elsewhere in pyproject.toml does not install them again.
+FROM base AS dependencies
+COPY pyproject.toml ./
+RUN python3 -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > /dependencies.txt
+
+FROM base
 
 # Empty for PyPI's torch, which comes with CUDA.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
@@ -15,14 +22,14 @@ RUN command -v g++ || (apt-get update && apt-get install --yes --no-install-reco
 
 # Dependencies first, so that a change to the source leaves these layers cached.
 WORKDIR /src
-COPY constraints.txt pyproject.toml ./
+COPY --from=dependencies /dependencies.txt ./
+COPY constraints.txt ./
 RUN python3 -m venv /opt/paceline \
-    && python3 -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > dependencies.txt \
     && pip install ${TORCH_INDEX:+--extra-index-url $TORCH_INDEX} -c constraints.txt -r dependencies.txt "ray[default]"
 COPY deploy/project/requirements.txt ./
 RUN pip install -c constraints.txt -r requirements.txt
 
-COPY README.md LICENSE ./
+COPY pyproject.toml README.md LICENSE ./
 COPY protos protos
 COPY core core
 COPY replay replay

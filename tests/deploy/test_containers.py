@@ -84,12 +84,11 @@ class Stack:
         if own := [image for image in images if self.project in image]:
             self.engine("rmi", "--no-prune", *own)
 
-    def containers(self, service):
-        labels = f"project={self.project}", f"service={service}"
+    def containers(self, service=None):
+        labels = [f"project={self.project}", *([f"service={service}"] if service else [])]
         filters = [f"--filter=label=com.docker.compose.{label}" for label in labels]
-        return json.loads(
-            self.engine("inspect", *self.engine("ps", "--all", "--quiet", *filters).split())
-        )
+        ids = self.engine("ps", "--all", "--quiet", *filters).split()
+        return json.loads(self.engine("inspect", *ids))
 
     def nodes(self):
         """The containers of the `ray-worker`s that are up, by their addresses."""
@@ -114,14 +113,14 @@ class Stack:
         return self.engine("logs", self.trainer["Id"], stderr=subprocess.STDOUT)
 
     def wait_for(self, condition):
-        """Gives up at once if the trainer ends or is restarted."""
+        """Gives up at once if the trainer ends, or any container has crashed."""
         deadline = time.monotonic() + DEADLINE_S
         while True:
-            trainer = self.trainer
-            assert trainer["RestartCount"] == 0, "the trainer failed"
+            running = self.trainer["State"]["Running"]
+            assert [each["Name"] for each in self.containers() if each["RestartCount"]] == []
             if result := condition():
                 return result
-            assert trainer["State"]["Running"], "the trainer has ended"
+            assert running, "the trainer has ended"
             assert time.monotonic() < deadline, "the condition never came true"
             time.sleep(1)
 
