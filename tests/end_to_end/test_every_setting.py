@@ -1,4 +1,4 @@
-"""Each setting has an effect, also under the algorithms that only change another's defaults."""
+"""Every setting that a run accepts has an effect."""
 
 import contextlib
 import http.client
@@ -8,28 +8,25 @@ import socket
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
 
 import paceline
-from collecting import as_experience
 from paceline.metrics.server import MetricsServer
 from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import Supervisor
 from paceline.storage.checkpoints import Checkpoints
-from paceline_actors.acting import Actor
-from paceline_core.data.moments import Moments
-from paceline_core.data.stacks import stacked_without_context
+from paceline.storage.config import settings_from
 from paceline_core.settings.algorithms import ALGORITHMS
-from paceline_core.settings.resolve import resolve
-from paceline_core.spaces.codec import Spaces
-from paceline_learner.algorithms import build_algorithm
-from paceline_learner.off_policy.loop import make_batches
-from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
-from running import read_reports, tiny, wait_for
+from running import ON_POLICY, read_reports, slow, tiny, wait_for
 from toy_envs import Counter
 
-CPU = torch.device("cpu")
+# Another value for each setting that changes what is learned. A switch needs none: it is flipped.
 CHANGES = {
+    "batch_mode": "complete_episodes",
+    "replay_capacity": 16,
+    "n_step": 2,
+    "prioritized_replay_alpha": 1,
+    "prioritized_replay_beta": 0,
+    "prioritized_replay_eps": 1,
     "hidden_sizes": [9],
     "observation_filter": "MeanStdFilter",
     "encoder": lambda space: torch.nn.Tanh(),
@@ -39,24 +36,22 @@ CHANGES = {
     "lr": 0.02,
     "grad_clip": 0.001,
     "tau": 0.5,
-    "twin_q": True,
+    "initial_alpha": 0.1,
+    "target_entropy": 0.6,
     "policy_delay": 3,
     "target_noise": 0.9,
     "target_noise_clip": 0.01,
     "exploration_noise": 0.9,
-    "epsilon": 1,
+    "exploration_spread": 0,
+    "epsilon": 0,
     "target_network_update_freq": 1,
-    "double_q": False,
-    "dueling": False,
     "recurrent": "gru",
     "recurrent_size": 5,
     "max_seq_len": 1,
-    "lambda_": 0.3,
-    "standardize_advantages": True,
+    "lambda": 0.3,
     "clip_param": 0.01,
     "entropy_coeff": 0.5,
-    "vf_loss_coeff": 900,
-    "vf_share_layers": True,
+    "vf_loss_coeff": 9,
     "reward_scale": "auto",
     "log_std_init": 0,
     "kl_coeff": 5,
@@ -65,125 +60,100 @@ CHANGES = {
     "vf_clip_param": 0.001,
     "vtrace_clip_rho_threshold": 2,
     "vtrace_clip_pg_rho_threshold": 0.5,
-    "vtrace_drop_last_ts": True,
 }
 # What must be turned on first, if the algorithm has it.
 NEEDS = {
+    "prioritized_replay_alpha": {"prioritized_replay": True},
+    "prioritized_replay_beta": {"prioritized_replay": True},
+    "prioritized_replay_eps": {"prioritized_replay": True},
+    "worker_side_prioritization": {"prioritized_replay": True},
+    "exploration_spread": {"exploration_spread": 7, "epsilon": 0.5},
     "target_noise_clip": {"target_noise": 0.2},
+    "target_network_update_freq": {"clip_param": 0.4},
     "recurrent_size": {"recurrent": "lstm"},
     "max_seq_len": {"recurrent": "lstm"},
+    "vf_loss_coeff": {"vf_share_layers": True},
     "kl_target": {"kl_coeff": 0.2},
-    "target_network_update_freq": {"clip_param": 0.4},
 }
-# Off-policy these act in the shards and workers, so it takes a run to show them.
-IN_A_RUN = {"gamma", "frame_stack", "clip_rewards", "epsilon", "exploration_noise"}
-TESTED_APART = {"exploration_spread", "worker_side_prioritization"}  # below
+# These show in something other than the weights, and each has a test of its own.
+TESTED_ELSEWHERE = {
+    # What is trained on, and what the run starts from.
+    *("algorithm", "env", "env_config", "env_options", "info_keys", "image_channels"),
+    *("init_from", "demonstrations", "seed"),
+    # Pace, layout and the end.
+    *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
+    *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),
+    *("num_workers", "num_envs_per_worker", "num_replay_shards"),
+    *("total_steps", "stop_return", "max_time_s", "metrics_num_episodes_for_smoothing"),
+    # What the run reports.
+    *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
+    *("evaluation_env_config", "evaluation_env_options", "record_transitions", "callbacks"),
+    *("name", "tensorboard", "metrics_host", "metrics_port"),
+    *("min_time_s_per_iteration", "min_sample_timesteps_per_iteration"),
+    # Recovery.
+    *("checkpoint_interval_s", "keep_checkpoints", "checkpoint_replay"),
+    *("env_timeout_s", "role_timeout_s", "max_failures"),
+    # Where and how the roles run.
+    *("device", "compile", "bf16_convolutions", "num_threads", "reproducible"),
+    *("tls_certificate", "tls_key", "tls_authority", "tls_name"),
+    *("launcher", "ray_address", "ray_runtime_env", "placement_timeout_s"),
+    *("worker_resources", "learner_resources", "shard_resources"),
+}
+BOX, DISCRETE = "toy_envs:Counter", "CartPole-v1"
+# A quick case for each class of settings. The slow ones are variants with other defaults.
+CASES = [
+    *[("sac", BOX), ("apex_ddpg", BOX), ("apex_dqn", DISCRETE), ("ppo", BOX), ("appo", BOX)],
+    *[slow("sac", DISCRETE), slow("td3", BOX), slow("ddpg", BOX), slow("dqn", DISCRETE)],
+    *[slow("a2c", BOX), slow("impala", BOX)],
+]
 
 
-def train_from_replay(algorithm, _settings, rng):
-    spaces, count = algorithm.policy.spec.spaces, 64
-    rows = {name: rng.normal(size=(count, 3)).astype(np.float32) for name in ("obs", "next_obs")}
-    rows |= {"reward": rng.normal(size=count), "discount": np.full(count, 0.9)}
-    rows["action"] = spaces.action_leaf.uniform(rng, count)
-    for step, batch in enumerate(make_batches(rows, 16, spaces, CPU), 1):
-        algorithm.update(batch, step)
-
-
-def train_in_rounds(algorithm, settings, rng):
-    def draw(*shape):
-        return 0.3 * rng.normal(size=shape).astype(np.float32)
-
-    columns = {"reward": 3 * draw(12), "behaviour": draw(12, 2), "sample": draw(12, 1)}
-    if settings.recurrent:
-        parts = 2 if settings.recurrent == "lstm" else 1
-        columns["memory"] = draw(12, parts * settings.recurrent_size)
-    experience = as_experience([5, 7], [1, 0], draw(14, 3), **columns)
-    trajectories = make_trajectories(
-        [stacked_without_context(experience, settings.frame_stack)],
-        settings.gamma,
-        RewardScale(settings.reward_scale, settings.gamma, settings.clip_rewards),
-        getattr(settings, "vtrace_drop_last_ts", False),
-        CPU,
-        settings.max_seq_len,
-    )
-    for step in (1, 2):
-        rows = algorithm.targets(trajectories)
-        for _ in range(2):
-            algorithm.update(rows, step)
-        algorithm.finish_round(trajectories, step)
-
-
-def after_updates(name, **changes):
-    # Two passes, since clipping and the KL do nothing in a round's first update.
-    base = {"algorithm": name, "env": "any", "hidden_sizes": [8], "training_intensity": 2}
-    settings = resolve(base, {"lr": 0.1}, changes)
-    spaces = Spaces.of(Box(-5, 5, (3,)), Discrete(4) if "dqn" in name else Counter.action_space)
-    algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), CPU, seed=0)
-    if algorithm.policy.features.filter is not None:
-        algorithm.policy.features.filter.adopt(Moments(1, np.ones(3), np.full(3, 4.0)))
-    train = train_in_rounds if ALGORITHMS[name].on_policy else train_from_replay
-    train(algorithm, settings.training, np.random.default_rng(0))
-    return algorithm.policy.network.weights[0].tolist()
-
-
-@pytest.mark.parametrize("name", ["a2c", "impala", "ddpg", "apex_ddpg", "apex_dqn"])
-def test_every_setting_of_an_update_changes_the_policy(name):
-    fields, usual = ALGORITHMS[name].settings.model_fields, after_updates(name)
-    assert after_updates(name) == usual
-    for key in fields.keys() - (set() if ALGORITHMS[name].on_policy else IN_A_RUN | TESTED_APART):
-        needs = {other: v for other, v in NEEDS.get(key, {}).items() if other in fields}
-        before = after_updates(name, **needs) if needs else usual
-        assert after_updates(name, **needs, **{key: CHANGES[key]}) != before, key
+def lockstep(algorithm, env):
+    """With one worker and no lead, a seed repeats a run exactly."""
+    settings = tiny(algorithm, env=env, max_lead_steps=0, num_replay_shards=1, lr=0.01)
+    settings |= {"min_sample_timesteps_per_iteration": 1000}  # since reports take time
+    if algorithm in ON_POLICY:
+        return settings | {"total_steps": 32}
+    return settings | {"total_steps": 40, "num_envs_per_worker": 2, "lr": 0.1}
 
 
 @pytest.fixture
-def after_a_run(tmp_path, built):
-    def weights(name, **changes):
-        settings = {"env": "toy_envs:Chain", "env_config": {"discrete": "dqn" in name}}
-        settings |= {"max_lead_steps": 0, "lr": 0.01, "training_intensity": 4, "n_step": 1}
-        settings |= {"num_envs_per_worker": 2, "num_replay_shards": 1}
-        paceline.train(tiny(name, **settings | changes), tmp_path / str(len(built)))
+def weights(tmp_path, built):
+    def after_a_run(settings):
+        paceline.train(settings, tmp_path / str(len(built)))
         return built[-1].policy.network.weights[0].tolist()
 
-    return weights
+    return after_a_run
 
 
-@pytest.mark.parametrize("name", ["ddpg", "apex_ddpg", "apex_dqn"])
-def test_every_setting_of_shards_and_workers_changes_the_policy(after_a_run, name):
-    usual = after_a_run(name)
-    assert after_a_run(name) == usual
-    for key in IN_A_RUN & ALGORITHMS[name].settings.model_fields.keys():
-        assert after_a_run(name, **{key: CHANGES[key]}) != usual, key
+def test_every_algorithm_has_a_case():
+    assert {getattr(case, "values", case)[0] for case in CASES} == ALGORITHMS.keys()
 
 
-@pytest.mark.parametrize("name", ["ddpg", "apex_dqn"])
-def test_worker_side_prioritization_changes_the_policy(after_a_run, name):
-    on, off = (
-        after_a_run(name, prioritized_replay=True, worker_side_prioritization=chosen)
-        for chosen in (True, False)
-    )
-    assert on != off
+@pytest.mark.parametrize(("algorithm", "env"), CASES)
+def test_every_setting_changes_the_policy(weights, algorithm, env):
+    """A new setting fails this until it is listed in CHANGES or in TESTED_ELSEWHERE."""
+    base = lockstep(algorithm, env)
+    accepted, usual = settings_from(base).flat(), weights(base)
+    assert weights(base) == usual
+
+    def has_effect(key):
+        needs = {k: v for k, v in NEEDS.get(key, {}).items() if accepted.get(k, v) != v}
+        other = not accepted[key] if isinstance(accepted[key], bool) else CHANGES[key]
+        return weights(base | needs | {key: other}) != (weights(base | needs) if needs else usual)
+
+    assert [key for key in accepted if key not in TESTED_ELSEWHERE and not has_effect(key)] == []
 
 
-def test_clip_rewards_changes_the_policy_of_td3_if_a_reward_is_over_it(after_a_run):
-    clipped, unclipped, roomy = (after_a_run("td3", clip_rewards=at) for at in (0.2, None, 1))
-    assert clipped != unclipped == roomy
+def test_clip_rewards_changes_nothing_if_no_reward_is_over_it(weights):
+    base = lockstep("td3", BOX)
+    assert weights(base | {"clip_rewards": 1}) == weights(base)
 
 
-@pytest.mark.parametrize("name", ["dqn", "apex_dqn", "td3", "ddpg", "apex_ddpg"])
-def test_exploration_spread_gives_each_env_its_power_of_the_level(tmp_path, monkeypatch, name):
-    level = "epsilon" if "dqn" in name else "exploration_noise"
-    used, explore = [], Actor.explore
-
-    def noting(actor, obs, levels, rng):
-        used.append(levels.tolist())
-        return explore(actor, obs, levels, rng)
-
-    monkeypatch.setattr(Actor, "explore", noting)
-    settings = {"env": "toy_envs:Chain", "env_config": {"discrete": "dqn" in name}}
-    settings |= {"num_envs_per_worker": 3, "exploration_spread": 4, level: 0.5}
-    paceline.train(tiny(name, **settings), tmp_path)
-    assert used[-1] == pytest.approx([0.5, 0.5**3, 0.5**5])
+def test_on_policy_a_fixed_reward_scale_changes_the_policy_and_more_shards_do_not(weights):
+    base = lockstep("appo", BOX)
+    scaled, sharded = base | {"reward_scale": 0.1}, base | {"num_replay_shards": 3}
+    assert weights(scaled) != weights(base) == weights(sharded)
 
 
 @pytest.mark.parametrize("keep", [1, 3])

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from running import ROOT, Process
+from running import ROOT, Process, slow
 
 # What each prints, and the range of the number after that.
 PRINTED = {
@@ -15,11 +15,15 @@ PRINTED = {
 }
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_runs_once(tmp_path, script):
-    with Process(script, cwd=tmp_path) as process:
+def test_every_example_has_a_case():
+    assert {path.name for path in ROOT.glob("examples/*.py")} == PRINTED.keys()
+
+
+@pytest.mark.parametrize("name", [name if name == "own_env.py" else slow(name) for name in PRINTED])
+def test_an_example_runs_once(tmp_path, name):
+    with Process(ROOT / "examples" / name, cwd=tmp_path) as process:
         assert process.wait() == 0, process.stderr
-    label, low, high = PRINTED[script.name]
+    label, low, high = PRINTED[name]
     (number,) = re.findall(f"^{label}: (.*)$", process.stdout, re.M)
     assert low <= float(number.strip("[]")) <= high
     assert len(list(tmp_path.glob("runs/*"))) == 1

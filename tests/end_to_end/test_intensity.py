@@ -16,6 +16,7 @@ from running import (
     Process,
     read_json,
     read_reports,
+    slow,
     start_training,
     wait_for,
 )
@@ -95,6 +96,7 @@ def test_ten_updates_for_each_two_steps(train, tmp_path):
     assert (tmp_path / "steps").stat().st_size == summary["steps_sampled"] == 230
     assert optimiser_steps == [150] * 3  # critics, actor, temperature
     assert (summary["updates"], summary["training_intensity"]) == (150, 1000)
+    assert reports[-1]["updates"] == 150
     for report in reports:
         earned = 10 * max(0, report["steps_sampled"] - 200) // 2
         assert earned - 30 <= report["updates"] <= earned  # two rounds of lead, and one under way
@@ -103,14 +105,14 @@ def test_ten_updates_for_each_two_steps(train, tmp_path):
 @pytest.mark.parametrize(
     ("where", "intensity", "batch", "workers", "shards", "envs", "length", "total", "others"),
     [
-        ("local", 0.01, 3, 3, 2, 5, 20, 5000, {}),
-        ("local", 0.3, 3, 2, 3, 1, 1, 211, {"max_lead_steps": 0}),
-        ("local", 12.7, 32, 3, 1, 2, 3, 250, {"env": "toy_envs:NativeCounter-v0"}),
-        ("local", 1000, 192, 1, 3, 1, 7, 40, {"replay_capacity": 5}),
-        ("local", "7/3", 8, 0, 2, 8, 2, 400, {}),
+        slow("local", 0.01, 3, 3, 2, 5, 20, 5000, {}),
+        slow("local", 0.3, 3, 2, 3, 1, 1, 211, {"max_lead_steps": 0}),
+        slow("local", 12.7, 32, 3, 1, 2, 3, 250, {"env": "toy_envs:NativeCounter-v0"}),
+        slow("local", 1000, 192, 1, 3, 1, 7, 40, {"replay_capacity": 5}),
+        slow("local", "7/3", 8, 0, 2, 8, 2, 400, {}),
         ("ray", 0.01, 1, 1, 1, 3, 11, 3000, {}),
-        ("local", 999.9, 256, 3, 3, 1, 2, 40, {"max_lead_steps": 0}),
-        ("cluster", 2.5, 7, 2, 2, 2, 1, 300, {"env": "toy_envs:NativeCounter-v0"}),
+        slow("local", 999.9, 256, 3, 3, 1, 2, 40, {"max_lead_steps": 0}),
+        slow("cluster", 2.5, 7, 2, 2, 2, 1, 300, {"env": "toy_envs:NativeCounter-v0"}),
     ],
 )
 def test_updates_are_exactly_those_earned(
@@ -140,7 +142,7 @@ def test_updates_are_exactly_those_earned(
     assert (summary["steps_sampled"], summary["updates"]) == (env_steps, updates)
     assert summary["steps_trained"] == updates * batch
     assert summary["replay_size"] == min(env_steps, settings["replay_capacity"])
-    assert all(report["steps_trained"] <= earned(report["steps_sampled"]) for report in reports)
+    assert max(report["steps_trained"] - earned(report["steps_sampled"]) for report in reports) <= 0
     logs = [log.read_text() for log in (tmp_path / "run/logs").iterdir()]
     assert len(logs) == 1 + shards + max(1, workers)
     assert all("Traceback" not in log for log in logs), logs
@@ -149,6 +151,7 @@ def test_updates_are_exactly_those_earned(
 @pytest.mark.parametrize(
     ("where", "algorithm", "intensity"), [("local", "ppo", 2.5), ("cluster", "impala", 1)]
 )
+@pytest.mark.slow
 def test_on_policy_updates_are_exactly_those_earned(train, tmp_path, where, algorithm, intensity):
     settings = {
         "algorithm": algorithm,

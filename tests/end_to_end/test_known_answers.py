@@ -1,16 +1,20 @@
-"""Small envs that are solved only if masks, memory, pixels and several choices all work."""
+"""Small envs that are solved only if masks, memory, pixels and several choices all work.
+
+Each case is one reproducible run. Another processor rounds differently, which acts like another
+seed, so each budget is well above the steps that other seeds needed.
+"""
 
 import numpy as np
 import pytest
 
 import paceline
 from paceline.results.evaluate import evaluate_run
-from running import TINY, TINY_ROUNDS, saved_weights
+from running import TINY, TINY_ROUNDS, saved_weights, slow
 
 COMMON = {"num_workers": 0, "reproducible": True, "hidden_sizes": [16], "lr": 0.01, "gamma": 0.5}
 COMMON |= {"num_envs_per_worker": 8, "train_batch_size": 64, "min_time_s_per_iteration": 1}
 REPLAY = {**TINY, **COMMON, "learning_starts": 64, "training_intensity": 8}
-ROUNDS = {**TINY_ROUNDS, **COMMON, "minibatch_size": 64}
+ROUNDS = {**TINY_ROUNDS, **COMMON, "minibatch_size": 64, "entropy_coeff": 0.05}
 DQN = REPLAY | {"target_network_update_freq": 100}
 SETTINGS = {
     "sac": REPLAY,
@@ -22,24 +26,29 @@ SETTINGS = {
 
 def train(out, algorithm, env, steps, **others):
     config = {**SETTINGS[algorithm], "algorithm": algorithm, "env": f"space_envs:{env}"}
-    summary = paceline.train({**config, "total_steps": steps, **others}, out, resume=True).summary
+    summary = paceline.train({**config, "total_steps": steps, **others}, out).summary
     assert summary["restarts"] == 0  # as there would be, had an env raised
 
 
-def score(out, algorithm, env, steps, field="return_mean", **others):
-    """Of the greedy policy. It trains on, up to eight times as long, until that is a full 1."""
-    for times in (1, 2, 4, 8):
-        train(out, algorithm, env, times * steps, **others)
-        if (found := evaluate_run(out, "latest", episodes=60, seed=1)[field]) == 1:
-            break
-    return found
+def score(out, algorithm, env, steps, field="return_mean", episodes=60, **others):
+    """Trains for `steps`, and plays the greedy policy. The best score is 1."""
+    train(out, algorithm, env, steps, **others)
+    return evaluate_run(out, "latest", episodes, seed=1)[field]
 
 
-@pytest.mark.parametrize("algorithm", SETTINGS)
-@pytest.mark.parametrize(("env", "mask_in"), [("Doors", "info"), ("NativeDoors-v0", "obs")])
-def test_the_best_open_door_is_found_and_no_shut_one_tried(tmp_path, algorithm, env, mask_in):
+@pytest.mark.parametrize(
+    ("algorithm", "mask_in"),
+    [
+        *[("sac", "info"), ("dqn", "obs"), ("ppo", "obs"), ("appo", "info")],
+        *[slow("apex_dqn", "info"), slow("a2c", "info"), slow("impala", "obs")],
+    ],
+)
+def test_the_best_open_door_is_found_and_no_shut_one_tried(tmp_path, algorithm, mask_in):
+    env = "Doors" if mask_in == "info" else "NativeDoors-v0"
     others = {"env_config": {"mask_in": mask_in}, "evaluation_interval_steps": 1000}
-    assert score(tmp_path, algorithm, env, 500, "info_best_mean", info_keys=["best"], **others) == 1
+    others |= {"info_keys": ["best"], "rollout_fragment_length": 8}
+    others |= {"entropy_coeff": 0.3} if SETTINGS[algorithm] is ROUNDS else {}  # to try every door
+    assert score(tmp_path, algorithm, env, 2048, "info_best_mean", **others) == 1
 
 
 def test_a_loaded_policy_needs_and_obeys_the_mask_of_an_info(tmp_path):
@@ -53,49 +62,74 @@ def test_a_loaded_policy_needs_and_obeys_the_mask_of_an_info(tmp_path):
             policy.act(0, mask)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+@pytest.mark.parametrize("algorithm", ["ppo", slow("impala")])
 def test_several_masked_choices_are_learned_at_once(tmp_path, algorithm):
-    assert score(tmp_path, algorithm, "Lock", 500) == 1
+    assert score(tmp_path, algorithm, "Lock", 1024, episodes=1, rollout_fragment_length=8) == 1
+
+
+def wide_rounds(length):
+    """Each round is one fragment from 32 envs."""
+    sizes = dict.fromkeys(["train_batch_size", "minibatch_size"], 32 * length)
+    return {"num_envs_per_worker": 32, "rollout_fragment_length": length, **sizes}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "drop_last"),
+    [("impala", True), slow("impala", False), slow("appo", True), slow("appo", False)],
+)
+def test_a_reward_on_the_last_step_of_a_fragment_is_learned(tmp_path, algorithm, drop_last):
+    others = wide_rounds(5) | {"vtrace_drop_last_ts": drop_last}
+    assert score(tmp_path, algorithm, "LastStepPays", 4800, **others) == 1
 
 
 @pytest.mark.parametrize(
     ("algorithm", "recurrent"),
-    [("ppo", "lstm"), ("impala", "gru"), ("a2c", "gru"), ("appo", "lstm")],
+    [("ppo", "lstm"), ("impala", "gru"), slow("a2c", "gru"), slow("appo", "lstm")],
 )
 def test_a_cue_is_remembered_across_a_fragment_border(tmp_path, algorithm, recurrent):
     """Episodes have four steps. So a border cuts every one."""
-    memory = {"recurrent": recurrent, "recurrent_size": 16, "rollout_fragment_length": 3}
-    assert score(tmp_path, algorithm, "Cue", 2000, **memory) == 1
+    others = wide_rounds(3) | {"recurrent": recurrent, "recurrent_size": 16}
+    assert score(tmp_path, algorithm, "Cue", 4608, episodes=20, **others) == 1
     policy = paceline.load_policy(tmp_path)
     for cue in (0, 1, 1, 0):
         policy.reset()
         assert [policy.act([obs]) for obs in (10 * cue - 5, 0, 0, 0)][-1] == cue
 
 
-@pytest.mark.parametrize(("env", "steps"), [("Cue", 4000), ("Drift", 1000)])
-def test_neither_cue_nor_motion_is_learned_from_one_observation(tmp_path, env, steps):
-    train(tmp_path, "ppo", env, steps, rollout_fragment_length=3, training_intensity=4)
-    assert evaluate_run(tmp_path, "latest", episodes=200, seed=1)["return_mean"] < 0.65
+def test_no_cue_is_remembered_without_memory(tmp_path):
+    assert score(tmp_path, "ppo", "Cue", 4608, episodes=200, **wide_rounds(3)) < 0.65
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg", "dqn", "apex_dqn", "apex_ddpg"])
 def test_memory_is_refused_by_name_off_policy(tmp_path, algorithm):
     with pytest.raises(paceline.InputError, match=f"recurrent='lstm'.*{algorithm}"):
-        paceline.train({"algorithm": algorithm, "env": "Pendulum-v1", "recurrent": "lstm"})
+        paceline.train(
+            {"algorithm": algorithm, "env": "Pendulum-v1", "recurrent": "lstm"}, tmp_path
+        )
+
+
+PIXELS = {"lr": 0.001, "rollout_fragment_length": 3, "training_intensity": 4, "hidden_sizes": [64]}
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "shape", "encoder"), [("dqn", (6, 6, 1), "auto"), ("ppo", (1, 6, 6), "impala")]
+    ("algorithm", "shape", "steps", "own"),
+    [
+        ("dqn", (6, 6, 1), 1024, {}),
+        slow("ppo", (1, 6, 6), 2048, {"encoder": "impala", "vf_loss_coeff": 0.05}),
+    ],
 )
-def test_motion_is_learned_from_two_frames(tmp_path, algorithm, shape, encoder):
-    others = {"env_config": {"shape": shape}, "encoder": encoder, "frame_stack": 2}
-    others |= {"lr": 0.001, "rollout_fragment_length": 3, "training_intensity": 4}
-    others |= {"hidden_sizes": [64]} | ({"vf_loss_coeff": 0.05} if algorithm == "ppo" else {})
-    assert score(tmp_path, algorithm, "Drift", 1000, **others) == 1
+def test_motion_is_learned_from_two_frames(tmp_path, algorithm, shape, steps, own):
+    others = PIXELS | own | {"env_config": {"shape": shape}, "frame_stack": 2}
+    assert score(tmp_path, algorithm, "Drift", steps, **others) == 1
+
+
+@pytest.mark.slow
+def test_no_motion_is_learned_from_one_frame(tmp_path):
+    assert score(tmp_path, "dqn", "Drift", 1024, episodes=200, **PIXELS) < 0.65
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "own"), [("sac", {"n_step": 2}), ("appo", {"recurrent": "lstm"})]
+    ("algorithm", "own"), [("sac", {"n_step": 2}), slow("appo", {"recurrent": "lstm"})]
 )
 def test_a_resume_goes_on_with_encoder_frames_and_memory(tmp_path, algorithm, own):
     train(tmp_path, algorithm, "Drift", 128, frame_stack=3, lr=1e-3, **own)

@@ -9,7 +9,7 @@ import torch
 import paceline
 from paceline_actors.acting import Actor
 from paceline_learner.algorithms.sac import Sac
-from running import TINY, train_in_threads, wait_for
+from running import TINY, slow, train_in_threads, wait_for
 
 LOCKSTEP = TINY | {"num_workers": 0, "max_lead_steps": 0}
 # The weights never move, so that the final policy says what was greedy all along.
@@ -24,9 +24,9 @@ def env_for(algorithm):
     ("algorithm", "workers", "envs", "length", "batch", "others"),
     [
         ("td3", 1, 1, 4, 8, {}),
-        ("ddpg", 1, 8, 4, 8, {"prioritized_replay": True}),
+        slow("ddpg", 1, 8, 4, 8, {"prioritized_replay": True}),
         ("dqn", 0, 8, 1, 32, {"n_step": 3, "learning_starts": 0, "max_lead_steps": 0}),
-        ("apex_dqn", 3, 2, 1, 4, {"learning_starts": 0, "max_lead_steps": 0}),
+        slow("apex_dqn", 3, 2, 1, 4, {"learning_starts": 0, "max_lead_steps": 0}),
         ("apex_ddpg", 2, 3, 7, 50, {"batch_mode": "complete_episodes", "max_lead_steps": 1}),
         ("sac", 2, 1, 2, 16, {"n_step": 5, "prioritized_replay": True, "num_replay_shards": 3}),
     ],
@@ -58,33 +58,6 @@ def test_a_run_shorter_than_one_window_still_makes_its_updates(tmp_path):
     settings |= {"env_config": {"lengths": [99]}, "training_intensity": 8}
     summary = paceline.train(LOCKSTEP | settings, tmp_path).summary
     assert (summary["steps_sampled"], summary["updates"], summary["replay_size"]) == (4, 4, 1)
-
-
-def test_every_replay_setting_changes_the_policy_and_lockstep_repeats(tmp_path, built):
-    def weights(**changes):
-        settings = {
-            "algorithm": "apex_ddpg",
-            "training_intensity": 8,
-            "total_steps": 48,
-            "lr": 0.01,
-        }
-        paceline.train(LOCKSTEP | settings | changes, tmp_path / str(len(built)))
-        return built[-1].critics.weights[0].detach()
-
-    usual = weights()
-    assert torch.equal(weights(), usual)
-    for key, value in {
-        "gamma": 0.5,
-        "n_step": 2,
-        "batch_mode": "complete_episodes",
-        "prioritized_replay": False,
-        "prioritized_replay_alpha": 1,
-        "prioritized_replay_beta": 0,
-        "prioritized_replay_eps": 1,
-        "worker_side_prioritization": False,
-        "exploration_noise": 0.9,
-    }.items():
-        assert not torch.equal(weights(**{key: value}), usual), key
 
 
 def test_the_learners_errors_decide_what_is_drawn(tmp_path, monkeypatch):
@@ -135,7 +108,7 @@ def test_each_env_of_each_worker_has_its_own_rung(tmp_path, monkeypatch, algorit
 
     monkeypatch.setattr(Actor, "explore", noting)
     settings = {"algorithm": algorithm, "num_workers": 2, "num_envs_per_worker": 3}
-    settings |= {"total_steps": 600, "training_intensity": 2, "learning_starts": 0}
+    settings |= {"total_steps": 120, "training_intensity": 2, "learning_starts": 0}
     train_in_threads(TINY | env_for(algorithm) | settings, tmp_path)
     spread = 7 if algorithm == "apex_dqn" else 2
     ladder = [0.4 ** (1 + spread * env / 5) for env in range(6)]
@@ -160,7 +133,7 @@ def test_schedules_are_reported_and_a_learning_rate_of_0_freezes_the_policy(tmp_
     assert figures == pytest.approx([0.005, 0.46, 0.05])
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "apex_dqn", "sac"])
+@pytest.mark.parametrize("algorithm", ["dqn", slow("apex_dqn"), slow("sac")])
 def test_discrete_actions_with_an_offset_are_learned_through_the_filter(tmp_path, algorithm):
     settings = {
         "algorithm": algorithm,

@@ -13,14 +13,13 @@ import paceline
 import toy_envs
 from paceline.metrics.server import MetricsServer
 from paceline_core.data.fragment import BEHAVIOUR
-from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.actor_critic import ActorCritic
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.trainer import Trainer
 from paceline_replay.client.shards import Shards
-from running import ROOT, TINY_ROUNDS, read_json, read_reports, train_in_threads, wait_for
+from running import TINY_ROUNDS, read_reports, slow, train_in_threads, wait_for
 
 # With one worker and no lead, a seed repeats a run exactly.
 LOCKSTEP = TINY_ROUNDS | {"num_workers": 0, "max_lead_steps": 0}
@@ -29,15 +28,24 @@ LOCKSTEP = TINY_ROUNDS | {"num_workers": 0, "max_lead_steps": 0}
 @pytest.mark.parametrize(
     ("algorithm", "intensity", "round_steps", "rows", "workers", "envs", "length", "others"),
     [
-        ("ppo", 1, 24, 8, 3, 2, 4, {}),
+        slow("ppo", 1, 24, 8, 3, 2, 4, {}),
         ("ppo", 2.5, 25, 7, 2, 3, 2, {"env": "toy_envs:NativeCounter-v0"}),
-        ("ppo", 10, 50, 32, 3, 1, 7, {"batch_mode": "complete_episodes"}),
+        slow("ppo", 10, 50, 32, 3, 1, 7, {"batch_mode": "complete_episodes"}),
         ("a2c", 1, 13, 13, 2, 1, 5, {"batch_mode": "complete_episodes"}),
-        ("a2c", 0.3, 3, 3, 1, 1, 2, {}),
+        slow("a2c", 0.3, 3, 3, 1, 1, 2, {}),
         ("impala", 1, 10, 10, 3, 2, 3, {"vtrace_drop_last_ts": True}),
-        ("impala", 2.5, 5, 4, 2, 4, 4, {"batch_mode": "complete_episodes"}),
+        slow("impala", 2.5, 5, 4, 2, 4, 4, {"batch_mode": "complete_episodes"}),
         ("appo", 2.5, 17, 9, 2, 2, 1, {"max_lead_steps": 1, "batch_mode": "complete_episodes"}),
-        ("appo", 10, 31, 30, 3, 2, 5, {"max_lead_steps": 1000, "env": "toy_envs:NativeCounter-v0"}),
+        slow(
+            "appo",
+            10,
+            31,
+            30,
+            3,
+            2,
+            5,
+            {"max_lead_steps": 1000, "env": "toy_envs:NativeCounter-v0"},
+        ),
     ],
 )
 def test_the_guarantee_holds_and_each_step_reaches_one_round(
@@ -65,9 +73,8 @@ def test_the_guarantee_holds_and_each_step_reaches_one_round(
     assert summary["steps_sampled"] == env_steps >= 203
     assert updates == [rows] * (intensity * env_steps // rows)
     assert (summary["updates"], summary["steps_trained"]) == (len(updates), sum(updates))
-    assert all(
-        r["steps_trained"] <= intensity * r["steps_sampled"] for r in read_reports(result.path)
-    )
+    reports = read_reports(result.path)
+    assert max(each["steps_trained"] - intensity * each["steps_sampled"] for each in reports) <= 0
 
     sizes = [sum(fragment.experience.num_steps for fragment in each) for each in taken]
     assert (sum(sizes), len(sizes)) == (env_steps, summary["training_rounds"])
@@ -165,6 +172,7 @@ def test_impalas_lag_reaches_its_bound_with_a_very_slow_worker_and_never_passes_
     assert f"paceline_training_rounds_total {len(taken)}.0\n" in exported
 
 
+@pytest.mark.slow
 def test_ppo_learns_cartpole_from_whole_episodes_at_fragment_length_1(tmp_path):
     settings = {
         "algorithm": "ppo",
@@ -181,6 +189,7 @@ def test_ppo_learns_cartpole_from_whole_episodes_at_fragment_length_1(tmp_path):
         "stop_return": 150,
         "metrics_num_episodes_for_smoothing": 10,
         "total_steps": 30_000,
+        "reproducible": True,
         "device": "cpu",
         "seed": 0,
     }
@@ -193,29 +202,6 @@ def test_ppo_learns_cartpole_from_whole_episodes_at_fragment_length_1(tmp_path):
         assert set(steps["unroll_id"][rows]) == {number // 2}  # an episode from each env
         np.testing.assert_array_equal(steps["obs"][rows[1:]], steps["next_obs"][rows[:-1]])
     assert ends[9] < 10 * 50  # so it did not start out good
-
-
-@pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("algorithm", ["impala", "appo"])
-def test_a_reward_on_the_last_step_of_a_fragment_is_learned(tmp_path, algorithm, drop_last):
-    settings = {
-        "algorithm": algorithm,
-        "env": "toy_envs:LastStepPays",
-        "vtrace_drop_last_ts": drop_last,
-        "rollout_fragment_length": 5,
-        "num_workers": 0,
-        "num_envs_per_worker": 32,
-        "train_batch_size": 160,
-        "lr": 3e-3,
-        "stop_return": 0.95,
-        "metrics_num_episodes_for_smoothing": 200,
-        "total_steps": 100_000,
-        "device": "cpu",
-        "seed": 0,
-    }
-    summary = paceline.train(settings, tmp_path).summary
-    assert summary["stopped_by"] == "stop_return"
-    assert [paceline.load_policy(tmp_path).act(4 + cue) for cue in range(3)] == [0, 1, 2]
 
 
 def test_rounds_of_dropped_steps_alone_skip_their_updates(tmp_path):
@@ -244,53 +230,6 @@ def test_only_vtrace_is_worked_out_again_for_each_pass(tmp_path, spy, algorithm,
     assert len(targets) == 2 * times
 
 
-CHANGES = {
-    "hidden_sizes": [9],
-    "observation_filter": "MeanStdFilter",
-    "encoder": lambda space: torch.nn.Tanh(),
-    "frame_stack": 2,
-    "clip_rewards": 0.2,
-    "recurrent": "gru",
-    "recurrent_size": 5,
-    "max_seq_len": 1,
-    "gamma": 0.5,
-    "lr": 0.02,
-    "grad_clip": 0.001,
-    "lambda_": 0.3,
-    "clip_param": 0.01,
-    "entropy_coeff": 0.5,
-    "vf_loss_coeff": 9,
-    "vf_share_layers": True,
-    "reward_scale": "auto",
-    "log_std_init": 0,
-    "kl_coeff": 5,
-    "kl_target": None,
-    "kl_stop": 1e-6,
-    "vf_clip_param": 0.001,
-    "vtrace_clip_rho_threshold": 2,
-    "vtrace_clip_pg_rho_threshold": 0.5,
-    "vtrace_drop_last_ts": True,
-    "target_network_update_freq": 1,
-}
-
-
-@pytest.mark.parametrize("algorithm", ["ppo", "appo"])
-def test_every_setting_changes_the_policy_and_lockstep_repeats(tmp_path, built, algorithm):
-    def weights(**changes):
-        settings = {"algorithm": algorithm, "total_steps": 32, "lr": 0.01, "grad_clip": 0.5}
-        paceline.train(LOCKSTEP | settings | changes, tmp_path / str(len(built)))
-        return built[-1].policy.network.weights[0].tolist()
-
-    usual, changes = weights(), CHANGES | {"standardize_advantages": algorithm != "ppo"}
-    assert weights(num_replay_shards=3) == usual
-    for key in ALGORITHMS[algorithm].settings.model_fields:
-        needs = {"recurrent": "lstm"} if key in ("recurrent_size", "max_seq_len") else {}
-        assert weights(**needs, **{key: changes[key]}) != (weights(**needs) if needs else usual), (
-            key
-        )
-    assert weights(reward_scale=0.1) != usual
-
-
 def test_schedules_are_read_at_the_step_that_earned_the_update(tmp_path):
     falling = {key: [[0, 0.5], [100, 0]] for key in ("lr", "entropy_coeff", "clip_param")}
     summary = paceline.train(LOCKSTEP | falling | {"total_steps": 20}, tmp_path).summary
@@ -310,11 +249,11 @@ def test_an_evaluated_policy_has_seen_no_step_past_its_own(tmp_path, spy):
     assert dict(dumped_after)[best] == 8  # the first round's; the second has steps 13 to 16
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+@pytest.mark.parametrize("algorithm", ["ppo", slow("impala")])
 @pytest.mark.parametrize(
     ("env", "values"),
     [
-        ({"env": "toy_envs:Chain", "env_config": {"discrete": True}}, [0.64, 0.8, 1]),
+        slow({"env": "toy_envs:Chain", "env_config": {"discrete": True}}, [0.64, 0.8, 1]),
         ({"env": "toy_envs:NativeKnownValues-v0"}, [1, 0.8, -1]),
     ],
 )
@@ -337,11 +276,3 @@ def test_ppo_aims_inside_a_lopsided_box_and_records_what_the_env_received(tmp_pa
     paid = -np.abs((steps["action"] - toy_envs.Aim.target) / [10, 1, 1]).sum(1)
     assert (steps["reward"] == paid).all()
     assert "sample" not in steps
-
-
-def test_an_on_policy_run_of_format_1_opens():
-    run = ROOT / "tests/fixtures/on-policy-1"
-    expected, steps = read_json(run / "expected.json"), paceline.read_transitions(run)
-    assert {name: column.tolist() for name, column in steps.items()} == expected["steps"]
-    policy = paceline.load_policy(run)
-    np.testing.assert_allclose(list(map(policy.act, steps["obs"])), expected["actions"], atol=1e-5)

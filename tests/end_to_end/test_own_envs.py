@@ -265,10 +265,11 @@ def first_steps(run):
 
 
 @pytest.mark.apart
+@pytest.mark.slow
 def test_an_env_changes_no_driver_and_global_generators_follow_the_seed(invasive, tmp_path):
     before = Path.cwd(), dict(os.environ), random.getstate()
-    for name, seed in [("a", 0), ("b", 0)]:
-        paceline.train(invasive | {"seed": seed, "record_transitions": True}, name)
+    for name in "ab":
+        paceline.train(invasive | {"record_transitions": True}, name)
     assert (Path.cwd(), dict(os.environ), random.getstate()) == before
     assert first_steps("a").tolist() == first_steps("b").tolist()
     assert len(set(first_steps("a").flat)) == 8
@@ -309,6 +310,7 @@ def test_an_env_that_cannot_be_built_shows_where(invasive, fault, said):
     assert str(caught.value).count("File") <= 1
 
 
+@pytest.mark.slow
 def test_mujoco_is_filmed_without_a_screen(tmp_path):
     paceline.train(tiny("sac", env="InvertedPendulum-v5"), tmp_path / "run")
     arguments = "-m", "paceline", "evaluate", "run", "--episodes=1", "--video=a.mp4"

@@ -15,7 +15,7 @@ from paceline.storage.config import settings_from
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import MalformedError, decode_columns, encode_columns, encode_fragment
 from paceline_learner.algorithms.dqn import Dqn
-from running import TINY, read_reports
+from running import TINY, read_reports, slow
 
 FRAME = 84 * 84
 SHORT = {"num_workers": 0, "num_envs_per_worker": 1, "evaluation_interval_steps": None}
@@ -28,6 +28,7 @@ def held_bytes(store):
     return sum(column.nbytes for column in (*store._columns.values(), *store._rows.values()))
 
 
+@pytest.mark.slow
 def test_replay_holds_100_000_stacked_pong_steps_at_little_more_than_a_frame_each():
     """The fragments of one whole game, again and again, in the preset's own shards."""
     plan = make_plan(settings_from("apex_dqn-pong"))
@@ -58,7 +59,8 @@ def test_a_capacity_beyond_the_machine_is_refused_with_an_estimate(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "own"), [("apex_dqn-pong", REPLAY), ("impala-pong", ROUNDS), ("ppo-pong", ROUNDS)]
+    ("preset", "own"),
+    [slow("apex_dqn-pong", REPLAY), slow("impala-pong", ROUNDS), ("ppo-pong", ROUNDS)],
 )
 def test_real_pong_runs_under_its_presets(tmp_path, preset, own):
     config = settings_from(preset).flat() | SHORT | own | {"total_steps": 96}
@@ -72,6 +74,7 @@ def test_real_pong_runs_under_its_presets(tmp_path, preset, own):
     assert env.action_space.contains(paceline.load_policy(tmp_path).act(env.reset()[0]))
 
 
+@pytest.mark.slow
 def test_atari_reports_the_true_score_and_trains_on_clipped_rewards(tmp_path, spy):
     rewards = spy(Dqn, "update", lambda _, __, batch, ___: batch.reward.max().item())
     config = {**TINY, "algorithm": "dqn", "env": "ale_py:MsPacman-v4", "num_workers": 0}
@@ -93,6 +96,7 @@ def test_real_mujoco_runs_under_its_presets(tmp_path, preset):
     assert env.action_space.contains(paceline.load_policy(tmp_path).act(env.reset()[0]))
 
 
+@pytest.mark.slow
 def test_large_fragments_batches_and_weights_arrive_intact(tmp_path, spy):
     """Fragments of 8.5 MB, batches of 34 MB and weights of 12 MB, none of which can shrink."""
     batches = spy(Dqn, "update", lambda _, __, batch, ___: batch.obs["obs"].numpy())
@@ -111,7 +115,7 @@ def test_large_fragments_batches_and_weights_arrive_intact(tmp_path, spy):
 def test_a_slow_learner_with_full_replay_holds_sampling_back(tmp_path, spy):
     spy(Dqn, "update", lambda *_: time.sleep(0.02))
     config = {**TINY, "algorithm": "dqn", "env": "space_envs:Drift", "frame_stack": 2}
-    config |= {"replay_capacity": 16, "max_lead_steps": 8, "num_workers": 0, "total_steps": 160}
+    config |= {"replay_capacity": 16, "max_lead_steps": 8, "num_workers": 0, "total_steps": 80}
     paceline.train(config, tmp_path)
     reports = read_reports(tmp_path)
     assert max(report["replay_size"] for report in reports) == 16

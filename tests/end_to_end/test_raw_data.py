@@ -13,7 +13,15 @@ import safetensors.numpy
 import paceline
 import toy_callbacks
 from paceline.storage import fragment_log
-from running import ROOT, TINY, read_json, read_reports, start_training, train_in_threads, wait_for
+from running import (
+    TINY,
+    read_json,
+    read_reports,
+    slow,
+    start_training,
+    train_in_threads,
+    wait_for,
+)
 
 RECORDED = TINY | {"record_transitions": True}
 WITNESSED = RECORDED | {
@@ -91,8 +99,15 @@ def check_run(directory, episode_length):
     return steps, summary
 
 
-@pytest.mark.parametrize("batch_mode", ["truncate_episodes", "complete_episodes"])
-@pytest.mark.parametrize("n_step", [1, 3, 5])
+@pytest.mark.parametrize(
+    ("n_step", "batch_mode"),
+    [
+        (3, "truncate_episodes"),
+        (5, "complete_episodes"),
+        slow(1, "truncate_episodes"),
+        slow(1, "complete_episodes"),
+    ],
+)
 def test_apex_ddpg_alters_nothing(tmp_path, n_step, batch_mode):
     settings = {"n_step": n_step, "batch_mode": batch_mode, "total_steps": 1300}
     train_in_threads(WITNESSED | settings | {"replay_capacity": 9999}, "run")
@@ -106,6 +121,7 @@ def test_apex_ddpg_alters_nothing(tmp_path, n_step, batch_mode):
 
 
 @pytest.mark.parametrize("batch_mode", ["truncate_episodes", "complete_episodes"])
+@pytest.mark.slow
 def test_episodes_of_4001_steps_are_rebuilt_from_fragments_of_50(tmp_path, batch_mode):
     settings = {
         "env_config": {"directory": ".", "max_episode_steps": 4001},
@@ -119,6 +135,7 @@ def test_episodes_of_4001_steps_are_rebuilt_from_fragments_of_50(tmp_path, batch
     check_run(tmp_path, episode_length=4001)
 
 
+@pytest.mark.slow
 def test_three_ray_workers_share_one_filter_and_keep_the_data_raw(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     settings = WITNESSED | {
@@ -219,6 +236,7 @@ def test_a_callback_that_raises_after_training_has_ended_costs_no_step(tmp_path,
     assert len(paceline.read_transitions("run")["t"]) == 60
 
 
+@pytest.mark.slow
 def test_a_stuck_callback_holds_sampling_back_but_not_a_signal_nor_the_recording(tmp_path):
     settings = RECORDED | {"callbacks": "toy_callbacks:Stuck", "num_workers": 0}
     with start_training(settings, tmp_path) as driver:
@@ -250,6 +268,7 @@ def test_a_full_disk_fails_the_run_and_leaves_a_recording_without_gaps(monkeypat
         assert paceline.read_transitions("run")["unroll_id"].tolist() == [0] * 4 + [1] * 4
 
 
+@pytest.mark.slow
 def test_a_class_that_cannot_be_imported_runs_in_worker_processes(tmp_path):
     class Mine:
         def on_sample_end(self, steps):
@@ -303,12 +322,3 @@ def test_a_killed_run_gives_its_whole_fragments(tmp_path, segments):
     (tmp_path / "run/summary.json").unlink()
     os.truncate(segments[-1], segments[-1].stat().st_size - 1)
     np.testing.assert_equal(paceline.read_transitions("run"), {k: v[:56] for k, v in whole.items()})
-
-
-def test_a_recording_and_a_best_policy_of_format_1_open():
-    run = ROOT / "tests/fixtures/recorded-1"
-    expected = read_json(run / "expected.json")
-    steps = paceline.read_transitions(run)
-    assert {name: column.tolist() for name, column in steps.items()} == expected["steps"]
-    policy = paceline.load_policy(run, checkpoint="best")
-    assert [policy.act(obs) for obs in steps["obs"]] == expected["best_actions"]

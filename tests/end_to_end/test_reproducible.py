@@ -11,6 +11,7 @@ from running import (
     TINY_ROUNDS,
     read_json,
     saved_weights,
+    slow,
     start_training,
     train_in_threads,
     wait_for,
@@ -41,11 +42,11 @@ def outcome(run):
     ("settings", "env_id"),
     [
         (APEX, "CartPole-v1"),
-        (
+        slow(
             TINY | LAYOUT | {"batch_mode": "complete_episodes", "training_intensity": 1},
             "CartPole-v1",
         ),
-        (TINY_ROUNDS | LAYOUT | {"train_batch_size": 50, "minibatch_size": 16}, "Pendulum-v1"),
+        slow(TINY_ROUNDS | LAYOUT | {"train_batch_size": 50, "minibatch_size": 16}, "Pendulum-v1"),
         (TINY_ROUNDS | LAYOUT | {"algorithm": "appo", "minibatch_size": 8}, "Pendulum-v1"),
     ],
     ids=["apex_dqn", "sac", "ppo", "appo"],
@@ -69,7 +70,15 @@ def test_timing_and_checkpoints_change_nothing(tmp_path, monkeypatch, spy, setti
     assert set(outcome(first)[1]["worker"]) == {0, 1, 2}
 
 
-def test_the_launcher_changes_nothing_but_the_seed_does(tmp_path):
+def test_another_seed_gives_other_weights(tmp_path):
+    settings = APEX | {"env": "CartPole-v1", "total_steps": 48}
+    runs = [train_in_threads(settings | {"seed": seed}, tmp_path / str(seed)) for seed in (0, 1)]
+    first, other = (saved_weights(run.path)["network.weights.0"].tolist() for run in runs)
+    assert first != other
+
+
+@pytest.mark.slow
+def test_the_launcher_changes_nothing(tmp_path):
     settings = APEX | {"num_workers": 2, "observation_filter": "NoFilter"}
     here = train_in_threads(settings | delayed("CartPole-v1", 0), tmp_path / "here").path
     with start_training(
@@ -77,11 +86,6 @@ def test_the_launcher_changes_nothing_but_the_seed_does(tmp_path):
     ) as ray:
         assert ray.wait() == 0, ray.stderr
     np.testing.assert_equal(outcome(tmp_path / "run"), outcome(here))
-    other = train_in_threads(settings | delayed("CartPole-v1", 0) | {"seed": 1}, tmp_path / "other")
-    assert (
-        saved_weights(other.path)["network.weights.0"].tolist()
-        != saved_weights(here)["network.weights.0"].tolist()
-    )
 
     # And a run of one launcher goes on under the other.
     summary = paceline.resume(

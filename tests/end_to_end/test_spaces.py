@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paceline
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.trainer import Skips
-from running import ON_POLICY, saved_weights, tiny
+from running import ON_POLICY, saved_weights, slow, tiny
 from space_envs import sampler
 
 CONTINUOUS = ["sac", "td3", "ddpg", "apex_ddpg", *ON_POLICY]
@@ -62,10 +62,7 @@ def assert_rows_are(columns, space, values):
         np.testing.assert_array_equal(column, expected, strict=True)
 
 
-@settings(max_examples=25)
-@example(Tuple([Box(0, 2**62, (2,), np.uint64), Box(0, 1, ()), Box(0, 9, (1,), np.uint16)]))
-@given(nested)
-def test_samples_of_any_space_reach_batch_and_recording_unchanged(space):
+def assert_samples_reach_batch_and_recording(space):
     diary, batches, update = [], [], Sac.update
     config = tiny("sac", env=sampler(space, Discrete(3, start=-1), diary), record_transitions=True)
     noting = lambda self, batch, step: batches.append(batch) or update(self, batch, step)  # noqa: E731
@@ -93,6 +90,21 @@ EVERY_OBSERVATION = Dict(
         "unsigned": Tuple([Box(0, 9, (), np.uint16), Discrete(5, dtype=np.uint64)]),
     }
 )
+WIDE_INTEGERS = Tuple([Box(0, 2**62, (2,), np.uint64), Box(0, 1, ()), Box(0, 9, (1,), np.uint16)])
+
+
+@pytest.mark.parametrize("space", [EVERY_OBSERVATION, WIDE_INTEGERS], ids=["every", "wide"])
+def test_samples_reach_batch_and_recording_unchanged(space):
+    assert_samples_reach_batch_and_recording(space)
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(nested)
+def test_samples_of_any_space_reach_batch_and_recording_unchanged(space):
+    assert_samples_reach_batch_and_recording(space)
+
+
 # The action space, the algorithms that take it, and what the others say.
 ACTIONS = {
     "Box": (Box(0, 10, (2, 1)), CONTINUOUS, "needs Discrete"),
@@ -106,17 +118,30 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+TAKEN = [(kind, algorithm) for kind, (_, takers, _) in ACTIONS.items() for algorithm in takers]
+QUICK = [("Box", "sac"), ("Box", "apex_ddpg"), ("unbounded", "a2c"), ("Discrete", "apex_dqn")]
+QUICK += [("MultiDiscrete", "ppo"), ("MultiBinary", "appo")]
+
+
 @pytest.mark.parametrize("kind", ACTIONS)
-def test_each_algorithm_trains_on_a_space_or_says_why_not(tmp_path, algorithm, kind):
+def test_an_algorithm_that_cannot_take_an_action_space_says_why(tmp_path, kind):
     action, takers, reason = ACTIONS[kind]
-    config = tiny(algorithm, env=sampler(EVERY_OBSERVATION, action, []), frame_stack=2)
-    config["observation_filter"] = "MeanStdFilter"
-    if algorithm not in takers:
+    refusers = sorted(ALGORITHMS.keys() - takers)
+    assert refusers
+    for algorithm in refusers:
+        config = tiny(algorithm, env=sampler(Discrete(2), action, []))
         with pytest.raises(paceline.InputError, match=reason):
             paceline.train(config, tmp_path / "run")
-        assert not (tmp_path / "run").exists()
-        return
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "algorithm"), [case if case in QUICK else slow(*case) for case in TAKEN]
+)
+def test_each_algorithm_trains_on_the_spaces_that_it_takes(tmp_path, kind, algorithm):
+    action = ACTIONS[kind][0]
+    config = tiny(algorithm, env=sampler(EVERY_OBSERVATION, action, []), frame_stack=2)
+    config |= {"observation_filter": "MeanStdFilter", "total_steps": 16}
     summary = paceline.train(config, tmp_path).summary
     assert (summary["updates"] > 0, summary["updates_skipped"], summary["restarts"]) == (True, 0, 0)
     assert action.contains(paceline.load_policy(tmp_path).act(EVERY_OBSERVATION.sample()))
@@ -133,7 +158,7 @@ def test_an_observation_of_no_fixed_size_is_refused_by_name(tmp_path, space):
         paceline.train(tiny("dqn", env=env), tmp_path)
 
 
-@pytest.mark.parametrize("algorithm", CONTINUOUS)
+@pytest.mark.parametrize("algorithm", ["sac", "ppo", slow("apex_ddpg"), slow("appo")])
 def test_pendulum_trains_the_same_whole_and_split(tmp_path, algorithm):
     weights = []
     for nesting in (None, "dict", "tuple"):

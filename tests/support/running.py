@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 import safetensors.numpy
 
 import paceline
@@ -48,6 +49,11 @@ def tiny(algorithm, **others):
     return {**base, "algorithm": algorithm, "num_workers": 0, "total_steps": 24, **others}
 
 
+def slow(*values, id=None):
+    """A case of `parametrize` that is left to `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.slow, id=id)
+
+
 def as_arguments(settings):
     texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in settings.items()}
     return [f"{key}={text}" for key, text in texts.items()]
@@ -68,10 +74,11 @@ def _not_strict(constant):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + DEADLINE_S
+    deadline, pause_s = time.monotonic() + DEADLINE_S, 0.002
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, 0.1)  # threads need milliseconds, and processes seconds
     return result
 
 

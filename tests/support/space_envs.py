@@ -85,6 +85,27 @@ class Cue(gymnasium.Env):
         return np.float32([0]), float(ended and action == self.cue), ended, False, {}
 
 
+class LastStepPays(gymnasium.Env):
+    """Five steps, of which the last shows a cue and pays 1 for repeating it. No other pays.
+
+    So a learner that lost the last step of an episode would learn nothing.
+    """
+
+    observation_space = Discrete(7)
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, int(self.np_random.integers(3))
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        ended = self.t == 5
+        obs = self.t if self.t < 4 else 4 + self.cue
+        return obs, float(ended and action == self.cue), ended, False, {}
+
+
 class Drift(gymnasium.Env):
     """A bar moves left or right, round the screen. Naming its direction at step two pays 1.
 

@@ -258,32 +258,6 @@ class Chain(gymnasium.Env):
         return self.state, float(self.state == 3), self.state == 3, False, {}
 
 
-class LastStepPays(gymnasium.Env):
-    """Five steps, of which the last shows a cue and pays 1 for repeating it. No other pays.
-
-    So a learner that lost the last step of an episode would learn nothing.
-    """
-
-    observation_space = Discrete(7)
-    action_space = Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.t, self.cue = 0, int(self.np_random.integers(3))
-        return 0, {}
-
-    def step(self, action):
-        self.t += 1
-        ended = self.t == 5
-        return (
-            self.t if self.t < 4 else 4 + self.cue,
-            float(ended and action == self.cue),
-            ended,
-            False,
-            {},
-        )
-
-
 class Match(gymnasium.Env):
     """Pays 1 for the action -1, 0 or 1 that is nearest to (obs - 100) x 100."""
 
