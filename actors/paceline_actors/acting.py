@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline_core.data.fragment import BEHAVIOUR, SAMPLE
 from paceline_core.policy.distributions import DRAWS
 from paceline_core.policy.policy import Policy
-from paceline_core.policy.tracing import InNumpy
+from paceline_core.policy.tracing import TracedInNumpy
 from paceline_core.policy.weights import load_weights
 from paceline_core.spaces.codec import ACTION
 from paceline_core.spaces.columns import Array, Columns, put
@@ -26,9 +26,9 @@ class Actor:
         self._draw = DRAWS[policy.spec.head]
         state = policy.state_dict()  # `load` writes into it, which beats `load_state_dict`
         self._weights = {name: tensor.numpy() for name, tensor in state.items()} if plain else None
-        self.act = InNumpy(policy.forward, plain)
-        self._outputs = InNumpy(self._head_inputs, plain)
-        self._to_env = InNumpy(lambda drawn: {ACTION: policy.actions.to_env(drawn[SAMPLE])})
+        self.act = TracedInNumpy(policy.forward, plain)
+        self._outputs = TracedInNumpy(self._head_inputs, plain)
+        self._to_env = TracedInNumpy(lambda drawn: {ACTION: policy.actions.to_env(drawn[SAMPLE])})
 
     def load(self, weights: bytes) -> None:
         if self._weights is None:

@@ -30,7 +30,7 @@ _HUGE_OBS = 1e15  # its square is near the end of float32, so sound weights may 
 Choose = Callable[[Columns, Array], Columns]
 
 
-class FixedLength:
+class FixedLengthCollector:
     """Ends a fragment when the buffer is full, for `truncate_episodes`."""
 
     def __init__(self, envs: EnvBatch, buffer: RolloutBuffer) -> None:
@@ -105,7 +105,7 @@ def _step(
             raise EnvError(f"an obs of {largest:g} overflows in the policy")
         raise DivergedError("the policy's actions are no longer finite")
     buffer.record_actions(actions)
-    buffer.record_outcome(result := envs.step(actions, paused))
+    buffer.record_result(result := envs.step(actions, paused))
     return result
 
 
@@ -149,7 +149,7 @@ class RolloutBuffer:
         """Call this before the envs step, since an env may change the array that it is given."""
         put(self._steps, self._row, actions)
 
-    def record_outcome(self, result: StepResult) -> None:
+    def record_result(self, result: StepResult) -> None:
         row = self._row
         self._steps[REWARD][row] = result.reward
         self._terminated[row], self._truncated[row] = result.terminated, result.truncated

@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline_actors.acting import Actor
 from paceline_actors.collector import (
-    FixedLength,
+    FixedLengthCollector,
     RolloutBuffer,
     WholeEpisodeCollector,
     refuse_not_finite,
@@ -140,7 +140,7 @@ class Worker:
 
     def _collector(
         self, spec: PolicySpec, context_steps: int
-    ) -> FixedLength | WholeEpisodeCollector:
+    ) -> FixedLengthCollector | WholeEpisodeCollector:
         length, whole = self._rollout.rollout_fragment_length, self._rollout.whole_episodes
         generation = self._identity.generation
         id_range = MAX_WORKERS + generation if generation else self._identity.index
@@ -152,7 +152,7 @@ class Worker:
             first_episode_id=id_range * _EPISODE_IDS_PER_GENERATION,
         )
         if not whole:
-            return FixedLength(self._envs, buffer)
+            return FixedLengthCollector(self._envs, buffer)
         return WholeEpisodeCollector(self._envs, buffer, length, spec.fragment_schema)
 
     def _exploring_policy(

@@ -17,5 +17,5 @@ def random_steps(plan: Plan, envs: int, length: int) -> Experience:
     )
     while not rollout_buffer.full:
         rollout_buffer.record_actions(actions := {"action": spaces.action_leaf.uniform(rng, envs)})
-        rollout_buffer.record_outcome(batch.step(actions))
+        rollout_buffer.record_result(batch.step(actions))
     return rollout_buffer.cut()

@@ -71,7 +71,7 @@ def fault(key: object, value: object, problem: str) -> str:
 
 
 @contextmanager
-def blaming(key: str, value: object, failure: str) -> Iterator[None]:
+def as_fault_of(key: str, value: object, failure: str) -> Iterator[None]:
     """Turns any error of the user's code or file into an `InputError` about this setting.
 
     `failure` is put before the message of an error that is not Paceline's own.

@@ -49,7 +49,7 @@ def seed_globals(seed: int, *place: int) -> None:
 
 
 @contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
+def preserved_generators() -> Iterator[None]:
     """Restores the global generators afterwards, for a run in the user's own process."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())

@@ -116,7 +116,7 @@ def adopt(packed: Iterable[tuple[str, bytes]]) -> None:
     _held.update({name: cloudpickle.loads(data) for name, data in packed})
 
 
-def names_the_same(stored: str, name: str) -> bool:
+def is_same_code(stored: str, name: str) -> bool:
     """Whether both name the same code. A stored name may have only the first checksum."""
     return name == stored or (name in _held and name.rpartition(".")[0] == stored)
 
@@ -125,7 +125,7 @@ def has_moved(stored: str, name: str) -> bool:
     """Whether stored code may have moved to `name`: it is called the same, or it has gone."""
     if ":" not in name:
         return False
-    if names_the_same(stored, name) or stored.rpartition(":")[2] == name.rpartition(":")[2]:
+    if is_same_code(stored, name) or stored.rpartition(":")[2] == name.rpartition(":")[2]:
         return True
     try:
         return ":" in stored and look_up(stored) is None
@@ -165,7 +165,7 @@ def search(name: str) -> None:
         names = {
             name_of(code) for code in gc.get_objects() if _is_candidate(code, parts[1], parts[2])
         }
-        if len(fitting := [each for each in names if names_the_same(name, each)]) == 1:
+        if len(fitting := [each for each in names if is_same_code(name, each)]) == 1:
             _held[name] = _held[fitting[0]]
 
 

@@ -23,7 +23,7 @@ from paceline_learner.on_policy.loop import RoundLoop
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer, running_future
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.service import Briefing, LearnerService, Server, exploration_for
+from paceline_learner.service import LearnerService, Server, WorkerConfig, exploration_for
 from paceline_learner.trainer import Snapshot, Trainer
 from paceline_learner.training.capture import captured_in
 from paceline_learner.training.compiler import Compiler
@@ -75,7 +75,7 @@ class Learner:
         self._shards: Future[Shards] = Future()  # the driver's call may overtake `run`
         self._final_policy: Future[bytes] = running_future()
         self._stopped = threading.Event()
-        self._worker_config = worker_config = Briefing(
+        self._worker_config = worker_config = WorkerConfig(
             JoinResponse(
                 policy_spec=algorithm.policy.spec_json, context_steps=settings.context_steps
             ),

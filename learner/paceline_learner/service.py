@@ -32,7 +32,7 @@ _DRIVER_SILENCE_S = 1.5
 
 
 @dataclass
-class Briefing:
+class WorkerConfig:
     """All that workers are told of the algorithm, and of the settings that may change."""
 
     welcome: pb.JoinResponse
@@ -60,7 +60,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     def __init__(
         self,
         pacer: Pacer,
-        worker_config: Briefing,
+        worker_config: WorkerConfig,
         status: Callable[[], pb.Status],
         snapshots: Snapshots,
         final_policy: Future[bytes],

@@ -32,8 +32,8 @@ from paceline_protos.v1.learner_pb2 import TakeSnapshotResponse
 Snapshot = TakeSnapshotResponse
 
 _WINDOW = 1000  # the latest updates, among which skips are counted
-_ENOUGH = 100  # the fewest skips that fail a run while it goes on
-_ENOUGH_AT_THE_END = 10
+_SKIPS_TO_FAIL = 100  # the fewest skips that fail a run while it goes on
+_FINAL_SKIPS_TO_FAIL = 10
 _MOST_WAITING = 4  # snapshots
 _GIVE_UP_CHECK_S = 1.0
 _MOST_PENDING = 8  # updates on a GPU, which also keeps the reported count close to the true one
@@ -65,7 +65,7 @@ class Trainer:
         self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
         self.failure: BaseException | None = None
         self.is_stopped = False
-        self.skips = Skips()
+        self.skips = SkipCounter()
         self.gpu_lock = compiler.gpu_lock
         self._algorithm = algorithm
         self._policy = algorithm.policy
@@ -252,7 +252,7 @@ class Trainer:
         return left_s / math.pow(self._threads.speedup, 1.5)
 
 
-class Skips:
+class SkipCounter:
     """Counts the updates that were skipped as not finite, and fails a run that skips most.
 
     Updates that are left out on purpose, as by `kl_stop`, do not count either way.
@@ -276,13 +276,13 @@ class Skips:
         self._latest.append(self._tried)
         while self._latest[0] <= self._tried - _WINDOW:
             self._latest.popleft()
-        if self._in_a_row >= _ENOUGH:
+        if self._in_a_row >= _SKIPS_TO_FAIL:
             raise DivergedError(f"the loss of {self._in_a_row} updates in a row was not finite")
-        _refuse_if_mostly_skipped(len(self._latest), min(self._tried, _WINDOW), _ENOUGH)
+        _refuse_if_mostly_skipped(len(self._latest), min(self._tried, _WINDOW), _SKIPS_TO_FAIL)
 
     def check_whole_run(self) -> None:
-        """Call this at the end, since a short run never reaches `_ENOUGH`."""
-        _refuse_if_mostly_skipped(self.total, self._tried, _ENOUGH_AT_THE_END)
+        """Call this at the end, since a short run never reaches `_SKIPS_TO_FAIL`."""
+        _refuse_if_mostly_skipped(self.total, self._tried, _FINAL_SKIPS_TO_FAIL)
 
     def state(self) -> State:
         return {"total": self.total, "tried": self._tried, "latest": list(self._latest)}

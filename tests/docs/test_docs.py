@@ -8,7 +8,7 @@ import pytest
 import paceline
 from paceline import algorithms
 from paceline.metrics.server import MetricsServer
-from paceline.storage.reports import Reporter, Scores
+from paceline.storage.reports import EvaluationScores, Reporter
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
 from running import ROOT, TINY
@@ -29,7 +29,7 @@ def test_every_metric_is_documented():
 
 
 def test_every_report_field_is_documented():
-    report = Reporter(resolve(TINY).report).report(Status(), Scores(), 1)
+    report = Reporter(resolve(TINY).report).report(Status(), EvaluationScores(), 1)
     assert set(report) - named_in("run-directory.md", r"`(\w+)`") == set()
 
 

@@ -107,8 +107,11 @@ def test_other_forms_of_action_masks(tmp_path, masks, is_obeyed):
 
 def test_pixels_on_another_scale_are_another_space():
     small, whole, other = (Spaces.of(Box(0, high, (8, 8, 3)), Discrete(2)) for high in (1, 255, 9))
-    assert "obs was Box(0, 255, (8, 8, 3), float32), and is now Box(0, 1," in small.misfit(whole)
-    assert other.misfit(whole) is None
+    assert (
+        "obs was Box(0, 255, (8, 8, 3), float32), and is now Box(0, 1,"
+        in small.why_incompatible(whole)
+    )
+    assert other.why_incompatible(whole) is None
 
 
 def normalised(wrapper, frozen=False):

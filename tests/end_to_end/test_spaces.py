@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import paceline
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
-from paceline_learner.trainer import Skips
+from paceline_learner.trainer import SkipCounter
 from running import ON_POLICY, saved_weights, slow, tiny
 from space_envs import sampler
 
@@ -66,7 +66,9 @@ def assert_samples_reach_batch_and_recording(space):
     diary, batches, update = [], [], Sac.update
     config = tiny("sac", env=sampler(space, Discrete(3, start=-1), diary), record_transitions=True)
     noting = lambda self, batch, step: batches.append(batch) or update(self, batch, step)  # noqa: E731
-    unjudged = mock.patch.object(Skips, "note_not_finite")  # the largest numbers overflow in a loss
+    unjudged = mock.patch.object(
+        SkipCounter, "note_not_finite"
+    )  # the largest numbers overflow in a loss
     with tempfile.TemporaryDirectory() as out, mock.patch.object(Sac, "update", noting), unjudged:
         paceline.train(config, out)
         steps = paceline.read_transitions(out)

@@ -4,12 +4,12 @@ import pytest
 
 from paceline_core.data.state import pack, unpack
 from paceline_core.errors import DivergedError
-from paceline_learner.trainer import Skips
+from paceline_learner.trainer import SkipCounter
 
 
 def run(updates, skips=None):
     """`x` is not finite."""
-    skips = skips or Skips()
+    skips = skips or SkipCounter()
     for update in updates:
         skips.note_not_finite() if update == "x" else skips.note_kept()
     return skips
@@ -30,7 +30,7 @@ def test_a_run_fails_as_it_comes_to_skip_most(updates):
 
 
 def test_a_short_run_is_judged_at_its_end_on_all_its_lives():
-    (resumed := Skips()).restore(unpack(pack(run("xx." * 3).state())))
+    (resumed := SkipCounter()).restore(unpack(pack(run("xx." * 3).state())))
     with pytest.raises(DivergedError, match="12 of the last 18 updates"):
         run("xx." * 3, resumed).check_whole_run()
     run("xx").check_whole_run()

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.planning.probing import Probe
-from paceline_actors.collector import FixedLength, RolloutBuffer, WholeEpisodeCollector
+from paceline_actors.collector import FixedLengthCollector, RolloutBuffer, WholeEpisodeCollector
 from paceline_actors.envs.batch import open_envs
 from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Experience, Schema, Slices
@@ -23,7 +23,7 @@ def action_for(obs):
 
 
 def spaces_for(env, **config):
-    return Probe(apart=False).facts_of(EnvSettings(env=env, env_config=config)).spaces
+    return Probe(apart=False).properties_of(EnvSettings(env=env, env_config=config)).spaces
 
 
 def collect(
@@ -38,7 +38,7 @@ def collect(
     collector = (
         WholeEpisodeCollector(batch, buffer, length, schema)
         if whole
-        else FixedLength(batch, buffer)
+        else FixedLengthCollector(batch, buffer)
     )
     while True:
         yield collector.collect(lambda obs, _: {"action": choose(obs["obs"])}, lambda: False)

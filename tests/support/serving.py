@@ -12,14 +12,14 @@ from paceline_core.rpc.transport import LOOPBACK, Credentials
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.service import Briefing, LearnerService, Server
+from paceline_learner.service import LearnerService, Server, WorkerConfig
 from paceline_learner.trainer import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.client.shards import ReplayWriter, Shards
 from paceline_replay.server.buffer import Buffer, NStep, Store
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue
-from paceline_replay.server.shard import Intake, Shard
+from paceline_replay.server.shard import Shard, ShardConfig
 
 CREDENTIALS = Credentials("the token")
 FREE = Terms(intensity=None, batch_rows=1, fragment_steps=1)
@@ -55,15 +55,15 @@ def serving(
     with contextlib.ExitStack() as stack:
         ledger, stats = Ledger(terms), Stats(workers, capacities or [1], window=10)
         pacer = Pacer(ledger, stats, lambda data: data.set_result(dump_weights()), stop_return=None)
-        briefing = Briefing(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
-        service = LearnerService(pacer, briefing, pacer.status, Snapshots(None), Future(), None)
+        config = WorkerConfig(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
+        service = LearnerService(pacer, config, pacer.status, Snapshots(None), Future(), None)
         server = Server(service, LOOPBACK, CREDENTIALS)
         stack.callback(server.close)
         stack.callback(pacer.halt)
         stores, shards = [Store(schema, size, size, horizon) for size in capacities], []
         for index, store in enumerate(stores):
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
-            intake = Intake(sent or schema, outbox=outbox())
+            intake = ShardConfig(sent or schema, outbox=outbox())
             holder = FragmentQueue() if terms.round_steps else Buffer(store, priorities, index)
             shards.append(Shard(index, intake, holder, LOOPBACK, CREDENTIALS))
         peers = Peers(server.address, tuple(shard.address for shard in shards))

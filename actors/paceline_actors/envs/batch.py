@@ -308,7 +308,7 @@ def _is_the_same_env(vector: NativeEnv, source: EnvSource, spaces: Spaces) -> bo
 
 
 def _check_spaces(env: Env | NativeEnv, spaces: Spaces) -> None:
-    if change := spaces_of(env).declared_misfit(spaces):
+    if change := spaces_of(env).declared_difference(spaces):
         raise RunError(f"the env's spaces are not those of the policy: {change}")
 
 

@@ -190,7 +190,7 @@ class NotFinite(NamedTuple):
 
 
 def is_finite(column: Array) -> bool:
-    return column.dtype.kind != "f" or np.count_nonzero(finite_places(column)) == column.size
+    return column.dtype.kind != "f" or np.count_nonzero(finite_mask(column)) == column.size
 
 
 def find_not_finite(experience: Experience) -> list[NotFinite]:
@@ -200,7 +200,7 @@ def find_not_finite(experience: Experience) -> list[NotFinite]:
         for name, column in columns.items():
             if name in (VALUE, ACTION_VALUE) or is_finite(column):
                 continue
-            row, *_ = place = tuple(np.argwhere(~finite_places(column))[0])
+            row, *_ = place = tuple(np.argwhere(~finite_mask(column))[0])
             rows = slices.step_rows + closing_rows
             starts = np.cumsum(rows) - rows
             index = np.searchsorted(starts, row, side="right") - 1
@@ -210,6 +210,6 @@ def find_not_finite(experience: Experience) -> list[NotFinite]:
     return found
 
 
-def finite_places(column: Array) -> Array:
+def finite_mask(column: Array) -> Array:
     finite: Array = np.isfinite(column) if column.itemsize <= 4 else np.abs(column) <= _LARGEST
     return finite

@@ -18,7 +18,7 @@ Step = Callable[[], object]
 _MOST_PRODUCTS, _MOST_WEIGHTS = 1 << 18, 1 << 13
 
 
-class InNumpy(Tracer):
+class TracedInNumpy(Tracer):
     """Runs a function of tensors as numpy calls on fixed buffers: a third of the cost, if small.
 
     The function must do the same at every call. It may read weights that change only in place.

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.numpy
 import torch
 
-from paceline_core.errors import DivergedError, InputError, blaming
+from paceline_core.errors import DivergedError, InputError, as_fault_of
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.spaces.columns import Columns
@@ -51,7 +51,7 @@ def read_policy(path: Path, encoder: str | None = None) -> Policy:
     """
     if (spec := read_spec(path)).encoder not in BUILT_IN_ENCODERS:
         spec = spec.model_copy(update={"encoder": encoder or spec.encoder})
-        with blaming("encoder", spec.encoder, "cannot be imported"):
+        with as_fault_of("encoder", spec.encoder, "cannot be imported"):
             search(spec.encoder)
             find(spec.encoder)
     with _reading(path):

@@ -46,7 +46,7 @@ class Heartbeat:
         self.env_index = 0  # set in place of a call to `enter_env`, by a loop over envs
         self.updating_thread = 0  # the id of the thread that is in an update, or 0
         self.has_updated = False
-        self.most_looks_before = 0  # the most beats that an earlier update has lasted
+        self.longest_update_beats = 0  # the most beats that an earlier update has lasted
         self._updates = self._updates_seen = self._beats = 0
         self._env_calls = 0
         self._seen = 0, 0
@@ -91,13 +91,13 @@ class Heartbeat:
         seen, self._seen = self._seen, (self._env_calls, self.env_index)
         return seen != self._seen
 
-    def looks_in_update(self) -> int:
+    def beats_in_update(self) -> int:
         """Call this once a beat. Gives how many beats the update under way has lasted."""
         seen, self._updates_seen = self._updates_seen, self._updates
         if self.updating_thread and seen == self._updates_seen:
             self._beats += 1
         else:
-            self.most_looks_before, self._beats = max(self.most_looks_before, self._beats), 0
+            self.longest_update_beats, self._beats = max(self.longest_update_beats, self._beats), 0
         return self._beats
 
 

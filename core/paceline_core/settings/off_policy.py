@@ -39,7 +39,7 @@ class SacSettings(AlgorithmSettings):
     the number of action axes, or half of log(n) for n Discrete actions. With masks it shrinks with
     the log of the number allowed."""
 
-    def misfit(self, spaces: Spaces) -> str | None:
+    def why_incompatible(self, spaces: Spaces) -> str | None:
         action, target = spaces.action_leaf, self.target_entropy
         if isinstance(action, MultiDiscrete):
             return _SEVERAL_CHOICES
@@ -99,7 +99,7 @@ class Td3Settings(GreedySettings):
     def critic_count(self) -> int:
         return 2 if self.twin_q else 1
 
-    def misfit(self, spaces: Spaces) -> str | None:
+    def why_incompatible(self, spaces: Spaces) -> str | None:
         if isinstance(action := spaces.action_leaf, MultiDiscrete):
             return _SEVERAL_CHOICES
         if isinstance(action, Discrete):
@@ -131,7 +131,7 @@ class DqnSettings(GreedySettings):
     def exploration(self) -> tuple[str, Schedule]:
         return "epsilon", self.epsilon
 
-    def misfit(self, spaces: Spaces) -> str | None:
+    def why_incompatible(self, spaces: Spaces) -> str | None:
         if isinstance(spaces.action_leaf, MultiDiscrete):
             return _SEVERAL_CHOICES
         if isinstance(spaces.action_leaf, Discrete):

@@ -73,7 +73,7 @@ class OnPolicySettings(AlgorithmSettings):
         clipping = {"clip_param": self.clip_param} if self.clip_param else {}
         return super().update_schedules | {"entropy_coeff": self.entropy_coeff} | clipping
 
-    def misfit(self, spaces: Spaces) -> str | None:
+    def why_incompatible(self, spaces: Spaces) -> str | None:
         if isinstance(action := spaces.action_leaf, Box):
             return why_not_floats(action)
         if self.log_std_init != _LOG_STD_INIT:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from paceline_core.errors import InputError, as_given, blaming, fault
+from paceline_core.errors import InputError, as_fault_of, as_given, fault
 from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
 from paceline_core.settings.groups import RAY_KEYS, EnvSettings, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
@@ -153,7 +153,7 @@ def is_setting(key: str) -> bool:
 
 
 def _base_of(name: str) -> object:
-    with blaming("algorithm", name, "cannot be imported"):
+    with as_fault_of("algorithm", name, "cannot be imported"):
         found = find(name)
     if not hasattr(found, "base_algorithm"):
         raise InputError(fault("algorithm", name, "must subclass one of paceline.algorithms"))

@@ -106,7 +106,7 @@ class Settings:
         return self.replay.checkpoint_replay and not self.on_policy
 
     @property
-    def obstacle_to_capture(self) -> str | None:
+    def why_not_capturable(self) -> str | None:
         """Why one recorded update could not be repeated for all, if the settings show a reason."""
         if self.algorithm_class or is_code_name(self.training.encoder):
             own = "algorithm" if self.algorithm_class else "encoder"

@@ -80,7 +80,7 @@ class AlgorithmSettings(Group):
         """The settings that an update reads at the step that earned it."""
         return {"lr": self.lr}
 
-    def misfit(self, spaces: Spaces) -> str | None:
+    def why_incompatible(self, spaces: Spaces) -> str | None:
         """Why the algorithm cannot train an env with these spaces, or None if it can."""
         raise NotImplementedError
 

@@ -113,7 +113,7 @@ class Spaces(PlainData):
     def declared_alike(self, other: "Spaces") -> bool:
         return (self.observation, self.action) == (other.observation, other.action)
 
-    def declared_misfit(self, earlier: "Spaces") -> str | None:
+    def declared_difference(self, earlier: "Spaces") -> str | None:
         """Why a policy for `earlier` cannot act in an env that declares these spaces."""
         new, old = (each.observation.leaves | each.action.leaves for each in (self, earlier))
         for name in new | old:
@@ -122,17 +122,17 @@ class Spaces(PlainData):
                 return f"{name} was {was or 'absent'}, and is now {now or 'absent'}"
         return None
 
-    def env_misfit(self, earlier: "Spaces") -> str | None:
-        """As `declared_misfit`, but it also compares where the masks come from."""
-        if change := self.declared_misfit(earlier):
+    def env_difference(self, earlier: "Spaces") -> str | None:
+        """As `declared_difference`, but it also compares where the masks come from."""
+        if change := self.declared_difference(earlier):
             return change
         if self.mask_source != earlier.mask_source:
             return f"the {MASK} {'is new' if self.mask_source else 'has gone'}"
         return None
 
-    def misfit(self, earlier: "Spaces") -> str | None:
+    def why_incompatible(self, earlier: "Spaces") -> str | None:
         """Why a policy for these spaces cannot take the weights or steps of one for `earlier`."""
-        if change := self.env_misfit(earlier):
+        if change := self.env_difference(earlier):
             return change
         if self.observation.nesting != earlier.observation.nesting:
             return "the parts of the obs are arranged differently"

@@ -21,14 +21,14 @@ from paceline.cli.display import Display, PlainConsole
 from paceline.cli.explain import describe_settings, explain_plan
 from paceline.cli.status import describe_status, read_status
 from paceline.cli.sweep.sweep import sweep as run_sweep
-from paceline.planning.own_code import trial_faults
+from paceline.planning.own_code import build_faults
 from paceline.planning.plan import memory_shortage
 from paceline.planning.planner import plan_from
 from paceline.planning.preflight import new_run_faults
 from paceline.results.curves import RETURN, STEPS, find_runs, plot_runs
 from paceline.results.evaluate import describe_score, evaluate_run
 from paceline.results.export import export_run
-from paceline.runtime.training import Outcome, carry_on, start
+from paceline.runtime.training import Outcome, resume_run, start
 from paceline.storage import config
 from paceline.storage.changes import ask_driver
 from paceline.storage.run_directory import RunDirectory
@@ -118,7 +118,7 @@ def resume(
 ) -> None:
     """Carry a run on from its newest whole checkpoint."""
     overrides, faults = config.parse_overrides(arguments or [])
-    _watch(lambda display: carry_on(run, overrides, display, faults))
+    _watch(lambda display: resume_run(run, overrides, display, faults))
 
 
 @app.command()
@@ -145,7 +145,7 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     with _stdout_reserved():
         planned = plan_from(
             lambda: config.settings_from_arguments(arguments or []),
-            lambda _, planned: trial_faults(planned) + new_run_faults(planned),
+            lambda _, planned: build_faults(planned) + new_run_faults(planned),
             steps=True,
         )
     _say(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))

@@ -147,9 +147,11 @@ class RoleHost:
     def _time_the_update(self) -> None:
         """Counts in beats, so that a suspension does not count and updates read no clock."""
         heartbeat, spec = self._heartbeat, self._spec
-        seconds, thread = heartbeat.looks_in_update() * spec.beat_s, heartbeat.updating_thread
+        seconds, thread = heartbeat.beats_in_update() * spec.beat_s, heartbeat.updating_thread
         if seconds >= spec.timeout_s and (frame := sys._current_frames().get(thread)):
-            longest_s = heartbeat.most_looks_before * spec.beat_s if heartbeat.has_updated else None
+            longest_s = (
+                heartbeat.longest_update_beats * spec.beat_s if heartbeat.has_updated else None
+            )
             self._send_event(
                 Stuck(spec.name, seconds, longest_s, "".join(traceback.format_stack(frame)))
             )

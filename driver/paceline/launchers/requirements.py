@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 
 from paceline.launchers.ray.cluster import runtime_env_problems
-from paceline.planning.own_code import trial_faults
+from paceline.planning.own_code import build_faults
 from paceline.planning.plan import Plan, memory_shortage
 from paceline.planning.preflight import new_run_faults
 from paceline.system.machine import missing_extra
@@ -25,7 +25,7 @@ def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
 
 def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
     """What this machine lacks for a run, new or resumed."""
-    faults, all_here = trial_faults(plan), settings.launch.ray_address is None
+    faults, all_here = build_faults(plan), settings.launch.ray_address is None
     if settings.launch.launcher == "ray" and importlib.util.find_spec("ray") is None:
         faults.append(fault("launcher", "ray", "Ray is not installed; pip install ray"))
     elif runtime_env := settings.launch.ray_runtime_env:

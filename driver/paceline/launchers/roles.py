@@ -21,7 +21,7 @@ from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_replay.server.buffer import Buffer, Store
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue, Outbox
-from paceline_replay.server.shard import Intake, Shard
+from paceline_replay.server.shard import Shard, ShardConfig
 
 _LEAST_GRACE_S = 5.0
 _SHORT_GRACE_S = 20.0  # within the 30 s that schedulers usually allow
@@ -91,7 +91,7 @@ def role_specs(plan: Plan, credentials: Credentials) -> list[RoleSpec]:
 def build_role(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     """Call this on the thread that will run the role. Only the roles that need torch import it."""
     sys.path.extend(path for path in spec.import_paths if path not in sys.path)
-    spec.plan.handover.unpack(*_CODE_OF[spec.kind])
+    spec.plan.packed_code.unpack(*_CODE_OF[spec.kind])
     builders = {"learner": _learner, "shard": _shard, "worker": _worker, "evaluator": _evaluator}
     return builders[spec.kind](spec, host, heartbeat)
 
@@ -131,7 +131,7 @@ def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     )
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
     policy = plan.policy_spec
-    intake = Intake(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
+    intake = ShardConfig(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
     return Shard(spec.index, intake, holder, host, spec.credentials)
 
 

@@ -18,7 +18,7 @@ from prometheus_client.utils import floatToGoString
 
 from paceline.launchers.protocol import Beat
 from paceline.launchers.roles import RoleSpec
-from paceline.storage.reports import Scores, optional, policy_lag, status_at_start
+from paceline.storage.reports import EvaluationScores, optional, policy_lag, status_at_start
 from paceline_core.roles.heartbeat import BOUNDS, Meter, Readings, blank_reading
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
@@ -67,12 +67,12 @@ class TrainingMetrics:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._restarts = 0
-        self._shown = status_at_start(settings), Scores()
+        self._shown = status_at_start(settings), EvaluationScores()
         self._last = self._counts = _counts_of(*self._shown)
         self._started_at = self._progressed_at = time.time()
         self._checkpointed_at: float | None = None
 
-    def show(self, status: Status, scores: Scores) -> None:
+    def show(self, status: Status, scores: EvaluationScores) -> None:
         now = _counts_of(status, scores)
         if any(now[key] > self._last[key] for key in [("steps_sampled",), ("updates",)]):
             self._progressed_at = time.time()
@@ -82,7 +82,7 @@ class TrainingMetrics:
         self._counts = self._counts | {key: self._counts.get(key, 0) + gains[key] for key in gains}
         self._shown, self._last = (status, scores), self._last | risen
 
-    def go_back_to(self, status: Status, scores: Scores) -> None:
+    def go_back_to(self, status: Status, scores: EvaluationScores) -> None:
         self._shown, self._last = (status, scores), _counts_of(status, scores)
 
     def note_recovery(self) -> None:
@@ -112,7 +112,7 @@ class TrainingMetrics:
             yield gauge(f"{name}_timestamp_seconds", f"When {event}, in Unix time.", moment)
 
 
-def _counts_of(status: Status, scores: Scores) -> _Counts:
+def _counts_of(status: Status, scores: EvaluationScores) -> _Counts:
     return {
         **{(name,): getattr(status, name) for name in _STATUS_COUNTERS},
         ("evaluations",): scores.evaluations,
@@ -139,7 +139,7 @@ def _of_settings(settings: Settings) -> Iterator[Metric]:
     yield gauge("replay_capacity_steps", meaning, dict(enumerate(capacities)), "shard")
 
 
-def _of_status(status: Status, scores: Scores) -> Iterator[Metric]:
+def _of_status(status: Status, scores: EvaluationScores) -> Iterator[Metric]:
     yield gauge("progress_steps", "Env steps in the run's history.", status.steps_sampled)
     yield gauge("progress_updates", "Updates in the run's history.", status.updates)
     yield gauge("credit_rows", "Rows earned and not yet trained on.", status.credit_rows)

@@ -14,9 +14,9 @@ from typing import Any
 from paceline.storage.config import read_file
 from paceline.storage.files import write_atomically
 from paceline.storage.run_directory import RunDirectory
-from paceline.system.forks import drop_fork_server_ahead
+from paceline.system.forks import close_prestarted_fork_server
 from paceline_core.checksums import SCRIPT
-from paceline_core.errors import InputError, blaming, fault
+from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.settings.values import read_list
 from paceline_core.user_code import has_changed, recall, remember, search
 
@@ -34,7 +34,7 @@ def _code_names(config: Mapping[str, Any]) -> list[str]:
     return [*_own_names(config).values(), *(name for name in callbacks if ":" in name)]
 
 
-def note_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
+def save_code_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
     """Saves where the user's modules are, for a run that starts or resumes in this directory."""
     roots = {}
     for module in _modules(config):
@@ -50,7 +50,7 @@ def note_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def code_of(
+def using_code_of(
     directory: RunDirectory, config: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Within the block, the `module:Name`s of the run's config import the code that it ran with.
@@ -61,7 +61,7 @@ def code_of(
     others = dict(overrides)
     given, config = others.pop(CODE_DIR, None), {**config, **overrides}
     for key, name in _own_names(config).items():
-        with blaming(key, name, "cannot be found"):
+        with as_fault_of(key, name, "cannot be found"):
             recall(directory.path.resolve(), name)
     for name in _code_names(config):
         search(name)
@@ -86,7 +86,7 @@ def code_of(
             stack.callback(sys.path.remove, str(root))
         if home is not None and home != Path.cwd():
             _add_to_path(Path.cwd())  # for a name that is given now
-            drop_fork_server_ahead()  # its roles would keep the old current directory
+            close_prestarted_fork_server()  # its roles would keep the old current directory
             stack.enter_context(contextlib.chdir(home))
         yield others
 
@@ -97,7 +97,7 @@ def remember_code(directory: RunDirectory, config: Mapping[str, Any]) -> None:
         remember(directory.path.resolve(), name)
 
 
-def other_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Iterator[str]:
+def changed_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Iterator[str]:
     """For `train --resume`: where the code that the command names now is not the run's."""
     for key, name in _own_names(config).items():
         if has_changed(directory.path.resolve(), name):
@@ -112,7 +112,7 @@ def other_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Ite
 
 
 @contextlib.contextmanager
-def current_directory_kept() -> Iterator[None]:
+def preserving_cwd() -> Iterator[None]:
     """Restores the current directory, since the user's code may enter its simulator's folder."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # one that has gone, or is closed to us, is no loss

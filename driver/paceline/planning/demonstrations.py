@@ -18,10 +18,10 @@ from paceline_core.data.fragment import (
     Fragment,
     Schema,
     Slices,
-    finite_places,
+    finite_mask,
 )
 from paceline_core.data.wire import encode_fragment
-from paceline_core.errors import InputError, blaming
+from paceline_core.errors import InputError, as_fault_of
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
 from paceline_core.spaces.columns import Array, Columns, ColumnType, allocate, row_bytes, take
 from paceline_core.spaces.leaves import Discrete, Leaf, inside
@@ -43,7 +43,7 @@ def read_demonstrations(plan: Plan) -> list[Columns]:
     """The steps of each recorded run or .npz file, sorted by episode. Raises `InputError`."""
     sources, room = [], plan.settings.replay.replay_capacity
     for name in plan.settings.replay.demonstrations:
-        with blaming("demonstrations", name, "cannot be read"):
+        with as_fault_of("demonstrations", name, "cannot be read"):
             sources.append(steps := _read(Path(name).expanduser(), plan.spaces, room))
         room -= len(steps[REWARD])
     return sources
@@ -52,7 +52,7 @@ def read_demonstrations(plan: Plan) -> list[Columns]:
 def _read(path: Path, spaces: Spaces, room: int) -> Columns:
     if path.is_dir():
         steps, recorded = recorded_columns(RunDirectory(path))
-        if change := spaces.misfit(recorded):
+        if change := spaces.why_incompatible(recorded):
             raise InputError(f"its env has other spaces: {change}")
         return _checked(steps, spaces, room)
     if not path.exists() or path.suffix.lower() != ".npz":
@@ -98,7 +98,7 @@ def _conformed(name: str, given: Array, kind: ColumnType, rows: int) -> Array:
     with np.errstate(all="ignore"):
         column = given.astype(kind.dtype, copy=False)
     if column.dtype.kind == "f":
-        _require(finite_places(column), f"{name} is not finite")
+        _require(finite_mask(column), f"{name} is not finite")
     elif column is not given:
         _require(column == given, f"{name} does not fit {kind.dtype}")
     return column

@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING
 
 from paceline.planning.plan import Plan
 from paceline.planning.planner import too_large
-from paceline_core.errors import InputError, blaming, fault
+from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
 
 if TYPE_CHECKING:
     from paceline_core.policy.features import Features
 
 
-def trial_faults(plan: Plan | None) -> list[str]:
+def build_faults(plan: Plan | None) -> list[str]:
     """Why the user's encoder or algorithm cannot be built. Without either, torch is not loaded."""
-    if plan is None or plan.settings.training.misfit(plan.spaces):
+    if plan is None or plan.settings.training.why_incompatible(plan.spaces):
         return []
     encoder, algorithm = plan.policy_spec.encoder, plan.settings.algorithm_class
     try:
         if encoder not in BUILT_IN_ENCODERS:
-            with blaming("encoder", encoder, "cannot be built"):
+            with as_fault_of("encoder", encoder, "cannot be built"):
                 _check_policy(plan)
         if algorithm:
-            with blaming("algorithm", algorithm, "cannot be built"):
+            with as_fault_of("algorithm", algorithm, "cannot be built"):
                 build_on_cpu(plan, algorithm)
     except InputError as error:
         return list(error.faults)
@@ -35,7 +35,7 @@ def own_code_faults(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     if settings.on_policy and plan.policy_spec.encoder not in BUILT_IN_ENCODERS:
         yield from _unsteady_encoder(plan)
-    if settings.algorithm_class and not settings.training.misfit(plan.spaces):
+    if settings.algorithm_class and not settings.training.why_incompatible(plan.spaces):
         yield from _ignored_members(plan)
 
 
@@ -64,7 +64,7 @@ def build_on_cpu(plan: Plan, subclass: str | None) -> object:
 
 
 def _features(plan: Plan) -> "Features | None":
-    """The policy's features without memory. None if they fail, which `trial_faults` reports."""
+    """The policy's features without memory. None if they fail, which `build_faults` reports."""
     from paceline_core.policy.features import Features
 
     with contextlib.suppress(Exception, SystemExit):
@@ -85,7 +85,7 @@ def _ignored_members(plan: Plan) -> Iterator[str]:
 
     try:
         own, plain = build_on_cpu(plan, plan.settings.algorithm_class), build_on_cpu(plan, None)
-    except (Exception, SystemExit):  # which `trial_faults` names
+    except (Exception, SystemExit):  # which `build_faults` names
         return
     for problem in ignored_members(own, plain, plan.settings.training):
         yield fault("algorithm", plan.settings.algorithm_class, problem)

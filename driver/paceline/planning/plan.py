@@ -33,7 +33,7 @@ class Plan:
     spaces: Spaces
     hooks: Mapping[str, frozenset[str]]  # by the name of each callback
     env: EnvProperties
-    handover: PackedCode = field(default_factory=PackedCode)
+    packed_code: PackedCode = field(default_factory=PackedCode)
 
     def callbacks_with(self, *hooks: str) -> list[str]:
         """The callbacks that have any of these hooks."""

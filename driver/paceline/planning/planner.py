@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from paceline.planning.code_location import current_directory_kept
+from paceline.planning.code_location import preserving_cwd
 from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
 from paceline.planning.probing import Probe
-from paceline_core.errors import InputError, blaming, fault
+from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import FLAT
 from paceline_core.roles.callbacks import ON_SAMPLE_END, hooks_of
 from paceline_core.rpc.transport import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
@@ -35,26 +35,28 @@ def plan_from(
         if invalid.rest:
             make_plan(invalid.rest, check, steps)
         elif invalid.env:
-            with current_directory_kept():
-                Probe(apart=not cannot_be_imported(invalid.env.env)).facts_of(invalid.env)
+            with preserving_cwd():
+                Probe(apart=not cannot_be_imported(invalid.env.env)).properties_of(invalid.env)
     except InputError as more:
         raise InputError(*invalid.faults, *more.faults) from invalid
     raise invalid
 
 
-@current_directory_kept()
+@preserving_cwd()
 def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = False) -> Plan:
     """Builds one env, and with `steps` steps it. Raises `InputError` if the settings do not fit."""
     hooks, faults = _callback_hooks(settings)
     probe = replace(probe_for(settings), steps=steps)
     try:
-        env = probe.facts_of(settings.env)
+        env = probe.properties_of(settings.env)
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, env.spaces, hooks, env)
     faults += [*_oversized_messages(plan), *_misfits(plan), *evaluation_faults(plan, probe)]
     try:
-        plan = replace(plan, handover=pack_for_roles(settings, plan.callbacks_with(ON_SAMPLE_END)))
+        plan = replace(
+            plan, packed_code=pack_for_roles(settings, plan.callbacks_with(ON_SAMPLE_END))
+        )
     except InputError as error:
         faults += error.faults
     faults += check(settings, plan)
@@ -72,8 +74,8 @@ def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
     if (env := plan.settings.evaluation_env) == plan.settings.env:
         return []
     try:
-        facts = probe.facts_of(env, "evaluation_env_options")
-        if change := facts.misfit(plan.spaces):
+        facts = probe.properties_of(env, "evaluation_env_options")
+        if change := facts.why_incompatible(plan.spaces):
             raise InputError(f"it changes the env's spaces: {change}")
     except InputError as error:
         config = plan.settings.evaluation.evaluation_env_config
@@ -86,7 +88,7 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
     hooks, faults = {}, list[str]()
     for name in settings.observers.callbacks:
         try:
-            with blaming("callbacks", name, "cannot be imported"):
+            with as_fault_of("callbacks", name, "cannot be imported"):
                 if name in hooks:
                     raise InputError("is listed twice")
                 hooks[name] = hooks_of(name)
@@ -98,8 +100,8 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
 def _misfits(plan: Plan) -> Iterator[str]:
     settings, spaces = plan.settings, plan.spaces
     env, training = settings.env.env, settings.training
-    if misfit := training.misfit(spaces):
-        yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {misfit}")
+    if reason := training.why_incompatible(spaces):
+        yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {reason}")
     spec = settings.policy_spec(spaces)
     if spec.filtered and not spec.filtered_leaves:
         how = "images are scaled by their bounds" if spec.images else "Discrete ones are one-hot"
@@ -111,7 +113,7 @@ def _misfits(plan: Plan) -> Iterator[str]:
     if settings.compute.bf16_convolutions and not (spec.encoder in IMAGE_FEATURES and spec.images):
         problem = "has no effect unless a built-in encoder reads images"
         yield fault("bf16_convolutions", True, problem)
-    if settings.compute.compile is True and (obstacle := settings.obstacle_to_capture):
+    if settings.compute.compile is True and (obstacle := settings.why_not_capturable):
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
     if settings.rollout.whole_episodes and not plan.env.has_plain_form:
         problem = f"needs envs that can pause one by one, and {env} has only a vector form"

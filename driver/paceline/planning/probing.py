@@ -48,10 +48,14 @@ class EnvProperties:
     masks_by_method: bool
     normalisers: dict[str, str]  # by what they scale, the wrappers that keep running statistics
 
-    def misfit(self, earlier: Spaces) -> str | None:
+    def why_incompatible(self, earlier: Spaces) -> str | None:
         """Why the env does not suit a policy for those spaces, which need not ask for masks."""
         unasked = self.masks_by_method and not earlier.mask_source
-        return self.spaces.declared_misfit(earlier) if unasked else self.spaces.env_misfit(earlier)
+        return (
+            self.spaces.declared_difference(earlier)
+            if unasked
+            else self.spaces.env_difference(earlier)
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Probe:
     worker_index: int = 0
     steps: bool = False  # whether it is reset and stepped, which a worker would soon do anyway
 
-    def facts_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvProperties:
+    def properties_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvProperties:
         """Raises `InputError` for whatever is wrong with the env."""
         return (self._tried_in_subprocess if self.apart else self._tried)(env, options_key)
 
@@ -79,11 +83,11 @@ class Probe:
         raise InputError(fault("env", env.env, problem))
 
     def _tried_with(
-        self, handover: PackedCode, paths: list[str], env: EnvSettings, options_key: str
+        self, packed_code: PackedCode, paths: list[str], env: EnvSettings, options_key: str
     ) -> EnvProperties:
         sys.path.extend(path for path in paths if path not in sys.path)
         with blaming_env(env, "cannot be imported"):
-            handover.unpack("env")
+            packed_code.unpack("env")
         return self._tried(env, options_key)
 
     def _tried(self, env: EnvSettings, options_key: str) -> EnvProperties:
@@ -131,7 +135,7 @@ def checked_source(
 
 @contextlib.contextmanager
 def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options") -> Iterator[None]:
-    """As `errors.blaming`, but it picks the setting at fault and shows where the env raised."""
+    """As `errors.as_fault_of`, but it picks the setting at fault and shows where the env raised."""
     try:
         yield
     except OptionsError as error:

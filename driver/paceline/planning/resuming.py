@@ -16,7 +16,7 @@ from paceline_core.settings.groups import (
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import LIVE_KEYS, Settings, with_live_values
 from paceline_core.settings.values import is_code_name
-from paceline_core.user_code import has_moved, names_the_same
+from paceline_core.user_code import has_moved, is_same_code
 
 _GROUPS = StopSettings, ShardSettings, RecoverySettings, TlsSettings, LaunchSettings, ReportSettings
 CHANGEABLE = {
@@ -30,7 +30,9 @@ CHANGEABLE = {
 }
 
 
-def going_on(saved: Settings, read: Callable[[], Settings], moves: bool = False) -> Settings:
+def resumed_settings(
+    saved: Settings, read: Callable[[], Settings], moves: bool = False
+) -> Settings:
     """The settings that `read` gives. Raises if they change one that the saved state depends on.
 
     With `moves`, they may say where the run's own code is now.
@@ -48,7 +50,7 @@ def going_on(saved: Settings, read: Callable[[], Settings], moves: bool = False)
 
     before, after = saved.flat(), wanted.flat()
     changed = [key for key in after if key not in CHANGEABLE and after[key] != before.get(key)]
-    is_same = has_moved if moves else names_the_same
+    is_same = has_moved if moves else is_same_code
     changed = [key for key in changed if not (key in MOVABLE and is_same(before[key], after[key]))]
     if named := sorted({"algorithm", "base_algorithm"}.intersection(changed)):
         changed, faults = named[:1], []  # all else follows from that
@@ -66,7 +68,7 @@ def going_on(saved: Settings, read: Callable[[], Settings], moves: bool = False)
     return wanted
 
 
-def idle_rate_fault(settings: Settings, step: int) -> str | None:
+def zero_lr_fault(settings: Settings, step: int) -> str | None:
     """The fault, if the learning rate is 0 from that step to the end of the run."""
     lr = settings.training.lr
     end = settings.stop.total_steps or max(*lr.steps, step) + 1

@@ -11,7 +11,7 @@ from paceline.planning.plan import Plan
 from paceline.storage.checkpoints import holds_only_policy, read_checkpoint
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import LEARNER_FILE, State, unpack
-from paceline_core.errors import InputError, blaming
+from paceline_core.errors import InputError, as_fault_of
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import SacSettings
 from paceline_core.spaces.codec import MASK
@@ -42,7 +42,7 @@ def read_warm_start(plan: Plan) -> WarmStart:
 
 
 def warm_start_faults(plan: Plan) -> list[str]:
-    if plan.settings.training.misfit(plan.spaces):
+    if plan.settings.training.why_incompatible(plan.spaces):
         return []
     faults: list[str] = []
     for read in (_read_networks, read_demonstrations):
@@ -56,7 +56,7 @@ def warm_start_faults(plan: Plan) -> list[str]:
 def _read_networks(plan: Plan) -> Networks | None:
     if (source := plan.settings.origin.init_from) is None:
         return None
-    with blaming("init_from", source, "cannot be read"):
+    with as_fault_of("init_from", source, "cannot be read"):
         return _fitting_networks(*_saved_state(Path(source).expanduser()), plan)
 
 
@@ -96,7 +96,7 @@ def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
     wanted, spaces = plan.policy_spec, earlier.spaces
     if plan.env.masks_by_method:  # which no weight depends on
         spaces = spaces.given({MASK: None})
-    if change := wanted.spaces.misfit(spaces):
+    if change := wanted.spaces.why_incompatible(spaces):
         yield f"its env has other spaces: {change}"
     if earlier.head != wanted.head:
         yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.planning.code_location import CODE_DIR, code_of, current_directory_kept
+from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
 from paceline.planning.probing import blaming_env, checked_source, closing_env
 from paceline.results.inference import saved_policy
 from paceline.results.video import VideoEnvSource, video_file
@@ -51,8 +51,10 @@ def evaluate_run(
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(video_file(video)) if video else None
         policy = saved_policy(run, checkpoint, places)
-        stack.enter_context(current_directory_kept())
-        stack.enter_context(code_of(directory, {"env": env.env}, {CODE_DIR: places[CODE_DIR]}))
+        stack.enter_context(preserving_cwd())
+        stack.enter_context(
+            using_code_of(directory, {"env": env.env}, {CODE_DIR: places[CODE_DIR]})
+        )
         from paceline_actors.evaluator import EpisodeRunner
 
         source = checked_source(

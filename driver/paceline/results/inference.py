@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paceline.planning.code_location import CODE_DIR, code_of, current_directory_kept
+from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_actors.envs.source import Env, EnvSource
 from paceline_core.data.state import POLICY_FILE
@@ -109,7 +109,7 @@ def make_env(run: PathLike, *, env: Any = None, code_dir: PathLike | None = None
     directory = RunDirectory(run)
     config, settings = directory.read_config(), directory.read_settings().evaluation_env
     name = read_code(env or settings.env)
-    with code_of(directory, {"env": config["env"]}, {"env": env or name, CODE_DIR: code_dir}):
+    with using_code_of(directory, {"env": config["env"]}, {"env": env or name, CODE_DIR: code_dir}):
         source = EnvSource(settings.model_copy(update={"env": name}))
         if not source.has_plain_form:
             raise InputError(f"{name} has only a vector form")
@@ -132,7 +132,7 @@ def saved_policy(run: PathLike, checkpoint: PathLike, overrides: Mapping[str, An
     from paceline_core.policy.weights import read_policy
 
     place = {CODE_DIR: overrides.get(CODE_DIR)}
-    with current_directory_kept(), code_of(home or directory, {"encoder": encoder}, place):
+    with preserving_cwd(), using_code_of(home or directory, {"encoder": encoder}, place):
         policy = read_policy(path, encoder)
     if given and policy.spec.encoder != given:
         problem = "has no effect, since the policy has none of yours"

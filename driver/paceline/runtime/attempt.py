@@ -194,7 +194,7 @@ class Attempt:
         if self._final and not self._final_is_saved:
             with contextlib.suppress(OSError):
                 steps, policy = self._final.status.steps_sampled, self._final.policy
-                self._run.directory.checkpoints.write_policy_alone(steps, policy)
+                self._run.directory.checkpoints.write_only_policy(steps, policy)
 
     def _begin_saving(self) -> Future[None]:
         return self._checkpointer.save(self._run.background, self._run.failures, self._run.progress)

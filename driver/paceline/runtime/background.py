@@ -23,7 +23,7 @@ from paceline_core.roles.callbacks import ON_EPISODE_END, ON_REPORT, Callbacks
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.transport import Credentials
 from paceline_protos.v1 import fragment_pb2
-from paceline_replay.client.shards import Feed
+from paceline_replay.client.shards import OutboxReader
 
 _POLL_S = 0.01
 _CALLBACK_GRACE_S = 3.0  # for the calls that are left when a run is interrupted
@@ -112,7 +112,7 @@ class _FragmentConsumer:
         callbacks: "CallbackThread | None",
         fragments: int,
     ) -> None:
-        self._feed = Feed(shards, credentials, fragments)
+        self._feed = OutboxReader(shards, credentials, fragments)
         self._log = log
         self._callbacks = callbacks
         self._passed_on = fragments

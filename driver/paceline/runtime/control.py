@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from paceline.planning.plan import Plan
 from paceline.planning.planner import evaluation_faults, probe_for
-from paceline.planning.resuming import CHANGEABLE, going_on
+from paceline.planning.resuming import CHANGEABLE, resumed_settings
 from paceline.storage.changes import SET, Request, changes_between, describe_change, take_request
 from paceline.storage.config import parse_overrides, settings_from
 from paceline.storage.run_directory import RunDirectory
@@ -88,7 +88,7 @@ def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
             way = "; stop it, and use `paceline resume`" if key in CHANGEABLE else ""
             problem = f"a live run takes only {', '.join(LIVE_KEYS)}{way}"
             faults.append(fault(typed, overrides.pop(typed), problem))
-    wanted = going_on(settings, lambda: settings_from(flat, overrides, faults=faults))
+    wanted = resumed_settings(settings, lambda: settings_from(flat, overrides, faults=faults))
     if bool(workers := wanted.rollout.num_workers) != bool(settings.rollout.num_workers):
         problem = (
             "a live run cannot go to or from 0, where roles are threads; use `paceline resume`"
@@ -96,7 +96,7 @@ def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
         raise InputError(fault("num_workers", workers, problem))
     if wanted.env != settings.env:
         probe = replace(probe_for(wanted), worker_index=unused_worker_index(settings))
-        probe.facts_of(wanted.env)
+        probe.properties_of(wanted.env)
         if faults := evaluation_faults(replace(plan, settings=wanted), probe):
             raise InputError(*faults)
     return wanted

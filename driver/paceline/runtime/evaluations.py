@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from paceline.storage.reports import Scores
+from paceline.storage.reports import EvaluationScores
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import RunError
 from paceline_core.rpc.learner_client import LearnerClient
@@ -31,7 +31,7 @@ _CONFIDENCE = 0.95
 class EvaluationResults:
     """The scores so far, and the policy that scored best."""
 
-    scores: Scores = field(default_factory=Scores)
+    scores: EvaluationScores = field(default_factory=EvaluationScores)
     best_policy: bytes | None = None
 
 

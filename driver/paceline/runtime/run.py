@@ -27,7 +27,7 @@ from paceline.storage.checkpoints import BEST_FILE
 from paceline.storage.reports import Report, why_untrained
 from paceline.storage.rewind import ResumePoint, find_resume_point, rewind
 from paceline.storage.run_directory import RunDirectory
-from paceline.system.forks import drop_fork_server_ahead
+from paceline.system.forks import close_prestarted_fork_server
 from paceline.system.interrupts import Interrupts
 from paceline_core.errors import InputError, RunError
 from paceline_core.rpc.transport import Credentials
@@ -159,7 +159,7 @@ class Run:
         settings, log_path = self._plan.settings, self._directory.log_path
         if settings.launch.launcher == "local" and settings.rollout.num_workers:
             return LocalLauncher(log_path)
-        drop_fork_server_ahead()
+        close_prestarted_fork_server()
         if settings.launch.launcher == "ray":
             from paceline.launchers.ray.launcher import RayLauncher  # the others work without Ray
 

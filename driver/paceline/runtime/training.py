@@ -13,21 +13,21 @@ from paceline.launchers.requirements import faults_before_start, machine_faults
 from paceline.metrics.server import MetricsServer
 from paceline.metrics.tensorboard import TensorBoardWriter
 from paceline.planning.code_location import (
-    code_of,
-    current_directory_kept,
-    note_location,
-    other_code_faults,
+    changed_code_faults,
+    preserving_cwd,
+    save_code_location,
+    using_code_of,
 )
 from paceline.planning.plan import Plan
 from paceline.planning.planner import Check, plan_from
-from paceline.planning.resuming import going_on, idle_rate_fault
+from paceline.planning.resuming import resumed_settings, zero_lr_fault
 from paceline.runtime.run import Run, Watcher
-from paceline.storage.changes import RESUME, changes_between, keeping_changes
+from paceline.storage.changes import RESUME, changes_between, with_live_changes
 from paceline.storage.checkpoints import CheckpointInfo
 from paceline.storage.config import Config, settings_from
 from paceline.storage.rewind import find_resume_point
 from paceline.storage.run_directory import PathLike, RunDirectory
-from paceline.system.forks import fork_server_ahead
+from paceline.system.forks import prestarted_fork_server
 from paceline.system.interrupts import caught_interrupts
 from paceline.system.machine import require
 from paceline_core.errors import InputError, fault
@@ -105,7 +105,7 @@ def resume(run: PathLike, overrides: Mapping[str, Any] | None = None, /, **setti
             setting is wrong or cannot change. Nothing was started.
         RunError: The run started, and then failed.
     """
-    return _result(carry_on(run, {**(overrides or {}), **settings}, watcher=None))
+    return _result(resume_run(run, {**(overrides or {}), **settings}, watcher=None))
 
 
 def start(
@@ -122,9 +122,9 @@ def start(
 
         def repeated(saved: Settings) -> Settings:
             given.update(live_values(command := read(saved.compute.seed)))
-            if faults := list(other_code_faults(directory, command.flat())):
+            if faults := list(changed_code_faults(directory, command.flat())):
                 raise InputError(*faults)
-            return keeping_changes(command, saved, directory.read_command())
+            return with_live_changes(command, saved, directory.read_command())
 
         return _continue(directory, repeated, watcher, lambda: directory.write_command(given))
     with (
@@ -134,12 +134,12 @@ def start(
         RunDirectory.created(out, plan.settings) as directory,
     ):
         directory.write_command(live_values(plan.settings))
-        note_location(directory, plan.settings.flat())
+        save_code_location(directory, plan.settings.flat())
         run = Run(plan, directory, metrics, interrupts, watcher)
         return Outcome(Result(directory.path, run.execute()), interrupts.first)
 
 
-def carry_on(
+def resume_run(
     run: PathLike, overrides: Mapping[str, Any], watcher: Watcher | None, faults: Sequence[str] = ()
 ) -> Outcome:
     """The work of `resume`. `faults` are those that were found in reading the overrides."""
@@ -147,7 +147,7 @@ def carry_on(
     config = directory.read_config()
     if overrides.get("launcher") == "local":
         config.pop("ray_address", None)
-    with code_of(directory, config, overrides) as changes:
+    with using_code_of(directory, config, overrides) as changes:
         return _continue(
             directory, lambda _: settings_from(config, changes, faults=faults), watcher, moves=True
         )
@@ -163,7 +163,7 @@ def _continue(
     """`read` is given the saved settings. With `moves`, it may say where the run's code is now."""
     with directory.locked(), contextlib.ExitStack() as stack:
         saved, summary = directory.read_settings(), directory.read_summary()
-        wanted = partial(going_on, saved, lambda: read(saved), moves)
+        wanted = partial(resumed_settings, saved, lambda: read(saved), moves)
         # Before the plan, since doing nothing needs no env, memory or device.
         with contextlib.suppress(InputError):  # which the plan raises again, with its own faults
             if summary.get("status") == "finished" and wanted().stop == saved.stop:
@@ -179,7 +179,7 @@ def _continue(
         try:
             run.go_back_to(resume_point)
             directory.prepare(plan.settings)
-            note_location(directory, plan.settings.flat())
+            save_code_location(directory, plan.settings.flat())
             step = info.status.steps_sampled if info else 0
             directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
             on_prepared()
@@ -191,11 +191,11 @@ def _continue(
 @contextlib.contextmanager
 def _planned(read: Callable[[], Settings], check: Check) -> Iterator[Plan]:
     """Makes the plan, and keeps the current directory and a fork server while it is run."""
-    with current_directory_kept(), contextlib.ExitStack() as stack:
+    with preserving_cwd(), contextlib.ExitStack() as stack:
 
         def read_ahead() -> Settings:
             if (settings := read()).rollout.num_workers:  # one serves the env's trial and the roles
-                stack.enter_context(fork_server_ahead())
+                stack.enter_context(prestarted_fork_server())
             return settings
 
         yield plan_from(read_ahead, check)
@@ -204,10 +204,10 @@ def _planned(read: Callable[[], Settings], check: Check) -> Iterator[Plan]:
 def _plan_for_checkpoint(info: CheckpointInfo, plan: Plan) -> Plan:
     """The plan, with the spaces that the run began with, whatever the env's bounds are now."""
     spaces = Spaces.model_validate_json(info.spaces)
-    if change := plan.env.misfit(spaces):
+    if change := plan.env.why_incompatible(spaces):
         problem = f"its spaces are not those of the run: {change}"
         raise InputError(fault("env", plan.settings.env.env, problem))
-    if idle := idle_rate_fault(plan.settings, info.status.steps_sampled):
+    if idle := zero_lr_fault(plan.settings, info.status.steps_sampled):
         raise InputError(idle)
     if plan.env.masks_by_method and not spaces.mask_source:
         logger.warning("This run began without the env's action_masks(); a new one obeys them.")

@@ -40,7 +40,7 @@ def changes_between(old: Settings, new: Settings, step: int, by: str) -> list[Ch
     ]
 
 
-def keeping_changes(command: Settings, saved: Settings, last: Mapping[str, Any]) -> Settings:
+def with_live_changes(command: Settings, saved: Settings, last: Mapping[str, Any]) -> Settings:
     """For `train --resume`: a change stays, unless that value differs from the `last` command's."""
     given, held = live_values(command), live_values(saved)
     return with_live_values(command, {key: held[key] for key in last if given[key] == last[key]})

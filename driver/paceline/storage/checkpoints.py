@@ -15,7 +15,7 @@ from google.protobuf.json_format import ParseDict
 from pydantic import TypeAdapter, ValidationError
 
 from paceline.storage.files import remove_tree, rename, sync, write_and_sync, write_atomically
-from paceline.storage.reports import Scores
+from paceline.storage.reports import EvaluationScores
 from paceline.system.directory import AnyPath
 from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE
 from paceline_core.errors import InputError
@@ -44,7 +44,7 @@ class CheckpointInfo(PlainData):
     spaces: str  # JSON of its own, since bounds may be infinite
     wall_s: float
     generation: int  # the highest that a worker has had
-    scores: Scores
+    scores: EvaluationScores
     oldest_fragment: int  # of those in the log, the first that it needs
 
     @property
@@ -110,7 +110,7 @@ class Checkpoints:
         remove_tree(unused := path.with_name(f"unused-{path.name}"))
         rename(path, unused)
 
-    def write_policy_alone(self, steps_sampled: int, data: bytes) -> None:
+    def write_only_policy(self, steps_sampled: int, data: bytes) -> None:
         if not (directory := self._of_step(steps_sampled)).exists():
             directory.mkdir(parents=True)
             write_atomically(directory / POLICY_FILE, data)

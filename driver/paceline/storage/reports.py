@@ -18,7 +18,7 @@ NO_EPISODE_YET = (
 
 
 @dataclass(frozen=True)
-class Scores:
+class EvaluationScores:
     """What evaluation during training has found so far."""
 
     evaluations: int = 0
@@ -27,11 +27,11 @@ class Scores:
     best_step: int | None = None
     best_return_mean: float | None = None
 
-    def after(self, step: int, return_mean: float) -> "Scores":
+    def after(self, step: int, return_mean: float) -> "EvaluationScores":
         """A tie goes to the later policy, which has had more training."""
         beaten = self.best_return_mean is None or return_mean >= self.best_return_mean
         best = (step, return_mean) if beaten else (self.best_step, self.best_return_mean)
-        return Scores(self.evaluations + 1, step, return_mean, *best)
+        return EvaluationScores(self.evaluations + 1, step, return_mean, *best)
 
 
 class Reporter:
@@ -55,7 +55,7 @@ class Reporter:
             and steps >= self._settings.min_sample_timesteps_per_iteration
         )
 
-    def report(self, status: Status, scores: Scores, wall_s: float) -> Report:
+    def report(self, status: Status, scores: EvaluationScores, wall_s: float) -> Report:
         last, (timed, timed_at) = self._last, self._rates_from
         self.go_back_to(status, wall_s)
         steps = status.steps_sampled - last.steps_sampled
@@ -104,7 +104,7 @@ def status_at_start(settings: Settings) -> Status:
 
 
 def report_at_start(settings: Settings) -> Report:
-    return Reporter(settings.report).report(status_at_start(settings), Scores(), 0)
+    return Reporter(settings.report).report(status_at_start(settings), EvaluationScores(), 0)
 
 
 def policy_lag(status: Status) -> dict[str, float | None]:
@@ -149,7 +149,7 @@ class EvaluationPoints:
     """
 
     def __init__(self) -> None:
-        self.scores = Scores()
+        self.scores = EvaluationScores()
 
     def of(self, line: Mapping[str, Any]) -> Report:
         """The line's fields with the prefix `evaluation_`, and the best return so far."""

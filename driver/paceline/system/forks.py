@@ -159,7 +159,7 @@ _prestarted = _Prestarted()
 
 
 @contextlib.contextmanager
-def fork_server_ahead() -> Iterator[None]:
+def prestarted_fork_server() -> Iterator[None]:
     """Starts a fork server early for `next_fork_server` to give, unless one is waiting."""
     if _prestarted.fork_server is not None:
         yield
@@ -168,13 +168,13 @@ def fork_server_ahead() -> Iterator[None]:
     try:
         yield
     finally:
-        drop_fork_server_ahead()
+        close_prestarted_fork_server()
 
 
 @contextlib.contextmanager
 def borrowed_fork_server() -> Iterator[ForkServer]:
     """The prestarted fork server, which stays available; or else one for this block alone."""
-    with fork_server_ahead():
+    with prestarted_fork_server():
         _prestarted.fork_server = fork_server = next_fork_server()
         yield fork_server
 
@@ -184,11 +184,11 @@ def next_fork_server() -> ForkServer:
     if (fork_server := _prestarted.fork_server) and fork_server.is_alive:
         _prestarted.fork_server = None
         return fork_server
-    drop_fork_server_ahead()
+    close_prestarted_fork_server()
     return ForkServer()
 
 
-def drop_fork_server_ahead() -> None:
+def close_prestarted_fork_server() -> None:
     fork_server, _prestarted.fork_server = _prestarted.fork_server, None
     if fork_server:
         fork_server.close()

@@ -68,7 +68,7 @@ class RoundLoop:
         self._schema = algorithm.policy.spec.fragment_schema
         # Whether each round is one batch, and may use `bootstrapped`. Memory, or the user's batch
         # norm, rules that out: they need more rows than those that close the slices.
-        self._rounds_are_batches = not settings.obstacle_to_capture
+        self._rounds_are_batches = not settings.why_not_capturable
         self._work: RoundWork | None = None
         self._in_hand: dict[int, Fragment] = {}  # by serial; out of the shards, and not yet in work
         self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so no fragment is asked for twice

@@ -49,7 +49,7 @@ class Compiler:
         self._functions = functions
         self._notify = notify
         self._required = (wanted := settings.compute.compile) is True
-        self._obstacle = settings.obstacle_to_capture
+        self._obstacle = settings.why_not_capturable
         self._most_threads = max(os.cpu_count() or 1, settings.compute.num_threads or 1)
         self._recipes: dict[Captured[Any], str] = {}  # of the functions that were looked up
         self._build: libraries.Build | None = None

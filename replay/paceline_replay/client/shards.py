@@ -1,7 +1,7 @@
 """The clients that make a run's shards act as one buffer.
 
 Workers insert fragments through a `ReplayWriter`. The learner draws rows through a `UniformReader`
-or a `PrioritizedReader`. The driver follows the counted fragments with a `Feed`.
+or a `PrioritizedReader`. The driver follows the counted fragments with a `OutboxReader`.
 """
 
 from __future__ import annotations
@@ -259,7 +259,7 @@ class PrioritizedReader:
         return rows | {ROW_ID: rows[ROW_ID] * len(self._shards) + shard}
 
 
-class Feed:
+class OutboxReader:
     """Drains the shards' outboxes, and gives each fragment once, in the ledger's order."""
 
     def __init__(

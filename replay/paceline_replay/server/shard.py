@@ -36,7 +36,7 @@ _MOST_OPEN_INSERT_STREAMS = 256
 
 
 @dataclass(frozen=True)
-class Intake:
+class ShardConfig:
     """The columns that a shard expects, and what it does with fragments besides storing them."""
 
     schema: Schema
@@ -51,7 +51,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def __init__(
         self,
         index: int,
-        config: Intake,
+        config: ShardConfig,
         storage: Buffer | FragmentQueue,
         host: str,
         credentials: Credentials,

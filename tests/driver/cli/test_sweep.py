@@ -37,7 +37,7 @@ BASE = {
 @pytest.fixture(autouse=True)
 def _no_fork_server(monkeypatch):
     """Sweeps in this process try their envs here, and would not use it."""
-    monkeypatch.setattr(sweeping, "fork_server_ahead", contextlib.nullcontext)
+    monkeypatch.setattr(sweeping, "prestarted_fork_server", contextlib.nullcontext)
 
 
 def two_free_ports():

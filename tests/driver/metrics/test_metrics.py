@@ -15,7 +15,7 @@ from collecting import COUNTER_SCHEMA, collect
 from paceline.metrics.collectors import TrainingMetrics, histogram
 from paceline.metrics.server import MetricsServer
 from paceline.runtime.attempt import Attempt
-from paceline.storage.reports import Scores
+from paceline.storage.reports import EvaluationScores
 from paceline.system.interrupts import caught_interrupts
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import decode_columns, encode_fragment
@@ -83,7 +83,9 @@ def test_counters_neither_fall_nor_leap_when_the_run_goes_back():
     metrics, seen = TrainingMetrics(resolve(TINY)), []
     moves = [("go_back_to", 900), ("show", 950), ("go_back_to", 920), ("show", 0), ("show", 930)]
     for move, steps in moves:
-        getattr(metrics, move)(Status(steps_sampled=steps, worker_steps=[steps]), Scores())
+        getattr(metrics, move)(
+            Status(steps_sampled=steps, worker_steps=[steps]), EvaluationScores()
+        )
         found = values(metrics.collect())
         assert found["progress_steps",] == steps
         assert found["worker_steps_total", "0"] == found["steps_sampled_total",]
@@ -95,7 +97,7 @@ def test_only_steps_and_updates_are_progress(monkeypatch):
     metrics, times = TrainingMetrics(resolve(TINY)), []
     for now, status in enumerate([{"updates": 1}, {"updates": 1}, {"steps_sampled": 1}]):
         monkeypatch.setattr(time, "time", lambda now=now: now)
-        metrics.show(Status(**status), Scores())
+        metrics.show(Status(**status), EvaluationScores())
         times.append(values(metrics.collect())["last_progress_timestamp_seconds",])
     assert times == [0, 0, 2]
 

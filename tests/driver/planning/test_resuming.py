@@ -4,7 +4,7 @@ import pytest
 
 import paceline
 from paceline.planning.planner import make_plan
-from paceline.planning.resuming import going_on
+from paceline.planning.resuming import resumed_settings
 from paceline.runtime.control import changed_settings
 from paceline.storage.config import settings_from
 from running import contents, tiny
@@ -14,7 +14,7 @@ from running import contents, tiny
 @pytest.mark.parametrize("spread", [0, 3])
 def test_a_tuned_ladder_is_scaled_down_to_one_env_and_up_again(base, spread):
     tuned = settings_from(base, {"exploration_spread": spread})
-    fewer = going_on(tuned, lambda: settings_from(tuned.flat(), {"num_envs_per_worker": 1}))
+    fewer = resumed_settings(tuned, lambda: settings_from(tuned.flat(), {"num_envs_per_worker": 1}))
     single = changed_settings(make_plan(fewer), ["num_workers=1"])
     assert settings_from(single.flat()) == single
     assert changed_settings(make_plan(single), ["num_workers=2"]) == fewer

@@ -10,7 +10,7 @@ import pytest
 import paceline
 from collecting import spaces_for
 from paceline.results.evaluate import evaluate_run
-from paceline.storage.reports import Scores
+from paceline.storage.reports import EvaluationScores
 from paceline_actors.envs.source import EnvSource
 from paceline_actors.evaluator import EpisodeRunner
 from paceline_core.policy.policy import Policy
@@ -70,7 +70,9 @@ def test_snapshots_fall_on_multiples_and_only_the_newest_wait():
 
 
 def test_of_equal_scores_the_later_is_best():
-    assert Scores().after(1, -5).after(2, -3).after(3, -3).after(4, -4) == Scores(4, 4, -4, 3, -3)
+    assert EvaluationScores().after(1, -5).after(2, -3).after(3, -3).after(
+        4, -4
+    ) == EvaluationScores(4, 4, -4, 3, -3)
 
 
 def test_the_best_policy_is_kept_and_evaluation_changes_nothing_in_training(tmp_path):

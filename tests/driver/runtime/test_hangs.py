@@ -107,9 +107,9 @@ def test_many_updates_in_a_row_are_not_one_long_one():
     heartbeat, looks = Heartbeat(), []
     for length in (1, 3, 1):
         heartbeat.enter_update()
-        looks += [heartbeat.looks_in_update() for _ in range(length)]
+        looks += [heartbeat.beats_in_update() for _ in range(length)]
     heartbeat.leave_update()
-    assert (looks, heartbeat.looks_in_update(), heartbeat.most_looks_before) == (
+    assert (looks, heartbeat.beats_in_update(), heartbeat.longest_update_beats) == (
         [0, 0, 1, 2, 0],
         0,
         2,
@@ -237,7 +237,7 @@ def test_a_run_whose_few_updates_were_all_skipped_fails_whatever_ends_it(tmp_pat
 
     monkeypatch.setattr(Progress, "take", late_after_one)
     monkeypatch.setattr(Sac, "critic_loss", lambda _, q, *__: q.sum() * float("nan"))
-    monkeypatch.setattr("paceline_learner.trainer._ENOUGH", 10**9)
-    monkeypatch.setattr("paceline_learner.trainer._ENOUGH_AT_THE_END", 10**9)
+    monkeypatch.setattr("paceline_learner.trainer._SKIPS_TO_FAIL", 10**9)
+    monkeypatch.setattr("paceline_learner.trainer._FINAL_SKIPS_TO_FAIL", 10**9)
     with pytest.raises(paceline.RunError, match=r"the loss of all [\d,]+ updates"):
         paceline.train(TINY | {"max_time_s": 999}, tmp_path)

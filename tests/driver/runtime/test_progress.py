@@ -10,7 +10,7 @@ import pytest
 import paceline
 from paceline.runtime.progress import Clock, Progress
 from paceline.storage.config import settings_from
-from paceline.storage.reports import Scores
+from paceline.storage.reports import EvaluationScores
 from paceline_protos.v1.learner_pb2 import Status
 from running import as_arguments, tiny, wait_for
 
@@ -25,7 +25,7 @@ def now(monkeypatch):
 
 
 def progress_of(settings):
-    background = mock.Mock(**{"results.scores": Scores()})
+    background = mock.Mock(**{"results.scores": EvaluationScores()})
     return Progress(
         settings_from(settings), None, mock.Mock(), background, mock.Mock(restarts=0), id
     )

@@ -13,7 +13,7 @@ import paceline
 from chaos import adam_steps
 from paceline.runtime.progress import Progress
 from paceline.storage.checkpoints import Checkpoints
-from paceline_actors.collector import FixedLength, RolloutBuffer
+from paceline_actors.collector import FixedLengthCollector, RolloutBuffer
 from paceline_actors.envs.batch import open_envs
 from paceline_actors.envs.source import EnvSource, spaces_of
 from paceline_core.data.fragment import Schema
@@ -235,7 +235,7 @@ def test_an_obs_that_overflows_in_the_policy_is_blamed_on_the_env():
     for obs, error in ((1e3, DivergedError), (1e30, EnvError)):
         rollout_buffer.obs["obs"][:] = obs
         with pytest.raises(error):
-            FixedLength(envs, rollout_buffer).collect(
+            FixedLengthCollector(envs, rollout_buffer).collect(
                 lambda *_: {"action": np.full((1, 1), np.nan)}, bool
             )
 

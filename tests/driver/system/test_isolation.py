@@ -23,7 +23,7 @@ from running import SUPPORT, wait_for
 def fork_server():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(SUPPORT))
-        with forks.fork_server_ahead():
+        with forks.prestarted_fork_server():
             yield
 
 
@@ -41,7 +41,7 @@ def is_gone(pid):
 
 def test_it_runs_where_the_caller_is_and_one_fork_server_serves_all(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("TASK", "set later")
-    with forks.fork_server_ahead():
+    with forks.prestarted_fork_server():
         parent, *seen = run_isolated(isolated_functions.look_around, math.inf)
     assert seen == [tmp_path, "set later", True, False]
     assert capfd.readouterr() == ("", "printed\n")

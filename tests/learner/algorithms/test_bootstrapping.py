@@ -74,10 +74,10 @@ def test_the_critic_bootstraps_through_truncation_and_not_termination(learned_va
 def test_the_values_are_missed_when_that_is_broken(
     learned_values, monkeypatch, damage, wrong_values
 ):
-    record = RolloutBuffer.record_outcome
+    record = RolloutBuffer.record_result
     monkeypatch.setattr(
         RolloutBuffer,
-        "record_outcome",
+        "record_result",
         lambda rollout_buffer, o: record(rollout_buffer, o._replace(**damage(o))),
     )
     values = learned_values()

@@ -56,7 +56,7 @@ CASES = {
 def plain_case(name):
     """An algorithm with its defaults, on the first kind of action that it takes."""
     settings = resolve({"algorithm": name, "env": "any"}).training
-    return name, VECTOR, CHOICE if settings.misfit(Spaces.of(VECTOR, AXES)) else AXES, {}
+    return name, VECTOR, CHOICE if settings.why_incompatible(Spaces.of(VECTOR, AXES)) else AXES, {}
 
 
 CASES |= {name: plain_case(name) for name in ALGORITHMS if name not in CASES}

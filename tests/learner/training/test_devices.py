@@ -43,9 +43,11 @@ CASES = {
 def plain_case(name):
     """An algorithm with its defaults, on the first of two envs whose actions it takes."""
     settings = resolve({"algorithm": name, "env": "any"})
-    misfit = settings.training.misfit(Spaces.of(Counter.observation_space, Counter.action_space))
+    reason = settings.training.why_incompatible(
+        Spaces.of(Counter.observation_space, Counter.action_space)
+    )
     base = TINY_ROUNDS if settings.on_policy else TINY
-    return base | ({"env": "space_envs:Doors"} if misfit else {})
+    return base | ({"env": "space_envs:Doors"} if reason else {})
 
 
 # A pretended GPU draws the same numbers as the CPU, so these may use noise.

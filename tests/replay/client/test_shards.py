@@ -22,7 +22,7 @@ from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import InsertRequest, RefillRequest
 from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
-from paceline_replay.client.shards import Feed, ShardClient, Shards, UniformReader
+from paceline_replay.client.shards import OutboxReader, ShardClient, Shards, UniformReader
 from paceline_replay.server import queues, shard
 from running import wait_for
 from serving import CREDENTIALS, FREE, WORKER, permitted, send, serving
@@ -110,7 +110,7 @@ def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(m
         assert served.stats.fragments == 6
 
         got = []
-        with contextlib.closing(Feed(served.peers.shards, CREDENTIALS)) as feed:
+        with contextlib.closing(OutboxReader(served.peers.shards, CREDENTIALS)) as feed:
             wait_for(lambda: got.extend(feed.arrivals()) or len(got) >= 20)
         sending.result()
     assert [Fragment.FromString(data).unroll_id for data in got] == list(range(20))

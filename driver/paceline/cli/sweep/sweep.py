@@ -21,7 +21,7 @@ from paceline.cli.sweep.trials import (
 )
 from paceline.results.curves import RETURN, STEPS, picture, read_curves
 from paceline.storage.reports import Report
-from paceline.system.forks import fork_server_ahead
+from paceline.system.forks import prestarted_fork_server
 from paceline.system.machine import require
 from paceline_core.errors import InputError, RunError
 
@@ -53,7 +53,7 @@ def sweep(
     taken = [name for name in (_TABLE, _PLOT) if (home.path / name).exists()]
     if taken and not home.marker.exists():
         raise InputError(f"{home.path}: already holds a {taken[0]}, and is no sweep's directory")
-    with fork_server_ahead():  # one serves the probes of all their envs
+    with prestarted_fork_server():  # one serves the probes of all their envs
         trials = plan_trials(arguments, read_grid(axes), home)
     try:
         home.marker.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from paceline.launchers.roles import RoleSpec
 from paceline.system.directory import AnyPath
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.transport import LOOPBACK
-from paceline_core.seeds import globals_kept
+from paceline_core.seeds import preserved_generators
 
 
 class ThreadLauncher(Launcher):
@@ -29,7 +29,7 @@ class ThreadLauncher(Launcher):
         self._restoring = contextlib.ExitStack()
         # This imports torch too. Two threads that do so at once can deadlock.
         self._restoring.enter_context(_torch_settings_kept())
-        self._restoring.enter_context(globals_kept())
+        self._restoring.enter_context(preserved_generators())
 
     def connect(self, name: str, peers: Peers) -> None:
         self._hosts[name].connect(peers)
