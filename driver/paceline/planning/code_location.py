@@ -18,7 +18,7 @@ from paceline.system.forks import close_prestarted_fork_server
 from paceline_core.checksums import SCRIPT
 from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.settings.values import read_list
-from paceline_core.user_code import has_changed, recall, remember, search
+from paceline_core.user_code import VALUES_CHANGED, has_changed, recall, remember, search
 
 CODE_DIR = "code_dir"  # given beside settings, by any command that opens a run
 MOVABLE = ("env", "encoder", "algorithm")
@@ -101,7 +101,7 @@ def changed_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> I
     """For `train --resume`: where the code that the command names now is not the run's."""
     for key, name in _own_names(config).items():
         if has_changed(directory.path.resolve(), name):
-            yield fault(key, name, "values that it reads have changed since the run; put them back")
+            yield fault(key, name, VALUES_CHANGED)
     for module, root in _original_home(directory, config)[1].items():
         here = _imported(module) or _file_of(module, _root_here(module) or root)
         if _differ(here, file := _file_of(module, root)):

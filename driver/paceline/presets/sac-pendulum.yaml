@@ -1,4 +1,4 @@
-# SAC swings Pendulum up in about a minute on two cores.
+# SAC swings Pendulum up in under a minute on two cores.
 algorithm: sac
 env: Pendulum-v1
 total_steps: 10000

@@ -91,7 +91,7 @@ class Checkpointer:
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
         log = read_numbered(self._directory.fragments, fragments_needed(inventories))
-        rows, evaluations = self._refill(inventories, log), checkpoint.cut.scores.evaluations
+        rows, evaluations = self._refill(inventories, log), checkpoint.info.scores.evaluations
         self._learner.restore(checkpoint.files[LEARNER_FILE], rows, evaluations)
 
     def _warm_start(self) -> None:

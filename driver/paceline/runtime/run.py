@@ -78,7 +78,7 @@ class Run:
         if resume_point is None:
             logger.warning("There is no checkpoint yet, so the run starts again from step 0.")
         else:
-            info, failures = resume_point.checkpoint.cut, self._failures
+            info, failures = resume_point.checkpoint.info, self._failures
             status = info.status
             results = EvaluationResults(info.scores, resume_point.checkpoint.files.get(BEST_FILE))
             failures.restarts = max(failures.restarts, status.restarts)

@@ -171,7 +171,7 @@ def _continue(
                 return Outcome(Result(directory.path, summary), None)
         plan = stack.enter_context(_planned(wanted, machine_faults))
         resume_point = find_resume_point(directory, plan.settings)
-        info = resume_point.checkpoint.cut if resume_point else None
+        info = resume_point.checkpoint.info if resume_point else None
         plan = _plan_for_checkpoint(info, plan) if info else plan
         interrupts = stack.enter_context(caught_interrupts())
         metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))

@@ -57,7 +57,7 @@ class Checkpoint:
     """A checkpoint that has been read, and has passed its checksums."""
 
     path: AnyPath
-    cut: CheckpointInfo
+    info: CheckpointInfo
     files: dict[str, bytes]
 
 

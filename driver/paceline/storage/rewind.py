@@ -62,8 +62,8 @@ def rewind(directory: RunDirectory, resume_point: ResumePoint | None) -> float:
         if checkpoint and path == checkpoint.path:
             break
         directory.checkpoints.mark_unused(path)
-    status = checkpoint.cut.status if checkpoint else Status()
-    wall_s = checkpoint.cut.wall_s if checkpoint else 0.0
+    status = checkpoint.info.status if checkpoint else Status()
+    wall_s = checkpoint.info.wall_s if checkpoint else 0.0
 
     def is_earlier(report: Report) -> bool:
         nonlocal wall_s
@@ -72,7 +72,7 @@ def rewind(directory: RunDirectory, resume_point: ResumePoint | None) -> float:
         wall_s = max(wall_s, report["wall_s"])
         return True
 
-    directory.truncate_lines(is_earlier, checkpoint.cut.scores.evaluations if checkpoint else 0)
+    directory.truncate_lines(is_earlier, checkpoint.info.scores.evaluations if checkpoint else 0)
     directory.checkpoints.write_best_policy(checkpoint.files.get(BEST_FILE) if checkpoint else None)
     directory.backdate_changes(status.steps_sampled)
     truncate_log(directory.fragments, status.fragments)
@@ -83,7 +83,7 @@ def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings
     """Raises `DamagedError` unless the fragment log has all that the checkpoint needs."""
     inventories, needed = [], []
     if recorded := settings.observers.record_transitions:
-        needed.append(last_segment_of(directory.fragments, checkpoint.cut.status.fragments))
+        needed.append(last_segment_of(directory.fragments, checkpoint.info.status.fragments))
     if settings.saves_replay and REPLAY_FILE in checkpoint.files:
         saved = map(Inventory.from_bytes, unpack(checkpoint.files[REPLAY_FILE])["shards"])
         inventories = deal(list(saved), settings.shard_capacities)

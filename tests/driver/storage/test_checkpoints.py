@@ -247,17 +247,17 @@ def test_a_crash_while_one_checkpoint_replaces_another_leaves_one_whole(run, mon
             checkpoints, "rename", lambda *a: rename(*a) if next(calls) < renames else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
-            directory.checkpoints.write(whole.cut, files)
+            directory.checkpoints.write(whole.info, files)
     found = find_resume_point(directory, directory.read_settings()).checkpoint
-    assert (found.cut, found.files) == (whole.cut, whole.files)
-    directory.checkpoints.write(whole.cut, files)
+    assert (found.info, found.files) == (whole.info, whole.files)
+    directory.checkpoints.write(whole.info, files)
     assert [path.suffix for path in directory.checkpoints.newest_first()] == ["", ""]
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(run):
     directory = RunDirectory(run)
     whole = find_resume_point(directory, directory.read_settings()).checkpoint
-    newer = whole.cut.model_copy(update={"paceline_checkpoint_format": 2})
+    newer = whole.info.model_copy(update={"paceline_checkpoint_format": 2})
     directory.checkpoints.write(newer, {name: [data] for name, data in whole.files.items()})
     with pytest.raises(paceline.InputError, match=r"format is 2.*upgrade"):
         paceline.resume(run, total_steps=999)
