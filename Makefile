@@ -8,7 +8,6 @@ PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
 PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpprb)
 
 unexport PYTHONDONTWRITEBYTECODE
-export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: run help test test-all test-containers pytest pytest-all tools lint format protos docs
 .PHONY: install-check bench bench-gpu intensity learning long recovery chaos fuzz compiled

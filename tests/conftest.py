@@ -13,6 +13,7 @@ import pytest
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 # Its way of starting ffmpeg forks, which can crash a child of a process that has used gRPC.
 os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 CACHE = tempfile.TemporaryDirectory()  # of compiled updates, in place of the user's
 os.environ["XDG_CACHE_HOME"] = CACHE.name
 # Under nohup or `&` these are ignored, and the processes that tests signal would inherit that.

@@ -17,7 +17,6 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 40
     env:
-      ORT_DISABLE_TELEMETRY: "1"
       RAY_USAGE_STATS_ENABLED: "0"
     steps:
       - uses: actions/checkout@v6

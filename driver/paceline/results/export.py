@@ -1,5 +1,6 @@
 """`paceline export`: a policy as one ONNX file, which needs neither Paceline nor torch."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def export_run(
 ) -> list[str]:
     """Writes the file only if it acts as the policy does. Returns lines that describe it."""
     require("export", "paceline export")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing onnxruntime reports its use
     RunDirectory(run).read_config()
     overrides, faults = parse_overrides(arguments)
     for key in (key for key in overrides if key not in _TAKEN):

@@ -1,5 +1,7 @@
 """onnxruntime alone gives the actions of `load_policy`, on the env's raw observations."""
 
+import builtins
+import os
 import pickle
 import subprocess
 import sys
@@ -198,3 +200,15 @@ def test_keys_that_torch_also_uses_and_a_long_filter_with_a_constant_feature(com
     paceline.train(tiny("sac", **FILTERED, **showing(space, Box(-1, 1, (1,)))), "run")
     code, out, err = command("export", "run", OUT)
     assert (code, "input   cat: " in out, "input   view: " in out) == (0, True, True), err
+
+
+def test_onnxruntimes_telemetry_is_off_before_it_is_imported(command, run, monkeypatch):
+    def importing(name, *others, **named):
+        if "onnx" in name:
+            raise paceline.RunError(f"disabled={os.environ.get('ORT_DISABLE_TELEMETRY')}")
+        return original(name, *others, **named)
+
+    original = builtins.__import__
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setattr(builtins, "__import__", importing)
+    assert "disabled=1" in command("export", run, OUT)[2]
