@@ -70,6 +70,16 @@ def test_timing_and_checkpoints_change_nothing(tmp_path, monkeypatch, spy, setti
     assert set(outcome(first)[1]["worker"]) == {0, 1, 2}
 
 
+@pytest.mark.parametrize("base", [TINY, TINY_ROUNDS | {"algorithm": "appo"}], ids=["sac", "appo"])
+def test_one_worker_in_lockstep_repeats_a_run_too(tmp_path, base):
+    settings = base | LAYOUT | {"reproducible": False, "num_workers": 1, "max_lead_steps": 0}
+    first, second = (
+        train_in_threads(settings | delayed("CartPole-v1", jitter), tmp_path / str(jitter)).path
+        for jitter in (0, 1)
+    )
+    np.testing.assert_equal(outcome(second), outcome(first))
+
+
 def test_another_seed_gives_other_weights(tmp_path):
     settings = APEX | {"env": "CartPole-v1", "total_steps": 48}
     runs = [train_in_threads(settings | {"seed": seed}, tmp_path / str(seed)) for seed in (0, 1)]

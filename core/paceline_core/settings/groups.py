@@ -323,8 +323,8 @@ class ComputeSettings(Group):
 
     compile: Annotated[bool | Literal["auto"], PlainValidator(_read_compile)] = "auto"
     """Compiles each update. `auto` does so in the background, on a CPU, if the run is long enough
-    to gain. It skips images, `recurrent`, `reproducible`, and your own loss or encoder. `true`
-    waits for the build or fails; on a GPU it uses CUDA graphs."""
+    to gain. It skips images, `recurrent`, runs that must repeat, and your own loss or encoder.
+    `true` waits for the build or fails; on a GPU it uses CUDA graphs."""
 
     bf16_convolutions: bool = False
     """Trains the built-in image networks in bfloat16. Weights and acting stay float32."""

@@ -85,6 +85,12 @@ class Settings:
         return max(2 * self.rollout.steps_per_round, self.pacing.train_batch_size * self.on_policy)
 
     @property
+    def must_repeat(self) -> bool:
+        """Whether the seed decides the weights, so that no timing may change how updates round."""
+        lockstep = self.pacing.max_lead_steps == 0 and self.rollout.worker_count == 1
+        return self.compute.reproducible or lockstep
+
+    @property
     def lag_bound(self) -> int | None:
         """How many training rounds old a step's policy may be when it is trained on."""
         return -(-self.lead_steps // self.pacing.train_batch_size) if self.on_policy else None

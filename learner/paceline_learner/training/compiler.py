@@ -55,10 +55,10 @@ class Compiler:
         self._build: libraries.Build | None = None
         self._building: list[Captured[Any]] = []
         self._build_s: float | None = None
-        # `auto` leaves out convolutions, which gain nothing, and `reproducible` runs, whose
+        # `auto` leaves out convolutions, which gain nothing, and runs that must repeat, whose
         # rounding would change at no fixed update.
         gains = device.type == "cpu" and not (spec.images and spec.encoder in BUILT_IN_ENCODERS)
-        unasked = wanted == "auto" and gains and not settings.compute.reproducible
+        unasked = wanted == "auto" and gains and not settings.must_repeat
         self._active = self._required or unasked
         self._graphs = self._required and device.type == "cuda"
         # Other threads hold this while they use the GPU, which none may do during a capture.

@@ -27,7 +27,7 @@ class Threads:
         self.speedup = 1.0  # what the threads on free cores have gained
         self._update_s = 0.0  # the mean of the latest window
         self._cores, self._shares_cores = int(reserved or cores), not reserved
-        self._fixed = bool(compute.num_threads or compute.reproducible) or device.type != "cpu"
+        self._fixed = bool(compute.num_threads or settings.must_repeat) or device.type != "cpu"
         self._window: list[float] = []
         self._window_s = 0.0
         self._until_trial = 0

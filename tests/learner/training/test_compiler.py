@@ -164,10 +164,14 @@ def test_without_a_library_a_run_goes_on_and_says_why_once(
     assert not list(cache.glob("*.build"))
 
 
-def test_convolutions_are_not_compiled_unasked(tmp_path, cache, long_enough):
-    assert not paceline.train(tiny("dqn", env="space_envs:Drift"), tmp_path / "run").summary[
-        "compiled"
-    ]
+@pytest.mark.parametrize(
+    "changes", [{"env": "space_envs:Drift"}, {"reproducible": True}, {"max_lead_steps": 0}], ids=str
+)
+def test_convolutions_and_repeatable_runs_are_not_compiled_unasked(
+    tmp_path, cache, long_enough, changes
+):
+    settings = tiny("dqn", env="CartPole-v1") | changes
+    assert not paceline.train(settings, tmp_path / "run").summary["compiled"]
     assert not cache.exists()
 
 

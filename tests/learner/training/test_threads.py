@@ -66,7 +66,8 @@ def test_cores_are_tried_as_soon_as_workers_leave_them(used):
 
 
 @pytest.mark.parametrize(
-    ("changes", "number"), [({"num_threads": 3}, 3), ({"reproducible": True}, 1)]
+    ("changes", "number"),
+    [({"num_threads": 3}, 3), ({"reproducible": True}, 1), ({"max_lead_steps": 0}, 4)],
 )
 def test_a_number_that_is_fixed_stays(used, changes, number):
     mostly(make(8, **changes), used, lambda n: 0.01 / n)
