@@ -48,7 +48,7 @@ CHANGES = {
     "recurrent": "gru",
     "recurrent_size": 5,
     "max_seq_len": 1,
-    "lambda": 0.3,
+    "lambda_": 0.3,
     "clip_param": 0.01,
     "entropy_coeff": 0.5,
     "vf_loss_coeff": 9,
@@ -68,6 +68,7 @@ NEEDS = {
     "prioritized_replay_eps": {"prioritized_replay": True},
     "worker_side_prioritization": {"prioritized_replay": True},
     "exploration_spread": {"exploration_spread": 7, "epsilon": 0.5},
+    "double_q": {"hidden_sizes": [32], "lr": 0.5},  # so that the two networks come to disagree
     "target_noise_clip": {"target_noise": 0.2},
     "target_network_update_freq": {"clip_param": 0.4},
     "recurrent_size": {"recurrent": "lstm"},
@@ -132,10 +133,11 @@ def test_every_algorithm_has_a_case():
 
 @pytest.mark.parametrize(("algorithm", "env"), CASES)
 def test_every_setting_changes_the_policy(weights, algorithm, env):
-    """A new setting fails this until it is listed in CHANGES or in TESTED_ELSEWHERE."""
     base = lockstep(algorithm, env)
     accepted, usual = settings_from(base).flat(), weights(base)
     assert weights(base) == usual
+    valued = {key for key, value in accepted.items() if not isinstance(value, bool)}
+    assert valued <= CHANGES.keys() | TESTED_ELSEWHERE, "list a new setting in one of these"
 
     def has_effect(key):
         needs = {k: v for k, v in NEEDS.get(key, {}).items() if accepted.get(k, v) != v}

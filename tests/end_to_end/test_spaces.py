@@ -125,6 +125,10 @@ QUICK = [("Box", "sac"), ("Box", "apex_ddpg"), ("unbounded", "a2c"), ("Discrete"
 QUICK += [("MultiDiscrete", "ppo"), ("MultiBinary", "appo")]
 
 
+def test_every_algorithm_has_a_case():
+    assert {*CONTINUOUS, *DISCRETE} == ALGORITHMS.keys(), "list it in CONTINUOUS or DISCRETE"
+
+
 @pytest.mark.parametrize("kind", ACTIONS)
 def test_an_algorithm_that_cannot_take_an_action_space_says_why(tmp_path, kind):
     action, takers, reason = ACTIONS[kind]

@@ -63,9 +63,9 @@ def serving(
         stores, shards = [Store(schema, size, size, horizon) for size in capacities], []
         for index, store in enumerate(stores):
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
-            intake = ShardConfig(sent or schema, outbox=outbox())
+            shard_config = ShardConfig(sent or schema, outbox=outbox())
             holder = FragmentQueue() if terms.round_steps else Buffer(store, priorities, index)
-            shards.append(Shard(index, intake, holder, LOOPBACK, CREDENTIALS))
+            shards.append(Shard(index, shard_config, holder, LOOPBACK, CREDENTIALS))
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:
             thread = threading.Thread(target=shard.run, args=[peers])

@@ -131,8 +131,8 @@ def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     )
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
     policy = plan.policy_spec
-    intake = ShardConfig(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
-    return Shard(spec.index, intake, holder, host, spec.credentials)
+    config = ShardConfig(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
+    return Shard(spec.index, config, holder, host, spec.credentials)
 
 
 def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:

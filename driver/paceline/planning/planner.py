@@ -52,7 +52,11 @@ def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = Fa
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, env.spaces, hooks, env)
-    faults += [*_oversized_messages(plan), *_misfits(plan), *evaluation_faults(plan, probe)]
+    faults += [
+        *_oversized_messages(plan),
+        *_incompatibilities(plan),
+        *evaluation_faults(plan, probe),
+    ]
     try:
         plan = replace(
             plan, packed_code=pack_for_roles(settings, plan.callbacks_with(ON_SAMPLE_END))
@@ -97,7 +101,7 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
     return hooks, faults
 
 
-def _misfits(plan: Plan) -> Iterator[str]:
+def _incompatibilities(plan: Plan) -> Iterator[str]:
     settings, spaces = plan.settings, plan.spaces
     env, training = settings.env.env, settings.training
     if reason := training.why_incompatible(spaces):

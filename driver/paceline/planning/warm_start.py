@@ -33,7 +33,7 @@ class Networks:
 @dataclass(frozen=True)
 class WarmStart:
     networks: Networks | None
-    preload: InitialReplay
+    replay: InitialReplay
 
 
 def read_warm_start(plan: Plan) -> WarmStart:

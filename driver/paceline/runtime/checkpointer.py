@@ -97,7 +97,7 @@ class Checkpointer:
     def _warm_start(self) -> None:
         """Gives the learner the networks of `init_from`, and replay any demonstrations."""
         warm_start = read_warm_start(self._plan)
-        networks, preload = warm_start.networks, warm_start.preload
+        networks, replay = warm_start.networks, warm_start.replay
         if networks:
             lacking = " and ".join(networks.lacking)
             but = lacking and f", but for the {lacking}, which it lacks or which would not fit"
@@ -105,14 +105,14 @@ class Checkpointer:
             logger.warning("Starting from the networks of %s%s.", source, but)
             if networks.sets_alpha:
                 logger.warning("Its temperature is not taken, since initial_alpha is not 1.")
-        if preload.fragments and self._settings.logs_fragments:
-            write_log(self._directory.fragments, self._plan.policy_spec, preload.fragments)
-        inventories = preload.inventories if preload.fragments else []
-        rows = self._refill(inventories, enumerate(preload.fragments, start=1))
-        if preload.fragments:
+        if replay.fragments and self._settings.logs_fragments:
+            write_log(self._directory.fragments, self._plan.policy_spec, replay.fragments)
+        inventories = replay.inventories if replay.fragments else []
+        rows = self._refill(inventories, enumerate(replay.fragments, start=1))
+        if replay.fragments:
             logger.warning("Replay starts with %s demonstrated steps.", f"{sum(rows):,}")
         state = {
-            "fragments": len(preload.fragments),
+            "fragments": len(replay.fragments),
             "policy": networks and networks.policy,
             "others": networks and networks.others,
         }

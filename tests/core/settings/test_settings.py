@@ -151,7 +151,7 @@ def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
         ({"ray_address": "local"}, "ray_address='local'"),
         ({"training_intensity": "free", "max_lead_steps": 5}, "max_lead_steps=5: has no effect"),
         ({"replay_capacity": 2, "num_replay_shards": 3}, "replay_capacity=2"),
-        ({"epsilon": 0.1}, "epsilon=0.1: not a setting of sac, .* only of dqn, apex_dqn"),
+        ({"epsilon": 0.1}, "epsilon=0.1: not a setting of sac, .* only of .*apex_dqn"),
         ({"algorithm": "dqn", "tau": 0.1}, "tau=0.1: not a setting of dqn"),
         ({"algorithm": "dqm", "epsilon": 0.1}, "algorithm='dqm'"),
         ({"algorithm": "dqn", "epsilon": [[0, 1], [9, 2]]}, "epsilon=.*from 0 to 1"),
