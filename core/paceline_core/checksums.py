@@ -48,7 +48,8 @@ def deep_checksum(code: Any, through_names: bool = False) -> str:
 
 
 def _printed(value: Any) -> str:
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    text = re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return text.replace("paceline.results.inference.", "paceline.inference.")  # as runs store it
 
 
 def _traits(code: Any) -> Any:

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+import paceline
 from paceline_core.user_code import name_of
-from running import Process
+from running import ROOT, Process
 from toy_envs import Counter
 
 LENGTH = 0
@@ -85,3 +86,8 @@ def test_a_name_is_the_same_in_every_process(tmp_path):
             names.add(process.stdout)
     (name,) = names
     assert name.split()[1] == "57151d12"  # as released runs have it
+
+
+def test_code_that_holds_a_loaded_policy_has_its_released_checksum():
+    opponent = paceline.load_policy(ROOT / "tests/fixtures/released-1/off-policy")
+    assert name_of(partial(dict, opponent=opponent)).split(".")[1] == "365f010a"
