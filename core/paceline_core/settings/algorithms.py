@@ -1,8 +1,6 @@
 """The table of algorithms: each name stands for a class of settings, and its own defaults.
 
-To add an algorithm, write its settings in `off_policy.py` or `on_policy.py`, and give it a row in
-`ALGORITHMS`. Its update goes in `paceline_learner/algorithms/`. A variant, such as `ddpg`, needs
-only the row.
+docs/architecture.md says how to add one.
 """
 
 import re

@@ -331,7 +331,7 @@ class ComputeSettings(Group):
 
     num_threads: Auto[Annotated[Count, Field(le=1024)]] = None
     """The learner's torch threads. `auto` uses as many of the free or reserved cores as make
-    updates faster, or 1 under `reproducible`."""
+    updates faster. It stays fixed in runs that must repeat, and is 1 under `reproducible`."""
 
     reproducible: bool = False
     """Makes the same seed give the same weights on a CPU. Workers then take turns, and wait while

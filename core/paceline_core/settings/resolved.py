@@ -86,7 +86,7 @@ class Settings:
 
     @property
     def must_repeat(self) -> bool:
-        """Whether the seed decides the weights, so that no timing may change how updates round."""
+        """Whether the user asks that the seed decide the weights, so timing must not."""
         lockstep = self.pacing.max_lead_steps == 0 and self.rollout.worker_count == 1
         return self.compute.reproducible or lockstep
 

@@ -1,4 +1,4 @@
-"""The base class of every algorithm's settings. `algorithms.py` says how to add one."""
+"""The base class of every algorithm's settings."""
 
 import contextlib
 from typing import Annotated, Any, Literal
