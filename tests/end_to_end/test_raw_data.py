@@ -13,15 +13,7 @@ import safetensors.numpy
 import paceline
 import toy_callbacks
 from paceline.storage import fragment_log
-from running import (
-    TINY,
-    read_json,
-    read_reports,
-    slow,
-    start_training,
-    train_in_threads,
-    wait_for,
-)
+from running import TINY, read_json, read_reports, slow, start_training, train_in_threads, wait_for
 
 RECORDED = TINY | {"record_transitions": True}
 WITNESSED = RECORDED | {

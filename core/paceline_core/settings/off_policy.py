@@ -7,14 +7,7 @@ from pydantic import Field
 
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.training import AlgorithmSettings, why_not_floats
-from paceline_core.settings.values import (
-    Auto,
-    Count,
-    Positive,
-    Real,
-    Schedule,
-    Share,
-)
+from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, Discrete, MultiDiscrete
 

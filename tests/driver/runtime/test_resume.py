@@ -14,15 +14,7 @@ from paceline.system.directory import HeldPath
 from paceline_actors.acting import Actor
 from paceline_learner.algorithms.sac import Sac
 from paceline_replay.server.buffer import Buffer
-from running import (
-    TINY,
-    TINY_ROUNDS,
-    contents,
-    read_json,
-    read_reports,
-    saved_weights,
-    wait_for,
-)
+from running import TINY, TINY_ROUNDS, contents, read_json, read_reports, saved_weights, wait_for
 
 RECORDED = TINY | {"env": "Pendulum-v1", "record_transitions": True}
 
