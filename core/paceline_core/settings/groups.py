@@ -158,8 +158,8 @@ class RoundPacing(Group):
     """Rows in one update. `auto` is `train_batch_size`."""
 
     max_lead_steps: Auto[Whole] = None
-    """How many steps sampling may run ahead of training. It is 0 for ppo and a2c. Otherwise `auto`
-    is `train_batch_size`, or two rounds if that is more."""
+    """How many steps sampling may run ahead of training. It is 0 where no policy lag is allowed, as
+    in ppo and a2c. Otherwise `auto` is `train_batch_size`, or two rounds if that is more."""
 
     @field_validator("training_intensity")
     @classmethod

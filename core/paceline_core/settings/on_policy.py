@@ -46,10 +46,6 @@ class OnPolicySettings(AlgorithmSettings):
     standardize_advantages: bool = False
     """Gives the advantages of each training round a mean of 0 and a standard deviation of 1."""
 
-    clip_param: OptionalRate = None
-    """Clips the probability ratio to 1 plus or minus this. May be a schedule. Null turns off
-    clipping, and also appo's target network."""
-
     entropy_coeff: Coefficient = Schedule.constant(0.01)
     """The weight of the entropy bonus. May be a schedule."""
 
@@ -70,8 +66,7 @@ class OnPolicySettings(AlgorithmSettings):
 
     @property
     def update_schedules(self) -> dict[str, Schedule]:
-        clipping = {"clip_param": self.clip_param} if self.clip_param else {}
-        return super().update_schedules | {"entropy_coeff": self.entropy_coeff} | clipping
+        return super().update_schedules | {"entropy_coeff": self.entropy_coeff}
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
         if isinstance(action := spaces.action_leaf, Box):
@@ -88,7 +83,20 @@ class OnPolicySettings(AlgorithmSettings):
         )
 
 
-class PpoSettings(OnPolicySettings):
+class ClippingSettings(OnPolicySettings):
+    """The base for those whose loss may clip a probability ratio."""
+
+    clip_param: OptionalRate = None
+    """Clips the probability ratio to 1 plus or minus this. May be a schedule. Null turns off
+    clipping, and also appo's target network."""
+
+    @property
+    def update_schedules(self) -> dict[str, Schedule]:
+        clipping = {"clip_param": self.clip_param} if self.clip_param else {}
+        return super().update_schedules | clipping
+
+
+class PpoSettings(ClippingSettings):
     allows_policy_lag = False
 
     kl_coeff: Annotated[Real, Field(ge=0, le=KL_COEFF_RANGE[1])] = 0.2
@@ -105,7 +113,7 @@ class PpoSettings(OnPolicySettings):
     """Clips how far a value may move in one training round. Null is no limit."""
 
 
-class VtraceSettings(OnPolicySettings):
+class VtraceSettings(ClippingSettings):
     vtrace_clip_rho_threshold: Annotated[Real, Field(ge=1, le=1e6)] = 1.0
     """The largest importance weight of a step's own error in the value targets."""
 

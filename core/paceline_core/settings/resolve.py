@@ -255,7 +255,7 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
         yield fault("minibatch_size", pacing.minibatch_size, problem)
     in_lockstep = isinstance(training, OnPolicySettings) and not training.allows_policy_lag
     if in_lockstep and pacing and pacing.max_lead_steps:
-        problem = "ppo and a2c train on the newest policy's steps alone; appo and impala run ahead"
+        problem = "this algorithm trains on its newest policy's steps; appo and impala run ahead"
         yield fault("max_lead_steps", pacing.max_lead_steps, problem)
     drops = isinstance(training, VtraceSettings) and training.vtrace_drop_last_ts
     if drops and rollout and rollout.rollout_fragment_length == 1:
