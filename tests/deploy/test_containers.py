@@ -140,7 +140,9 @@ class Stack:
         return json.loads(self.compose(*one_off, command, RUN, "--json", *options))
 
     def hosts(self, *kinds):
-        roles = json.loads(self.in_trainer("cat", f"{RUN}/run.json"))["roles"]
+        """None are listed during a restart, when there is no run.json."""
+        text = self.in_trainer("sh", "-c", 'cat "$0" || true', f"{RUN}/run.json")
+        roles = json.loads(text)["roles"] if text else []
         return sorted(role["host"] for role in roles if role["role"] in kinds)
 
     def wait_for_updates(self):
