@@ -12,7 +12,7 @@ import sysconfig
 
 import pytest
 
-from running import ROOT, read_json
+from running import ROOT, read_json, slow
 
 FROM_SCRATCH = bool(os.environ.get("INSTALL_FROM_SCRATCH"))
 LAUNCHERS = {"wheel": ["local"], "git": ["ray"]}
@@ -58,7 +58,7 @@ def installed(source, home):
     return environment / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_it_trains_beside_a_replay_and_actors_of_the_users_own(tmp_path, source):
     scripts, project = installed(source, tmp_path), tmp_path / "project"
     for name in ("replay.py", "actors/__init__.py", "core.py", "learner/__init__.py"):

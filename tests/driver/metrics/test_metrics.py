@@ -25,7 +25,7 @@ from paceline_protos.v1.learner_pb2 import Status
 from paceline_protos.v1.replay_pb2 import SampleRequest
 from paceline_replay.server.buffer import Buffer, NStep, Store
 from paceline_replay.server.queues import FragmentQueue
-from running import TINY, TINY_ROUNDS, wait_for
+from running import TINY, TINY_ROUNDS, slow, wait_for
 
 
 def values(families):
@@ -35,7 +35,7 @@ def values(families):
 
 @pytest.mark.parametrize(
     ("settings", "fetch"),
-    [(TINY, "Sample"), pytest.param(TINY_ROUNDS, "Take", marks=pytest.mark.slow)],
+    [(TINY, "Sample"), slow(TINY_ROUNDS, "Take")],
 )
 def test_what_roles_measure_adds_up_to_the_run(tmp_path, threads, spy, settings, fetch):
     servers, found = spy(MetricsServer, "__init__", lambda _, server, settings: server), {}

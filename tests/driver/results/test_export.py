@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import paceline
 from paceline.results import onnx_graph as graph
 from paceline_core.settings.algorithms import ALGORITHMS
-from running import SUPPORT, tiny
+from running import SUPPORT, slow, tiny
 from space_envs import sampler
 
 OUT = "--out=policy.onnx"
@@ -109,9 +109,7 @@ def test_every_algorithm_has_a_case():
     assert CASES.keys() == ALGORITHMS.keys()
 
 
-@pytest.mark.parametrize(
-    "algorithm", [a if a in QUICK else pytest.param(a, marks=pytest.mark.slow) for a in CASES]
-)
+@pytest.mark.parametrize("algorithm", [a if a in QUICK else slow(a) for a in CASES])
 def test_onnxruntime_alone_acts_as_the_policy(command, algorithm):
     settings, names = CASES[algorithm]
     paceline.train(tiny(algorithm, hidden_sizes=[32], lr=1e-6, **settings), "run")
@@ -163,7 +161,7 @@ def test_one_output_is_one_action_in_training_evaluation_and_export(command):
     ("algorithm", "settings"),
     [
         ("sac", {"env": "Pendulum-v1"}),
-        pytest.param("dqn", {"env": "space_envs:Doors"}, marks=pytest.mark.slow),
+        slow("dqn", {"env": "space_envs:Doors"}),
     ],
 )
 def test_a_file_that_acts_differently_is_not_written(command, monkeypatch, algorithm, settings):

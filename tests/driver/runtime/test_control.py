@@ -26,6 +26,7 @@ from running import (
     in_threads,
     read_json,
     read_reports,
+    slow,
     wait_for,
 )
 
@@ -136,14 +137,11 @@ def test_status_follows_set_and_the_count_stays_exact_through_a_restart(tmp_path
     "settings",
     [
         TINY | {"algorithm": "apex_ddpg", "reproducible": True},
-        pytest.param(
+        slow(
             TINY | {"algorithm": "td3", "training_intensity": "natural", "max_lead_steps": 0},
-            marks=pytest.mark.slow,
         ),
         TINY_ROUNDS | {"train_batch_size": 30},
-        pytest.param(
-            TINY_ROUNDS | {"algorithm": "impala", "reproducible": True}, marks=pytest.mark.slow
-        ),
+        slow(TINY_ROUNDS | {"algorithm": "impala", "reproducible": True}),
     ],
     ids=lambda settings: settings["algorithm"],
 )

@@ -35,6 +35,7 @@ from running import (
     read_reports,
     saved_state,
     saved_weights,
+    slow,
     start_training,
     wait_for,
 )
@@ -108,9 +109,7 @@ def test_a_slow_env_is_left_alone_though_its_fragment_and_each_pass_outlast_the_
     assert (summary["restarts"], summary["updates"]) == (0, 2)
 
 
-@pytest.mark.parametrize(
-    ("settings", "updates"), [(TINY, 4), pytest.param(TINY_ROUNDS, 12, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("settings", "updates"), [(TINY, 4), slow(TINY_ROUNDS, 12)])
 def test_a_fragment_may_outlast_the_deadline_of_calls(monkeypatch, spy, settings, updates):
     """Meanwhile the learner waits for steps, and the other worker for a permit."""
     deadline_s = 2
@@ -290,7 +289,7 @@ def test_a_loss_or_gradient_that_is_not_finite_skips_its_update(
 
 @pytest.mark.parametrize(
     ("total_steps", "count"),
-    [pytest.param(2000, "100 of the last 150", marks=pytest.mark.slow), (128, "20 of")],
+    [slow(2000, "100 of the last 150"), (128, "20 of")],
 )
 def test_a_run_that_skips_most_updates_fails(monkeypatch, spy, total_steps, count):
     calls, update = itertools.count(), Sac.update

@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 
 from paceline_core.data.state import pack, unpack
 from paceline_learner.pacing.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from running import slow
 
 INTENSITIES = [None, *map(Fraction, ["0.01", "0.3", "1", "7/3", "12.5", "1000"])]
 PICK = st.integers(0, 50)
@@ -337,7 +338,7 @@ class OnPolicyRun(Run):
         return *super().progress(), self.version, self.taken
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [40, slow(150)])
 @pytest.mark.parametrize("machine", [Run, OnPolicyRun])
 def test_the_ledger_keeps_its_guarantee_and_never_deadlocks(machine, examples):
     run_state_machine_as_test(

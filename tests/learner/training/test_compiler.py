@@ -18,7 +18,7 @@ from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured
 from paceline_learner.training.compiler import Compiler
-from running import TINY, Process, read_reports, saved_weights, tiny, wait_for
+from running import TINY, Process, read_reports, saved_weights, slow, tiny, wait_for
 from toy_envs import Counter
 
 FALLING = [[0, 0.01], [400, 0.001]]
@@ -146,7 +146,7 @@ def test_a_short_run_starts_no_build(tmp_path, cache, spy):
     ("compiler", "program", "why"),
     [
         ("no-such-compiler", None, "no C++ compiler; install no-such"),
-        pytest.param("true", "{}", "the build failed: KeyError: 'sources'", marks=pytest.mark.slow),
+        slow("true", "{}", "the build failed: KeyError: 'sources'"),
         # A compiler is called only near a build's end.
         pytest.param("false", None, "the build failed: ", marks=pytest.mark.compiled),
     ],
@@ -217,7 +217,7 @@ def test_true_is_refused_before_the_start_where_it_cannot_be(tmp_path, own, why)
         paceline.train(tiny("ppo", compile=True) | own, tmp_path / "run")
 
 
-@pytest.mark.parametrize("ending", [pytest.param("terminate", marks=pytest.mark.slow), "kill"])
+@pytest.mark.parametrize("ending", [slow("terminate"), "kill"])
 def test_a_build_ends_with_its_run(tmp_path, cache, ending):
     def builders():
         return [each for each in run.family() if libraries.__name__ in each.cmdline()]
