@@ -29,7 +29,8 @@ from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.groups import MAX_WORKERS, EnvSettings, RolloutSettings
+from paceline_core.settings.env import EnvSettings
+from paceline_core.settings.groups import MAX_WORKERS, RolloutSettings
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
 from paceline_core.spaces.columns import Columns
 from paceline_core.spaces.leaves import Box, Discrete

@@ -9,7 +9,7 @@ from paceline_actors.collector import FixedLengthCollector, RolloutBuffer, Whole
 from paceline_actors.envs.batch import open_envs
 from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Experience, Schema, Slices
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 from paceline_core.spaces.codec import Spaces
 from toy_envs import Counter
 

@@ -16,7 +16,7 @@ from paceline_actors.envs import atari
 from paceline_core.errors import EnvError, InputError, RunError, fault, where_raised
 from paceline_core.seeds import seed_globals
 from paceline_core.settings.algorithms import is_atari
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 from paceline_core.spaces.codec import Spaces
 from paceline_core.user_code import look_up, why_missing
 

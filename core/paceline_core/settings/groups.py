@@ -5,7 +5,6 @@ import secrets
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-import gymnasium
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -16,7 +15,6 @@ from pydantic import (
     StrictStr,
     TypeAdapter,
     ValidationError,
-    ValidatorFunctionWrapHandler,
     field_validator,
 )
 
@@ -37,7 +35,6 @@ from paceline_core.settings.values import (
     read_list,
     read_mapping,
 )
-from paceline_core.spaces.images import ChannelsSetting
 
 MAX_WORKERS = 10_000
 UNLIMITED_ENV_STEP_CAP = 10_000
@@ -61,47 +58,6 @@ class Group(BaseModel):
         use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
     )
-
-
-class EnvSettings(Group):
-    env: Text
-    """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. The module may be in the current
-    directory. From Python, also a class or a function."""
-
-    env_config: Keywords = {}
-    """Keyword arguments for the env. An env that takes a `config` gets them as one dict."""
-
-    env_options: Keywords = {}
-    """The `options` of every `reset`. If any are given, the env's vector form is not used."""
-
-    info_keys: Annotated[tuple[Text, ...], BeforeValidator(read_list), Field(max_length=100)] = ()
-    """Keys of an episode's last `info`, such as `is_success`, whose recent means are reported as
-    `info_KEY_mean`."""
-
-    image_channels: Annotated[ChannelsSetting, ANY_CASE] = "auto"
-    """Whether images have their channels `first` or `last`; or that for each, as in `{obs/map:
-    last}`. `auto` is last if that axis is the shortest of the three, or if only the other two are
-    equal."""
-
-    @field_validator("image_channels", mode="wrap")
-    @classmethod
-    def _one_fault(cls, value: Any, read: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return read(value or "auto")
-        except ValidationError:
-            raise ValueError("must be auto, first, last, or like {obs/map: last}") from None
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _as_name(cls, value: Any) -> Any:
-        if isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
-            raise ValueError("each worker makes its own envs, so give a function that makes one")
-        return read_code(value)
-
-    @field_validator("info_keys")
-    @classmethod
-    def _each_once(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(keys))
 
 
 class StopSettings(Group):
@@ -279,11 +235,6 @@ class EvaluationSettings(Group):
     """The most steps in a greedy episode, also in `paceline evaluate`. `auto` is 10,000 for an env
     without a time limit, and otherwise no cap."""
 
-    def env_settings(self, training: EnvSettings) -> EnvSettings:
-        config = training.env_config | self.evaluation_env_config
-        options = training.env_options | self.evaluation_env_options
-        return training.model_copy(update={"env_config": config, "env_options": options})
-
 
 class ObserverSettings(Group):
     record_transitions: bool = False
@@ -396,6 +347,11 @@ class ReportSettings(Group):
 
     tensorboard: bool = False
     """Also writes each report to `tensorboard/` in the run directory."""
+
+    trackers: Annotated[
+        tuple[Annotated[Literal["wandb", "mlflow"], ANY_CASE], ...], BeforeValidator(read_list)
+    ] = ()
+    """Also sends the settings and each report to these trackers: `wandb`, `mlflow`."""
 
     metrics_host: Text = "127.0.0.1"
     """The IPv4 or IPv6 address on which `/metrics` is served."""

@@ -9,7 +9,8 @@ from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError, as_fault_of, as_given, fault
 from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
-from paceline_core.settings.groups import RAY_KEYS, EnvSettings, Group
+from paceline_core.settings.env import EnvSettings
+from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of

@@ -11,6 +11,7 @@ from paceline_core.data.stacks import drawn_layout
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings import groups
 from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
@@ -34,7 +35,7 @@ class Settings:
     """Every setting of a run. Its groups are in the order of config.yaml and the manual."""
 
     algorithm: str  # a built-in one, whose settings these are
-    env: groups.EnvSettings
+    env: EnvSettings
     stop: groups.StopSettings
     pacing: groups.ReplayPacing | groups.RoundPacing
     rollout: groups.RolloutSettings
@@ -135,8 +136,10 @@ class Settings:
         return self.recovery.env_timeout_s or usual
 
     @property
-    def evaluation_env(self) -> groups.EnvSettings:
-        return self.evaluation.env_settings(self.env)
+    def evaluation_env(self) -> EnvSettings:
+        config = self.env.env_config | self.evaluation.evaluation_env_config
+        options = self.env.env_options | self.evaluation.evaluation_env_options
+        return self.env.model_copy(update={"env_config": config, "env_options": options})
 
     def policy_spec(self, spaces: Spaces) -> PolicySpec:
         spec = self.training.policy_spec(spaces, self.priorities.prioritized_replay)

@@ -27,7 +27,7 @@ from paceline_actors.envs.source import (
 )
 from paceline_core.errors import InputError, RunError, fault
 from paceline_core.roles.heartbeat import Heartbeat
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 from paceline_core.spaces.codec import ACTION, MASK, Spaces, observation_columns
 from paceline_core.spaces.columns import Columns
 from paceline_core.spaces.leaves import Box

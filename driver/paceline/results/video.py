@@ -16,7 +16,7 @@ from paceline.storage.files import output_file
 from paceline.system.machine import require
 from paceline_actors.envs.source import Env, EnvSource
 from paceline_core.errors import InputError, RunError
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 
 _FORMATS = {
     ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p"],  # as players need it

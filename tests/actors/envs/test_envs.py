@@ -9,7 +9,7 @@ from collecting import COUNTER_SPACES, collect, spaces_for
 from paceline_actors.envs.batch import NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs.source import EnvSource
 from paceline_core.errors import EnvError, InputError, RunError
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 from toy_envs import Counter, vector_form
 
 

@@ -15,7 +15,7 @@ from paceline_actors.envs.source import EnvSource
 from paceline_actors.evaluator import EpisodeRunner
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 from paceline_learner.trainer import Snapshot, Snapshots
 from running import TINY, read_json, start_training, wait_for
 

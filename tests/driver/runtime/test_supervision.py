@@ -19,7 +19,7 @@ from paceline_actors.envs.source import EnvSource, spaces_of
 from paceline_core.data.fragment import Schema
 from paceline_core.errors import DivergedError, EnvError
 from paceline_core.rpc import transport as rpc
-from paceline_core.settings.groups import EnvSettings
+from paceline_core.settings.env import EnvSettings
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.pacing.pacer import Pacer

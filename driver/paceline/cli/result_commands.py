@@ -1,0 +1,68 @@
+"""The commands that use what a run has stored."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline.cli.arguments import (
+    AsJson,
+    Checkpoint,
+    RunPath,
+    TakesSettings,
+    key_values,
+    say,
+    stdout_reserved,
+)
+from paceline.results.curves import RETURN, STEPS, find_runs, plot_runs
+from paceline.results.evaluate import describe_score, evaluate_run
+from paceline.results.export import export_run
+
+app = typer.Typer()
+
+
+@app.command(cls=TakesSettings)
+def evaluate(
+    run: RunPath,
+    arguments: Annotated[list[str] | None, key_values("Other settings for the env.")] = None,
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
+    checkpoint: Checkpoint = "latest",
+    video: Annotated[Path | None, typer.Option(help="Film them, into an .mp4 or .gif.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play episodes with a run's greedy policy."""
+    with stdout_reserved():
+        result = evaluate_run(run, checkpoint, episodes, seed, arguments or [], video)
+    lines = [*describe_score(result), *([f"Wrote {video}"] if video else [])]
+    say(json.dumps(result) if as_json else "\n".join(lines))
+
+
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    arguments: Annotated[
+        list[str] | None, key_values("encoder or code_dir, if yours has moved.")
+    ] = None,
+    checkpoint: Checkpoint = "latest",
+) -> None:
+    """Write a policy as one ONNX file, from raw observation to env-ready action."""
+    say("\n".join(export_run(run, checkpoint, out, arguments or [])))
+
+
+@app.command()
+def plot(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="DIR ...", help="Runs, or directories of runs.")
+    ],
+    out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")],
+    x: Annotated[str, typer.Option(help="A field of the reports, such as wall_s.")] = STEPS,
+    y: Annotated[str, typer.Option(help="Likewise, such as evaluation_return_mean.")] = RETURN,
+) -> None:
+    """Draw learning curves. The seeds of one setting become a band."""
+    for path in plot_runs(find_runs(paths), out, x, y):
+        say(f"warning: {path} has no {y} yet, and is left out", sys.stderr)
+    say(f"Wrote {out}")
