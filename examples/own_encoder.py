@@ -23,17 +23,23 @@ def split_pendulum() -> gymnasium.Env:
 
 
 class AngleEncoder(nn.Module):
-    def __init__(self, space: Dict) -> None:
+    def __init__(self, space: Dict, features: int) -> None:
         super().__init__()
-        self.angle = nn.Sequential(nn.Linear(space["angle"].shape[0], 15), nn.Tanh())
+        self.angle = nn.Sequential(nn.Linear(space["angle"].shape[0], features), nn.Tanh())
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
-        """Floats [B, ...] for each key -> [B, 16]."""
+        """Floats [B, ...] for each key -> [B, features + 1]."""
         return torch.cat([self.angle(obs["angle"]), obs["speed"] / 8], dim=1)
 
 
 result = paceline.train(
-    {"algorithm": "ppo", "env": split_pendulum, "encoder": AngleEncoder, "total_steps": 2_000}
+    {
+        "algorithm": "ppo",
+        "env": split_pendulum,
+        "encoder": AngleEncoder,
+        "encoder_config": {"features": 15},
+        "total_steps": 2_000,
+    }
 )
 obs, _ = split_pendulum().reset()
 print("torque:", paceline.load_policy(result.path).act(obs))

@@ -1,6 +1,8 @@
 """Encoders, which turn an observation's leaves, as floats, into one vector."""
 
-from collections.abc import Mapping
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 
@@ -62,7 +64,10 @@ class UserEncoder(nn.Module):
             name: gymnasium.spaces.Box(-np.inf, np.inf, tuple(leaf.shape[1:]), np.float32)
             for name, leaf in example.items()
         }
-        self.module = find(spec.encoder)(_as_space(self._codec.unflatten(boxes)))
+        build, keywords = find(spec.encoder), copy.deepcopy(spec.encoder_config)  # it may pop some
+        if keywords:
+            _require_taken(keywords, build)
+        self.module = build(_as_space(self._codec.unflatten(boxes)), **keywords)
         if not isinstance(self.module, nn.Module):
             raise InputError(f"it gives a {type(self.module).__name__}, not a torch.nn.Module")
         with torch.no_grad():
@@ -83,6 +88,18 @@ class UserEncoder(nn.Module):
         copies = {name: leaf.clone() for name, leaf in leaves.items()}  # which it may change
         encoded: Tensor = self.module(self._codec.unflatten(copies))
         return encoded
+
+
+def _require_taken(keywords: Iterable[str], build: Callable[..., object]) -> None:
+    after_space = [*inspect.signature(build).parameters.values()][1:]
+    if any(each.kind is each.VAR_KEYWORD for each in after_space):
+        return
+    taken = [each.name for each in after_space if each.kind is not each.VAR_POSITIONAL]
+    if unknown := [key for key in keywords if key not in taken]:
+        raise InputError(
+            f"it does not take the {', '.join(unknown)} of encoder_config; after the space it "
+            f"takes {', '.join(taken) or 'nothing'}"
+        )
 
 
 def _flat(leaf: Tensor) -> Tensor:

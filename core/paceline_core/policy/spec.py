@@ -1,7 +1,7 @@
 """A policy's architecture as plain data: all that is needed, beside weights, to build it."""
 
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -29,6 +29,7 @@ class PolicySpec(PlainData):
     critics: int = 0  # carried along for those estimates, where the head gives no values
     records_behaviour: bool = False  # whether each step carries its distribution and its draw
     encoder: str = FLAT  # a built-in one, or the user's `module:Class`
+    encoder_config: dict[str, Any] = Field(default_factory=dict)  # keywords for the user's
     frame_stack: int = 1
     recurrent: Recurrent | None = None
     recurrent_size: int = 0

@@ -1,12 +1,21 @@
 """The base class of every algorithm's settings."""
 
 import contextlib
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator
+import numpy as np
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
-from paceline_core.settings.groups import Group
+from paceline_core.settings.groups import Group, Keywords
 from paceline_core.settings.values import (
     Count,
     Positive,
@@ -22,6 +31,7 @@ from paceline_core.spaces.images import image_of
 from paceline_core.spaces.leaves import Box
 
 _FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
+_MOST_NESTING = 20
 
 
 def _read_switch(value: Any) -> Any:
@@ -29,6 +39,23 @@ def _read_switch(value: Any) -> Any:
         with contextlib.suppress(ValidationError):
             value = TypeAdapter(bool).validate_python(value)
     return (1 if value else None) if isinstance(value, bool) else value
+
+
+def _as_json_holds(value: Any, levels: int = _MOST_NESTING) -> Any:
+    """A policy stores it as JSON, and every role must see the same."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if levels and isinstance(value, list | tuple):
+        return [_as_json_holds(part, levels - 1) for part in value]
+    if levels and isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_json_holds(part, levels - 1) for key, part in value.items()}
+    if isinstance(value, str | int | float | None):
+        return json.loads(json.dumps(value))  # an enum's member becomes its value
+    raise ValueError(
+        "may hold only numbers, text, lists and mappings with text keys, which a policy can "
+        f"store, nested {_MOST_NESTING} deep at most; for a class, give a name that your encoder "
+        "looks up"
+    )
 
 
 class AlgorithmSettings(Group):
@@ -42,6 +69,10 @@ class AlgorithmSettings(Group):
     encoder: Text = "auto"
     """The network that reads images: `nature` (the same as `auto`), `impala`, or `flat` for none.
     Your own `module:Class` reads the whole observation."""
+
+    encoder_config: Keywords = {}
+    """Keyword arguments for your own `encoder`, which gets them after the space. The policy stores
+    them."""
 
     frame_stack: Annotated[Count, Field(le=1000)] = 1
     """How many of the latest observations the policy sees. For Atari the default is 4."""
@@ -75,6 +106,13 @@ class AlgorithmSettings(Group):
             raise ValueError(f"must be auto, {', '.join(BUILT_IN_ENCODERS)} or module:Class")
         return name
 
+    @field_validator("encoder_config")
+    @classmethod
+    def _for_an_own_encoder(cls, config: dict[str, Any], info: ValidationInfo) -> Any:
+        if config and "encoder" in info.data and not is_code_name(info.data["encoder"]):
+            raise ValueError("has no effect unless encoder is your own, given as module:Class")
+        return _as_json_holds(config)
+
     @property
     def update_schedules(self) -> dict[str, Schedule]:
         """The settings that an update reads at the step that earned it."""
@@ -97,6 +135,7 @@ class AlgorithmSettings(Group):
             hidden_sizes=self.hidden_sizes,
             filtered=self.observation_filter == "MeanStdFilter",
             encoder=usual if self.encoder == "auto" else self.encoder,
+            encoder_config=self.encoder_config,
             frame_stack=self.frame_stack,
             **own,
         )

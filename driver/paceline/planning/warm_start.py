@@ -17,7 +17,10 @@ from paceline_core.settings.off_policy import SacSettings
 from paceline_core.spaces.codec import MASK
 from paceline_core.user_code import has_moved
 
-_SETTINGS = ("hidden_sizes", "dueling", "encoder", "frame_stack", "recurrent", "recurrent_size")
+_SETTINGS = (
+    *("hidden_sizes", "dueling", "encoder", "encoder_config"),
+    *("frame_stack", "recurrent", "recurrent_size"),
+)
 
 
 @dataclass(frozen=True)
