@@ -13,6 +13,7 @@ class History:
     """The frame stacks and recurrent states of N envs."""
 
     def __init__(self, spec: PolicySpec, envs: int) -> None:
+        self.envs = envs
         stacked = spec.spaces.observation.layout if spec.frame_stack > 1 else {}
         self._frames = allocate(stacked, envs, spec.frame_stack)
         self._memory = np.zeros((envs, spec.memory_size), np.float32) if spec.recurrent else None

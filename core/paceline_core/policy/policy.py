@@ -6,12 +6,14 @@ Its `obs` has the leaves, stacked; the mask, if the env gives one; and the memor
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from paceline_core.data.fragment import ACTION_VALUE, MEMORY, VALUE, Experience
 from paceline_core.data.stacks import stacked_observations
 from paceline_core.policy.actions import GREEDY, actions_of, masked
+from paceline_core.policy.distributions import DRAWS
 from paceline_core.policy.features import Features
 from paceline_core.policy.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
 from paceline_core.policy.spec import PolicySpec
@@ -47,6 +49,15 @@ class Policy(nn.Module):
     def act(self, obs: Columns) -> Columns:
         """`forward`, from columns to columns."""
         return {name: out.numpy() for name, out in self.forward(_as_tensors(obs)).items()}
+
+    @torch.inference_mode()
+    def draw(self, obs: Columns, rng: np.random.Generator) -> Columns:
+        """As `act`, but it draws as a worker does, less any epsilon or noise that a worker adds."""
+        out, memory = self.outputs(_as_tensors(obs))
+        no_exploration = np.zeros(len(out), np.float32)
+        sample = DRAWS[self.spec.head](self.actions.by_choice(out).numpy(), no_exploration, rng)
+        chosen = {ACTION: self.actions.to_env(torch.from_numpy(sample))} | memory
+        return {name: column.numpy() for name, column in chosen.items()}
 
     @torch.inference_mode()
     def with_values(self, experience: Experience) -> Experience:

@@ -42,6 +42,11 @@ class PolicySpec(PlainData):
         )
 
     @property
+    def has_distribution(self) -> bool:
+        """Whether it can draw actions by itself. To the others, workers add epsilon or noise."""
+        return self.head not in ("deterministic", "q_values")
+
+    @property
     def memory_size(self) -> int:
         """The numbers that the policy carries from one step to the next."""
         return self.recurrent_size * {None: 0, "gru": 1, "lstm": 2}[self.recurrent]

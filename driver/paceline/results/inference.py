@@ -1,69 +1,138 @@
 """Using the policy that a run saved. Torch is imported only when one is loaded."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
+from paceline.results.observations import many_observations, one_observation
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_actors.envs.source import Env, EnvSource
 from paceline_core.data.state import POLICY_FILE
 from paceline_core.errors import InputError, fault
 from paceline_core.policy.history import History
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.values import is_code_name, read_code
-from paceline_core.spaces.codec import MASK, observation_columns
-from paceline_core.spaces.columns import allocate, put
+from paceline_core.spaces.columns import Array, Columns, allocate
 
 if TYPE_CHECKING:
     from paceline_core.policy.policy import Policy
 
-_MASKS = f"info[{MASK!r}] or env.action_masks()"
+logger = logging.getLogger("paceline")
 
 
 class TrainedPolicy:
-    """A saved policy, which acts greedily in one env, on the CPU. `load_policy` makes one.
+    """A trained policy, which acts on the CPU. `load_policy` makes one. It is not thread-safe.
 
-    It applies the run's observation filter, frame stack and memory by itself.
+    It applies the run's observation filter, frame stack and memory by itself. It draws from a
+    random generator of its own, which `reset` can seed.
     """
 
     def __init__(self, policy: "Policy") -> None:
         self._policy = policy
-        self._history = History(policy.spec, envs=1)
-        self._first = True
+        self._spaces = policy.spec.spaces
+        self._rng = np.random.default_rng()
+        self._history: History | None = None  # of the episodes under way
+        self._has_drawn = False
 
-    def act(self, obs: Any, action_mask: Any = None) -> Any:
+    def act(self, obs: Any, action_mask: Any = None, *, deterministic: bool = True) -> Any:
         """Chooses the action for one observation.
 
         Args:
             obs: The observation, as the env gave it.
             action_mask: The `info["action_mask"]` that came with it, or what the env's
                 `action_masks()` returns. Leave it out if the env has neither.
+            deterministic: True takes the greedy action, and False draws one from the policy's
+                distribution. A policy of DQN, TD3 or DDPG has no distribution, so it stays greedy,
+                and warns once.
 
         Returns:
             An action of the env's action space, ready for `env.step`.
 
         Raises:
-            ValueError: If `obs` or the mask does not fit the env's spaces, or if the mask is left
-                out where training had one, or given where it had none.
+            ValueError: If `obs` holds a NaN or an infinity, if it or the mask does not fit the
+                env's spaces, or if the mask is left out where training had one, or given where it
+                had none.
         """
-        spaces = self._policy.spec.spaces
-        if (action_mask is not None) != (spaces.mask_source == "info"):
-            how = "needs" if action_mask is None else "was trained without"
-            raise ValueError(f"this policy {how} the second argument, {_MASKS}")
-        batch = allocate(spaces.observation_layout, 1)
-        info = {} if action_mask is None else {MASK: action_mask}
-        put(batch, 0, observation_columns(spaces, obs, info))
-        spaces.observation.check_choices(batch)
-        chosen = self._history.choose(self._policy.act, batch, np.array([self._first]))
-        self._first = False
-        (action,) = spaces.each_action(chosen)
+        columns = one_observation(self._spaces, obs, action_mask)
+        (action,) = self._spaces.each_action(
+            self._choose(columns, np.zeros(1, bool), deterministic)
+        )
         return action
 
-    def reset(self) -> None:
-        """Call this between episodes. It clears the policy's memory and frames, if it has any."""
-        self._first = True
+    def act_batch(
+        self,
+        observations: Any,
+        action_mask: Any = None,
+        *,
+        deterministic: bool = True,
+        episode_starts: Any = None,
+    ) -> Any:
+        """Chooses the actions for N observations at once.
+
+        If the policy has memory or stacks frames, row i goes on from row i of the last call, as
+        the envs of a vector env do. Call `reset` before a batch that has nothing to do with that.
+
+        Args:
+            observations: As a vector env gives them, with one more axis in front of each array.
+                A list of N observations will also do.
+            action_mask: N masks, each as for `act`.
+            deterministic: As for `act`.
+            episode_starts: N bools, true where an observation is the first of its episode. That
+                row's memory and frames are cleared.
+
+        Returns:
+            The actions as a vector env takes them, with one more axis in front of each array.
+
+        Raises:
+            ValueError: As `act` does; or if the policy has memory or stacks frames, and N has
+                changed since `reset`.
+        """
+        columns = many_observations(self._spaces, observations, action_mask)
+        rows = len(next(iter(columns.values())))
+        first = np.zeros(rows, bool) if episode_starts is None else np.asarray(episode_starts, bool)
+        if first.shape != (rows,):
+            raise ValueError(f"episode_starts has shape {first.shape}, and must have ({rows},)")
+        none = allocate(self._spaces.action.layout, 0)
+        chosen = self._choose(columns, first, deterministic) if rows else none
+        return self._spaces.action.unflatten(chosen)
+
+    def reset(self, seed: int | None = None) -> None:
+        """Call this between episodes. It clears the policy's memory and frames, if it has any.
+
+        Args:
+            seed: Makes the draws from here on repeatable. Without it they go on as they were.
+        """
+        self._history = None
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+
+    def _choose(self, obs: Columns, first: Array, deterministic: bool) -> Columns:
+        spec, decide = self._policy.spec, self._policy.act
+        if not deterministic:
+            decide = partial(self._policy.draw, rng=self._rng)
+            if not self._has_drawn:
+                warn_if_only_greedy(spec)
+            self._has_drawn = True
+        if not spec.recurrent and spec.frame_stack == 1:
+            return decide(obs)
+        if self._history is None:
+            self._history, first = History(spec, len(first)), np.ones_like(first)
+        if self._history.envs != len(first):
+            raise ValueError(
+                f"this policy remembers earlier steps, and had a batch of {self._history.envs}; "
+                f"call reset() before a batch of {len(first)}"
+            )
+        return self._history.choose(decide, obs, first)
+
+
+def warn_if_only_greedy(spec: PolicySpec) -> None:
+    if not spec.has_distribution:
+        logger.warning("This policy has no distribution to draw from, so its actions stay greedy.")
 
 
 def load_policy(
