@@ -10,6 +10,7 @@ __all__ = [
     "TrainedPolicy",
     "load_policy",
     "make_env",
+    "plot",
     "private_ray",
     "read_progress",
     "read_transitions",
@@ -19,6 +20,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from paceline.launchers.ray.cluster import private_ray
+    from paceline.results.curves import plot
     from paceline.results.inference import TrainedPolicy, load_policy, make_env
     from paceline.runtime.training import Result, resume, train
     from paceline.storage.recording import read_progress, read_transitions
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "paceline.launchers.ray.cluster": ["private_ray"],
+        "paceline.results.curves": ["plot"],
         "paceline.results.inference": ["TrainedPolicy", "load_policy", "make_env"],
         "paceline.runtime.training": ["Result", "resume", "train"],
         "paceline.storage.recording": ["read_progress", "read_transitions"],

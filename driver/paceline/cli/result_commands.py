@@ -1,7 +1,6 @@
 """The commands that use what a run has stored."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +15,8 @@ from paceline.cli.arguments import (
     say,
     stdout_reserved,
 )
-from paceline.results.curves import RETURN, STEPS, find_runs, plot_runs
+from paceline.results.curves import RETURN, STEPS
+from paceline.results.curves import plot as plot_runs
 from paceline.results.evaluate import describe_score, evaluate_run
 from paceline.results.export import export_run
 
@@ -63,6 +63,5 @@ def plot(
     y: Annotated[str, typer.Option(help="Likewise, such as evaluation_return_mean.")] = RETURN,
 ) -> None:
     """Draw learning curves. The seeds of one setting become a band."""
-    for path in plot_runs(find_runs(paths), out, x, y):
-        say(f"warning: {path} has no {y} yet, and is left out", sys.stderr)
+    plot_runs(paths, out, x=x, y=y)
     say(f"Wrote {out}")

@@ -3,6 +3,8 @@
 import difflib
 import io
 import json
+import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +18,7 @@ import numpy as np
 from paceline.storage.changes import as_typed
 from paceline.storage.files import output_file
 from paceline.storage.reports import EvaluationPoints, Report, is_of_evaluations
-from paceline.storage.run_directory import RunDirectory
+from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.machine import require
 from paceline.system.printable import printable
 from paceline_core.errors import InputError, fault
@@ -48,6 +50,8 @@ _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt":
 _DASHES = ("-", "--", ":", "-.")  # for when the colours have run out
 _COLOURS = 10
 
+logger = logging.getLogger("paceline")
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -66,16 +70,38 @@ class Curve:
         return np.array([grid, values.min(axis=0), values.mean(axis=0), values.max(axis=0)])
 
 
-def plot_runs(runs: Sequence[RunDirectory], out: Path, x: str, y: str) -> list[Path]:
-    """`paceline plot`. Returns the runs that it left out, for having no point yet."""
+def plot(
+    runs: PathLike | Iterable[PathLike], out: PathLike, *, x: str = STEPS, y: str = RETURN
+) -> Path:
+    """Draws learning curves, as `paceline plot` does. It needs the `plot` extra.
+
+    Runs that differ only in their seed become a mean, with a band from the lowest to the highest.
+    A run that has no point yet is left out, with a warning.
+
+    Args:
+        runs: A run directory or a directory of runs, or a list of them. Runs may be live.
+        out: The `.png`, `.svg` or `.pdf` file to write.
+        x: A field of the reports, such as `wall_s`.
+        y: Likewise, or a number of the evaluations, such as `evaluation_return_mean`.
+
+    Returns:
+        The file's absolute path.
+
+    Raises:
+        InputError: A path holds no run, no run has those numbers, or `out` cannot be written.
+    """
+    if not (found := find_runs([runs] if isinstance(runs, str | os.PathLike) else runs)):
+        raise InputError("there is no run to plot")
     require("plot", "paceline plot")
-    curves, empty = read_curves(runs, x, y)
-    with output_file(out, [".png", ".svg", ".pdf"]) as partial:
+    curves, empty = read_curves(found, x, y)
+    with output_file(Path(out), [".png", ".svg", ".pdf"]) as partial:
         partial.write_bytes(picture(curves, x, y, partial.suffix[1:]))
-    return empty
+    for path in empty:
+        logger.warning("%s has no %s yet, and is left out", path, y)
+    return Path(os.path.expanduser(out)).absolute()  # noqa: PTH111  (as in `output_file`)
 
 
-def find_runs(paths: Iterable[Path]) -> list[RunDirectory]:
+def find_runs(paths: Iterable[PathLike]) -> list[RunDirectory]:
     """Each path is a run, or a directory of runs, such as a sweep's. Files are passed over."""
     found, given = {}, [RunDirectory(path) for path in paths]
     for directory in [each for each in given if not each.path.is_file()] or given:
@@ -105,7 +131,7 @@ def read_curves(
         else:
             empty.append(run.path)
     if not groups:
-        raise InputError(*_why_empty(_fields(runs), {"--x": x, "--y": y}))
+        raise InputError(*_why_empty(_fields(runs), {"x": x, "y": y}))
     labels = _labels([json.loads(key) for key in groups], [own[0][0] for own in groups.values()])
     lines = ([points for _, points in own] for own in groups.values())
     return sorted(map(Curve, labels, lines), key=_numbers_in_order), empty
@@ -161,12 +187,12 @@ def _fields(runs: Iterable[RunDirectory]) -> set[str]:
 
 
 def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:
-    unknown = {flag: field for flag, field in chosen.items() if fields and field not in fields}
-    for flag, field in unknown.items():
+    unknown = {axis: field for axis, field in chosen.items() if fields and field not in fields}
+    for axis, field in unknown.items():
         wanted = _ELSEWHERE.get(field.rpartition("/")[2], field[:200])
         near = difflib.get_close_matches(wanted, fields, 1)
         advice = f"did you mean {near[0]}?" if near else f"they have {', '.join(sorted(fields))}"
-        yield fault(flag, field, f"the reports have no such number; {advice}")
+        yield fault(axis, field, f"the reports have no such number; {advice}")
     if not unknown:
         yield f"no report has both {' and '.join(chosen.values())} yet"
 

@@ -104,6 +104,20 @@ def test_plot_writes_users_text_as_it_is(command):
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_function_draws_what_the_command_does(command, caplog):
+    directory = RunDirectory(made_up("runs/a", [(1, 1)]))
+    directory.append_report({XY[0]: 2, "custom_a/b": 7})  # own numbers may begin late
+    unbegun = made_up("runs/unbegun", [(1, 1)])
+    assert paceline.plot("runs", "a.svg", y="custom_a/b") == Path("a.svg").absolute()
+    assert caplog.messages == [f"{unbegun} has no custom_a/b yet, and is left out"]
+    assert ">custom_a/b<" in Path("a.svg").read_text()
+    paceline.plot([directory.path], Path("function.png"))
+    assert command("plot", "runs/a", "--out=command.png")[0] == 0
+    assert Path("function.png").read_bytes() == Path("command.png").read_bytes()
+    with pytest.raises(paceline.InputError, match="no run to plot"):
+        paceline.plot([], "b.png")
+
+
 def test_a_label_has_no_control_character(tmp_path):
     made_up(tmp_path / "a\x1b", [(1, 1)])
     made_up(tmp_path / "b", [(1, 2)], gamma=0.1, tau=0.1, lr=0.1, n_step=2, grad_clip=1)
