@@ -80,7 +80,7 @@ NEEDS = {
 TESTED_ELSEWHERE = {
     # What is trained on, and what the run starts from.
     *("algorithm", "env", "env_config", "env_options", "info_keys", "image_channels"),
-    *("init_from", "demonstrations", "seed", "encoder_config"),
+    *("init_from", "demonstrations", "seed", "encoder_config", "env_wrappers"),
     # Pace, layout and the end.
     *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
     *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),

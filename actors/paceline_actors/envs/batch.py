@@ -5,7 +5,6 @@ Every step begins here: `PlainEnvs.step` calls `env.step`, and the collector rec
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import compress
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium import Wrapper
 
+from paceline_actors.envs.infos import EpisodeInfo, info_of_one
 from paceline_actors.envs.source import (
     STEP_RULE,
     Env,
@@ -224,9 +224,9 @@ class NativeEnvs:
         stepped = ~self._resetting
         self._resetting = np.logical_or(terminated, truncated) & stepped
         self._store_obs(obs, info)
-        if keys := self._source.info_keys:
+        if keys := self.episode_info.outer_keys:
             for index in np.flatnonzero(self._resetting).tolist():
-                self.episode_info.note(_info_of_one(info, index, keys))
+                self.episode_info.note(info_of_one(info, index, keys))
         return StepResult(self._obs, self._obs, reward, terminated, truncated, stepped)
 
     @property
@@ -245,31 +245,8 @@ class NativeEnvs:
                 info = {MASK: self._mask_method()}
             for index, final in enumerate(self._resetting):
                 one = spaces.observation.unflatten(take(leaves, index))
-                own_info = _info_of_one(info, index, [MASK])
+                own_info = info_of_one(info, index, [MASK])
                 self._obs[MASK][index] = observation_columns(spaces, one, own_info, final)[MASK]
-
-
-class EpisodeInfo:
-    """Gathers the values that envs give under `info_keys` when an episode ends."""
-
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._keys = keys
-        self._values: dict[str, list[float]] = {}
-
-    def note(self, info: Mapping[str, Any]) -> None:
-        """Takes an episode's last info. A key that is missing, None or NaN is not counted."""
-        for key in self._keys:
-            if (given := info.get(key)) is None:
-                continue
-            if (array := np.asarray(given)).size != 1 or array.dtype.kind not in "biuf":
-                raise RunError(f"info_keys: the env's info[{key!r}] is not a number: {given!r:.80}")
-            if math.isfinite(value := float(array.item())):
-                self._values.setdefault(key, []).append(value)
-
-    def take(self) -> dict[str, list[float]]:
-        """The values since the last call."""
-        values, self._values = self._values, {}
-        return values
 
 
 class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
@@ -310,14 +287,6 @@ def _is_the_same_env(vector: NativeEnv, source: EnvSource, spaces: Spaces) -> bo
 def _check_spaces(env: Env | NativeEnv, spaces: Spaces) -> None:
     if change := spaces_of(env).declared_difference(spaces):
         raise RunError(f"the env's spaces are not those of the policy: {change}")
-
-
-def _info_of_one(info: Mapping[str, Any], index: int, keys: Sequence[str]) -> dict[str, Any]:
-    """One env's part of a vector env's info, in which `_key` says which envs gave `key`."""
-    given = [
-        key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][index])
-    ]
-    return {key: info[key][index] for key in given}
 
 
 def _bad_step_error(result: object) -> RunError:

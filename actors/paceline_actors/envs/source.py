@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TimeLimit
 
 from paceline_actors.envs import atari
+from paceline_actors.envs.wrapping import Wrappers, how_to_drop_parts
 from paceline_core.errors import EnvError, InputError, RunError, fault, where_raised
 from paceline_core.seeds import seed_globals
 from paceline_core.settings.algorithms import is_atari
@@ -60,10 +61,11 @@ class EnvSource:
         self._is_atari = is_atari(settings.env)
         if self._is_atari:
             atari.register_games()
-        factory = look_up(settings.env)
-        self._spec = spec = None if factory else find_spec(settings.env)
+        factory = look_up(name := with_its_module(settings.env))
+        self._spec = spec = None if factory else find_spec(name)
         self._factory = _creator(spec.entry_point) if spec else factory
         self._config = _with_plain_limit(settings.env_config) if spec else settings.env_config
+        self._wrappers = Wrappers(settings.env_wrappers)
 
     @property
     def has_plain_form(self) -> bool:
@@ -72,6 +74,8 @@ class EnvSource:
     @property
     def has_native_form(self) -> bool:
         """Atari's vector form does not count, since it stacks frames and clips rewards."""
+        if self._wrappers and self.has_plain_form:  # they are then for single envs
+            return False
         return not self._is_atari and bool(self._spec and self._spec.vector_entry_point)
 
     def reset(self, env: Env | NativeEnv, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
@@ -91,6 +95,9 @@ class EnvSource:
         return result[0], info or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
+        return self._wrappers.around(self._make_bare(worker_index, env_index))
+
+    def _make_bare(self, worker_index: int, env_index: int) -> Env:
         assert self._factory is not None
         self._seed_globals(self._seed, env_index)
         config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given
@@ -127,7 +134,7 @@ class EnvSource:
         # The attribute comes first, since several envs may share one metadata dict.
         mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if AutoresetMode(mode or AutoresetMode.NEXT_STEP) is AutoresetMode.NEXT_STEP:
-            return env
+            return self._wrappers.around(env)
         env.close()
         if not self.has_plain_form:
             raise InputError("it has only a vector form, and that must use NEXT_STEP autoreset")
@@ -169,8 +176,15 @@ def mask_method_of(env: Env | NativeEnv) -> Callable[[], Any] | None:
 
 def spaces_of(env: Env | NativeEnv) -> Spaces:
     if isinstance(env, VectorEnv):
-        return Spaces.of(env.single_observation_space, env.single_action_space)
-    return Spaces.of(env.observation_space, env.action_space)
+        observation, action = env.single_observation_space, env.single_action_space
+    else:
+        observation, action = env.observation_space, env.action_space
+    try:
+        return Spaces.of(observation, action)
+    except InputError as error:
+        if advice := how_to_drop_parts(observation, isinstance(env, VectorEnv)):
+            raise InputError(advice) from error
+        raise
 
 
 def _creator(entry: Any) -> Callable[..., Any] | None:
@@ -186,6 +200,12 @@ def _with_plain_limit(config: dict[str, Any]) -> dict[str, Any]:
         wanted = "a number of steps, -1 for no limit, or null for the env's own"
         raise InputError(f"{_LIMIT}={limit!r:.80} in its config must be {wanted}")
     return others | {_LIMIT: int(limit)}
+
+
+def with_its_module(name: str) -> str:
+    """MiniGrid's ids need no `minigrid:` before them, since nobody writes them so."""
+    is_minigrid = name.startswith(("MiniGrid-", "BabyAI-")) and name not in gymnasium.registry
+    return f"minigrid:{name}" if is_minigrid else name
 
 
 def find_spec(name: str) -> EnvSpec:

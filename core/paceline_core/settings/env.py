@@ -1,19 +1,59 @@
 """The settings that say which env to make, and how."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import gymnasium
 from pydantic import (
     BeforeValidator,
     Field,
+    PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
 )
 
 from paceline_core.settings.groups import Group, Keywords
-from paceline_core.settings.values import ANY_CASE, Text, read_code, read_list
+from paceline_core.settings.values import (
+    ANY_CASE,
+    Text,
+    is_code_name,
+    read_code,
+    read_list,
+    read_mapping,
+)
 from paceline_core.spaces.images import ChannelsSetting
+
+WrapperEntry = str | dict[str, dict[str, Any]]  # a name, alone or with its keywords
+
+_MOST_WRAPPERS = 100
+
+
+def wrapper_parts(entry: WrapperEntry) -> tuple[str, dict[str, Any]]:
+    """An entry's `module:Class`, and its keywords."""
+    return (entry, {}) if isinstance(entry, str) else next(iter(entry.items()))
+
+
+def read_wrappers(value: Any) -> list[WrapperEntry]:
+    """`env_wrappers` as it is stored. Raises `ValueError` if it has another form."""
+    if len(entries := read_list(value)) > _MOST_WRAPPERS:
+        raise ValueError(f"may have {_MOST_WRAPPERS} entries at most")
+    return [_read_wrapper(entry, place) for place, entry in enumerate(entries, 1)]
+
+
+def _read_wrapper(entry: Any, place: int) -> WrapperEntry:
+    has_keywords = isinstance(entry, Mapping) and len(entry) == 1
+    code, keywords = next(iter(entry.items())) if has_keywords else (entry, None)
+    name, keywords = read_code(code), read_mapping(keywords)
+    are_keywords = isinstance(keywords, Mapping) and all(isinstance(key, str) for key in keywords)
+    if is_code_name(name) and are_keywords:
+        return {name: dict(keywords)} if keywords else name
+    problem = f"entry {place} must be module:Class or {{module:Class: {{keyword: value}}}}"
+    if isinstance(name, str) and is_code_name(meant := ":".join(name.rsplit(".", 1))):
+        problem += f"; write {meant}"
+    elif isinstance(name, str) and hasattr(gymnasium.wrappers, name):
+        problem += f"; write gymnasium.wrappers:{name}"
+    raise ValueError(problem)
 
 
 class EnvSettings(Group):
@@ -24,17 +64,26 @@ class EnvSettings(Group):
     env_config: Keywords = {}
     """Keyword arguments for the env. An env that takes a `config` gets them as one dict."""
 
+    env_wrappers: Annotated[list[WrapperEntry], PlainValidator(read_wrappers)] = []
+    """Wrappers for the env, innermost first: each `module:Class`, or `{module:Class: {keyword:
+    value}}`. From Python, also classes and functions that take the env."""
+
     env_options: Keywords = {}
     """The `options` of every `reset`. If any are given, the env's vector form is not used."""
 
     info_keys: Annotated[tuple[Text, ...], BeforeValidator(read_list), Field(max_length=100)] = ()
-    """Keys of an episode's last `info`, such as `is_success`, whose recent means are reported as
-    `info_KEY_mean`."""
+    """Keys of an episode's last `info`, such as `is_success` or the path `episode.r`, whose recent
+    means are reported as `info_KEY_mean`."""
 
     image_channels: Annotated[ChannelsSetting, ANY_CASE] = "auto"
     """Whether images have their channels `first` or `last`; or that for each, as in `{obs/map:
     last}`. `auto` is last if that axis is the shortest of the three, or if only the other two are
     equal."""
+
+    @property
+    def code_names(self) -> list[str]:
+        """The env's name, and its wrappers'."""
+        return [self.env, *(wrapper_parts(entry)[0] for entry in self.env_wrappers)]
 
     @field_validator("image_channels", mode="wrap")
     @classmethod

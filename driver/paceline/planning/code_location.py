@@ -17,6 +17,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline.system.forks import close_prestarted_fork_server
 from paceline_core.checksums import SCRIPT
 from paceline_core.errors import InputError, as_fault_of, fault
+from paceline_core.settings.env import read_wrappers, wrapper_parts
 from paceline_core.settings.values import read_list
 from paceline_core.user_code import VALUES_CHANGED, has_changed, recall, remember, search
 
@@ -31,7 +32,7 @@ logger = logging.getLogger("paceline")
 def _code_names(config: Mapping[str, Any]) -> list[str]:
     """Each `module:Name` in these settings."""
     callbacks = [name for name in read_list(config.get("callbacks")) if isinstance(name, str)]
-    return [*_own_names(config).values(), *(name for name in callbacks if ":" in name)]
+    return [*(name for _, name in _own_names(config)), *(name for name in callbacks if ":" in name)]
 
 
 def save_code_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
@@ -60,7 +61,7 @@ def using_code_of(
     """
     others = dict(overrides)
     given, config = others.pop(CODE_DIR, None), {**config, **overrides}
-    for key, name in _own_names(config).items():
+    for key, name in _own_names(config):
         with as_fault_of(key, name, "cannot be found"):
             recall(directory.path.resolve(), name)
     for name in _code_names(config):
@@ -93,13 +94,13 @@ def using_code_of(
 
 def remember_code(directory: RunDirectory, config: Mapping[str, Any]) -> None:
     """Notes the values that the user's code reads as a run ends, so that a later change shows."""
-    for name in _own_names(config).values():
+    for _, name in _own_names(config):
         remember(directory.path.resolve(), name)
 
 
 def changed_code_faults(directory: RunDirectory, config: Mapping[str, Any]) -> Iterator[str]:
     """For `train --resume`: where the code that the command names now is not the run's."""
-    for key, name in _own_names(config).items():
+    for key, name in _own_names(config):
         if has_changed(directory.path.resolve(), name):
             yield fault(key, name, VALUES_CHANGED)
     for module, root in _original_home(directory, config)[1].items():
@@ -155,10 +156,13 @@ def _root_here(module: str) -> Path | None:
     return next((Path(each) for each in [".", *sys.path] if _file_of(module, Path(each))), None)
 
 
-def _own_names(config: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        key: name for key in MOVABLE if isinstance(name := config.get(key), str) and ":" in name
-    }
+def _own_names(config: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each `module:Name` that shapes the policy, after the key that it is under."""
+    names = [(key, config.get(key)) for key in MOVABLE]
+    with contextlib.suppress(ValueError):  # which reading the settings will report
+        wrappers = read_wrappers(config.get("env_wrappers"))
+        names += [("env_wrappers", wrapper_parts(entry)[0]) for entry in wrappers]
+    return [(key, name) for key, name in names if isinstance(name, str) and ":" in name]
 
 
 def _modules(config: Mapping[str, Any]) -> set[str]:

@@ -9,9 +9,10 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from paceline_actors.envs.source import find_spec
+from paceline_actors.envs.source import find_spec, with_its_module
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
 
@@ -24,8 +25,8 @@ class PackedCode:
     registrations: Mapping[str, bytes] = field(default_factory=dict)  # of env ids
 
     def unpack(self, *keys: str) -> None:
-        """Makes the code that these settings name available in this process."""
-        for key in keys:
+        """Makes the code that these settings name available here. `env` brings its wrappers."""
+        for key in [*keys, "env_wrappers"] if "env" in keys else keys:
             adopt(self.code.get(key, {}).items())
         for env_id, packed in self.registrations.items() if "env" in keys else ():
             with contextlib.suppress(ImportError):  # which matters only if the id is ever made
@@ -37,21 +38,22 @@ def pack_for_roles(settings: Settings, worker_callbacks: Iterable[str]) -> Packe
     if not settings.rollout.num_workers:
         return PackedCode()  # all roles are threads of this process
     return pack_code(
-        settings.env.env,
+        settings.env,
         encoder=[settings.training.encoder],
         algorithm=[settings.algorithm_class or ""],
         callbacks=worker_callbacks,
     )
 
 
-def pack_code(env: str, **others: Iterable[str]) -> PackedCode:
+def pack_code(settings: EnvSettings, **others: Iterable[str]) -> PackedCode:
+    env, wrappers = with_its_module(settings.env), settings.code_names[1:]
     code = {
         key: {
             name: _packed(key, name, found)
             for name in filter(cannot_be_imported, names)
             if (found := look_up(name)) is not None
         }
-        for key, names in {"env": [env], **others}.items()
+        for key, names in {"env": [env], "env_wrappers": wrappers, **others}.items()
     }
     # A module that every role can import registers its own ids.
     known_to_all = is_atari(env) or (":" in env and not cannot_be_imported(env))

@@ -36,7 +36,8 @@ def plan_from(
             make_plan(invalid.rest, check, steps)
         elif invalid.env:
             with preserving_cwd():
-                Probe(apart=not cannot_be_imported(invalid.env.env)).properties_of(invalid.env)
+                is_local = any(map(cannot_be_imported, invalid.env.code_names))
+                Probe(apart=not is_local).properties_of(invalid.env)
     except InputError as more:
         raise InputError(*invalid.faults, *more.faults) from invalid
     raise invalid

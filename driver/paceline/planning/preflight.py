@@ -32,7 +32,9 @@ def _unsaved_statistics(plan: Plan) -> Iterator[str]:
             f"{wrapper} scales its {scaled} by statistics that no checkpoint holds, so {harm}; "
             f"remove that wrapper, and use {way}"
         )
-        yield fault("env", plan.settings.env.env, problem)
+        env, *wrappers = plan.settings.env.code_names
+        named = next((name for name in wrappers if name.endswith(f":{wrapper}")), None)
+        yield fault("env_wrappers", named, problem) if named else fault("env", env, problem)
 
 
 def _unused_by_a2c(plan: Plan) -> Iterator[str]:

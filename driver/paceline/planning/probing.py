@@ -25,6 +25,7 @@ from paceline_actors.envs.source import (
     mask_method_of,
     spaces_of,
 )
+from paceline_actors.envs.wrapping import WrapperError
 from paceline_core.errors import InputError, RunError, fault
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.settings.env import EnvSettings
@@ -73,7 +74,7 @@ class Probe:
 
     def _tried_in_subprocess(self, env: EnvSettings, options_key: str) -> EnvProperties:
         paths = [str(Path(path).absolute()) for path in sys.path]
-        work = partial(self._tried_with, pack_code(env.env), paths, env, options_key)
+        work = partial(self._tried_with, pack_code(env), paths, env, options_key)
         try:
             return run_isolated(work, self.timeout_s)
         except TimeoutError:
@@ -140,6 +141,8 @@ def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options"
         yield
     except OptionsError as error:
         raise InputError(fault(options_key, env.env_options, error.problem)) from error
+    except WrapperError as error:
+        raise InputError(*error.faults) from error
     except (InputError, RunError) as error:
         raise InputError(fault("env", env.env, str(error))) from error
     except (Exception, SystemExit) as error:  # the user's own code, which may do anything

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("paceline")
 
 _TAKEN = (
-    *("env", "env_config", "env_options", "info_keys"),
+    *("env", "env_config", "env_wrappers", "env_options", "info_keys"),
     *("evaluation_env_config", "evaluation_env_options", "evaluation_max_episode_steps"),
 )
 _PLACES = ("encoder", CODE_DIR)  # of code that has moved
@@ -52,9 +52,7 @@ def evaluate_run(
         writer = stack.enter_context(video_file(video)) if video else None
         policy = saved_policy(run, checkpoint, places)
         stack.enter_context(preserving_cwd())
-        stack.enter_context(
-            using_code_of(directory, {"env": env.env}, {CODE_DIR: places[CODE_DIR]})
-        )
+        stack.enter_context(using_code_of(directory, dict(env), {CODE_DIR: places[CODE_DIR]}))
         from paceline_actors.evaluator import EpisodeRunner
 
         source = checked_source(

@@ -10,6 +10,7 @@ import numpy as np
 
 from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
 from paceline.results.observations import many_observations, one_observation
+from paceline.storage.config import settings_from
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_actors.envs.source import Env, EnvSource
 from paceline_core.data.state import POLICY_FILE
@@ -160,12 +161,15 @@ def load_policy(
     return TrainedPolicy(saved_policy(run, checkpoint, {"encoder": encoder, CODE_DIR: code_dir}))
 
 
-def make_env(run: PathLike, *, env: Any = None, code_dir: PathLike | None = None) -> Env:
-    """Builds one env as the run's evaluations have it, with any Atari preprocessing.
+def make_env(
+    run: PathLike, *, env: Any = None, env_wrappers: Any = None, code_dir: PathLike | None = None
+) -> Env:
+    """Builds one env as the run's evaluations have it, with its wrappers and Atari preprocessing.
 
     Args:
         run: The run directory.
         env: Your own env, as a class, a function or `module:Name`, if it has been renamed.
+        env_wrappers: Wrappers to use in place of the run's.
         code_dir: The directory of your env's module, if that has moved.
 
     Returns:
@@ -176,12 +180,12 @@ def make_env(run: PathLike, *, env: Any = None, code_dir: PathLike | None = None
             vector form.
     """
     directory = RunDirectory(run)
-    config, settings = directory.read_config(), directory.read_settings().evaluation_env
-    name = read_code(env or settings.env)
-    with using_code_of(directory, {"env": config["env"]}, {"env": env or name, CODE_DIR: code_dir}):
-        source = EnvSource(settings.model_copy(update={"env": name}))
+    saved, named = directory.read_settings(), {"env": env, "env_wrappers": env_wrappers}
+    given = {key: value for key, value in named.items() if value is not None}
+    with using_code_of(directory, dict(saved.env), given | {CODE_DIR: code_dir}):
+        source = EnvSource(settings := settings_from(saved.flat(), given).evaluation_env)
         if not source.has_plain_form:
-            raise InputError(f"{name} has only a vector form")
+            raise InputError(f"{settings.env} has only a vector form")
         return source.make()
 
 

@@ -29,7 +29,7 @@ MAX_FILE_BYTES = 256 << 10  # of a file that Paceline did not write
 
 _MAX_OPTIONS_BYTES = 16 << 10
 _MAX_NESTING = 200  # pydantic gives up soon after
-_LISTS_OF_NAMES = ("callbacks", "info_keys", "demonstrations")
+_LISTS_OF_NAMES = ("callbacks", "info_keys", "demonstrations", "env_wrappers")
 _PRESETS = Path(__file__).parents[1] / "presets"
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -150,7 +150,7 @@ def _with_plain_env_configs(settings: Settings) -> Settings:
     """Gives the envs just what `config.yaml` will hold, so that the file repeats the run."""
     return replace(
         settings,
-        env=_with_plain(settings.env, "env_config", "env_options"),
+        env=_with_plain(settings.env, "env_config", "env_options", "env_wrappers"),
         evaluation=_with_plain(
             settings.evaluation, "evaluation_env_config", "evaluation_env_options"
         ),
@@ -167,6 +167,8 @@ def _with_plain(group: G, *keys: str) -> G:
             plain = copy.deepcopy(_parse(to_yaml({key: given}).encode()).value[key])
         except PARSE_ERRORS as error:
             problem = "may hold only numbers, text, lists and mappings, which config.yaml can store"
+            if key == "env_wrappers":
+                problem += "; for other values give a function, as in lambda env: Wrapper(env, f)"
             raise InputError(fault(key, given, problem)) from error
         if key == "env_options" and not _fits_a_permit(plain):
             size = f"{_MAX_OPTIONS_BYTES >> 10} KiB"
