@@ -42,14 +42,23 @@ _FOREIGN_NAMES = {
     "lr": ["learning_rate", "actor_lr", "critic_lr", "alpha_lr", "lr_schedule"],
     "replay_capacity": ["buffer_size", "replay_buffer_config"],
     "train_batch_size": ["batch_size", "train_batch_size_per_learner"],
-    "hidden_sizes": ["net_arch", "model", "model_config", "fcnet_hiddens", "policy_kwargs"],
+    "hidden_sizes": [
+        "net_arch",
+        "model",
+        "model_config",
+        "fcnet_hiddens",
+        "policy_kwargs",
+        "policy_model",
+    ],
     "num_envs_per_worker": ["n_envs"],
     "training_intensity": ["train_freq", "gradient_steps"],
-    "total_steps": ["total_timesteps"],
+    "total_steps": ["total_timesteps", "n_timesteps", "timesteps_total"],
+    "min_sample_timesteps_per_iteration": ["timesteps_per_iteration"],
     "device": ["num_gpus"],
     "worker_resources": [
         "num_cpus_per_worker",
         "num_cpus_per_env_runner",
+        "num_gpus_per_worker",
         "num_gpus_per_env_runner",
         "custom_resources_per_env_runner",
     ],
@@ -96,6 +105,15 @@ _FOREIGN_ON_POLICY_KEYS = _FOREIGN_KEYS | {
     "n_epochs": "training_intensity",
     "batch_size": "minibatch_size",
 }
+# RLlib's and the Zoo's names for what has no setting here, each spelt much like one that has.
+_FALSE_FRIENDS = frozenset(
+    """adam_epsilon config env_runner_cls evaluation_num_env_runners evaluation_num_workers
+    grad_clip_by input_config input_read_batch_size logger_config max_num_env_runner_restarts
+    microbatch_size min_train_timesteps_per_iteration min_train_timesteps_per_reporting
+    minibatch_buffer_size num_learner_workers observation_fn observation_space policy_map_capacity
+    replay_batch_size sample_timeout_s stop training_iteration vtrace""".split()  # noqa: SIM905
+)
+_IMPORT = "`paceline import` translates RLlib's and RL Zoo's files"
 # Where the value cannot be copied as it is.
 _CAVEATS = {
     **dict.fromkeys(
@@ -136,15 +154,16 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
     if advice := (_FIXED_IN_SAC if algorithm == "sac" else _FIXED).get(key):
         return f"not a setting of {algorithm}; {advice}"
-    parent, dot, child = key.partition(".")
-    if dot and parent in known and parent.endswith(("_config", "_options", "_resources", "_env")):
-        return f"give the whole mapping, as in {parent}='{{{child}: ...}}'"
+    if (parent := key.partition(".")[0]) in known:
+        return f"a dotted key cannot set a part of {parent}; give its whole value"
     if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
         return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
     foreign = _FOREIGN_ON_POLICY_KEYS if on_policy else _FOREIGN_KEYS
     if foreign.get(key) in known:
         caveat = (_ON_POLICY_CAVEATS if on_policy else _CAVEATS).get(key, "")
         return f"not a setting of {algorithm}; did you mean {foreign[key]}? {caveat}".rstrip()
+    if key in _FALSE_FRIENDS:
+        return f"not a setting of {algorithm}; {_IMPORT}"
     aliases = [alias for alias, own in aliases_of(algorithm).items() if own in known]
     meant = difflib.get_close_matches(key[:200].lower(), ["algorithm", *aliases, *known], 1, 0.7)
     advice = f"did you mean {meant[0]}?" if meant else f"`paceline settings {algorithm}` lists them"

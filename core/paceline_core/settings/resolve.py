@@ -1,6 +1,6 @@
 """From the flat mappings that users write to typed groups, with every fault named at once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError, as_fault_of, as_given, fault
 from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
+from paceline_core.settings.entries import with_whole_mappings
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
@@ -97,8 +98,9 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
         algorithm, faults, named = _likeliest_algorithm(typed), list(error.faults), False
     if base is not None and named and not own_class:
         faults.append(fault("base_algorithm", base, "has no effect unless algorithm is your class"))
-    given, clashes = _merge(sources, aliases_of(algorithm))
-    faults += clashes
+    whole, bad_entries = with_whole_mappings(sources)
+    given, clashes = _merge(whole, aliases_of(algorithm))
+    faults += bad_entries + clashes
     values = {key: entry.value for key, entry in given.items() if key not in _NAMING_KEYS}
     if (framework := values.pop("framework", "torch")) != "torch":
         faults.append(fault("framework", framework, "Paceline uses torch only"))
@@ -172,7 +174,7 @@ def _likeliest_algorithm(values: Mapping[str, Any]) -> str:
 
 
 def _merge(
-    sources: tuple[Mapping[str, Any], ...], aliases: Mapping[str, str]
+    sources: Sequence[Mapping[str, Any]], aliases: Mapping[str, str]
 ) -> tuple[dict[str, _Given], list[str]]:
     """The winning values under their own names, and any clashes."""
     given: dict[str, _Given] = {}

@@ -105,7 +105,11 @@ class _SweepCommand(TakesSettings):
         for word in args:
             if word.startswith("-"):
                 after_grid = word.partition("=")[0] == "--grid"
-            elif after_grid and re.match(r"(?!name=)\w+=", word) and spelt_out[-1] != "--grid":
+            elif (
+                after_grid
+                and re.match(r"(?!name=)\w+(\.[^=]+)?=", word)
+                and spelt_out[-1] != "--grid"
+            ):
                 spelt_out.append("--grid")
             spelt_out.append(word)
         return super().parse_args(ctx, spelt_out)

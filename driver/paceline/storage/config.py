@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import os
+import shlex
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from paceline.storage.config_text import (
     read_yaml,
     to_yaml,
 )
+from paceline.storage.foreign import library_of_file
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.groups import Group
 from paceline_core.settings.resolve import SettingsError, resolve
@@ -51,9 +53,12 @@ def settings_from(
 
     Raises one `InputError` with their faults and with `faults`, which the caller found earlier.
     """
-    if not isinstance(config, Mapping):
+    if isinstance(config, Mapping):
+        _refuse_foreign(config)
+    else:
         path = _find(config)
         loaded, own_faults = _load(path, stored=False)
+        _refuse_foreign(loaded, path)
         config, faults = {"name": path.stem, **loaded}, [*own_faults, *faults]
     sources = [config, *overrides]
     if seed is not None and ChainMap(*map(dict, reversed(sources))).get("seed") is None:
@@ -108,6 +113,14 @@ def read_file(path: Path) -> dict[str, Any]:
     if faults:
         raise InputError(*faults)
     return loaded
+
+
+def _refuse_foreign(loaded: Mapping[str, Any], path: Path | None = None) -> None:
+    if library := library_of_file(loaded):
+        command = f"paceline import {shlex.quote(str(path or 'FILE'))} > paceline.yaml"
+        problem = f"these settings are {library}'s, and several mean something else here"
+        how = f"run `{command}`" if path else f"save them as YAML, and run `{command}`"
+        raise InputError(f"{path or 'config'}: {problem}; {how}")
 
 
 def _find(config: str | os.PathLike[str]) -> Path:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -17,6 +18,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
 
+from paceline_core.settings.entries import path_of
 from paceline_core.settings.kinds import Kind, kind_of
 
 # Besides YAMLError, the loader lets these out: for a date such as 2026-13-01, a mapping used as a
@@ -34,10 +36,14 @@ _MOST_SMALL_BYTES = 16 << 10  # a larger config is written with `LARGE` as its f
 _MOST_PROBLEMS = 5  # of one setting, which may be a whole map of such words
 _STR, _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "null", "merge"))
 _IPV6 = re.compile(r"[\da-f]*:[\da-f]*:[\da-f:.]*(%\w+)?", re.IGNORECASE)
+_NO_BREAK = "[\xa0\u2007\u202f]"  # which text copied from a web page or a chat often has
+_USE_PLAIN_SPACES = "replace the no-break spaces with plain ones"
+# Where a plain space would have been syntax, or a thousands separator. Inside text they may stay.
+_MISPLACED_SPACE = re.compile(rf"(^-?|:){_NO_BREAK}|{_NO_BREAK}(#|$)|^\d+({_NO_BREAK}\d+)+$")
 _ADVICE = {  # by what the line of an error holds
     _IPV6.pattern: "put an IPv6 address in quotes",
     r"^ *\t": "indent with spaces",
-    "\xa0": "replace the no-break spaces with plain ones",
+    _NO_BREAK: _USE_PLAIN_SPACES,
 }
 _YAML_IN_PLACE_OF_TEXT = re.compile(r"""null|Null|NULL|~|"[^"]*"|'[^']*'""")
 
@@ -77,10 +83,14 @@ def read_value(key: str, text: str) -> Reading:
     """Reads `key=text`. The shell has taken any quotes, so text needs none: `name=run #2`."""
     kind = kind_of(key)
     is_text = kind is Kind.TEXT or (kind is Kind.TEXTS and not text.startswith("["))
+    if re.search(rf"{_NO_BREAK}[\w.]+=", text):  # the shell did not split two arguments there
+        return Reading(None, [_USE_PLAIN_SPACES])
     if is_text and not _YAML_IN_PLACE_OF_TEXT.fullmatch(text):
         return Reading(text, [])
     try:
         document = _Document(text)
+        if path_of(key) and _loses_a_comment(document.root, text):
+            return Reading(text, [])
         value = document.build(document.root and document.setting(key, document.root))
     except PARSE_ERRORS as error:
         return Reading(None, [f"not a YAML value: {describe(error)}"])
@@ -99,6 +109,11 @@ def read_values(key: str, text: str) -> Reading:
     return Reading(values, [why for _, why in document.problems])
 
 
+def _loses_a_comment(root: Node | None, text: str) -> bool:
+    """Whether it is text such as `#fff` or `run #2`."""
+    return root is None or (isinstance(root, ScalarNode) and not root.style and " #" in text)
+
+
 def _other_meaning(word: str) -> str | None:
     """Lower-case `none` is left out: it is a usual name for a choice, as in `reduction: none`."""
     return "null" if word in ("None", "NONE") else _AMBIGUOUS_WORDS.get(word.lower())
@@ -106,6 +121,8 @@ def _other_meaning(word: str) -> str | None:
 
 def describe(error: Exception) -> str:
     """One line for any of `PARSE_ERRORS`, with advice for the usual mistakes."""
+    if isinstance(error, json.JSONDecodeError) and re.match(_NO_BREAK, error.doc[error.pos :]):
+        return f"line {error.lineno}: {_USE_PLAIN_SPACES}"
     if not (isinstance(error, MarkedYAMLError) and (mark := error.problem_mark)):
         return " ".join(str(error).split())
     line = mark.get_snippet() or ""
@@ -150,7 +167,7 @@ class _Document:
 
     def setting(self, key: str, node: Node) -> Node:
         """The node as that setting reads it."""
-        kind = kind_of(key)
+        kind = kind_of((path_of(key) or [key])[0])
         if kind is Kind.KEYWORDS and not self._stored:
             for found, why in islice(_ambiguities(node, key), _MOST_PROBLEMS):
                 self.problems.append((found.start_mark.line + 1, why))
@@ -162,8 +179,11 @@ class _Document:
         return node and self.yaml.constructor.construct_document(node)
 
     def _expanded_size(self, node: Node) -> int:
-        """Notes repeated keys. Returns about how many bytes it would take without aliases."""
+        """Checks keys and spaces. Returns about how many bytes it would take without aliases."""
         if isinstance(node, ScalarNode):
+            if not (self._stored or node.style) and _MISPLACED_SPACE.search(node.value):
+                problem = f"{reprlib.repr(node.value)}: {_USE_PLAIN_SPACES}, or use quotes"
+                raise ValueError(f"line {node.start_mark.line + 1}: {problem}")
             return len(node.value) + 1
         if node not in self._sizes:
             parts = node.value

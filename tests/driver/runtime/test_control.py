@@ -246,7 +246,7 @@ def test_evaluation_can_keep_options_of_its_own(tmp_path):
         ({}, ["env_options={a: 2026-01-01}"], ["JSON"]),
         ({}, ["env_options={level:3}"], ["a space after the colon"]),
         ({}, ["total_steps="], ["total_steps=: has no value"]),
-        ({}, ["env_options.level=3"], ["whole mapping, as in env_options='{level: ...}'"]),
+        ({}, ["env_options.level=yes"], ["yes is ambiguous"]),
         ({}, ["env_options={a: " + "x" * 20_000 + "}"], ["16 KiB"]),
         ({"env": "toy_envs:OnlyNativeCounter-v0"}, ["env_options={a: 1}"], ["only a vector form"]),
     ],

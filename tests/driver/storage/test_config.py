@@ -212,3 +212,112 @@ def test_a_large_config_reads_back_without_the_slow_parser(tmp_path, monkeypatch
 def test_a_large_config_that_json_cannot_hold_reads_back(tmp_path):
     odd = {1: math.inf, 2: datetime.date(2024, 1, 5)}
     assert_reads_back(tmp_path / "a.yaml", {"map": "語" * (MAX_FILE_BYTES // 3), "odd": odd})
+
+
+def test_a_dotted_key_sets_one_entry_and_keeps_the_others(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "algorithm: sac\nenv: any\nenv_config: {g: 1, m: 2, a.b: 3, by: {1: x, 2: z}}"
+    )
+    typed = ["g=10", "a.b=[4]", "by.1=run #2", "new.colour=#fff", "word='no'"]
+    settings = settings_from_arguments([str(path), *(f"env_config.{each}" for each in typed)])
+    assert settings.env.env_config == {
+        "g": 10,
+        "m": 2,
+        "a.b": [4],
+        "by": {1: "run #2", 2: "z"},
+        "new": {"colour": "#fff"},
+        "word": "no",
+    }
+    assert settings_from(path).env.env_config["by"] == {1: "x", 2: "z"}
+
+
+def test_a_dotted_key_adds_to_a_whole_mapping_given_beside_it():
+    typed = ["env_config.g=10", "env_config={m: 2}", "worker_resources.node:10.0.0.1=0.5"]
+    flat = settings_from_arguments(["sac-pendulum", "launcher=ray", *typed]).flat()
+    assert flat["env_config"] == {"m": 2, "g": 10}
+    assert flat["worker_resources"] == {"node:10.0.0.1": 0.5}
+
+
+def test_a_dotted_key_is_read_alike_everywhere():
+    points = read_grid(["env_config.g=9.8,1e1"])
+    given = {"algorithm": "sac", "env": "any", "env_config": {"m": 2}}
+    configs = [settings_from(given, point).env.env_config for point in points]
+    assert configs == [{"m": 2, "g": 9.8}, {"m": 2, "g": 10}]
+    assert given["env_config"] == {"m": 2}
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        (["env_config.g=1", "env_config.g.x=2"], "g is not a mapping"),
+        (["env_config=3", "env_config.g=2"], "env_config is not a mapping"),
+        (["env_config.=1"], "expected a key like env_config.NAME"),
+        (["env_config.slippery=no"], "no is ambiguous"),
+        (["hidden_sizes.0=3"], "cannot set a part of hidden_sizes"),
+        (["name=a\xa0lr=0.1"], "no-break spaces"),
+    ],
+)
+def test_a_wrong_argument_is_refused_with_its_cause(typed, message):
+    with pytest.raises(InputError, match=message):
+        settings_from_arguments(["sac-pendulum", *typed])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "\nalgorithm:\xa0sac\xa0"),
+        ("a.yaml", "algorithm: sac\nenv:\xa0any"),
+        ("a.yaml", "algorithm: sac\nenv: any\xa0"),
+        ("a.yaml", "env_config:\n\xa0\xa0g: 1"),
+        ("a.yaml", "algorithm: sac\nenv_config: {g: 1\xa0# text}"),
+        ("a.yaml", "algorithm: sac\ntotal_steps: 20\u202f000"),
+        ("a.json", '{"algorithm": "sac",\n"env":\xa0"any"}'),
+    ],
+)
+def test_a_no_break_space_is_named_with_its_line(tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=r"line 2: .*no-break spaces"):
+        settings_from(path)
+
+
+def test_a_no_break_space_inside_text_stays(given_as):
+    assert given_as("env_config", "{a: b\xa0c, d: '\xa0'}") == {"a": "b\xa0c", "d": "\xa0"}
+
+
+@pytest.mark.parametrize(
+    ("library", "config"),
+    [
+        ("RLlib", {"trial": {"env": "any", "run": "SAC"}}),
+        ("RLlib", {"env": "any", "run": "SAC", "config": {"n_step": 2}}),
+        ("RL Zoo", {"CartPole-v1": {"policy": "MlpPolicy", "n_timesteps": 10}}),
+        ("RL Zoo", {"policy": "MlpPolicy", "n_timesteps": 10}),
+    ],
+)
+def test_another_librarys_settings_get_one_message_that_points_to_import(tmp_path, library, config):
+    (path := tmp_path / "my file.yaml").write_text(to_yaml(config))
+    for given, shown in ((path, f"'{path}'"), (config, "FILE")):
+        with pytest.raises(InputError) as caught:
+            settings_from(given, {"algorithm": "sac"})
+        (message,) = caught.value.faults
+        assert f"{library}'s" in message
+        assert f"`paceline import {shown} >" in message
+
+
+def test_an_envs_own_keywords_are_not_taken_for_another_librarys():
+    own = {"run": "a", "stop": 3, "policy": "MlpPolicy"}
+    assert settings_from("sac-pendulum", {"env_config": own}).env.env_config == own
+    assert settings_from({"algorithm": "sac", "env": "any", "env_config": own}).env.env_config
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("timesteps_per_iteration", "did you mean min_sample_timesteps_per_iteration"),
+        ("n_timesteps", "did you mean total_steps"),
+        ("config", "`paceline import`"),
+        ("training_iteration", "`paceline import`"),
+    ],
+)
+def test_no_hint_points_at_a_key_with_another_meaning(key, advice):
+    with pytest.raises(InputError, match=advice):
+        settings_from("sac-pendulum", {key: 1})
