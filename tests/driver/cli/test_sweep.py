@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import paceline
+from paceline.cli.display import PlainConsole
 from paceline.cli.sweep import sweep as sweeping
 from paceline.cli.sweep.pool import cores_of, default_parallel, run_all
 from paceline.cli.sweep.sweep import results_csv, results_table
@@ -161,6 +162,30 @@ def test_a_sweep_whose_directory_is_moved_stops_and_leaves_the_next_one_alone(co
     code, _, err = command("sweep", *as_arguments(BASE), "--grid=seed=0", "--out=s")
     assert (code, "the sweep directory was moved" in err, err.count("\n")) == (1, True, 1)
     assert list(Path("s").rglob("*")) == [Path("s/.sweep")]
+
+
+def test_the_results_have_the_users_own_numbers(tmp_path, capsys):
+    grid = read_grid(["env_options.level=1,2", "seed=0,1"])
+    trials = plan_trials(as_arguments(BASE), grid, SweepDirectory(tmp_path))
+    assert [trial.plan.settings.env.env_options["level"] for trial in trials] == [1, 2, 1, 2]
+    own = [{"custom_[/b]": 1.0}, {}, {"custom_[/b]": 2.0}, {"info_won_mean": 0.25}]
+    for trial, numbers in zip(trials, own, strict=True):
+        trial.directory.path.mkdir()
+        trial.directory.write_summary({"status": "finished", "stopped_by": "user", **numbers})
+    rows = csv.DictReader(results_csv(trials).decode().splitlines())
+    cells = [(row["custom_[/b]"], row["info_won_mean"]) for row in rows]
+    assert cells == [("1.0", ""), ("", ""), ("2.0", ""), ("", "0.25")]
+    columns = {each.header: list(each.cells) for each in results_table(trials).columns}
+    assert columns["custom_[/b]"] == ["1.5 (1 to 2)", "-"]
+    assert columns["info_won_mean"] == ["-", "0.25"]
+    PlainConsole().show(results_table(trials))
+    assert "custom_[/b]" in "".join(capsys.readouterr())
+
+
+def test_one_grid_flag_takes_several_dotted_axes(command):
+    grid = ["--grid", "seed=0", "env_options.a=1,1"]
+    code, _, err = command("sweep", *as_arguments(BASE), *grid, "--out=s")
+    assert (code, "seed=0,env_options.a=1 is there twice" in err) == (2, True)
 
 
 def test_the_results_have_the_skipped_updates(tmp_path):

@@ -37,6 +37,7 @@ _COLUMNS = {
     "best_return_mean": ("best greedy", ",.2f"),
 }
 _FIELDS = ("status", "stopped_by", *_COLUMNS, "evaluation_return_mean")
+_OWN = ("info_", "custom_")  # how the fields of `info_keys`, callbacks and own losses begin
 
 
 def sweep(
@@ -95,10 +96,12 @@ def _plot(trials: Sequence[Trial], home: SweepDirectory, console: PlainConsole) 
 def results_csv(trials: Sequence[Trial]) -> bytes:
     """A row for each run."""
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(["run", *trials[0].point, *_FIELDS])
-    for trial in trials:
+    summaries = [trial.summary for trial in trials]
+    fields = [*_FIELDS, *_own_fields(summaries)]
+    writer.writerow(["run", *trials[0].point, *fields])
+    for trial, summary in zip(trials, summaries, strict=True):
         values = map(as_text, trial.point.values())
-        writer.writerow([trial.directory.path.name, *values, *map(trial.summary.get, _FIELDS)])
+        writer.writerow([trial.directory.path.name, *values, *map(summary.get, fields)])
     return text.getvalue().encode(errors="backslashreplace")
 
 
@@ -109,7 +112,8 @@ def results_table(trials: Sequence[Trial]) -> Table:
     for trial in trials:
         groups[tuple(as_text(trial.point[key]) for key in keys)].append(trial.summary)
     every = [summary for summaries in groups.values() for summary in summaries]
-    columns = {f: how for f, how in _COLUMNS.items() if any(s.get(f) is not None for s in every)}
+    columns = _COLUMNS | {field: (field, ",.4g") for field in _own_fields(every)}
+    columns = {f: how for f, how in columns.items() if any(s.get(f) is not None for s in every)}
     if not any(summary.get(_SKIPPED) for summary in every):
         columns.pop(_SKIPPED, None)
     titles = [title for title, _ in columns.values()]
@@ -122,6 +126,10 @@ def results_table(trials: Sequence[Trial]) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     return table
+
+
+def _own_fields(summaries: Sequence[Report]) -> list[str]:
+    return sorted({field for summary in summaries for field in summary if field.startswith(_OWN)})
 
 
 def _spread(summaries: Sequence[Report], field: str, style: str) -> str:
