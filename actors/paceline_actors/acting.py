@@ -7,14 +7,11 @@ import safetensors.numpy
 from torch import Tensor
 
 from paceline_core.data.fragment import BEHAVIOUR, SAMPLE
-from paceline_core.policy.distributions import DRAWS
+from paceline_core.policy.distributions import draw
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.tracing import TracedInNumpy
 from paceline_core.policy.weights import load_weights
-from paceline_core.spaces.codec import ACTION
 from paceline_core.spaces.columns import Array, Columns, put
-
-_BY_CHOICE = "by_choice"
 
 
 class Actor:
@@ -23,12 +20,12 @@ class Actor:
     def __init__(self, policy: Policy) -> None:
         plain = not policy.features.learns  # an encoder is large, or may be the user's
         self._policy = policy
-        self._draw = DRAWS[policy.spec.head]
+        self._heads = policy.actions.heads
         state = policy.state_dict()  # `load` writes into it, which beats `load_state_dict`
         self._weights = {name: tensor.numpy() for name, tensor in state.items()} if plain else None
         self.act = TracedInNumpy(policy.forward, plain)
         self._outputs = TracedInNumpy(self._head_inputs, plain)
-        self._to_env = TracedInNumpy(lambda drawn: {ACTION: policy.actions.to_env(drawn[SAMPLE])})
+        self._to_env = TracedInNumpy(lambda drawn: policy.actions.to_env(drawn[SAMPLE]))
 
     def load(self, weights: bytes) -> None:
         if self._weights is None:
@@ -39,10 +36,11 @@ class Actor:
     def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
         """Draws exploring actions; `act` gives greedy ones. `levels` [B] is epsilon or noise."""
         chosen = self._outputs(obs)
-        drawn = {SAMPLE: self._draw(chosen.pop(_BY_CHOICE), levels, rng)}
+        drawn = {SAMPLE: draw({head: chosen.pop(head) for head in self._heads}, levels, rng)}
         return self._to_env(drawn) | chosen | (drawn if BEHAVIOUR in chosen else {})
 
     def _head_inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         out, memory = self._policy.outputs(obs)
         behaviour = {BEHAVIOUR: out} if self._policy.spec.records_behaviour else {}
-        return {_BY_CHOICE: self._policy.actions.by_choice(out), **behaviour, **memory}
+        by_head = self._policy.actions.by_head(out)
+        return {head: by_head[head] for head in self._heads} | behaviour | memory

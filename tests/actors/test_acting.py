@@ -12,6 +12,7 @@ from paceline_core.policy.policy import Policy
 from paceline_core.policy.weights import dump_policy
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
+from space_envs import EVERY_ACTION
 
 VECTOR = Box(-5, 5, (3,))
 MIXED = Dict(a=Box(0, 9, (2, 2), np.uint16), b=Discrete(3, start=2), c=MultiDiscrete([2, 3]))
@@ -33,6 +34,8 @@ def observe(spaces, space, rows, seed):
     [
         ("ppo", VECTOR, Box(-np.inf, 0.01, (2,)), FILTERED),
         ("ppo", MIXED, MultiDiscrete([[2, 3], [4, 2]], np.int8, start=[[0, -1], [5, 1]]), FILTERED),
+        ("ppo", VECTOR, EVERY_ACTION, {}),
+        ("ppo", MASKED, Tuple([VECTOR, Discrete(4)]), {}),
         ("sac", MIXED, Box(-2, 7, (2, 1), np.float64), {"hidden_sizes": [128, 128]}),
         ("sac", MASKED, Discrete(4), {}),
         ("td3", Box(-1, 1, ()), Box(-1, 1, (), np.float16), {"hidden_sizes": []}),

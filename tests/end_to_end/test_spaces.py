@@ -15,7 +15,7 @@ from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.trainer import SkipCounter
 from running import ON_POLICY, saved_weights, slow, tiny
-from space_envs import sampler
+from space_envs import EVERY_ACTION, leaves_in, sampler
 
 CONTINUOUS = ["sac", "td3", "ddpg", "apex_ddpg", *ON_POLICY]
 DISCRETE = ["sac", "dqn", "apex_dqn", *ON_POLICY]
@@ -45,15 +45,6 @@ nested = st.recursive(
     ),
     max_leaves=6,
 )
-
-
-def leaves_in(space, value):
-    """Each leaf's space and value, in the space's own order."""
-    if isinstance(space, Dict | Tuple):
-        assert isinstance(value, dict if isinstance(space, Dict) else tuple)
-        places = space.keys() if isinstance(space, Dict) else range(len(space))
-        return [leaf for place in places for leaf in leaves_in(space[place], value[place])]
-    return [(space, value)]
 
 
 def assert_rows_are(columns, space, values):
@@ -114,15 +105,20 @@ ACTIONS = {
     "Discrete": (Discrete(3, start=-1), DISCRETE, "needs continuous"),
     "MultiDiscrete": (MultiDiscrete([[2, 3], [4, 5]], start=[[1, 1], [-2, 0]]), ON_POLICY, "ppo"),
     "MultiBinary": (MultiBinary([2, 2]), ON_POLICY, "ppo"),
-    "integers": (Box(0, 5, (1,), np.int64), [], "Box of floats|needs Discrete"),
-    "Dict": (Dict({"a": Discrete(2)}), [], "action space is a Dict"),
+    "integers": (Box(-10, 10, (3,), np.int64), ON_POLICY, "int64 choices; use ppo"),
+    "bools": (Box(0, 1, (), bool), ON_POLICY, "bool choices; use ppo"),
+    "many integers": (Box(-np.inf, np.inf, (1,), np.int64), [], "int64.*narrow its bounds"),
+    "mixed": (EVERY_ACTION, ON_POLICY, "no Dict or Tuple actions; use ppo"),
+    "choices": (Dict({"a": Discrete(2)}), ON_POLICY, "no Dict or Tuple actions; use ppo"),
+    "Boxes": (Tuple([Box(0, 1, ()), Box(2, 3, (2,))]), ON_POLICY, "no Dict or Tuple actions"),
+    "empty part": (Tuple([Discrete(2), Box(0, 1, (0,))]), [], "action/1 space is empty"),
     "Text": (spaces.Text(3), [], "no fixed size"),
 }
 
 
 TAKEN = [(kind, algorithm) for kind, (_, takers, _) in ACTIONS.items() for algorithm in takers]
 QUICK = [("Box", "sac"), ("Box", "apex_ddpg"), ("unbounded", "a2c"), ("Discrete", "apex_dqn")]
-QUICK += [("MultiDiscrete", "ppo"), ("MultiBinary", "appo")]
+QUICK += [("MultiDiscrete", "ppo"), ("MultiBinary", "appo"), ("integers", "impala")]
 
 
 def test_every_algorithm_has_a_case():

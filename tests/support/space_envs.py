@@ -4,9 +4,26 @@ import copy
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from toy_envs import vector_form
+
+# Its choices have 3, 2 + 2, 2 + 3 and 4 options, and lie between its three axes.
+EVERY_ACTION = Dict(
+    arm=Tuple([Box(0, 10, (2, 1)), Discrete(3, start=-1), MultiBinary(2)]),
+    dials=MultiDiscrete([2, 3], np.int8, start=[5, -1]),
+    force=Box(-np.inf, np.inf, (), np.float64),
+    shares=Dict(count=Box(2, 5, (), np.int16)),
+)
+
+
+def leaves_in(space, value):
+    """Each leaf's space and value, in the space's own order."""
+    if isinstance(space, Dict | Tuple):
+        assert isinstance(value, dict if isinstance(space, Dict) else tuple)
+        places = space.keys() if isinstance(space, Dict) else range(len(space))
+        return [leaf for place in places for leaf in leaves_in(space[place], value[place])]
+    return [(space, value)]
 
 
 def sampler(observation_space, action_space, diary):
@@ -25,7 +42,7 @@ def sampler(observation_space, action_space, diary):
 
         def step(self, action):
             assert action_space.contains(action), action
-            assert action.dtype == action_space.dtype
+            assert all(part.dtype == leaf.dtype for leaf, part in leaves_in(action_space, action))
             before, self.obs, self.t = self.obs, self.observation_space.sample(), self.t + 1
             diary.append((before, action, self.obs))
             return self.obs, len(diary) - 1, False, self.t == 3, {}

@@ -25,7 +25,7 @@ from paceline_actors.envs.source import (
 )
 from paceline_core.errors import BadValueError, RunError
 from paceline_core.roles.heartbeat import Heartbeat
-from paceline_core.spaces.codec import ACTION, MASK, OBS, Spaces, observation_columns
+from paceline_core.spaces.codec import MASK, OBS, Spaces, observation_columns
 from paceline_core.spaces.columns import Array, Columns, allocate, put, take
 
 
@@ -213,7 +213,7 @@ class NativeEnvs:
     def step(self, actions: Columns, paused: Array | None = None) -> StepResult:
         assert paused is None, "the envs of a vector env cannot pause"
         self._heartbeat.enter_env()
-        result = self._env.step(actions[ACTION])
+        result = self._env.step(self._spaces.action.unflatten(actions))
         self._heartbeat.leave_env()
         if len(result) != 5:
             raise _bad_step_error(result)

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.codec import ACTION, Spaces
 from paceline_core.spaces.columns import Array, Columns, ColumnType, Layout, row_bytes
-from paceline_core.spaces.leaves import Box, Discrete
+from paceline_core.spaces.leaves import Discrete
 
 REWARD = "reward"
 DISCOUNT = "discount"
@@ -166,14 +166,14 @@ class Schema:
 
 
 def _behaviour_layout(spaces: Spaces) -> Layout:
-    """Logits and the indices drawn; or a Gaussian's means and log stds, and the point drawn."""
-    action, size = spaces.action_leaf, spaces.action.size
-    if isinstance(action, Box):
-        outputs, sample = 2 * size, ColumnType("float32", (size,))
-    else:
-        choices = () if isinstance(action, Discrete) else (len(action.sizes),)
-        outputs, sample = size, ColumnType("int64", choices)
-    return {BEHAVIOUR: ColumnType("float32", (outputs,)), SAMPLE: sample}
+    """Any logits, then any means and log stds; and the indices drawn, then the point drawn."""
+    action = spaces.action
+    drawn = len(action.choice_sizes) + action.axes
+    shape = () if isinstance(action.leaves.get(ACTION), Discrete) else (drawn,)
+    return {
+        BEHAVIOUR: ColumnType("float32", (action.options + 2 * action.axes,)),
+        SAMPLE: ColumnType("float32" if action.axes else "int64", shape),
+    }
 
 
 class NotFinite(NamedTuple):

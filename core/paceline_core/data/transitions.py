@@ -20,14 +20,16 @@ def step_layout(spaces: Spaces) -> Layout:
 
 
 def steps_of(fragment: Fragment, spaces: Spaces) -> dict[str, Any]:
-    return with_nested_observations(step_columns(fragment, spaces), spaces)
+    return with_nested_values(step_columns(fragment, spaces), spaces)
 
 
-def with_nested_observations(columns: Columns, spaces: Spaces) -> dict[str, Any]:
-    """`obs` and `next_obs` as dicts and tuples of arrays, where the space is nested."""
+def with_nested_values(columns: Columns, spaces: Spaces) -> dict[str, Any]:
+    """`obs`, `next_obs` and `action` as dicts and tuples of arrays, where the space is nested."""
     codec = spaces.observation
     leaves = {prefix + name for name in codec.leaves for prefix in ("", NEXT)}
     nested = {prefix + OBS: codec.unflatten(columns, prefix) for prefix in ("", NEXT)}
+    nested[ACTION] = spaces.action.unflatten(columns)
+    leaves |= spaces.action.leaves.keys()
     return nested | {name: column for name, column in columns.items() if name not in leaves}
 
 
@@ -43,7 +45,7 @@ def step_columns(fragment: Fragment, spaces: Spaces) -> Columns:
     for name in spaces.observation_layout:
         steps[name] = experience.observations[name][acted_on]
         steps[NEXT + name] = experience.observations[name][acted_on + 1]
-    for name in (ACTION, REWARD):
+    for name in (*spaces.action.leaves, REWARD):
         steps[name] = experience.steps[name][own]
     for name, flag in _FLAGS.items():
         steps[name] = np.zeros(count, bool)

@@ -1,10 +1,12 @@
 """From a network's output to the action that an env takes, and back.
 
 Networks see the bounds of a Box at -1 and 1. Only `gaussian` goes past them, and is clipped for the
-env. The outputs for a MultiDiscrete are [B, D, options], and its actions [B, D].
+env. A sample is what a head chooses: [B] for a Discrete, [B, D] for D choices, [B, A] for A axes,
+and float32 [B, D + A] for both. The outputs for both are logits, then means, then log stds.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from paceline_core.policy.networks import constant
 from paceline_core.policy.spec import HeadName
-from paceline_core.spaces.codec import MASK
+from paceline_core.spaces.codec import ACTION, MASK, SpaceCodec
 from paceline_core.spaces.leaves import Box, Discrete, Leaf, MultiDiscrete
 
 # Its exponential is exactly 0. Unlike minus infinity, it gives no NaN when multiplied by that.
@@ -20,8 +22,12 @@ MASKED = -1e30
 
 
 def masked(out: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
-    """Logits or values [B, options], with `MASKED` for those that `obs` does not allow."""
-    return out.where(obs[MASK], MASKED) if MASK in obs else out
+    """Outputs [B, options or more], with `MASKED` for the options that `obs` does not allow."""
+    if MASK not in obs:
+        return out
+    if (options := obs[MASK].shape[-1]) == out.shape[-1]:
+        return out.where(obs[MASK], MASKED)
+    return torch.cat([out[:, :options].where(obs[MASK], MASKED), out[:, options:]], dim=1)
 
 
 def _mean(out: Tensor) -> Tensor:
@@ -37,7 +43,7 @@ def _highest(out: Tensor) -> Tensor:
 
 
 # For each head, how a network's output [B, outputs] becomes a greedy action: [B, A], or [B].
-GREEDY: dict[HeadName, Callable[[Tensor], Tensor]] = {
+_GREEDY: dict[HeadName, Callable[[Tensor], Tensor]] = {
     "gaussian": _mean,
     "squashed_gaussian": _squashed_mean,
     "deterministic": torch.tanh,
@@ -62,9 +68,6 @@ class ActionBounds(nn.Module):
         self.low, self.high = constant(low.astype(box.dtype)), constant(high.astype(box.dtype))
         self._shape, self.size = box.shape, box.size
 
-    def by_choice(self, out: Tensor) -> Tensor:
-        return out
-
     def to_env(self, unit: Tensor) -> Tensor:
         """[B, size] -> [B, *shape] in the Box's dtype, and clipped to lie inside it."""
         scaled = torch.addcmul(self.centre, self.radius, unit).to(self.low.dtype)
@@ -84,9 +87,6 @@ class ActionIndex(nn.Module):
         self._start, self.size = space.start, space.size
         self._dtype: torch.dtype = getattr(torch, space.dtype)
 
-    def by_choice(self, out: Tensor) -> Tensor:
-        return out
-
     def to_env(self, index: Tensor) -> Tensor:
         """int64 [B] -> [B] in the space's dtype."""
         return (index + self._start if self._start else index).to(self._dtype)
@@ -103,15 +103,7 @@ class ActionIndices(nn.Module):
         super().__init__()
         self._shape = space.shape
         self._dtype: torch.dtype = getattr(torch, space.dtype)
-        sizes, places = torch.tensor(space.sizes)[:, None], torch.arange(max(space.sizes))
         self.starts = constant(space.starts)
-        self.option = constant(sizes.cumsum(0) - sizes + places.minimum(sizes - 1))
-        self.padding = constant(places >= sizes)
-
-    def by_choice(self, out: Tensor) -> Tensor:
-        """Logits [B, options] -> [B, D, most options], in which the places left over are masked."""
-        options = out.index_select(1, self.option.flatten()).unflatten(1, self.option.shape)
-        return torch.where(self.padding, MASKED, options)
 
     def to_env(self, index: Tensor) -> Tensor:
         """int64 [B, D] -> [B, *shape] in the space's dtype."""
@@ -122,7 +114,81 @@ class ActionIndices(nn.Module):
         return action.long().reshape(-1, len(self.starts)) - self.starts
 
 
-def actions_of(space: Leaf) -> ActionBounds | ActionIndex | ActionIndices:
+class ByChoice(nn.Module):
+    """Gives each of D choices a row of logits."""
+
+    def __init__(self, choice_sizes: Sequence[int]) -> None:
+        super().__init__()
+        sizes, places = torch.tensor(choice_sizes)[:, None], torch.arange(max(choice_sizes))
+        self.option = constant(sizes.cumsum(0) - sizes + places.minimum(sizes - 1))
+        self.padding = constant(places >= sizes)
+
+    def forward(self, out: Tensor) -> Tensor:
+        """[B, options or more] -> [B, D, most options], with the places left over masked."""
+        options = out.index_select(1, self.option.flatten()).unflatten(1, self.option.shape)
+        return torch.where(self.padding, MASKED, options)
+
+
+class Part(NamedTuple):
+    """A leaf of an action space, and its places along the second axis of outputs and samples."""
+
+    leaf: Leaf
+    mapping: ActionBounds | ActionIndex | ActionIndices
+    outputs: slice  # its logits, or its means
+    sample: slice
+
+
+class Actions(nn.Module):
+    """A whole action space. A Dict or Tuple counts as all its choices, and then all its axes."""
+
+    def __init__(self, codec: SpaceCodec, head: HeadName) -> None:
+        super().__init__()
+        self.heads: list[HeadName] = ["categorical", "gaussian"] if head == "mixed" else [head]
+        self._is_nested = codec.nesting is not None
+        self.options, self.choices, self.axes = codec.options, len(codec.choice_sizes), codec.axes
+        self.parts = _parts_of(codec)
+        self.mappings = nn.ModuleList(part.mapping for part in self.parts.values())
+        has_several = self.choices and not isinstance(codec.leaves.get(ACTION), Discrete)
+        self.by_choice = ByChoice(codec.choice_sizes) if has_several else None
+
+    def by_head(self, out: Tensor) -> dict[HeadName, Tensor]:
+        """A network's output [B, outputs], as each of `heads` reads it."""
+        first = out if self.by_choice is None else self.by_choice.forward(out)
+        if len(self.heads) == 1:
+            return {self.heads[0]: first}
+        return {"categorical": first, "gaussian": out[:, self.options :]}
+
+    def greedy(self, out: Tensor) -> Tensor:
+        """A network's output [B, outputs] -> the sample that it favours."""
+        parts = [_GREEDY[head](part) for head, part in self.by_head(out).items()]
+        return parts[0] if len(parts) == 1 else torch.cat([each.float() for each in parts], dim=1)
+
+    def to_env(self, sample: Tensor) -> dict[str, Tensor]:
+        """Each leaf of the action, as the env takes it."""
+        if not self._is_nested:
+            return {ACTION: self.parts[ACTION].mapping.to_env(sample)}
+        leaves = {}
+        for name, (leaf, mapping, _, places) in self.parts.items():
+            own = sample[:, places.start if isinstance(leaf, Discrete) else places]
+            leaves[name] = mapping.to_env(own if isinstance(leaf, Box) else own.long())
+        return leaves
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """The way back, for a space that is no Dict or Tuple."""
+        return self.parts[ACTION].mapping.from_env(action)
+
+
+def _parts_of(codec: SpaceCodec) -> dict[str, Part]:
+    parts, outputs, sample = {}, slice(0), slice(0)
+    for name, leaf in sorted(codec.leaves.items(), key=lambda item: isinstance(item[1], Box)):
+        drawn = leaf.size if isinstance(leaf, Box) else len(leaf.sizes)
+        outputs = slice(outputs.stop, outputs.stop + leaf.size)
+        sample = slice(sample.stop, sample.stop + drawn)
+        parts[name] = Part(leaf, _mapping_of(leaf), outputs, sample)
+    return parts
+
+
+def _mapping_of(space: Leaf) -> ActionBounds | ActionIndex | ActionIndices:
     if isinstance(space, Box):
         return ActionBounds(space)
     return ActionIndex(space) if isinstance(space, Discrete) else ActionIndices(space)

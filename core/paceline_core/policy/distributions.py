@@ -5,7 +5,7 @@ small as a worker's, numpy's calls cost a third of torch's.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from paceline_core.policy.actions import MASKED
+from paceline_core.policy.actions import MASKED, Actions
 from paceline_core.policy.networks import pick
 from paceline_core.policy.spec import HeadName
 from paceline_core.spaces.columns import Array
@@ -102,6 +102,35 @@ class Gaussian:
         return (0.5 * ((2 * log_std_gap).expm1() + shift.square()) - log_std_gap).sum(dim=1)
 
 
+class Mixed:
+    """Choices and axes, all independent. Samples are the indices and then the point, [B, D + A]."""
+
+    def __init__(self, by_choice: Callable[[Tensor], Tensor], options: int, choices: int) -> None:
+        self._discrete, self._continuous = MultiCategorical(by_choice), Gaussian()
+        self._options, self._choices = options, choices
+
+    def log_prob(self, out: Tensor, sample: Tensor) -> Tensor:
+        index, point = sample[:, : self._choices].long(), sample[:, self._choices :]
+        of_point = self._continuous.log_prob(out[:, self._options :], point)
+        return self._discrete.log_prob(out, index) + of_point
+
+    def entropy(self, out: Tensor) -> Tensor:
+        return self._discrete.entropy(out) + self._continuous.entropy(out[:, self._options :])
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        of_axes = self._continuous.kl(old[:, self._options :], new[:, self._options :])
+        return self._discrete.kl(old, new) + of_axes
+
+
+def distribution_of(actions: Actions) -> Distribution:
+    """That of an on-policy algorithm."""
+    if actions.by_choice is None:
+        return Gaussian() if actions.axes else Categorical()
+    if actions.axes:
+        return Mixed(actions.by_choice, actions.options, actions.choices)
+    return MultiCategorical(actions.by_choice)
+
+
 def _normal(mean: Array, std: Array, rng: Generator) -> Array:
     drawn: Array = mean + std * rng.standard_normal(mean.shape, np.float32)
     return drawn
@@ -133,12 +162,19 @@ def _epsilon_greedy(values: Array, epsilon: Array, rng: Generator) -> Array:
     return index
 
 
-# For each head, how a worker draws an exploring action from the network's output [B, outputs].
-# The second argument is each env's epsilon or noise, [B], which only the greedy heads use.
-DRAWS: dict[HeadName, Callable[[Array, Array, Generator], Array]] = {
+_DRAWS: dict[HeadName, Callable[[Array, Array, Generator], Array]] = {
     "gaussian": _gaussian,
     "squashed_gaussian": _squashed_gaussian,
     "deterministic": _with_noise,
     "categorical": _softmax,
     "q_values": _epsilon_greedy,
 }
+
+
+def draw(by_head: Mapping[HeadName, Array], levels: Array, rng: Generator) -> Array:
+    """An exploring sample, from what `Actions.by_head` gives.
+
+    `levels` is each env's epsilon or noise, [B], which only the greedy heads use.
+    """
+    parts = [_DRAWS[head](out, levels, rng) for head, out in by_head.items()]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1, dtype=np.float32)

@@ -65,16 +65,16 @@ class DuelingMlp(Mlp):
 
 
 class GaussianMlp(Mlp):
-    """Its outputs are means. Each has a learned spread, which is the same in every state."""
+    """Its last `axes` outputs are means, each with a learned spread that no state changes."""
 
-    def __init__(self, sizes: Sequence[int], generator: torch.Generator | None) -> None:
+    def __init__(self, sizes: Sequence[int], generator: torch.Generator | None, axes: int) -> None:
         super().__init__(sizes, generator)
-        self.log_std = nn.Parameter(torch.zeros(sizes[-1]))
+        self.log_std = nn.Parameter(torch.zeros(axes))
 
     def output(self, hidden: Tensor) -> Tensor:
-        """The means and then the log stds, [B, 2 x outputs]."""
-        mean = super().output(hidden)
-        return torch.cat([mean, self.log_std.expand_as(mean)], dim=1)
+        """Any logits, the means and then the log stds, [B, outputs + axes]."""
+        out = super().output(hidden)
+        return torch.cat([out, self.log_std.expand(out.shape[0], -1)], dim=1)
 
 
 class Memory(nn.Module):

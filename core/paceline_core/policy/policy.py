@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from paceline_core.data.fragment import ACTION_VALUE, MEMORY, VALUE, Experience
 from paceline_core.data.stacks import stacked_observations
-from paceline_core.policy.actions import GREEDY, actions_of, masked
-from paceline_core.policy.distributions import DRAWS
+from paceline_core.policy.actions import Actions, masked
+from paceline_core.policy.distributions import draw
 from paceline_core.policy.features import Features
 from paceline_core.policy.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
 from paceline_core.policy.spec import PolicySpec
@@ -32,18 +32,19 @@ class Policy(nn.Module):
         self.features = Features(spec, generator)
         self.layer_sizes = spec.layer_sizes(self.features.size)
         self.critic_sizes = spec.critic_sizes(self.features.size)
-        kind = GaussianMlp if spec.head == "gaussian" else DuelingMlp if spec.dueling else Mlp
-        self.network: Mlp = kind(self.layer_sizes, generator)
-        self.actions = actions_of(spec.spaces.action_leaf)
+        if spec.log_stds:
+            self.network: Mlp = GaussianMlp(self.layer_sizes, generator, spec.log_stds)
+        else:
+            self.network = (DuelingMlp if spec.dueling else Mlp)(self.layer_sizes, generator)
+        self.actions = Actions(spec.spaces.action, spec.head)
         self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
-        self._greedy = GREEDY[spec.head]
         if generator is None:
             self.eval()
 
     def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""
         out, memory = self.outputs(obs)
-        return {ACTION: self.actions.to_env(self._greedy(self.actions.by_choice(out)))} | memory
+        return self.actions.to_env(self.actions.greedy(out)) | memory
 
     @torch.inference_mode()
     def act(self, obs: Columns) -> Columns:
@@ -54,9 +55,9 @@ class Policy(nn.Module):
     def draw(self, obs: Columns, rng: np.random.Generator) -> Columns:
         """As `act`, but it draws as a worker does, less any epsilon or noise that a worker adds."""
         out, memory = self.outputs(_as_tensors(obs))
-        no_exploration = np.zeros(len(out), np.float32)
-        sample = DRAWS[self.spec.head](self.actions.by_choice(out).numpy(), no_exploration, rng)
-        chosen = {ACTION: self.actions.to_env(torch.from_numpy(sample))} | memory
+        by_head = {head: part.numpy() for head, part in self.actions.by_head(out).items()}
+        sample = draw(by_head, np.zeros(len(out), np.float32), rng)
+        chosen = self.actions.to_env(torch.from_numpy(sample)) | memory
         return {name: column.numpy() for name, column in chosen.items()}
 
     @torch.inference_mode()
@@ -70,7 +71,7 @@ class Policy(nn.Module):
         if self.critics is None:
             value, action_value = pick(out, masked(out, obs).argmax(1)), pick(out[acted_on], taken)
         else:
-            value = critic_values(self.critics, features, self._greedy(out)).amin(dim=0)
+            value = critic_values(self.critics, features, self.actions.greedy(out)).amin(dim=0)
             action_value = critic_values(self.critics, features[acted_on], taken).mean(dim=0)
         return Experience(
             experience.slices,

@@ -10,7 +10,10 @@ from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.images import IMAGE_FEATURES, Channels, Image, convolved_size, image_of
 from paceline_core.spaces.leaves import Box, PlainData
 
-HeadName = Literal["gaussian", "squashed_gaussian", "deterministic", "categorical", "q_values"]
+# `mixed` is a categorical head and a gaussian one, side by side.
+HeadName = Literal[
+    "gaussian", "squashed_gaussian", "deterministic", "categorical", "q_values", "mixed"
+]
 Recurrent = Literal["lstm", "gru"]
 
 FLAT = "flat"  # the encoder that has no weights
@@ -45,6 +48,11 @@ class PolicySpec(PlainData):
     def has_distribution(self) -> bool:
         """Whether it can draw actions by itself. To the others, workers add epsilon or noise."""
         return self.head not in ("deterministic", "q_values")
+
+    @property
+    def log_stds(self) -> int:
+        """How many spreads it learns that are the same in every state."""
+        return self.spaces.action.axes if self.head in ("gaussian", "mixed") else 0
 
     @property
     def memory_size(self) -> int:
@@ -98,6 +106,5 @@ class PolicySpec(PlainData):
         gates = {None: 0, "gru": 3, "lstm": 4}[self.recurrent] * self.recurrent_size
         networks += [[encoded, gates], [self.recurrent_size, gates]]
         layers = [layer for sizes in networks for layer in pairwise(sizes)]
-        log_stds = self.spaces.action.size * (self.head == "gaussian")
-        numbers = sum((inputs + 1) * outputs for inputs, outputs in layers) + log_stds
+        numbers = sum((inputs + 1) * outputs for inputs, outputs in layers) + self.log_stds
         return 4 * numbers + 16 * sum(self.filtered_leaves.values())

@@ -6,17 +6,14 @@ from typing import Annotated
 from pydantic import Field
 
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import AlgorithmSettings, why_not_floats
+from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share
 from paceline_core.spaces.codec import Spaces
-from paceline_core.spaces.leaves import Box, Discrete, MultiDiscrete
+from paceline_core.spaces.leaves import Box, MultiDiscrete
 
 Tau = Annotated[Positive, Field(le=1)]
 
-_SEVERAL_CHOICES = (
-    "it takes no MultiDiscrete or MultiBinary actions; use ppo, a2c, appo or impala, "
-    "or wrap the env so that each combination is one Discrete action"
-)
+_USE_ON_POLICY = "use ppo, a2c, appo or impala"
 
 
 class SacSettings(AlgorithmSettings):
@@ -33,18 +30,18 @@ class SacSettings(AlgorithmSettings):
     the log of the number allowed."""
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
+        if why := _why_neither_box_nor_discrete(spaces):
+            return why
         action, target = spaces.action_leaf, self.target_entropy
-        if isinstance(action, MultiDiscrete):
-            return _SEVERAL_CHOICES
         if isinstance(action, Box):
-            return _why_not_continuous(action)
+            return _why_unbounded(action)
         most = math.log(action.size)
         if target is not None and not 0 <= target <= most:
             return f"target_entropy={target:g} is out of its actions' reach, 0 to {most:.4g}"
         return None
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        discrete = isinstance(spaces.action_leaf, Discrete)
+        discrete = bool(spaces.action.choices)
         return self._common_spec(spaces, head="categorical" if discrete else "squashed_gaussian")
 
 
@@ -93,11 +90,11 @@ class Td3Settings(GreedySettings):
         return 2 if self.twin_q else 1
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
-        if isinstance(action := spaces.action_leaf, MultiDiscrete):
-            return _SEVERAL_CHOICES
-        if isinstance(action, Discrete):
-            return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
-        return _why_not_continuous(action)
+        if why := _why_neither_box_nor_discrete(spaces):
+            return why
+        if isinstance(action := spaces.action_leaf, Box):
+            return _why_unbounded(action)
+        return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
@@ -125,11 +122,12 @@ class DqnSettings(GreedySettings):
         return "epsilon", self.epsilon
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
-        if isinstance(spaces.action_leaf, MultiDiscrete):
-            return _SEVERAL_CHOICES
-        if isinstance(spaces.action_leaf, Discrete):
-            return None
-        return "it needs Discrete actions, and the env's are a Box; use sac or td3"
+        if why := _why_neither_box_nor_discrete(spaces):
+            return why
+        if isinstance(action := spaces.action_leaf, Box):
+            way = _USE_ON_POLICY if _why_unbounded(action) else "use sac or td3"
+            return f"it needs Discrete actions, and the env's are a Box; {way}"
+        return None
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
@@ -138,7 +136,24 @@ class DqnSettings(GreedySettings):
         )
 
 
-def _why_not_continuous(action: Box) -> str | None:
+def _why_neither_box_nor_discrete(spaces: Spaces) -> str | None:
+    if why := spaces.why_untrainable:
+        return why
+    if spaces.action.nesting is not None:
+        return (
+            f"it takes no Dict or Tuple actions; {_USE_ON_POLICY}, or wrap the env so that it "
+            "takes one Box or one Discrete"
+        )
+    if isinstance(action := spaces.action_leaf, MultiDiscrete):
+        return (
+            "it takes no MultiDiscrete, MultiBinary or integer Box actions, and the env's are an "
+            f"array of {action.dtype} choices; {_USE_ON_POLICY}, or wrap the env so that each "
+            "combination is one Discrete action"
+        )
+    return None
+
+
+def _why_unbounded(action: Box) -> str | None:
     if not all(map(math.isfinite, action.low + action.high)):
         return "the env's action Box is unbounded; give each axis a finite low and high"
-    return why_not_floats(action)
+    return None

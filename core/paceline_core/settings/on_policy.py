@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from paceline_core.policy.spec import PolicySpec, Recurrent
-from paceline_core.settings.training import AlgorithmSettings, why_not_floats
+from paceline_core.policy.spec import HeadName, PolicySpec, Recurrent
+from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import (
     ANY_CASE,
     Auto,
@@ -17,7 +17,6 @@ from paceline_core.settings.values import (
     Schedule,
 )
 from paceline_core.spaces.codec import Spaces
-from paceline_core.spaces.leaves import Box
 
 KL_COEFF_RANGE = (1e-4, 1e4)  # so that it can come back after a long stretch on one side
 
@@ -69,14 +68,16 @@ class OnPolicySettings(AlgorithmSettings):
         return super().update_schedules | {"entropy_coeff": self.entropy_coeff}
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
-        if isinstance(action := spaces.action_leaf, Box):
-            return why_not_floats(action)
+        if spaces.action.axes:
+            return spaces.why_untrainable
         if self.log_std_init != _LOG_STD_INIT:
             return f"log_std_init={self.log_std_init:g} has no effect on its Discrete actions"
         return None
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
-        head = "gaussian" if isinstance(spaces.action_leaf, Box) else "categorical"
+        head: HeadName = "categorical"
+        if spaces.action.axes:
+            head = "mixed" if spaces.action.choices else "gaussian"
         memory = {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
         return self._common_spec(
             spaces, head=head, records_behaviour=True, **(memory if self.recurrent else {})

@@ -28,7 +28,6 @@ from paceline_core.settings.values import (
 )
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.images import image_of
-from paceline_core.spaces.leaves import Box
 
 _FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
 _MOST_NESTING = 20
@@ -139,9 +138,3 @@ class AlgorithmSettings(Group):
             frame_stack=self.frame_stack,
             **own,
         )
-
-
-def why_not_floats(action: Box) -> str | None:
-    if action.dtype.startswith("float"):
-        return None
-    return f"it needs a Box of floats for actions, and the env's are a Box of {action.dtype}"

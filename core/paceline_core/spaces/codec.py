@@ -1,10 +1,10 @@
 """The space codec: gymnasium spaces as plain data, and their values as columns.
 
 Everything past the envs sees a space as named leaves, one column each: `obs`, or inside a Dict or
-a Tuple `obs/camera` and `obs/arms/0`.
+a Tuple `obs/camera` and `obs/arms/0`. Likewise `action`, or `action/gear`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 import gymnasium
@@ -13,17 +13,13 @@ import numpy as np
 from paceline_core.errors import BadValueError, InputError
 from paceline_core.spaces.columns import Array, Columns, ColumnType
 from paceline_core.spaces.leaves import Box, Discrete, Leaf, MultiDiscrete, PlainData, inside
+from paceline_core.spaces.masks import MASK as MASK
+from paceline_core.spaces.masks import allowed_by, leaves_each_an_option, pieces_of
+from paceline_core.spaces.nesting import Branch, leaves_of, nested
 
 OBS = "obs"
 ACTION = "action"
-MASK = "action_mask"  # the key that envs give it under, and its column
-
-
-class Branch(PlainData):
-    """A Dict or a Tuple. A part that is text is a leaf's name."""
-
-    keys: tuple[str | int, ...] | None  # None for a Tuple
-    parts: tuple["Branch | str", ...]
+_MOST_WHOLE_OPTIONS = 1 << 16  # the values, over all its axes, of an integer Box of actions
 
 
 class SpaceCodec(PlainData):
@@ -54,16 +50,32 @@ class SpaceCodec(PlainData):
         """The leaves that are made one-hot."""
         return [name for name, leaf in self.leaves.items() if not isinstance(leaf, Box)]
 
+    @property
+    def choice_sizes(self) -> list[int]:
+        """How many options each choice has, over all leaves."""
+        leaves = self.leaves.values()
+        return [size for leaf in leaves if not isinstance(leaf, Box) for size in leaf.sizes]
+
+    @property
+    def options(self) -> int:
+        """Those of all choices together."""
+        return sum(self.choice_sizes)
+
+    @property
+    def axes(self) -> int:
+        """The numbers of all Boxes together."""
+        return self.size - self.options
+
     def flatten(self, value: Any) -> dict[str, Any]:
         """The leaves of one value, or of a batch of values."""
         if self.nesting is not None:
-            return dict(_leaves_of(self.nesting, value))
+            return dict(leaves_of(self.nesting, value))
         (name,) = self.leaves
         return {name: value}
 
     def unflatten(self, leaves: Mapping[str, Any], prefix: str = "") -> Any:
         """The value, or batch of values, with these leaves. Their names may have a prefix."""
-        return _nested(self.nesting or next(iter(self.leaves)), leaves, prefix)
+        return nested(self.nesting or next(iter(self.leaves)), leaves, prefix)
 
     def arrays(self, value: Any, *leading: int) -> Columns:
         """A value's leaves as arrays. Refuses what numpy would quietly broadcast, round or wrap."""
@@ -96,9 +108,9 @@ class Spaces(PlainData):
         spaces = cls(
             observation=SpaceCodec.of(observation, OBS), action=SpaceCodec.of(action, ACTION)
         )
-        if spaces.action.nesting is not None:
-            kinds = "Box, Discrete, MultiDiscrete or MultiBinary"
-            raise InputError(f"its action space is a {type(action).__name__}, not a {kinds}")
+        for name, leaf in spaces.action.leaves.items():
+            if not leaf.size:
+                raise InputError(f"its {name} space is empty; leave that part out")
         in_obs = isinstance(observation, gymnasium.spaces.Dict) and MASK in observation.spaces
         if in_obs and spaces.can_be_masked:
             return spaces.model_copy(update={"mask_source": "obs"})
@@ -118,8 +130,11 @@ class Spaces(PlainData):
         new, old = (each.observation.leaves | each.action.leaves for each in (self, earlier))
         for name in new | old:
             was, now = old.get(name), new.get(name)
-            if not (was and now and (was == now if name == ACTION else _read_alike(now, was))):
+            exactly = name in self.action.leaves
+            if not (was and now and (was == now if exactly else _read_alike(now, was))):
                 return f"{name} was {was or 'absent'}, and is now {now or 'absent'}"
+        if self.action.nesting != earlier.action.nesting:  # the order is that of a flat mask
+            return "the parts of the action are arranged differently"
         return None
 
     def env_difference(self, earlier: "Spaces") -> str | None:
@@ -145,25 +160,71 @@ class Spaces(PlainData):
         return [name for name in leaves if f"{name}/".startswith(f"{OBS}/{MASK}/")]
 
     @property
+    def mask_pieces(self) -> list[tuple[list[str], int]]:
+        """For a mask in the observation, in the flat mask's order: leaves, and their options.
+
+        A piece with no leaves is a part of the action that the mask leaves out.
+        """
+        names = self.observation.unflatten({name: name for name in self.observation.leaves})
+        pieces = pieces_of(names[MASK], self.action.nesting or ACTION, self.action.leaves)
+        return [(_in_tuples(each.given or ()), each.options) for each in pieces if each.options]
+
+    @property
     def action_leaf(self) -> Leaf:
+        """The whole action space, if that is no Dict or Tuple."""
         return self.action.leaves[ACTION]
 
     @property
+    def why_untrainable(self) -> str | None:
+        """Why no algorithm can learn these actions."""
+        for name, leaf in self.action.leaves.items():
+            if isinstance(leaf, Box) and not leaf.dtype.startswith("float"):
+                return (
+                    f"its {name} is a {leaf}, with over {_MOST_WHOLE_OPTIONS:,} values to choose "
+                    "from; narrow its bounds, or wrap the env to take floats and round them"
+                )
+        return None
+
+    @property
     def can_be_masked(self) -> bool:
-        return not isinstance(self.action_leaf, Box)
+        return bool(self.action.choices)
 
     @property
     def observation_layout(self) -> dict[str, ColumnType]:
         """The leaves, and the mask in one form wherever it came from."""
-        mask = {MASK: ColumnType("bool", (self.action.size,))} if self.mask_source else {}
+        mask = {MASK: ColumnType("bool", (self.action.options,))} if self.mask_source else {}
         return self.observation.layout | mask
 
     def each_action(self, actions: Columns) -> Iterable[Any]:
         """The rows as members of the action space, and copies that an env may keep or change."""
-        column = actions[ACTION].copy()
-        if column.ndim > 1 or isinstance(self.action_leaf, Discrete):
-            return column
-        return map(np.array, column)  # a Box of no axes holds arrays, and not numbers
+        codec = self.action
+        if codec.nesting is None:
+            return _members(actions[ACTION], codec.leaves[ACTION])
+        columns = [_members(actions[name], leaf) for name, leaf in codec.leaves.items()]
+        rows = zip(*columns, strict=True)
+        return [codec.unflatten(dict(zip(codec.leaves, row, strict=True))) for row in rows]
+
+    def some_action(self, obs: Columns) -> Columns:
+        """For a batch of one: the numbers nearest to zero, and the first options allowed."""
+        allowed = obs[MASK][0] if MASK in obs else np.ones(self.action.options, bool)
+        choices, action = iter(np.split(allowed, np.cumsum(self.action.choice_sizes))), {}
+        for name, leaf in self.action.leaves.items():
+            if isinstance(leaf, Box):
+                values = np.clip(0, *leaf.bounds())
+            else:
+                values = np.array([start + next(choices).argmax() for start in leaf.starts])
+            action[name] = values.astype(leaf.dtype).reshape(1, *leaf.shape)
+        return action
+
+
+def _in_tuples(names: Any) -> list[str]:
+    return [names] if isinstance(names, str) else [n for part in names for n in _in_tuples(part)]
+
+
+def _members(column: Array, leaf: Leaf) -> Iterable[Any]:
+    if column.ndim > 1 or isinstance(leaf, Discrete):
+        return column.copy()
+    return map(np.array, column)  # a Box of no axes holds arrays, and not numbers
 
 
 def _describe(space: gymnasium.Space[Any], name: str, leaves: dict[str, Leaf]) -> Branch | str:
@@ -190,30 +251,34 @@ def _leaf(space: gymnasium.Space[Any], name: str) -> Box | Discrete | MultiDiscr
     if isinstance(space, kinds.MultiDiscrete):
         sizes, starts = (tuple(each.ravel().tolist()) for each in (space.nvec, space.start))
         return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=sizes, starts=starts)
-    if isinstance(space, kinds.MultiBinary) and name == ACTION:
+    is_action = name.partition("/")[0] == ACTION
+    if isinstance(space, kinds.MultiBinary) and is_action:
         bits = int(np.prod(space.shape))
         return MultiDiscrete(dtype=dtype, shape=space.shape, sizes=(2,) * bits, starts=(0,) * bits)
     if isinstance(space, kinds.MultiBinary):
         return Box(dtype=dtype, shape=space.shape, low=(0,), high=(1,))
     if isinstance(space, kinds.Box):
         low, high = _compact(space.low), _compact(space.high)
-        return Box(dtype=dtype, shape=space.shape, low=low, high=high)
+        box = Box(dtype=dtype, shape=space.shape, low=low, high=high)
+        return (is_action and _as_choices(space)) or box
     advice = "wrap the env so that it gives a padded Box in its place"
     raise InputError(f"its {name} space is a {type(space).__name__}, of no fixed size; {advice}")
+
+
+def _as_choices(box: gymnasium.spaces.Box) -> MultiDiscrete | None:
+    """A choice for each axis of a Box of whole numbers, unless it has too many values."""
+    if box.low.dtype.kind == "f":
+        return None
+    low, high = ([*map(int, bounds.flat)] for bounds in (box.low, box.high))  # which cannot wrap
+    sizes = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
+    if sum(sizes) > _MOST_WHOLE_OPTIONS or max(high, default=0) > np.iinfo(np.int64).max:
+        return None
+    return MultiDiscrete(dtype=str(box.dtype), shape=box.shape, sizes=sizes, starts=tuple(low))
 
 
 def _compact(bounds: Array) -> tuple[float, ...]:
     flat = bounds.astype(np.float64).ravel()
     return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist())
-
-
-def _leaves_of(branch: Branch, value: Any) -> Iterator[tuple[str, Any]]:
-    for key, part in zip(branch.keys or range(len(branch.parts)), branch.parts, strict=True):
-        try:
-            inner = value[key]
-        except (LookupError, TypeError):
-            raise BadValueError(f"the obs lacks the part {key!r} that the env declares") from None
-        yield from _leaves_of(part, inner) if isinstance(part, Branch) else [(part, inner)]
 
 
 def _as_array(name: str, leaf: Leaf, value: Any, leading: tuple[int, ...]) -> Array:
@@ -257,13 +322,6 @@ def _read_alike(new: Leaf, old: Leaf) -> bool:
     return _as_policy_reads(new) == _as_policy_reads(old) and not rescaled
 
 
-def _nested(part: Branch | str, leaves: Mapping[str, Any], prefix: str) -> Any:
-    if isinstance(part, str):
-        return leaves[prefix + part]
-    inner = tuple(_nested(each, leaves, prefix) for each in part.parts)
-    return inner if part.keys is None else dict(zip(part.keys, inner, strict=True))
-
-
 def observation_columns(
     spaces: Spaces, obs: Any, info: Mapping[str, Any], final: bool = False
 ) -> Columns:
@@ -278,26 +336,13 @@ def observation_columns(
     given = (obs if spaces.mask_source == "obs" else info).get(MASK)
     if given is None and not final:
         raise BadValueError(f"the env gave an {MASK} at first, so it must give one at every step")
-    mask = np.ones(spaces.action.size, bool) if given is None else _flat(given)
-    if mask.size != spaces.action.size:
-        options = f"one for each of the {spaces.action.size} options of its actions"
-        raise BadValueError(
-            f"{MASK}, or action_masks(), has {mask.size} entries, and not {options}"
-        )
-    if not final and not _leaves_a_choice(spaces, mask):
+    action = spaces.action
+    sizes = action.choice_sizes
+    if action.nesting is None:
+        mask = allowed_by(given, sum(sizes))
+    else:
+        pieces = pieces_of(given, action.nesting, action.leaves)
+        mask = np.concatenate([allowed_by(*piece) for piece in pieces])
+    if not final and not leaves_each_an_option(mask, sizes):
         raise BadValueError(f"{MASK} allows no action, though the episode goes on")
     return columns | {MASK: mask}
-
-
-def _flat(mask: Any) -> Array:
-    """gymnasium's masks of a MultiDiscrete are tuples, with an array for each choice."""
-    if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
-        return np.concatenate([_flat(part) for part in mask])
-    allowed: Array = np.greater(mask, 0)
-    return allowed.ravel()
-
-
-def _leaves_a_choice(spaces: Spaces, mask: Array) -> bool:
-    action = spaces.action_leaf
-    assert not isinstance(action, Box)
-    return bool(np.logical_or.reduceat(mask, np.cumsum([0, *action.sizes[:-1]])).all())

@@ -77,7 +77,7 @@ class Discrete(PlainData):
 
 
 class MultiDiscrete(PlainData):
-    """Several choices at once. A MultiBinary action is one of these, with two options in each."""
+    """Several choices at once. As actions, a MultiBinary and an integer Box are these too."""
 
     kind: Literal["multi_discrete"] = "multi_discrete"
     dtype: str

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import VectorEnv
 
 from paceline.planning.packed_code import PackedCode, pack_code
@@ -29,9 +28,7 @@ from paceline_actors.envs.wrapping import WrapperError
 from paceline_core.errors import InputError, RunError, fault
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.settings.env import EnvSettings
-from paceline_core.spaces.codec import ACTION, MASK, Spaces, observation_columns
-from paceline_core.spaces.columns import Columns
-from paceline_core.spaces.leaves import Box
+from paceline_core.spaces.codec import MASK, Spaces, observation_columns
 
 # gymnasium's wrappers keep their running statistics under these names, and so do copies of them.
 _STATISTICS = {"obs_rms": "observations", "return_rms": "rewards", "ret_rms": "rewards"}
@@ -186,15 +183,4 @@ def _step_once(env: Env | NativeEnv, source: EnvSource, spaces: Spaces) -> None:
         batch: NativeEnvs | PlainEnvs = NativeEnvs(env, source, spaces, Heartbeat())
     else:
         batch = PlainEnvs([env], source, spaces, Heartbeat())
-    batch.step(_some_action(spaces, batch.reset([0])))
-
-
-def _some_action(spaces: Spaces, obs: Columns) -> Columns:
-    """A batch of one action: the nearest to zero, or the first that the mask allows."""
-    if isinstance(leaf := spaces.action_leaf, Box):
-        action = np.clip(0, *leaf.bounds())
-    else:
-        allowed = obs[MASK][0] if MASK in obs else np.ones(leaf.size, bool)
-        choices = np.split(allowed, np.cumsum(leaf.sizes)[:-1])
-        action = np.add(leaf.starts, [choice.argmax() for choice in choices])
-    return {ACTION: action.astype(leaf.dtype).reshape(1, *leaf.shape)}
+    batch.step(spaces.some_action(batch.reset([0])))

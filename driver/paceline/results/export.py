@@ -38,10 +38,9 @@ def export_run(
         signature = signature_of(policy.spec)
         partial.write_bytes(data := to_onnx(policy, signature))
         checked = check_against(policy, signature, data)
-    lines = [
-        f"Wrote {out}. It acts as the policy on {checked} observations.",
-        f"Its actions are those of {policy.spec.spaces.action_leaf}.",
-    ]
+    lines = [f"Wrote {out}. It acts as the policy on {checked} observations."]
+    for name, leaf in policy.spec.spaces.action.leaves.items():
+        lines.append(f"Its {name} is a member of {leaf}.")
     for side, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
         for name, kind in tensors.items():
             shape = ", ".join(map(str, ["batch", *kind.shape]))

@@ -3,12 +3,14 @@
 import numpy as np
 import onnxruntime
 import torch
+from torch import Tensor
 
 from paceline.results.onnx_graph import STATE_IN, STATE_OUT, Signature
 from paceline_core.errors import RunError
+from paceline_core.policy.actions import ByChoice, Part
 from paceline_core.policy.history import History
 from paceline_core.policy.policy import Policy
-from paceline_core.spaces.codec import ACTION, MASK, Spaces
+from paceline_core.spaces.codec import MASK, Spaces
 from paceline_core.spaces.columns import Array, Columns, allocate
 from paceline_core.spaces.leaves import Box, Leaf
 
@@ -51,7 +53,7 @@ def _agrees(
 
     for step in range(steps):
         obs, first = _observations(policy, rng, rows), (rng.random(rows) < 1 / steps) | (step == 0)
-        wanted = history.choose(act, obs, first)[ACTION]
+        wanted = history.choose(act, obs, first)
         feed |= {name: obs[leaf] for leaf, name in signature.leaf_inputs.items()}
         if policy.spec.spaces.mask_source == "info":
             feed[MASK][:] = obs[MASK]
@@ -60,21 +62,28 @@ def _agrees(
         out = dict(zip(signature.outputs, session.run(None, feed), strict=True))
         if signature.state:
             feed[STATE_IN] = out[STATE_OUT]
-        alike = (out[ACTION].dtype, out[ACTION].shape) == (wanted.dtype, wanted.shape)
-        if not (alike and _near(policy, seen, out[ACTION], wanted)):
+        if not _acts_alike(policy, seen, out, wanted):
             return False
     return True
 
 
 @torch.inference_mode()
-def _near(policy: Policy, obs: Columns, found: Array, wanted: Array) -> bool:
+def _acts_alike(policy: Policy, obs: Columns, found: Columns, wanted: Columns) -> bool:
+    out, _ = policy.outputs({name: torch.tensor(column) for name, column in obs.items()})
+    return all(
+        _near(part, out, found[name], wanted[name]) for name, part in policy.actions.parts.items()
+    )
+
+
+def _near(part: Part, out: Tensor, found: Array, wanted: Array) -> bool:
     """Rounding may decide between two choices whose scores are all but equal."""
+    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        return False
     found = found.view(wanted.dtype)  # onnxruntime's uint64 is a twin that torch does not know
-    ours, theirs = (policy.actions.from_env(torch.tensor(each)) for each in (wanted, found))
-    if not isinstance(policy.spec.spaces.action_leaf, Box):
-        out, _ = policy.outputs({name: torch.tensor(column) for name, column in obs.items()})
-        scores = policy.actions.by_choice(out)
-        ours, theirs = (scores.gather(-1, index.unsqueeze(-1)) for index in (ours, theirs))
+    ours, theirs = (part.mapping.from_env(torch.tensor(each)) for each in (wanted, found))
+    if not isinstance(part.leaf, Box):
+        scores = ByChoice(part.leaf.sizes)(out[:, part.outputs])
+        ours, theirs = (scores.gather(-1, each.view(len(out), -1, 1)) for each in (ours, theirs))
         return torch.allclose(theirs, ours, rtol=_TOLERANCE / 100, atol=_TOLERANCE / 100)
     near = torch.isclose(theirs, ours, rtol=_TOLERANCE, atol=_TOLERANCE).numpy()
     neighbours = np.nextafter(wanted, found) == found  # in a dtype that is coarser than that
@@ -110,14 +119,15 @@ def _sample_leaf(leaf: Leaf, rng: np.random.Generator, rows: int) -> Array:
 
 def _with_masks(spaces: Spaces, obs: Columns, rng: np.random.Generator, rows: int) -> Columns:
     """Random ones, which leave each choice an option."""
-    action = spaces.action_leaf
-    assert not isinstance(action, Box)
-    masks = rng.random((rows, action.size)) < 0.5
-    firsts = np.cumsum([0, *action.sizes[:-1]])
-    kept = firsts + rng.integers(action.sizes, size=(rows, len(action.sizes)))
+    sizes = spaces.action.choice_sizes
+    masks = rng.random((rows, sum(sizes))) < 0.5
+    kept = np.cumsum([0, *sizes[:-1]]) + rng.integers(sizes, size=(rows, len(sizes)))
     np.put_along_axis(masks, kept, True, axis=1)
     start = 0
-    for name in spaces.mask_leaves:
-        part = masks[:, start : (start := start + obs[name][0].size)]
-        obs[name][:] = part.reshape(obs[name].shape)
+    for leaves, options in spaces.mask_pieces if spaces.mask_source == "obs" else []:
+        if not leaves:
+            masks[:, start : (start := start + options)] = True
+        for name in leaves:
+            part = masks[:, start : (start := start + obs[name][0].size)]
+            obs[name][:] = part.reshape(obs[name].shape)
     return obs | {MASK: masks}

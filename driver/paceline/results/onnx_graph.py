@@ -16,7 +16,7 @@ from paceline_core.data.fragment import MEMORY
 from paceline_core.errors import RunError
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.spaces.codec import ACTION, MASK, OBS
+from paceline_core.spaces.codec import MASK, OBS
 from paceline_core.spaces.columns import ColumnType, Layout, allocate
 from paceline_core.spaces.leaves import Box, Leaf
 
@@ -50,10 +50,10 @@ def signature_of(spec: PolicySpec) -> Signature:
     narrow = not frames or all(map(_fits_float32, leaves.values()))
     state = ColumnType("float32" if narrow else "float64", (size,))
 
-    mask = ColumnType("int8", (spaces.action.size,))
+    mask = ColumnType("int8", (spaces.action.options,))
     extra = {MASK: mask} if spaces.mask_source == "info" else {}
     extra |= {STATE_IN: state} if size else {}
-    names = _input_names(spec, taken={ACTION, STATE_IN, STATE_OUT, "", *extra})
+    names = _input_names(spec, taken={*spaces.action.leaves, STATE_IN, STATE_OUT, "", *extra})
     inputs = {names[name]: kind for name, kind in spaces.observation.layout.items()}
     outputs = spaces.action.layout | ({STATE_OUT: state} if size else {})
     return Signature(names, inputs | extra, outputs, frames)
@@ -87,22 +87,27 @@ class Standalone(nn.Module):
         inputs = dict(zip(signature.inputs, tensors, strict=True))
         obs = {leaf: inputs[name] for leaf, name in signature.leaf_inputs.items()}
         given = {MASK: self._mask(inputs, obs)} if spec.spaces.mask_source else {}
-        if signature.state is None:
-            return (self.policy(obs | given)[ACTION],)
-
-        state, frames = inputs[STATE_IN], list[Tensor]()
+        frames: list[Tensor] = []
         if spec.recurrent:
-            given[MEMORY] = state[:, : spec.memory_size].float()
+            given[MEMORY] = inputs[STATE_IN][:, : spec.memory_size].float()
         if signature.frames:
-            obs, frames = self._stacked(obs, state[:, spec.memory_size :])
-        out = self.policy(obs | given)
-        memory = [out[MEMORY].to(state.dtype)] if spec.recurrent else []
-        return out[ACTION], torch.cat([*memory, *frames], dim=1)
+            obs, frames = self._stacked(obs, inputs[STATE_IN][:, spec.memory_size :])
+        out, memory = self.policy.outputs(obs | given)
+        outputs = self.policy.actions.to_env(self.policy.actions.greedy(out))
+        if signature.state:
+            kept = [each.to(inputs[STATE_IN].dtype) for each in memory.values()]
+            outputs[STATE_OUT] = torch.cat([*kept, *frames], dim=1)
+        return tuple(outputs[name] for name in signature.outputs)
 
     def _mask(self, inputs: Mapping[str, Tensor], obs: Mapping[str, Tensor]) -> Tensor:
         """bool [B, options]."""
-        parts = [obs[name] for name in self.policy.spec.spaces.mask_leaves] or [inputs[MASK]]
-        return torch.cat([_flat(part.float()) for part in parts], dim=1) > 0
+        spaces, parts = self.policy.spec.spaces, []
+        if spaces.mask_source == "info":
+            return inputs[MASK].float() > 0
+        rows = next(iter(obs.values())).shape[0]
+        for leaves, options in spaces.mask_pieces:
+            parts += [_flat(obs[name].float()) for name in leaves] or [torch.ones(rows, options)]
+        return torch.cat(parts, dim=1) > 0
 
     def _stacked(
         self, obs: Mapping[str, Tensor], state: Tensor

@@ -8,7 +8,7 @@ from paceline.storage.fragment_log import LogReader
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.printable import printable
 from paceline_core.data.fragment import DEMONSTRATION_SERIAL, Fragment
-from paceline_core.data.transitions import step_columns, step_layout, with_nested_observations
+from paceline_core.data.transitions import step_columns, step_layout, with_nested_values
 from paceline_core.errors import InputError
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import Columns, allocate, put
@@ -26,13 +26,13 @@ def read_transitions(run: PathLike) -> dict[str, Any]:
     Returns:
         Arrays with one row for each step: `obs`, `action`, `reward`, `next_obs`, `terminated`,
             `truncated`, `episode_id`, `t`, `worker` and `unroll_id`. For a Dict or Tuple space,
-            `obs` and `next_obs` are dicts or tuples of such arrays. An env with action masks
-            adds `action_mask` and `next_action_mask`.
+            `obs`, `next_obs` and `action` are dicts or tuples of such arrays. An env with action
+            masks adds `action_mask` and `next_action_mask`.
 
     Raises:
         InputError: If `run` is not a run directory, or its recording is missing or damaged.
     """
-    return with_nested_observations(*recorded_columns(RunDirectory(run)))
+    return with_nested_values(*recorded_columns(RunDirectory(run)))
 
 
 def read_progress(run: PathLike) -> list[dict[str, Any]]:

@@ -7,8 +7,8 @@ import torch
 from torch import Generator, Tensor, nn
 
 from paceline_core.data.fragment import BEGINS
-from paceline_core.policy.actions import ActionIndices, masked
-from paceline_core.policy.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from paceline_core.policy.actions import masked
+from paceline_core.policy.distributions import distribution_of
 from paceline_core.policy.networks import GaussianMlp, Mlp, rows_of
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
@@ -39,7 +39,7 @@ class ActorCritic:
     ) -> None:
         self.policy = Policy(spec, init).to(device)
         self.actor = self.policy.network
-        self.distribution = _distribution_of(self.policy)
+        self.distribution = distribution_of(self.policy.actions)
         with torch.no_grad():
             self.actor.weights[-1].mul_(_LAST_LAYER_SCALE)
             self.actor.biases[-1].zero_()
@@ -107,12 +107,6 @@ class ActorCritic:
         kept = self._optimiser.minimise(loss, allowed)
         figures = {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy}
         return Update({name: figure.detach() for name, figure in figures.items()}, kept)
-
-
-def _distribution_of(policy: Policy) -> Distribution:
-    if isinstance(policy.actions, ActionIndices):
-        return MultiCategorical(policy.actions.by_choice)
-    return Gaussian() if policy.spec.head == "gaussian" else Categorical()
 
 
 def _pieces(obs: Obs, rows: int) -> Iterator[Obs]:

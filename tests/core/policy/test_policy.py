@@ -105,7 +105,7 @@ def test_exploration_draws_from_the_distribution_that_is_trained():
     explored = Actor(policy).explore({"obs": obs}, np.ones(7), np.random.default_rng(1))["action"]
     noise = torch.tensor(np.random.default_rng(1).standard_normal((7, 2), np.float32))
     trained, _ = squashed_gaussian(*mean_and_log_std(policy.network(torch.ones(7, 6))), noise)
-    torch.testing.assert_close(torch.tensor(explored), policy.actions.to_env(trained))
+    torch.testing.assert_close(torch.tensor(explored), policy.actions.to_env(trained)["action"])
 
 
 def explored(policy, levels):

@@ -146,8 +146,8 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["train", "td3-pendulum", "env=CartPole-v1"], ["algorithm='td3'", "continuous"]),
         (["train", "ppo-cartpole", "log_std_init=-1"], ["log_std_init=-1", "Discrete"]),
         (
-            ["train", "ppo-pendulum", "env=toy_envs:with_spaces", "env_config={kind: integer}"],
-            ["algorithm='ppo'", "Box of floats"],
+            ["train", "sac-pendulum", "env=toy_envs:with_spaces", "env_config={kind: integer}"],
+            ["algorithm='sac'", "integer Box", "use ppo"],
         ),
         (["train", "dqn-cartpole", "env=Pendulum-v1"], ["algorithm='dqn'", "Discrete"]),
         (["train", "sac-cartpole", "target_entropy=-1"], ["target_entropy=-1", "0 to 0.6931"]),

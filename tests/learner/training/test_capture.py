@@ -36,6 +36,7 @@ MASKED = Dict(place=VECTOR, action_mask=Box(0, 1, (6,), np.int8))
 IMAGE = Dict(place=VECTOR, screen=Box(0, 255, (6, 6, 1), np.uint8))
 FALLING = [[0, 0.3], [UPDATES, 0.05]]
 TARGETS = {"target_network_update_freq": 7}
+CHOICE_AND_AXES = Dict(axes=AXES, choice=CHOICE)
 # The algorithm, its spaces and its settings. On-policy, "whole" has rounds of one update.
 CASES = {
     "sac": ("sac", VECTOR, AXES, {}),
@@ -47,6 +48,7 @@ CASES = {
     "apex_dqn": ("apex_dqn", IMAGE, CHOICE, TARGETS | {"lr": [[0, 1e-5], [UPDATES, 1e-6]]}),
     "ppo": ("ppo", VECTOR, AXES, {"clip_param": FALLING, "kl_stop": 0.7, "vf_clip_param": 0.1}),
     "a2c-whole": ("a2c", MIXED, MultiDiscrete([2, 3]), {"entropy_coeff": FALLING}),
+    "ppo-mixed": ("ppo", MASKED, CHOICE_AND_AXES, {}),
     "impala": ("impala", MASKED, CHOICE, {"entropy_coeff": FALLING, "vf_share_layers": True}),
     "impala-whole": ("impala", VECTOR, Discrete(2), {}),
     "appo": ("appo", VECTOR, AXES, TARGETS | {"clip_param": FALLING}),
@@ -86,6 +88,7 @@ def observations(space, rows):
 @functools.cache  # no update changes its batch
 def batch_for(case, update):
     name, space, actions, _ = CASES[case]
+    actions = CHOICE if (is_mixed := actions is CHOICE_AND_AXES) else actions
     torch.manual_seed(update)
     space.seed(update)
     actions.seed(update)
@@ -104,6 +107,9 @@ def batch_for(case, update):
     obs, last = observations(space, ROWS + 2), steps % 8 == 7
     if space is MASKED:
         behaviour = behaviour.where(obs["action_mask"][steps + steps // 8], -1e30)
+    if is_mixed:
+        behaviour = torch.cat([behaviour, 0.1 * torch.randn(ROWS, 4)], dim=1)
+        sample = torch.column_stack([sample, torch.randn(ROWS, 2) / 2])
     return Trajectories(obs, steps + steps // 8, sample, behaviour, reward, discount, last)
 
 
