@@ -48,7 +48,7 @@ def _try_envs_in_this_process(monkeypatch):
     from paceline.planning.probing import Probe
 
     monkeypatch.setattr(Probe, "_tried_in_subprocess", Probe._tried)
-    monkeypatch.setattr("paceline.runtime.training.prestarted_fork_server", contextlib.nullcontext)
+    monkeypatch.setattr("paceline.runtime.starting.prestarted_fork_server", contextlib.nullcontext)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "InputError",
+    "LiveRun",
     "Result",
     "RunError",
     "TrainedPolicy",
@@ -15,6 +16,7 @@ __all__ = [
     "read_progress",
     "read_transitions",
     "resume",
+    "start",
     "train",
 ]
 
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
     from paceline.launchers.ray.cluster import private_ray
     from paceline.results.curves import plot
     from paceline.results.inference import TrainedPolicy, load_policy, make_env
-    from paceline.runtime.training import Result, resume, train
+    from paceline.scripting.live_run import LiveRun, Result
+    from paceline.scripting.training import resume, start, train
     from paceline.storage.recording import read_progress, read_transitions
     from paceline_core.errors import InputError, RunError
 else:
@@ -30,7 +33,8 @@ else:
         "paceline.launchers.ray.cluster": ["private_ray"],
         "paceline.results.curves": ["plot"],
         "paceline.results.inference": ["TrainedPolicy", "load_policy", "make_env"],
-        "paceline.runtime.training": ["Result", "resume", "train"],
+        "paceline.scripting.live_run": ["LiveRun", "Result"],
+        "paceline.scripting.training": ["resume", "start", "train"],
         "paceline.storage.recording": ["read_progress", "read_transitions"],
         "paceline_core.errors": ["InputError", "RunError"],
     }

@@ -120,6 +120,10 @@ class Learner:
             self._worker_config.env_options = json.dumps(settings.env.env_options)
         return step
 
+    def policy(self) -> bytes:
+        with self._trainer.paused():
+            return self._trainer.dump()
+
     def checkpoint(self) -> tuple[Status, dict[str, bytes]]:
         """Makes a checkpoint's files, for the driver to write. Training waits only for the copy."""
         shards = self._shards.result()

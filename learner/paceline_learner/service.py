@@ -46,6 +46,9 @@ class DriverCommands(Protocol):
     def change(self, values: Mapping[str, Any]) -> int | None:
         """Changes live settings. Returns what `Pacer.change` does."""
 
+    def policy(self) -> bytes:
+        """The policy as it is now. May raise `RunError`."""
+
     def checkpoint(self) -> tuple[pb.Status, dict[str, bytes]]:
         """The status at the checkpoint, and its files by name. May raise `RunError`."""
 
@@ -113,6 +116,15 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self, request: pb.TakeSnapshotRequest, context: Context
     ) -> pb.TakeSnapshotResponse:
         return await _result(self._snapshots.take())
+
+    async def GetPolicy(
+        self, request: pb.GetPolicyRequest, context: Context
+    ) -> pb.GetPolicyResponse:
+        try:
+            policy = await asyncio.to_thread(self._commands.policy)
+        except RunError as error:
+            await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
+        return pb.GetPolicyResponse(policy=policy)
 
     async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
         self._pacer.halt()

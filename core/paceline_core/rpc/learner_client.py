@@ -41,6 +41,10 @@ class LearnerClient:
         """Waits until a policy is due for evaluation, training has ended, or `close` is called."""
         return self._stub.TakeSnapshot(pb.TakeSnapshotRequest(), None, self._metadata)
 
+    def policy(self) -> bytes:
+        """Waits for the update under way, and gives the bytes of a policy file."""
+        return self._stub.GetPolicy(pb.GetPolicyRequest(), None, self._metadata).policy
+
     def status(self, deadline_s: float | None = None) -> pb.Status:
         deadline_s = deadline_s or self._deadline_s
         return self._stub.GetStatus(pb.GetStatusRequest(), deadline_s, self._metadata).status

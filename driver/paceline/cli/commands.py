@@ -6,7 +6,6 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,10 +14,11 @@ import typer
 
 from paceline.cli import config_commands, result_commands
 from paceline.cli.arguments import Arguments, AsJson, RunPath, TakesSettings, key_values, say
-from paceline.cli.display import Display, PlainConsole
+from paceline.cli.display import Display, PlainConsole, why_finished
 from paceline.cli.status import describe_status, read_status
 from paceline.cli.sweep.sweep import sweep as run_sweep
-from paceline.runtime.training import Outcome, resume_run, start
+from paceline.runtime.starting import Prepared, prepare, prepared_resume
+from paceline.scripting.training import in_foreground
 from paceline.storage import config
 from paceline.storage.changes import ask_driver
 from paceline.storage.run_directory import RunDirectory
@@ -67,7 +67,7 @@ def train(
 ) -> None:
     """Train a policy."""
     read = partial(config.settings_from_arguments, arguments or [])
-    _watch(partial(start, read, out, resume))
+    _watch(prepare(read, out, resume))
 
 
 @app.command(cls=TakesSettings)
@@ -77,7 +77,8 @@ def resume(
 ) -> None:
     """Carry a run on from its newest whole checkpoint."""
     overrides, faults = config.parse_overrides(arguments or [])
-    _watch(lambda display: resume_run(run, overrides, display, faults))
+    with prepared_resume(run, overrides, faults) as prepared:
+        _watch(prepared)
 
 
 @app.command()
@@ -131,10 +132,14 @@ def sweep(
         raise typer.Exit(128 + interrupt)
 
 
-def _watch(work: Callable[[Display], Outcome]) -> None:
+def _watch(prepared: Prepared) -> None:
     """Shows a run's progress while it trains, and then says how it ended."""
-    with contextlib.closing(Display(PlainConsole())) as display:
-        result, interrupt = work(display)
+    with contextlib.closing(Display(PlainConsole())) as display, in_foreground(prepared) as run:
+        if prepared.run:
+            display.begin(prepared.run.plan, run.path, prepared.run.metrics_url)
+        for report in run:
+            display.show(report)
+    result, interrupt = run.result, prepared.interrupts.first
     path, summary = shlex.quote(str(result.path)), result.summary
     if skipped := summary["updates_skipped"]:
         display.say(
@@ -146,7 +151,7 @@ def _watch(work: Callable[[Display], Outcome]) -> None:
         if RunDirectory(result.path).read_summary() == summary:  # another run may be there now
             display.say(f"Carry on: paceline resume {path}")
         raise typer.Exit(128 + interrupt)
-    display.say(f"Finished: reached {summary['stopped_by']}.")
+    display.say(f"Finished: {why_finished(summary)}.")
     if not summary["episodes"]:
         display.say("No episode has ended. If the env's never do, give it a time limit.")
     best = " --checkpoint best" if summary["evaluations"] else ""

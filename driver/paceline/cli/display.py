@@ -1,8 +1,6 @@
 """Progress for people: a live panel in a terminal, and plain lines anywhere else."""
 
 import contextlib
-from collections import deque
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline.planning.plan import Plan
+from paceline.runtime.control import BY_CALLBACK, BY_USER
+from paceline.scripting.progress_bar import Estimate, as_clock
 from paceline.storage.reports import Report
 from paceline.system.printable import printable
 from paceline_core.settings.groups import RolloutSettings
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _CURVE_POINTS = 40
-_REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
-_LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
 
 
 class PlainConsole(Console):
@@ -56,7 +54,7 @@ class Display:
         self._live = Live(Text("Starting..."), console=console, auto_refresh=False)
         self._rollout = RolloutSettings()
         self._returns = _Sparkline()
-        self._recent: deque[Report] = deque(maxlen=_REPORTS_FOR_AN_ESTIMATE)
+        self._estimate = Estimate()
 
     def begin(self, plan: Plan, path: Path, metrics_url: str) -> None:
         settings = plan.settings
@@ -87,12 +85,7 @@ class Display:
         if report["episode_return_mean"] is not None:
             self._returns.add(report["episode_return_mean"])
             rows["return"] += f"  {self._returns}"
-        self._recent.append(report)
-        steps, seconds = (report[f] - self._recent[0][f] for f in ("steps_sampled", "wall_s"))
-        if total_steps and steps > 0:
-            left = total_steps - report["steps_sampled"]
-            left_s = min(left * seconds / steps, _LONGEST_ESTIMATE_S)
-            rows["time"] += f" (about {_clock(left_s)} left)" if left_s >= 1 else ""
+        rows["time"] = self._estimate.after(report, total_steps)
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan")
         if total_steps:
@@ -112,7 +105,7 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
     of_total = f" of {max(total_steps, report['steps_sampled']):,}" if total_steps else ""
     target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
     rows = {
-        "time": _clock(report["wall_s"]),
+        "time": as_clock(report["wall_s"]),
         "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
         "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
         "intensity": f"{shown('training_intensity', ',.6g')} (target {target})",
@@ -130,8 +123,10 @@ def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
     return rows
 
 
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def why_finished(summary: Report) -> str:
+    reason = summary["stopped_by"]
+    asked = {BY_USER: "its script stopped it", BY_CALLBACK: "a callback stopped it"}
+    return asked.get(reason, f"reached {reason}")
 
 
 class _Sparkline:

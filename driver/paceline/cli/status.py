@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from paceline.cli.display import report_rows
+from paceline.cli.display import report_rows, why_finished
 from paceline.storage.changes import describe_change
 from paceline.storage.reports import NO_EPISODE_YET, report_at_start, why_untrained
 from paceline.storage.run_directory import PathLike, RunDirectory
@@ -60,7 +60,7 @@ def _headline(status: dict[str, Any]) -> str:
         case "running":
             return "running"
         case "finished":
-            return f"finished: reached {status['stopped_by']}"
+            return f"finished: {why_finished(status)}"
         case ending:
             error = f": {status['error']}" if "error" in status else ""
             return f"{ending}{error}; `paceline resume` carries it on"

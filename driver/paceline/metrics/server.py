@@ -29,7 +29,6 @@ class MetricsServer:
     def __init__(self, settings: Settings) -> None:
         self.training = TrainingMetrics(settings)
         self.roles = RoleMetrics(settings.shards.num_replay_shards)
-        self._earlier_error = sys.exception()
         report, registry = settings.report, CollectorRegistry()
         registry.register(self)
         try:
@@ -52,7 +51,7 @@ class MetricsServer:
     def close(self) -> None:
         """Lets Prometheus see that the run has ended, unless an exception is ending it."""
         try:
-            if sys.exception() is self._earlier_error:
+            if sys.exception() is None:
                 first = (signals := current_interrupts()).first
                 self._scrapers.await_last_scrapes(
                     lambda: signals.repeated or signals.first != first

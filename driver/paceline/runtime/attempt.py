@@ -1,6 +1,7 @@
 """The driver's main loop, from the start of the learner and shards to their end."""
 
 import contextlib
+import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
@@ -42,6 +43,7 @@ class RunState:
     background: BackgroundTasks
     failures: Failures
     interrupts: Interrupts
+    has_begun: threading.Event
 
 
 class Attempt:
@@ -58,6 +60,14 @@ class Attempt:
         self._checkpointer = Checkpointer(peers, credentials, run.directory, run.control.plan)
         self._final: HaltResponse | None = None
         self._final_is_saved = False
+        self._is_training = False
+
+    def current_policy(self) -> bytes | None:
+        """For any thread. None if the learner is not set up yet, or is lost."""
+        if self._is_training and not self._final:
+            with contextlib.suppress(grpc.RpcError, ValueError):  # the latter, of a closed channel
+                return self._learner.policy()
+        return self._final.policy if self._final else None
 
     def execute(self, resume_point: ResumePoint | None) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""
@@ -71,6 +81,8 @@ class Attempt:
             fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
             with run.background.connected(self._peers, evaluator, self._credentials, fragments):
                 supervisor.connect(self._peers)
+                self._is_training = True
+                run.has_begun.set()
                 with run.progress.clock_running():
                     try:
                         return self._finish(self._watch())
@@ -98,6 +110,8 @@ class Attempt:
                 return progress.status.end_reason
             if settings.stop.max_time_s and progress.wall_s >= settings.stop.max_time_s:
                 return "max_time_s"
+            if reason := self._run.control.stop_reason:
+                return reason
             if not unanswered and progress.report_is_due:
                 progress.publish(progress.next_report())
             if saving and self._is_done(saving):
@@ -118,7 +132,7 @@ class Attempt:
         control = self._run.control
         changed = self._answer(self._learner.begin_change(live_values(settings)))
         if not changed.HasField("steps_sampled"):
-            control.refuse("the run has just ended; give these to `paceline resume`")
+            control.close()
             return
         outdated = outdated_kinds(control.plan, settings)
         control.accept(settings, changed.steps_sampled)
@@ -143,6 +157,7 @@ class Attempt:
     def _finish(self, reason: str | None) -> str | None:
         """Makes the last checkpoint. Unless interrupted, waits for the background tasks too."""
         run = self._run
+        run.control.close()
         if reason:
             self._supervisor.end_sampling()
         else:

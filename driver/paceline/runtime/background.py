@@ -166,7 +166,13 @@ class CallbackThread:
         self._dismissed = threading.Event()
         self._error: Exception | None = None
         # A daemon, since nothing can end a callback that never returns.
-        threading.Thread(target=self._work, args=[names], name="callbacks", daemon=True).start()
+        self._thread = threading.Thread(None, self._work, "callbacks", [names], daemon=True)
+        self._thread.start()
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether it is a callback that asks."""
+        return threading.current_thread() is self._thread
 
     @property
     def busy(self) -> bool:

@@ -1,11 +1,16 @@
-"""The driver's side of `paceline set`: checks each request, and keeps the plan that is in force."""
+"""Steers a live run: checks each request for a change, and keeps the plan that is in force."""
 
+import contextlib
+import copy
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from contextvars import copy_context
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from paceline.planning.plan import Plan
 from paceline.planning.planner import evaluation_faults, probe_for
@@ -17,22 +22,74 @@ from paceline_core.errors import InputError, fault
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import LIVE_KEYS, Settings
 
+BY_USER, BY_CALLBACK = "user", "callback"  # as a summary's `stopped_by`
+
+_ENDED = "the run has just ended; give these to `paceline resume`"
+
 logger = logging.getLogger("paceline")
 
 
+class RunEndedError(Exception):
+    """Training ended before a change could be made."""
+
+
+@dataclass(frozen=True)
+class _OwnRequest:
+    """A request from a thread of this process. `paceline set` makes a `Request` instead."""
+
+    arguments: Mapping[str, Any]
+    is_awaited: bool
+    faults: Future[Sequence[str]] = field(default_factory=Future)
+
+    def answer(self, done: Sequence[str] = (), faults: Sequence[str] = ()) -> None:
+        self.faults.set_result(faults)
+        if faults and not self.is_awaited:
+            logger.warning("Not changing %s: %s", ", ".join(self.arguments), "; ".join(faults))
+
+
 class Control:
-    """Takes one request at a time, and keeps it until it is answered, even through a restart."""
+    """Takes one request at a time, and keeps it until it is answered, even through a restart.
+
+    Any thread may call `stop` and `change`. The rest is for the driver's loop.
+    """
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
         self.plan = plan
+        self.stop_reason: str | None = None
         self._directory = directory
-        self._request: Request | None = None
+        self._request: Request | _OwnRequest | None = None
+        self._waiting: deque[_OwnRequest] = deque()
+        self._closed = False
+        self._lock = threading.Lock()
         self._checked: Future[Settings] = Future()
         self._deadline = 0.0
 
+    def stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+
+    def change(self, values: Mapping[str, Any], wait: bool) -> None:
+        """Raises `InputError` or `RunEndedError`. Without `wait`, it logs late faults."""
+        is_idle, settings = not (self._request or self._waiting), self.plan.settings
+        if _with_changes(settings, values) == settings and is_idle:
+            return  # at once, since a loop may say the same after every report
+        with self._lock:
+            if self._closed:
+                raise RunEndedError
+            self._waiting.append(request := _OwnRequest(copy.deepcopy(values), wait))
+        if wait and (faults := request.faults.result()):
+            raise RunEndedError if _ENDED in faults else InputError(*faults)
+
+    def close(self) -> None:
+        """Refuses every request from now on, since training has ended."""
+        with self._lock:
+            self._closed = True
+        while self._request or self._take():
+            with contextlib.suppress(OSError):
+                self.refuse(_ENDED)
+
     def wanted(self) -> Settings | None:
         """The settings that a request asks for, once it has passed its checks."""
-        if self._request is None and (request := take_request(self._directory)):
+        if self._request is None and (request := self._take() or take_request(self._directory)):
             self._begin_check(request)
         if self._request is None:
             return None
@@ -60,10 +117,16 @@ class Control:
 
     def _answer(self, done: Sequence[str] = (), faults: Sequence[str] = ()) -> None:
         assert self._request is not None
-        self._request.answer(done, faults)
-        self._request = None
+        request, self._request = self._request, None
+        request.answer(done, faults)
 
-    def _begin_check(self, request: Request) -> None:
+    def _take(self) -> _OwnRequest | None:
+        if not self._waiting:
+            return None
+        self._request = self._waiting[0]  # first, so that `change` never sees neither
+        return self._waiting.popleft()
+
+    def _begin_check(self, request: Request | _OwnRequest) -> None:
         """Checks on a daemon thread, since an env may be slow to build, or never finish."""
         plan, checked = self.plan, Future[Settings]()
         self._request, self._checked = request, checked
@@ -75,13 +138,27 @@ class Control:
             except Exception as error:
                 checked.set_exception(error)
 
-        threading.Thread(target=check, name="control", daemon=True).start()
+        threading.Thread(None, copy_context().run, "control", [check], daemon=True).start()
 
 
-def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
-    """The plan's settings with these `key=value` changes. `InputError` lists every fault."""
+def changed_settings(plan: Plan, changes: Sequence[str] | Mapping[str, Any]) -> Settings:
+    """The plan's settings with these values or `key=value`s. `InputError` lists every fault."""
     settings = plan.settings
-    (overrides, faults), flat = parse_overrides(arguments), settings.flat()
+    wanted = _with_changes(settings, changes)
+    if wanted.env != settings.env:
+        probe = replace(probe_for(wanted), worker_index=unused_worker_index(settings))
+        probe.properties_of(wanted.env)
+        if faults := evaluation_faults(replace(plan, settings=wanted), probe):
+            raise InputError(*faults)
+    return wanted
+
+
+def _with_changes(settings: Settings, changes: Sequence[str] | Mapping[str, Any]) -> Settings:
+    """Makes the checks that need no env."""
+    flat = settings.flat()
+    overrides, faults = (
+        (dict(changes), []) if isinstance(changes, Mapping) else parse_overrides(changes)
+    )
     aliases = aliases_of(settings.algorithm)
     for typed in list(overrides):
         if (key := aliases.get(typed, typed)) in flat and key not in LIVE_KEYS:
@@ -94,11 +171,6 @@ def changed_settings(plan: Plan, arguments: Sequence[str]) -> Settings:
             "a live run cannot go to or from 0, where roles are threads; use `paceline resume`"
         )
         raise InputError(fault("num_workers", workers, problem))
-    if wanted.env != settings.env:
-        probe = replace(probe_for(wanted), worker_index=unused_worker_index(settings))
-        probe.properties_of(wanted.env)
-        if faults := evaluation_faults(replace(plan, settings=wanted), probe):
-            raise InputError(*faults)
     return wanted
 
 

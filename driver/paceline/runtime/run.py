@@ -4,9 +4,9 @@ import contextlib
 import errno
 import logging
 import secrets
+import threading
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Protocol
 
 from paceline.launchers.base import Launcher
 from paceline.launchers.local.launcher import LocalLauncher
@@ -37,39 +37,46 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO,
 logger = logging.getLogger("paceline")
 
 
-class Watcher(Protocol):
-    """Shows a run to the user, as the command line's display does."""
-
-    def begin(self, plan: Plan, path: Path, metrics_url: str) -> None: ...
-
-    def show(self, report: Report) -> None: ...
-
-
 class Run:
-    """Makes attempts until one ends, and goes back to the newest checkpoint between them."""
+    """Makes attempts until one ends, and goes back to the newest checkpoint between them.
+
+    One thread executes it. Any other may use `control` and `current_policy` meanwhile.
+    """
 
     def __init__(
-        self,
-        plan: Plan,
-        directory: RunDirectory,
-        metrics: MetricsServer,
-        interrupts: Interrupts,
-        watcher: Watcher | None,
+        self, plan: Plan, directory: RunDirectory, metrics: MetricsServer, interrupts: Interrupts
     ) -> None:
-        if watcher:
-            watcher.begin(plan, directory.path, metrics.url)
-        settings, show = plan.settings, watcher.show if watcher else lambda _: None
+        self.listeners: list[Callable[[Report], None]] = []  # each is given every report
+        self.has_begun = threading.Event()  # to train
+        self.summary: Report = {}  # once it has ended
+        self.metrics_url = metrics.url
+        settings = plan.settings
         self._directory, self._interrupts = directory, interrupts
-        self._control = control = Control(plan, directory)
+        self.control = control = Control(plan, directory)
         self._registry = RoleRegistry(directory, metrics)
         self._tls = read_tls(settings.tls)
         self._background = background = BackgroundTasks(plan, directory)
         self._failures = failures = Failures(
             settings.recovery.max_failures, metrics.training.note_recovery
         )
-        self._progress = Progress(settings, directory, metrics.training, background, failures, show)
-        self._state = RunState(control, directory, self._progress, background, failures, interrupts)
+        self.callbacks = background.callbacks
+        self._progress = progress = Progress(
+            settings, directory, metrics.training, background, failures, self._show
+        )
+        self._state = RunState(
+            control, directory, progress, background, failures, interrupts, self.has_begun
+        )
         self._resume_point: ResumePoint | None = None
+        self._attempt: Attempt | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.control.plan
+
+    def current_policy(self) -> bytes | None:
+        """The learner's policy as it is now, or was at the end. None while there is no learner."""
+        attempt = self._attempt
+        return attempt.current_policy() if attempt else None
 
     def go_back_to(self, resume_point: ResumePoint | None) -> None:
         """Takes the directory and the run's numbers back to a checkpoint, or to the start."""
@@ -85,17 +92,17 @@ class Run:
             failures.generation = max(failures.generation, info.generation)
             failures.note_position(status.steps_sampled + status.updates)
             logger.warning("Going on from step %s.", f"{status.steps_sampled:,}")
-            if not (resume_point.inventories or self._plan.settings.on_policy):
+            if not (resume_point.inventories or self.plan.settings.on_policy):
                 logger.warning("Replay was not saved, so it is refilled before any update.")
         self._resume_point = resume_point
         self._background.go_back_to(results)
         self._progress.go_back_to(status, wall_s)
 
-    def execute(self) -> Report:
-        """Returns the summary, or raises. Either way it is written, and no role is left."""
-        progress, callbacks, last = self._progress, self._background.callbacks, None
-        settings = self._plan.settings
-        if not progress.status.updates and (why := self._plan.why_no_update):
+    def execute(self) -> None:
+        """Raises if the run fails. Either way the summary is written, and no role is left."""
+        progress, callbacks, last = self._progress, self.callbacks, None
+        settings = self.plan.settings
+        if not progress.status.updates and (why := self.plan.why_no_update):
             logger.warning("%s", why)
         try:
             reason = self._train()
@@ -104,7 +111,7 @@ class Run:
             callbacks.wait(self._interrupts)
             callbacks.dismiss()
             ended = {"status": "finished", "stopped_by": reason}
-            summary = last | (ended if reason else {"status": "interrupted"})
+            self.summary = summary = last | (ended if reason else {"status": "interrupted"})
             self._directory.write_summary(summary)
             for key in settings.env.info_keys:
                 if last["episodes"] and last[f"info_{key}_mean"] is None:
@@ -118,21 +125,20 @@ class Run:
                 last = progress.next_report()
                 with contextlib.suppress(OSError):
                     progress.publish(last)
-            summary = last | {"status": status, "error": str(failure)}
+            self.summary = summary = last | {"status": status, "error": str(failure)}
             with contextlib.suppress(OSError):
                 self._directory.write_summary(summary)
             if not self._interrupts.first:
                 raise failure from error.__cause__
         finally:
             in_place = not self._directory.loss
-            if last and in_place and (why := why_untrained(last, self._plan.settings)):
+            if last and in_place and (why := why_untrained(last, self.plan.settings)):
                 logger.warning("%s", why)
             remember_code(self._directory, settings.flat())
-        return summary
 
     def _train(self) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""
-        with contextlib.closing(self._launcher()) as launcher:
+        with contextlib.closing(self.control), contextlib.closing(self._launcher()) as launcher:
             while True:
                 # A new token each time keeps out any role of the last that could not be ended.
                 credentials = Credentials(secrets.token_hex(32), self._tls)
@@ -140,23 +146,24 @@ class Run:
                 with contextlib.suppress(RestartNeededError):
                     if (peers := supervisor.start()) is None:
                         return None
-                    attempt = Attempt(self._state, supervisor, peers, credentials)
-                    return attempt.execute(self._resume_point)
+                    self._attempt = Attempt(self._state, supervisor, peers, credentials)
+                    return self._attempt.execute(self._resume_point)
+                self._attempt = None
                 launcher.end_all()
-                self.go_back_to(find_resume_point(self._directory, self._plan.settings))
+                self.go_back_to(find_resume_point(self._directory, self.plan.settings))
 
     def _supervisor(self, launcher: Launcher, credentials: Credentials) -> Supervisor:
-        specs = role_specs(self._plan, credentials)
+        specs = role_specs(self.plan, credentials)
         if self._resume_point is not None:
             specs = [replace(spec, generation=self._failures.next_generation()) for spec in specs]
         return Supervisor(launcher, specs, self._failures, self._interrupts, self._registry)
 
-    @property
-    def _plan(self) -> Plan:
-        return self._control.plan
+    def _show(self, report: Report) -> None:
+        for listener in self.listeners:
+            listener(report)
 
     def _launcher(self) -> Launcher:
-        settings, log_path = self._plan.settings, self._directory.log_path
+        settings, log_path = self.plan.settings, self._directory.log_path
         if settings.launch.launcher == "local" and settings.rollout.num_workers:
             return LocalLauncher(log_path)
         close_prestarted_fork_server()

@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
 # A request is one of these bytes, with the descriptors that the fork server's `_become_role` takes.
 WITH_TORCH, WITHOUT_TORCH = b"t", b"-"
@@ -27,6 +29,19 @@ _LONGEST_WAIT_S = 3600.0  # in one system call
 _FORK_SERVER = (
     "import gc; gc.disable(); from paceline.launchers.local.fork_server import main; main()"
 )
+
+
+_home: ContextVar[Path] = ContextVar("home")
+
+
+def keep_directory() -> None:
+    """Processes that this context starts get the present directory, wherever the script goes."""
+    with contextlib.suppress(OSError):  # it has been removed
+        _home.set(Path.cwd())
+
+
+def kept_directory() -> Path | None:
+    return home if (home := _home.get(None)) and home.is_dir() else None
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 # -P keeps the user's files from standing in for libraries; -u keeps logs current.
                 [sys.executable, "-P", "-u", "-c", _FORK_SERVER, str(theirs.fileno()), address],
+                cwd=kept_directory(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -171,6 +187,22 @@ def prestarted_fork_server() -> Iterator[None]:
         close_prestarted_fork_server()
 
 
+def take_prestarted_fork_server() -> ForkServer | None:
+    """Takes it from this thread, for another to adopt."""
+    fork_server, _prestarted.fork_server = _prestarted.fork_server, None
+    return fork_server
+
+
+@contextlib.contextmanager
+def adopted_fork_server(fork_server: ForkServer | None) -> Iterator[None]:
+    """Makes it the prestarted one of this thread, which has none."""
+    _prestarted.fork_server = fork_server
+    try:
+        yield
+    finally:
+        close_prestarted_fork_server()
+
+
 @contextlib.contextmanager
 def borrowed_fork_server() -> Iterator[ForkServer]:
     """The prestarted fork server, which stays available; or else one for this block alone."""
@@ -189,6 +221,5 @@ def next_fork_server() -> ForkServer:
 
 
 def close_prestarted_fork_server() -> None:
-    fork_server, _prestarted.fork_server = _prestarted.fork_server, None
-    if fork_server:
+    if fork_server := take_prestarted_fork_server():
         fork_server.close()

@@ -20,7 +20,7 @@ class Interrupts:
     repeated: bool = False  # whoever sent it will not wait for a checkpoint
     _first_at: float = 0.0
 
-    def _note(self, number: int, _frame: FrameType | None) -> None:
+    def note(self, number: int, _frame: FrameType | None = None) -> None:
         # `timeout` and some schedulers send one signal twice at once.
         if self.first is None:
             self.first, self._first_at = number, time.monotonic()
@@ -35,15 +35,20 @@ def current_interrupts() -> Interrupts:
     return _caught.get(Interrupts())
 
 
+def follow_interrupts(interrupts: Interrupts) -> None:
+    """Makes these the current flags for the rest of this thread."""
+    _caught.set(interrupts)
+
+
 @contextmanager
-def caught_interrupts() -> Iterator[Interrupts]:
+def caught_interrupts(interrupts: Interrupts | None = None) -> Iterator[Interrupts]:
     """Off the main thread, where Python delivers no signals, the flag is never set."""
     main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM] if main else []
     if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
-    interrupts = Interrupts()
-    before = {number: signal.signal(number, interrupts._note) for number in numbers}
+    interrupts = interrupts or Interrupts()
+    before = {number: signal.signal(number, interrupts.note) for number in numbers}
     token = _caught.set(interrupts)
     try:
         yield interrupts

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from paceline.system.exiting import handle_signals
-from paceline.system.forks import Fork, borrowed_fork_server
+from paceline.system.forks import Fork, borrowed_fork_server, kept_directory
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def run_isolated(work: Callable[[], T], timeout_s: float) -> T:
 
     Raises `ChildProcessError` if the process dies, and `TimeoutError` if it has to be killed.
     """
-    task = Task(pickle.dumps(work), Path.cwd(), _environment())
+    task = Task(pickle.dumps(work), kept_directory() or Path.cwd(), _environment())
     with borrowed_fork_server() as fork_server:
         fork = fork_server.fork(_STANDARD_ERROR, with_torch=False)
         try:

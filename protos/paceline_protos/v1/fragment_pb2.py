@@ -14,17 +14,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!paceline_protos/v1/fragment.proto\x12\x0bpaceline.v1\"V\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x12\n\ncompressed\x18\x05 \x01(\x08\"*\n\x0b\x45pisodeInfo\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\x01\"\xfa\x01\n\x08\x46ragment\x12\x0e\n\x06worker\x18\x01 \x01(\r\x12\x11\n\tunroll_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x17\n\x0fweights_version\x18\x04 \x01(\x04\x12#\n\x06slices\x18\x05 \x03(\x0b\x32\x13.paceline.v1.Column\x12)\n\x0cobservations\x18\x06 \x03(\x0b\x32\x13.paceline.v1.Column\x12\"\n\x05steps\x18\x07 \x03(\x0b\x32\x13.paceline.v1.Column\x12.\n\x0c\x65pisode_info\x18\x08 \x03(\x0b\x32\x18.paceline.v1.EpisodeInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!paceline_protos/v1/fragment.proto\x12\x0bpaceline.v1\"V\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x12\n\ncompressed\x18\x05 \x01(\x08\"*\n\x0b\x45pisodeInfo\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\x01\"\xdc\x02\n\x08\x46ragment\x12\x0e\n\x06worker\x18\x01 \x01(\r\x12\x11\n\tunroll_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x17\n\x0fweights_version\x18\x04 \x01(\x04\x12#\n\x06slices\x18\x05 \x03(\x0b\x32\x13.paceline.v1.Column\x12)\n\x0cobservations\x18\x06 \x03(\x0b\x32\x13.paceline.v1.Column\x12\"\n\x05steps\x18\x07 \x03(\x0b\x32\x13.paceline.v1.Column\x12.\n\x0c\x65pisode_info\x18\x08 \x03(\x0b\x32\x18.paceline.v1.EpisodeInfo\x12\x31\n\x06\x63ustom\x18\t \x03(\x0b\x32!.paceline.v1.Fragment.CustomEntry\x1a-\n\x0b\x43ustomEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'paceline_protos.v1.fragment_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_FRAGMENT_CUSTOMENTRY']._options = None
+  _globals['_FRAGMENT_CUSTOMENTRY']._serialized_options = b'8\001'
   _globals['_COLUMN']._serialized_start=50
   _globals['_COLUMN']._serialized_end=136
   _globals['_EPISODEINFO']._serialized_start=138
   _globals['_EPISODEINFO']._serialized_end=180
   _globals['_FRAGMENT']._serialized_start=183
-  _globals['_FRAGMENT']._serialized_end=433
+  _globals['_FRAGMENT']._serialized_end=531
+  _globals['_FRAGMENT_CUSTOMENTRY']._serialized_start=486
+  _globals['_FRAGMENT_CUSTOMENTRY']._serialized_end=531
 # @@protoc_insertion_point(module_scope)

@@ -82,6 +82,22 @@ class Fragment(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class CustomEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     WORKER_FIELD_NUMBER: builtins.int
     UNROLL_ID_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
@@ -90,6 +106,7 @@ class Fragment(google.protobuf.message.Message):
     OBSERVATIONS_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     EPISODE_INFO_FIELD_NUMBER: builtins.int
+    CUSTOM_FIELD_NUMBER: builtins.int
     worker: builtins.int
     """The index of the worker that made it."""
     unroll_id: builtins.int
@@ -114,6 +131,10 @@ class Fragment(google.protobuf.message.Message):
     def episode_info(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EpisodeInfo]:
         """Of the episodes that end in it."""
 
+    @property
+    def custom(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The numbers that the user's on_sample_end returned for it."""
+
     def __init__(
         self,
         *,
@@ -125,7 +146,8 @@ class Fragment(google.protobuf.message.Message):
         observations: collections.abc.Iterable[global___Column] | None = ...,
         steps: collections.abc.Iterable[global___Column] | None = ...,
         episode_info: collections.abc.Iterable[global___EpisodeInfo] | None = ...,
+        custom: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episode_info", b"episode_info", "observations", b"observations", "serial", b"serial", "slices", b"slices", "steps", b"steps", "unroll_id", b"unroll_id", "weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "observations", b"observations", "serial", b"serial", "slices", b"slices", "steps", b"steps", "unroll_id", b"unroll_id", "weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
 
 global___Fragment = Fragment

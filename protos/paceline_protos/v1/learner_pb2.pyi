@@ -186,6 +186,22 @@ class SettleRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class CustomEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SERIAL_FIELD_NUMBER: builtins.int
     SHARD_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
@@ -195,6 +211,7 @@ class SettleRequest(google.protobuf.message.Message):
     EPISODE_LENGTHS_FIELD_NUMBER: builtins.int
     OBSERVATION_MOMENTS_FIELD_NUMBER: builtins.int
     EPISODE_INFO_FIELD_NUMBER: builtins.int
+    CUSTOM_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """The serial of the fragment's permit."""
     shard: builtins.int
@@ -221,6 +238,10 @@ class SettleRequest(google.protobuf.message.Message):
     def episode_info(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.EpisodeInfo]:
         """As in the fragment."""
 
+    @property
+    def custom(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """As in the fragment."""
+
     def __init__(
         self,
         *,
@@ -233,8 +254,9 @@ class SettleRequest(google.protobuf.message.Message):
         episode_lengths: collections.abc.Iterable[builtins.int] | None = ...,
         observation_moments: builtins.bytes = ...,
         episode_info: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.EpisodeInfo] | None = ...,
+        custom: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
 
 global___SettleRequest = SettleRequest
 
@@ -358,6 +380,22 @@ class Status(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class CustomMeansEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     END_REASON_FIELD_NUMBER: builtins.int
     STEPS_SAMPLED_FIELD_NUMBER: builtins.int
     STEPS_TRAINED_FIELD_NUMBER: builtins.int
@@ -392,6 +430,7 @@ class Status(google.protobuf.message.Message):
     COMPILED_FIELD_NUMBER: builtins.int
     NOTICES_FIELD_NUMBER: builtins.int
     UPDATES_NOT_FINITE_FIELD_NUMBER: builtins.int
+    CUSTOM_MEANS_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
     steps_sampled: builtins.int
@@ -478,6 +517,10 @@ class Status(google.protobuf.message.Message):
     def notices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """All that this learner has had to tell the user, such as why it cannot compile."""
 
+    @property
+    def custom_means(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """For each key that on_sample_end has returned, its mean over the latest fragments that gave it."""
+
     def __init__(
         self,
         *,
@@ -515,9 +558,10 @@ class Status(google.protobuf.message.Message):
         compiled: builtins.bool = ...,
         notices: collections.abc.Iterable[builtins.str] | None = ...,
         updates_not_finite: builtins.int = ...,
+        custom_means: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "custom_means", b"custom_means", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload
@@ -674,6 +718,36 @@ class TakeSnapshotResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["policy", b"policy", "step", b"step"]) -> None: ...
 
 global___TakeSnapshotResponse = TakeSnapshotResponse
+
+@typing.final
+class GetPolicyRequest(google.protobuf.message.Message):
+    """A request for the present policy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetPolicyRequest = GetPolicyRequest
+
+@typing.final
+class GetPolicyResponse(google.protobuf.message.Message):
+    """The present policy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POLICY_FIELD_NUMBER: builtins.int
+    policy: builtins.bytes
+    """The bytes of a policy file."""
+    def __init__(
+        self,
+        *,
+        policy: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy"]) -> None: ...
+
+global___GetPolicyResponse = GetPolicyResponse
 
 @typing.final
 class HaltRequest(google.protobuf.message.Message):

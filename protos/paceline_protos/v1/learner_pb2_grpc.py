@@ -51,6 +51,11 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotResponse.FromString,
                 )
+        self.GetPolicy = channel.unary_unary(
+                '/paceline.v1.LearnerService/GetPolicy',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetPolicyRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.GetPolicyResponse.FromString,
+                )
         self.Halt = channel.unary_unary(
                 '/paceline.v1.LearnerService/Halt',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.HaltRequest.SerializeToString,
@@ -122,6 +127,13 @@ class LearnerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetPolicy(self, request, context):
+        """The driver takes the policy as it is now, between two updates.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Halt(self, request, context):
         """The driver ends training after the update under way, and takes the final policy.
         """
@@ -180,6 +192,11 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.TakeSnapshot,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotResponse.SerializeToString,
+            ),
+            'GetPolicy': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPolicy,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.GetPolicyRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetPolicyResponse.SerializeToString,
             ),
             'Halt': grpc.unary_unary_rpc_method_handler(
                     servicer.Halt,
@@ -324,6 +341,23 @@ class LearnerService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/TakeSnapshot',
             paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.TakeSnapshotResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetPolicy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/GetPolicy',
+            paceline__protos_dot_v1_dot_learner__pb2.GetPolicyRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.GetPolicyResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

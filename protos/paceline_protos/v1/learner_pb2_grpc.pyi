@@ -65,6 +65,12 @@ class LearnerServiceStub:
     ]
     """The driver takes the next policy that is due for evaluation. Answered when there is one."""
 
+    GetPolicy: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.GetPolicyRequest,
+        paceline_protos.v1.learner_pb2.GetPolicyResponse,
+    ]
+    """The driver takes the policy as it is now, between two updates."""
+
     Halt: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.HaltRequest,
         paceline_protos.v1.learner_pb2.HaltResponse,
@@ -129,6 +135,12 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.TakeSnapshotResponse,
     ]
     """The driver takes the next policy that is due for evaluation. Answered when there is one."""
+
+    GetPolicy: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.GetPolicyRequest,
+        paceline_protos.v1.learner_pb2.GetPolicyResponse,
+    ]
+    """The driver takes the policy as it is now, between two updates."""
 
     Halt: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.HaltRequest,
@@ -208,6 +220,14 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.learner_pb2.TakeSnapshotResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.TakeSnapshotResponse]]:
         """The driver takes the next policy that is due for evaluation. Answered when there is one."""
+
+    @abc.abstractmethod
+    def GetPolicy(
+        self,
+        request: paceline_protos.v1.learner_pb2.GetPolicyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.learner_pb2.GetPolicyResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.GetPolicyResponse]]:
+        """The driver takes the policy as it is now, between two updates."""
 
     @abc.abstractmethod
     def Halt(

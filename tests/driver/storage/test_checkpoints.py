@@ -58,7 +58,7 @@ def interrupt_at(monkeypatch):
 
         monkeypatch.setattr(Pacer, "finish_update", finish_and_wait)
         monkeypatch.setattr(
-            "paceline.runtime.training.caught_interrupts",
+            "paceline.runtime.starting.caught_interrupts",
             lambda: nullcontext(interrupts.pop() if interrupts else Interrupts()),
         )
 

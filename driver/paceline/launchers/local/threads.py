@@ -27,9 +27,7 @@ class ThreadLauncher(Launcher):
         self._queue: queue.SimpleQueue[tuple[RoleSpec, Event]] = queue.SimpleQueue()
         self._hosts: dict[str, RoleHost] = {}
         self._restoring = contextlib.ExitStack()
-        # This imports torch too. Two threads that do so at once can deadlock.
-        self._restoring.enter_context(_torch_settings_kept())
-        self._restoring.enter_context(preserved_generators())
+        self._restoring.enter_context(_process.kept())
 
     def connect(self, name: str, peers: Peers) -> None:
         self._hosts[name].connect(peers)
@@ -72,6 +70,34 @@ class ThreadLauncher(Launcher):
 
     def _send_event(self, spec: RoleSpec, event: Event) -> None:
         self._queue.put((spec, event))
+
+
+class _ProcessState:
+    """What roles change for the whole process. Of runs that overlap, the last one restores it."""
+
+    def __init__(self) -> None:
+        self._runs = 0
+        self._restoring = contextlib.ExitStack()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        with self._lock:
+            if not self._runs:
+                # This imports torch too. Two threads that do so at once can deadlock.
+                self._restoring.enter_context(_torch_settings_kept())
+                self._restoring.enter_context(preserved_generators())
+            self._runs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._runs -= 1
+                if not self._runs:
+                    self._restoring.close()
+
+
+_process = _ProcessState()
 
 
 @contextlib.contextmanager

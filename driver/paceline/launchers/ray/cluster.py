@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,13 +19,15 @@ from paceline_core.settings.groups import LaunchSettings
 _OBJECT_STORE_BYTES = 80 << 20  # next to Ray's minimum; all data goes by gRPC
 _CONNECT_TIMEOUT_S = 10.0
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_CONNECTED_BY_A_RUN = threading.Lock()  # a process has one connection, and that ends with the run
 
 
 @contextmanager
 def ray_session(settings: LaunchSettings, roles: int, run: Path) -> Iterator[bool]:
     """Yields whether the Ray is a private one. A connection that the caller made is used as is."""
     address, runtime_env = settings.ray_address, _without_runs(settings.ray_runtime_env, run)
-    if "ray" in sys.modules and (ray := sys.modules["ray"]).is_initialized():
+    ray = sys.modules.get("ray")
+    if ray and not _CONNECTED_BY_A_RUN.locked() and ray.is_initialized():
         joined = ray.get_runtime_context().gcs_address
         if address not in (None, "auto", joined):
             raise RunError(f"ray_address={address}: this process has already joined {joined}")
@@ -36,12 +39,26 @@ def ray_session(settings: LaunchSettings, roles: int, run: Path) -> Iterator[boo
     elif address is None:
         # Ray starts a process for each CPU. Their real number matters only to reservations.
         reserves = settings.worker_resources | settings.learner_resources | settings.shard_resources
-        with private_ray(num_cpus=None if "CPU" in reserves else roles, runtime_env=runtime_env):
+        cpus = None if "CPU" in reserves else roles
+        with _only_run_on_ray(), private_ray(num_cpus=cpus, runtime_env=runtime_env):
             yield True
     else:
         _check_reachable(address)
-        with _connection(address=address, runtime_env=runtime_env):
+        with _only_run_on_ray(), _connection(address=address, runtime_env=runtime_env):
             yield False
+
+
+@contextmanager
+def _only_run_on_ray() -> Iterator[None]:
+    if not _CONNECTED_BY_A_RUN.acquire(blocking=False):
+        raise RunError(
+            "another live run has this process's connection to Ray, which ends with it; start both "
+            "within `with paceline.private_ray():`, or after `ray.init`"
+        )
+    try:
+        yield
+    finally:
+        _CONNECTED_BY_A_RUN.release()
 
 
 def runtime_env_problems(runtime_env: Mapping[str, Any]) -> Iterator[str]:

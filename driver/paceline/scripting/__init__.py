@@ -1,0 +1,1 @@
+"""Training from Python: a live run, and the functions that start one."""

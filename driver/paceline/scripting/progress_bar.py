@@ -1,0 +1,100 @@
+"""`progress=True`: one line that shows how far a run is, in a notebook, a terminal or a log."""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from paceline.storage.reports import Report
+
+_WIDTH = 20
+_REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
+_LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
+_LOG_INTERVAL_S = 30.0
+
+
+class Estimate:
+    """The time that a run has taken, and how much is left at its recent pace."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Report] = deque(maxlen=_REPORTS_FOR_AN_ESTIMATE)
+
+    def after(self, report: Report, total_steps: int | None) -> str:
+        self._recent.append(report)
+        steps, seconds = (report[f] - self._recent[0][f] for f in ("steps_sampled", "wall_s"))
+        left_s = 0.0
+        if total_steps and steps > 0:
+            left = total_steps - report["steps_sampled"]
+            left_s = min(left * seconds / steps, _LONGEST_ESTIMATE_S)
+        left_text = f" (about {as_clock(left_s)} left)" if left_s >= 1 else ""
+        return as_clock(report["wall_s"]) + left_text
+
+
+def as_clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class ProgressBar:
+    """Redraws its line in a notebook and a terminal. A log gets a new line now and then."""
+
+    def __init__(self) -> None:
+        self._estimate = Estimate()
+        self._exits = contextlib.ExitStack()
+        self._line = "Starting..."
+        self._logged_s = -_LOG_INTERVAL_S
+        self._unlogged = False
+        console = Console(stderr=True)
+        plain = console.options.ascii_only and not console.is_jupyter
+        self._blocks = ("#", "-") if plain else ("█", "░")
+        self._redraw: Callable[[str], object] | None = None
+        if console.is_jupyter:
+            self._redraw = _in_notebook(self._line)
+        elif console.is_interactive:
+            # What the script prints goes above the bar, unless it goes elsewhere.
+            live = Live(
+                self._line, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+            )
+            self._exits.enter_context(live)
+            self._redraw = lambda line: live.update(Text(line), refresh=True)
+
+    def show(self, report: Report) -> None:
+        self._line, self._unlogged = self._describe(report), not self._redraw
+        with contextlib.suppress(OSError):  # a terminal that has gone must not end the run
+            if self._redraw:
+                self._redraw(self._line)
+            elif report["wall_s"] >= self._logged_s + _LOG_INTERVAL_S:
+                self._logged_s = report["wall_s"]
+                self._log()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._exits:
+            if self._unlogged:
+                self._log()
+
+    def _log(self) -> None:
+        self._unlogged = False
+        print(self._line, file=sys.stderr, flush=True)
+
+    def _describe(self, report: Report) -> str:
+        steps, total = report["steps_sampled"], report["total_steps"]
+        parts = [f"{steps:,} steps"]
+        if total:
+            total, (full, empty) = max(total, steps), self._blocks  # a fragment may reach past it
+            bar = (full * (_WIDTH * steps // total)).ljust(_WIDTH, empty)
+            parts = [f"{100 * steps // total:3}% {bar} {steps:,}/{total:,} steps"]
+        if report["episode_return_mean"] is not None:
+            parts.append(f"return {report['episode_return_mean']:,.2f}")
+        return " | ".join([*parts, self._estimate.after(report, total)])
+
+
+def _in_notebook(first: str) -> Callable[[str], object]:
+    """Uses a display that is updated in place, which needs no widget extension."""
+    from IPython.display import Pretty, display
+
+    handle = display(Pretty(first), display_id=True)  # type: ignore[no-untyped-call]
+    return lambda line: handle.update({"text/plain": line}, raw=True)
