@@ -11,7 +11,7 @@ import numpy as np
 
 # Simulators take a signed 32-bit int, and a vector env adds each env's index to its seed.
 _ENV_SEEDS = (1 << 31) - (1 << 20)
-TORCH_GENERATOR = threading.Lock()  # held while torch's global generator is seeded or borrowed
+TORCH_GENERATOR = threading.RLock()  # held while torch's global generator is seeded or borrowed
 
 
 class Stream(IntEnum):

@@ -75,6 +75,7 @@ class Trainer:
         self._heartbeat = heartbeat
         self._meters = heartbeat.meters
         self._schedules = settings.training.update_schedules
+        self._unset = {key for key, value in settings.training if value is None}  # as by a resume
         self._max_time_s = settings.stop.max_time_s or math.inf
         self._device = next(self._policy.parameters()).device
         self._moments: Moments | None = None  # those that the policy's filter holds
@@ -221,7 +222,8 @@ class Trainer:
         if "skips" in state:  # the first release did not save them
             self.skips.restore(state["skips"])
         if state["latest"]:
-            self._latest = tuple(state["latest"])
+            step, figures = state["latest"]
+            self._latest = step, {k: v for k, v in figures.items() if k not in self._unset}
 
     def warm_start(self, policy: bytes, others: State) -> Moments | None:
         """Loads earlier networks. Returns their filter's statistics, for this run to add to."""

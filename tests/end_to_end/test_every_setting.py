@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import itertools
+import shutil
 import socket
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 import paceline
 from paceline.metrics.server import MetricsServer
+from paceline.planning.resuming import FIXED
 from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import Supervisor
 from paceline.storage.checkpoints import Checkpoints
@@ -80,7 +82,7 @@ NEEDS = {
 TESTED_ELSEWHERE = {
     # What is trained on, and what the run starts from.
     *("algorithm", "env", "env_config", "env_options", "info_keys", "image_channels"),
-    *("init_from", "demonstrations", "seed", "encoder_config", "env_wrappers"),
+    *("init_from", "demonstrations", "seed", "encoder_config", "algorithm_config", "env_wrappers"),
     # Pace, layout and the end.
     *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
     *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),
@@ -145,6 +147,32 @@ def test_every_setting_changes_the_policy(weights, algorithm, env):
         return weights(base | needs | {key: other}) != (weights(base | needs) if needs else usual)
 
     assert [key for key in accepted if key not in TESTED_ELSEWHERE and not has_effect(key)] == []
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("ppo", BOX), *(slow(*getattr(c, "values", c)) for c in CASES if c != ("ppo", BOX))],
+)
+def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, algorithm, env):
+    def resumed(source, **changes):
+        copy = shutil.copytree(source, tmp_path / f"copy{len(built)}")
+        paceline.resume(copy, changes, total_steps=2 * base["total_steps"])
+        return built[-1].policy.network.weights[0].tolist()
+
+    def has_effect(key):
+        needs = {k: v for k, v in NEEDS.get(key, {}).items() if accepted.get(k, v) != v}
+        needs |= {"kl_target": None} if key == "kl_coeff" and accepted[key] else {}
+        run = paceline.train(base | needs, tmp_path / key).path if needs else first
+        other = not accepted[key] if isinstance(accepted[key], bool) else CHANGES[key]
+        return resumed(run, **{key: other}) != (resumed(run) if needs else usual)
+
+    base = lockstep(algorithm, env)
+    accepted, first = settings_from(base).flat(), paceline.train(base, tmp_path / "first").path
+    usual = resumed(first)
+    assert resumed(first) == usual
+    keys = accepted.keys() - TESTED_ELSEWHERE - FIXED.keys()
+    keys -= {"clip_param"} if algorithm == "impala" else set()  # which needs a target network
+    assert [key for key in sorted(keys) if not has_effect(key)] == []
 
 
 def test_clip_rewards_changes_nothing_if_no_reward_is_over_it(weights):

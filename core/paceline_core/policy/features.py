@@ -38,7 +38,7 @@ class Features(nn.Module):
         self.one_hots = nn.ModuleList(self._one_hots.values())
 
         self.learns = spec.encoder != FLAT or spec.recurrent is not None
-        with _drawing_from(generator) if self.learns else contextlib.nullcontext():
+        with drawing_from(generator) if self.learns else contextlib.nullcontext():
             self.encoder = self._build_encoder(spec)
             self.size = spec.recurrent_size if spec.recurrent else self.encoder.size
             self.memory = spec.recurrent and Memory(spec.recurrent, self.encoder.size, self.size)
@@ -142,7 +142,7 @@ def _as_image(values: Tensor, image: Image) -> Tensor:
 
 
 @contextlib.contextmanager
-def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
     """Seeds torch's global generator, which initialises its layers, and restores it after."""
     with TORCH_GENERATOR, torch.random.fork_rng(devices=[]):
         if generator is not None:

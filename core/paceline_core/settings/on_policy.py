@@ -113,6 +113,10 @@ class PpoSettings(ClippingSettings):
     vf_clip_param: Positive | None = None
     """Clips how far a value may move in one training round. Null is no limit."""
 
+    @property
+    def adapts_kl_coeff(self) -> bool:
+        return bool(self.kl_coeff and self.kl_target)
+
 
 class VtraceSettings(ClippingSettings):
     vtrace_clip_rho_threshold: Annotated[Real, Field(ge=1, le=1e6)] = 1.0

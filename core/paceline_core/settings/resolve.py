@@ -19,6 +19,7 @@ from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find
 
 _NAMING_KEYS = ("algorithm", "base_algorithm")
+_NEEDS_OWN_CLASS = "has no effect unless algorithm is your class"
 
 
 class _Condition(NamedTuple):
@@ -97,7 +98,7 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     except InputError as error:
         algorithm, faults, named = _likeliest_algorithm(typed), list(error.faults), False
     if base is not None and named and not own_class:
-        faults.append(fault("base_algorithm", base, "has no effect unless algorithm is your class"))
+        faults.append(fault("base_algorithm", base, _NEEDS_OWN_CLASS))
     whole, bad_entries = with_whole_mappings(sources)
     given, clashes = _merge(whole, aliases_of(algorithm))
     faults += bad_entries + clashes
@@ -125,6 +126,8 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
             faults.append(fault(key, given[key].value, why))
 
     faults += _conflicts(groups)
+    if named and not own_class and (config := chosen.get("algorithm_config")):
+        faults.append(fault("algorithm_config", config, _NEEDS_OWN_CLASS))
     settings = partial(Settings, algorithm=algorithm, algorithm_class=own_class)
     if faults:
         faulty = {str(detail["loc"][0]) for error in errors for detail in error.errors()}

@@ -96,6 +96,9 @@ class AlgorithmSettings(Group):
     grad_clip: Positive | None = None
     """The largest gradient norm that an optimiser step may use. Null is no limit."""
 
+    algorithm_config: Keywords = {}
+    """Settings for your own `algorithm`, which finds them as `self.config`."""
+
     @field_validator("encoder", mode="before")
     @classmethod
     def _known_encoder(cls, value: Any) -> Any:

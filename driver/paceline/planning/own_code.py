@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from paceline.planning.plan import Plan
 from paceline.planning.planner import too_large
+from paceline.storage.checkpoints import Checkpoint
+from paceline_core.data.state import LEARNER_FILE, unpack
 from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
 
@@ -37,6 +39,17 @@ def own_code_faults(plan: Plan) -> Iterator[str]:
         yield from _unsteady_encoder(plan)
     if settings.algorithm_class and not settings.training.why_incompatible(plan.spaces):
         yield from _ignored_members(plan)
+
+
+def refuse_unfit_checkpoint(plan: Plan, checkpoint: Checkpoint) -> None:
+    """Raises if the user's algorithm now has other layers than those that were saved."""
+    if not (name := plan.settings.algorithm_class):
+        return
+    from paceline_learner.training.saving import restored
+
+    state = unpack(checkpoint.files[LEARNER_FILE])["trainee"]["algorithm"]
+    with as_fault_of("algorithm", name, "as it is built now, it does not fit the checkpoint"):
+        restored(build_on_cpu(plan, name), state)
 
 
 def encoder_learns(plan: Plan) -> bool:

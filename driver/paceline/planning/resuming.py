@@ -1,33 +1,36 @@
 """Which settings may change when a run is resumed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from paceline.planning.code_location import MOVABLE
 from paceline_core.errors import fault
-from paceline_core.settings.groups import (
-    ComputeSettings,
-    LaunchSettings,
-    RecoverySettings,
-    ReportSettings,
-    ShardSettings,
-    StopSettings,
-    TlsSettings,
-)
+from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.resolve import SettingsError
-from paceline_core.settings.resolved import LIVE_KEYS, Settings, with_live_values
+from paceline_core.settings.resolved import Settings, with_live_values
 from paceline_core.settings.values import is_code_name
 from paceline_core.user_code import has_moved, is_same_code
 
-_GROUPS = StopSettings, ShardSettings, RecoverySettings, TlsSettings, LaunchSettings, ReportSettings
-CHANGEABLE = {
-    *(key for group in _GROUPS for key in group.model_fields),
-    *(ComputeSettings.model_fields.keys() - {"seed"}),
-    *LIVE_KEYS,
-    *("num_envs_per_worker", "rollout_fragment_length", "max_lead_steps"),
-    *("replay_capacity", "checkpoint_replay", "lr", "callbacks", "info_keys"),
-    *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
-    "evaluation_env_options",
+_FIXED_BECAUSE = {
+    "the stored steps and networks are of the run's env": (
+        "env env_config env_wrappers image_channels"
+    ),
+    "it shapes the stored networks": (
+        "algorithm base_algorithm hidden_sizes encoder encoder_config frame_stack "
+        "observation_filter recurrent recurrent_size vf_share_layers twin_q dueling "
+        "worker_side_prioritization"
+    ),
+    "it shapes the stored steps": "n_step record_transitions",
+    "it shapes the stored priorities": (
+        "prioritized_replay prioritized_replay_alpha prioritized_replay_eps"
+    ),
+    "the stored best score was measured with it": "evaluation_env_config",
+    "it acts only at the run's start": (
+        "seed init_from demonstrations log_std_init initial_alpha "
+        "num_steps_sampled_before_learning_starts"
+    ),
 }
+# Every other setting may change.
+FIXED = {key: reason for reason, keys in _FIXED_BECAUSE.items() for key in keys.split()}
 
 
 def resumed_settings(
@@ -49,23 +52,34 @@ def resumed_settings(
         wanted = with_live_values(wanted, {"training_intensity": saved.intensity})
 
     before, after = saved.flat(), wanted.flat()
-    changed = [key for key in after if key not in CHANGEABLE and after[key] != before.get(key)]
+    fixed = FIXED | dict(_fixed_in_this_change(saved, wanted))
+    changed = [key for key in after if key in fixed and after[key] != before.get(key)]
     is_same = has_moved if moves else is_same_code
     changed = [key for key in changed if not (key in MOVABLE and is_same(before[key], after[key]))]
     if named := sorted({"algorithm", "base_algorithm"}.intersection(changed)):
         changed, faults = named[:1], []  # all else follows from that
-    elif (wanted.intensity is None) != (saved.intensity is None):
-        changed.append("training_intensity")
     for key in changed:
         if not any(line.startswith(f"{key}=") for line in faults):
-            how = " to or from free" if key == "training_intensity" else ""
-            problem = f"cannot change{how} when a run goes on; leave it at {before[key]!r}"
+            problem = f"cannot change when a run goes on, since {fixed[key]}"
+            problem += f"; leave it at {before.get(key)!r}"
             if key in MOVABLE and not moves and is_code_name(before[key]):
                 problem += f", or if that code has moved or been edited, give {key} to `resume`"
             faults.append(fault(key, after[key], problem))
     if faults:
         raise SettingsError(*faults)
     return wanted
+
+
+def _fixed_in_this_change(saved: Settings, wanted: Settings) -> Iterator[tuple[str, str]]:
+    """The settings that may take some new values and not these, with the reasons."""
+    if (wanted.intensity is None) != (saved.intensity is None):
+        yield "training_intensity", "under free no account is kept of the updates that are owed"
+    match saved.training, wanted.training:
+        case VtraceSettings(clip_param=old), VtraceSettings(clip_param=new):
+            if (old is None) != (new is None):
+                yield "clip_param", "a target network is stored only if it is not null"
+        case PpoSettings(kl_coeff=first), PpoSettings(adapts_kl_coeff=True) if first:
+            yield "kl_coeff", "it has adapted since the start (kl_target=null fixes a new weight)"
 
 
 def zero_lr_fault(settings: Settings, step: int) -> str | None:

@@ -20,7 +20,7 @@ from paceline.storage.checkpoints import BEST_FILE, CheckpointInfo
 from paceline.storage.fragment_log import drop_before, read_numbered, write_log
 from paceline.storage.rewind import ResumePoint
 from paceline.storage.run_directory import RunDirectory
-from paceline_core.data.state import LEARNER_FILE, REPLAY_FILE, pack, unpack
+from paceline_core.data.state import REPLAY_FILE, pack, unpack
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
@@ -92,7 +92,7 @@ class Checkpointer:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
         log = read_numbered(self._directory.fragments, fragments_needed(inventories))
         rows, evaluations = self._refill(inventories, log), checkpoint.info.scores.evaluations
-        self._learner.restore(checkpoint.files[LEARNER_FILE], rows, evaluations)
+        self._learner.restore(checkpoint.learner_state, rows, evaluations)
 
     def _warm_start(self) -> None:
         """Gives the learner the networks of `init_from`, and replay any demonstrations."""

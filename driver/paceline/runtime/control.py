@@ -14,7 +14,7 @@ from typing import Any
 
 from paceline.planning.plan import Plan
 from paceline.planning.planner import evaluation_faults, probe_for
-from paceline.planning.resuming import CHANGEABLE, resumed_settings
+from paceline.planning.resuming import FIXED, resumed_settings
 from paceline.storage.changes import SET, Request, changes_between, describe_change, take_request
 from paceline.storage.config import parse_overrides, settings_from
 from paceline.storage.run_directory import RunDirectory
@@ -162,7 +162,7 @@ def _with_changes(settings: Settings, changes: Sequence[str] | Mapping[str, Any]
     aliases = aliases_of(settings.algorithm)
     for typed in list(overrides):
         if (key := aliases.get(typed, typed)) in flat and key not in LIVE_KEYS:
-            way = "; stop it, and use `paceline resume`" if key in CHANGEABLE else ""
+            way = "; stop it, and use `paceline resume`" if key not in FIXED else ""
             problem = f"a live run takes only {', '.join(LIVE_KEYS)}{way}"
             faults.append(fault(typed, overrides.pop(typed), problem))
     wanted = resumed_settings(settings, lambda: settings_from(flat, overrides, faults=faults))

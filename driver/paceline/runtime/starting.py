@@ -16,6 +16,7 @@ from paceline.planning.code_location import (
     save_code_location,
     using_code_of,
 )
+from paceline.planning.own_code import refuse_unfit_checkpoint
 from paceline.planning.plan import Plan
 from paceline.planning.planner import Check, plan_from
 from paceline.planning.resuming import resumed_settings, zero_lr_fault
@@ -129,6 +130,8 @@ def _continue(
         resume_point = find_resume_point(directory, plan.settings)
         info = resume_point.checkpoint.info if resume_point else None
         plan = _plan_for_checkpoint(info, plan) if info else plan
+        if resume_point:
+            refuse_unfit_checkpoint(plan, resume_point.checkpoint)
         with caught_interrupts() as interrupts:
             metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
             run = Run(plan, directory, metrics, interrupts)

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from paceline.storage.files import remove_tree, rename, sync, write_and_sync, write_atomically
 from paceline.storage.reports import EvaluationScores
 from paceline.system.directory import AnyPath
-from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE
+from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_core.errors import InputError
 from paceline_core.spaces.leaves import PlainData
 from paceline_protos.v1.learner_pb2 import Status
@@ -59,6 +59,13 @@ class Checkpoint:
     path: AnyPath
     info: CheckpointInfo
     files: dict[str, bytes]
+
+    @property
+    def learner_state(self) -> bytes:
+        state = unpack(self.files[LEARNER_FILE])
+        # The first release had this count only in the status.
+        state["books"]["ledger"].setdefault("steps_trained", self.info.status.steps_trained)
+        return pack(state)
 
 
 class DamagedError(InputError):

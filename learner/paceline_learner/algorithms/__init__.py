@@ -5,18 +5,21 @@ docs/architecture.md has all the steps.
 """
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from paceline_core.errors import InputError, RunError
 from paceline_core.policy.encoders import BuiltInEncoder
+from paceline_core.policy.features import drawing_from
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
 from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
+from paceline_learner.algorithms.extensible import adopt_layers
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
@@ -44,8 +47,13 @@ def build_algorithm(
     """Builds the class that takes these settings, or `own_class`, the user's subclass of it."""
     init = torch.Generator().manual_seed(seed)  # on the CPU, so every device starts alike
     noise = torch.Generator(device).manual_seed(seed + 1)
-    built: Algorithm | RoundAlgorithm = _class_for(settings, own_class)(settings, spec, init, noise)
+    kind = _class_for(settings, own_class)
+    # A subclass's own layers start from torch's global generator.
+    with drawing_from(torch.Generator().manual_seed(seed + 2)) if own_class else nullcontext():
+        built: Algorithm | RoundAlgorithm = kind(settings, spec, init, noise)
     _check_members(built, RoundAlgorithm if isinstance(settings, OnPolicySettings) else Algorithm)
+    if own_class:
+        adopt_layers(built, device)
     return built
 
 

@@ -10,13 +10,13 @@ from paceline_core.policy.networks import pick
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import DqnSettings
+from paceline_learner.algorithms.extensible import Extensible
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
-from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 
-class Dqn:
+class Dqn(Extensible[Batch]):
     """Trains a Q-network from replay. Its target network is a copy, renewed now and then."""
 
     SAVED: ClassVar = {
@@ -27,6 +27,7 @@ class Dqn:
         "period": "_period",
     }
     base_algorithm = "dqn"
+    _settings: DqnSettings
 
     def __init__(
         self, settings: DqnSettings, spec: PolicySpec, init: Generator, noise: Generator
@@ -44,12 +45,12 @@ class Dqn:
             [self.target_features, self.target_network], [self.features, self.network]
         )
         self._period = 0  # of target_network_update_freq steps, as of the last copy
-        self._captured = Captured(self._learn)
+        self._captured = self._capture(self._learn)
 
     def update(self, batch: Batch, step: int) -> Update:
         self._schedules.move_to(step)
         update = self._captured(batch)
-        if (period := step // self._settings.target_network_update_freq) > self._period:
+        if (period := step // self._settings.target_network_update_freq) != self._period:
             self._period = period
             self._polyak.copy()
         return update

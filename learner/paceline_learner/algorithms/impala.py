@@ -15,10 +15,11 @@ from paceline_core.policy.actions import masked
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.on_policy import VtraceSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
+from paceline_learner.algorithms.extensible import Extensible
 from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
-from paceline_learner.training.capture import Captured
+from paceline_learner.training.diagnostics import Diagnostics
 from paceline_learner.training.optimiser import Polyak, target_of
 from paceline_learner.training.returns import standardised, vtrace
 
@@ -27,7 +28,7 @@ from paceline_learner.training.returns import standardised, vtrace
 _MOST_RATIO_GAIN = 2.0
 
 
-class Impala:
+class Impala(Extensible[Rows]):
     """Trains an actor and a critic in rounds, with V-trace targets."""
 
     SAVED: ClassVar = {
@@ -38,6 +39,7 @@ class Impala:
     }
     base_algorithm = "impala"
     targets_each_pass = True  # V-trace is of the present values and policy
+    _settings: VtraceSettings
 
     def __init__(
         self, settings: VtraceSettings, spec: PolicySpec, init: Generator, noise: Generator
@@ -51,7 +53,8 @@ class Impala:
         self._settings = settings
         self._period = 0  # of target_network_update_freq steps, as of the last copy
         self._schedules = self.networks.schedules
-        self._on_rows, self._on_round = Captured(self._learn), Captured(self._learn)
+        self._diagnostics = Diagnostics(noise.device)
+        self._on_rows, self._on_round = self._capture(self._learn), self._capture(self._learn)
         self.bootstrapped = self.networks.bootstrapped
 
     def targets(self, trajectories: Trajectories) -> Rows:
@@ -74,6 +77,7 @@ class Impala:
         target, advantage = vtrace(
             whole.with_values(value), ratio, settings.lambda_, settings.vtrace_clip_rho_threshold
         )
+        self._diagnostics.note_targets(value, target)
         if settings.standardize_advantages:
             advantage = standardised(advantage)
         if self.target_actor is not None:
@@ -89,14 +93,17 @@ class Impala:
         log_prob = self._distribution.log_prob(out, batch.sample)
         policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
         vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
+        if self._settings.clip_param:
+            clip = self._schedules["clip_param"]
+            self._diagnostics.note_ratios(log_prob, batch.old_log_prob, clip)
         return self.networks.minimise(policy_loss, vf_loss, out)
 
     def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         period = step // self._settings.target_network_update_freq
-        if self.target_actor and self.target_features and period > self._period:
+        if self.target_actor and self.target_features and period != self._period:
             self._period = period
             Polyak([self.target_actor, self.target_features], [self.actor, self.features]).copy()
-        return {}
+        return self._diagnostics.take()
 
     def policy_loss(
         self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, step: int

@@ -11,37 +11,51 @@ from torch import Generator, Tensor
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.on_policy import KL_COEFF_RANGE, PpoSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
+from paceline_learner.algorithms.extensible import Extensible
 from paceline_learner.algorithms.losses import clipped_objective
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
-from paceline_learner.training.capture import Captured
+from paceline_learner.training.diagnostics import Diagnostics
 from paceline_learner.training.returns import gae, standardised
 
 _KL_TOLERANCE = 1.5
 _UPDATES_BETWEEN_KLS = 10  # where the KL is only reported, and not worth a pass after each update
 
 
-class Ppo:
+class Ppo(Extensible[Rows]):
     """Trains an actor and a critic in rounds, with GAE targets."""
 
     SAVED: ClassVar = {"networks": "networks", "kl_coeff": "kl_coeff"}
     base_algorithm = "ppo"
     targets_each_pass = False
+    _settings: PpoSettings
 
     def __init__(
         self, settings: PpoSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
         self.networks = ActorCritic(settings, spec, init, noise.device)
         self.policy = self.networks.policy
-        self.kl_coeff = settings.kl_coeff
+        self.features = self.policy.features
+        self._kl_weight = settings.kl_coeff
         self._distribution = self.networks.distribution
         self._settings = settings
         self._schedules = self.networks.schedules
         self._kl_coeff = torch.zeros((), device=noise.device)  # `kl_coeff`, for a captured update
         self._stopped = torch.zeros((), dtype=torch.bool, device=noise.device)  # by `kl_stop`
         self._updates_to_kl = 0
-        self._on_rows, self._on_round = Captured(self._learn), Captured(self._learn)
+        self._diagnostics = Diagnostics(noise.device)
+        self._on_rows, self._on_round = self._capture(self._learn), self._capture(self._learn)
         self.bootstrapped = self.networks.bootstrapped
+
+    @property
+    def kl_coeff(self) -> float:
+        return self._kl_weight
+
+    @kl_coeff.setter
+    def kl_coeff(self, adapted: float) -> None:
+        """A run may be resumed with the penalty turned on or off, or fixed at a new weight."""
+        if adapted and self._settings.adapts_kl_coeff:
+            self._kl_weight = adapted
 
     def targets(self, trajectories: Trajectories) -> Rows:
         whole, (value,) = self.networks.evaluate_round(trajectories, self.networks.values)
@@ -57,6 +71,7 @@ class Ppo:
     def _with_targets(self, whole: WholeRound, value: Tensor) -> Rows:
         advantage = gae(whole.with_values(value), self._settings.lambda_)
         value_target = value + advantage
+        self._diagnostics.note_targets(value, value_target)
         if self._settings.standardize_advantages:
             advantage = standardised(advantage)
         log_prob = self._distribution.log_prob(whole.behaviour, whole.sample)
@@ -70,6 +85,9 @@ class Ppo:
         log_prob = self._distribution.log_prob(out, batch.sample)
         policy_loss = self.policy_loss(log_prob, batch.old_log_prob, batch.advantage, step)
         vf_loss = self.vf_loss(value, batch.old_value, batch.value_target)
+        if settings.clip_param:
+            clip = self._schedules["clip_param"]
+            self._diagnostics.note_ratios(log_prob, batch.old_log_prob, clip)
         if settings.kl_coeff or settings.kl_stop:
             kl = self._distribution.kl(batch.behaviour, out).mean()
             policy_loss = policy_loss + self._kl_coeff * kl
@@ -82,14 +100,16 @@ class Ppo:
     @torch.no_grad()
     def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         self._stopped.zero_()
+        figures = self._diagnostics.take()
         if not self.kl_coeff and self._updates_to_kl > 0:
-            return {}
+            return figures
         self._updates_to_kl = _UPDATES_BETWEEN_KLS
         (out,) = self.networks.evaluate(trajectories.obs, self.networks.outputs)
         kl = self._distribution.kl(trajectories.behaviour, out[trajectories.acted_on]).mean()
         if self.kl_coeff and self._settings.kl_target:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
-        return {"kl": kl, "kl_coeff": kl.new_full((), self.kl_coeff, dtype=torch.float64)}
+        kl_coeff = kl.new_full((), self.kl_coeff, dtype=torch.float64)
+        return figures | {"kl": kl, "kl_coeff": kl_coeff}
 
     def policy_loss(
         self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, step: int

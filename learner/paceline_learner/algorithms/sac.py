@@ -19,14 +19,14 @@ from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import SacSettings
 from paceline_core.spaces.codec import MASK
+from paceline_learner.algorithms.extensible import Extensible
 from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
-from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 
-class Sac:
+class Sac(Extensible[Batch]):
     """Trains a stochastic actor, twin critics and an entropy temperature from replay.
 
     An encoder learns from the critics' loss alone, and the actor uses its features.
@@ -58,6 +58,7 @@ class Sac:
         self.target_features = target_of(self.features)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha), device=device))
 
+        self._settings = settings
         self._noise = noise
         self._tau = settings.tau
         chosen = settings.target_entropy
@@ -70,7 +71,7 @@ class Sac:
         self._polyak = Polyak(
             [self.target_critics, self.target_features], [self.critics, self.features]
         )
-        self._captured = Captured(self._learn)
+        self._captured = self._capture(self._learn)
 
     def update(self, batch: Batch, step: int) -> Update:
         """Does what cannot be captured, which is schedules and noise, and then runs `_learn`."""

@@ -4,6 +4,7 @@ import difflib
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -29,6 +30,11 @@ def ignored_members(own: Any, plain: Any, settings: AlgorithmSettings) -> Iterat
             members.setdefault(name, []).append(member)
     yield from _unused(members, plain, settings)
     yield from _untrained(own, members, plain)
+    if settings.algorithm_config:
+        if any("config" in vars(each) for each in classes):
+            yield "its attribute config hides algorithm_config; use self.config.get for defaults"
+        elif not {"config", _COMPUTED} & {*_names_read(itertools.chain(*members.values()), set())}:
+            yield "it never reads algorithm_config, which it has as self.config"
 
 
 def _unused(
@@ -112,8 +118,8 @@ def _untrained(own: Any, members: dict[str, list[Any]], plain: Any) -> Iterator[
         if name[:2] != "__" and (found := _parameters(members[name], own) - trained):
             trained |= found
             yield (
-                f"{name} has parameters that would never be trained or saved; put layers into your "
-                "own encoder, or fix these with requires_grad_(False)"
+                f"{name} has parameters that would never be trained or saved; in __init__, make "
+                "each nn.Module or nn.Parameter an attribute of self, and give it no optimiser"
             )
 
 

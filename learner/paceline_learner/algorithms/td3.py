@@ -13,14 +13,14 @@ from paceline_core.policy.networks import Mlp, critic_values
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import Td3Settings
+from paceline_learner.algorithms.extensible import Extensible
 from paceline_learner.algorithms.losses import absolute_errors, squared_error
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
-from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 
-class Td3:
+class Td3(Extensible[Batch]):
     """Trains a deterministic actor and one or two critics from replay.
 
     Critics and noise see actions scaled to [-1, 1], so settings suit any action bounds. An encoder
@@ -39,6 +39,7 @@ class Td3:
         "actor_optimiser": "_actor_optimiser",
     }
     base_algorithm = "td3"
+    _settings: Td3Settings
 
     def __init__(
         self, settings: Td3Settings, spec: PolicySpec, init: Generator, noise: Generator
@@ -62,9 +63,9 @@ class Td3:
             [self.actor, self.critics, self.features],
         )
         self._updates = 0
-        self._with_actor = Captured(partial(self._learn, with_actor=True))
+        self._with_actor = self._capture(partial(self._learn, with_actor=True))
         if settings.policy_delay > 1:
-            self._without_actor = Captured(partial(self._learn, with_actor=False))
+            self._without_actor = self._capture(partial(self._learn, with_actor=False))
 
     def update(self, batch: Batch, step: int) -> Update:
         self._schedules.move_to(step)

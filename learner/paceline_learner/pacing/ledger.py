@@ -86,6 +86,7 @@ class Ledger:
         self.rounds = Rounds(terms.round_steps, terms.lead_steps) if terms.round_steps else None
         self.updates = 0
         self.updates_skipped = 0
+        self.steps_trained = 0  # not always updates x rows: a resume may change the rows
         self.waits = Waits()
         self.open_permits: dict[int, Permit] = {}  # by serial
         self.queue: deque[int] = deque()  # workers that wait for a permit, first come first
@@ -216,7 +217,7 @@ class Ledger:
         if self.terms.intensity is None:
             warm = self.steps_sampled >= self.terms.warmup_steps
             return most if warm and not self._reaches_total(self.steps_sampled) else 0
-        return min(most, self.credit // self.terms.batch_rows)
+        return min(most, self._updates_owed)
 
     @property
     def earning_step(self) -> int:
@@ -241,6 +242,7 @@ class Ledger:
         assert self._updating
         self._updating = False
         self.updates += 1
+        self.steps_trained += self.terms.batch_rows
         self.updates_skipped += skipped
         if self.terms.intensity is not None:
             self.credit -= self.terms.batch_rows
@@ -281,7 +283,7 @@ class Ledger:
         if not self._all_sampled:
             return False
         in_rounds = self.rounds is not None and not self.rounds.idle
-        return not (self._updating or in_rounds or self.credit >= self.terms.batch_rows)
+        return not (self._updating or in_rounds or self._updates_owed)
 
     @property
     def unspent_rows(self) -> Exact:
@@ -299,10 +301,6 @@ class Ledger:
     @property
     def workers(self) -> int:
         return len(self._generations) - len(self._absent)
-
-    @property
-    def steps_trained(self) -> int:
-        return self.updates * self.terms.batch_rows
 
     @property
     def steps_past_warmup(self) -> int:
@@ -337,7 +335,7 @@ class Ledger:
         else:
             self.waits.learner_for_workers_s += seconds
         # With no update due, a queued worker waits for other workers and not for the learner.
-        if self.queue and (in_round or self.credit >= self.terms.batch_rows):
+        if self.queue and (in_round or self._updates_owed):
             self.waits.workers_for_learner_s += seconds * len(self.queue) / self.workers
 
     # Checkpoints
@@ -350,6 +348,7 @@ class Ledger:
             "credit": self.credit,
             "updates": self.updates,
             "updates_skipped": self.updates_skipped,
+            "steps_trained": self.steps_trained,
             "unroll_ids": sorted(self._counted.items()),
             "last_serial": self._last_serial,
             "rows_missing": self._rows_missing,
@@ -360,10 +359,11 @@ class Ledger:
         }
 
     def restore(self, state: State) -> None:
-        """Call this before any join. Terms may differ as in `change`, and in `fragment_steps`."""
+        """Call this before any join. Terms may differ as in `change`, and in any size."""
         self.steps_sampled = state["steps_sampled"]
         self.earned, self.credit = state["earned"], state["credit"]
         self.updates, self.updates_skipped = state["updates"], state["updates_skipped"]
+        self.steps_trained = state["steps_trained"]
         self._counted = Counter(dict(state["unroll_ids"]))
         self._permitted = self._counted.copy()
         self._last_serial = state["last_serial"]
@@ -380,6 +380,13 @@ class Ledger:
     def await_rows(self, rows: int) -> None:
         """No update is due until replay has gained that many. Steps earn as ever meanwhile."""
         self._rows_missing = max(self._rows_missing, rows)
+
+    @property
+    def _updates_owed(self) -> int:
+        """What a round left waits for the next, also if a resume has made updates smaller."""
+        if self.rounds and not self.rounds.current:
+            return 0
+        return self.credit // self.terms.batch_rows
 
     @property
     def _present_period(self) -> _Period:

@@ -31,11 +31,18 @@ class Optimiser:
 
     def __init__(self, parameters: Iterable[Tensor], lr: Tensor, grad_clip: float | None) -> None:
         """`lr` is [], and is read at each step. Take it from `Schedules`."""
-        self._parameters = trained = [each for each in parameters if each.requires_grad]
+        self.moments: list[dict[str, Tensor]] = []  # by parameter, under the checkpoints' keys
+        self._parameters: list[Tensor] = []
         self._lr = lr
         self._grad_clip = grad_clip
-        steps = trained[0].new_zeros(len(trained), dtype=torch.float32).unbind()
-        self.moments = [  # by parameter, under the keys that checkpoints hold
+        self.add(parameters)
+
+    def add(self, parameters: Iterable[Tensor]) -> None:
+        """A step changes only those parameters on which its loss depends."""
+        trained = [each for each in parameters if each.requires_grad]
+        steps = self._lr.new_zeros(len(trained), dtype=torch.float32).unbind()
+        self._parameters += trained
+        self.moments += [
             {"step": step, "exp_avg": mean, "exp_avg_sq": square}
             for step, mean, square in zip(steps, _zeros(trained), _zeros(trained), strict=True)
         ]

@@ -15,9 +15,11 @@ import torch
 from torch import Generator, Tensor, nn
 
 from paceline_core.data.state import State
-from paceline_core.errors import DivergedError
+from paceline_core.errors import DivergedError, RunError
 from paceline_core.policy.weights import refuse_diverged
 from paceline_learner.training.optimiser import Optimiser, Polyak
+
+OWN_LAYERS = "own_layers"  # the key and the attribute of the layers that a user's subclass adds
 
 _TARGET = "target_"
 _CARRIED_CRITICS = (
@@ -58,8 +60,11 @@ def restored(part: Any, state: Any) -> Any:
         case Generator():  # each kind of device has a kind of generator
             part.manual_seed(zlib.crc32(state["state"].tobytes()))
         case object(SAVED=saved):
+            if OWN_LAYERS in state.keys() - saved.keys():
+                raise RunError(f"it has none of the saved {', '.join(state[OWN_LAYERS])}")
             for key, name in saved.items():
-                setattr(part, name, restored(getattr(part, name), state[key]))
+                if key != OWN_LAYERS or key in state:  # a subclass may have gained its first
+                    setattr(part, name, restored(getattr(part, name), state[key]))
         case _:
             return state
     return part

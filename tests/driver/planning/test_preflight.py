@@ -149,16 +149,21 @@ def test_helpers_that_a_hook_calls_and_fixed_networks_are_taken(own):
     assert not faults("sac", algorithm=own)
 
 
+def with_own_optimiser(algorithm):
+    algorithm.scale = nn.Parameter(torch.ones(()))
+    algorithm.sgd = torch.optim.SGD([algorithm.scale])
+
+
 @pytest.mark.parametrize(
     ("own", "name"),
     [
-        (adding(Sac, lambda self: setattr(self, "scale", nn.Parameter(torch.ones(())))), "scale"),
+        (adding(Sac, with_own_optimiser), "scale"),
         (adding(Ppo, lambda self: setattr(self, "heads", {"a": [nn.Linear(1, 1)]})), "heads"),
         (adding(Sac, lambda self: self.policy.add_module("extra", nn.Linear(1, 1))), "policy"),
         (subclass(Ppo, weight=torch.ones((), requires_grad=True)), "weight"),
     ],
 )
-def test_added_parameters_are_refused(own, name):
+def test_parameters_that_would_be_lost_are_refused(own, name):
     (line,) = faults(own.base_algorithm, algorithm=own).splitlines()
     assert f": {name} has parameters that would never be trained or saved" in line
 

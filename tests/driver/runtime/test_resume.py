@@ -169,10 +169,11 @@ def test_leaving_a_finished_run_alone_asks_nothing_of_the_machine(run):
 def test_keys_that_cannot_change_are_refused_by_name_with_all_other_faults(run):
     before = contents(run)
     with pytest.raises(paceline.InputError) as caught:
-        paceline.resume(run, gamma=0.5, hidden_sizes=[9], seed=7, num_workers=-1, total_steps=999)
+        paceline.resume(run, n_step=5, hidden_sizes=[9], seed=7, num_workers=-1, total_steps=999)
     keys = {line.partition("=")[0] for line in caught.value.faults}
-    assert keys == {"gamma", "hidden_sizes", "seed", "num_workers"}
-    assert "gamma=0.5: cannot change when a run goes on; leave it at 0.99" in caught.value.faults
+    assert keys == {"n_step", "hidden_sizes", "seed", "num_workers"}
+    why = "cannot change when a run goes on, since it shapes the stored steps"
+    assert f"n_step=5: {why}; leave it at 3" in caught.value.faults
     with pytest.raises(paceline.InputError, match=r"^algorithm='ppo': cannot change[^\n]*$"):
         paceline.resume(run, algorithm="ppo")
     assert contents(run) == before
@@ -200,7 +201,7 @@ def test_train_with_resume_starts_or_carries_on_or_does_nothing(tmp_path):
         later = paceline.train(more, tmp_path, resume=True).summary
         assert (later["target_intensity"], later["updates"]) == (2, (total - 8) // 4)
     assert later["wall_s"] > first["wall_s"]
-    with pytest.raises(paceline.InputError, match="'free': cannot change to or from free"):
+    with pytest.raises(paceline.InputError, match=r"'free': cannot change.*under free"):
         paceline.train(settings | {"training_intensity": "free"}, tmp_path, resume=True)
     last = paceline.train(
         more | {"training_intensity": 3, "total_steps": 160}, tmp_path, resume=True

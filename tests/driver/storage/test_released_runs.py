@@ -53,3 +53,12 @@ def test_it_trains_on_as_that_release_did(stored, monkeypatch):
     last_layer = expected.pop("last_layer")
     assert {key: summary[key] for key in expected} == expected
     np.testing.assert_allclose(saved_weights(stored)["network.weights.1"], last_layer, atol=1e-4)
+
+
+def test_its_rows_stay_counted_when_updates_change_size(tmp_path):
+    run = shutil.copytree(STORED / "off-policy", tmp_path / "run")
+    before = read_json(run / "summary.json")
+    after = paceline.resume(run, total_steps=80, train_batch_size=3).summary
+    gained = {key: after[key] - before[key] for key in ("updates", "steps_trained")}
+    assert gained["steps_trained"] == 3 * gained["updates"] > 0
+    assert 0 <= after["rows_earned"] - after["steps_trained"] < 3

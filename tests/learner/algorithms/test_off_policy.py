@@ -277,7 +277,7 @@ CHANGES = {
 }
 # These act in the shards and workers, and have tests of their own.
 ELSEWHERE = {"gamma", "epsilon", "exploration_noise", "exploration_spread"}
-ELSEWHERE |= {"encoder", "frame_stack", "clip_rewards"}
+ELSEWHERE |= {"encoder", "encoder_config", "algorithm_config", "frame_stack", "clip_rewards"}
 
 
 @pytest.mark.parametrize("case", ["sac", "discrete sac", "td3", "dqn"])

@@ -117,8 +117,9 @@ class Slow:
         if self.case in ("ppo", "appo"):
             advantages = (np.array(advantages) - np.mean(advantages)) / np.std(advantages)
         self.targets, self.advantages = torch.tensor(targets), torch.tensor(advantages).float()
+        self.clipped = []
 
-    def objective(self, log_pi, clip):
+    def objective(self, log_pi, clip, rows):
         pi, advantage = log_pi.exp(), self.advantages
         if self.case == "a2c":
             return pi / self.mu * advantage
@@ -128,13 +129,14 @@ class Slow:
         if self.case == "appo":
             ratio = (self.mu / self.evaluated).clamp(max=2) * ratio
             advantage = (self.evaluated / self.mu).clamp(max=1.2) * advantage
+        self.clipped += [not 1 - clip <= each <= 1 + clip for each in ratio[rows].tolist()]
         return advantage * torch.where(
             advantage > 0, ratio.clamp(max=1 + clip), ratio.clamp(min=1 - clip)
         )
 
     def update(self, rows, step):
         policy, value = self.policy(self.obs), self.value(self.obs)
-        objective = self.objective(policy.log_prob(self.sample), clip=0.2 - step / 10_000)
+        objective = self.objective(policy.log_prob(self.sample), 0.2 - step / 10_000, rows)
         policy_loss = (self.kl_coeff * kl_divergence(self.behaviour, policy) - objective)[rows]
         vf_loss = (value - self.targets) ** 2
         if self.case == "ppo":
@@ -148,13 +150,18 @@ class Slow:
         return dict(zip(["policy_loss", "vf_loss", "entropy"], as_numbers(figures), strict=True))
 
     def finish(self, step):
+        targets, values = self.targets.numpy(), self.old_value.numpy()
+        figures = {
+            "explained_variance": 1 - np.var(targets - values) / np.var(targets),
+            "clip_fraction": np.mean(self.clipped or 0),
+        }
         if self.case in ("impala", "appo"):
             if step == 600:  # the one round's end at which another 500 steps have passed
                 self.target = copy.deepcopy(self.actor)
-            return {}
+            return figures
         kl = kl_divergence(self.behaviour, self.policy(self.obs)).mean().item()
         self.kl_coeff *= 2 if kl > 0.15 else 0.5 if kl < 0.1 / 1.5 else 1
-        return {"kl": kl, "kl_coeff": self.kl_coeff}
+        return figures | {"kl": kl, "kl_coeff": self.kl_coeff}
 
 
 def as_numbers(tensors):

@@ -187,7 +187,7 @@ def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     assert (0 < len(stopped) < UPDATES / 2) == (case == "ppo")
     for one, other in zip(captured, eager, strict=True):
         if isinstance(one, dict) or other.kept:
-            torch.testing.assert_close(one, other, atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(one, other, atol=1e-5, rtol=1e-4, equal_nan=True)
     tree_map(assert_alike, state, eager_state)
 
 

@@ -1,0 +1,37 @@
+"""Two figures of a training round: how good its values were, and how much of it was clipped."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class Diagnostics:
+    """Gathers them in place, so that a captured update can add to them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._explained = torch.full((), math.nan, device=device)
+        self._clipped = torch.zeros((), device=device)  # the sum of the updates' fractions
+        self._updates = torch.zeros((), device=device)
+
+    @torch.no_grad()
+    def note_targets(self, value: Tensor, target: Tensor) -> None:
+        """Both are [N], for a whole round. Targets that are all equal leave nothing to explain."""
+        spread, missed = target.var(correction=0), (target - value).var(correction=0)
+        self._explained.copy_(torch.where(spread > 0, 1 - missed / spread, math.nan))
+
+    @torch.no_grad()
+    def note_ratios(self, log_prob: Tensor, old_log_prob: Tensor, clip: Tensor) -> None:
+        """The log-probabilities are [B], of one update."""
+        self._clipped += ((log_prob - old_log_prob).expm1().abs() > clip).float().mean()
+        self._updates += 1
+
+    def take(self) -> dict[str, Tensor]:
+        """The figures of the round that has ended."""
+        figures = {
+            "explained_variance": self._explained.clone(),
+            "clip_fraction": self._clipped / self._updates.clamp(min=1),
+        }
+        self._clipped.zero_()
+        self._updates.zero_()
+        return figures
