@@ -18,6 +18,7 @@ nav:
       - results.md
       - data.md
       - monitoring.md
+      - tracking.md
       - recovery.md
       - deployment.md
       - coming-from.md

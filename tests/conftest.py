@@ -16,6 +16,11 @@ os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 CACHE = tempfile.TemporaryDirectory()  # of compiled updates, in place of the user's
 os.environ["XDG_CACHE_HOME"] = CACHE.name
+# No tracker may reach a server, or use the account of whoever runs the tests.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+    del os.environ[name]
+os.environ.update(WANDB_MODE="offline", WANDB_CONFIG_DIR=CACHE.name, WANDB_DATA_DIR=CACHE.name)
+os.environ.update(WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 # Under nohup or `&` these are ignored, and the processes that tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

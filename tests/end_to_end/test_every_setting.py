@@ -91,7 +91,7 @@ TESTED_ELSEWHERE = {
     # What the run reports.
     *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
     *("evaluation_env_config", "evaluation_env_options", "record_transitions", "callbacks"),
-    *("name", "tensorboard", "metrics_host", "metrics_port"),
+    *("name", "tensorboard", "trackers", "metrics_host", "metrics_port"),
     *("min_time_s_per_iteration", "min_sample_timesteps_per_iteration"),
     # Recovery.
     *("checkpoint_interval_s", "keep_checkpoints", "checkpoint_replay"),

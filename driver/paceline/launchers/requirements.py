@@ -33,8 +33,7 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
         faults += [fault("ray_runtime_env", runtime_env, problem) for problem in problems]
     if plan and all_here and (shortage := memory_shortage(plan, settings.shards.num_replay_shards)):
         faults.append(shortage)
-    if settings.report.tensorboard and (missing := missing_extra("tensorboard")):
-        faults.append(fault("tensorboard", True, missing))
+    faults += missing_extras(settings)
     try:
         read_tls(settings.tls)
     except InputError as error:
@@ -47,6 +46,14 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
         except InputError as error:
             faults += error.faults
     return faults
+
+
+def missing_extras(settings: Settings) -> list[str]:
+    """A fault for TensorBoard, and for each tracker, that is asked for and is not installed."""
+    wanted: list[tuple[str, object, str]] = [("trackers", n, n) for n in settings.report.trackers]
+    if settings.report.tensorboard:
+        wanted.append(("tensorboard", True, "tensorboard"))
+    return [fault(key, value, why) for key, value, extra in wanted if (why := missing_extra(extra))]
 
 
 def read_tls(settings: TlsSettings) -> Tls | None:

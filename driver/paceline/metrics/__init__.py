@@ -1,1 +1,1 @@
-"""Tells Prometheus and TensorBoard of a run."""
+"""Tells Prometheus, TensorBoard and trackers of a run."""

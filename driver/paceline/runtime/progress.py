@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from paceline.metrics.collectors import TrainingMetrics
-from paceline.metrics.tensorboard import TensorBoardWriter
+from paceline.metrics.sinks import Sinks
 from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
 from paceline.storage.reports import NO_EPISODE_YET, Report, Reporter, status_at_start
@@ -37,6 +37,7 @@ class Progress:
     ) -> None:
         self.status = status_at_start(settings)
         self.wall_s = 0.0  # as of that status
+        self.sinks = Sinks(directory)
         self._settings = settings
         self._directory = directory
         self._metrics = metrics
@@ -46,7 +47,6 @@ class Progress:
         self._reporter = Reporter(settings.report)
         self._clock: Clock | None = None
         self._pauses_seen = (0, 0)  # by the status before last, and by the last
-        self._tensorboard: TensorBoardWriter | None = None
         self._noticed: set[str] = set()  # by any learner of the run
 
     def go_back_to(self, status: Status | None, wall_s: float) -> None:
@@ -55,7 +55,8 @@ class Progress:
         status = status or status_at_start(self._settings)
         self._metrics.go_back_to(status, self._background.results.scores)
         self.take(status)
-        self.status.end_reason, self._tensorboard = "", None
+        self.status.end_reason = ""
+        self.sinks.go_back()
         self._reporter.go_back_to(self.status, self.wall_s)
 
     def follow(self, settings: Settings) -> None:
@@ -99,12 +100,8 @@ class Progress:
         return self._reporter.report(self.status, self._background.results.scores, self.wall_s)
 
     def publish(self, report: Report) -> None:
-        directory = self._directory
-        if self._settings.report.tensorboard and self._tensorboard is None:
-            self._tensorboard = TensorBoardWriter(directory.tensorboard, directory.read_reports())
-        directory.append_report(report)
-        if self._tensorboard:
-            self._tensorboard.add([report])
+        self._directory.append_report(report)
+        self.sinks.publish(self._settings)
         self._show(report)
         self._background.callbacks.submit(ON_REPORT, report)
 

@@ -135,6 +135,7 @@ class Run:
             if last and in_place and (why := why_untrained(last, self.plan.settings)):
                 logger.warning("%s", why)
             remember_code(self._directory, settings.flat())
+            progress.sinks.close(self.summary.get("status", "failed"), self._interrupts)
 
     def _train(self) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""

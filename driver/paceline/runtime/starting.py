@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.launchers.requirements import faults_before_start, machine_faults
 from paceline.metrics.server import MetricsServer
-from paceline.metrics.tensorboard import TensorBoardWriter
+from paceline.metrics.sinks import Sinks
 from paceline.planning.code_location import (
     changed_code_faults,
     preserving_cwd,
@@ -35,7 +35,6 @@ from paceline.system.forks import (
     take_prestarted_fork_server,
 )
 from paceline.system.interrupts import Interrupts, caught_interrupts
-from paceline.system.machine import require
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.resolved import Settings, live_values
 from paceline_core.spaces.codec import Spaces
@@ -180,6 +179,4 @@ def _plan_for_checkpoint(info: CheckpointInfo, plan: Plan) -> Plan:
 
 def _leave_finished(directory: RunDirectory, wanted: Settings) -> None:
     logger.warning("The run has already finished. To train on, change when it stops.")
-    if wanted.report.tensorboard and not directory.tensorboard.exists():
-        require("tensorboard", "tensorboard=true")  # whose fault the plan then names
-        TensorBoardWriter(directory.tensorboard, directory.read_reports())
+    Sinks(directory).complete(wanted)

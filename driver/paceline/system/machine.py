@@ -12,9 +12,11 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # Each extra of pyproject.toml that the driver uses, with the modules that show it is there.
 _MODULES = {
     "export": ("onnx", "onnxscript", "onnxruntime"),
+    "mlflow": ("mlflow",),
     "plot": ("matplotlib",),
     "tensorboard": ("tensorboard",),
     "video": ("imageio_ffmpeg",),
+    "wandb": ("wandb",),
 }
 
 
@@ -31,7 +33,8 @@ def memory_bytes() -> int:
 
 def missing_extra(extra: str) -> str | None:
     """What to tell the user if that extra is not installed."""
-    if all(map(importlib.util.find_spec, _MODULES[extra])):
+    # A mere folder of that name, such as the one that W&B logs to, has no origin.
+    if all(spec and spec.origin for spec in map(importlib.util.find_spec, _MODULES[extra])):
         return None
     return f"needs an extra: pip install 'paceline[{extra}]'"
 

@@ -1,13 +1,16 @@
 """TensorBoard shows what the run directory holds."""
 
+import re
 import shutil
 
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
 
 import paceline
+from paceline.metrics.points import tag_of
 from paceline.storage.run_directory import RunDirectory
-from running import read_reports, tiny
+from running import ROOT, read_reports, tiny
 
 
 def test_tensorboard_mirrors_reports_and_evaluations_also_after_going_back_to_a_checkpoint(
@@ -15,17 +18,19 @@ def test_tensorboard_mirrors_reports_and_evaluations_also_after_going_back_to_a_
 ):
     def assert_mirrored():
         board = EventAccumulator(str(tmp_path / "tensorboard"), {"histograms": 0}).Reload()
-        for field in ("updates", "episode_return_mean", "critic_loss"):
+        for tag in ("train/updates", "rollout/episode_return_mean", "train/critic_loss"):
+            field = tag.partition("/")[2]
             reports = [each for each in read_reports(tmp_path) if each.get(field) is not None]
             wanted = [(each["steps_sampled"], np.float32(each[field])) for each in reports]
-            assert [(each.step, each.value) for each in board.Scalars(field)] == wanted != []
+            assert [(each.step, each.value) for each in board.Scalars(tag)] == wanted != []
         lines = list(RunDirectory(tmp_path).read_evaluations())
         for field in ("return_mean", "return_std", "length_mean", "episodes_capped"):
             wanted = [(each["step"], np.float32(each[field])) for each in lines]
-            assert [(e.step, e.value) for e in board.Scalars(f"evaluation_{field}")] == wanted != []
-        for tag in ("best_return_mean", "evaluation_return_ci95_low"):
+            points = board.Scalars(f"evaluation/evaluation_{field}")
+            assert [(each.step, each.value) for each in points] == wanted != []
+        for tag in ("evaluation/best_return_mean", "evaluation/evaluation_return_ci95_low"):
             assert [each.step for each in board.Scalars(tag)] == [each["step"] for each in lines]
-        histograms = [each.histogram_value for each in board.Histograms("evaluation_returns")]
+        histograms = [e.histogram_value for e in board.Histograms("evaluation/evaluation_returns")]
         assert [(each.max, sum(each.bucket)) for each in histograms] == [
             (max(each["returns"]), 2) for each in lines
         ]
@@ -40,3 +45,24 @@ def test_tensorboard_mirrors_reports_and_evaluations_also_after_going_back_to_a_
     paceline.resume(tmp_path, total_steps=40)
     assert_mirrored()
     assert read_reports(tmp_path)[-1]["steps_sampled"] == 40
+
+
+def test_tensorboard_has_hyperparameters(tmp_path):
+    own = {"level": 3, "token": "abc"}
+    paceline.train(tiny("ppo", tensorboard=True, env_options=own), tmp_path)
+    paceline.resume(tmp_path, total_steps=48)
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    content = board.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    given = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (given["total_steps"].number_value, given["env_options.level"].number_value) == (48, 3)
+    assert (given["algorithm"].string_value, given["env_options.token"].string_value) == (
+        "ppo",
+        "(hidden)",
+    )
+
+
+def test_the_manual_gives_each_groups_fields():
+    rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/tracking.md").read_text(), re.M)
+    named = [(group, field) for group, text in rows for field in re.findall(r"`(\w+)`", text)]
+    assert len(named) > 10
+    assert [tag_of(field) for _, field in named] == [f"{group}/{field}" for group, field in named]

@@ -89,7 +89,7 @@ def test_curves_and_tensorboard_keep_no_report_in_memory(tmp_path):
     tracemalloc.start()
     try:
         read_curves([directory], *XY)
-        TensorBoardWriter(directory.tensorboard, directory.read_reports())
+        TensorBoardWriter(directory, directory.read_settings())
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()

@@ -1,0 +1,65 @@
+"""A run's reports and evaluations as tagged numbers, which TensorBoard and the trackers show."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from typing import TypedDict
+
+from paceline.storage.reports import EvaluationPoints, Report, is_of_evaluations
+from paceline.storage.run_directory import RunDirectory
+from paceline.system.printable import printable
+
+# A field is in the first group whose pattern matches its beginning, or else in `train`.
+_GROUPS = {
+    "custom": r"custom_",
+    "info": r"info_",
+    "evaluation": r"evaluation|best_",
+    "rollout": r"episode|step_reward_|steps_sampled|total_steps",
+    "pacing": r"\w+_intensity|steps_trained|rows_earned|replay_size|policy_lag_|waited_for_",
+    "system": r"wall_s|\w+_per_s|restarts|compiled",
+}
+
+
+class Point(TypedDict):
+    """The numbers of one report or evaluation."""
+
+    step: int
+    time: float  # since the epoch
+    numbers: dict[str, float]  # by tag
+    returns: list[float]  # of an evaluation's episodes
+
+
+def tag_of(field: str) -> str:
+    group = next((name for name, begins in _GROUPS.items() if re.match(begins, field)), "train")
+    return f"{group}/{printable(field)}"
+
+
+class PointReader:
+    """Streams the points of a run that may be live. Each loop starts where the last stopped."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self._reports, self._evaluations = directory.read_reports(), directory.read_evaluations()
+        self._scored = EvaluationPoints()
+        # So that time since the first point is `wall_s`, without the pauses.
+        self.clock_zero: float = time.time() - self._reports.last().get("wall_s", 0)
+
+    def __iter__(self) -> Iterator[list[Point]]:
+        """For each report: the evaluations that it is the first to count, and then itself."""
+        for report in self._reports:
+            new = max(0, report.get("evaluations", 0) - self._scored.scores.evaluations)
+            evaluations = map(self._scored.of, itertools.islice(self._evaluations, new))
+            when = self.clock_zero + report["wall_s"]
+            points = [_point(each, when, of_evaluation=True) for each in evaluations]
+            yield [*points, _point(report, when, of_evaluation=False)]
+
+
+def _point(fields: Report, when: float, of_evaluation: bool) -> Point:
+    """A tag comes from the reports or from the evaluations, so that its steps never fall."""
+    numbers = {
+        tag_of(field): float(value)
+        for field, value in fields.items()
+        if isinstance(value, int | float) and is_of_evaluations(field) == of_evaluation
+    }
+    returns = fields.get("evaluation_returns", [])
+    return Point(step=fields["steps_sampled"], time=when, numbers=numbers, returns=returns)
