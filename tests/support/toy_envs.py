@@ -70,10 +70,14 @@ class Dice(gymnasium.Env):
         return self.reset()[0], 0.0, False, False, {}
 
 
+class OwnVectorEnv(SyncVectorEnv):
+    """Unlike its base, it is stepped in the mode that it declares, as a batched simulator is."""
+
+
 def vector_form(env_class, mode=AutoresetMode.NEXT_STEP):
     def make(num_envs, **config):
         makers = [lambda i=i: env_class(env_index=i, **config) for i in range(num_envs)]
-        return SyncVectorEnv(makers, autoreset_mode=mode)
+        return OwnVectorEnv(makers, autoreset_mode=mode)
 
     return make
 

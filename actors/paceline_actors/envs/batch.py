@@ -6,24 +6,25 @@ Every step begins here: `PlainEnvs.step` calls `env.step`, and the collector rec
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gymnasium import Wrapper
+from gymnasium.vector import AutoresetMode
 
+from paceline_actors.envs import vector
 from paceline_actors.envs.infos import EpisodeInfo, info_of_one
-from paceline_actors.envs.source import (
-    STEP_RULE,
+from paceline_actors.envs.layers import (
     Env,
-    EnvSource,
     NativeEnv,
     has_time_limit,
     mask_method_of,
     spaces_of,
+    with_masks_in_info,
 )
-from paceline_core.errors import BadValueError, RunError
+from paceline_actors.envs.source import EnvSource
+from paceline_core.errors import RunError
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.spaces.codec import MASK, OBS, Spaces, observation_columns
 from paceline_core.spaces.columns import Array, Columns, allocate, put, take
@@ -71,17 +72,18 @@ def open_envs(
     native: bool = True,
     heartbeat: Heartbeat | None = None,
 ) -> EnvBatch:
-    """Makes an env for each index; with `native`, as one vector env if that is the same env."""
+    """Makes an env for each index; with `native`, as one vector env if that can stand for them."""
     heartbeat = heartbeat or Heartbeat()
     heartbeat.enter_env()
-    # A vector env resets by itself, and so without the options.
-    native = (native and not source.options) or not source.has_plain_form
-    if native and (vector := source.make_native(len(indices), worker_index)):
-        if not source.has_plain_form or _is_the_same_env(vector, source, spaces):
-            _check_spaces(vector, spaces)
-            heartbeat.leave_env()
-            return NativeEnvs(vector, source, spaces, heartbeat)
-        vector.close()
+    if native and (batched := source.make_native(len(indices), worker_index)):
+        with ExitStack() as unless_it_is_used:
+            unless_it_is_used.callback(batched.close)
+            if _can_stand_for_plain_envs(batched, source, spaces):
+                _check_spaces(batched, spaces)
+                native_envs = NativeEnvs(batched, source, spaces, heartbeat)
+                unless_it_is_used.pop_all()
+                heartbeat.leave_env()
+                return native_envs
     with ExitStack() as unless_all_are_made:
         envs = []
         for index in indices:
@@ -104,7 +106,7 @@ class PlainEnvs:
         self.episode_info = EpisodeInfo(source.info_keys)
         self._source = source
         self._heartbeat = heartbeat
-        self._envs = [_with_masks(env) for env in envs] if spaces.mask_source == "info" else envs
+        self._envs = [*map(with_masks_in_info, envs)] if spaces.mask_source == "info" else envs
         self._spaces = spaces
         self._choices = spaces.observation.choices
         count = len(envs)
@@ -146,7 +148,7 @@ class PlainEnvs:
             try:
                 obs, reward, terminated, truncated, info = returned
             except (TypeError, ValueError):
-                raise _bad_step_error(returned) from None
+                raise vector.bad_step_error(returned) from None
             # Some envs return their reward as an array of one number.
             rewards[index] = reward.item() if type(reward) is ndarray else reward
             if terminated or truncated:
@@ -166,7 +168,7 @@ class PlainEnvs:
 
     @property
     def has_time_limit(self) -> bool:
-        return has_time_limit(self._envs[0])
+        return has_time_limit(vector.vector_or_self(self._envs[0]))
 
     def close(self) -> None:
         with ExitStack() as closing:  # all of them, even if one raises
@@ -188,107 +190,115 @@ class PlainEnvs:
 
 
 class NativeEnvs:
-    """An env's own vector form, which spends the step after an episode's end on the reset."""
+    """A vector env, in any of its autoreset modes."""
 
     def __init__(
         self, env: NativeEnv, source: EnvSource, spaces: Spaces, heartbeat: Heartbeat
     ) -> None:
         self.episode_info = EpisodeInfo(source.info_keys)
+        self.env = env
         self._source = source
-        self._mask_method = mask_method_of(env)
         self._heartbeat = heartbeat
-        self._env = env
         self._spaces = spaces
+        self._mode = vector.stepping_mode(env)
+        self._mask_method: Callable[[], Any] | None = None
+        if spaces.mask_source == "info":
+            vector.put_masks_in_info(env)
         self._obs = allocate(spaces.observation_layout, env.num_envs)
-        self._resetting = np.zeros(env.num_envs, bool)
+        self._final_obs = allocate(spaces.observation_layout, env.num_envs)
+        self._all = np.ones(env.num_envs, bool)
+        self._resetting = ~self._all  # the envs whose next step is a reset, under NEXT_STEP
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         self._heartbeat.enter_env()
-        obs, info = self._source.reset(self._env, seeds[0])  # native forms take one seed for all
+        obs, info = self._source.reset(self.env, vector.seed_for(self.env, seeds))
+        if self._spaces.mask_source == "info" and MASK not in info:
+            self._mask_method = mask_method_of(self.env)
+        self._resetting = ~self._all
+        self._store(obs, info)
         self._heartbeat.leave_env()
-        self._resetting[:] = False
-        self._store_obs(obs, info)
         return self._obs
 
     def step(self, actions: Columns, paused: Array | None = None) -> StepResult:
         assert paused is None, "the envs of a vector env cannot pause"
         self._heartbeat.enter_env()
-        result = self._env.step(self._spaces.action.unflatten(actions))
+        returned = self.env.step(self._spaces.action.unflatten(actions))
+        obs, reward, terminated, truncated, info = vector.checked_step(returned, len(self._all))
+        stepped, final_obs = ~self._resetting, self._final_obs
+        ended = (terminated | truncated) & stepped
+        if has_ended := np.count_nonzero(ended):
+            vector.check_ending(self._mode, info)
+
+        if self._mode is AutoresetMode.SAME_STEP:
+            self._store(obs, info)
+            for index in np.flatnonzero(ended).tolist():
+                self._end_episode(index, *vector.final_step(self.env, info, index))
+        else:
+            self._store(obs, info, ended=ended, terminated=terminated)
+            if keys := self.episode_info.outer_keys:
+                for index in np.flatnonzero(ended).tolist():
+                    self.episode_info.note(info_of_one(info, index, keys))
+            if self._mode is AutoresetMode.NEXT_STEP:
+                self._resetting, final_obs = ended, self._obs
+            elif has_ended:
+                put(final_obs, ended, take(self._obs, ended))
+                self._heartbeat.enter_env()
+                self._store(*self._source.reset(self.env, only=ended), only=ended)
         self._heartbeat.leave_env()
-        if len(result) != 5:
-            raise _bad_step_error(result)
-        obs, info = result[0], result[4]
-        reward, terminated, truncated = map(np.asarray, result[1:4])
-        if not reward.shape == terminated.shape == truncated.shape == self._resetting.shape:
-            raise BadValueError("reward, terminated and truncated must have one entry for each env")
-        stepped = ~self._resetting
-        self._resetting = np.logical_or(terminated, truncated) & stepped
-        self._store_obs(obs, info)
-        if keys := self.episode_info.outer_keys:
-            for index in np.flatnonzero(self._resetting).tolist():
-                self.episode_info.note(info_of_one(info, index, keys))
-        return StepResult(self._obs, self._obs, reward, terminated, truncated, stepped)
+        return StepResult(self._obs, final_obs, reward, terminated, truncated, stepped)
 
     @property
     def has_time_limit(self) -> bool:
-        return has_time_limit(self._env)
+        return has_time_limit(self.env)
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
-    def _store_obs(self, obs: Any, info: Mapping[str, Any]) -> None:
+    def _store(
+        self,
+        obs: Any,
+        info: Mapping[str, Any],
+        only: Array | None = None,
+        ended: Array | None = None,
+        terminated: Array | None = None,
+    ) -> None:
+        """Copies what all envs show, or `only` some. Those that have `ended` need no mask."""
         spaces = self._spaces
-        put(self._obs, ..., leaves := spaces.observation.arrays(obs, self._env.num_envs))
-        spaces.observation.check_choices(leaves)
-        if spaces.mask_source is not None:
-            if self._mask_method and MASK not in info:
-                info = {MASK: self._mask_method()}
-            for index, final in enumerate(self._resetting):
-                one = spaces.observation.unflatten(take(leaves, index))
-                own_info = info_of_one(info, index, [MASK])
-                self._obs[MASK][index] = observation_columns(spaces, one, own_info, final)[MASK]
+        leaves = spaces.observation.arrays(obs, len(self._all))
+        kept = leaves if only is None else take(leaves, only)
+        put(self._obs, ... if only is None else only, kept)
+        spaces.observation.check_choices(kept)
+        if spaces.mask_source is None:
+            return
+        if self._mask_method and MASK not in info:
+            info = {MASK: self._mask_method()}
+            if terminated is not None:  # where plain envs are not asked
+                info[f"_{MASK}"] = ~terminated
+        for index in np.flatnonzero(self._all if only is None else only).tolist():
+            one = spaces.observation.unflatten(take(leaves, index))
+            own, final = info_of_one(info, index, [MASK]), ended is not None and ended[index]
+            self._obs[MASK][index] = observation_columns(spaces, one, own, final)[MASK]
+
+    def _end_episode(self, index: int, obs: Any, info: Mapping[str, Any]) -> None:
+        last = observation_columns(self._spaces, obs, info, final=True)
+        self._spaces.observation.check_choices(last)
+        put(self._final_obs, index, last)
+        self.episode_info.note(info)
 
 
-class _MasksInInfo(Wrapper[Any, Any, Any, Any]):
-    """Puts what the env's `action_masks` gives into its info, except in a terminal state."""
-
-    def __init__(self, env: Env, method: Callable[[], Any]) -> None:
-        super().__init__(env)
-        self._method = method
-
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**arguments)
-        return obs, self._with_mask(info)
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        # A truncated episode's last mask is used to bootstrap. Envs do not expect that call.
-        with suppress(Exception) if truncated else nullcontext():
-            info = info if terminated else self._with_mask(info)
-        return obs, reward, terminated, truncated, info
-
-    def _with_mask(self, info: dict[str, Any] | None) -> dict[str, Any]:
-        return info if info and MASK in info else {**(info or {}), MASK: self._method()}
-
-
-def _with_masks(env: Env) -> Env:
-    return _MasksInInfo(env, method) if (method := mask_method_of(env)) else env
-
-
-def _is_the_same_env(vector: NativeEnv, source: EnvSource, spaces: Spaces) -> bool:
-    """Some vector forms add preprocessing, which shows in their spaces, or leave out the masks."""
-    if not spaces_of(vector).declared_alike(spaces):
-        return False
-    if spaces.mask_source != "info" or mask_method_of(vector):
+def _can_stand_for_plain_envs(env: NativeEnv, source: EnvSource, spaces: Spaces) -> bool:
+    if source.options and vector.stepping_mode(env) is not AutoresetMode.DISABLED:
+        return False  # it resets by itself, and so without the options
+    if source.is_vector_only:
         return True
-    return MASK in source.reset(vector, seed=0)[1]
+    # Some vector forms add preprocessing, which shows in their spaces, or leave out the masks.
+    if not spaces_of(env).declared_alike(spaces):
+        return False
+    if spaces.mask_source != "info" or mask_method_of(env):
+        return True
+    return MASK in source.reset(env, seed=0)[1]
 
 
 def _check_spaces(env: Env | NativeEnv, spaces: Spaces) -> None:
     if change := spaces_of(env).declared_difference(spaces):
         raise RunError(f"the env's spaces are not those of the policy: {change}")
-
-
-def _bad_step_error(result: object) -> RunError:
-    found = f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
-    return RunError(f"{STEP_RULE}, and it returns {found}")

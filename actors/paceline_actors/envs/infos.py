@@ -37,18 +37,25 @@ class EpisodeInfo:
         return values
 
 
-def info_of_one(info: Mapping[Any, Any], index: int, keys: Iterable[Any]) -> dict[Any, Any]:
+def info_of_one(
+    info: Mapping[Any, Any], index: int, keys: Iterable[Any] | None = None
+) -> dict[Any, Any]:
     """One env's part of a vector env's info, in which `_key` says which envs gave `key`."""
+    if keys is None:
+        flags = {f"_{key}" for key in info}
+        keys = [key for key in info if key not in flags]
     own = {}
     for key in keys:
         if key in info and (f"_{key}" not in info or info[f"_{key}"][index]):
-            if isinstance(value := info[key], Mapping):
-                flags = {f"_{each}" for each in value}
-                own[key] = info_of_one(value, index, [each for each in value if each not in flags])
-            else:  # a value that is no batch stands for all envs
-                is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-                own[key] = value[index] if is_batch else value
+            own[key] = _part_of(info[key], index)
     return own
+
+
+def _part_of(value: Any, index: int) -> Any:
+    if isinstance(value, Mapping):
+        return info_of_one(value, index)
+    is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return value[index] if is_batch and index < len(value) else value  # or it stands for all envs
 
 
 def _value_at(info: Mapping[str, Any], path: str) -> Any:

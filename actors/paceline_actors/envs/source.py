@@ -1,39 +1,41 @@
-"""Makes the gymnasium envs that the `env` setting names, and inspects them."""
+"""Makes the gymnasium envs that the `env` setting names."""
 
 import copy
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
-from gymnasium.wrappers import TimeLimit
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from paceline_actors.envs import atari
-from paceline_actors.envs.wrapping import Wrappers, how_to_drop_parts
+from paceline_actors.envs.layers import LONGEST_EPISODE, Env, NativeEnv
+from paceline_actors.envs.vector import (
+    STEP_RULE,
+    OneEnv,
+    declared_mode,
+    guard_its_envs,
+    options_to_reset,
+)
+from paceline_actors.envs.wrapping import Wrappers
 from paceline_core.errors import EnvError, InputError, RunError, fault, where_raised
 from paceline_core.seeds import seed_globals
 from paceline_core.settings.algorithms import is_atari
 from paceline_core.settings.env import EnvSettings
-from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.columns import Array
 from paceline_core.user_code import look_up, why_missing
 
-Env = gymnasium.Env[Any, Any]
-NativeEnv = VectorEnv[Any, Any, Any]
-
 RESET_RULE = "the env's reset must take seed and options, and return (obs, info)"
-STEP_RULE = "the env's step must return (obs, reward, terminated, truncated, info)"
 # What a wrapper, or Python, says of an env with old gym's API.
 _OLD_API = {
     r"values to unpack \(expected 5": STEP_RULE,
     r"values to unpack \(expected 2|unexpected keyword argument '(seed|options)'": RESET_RULE,
 }
+_COUNT = "num_envs"
 _INFO_TYPES = dict, Mapping, type(None)
 _LIMIT, _NO_LIMIT = "max_episode_steps", -1
-_LONGEST_EPISODE = (1 << 31) - 1
 _VARIADIC = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
 _CONFIG_NAME = re.compile(r"(env_)?(config|conf|cfg|context|ctx)|_")
 
@@ -66,26 +68,32 @@ class EnvSource:
         self._factory = _creator(spec.entry_point) if spec else factory
         self._config = _with_plain_limit(settings.env_config) if spec else settings.env_config
         self._wrappers = Wrappers(settings.env_wrappers)
-
-    @property
-    def has_plain_form(self) -> bool:
-        return self._factory is not None
+        self.is_vector_only = (
+            _wants_a_count(factory, self._config) if factory else not self._factory
+        )
 
     @property
     def has_native_form(self) -> bool:
         """Atari's vector form does not count, since it stacks frames and clips rewards."""
-        if self._wrappers and self.has_plain_form:  # they are then for single envs
-            return False
-        return not self._is_atari and bool(self._spec and self._spec.vector_entry_point)
+        is_registered = bool(self._spec and self._spec.vector_entry_point) and not self._is_atari
+        return self.is_vector_only or (is_registered and not self._wrappers)
 
-    def reset(self, env: Env | NativeEnv, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        """The first observation and info. `options` is passed only if there are any."""
+    def reset(
+        self, env: Env | NativeEnv, seed: Any = None, only: Array | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """The first observation and info. `options` is passed only if there are any.
+
+        A vector env may be given a list of seeds, or be told which envs `only` to reset.
+        """
         given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
-        self._seed_globals(seed)
+        if only is not None:
+            assert isinstance(env, VectorEnv)
+            given["options"] = options_to_reset(env, only, given.get("options", {}))
+        self._seed_globals(seed[-1] if isinstance(seed, list) else seed)
         try:
             result: Any = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
         except Exception as error:
-            if not given:
+            if not self.options:
                 raise
             raise OptionsError(self.options, error) from error
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
@@ -95,9 +103,32 @@ class EnvSource:
         return result[0], info or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
-        return self._wrappers.around(self._make_bare(worker_index, env_index))
+        """One env. If there is only a vector form, that is made for one and acts as plain."""
+        if self.is_vector_only and (vector := self.make_native(1, worker_index, env_index)):
+            return OneEnv(vector)
+        return self._wrappers.around(self._make_plain(worker_index, env_index))
 
-    def _make_bare(self, worker_index: int, env_index: int) -> Env:
+    def make_native(
+        self, count: int, worker_index: int = 0, env_index: int = 0
+    ) -> NativeEnv | None:
+        """The env's vector form, if it has one that can be used with these settings."""
+        # A registered one resets by itself, and so without the options.
+        if not self.has_native_form or (self.options and not self.is_vector_only):
+            return None
+        self._seed_globals(self._seed, env_index)
+        if self._spec:
+            env = self._make_registered_vector(self._spec, count, worker_index)
+        else:
+            env = self._make_vector(count, worker_index, env_index)
+        if env is None:
+            return None
+        if (made := getattr(env, "num_envs", None)) != count:
+            env.close()
+            raise InputError(f"it was asked for num_envs={count}, and its num_envs is {made}")
+        guard_its_envs(env)
+        return self._wrappers.around(env)
+
+    def _make_plain(self, worker_index: int, env_index: int) -> Env:
         assert self._factory is not None
         self._seed_globals(self._seed, env_index)
         config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given
@@ -107,37 +138,53 @@ class EnvSource:
             config = arguments_for(self._factory, config, worker_index, env_index, spec.kwargs)
             return gymnasium.make(spec.id, **{"disable_env_checker": True, **config})
         env = self._factory(**arguments_for(self._factory, config, worker_index, env_index))
+        if isinstance(env, VectorEnv):
+            env.close()
+            way = "leave that out of env_config" if _COUNT in config else "declare that argument"
+            raise InputError(f"it gives a vector env, so Paceline must set its num_envs; {way}")
         if not isinstance(env, gymnasium.Env):
             old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
             advice = f"; subclass that in place of gym.Env: {RESET_RULE}, and {STEP_RULE}" * old
             raise InputError(f"it gives a {type(env).__name__}, not a gymnasium.Env{advice}")
         return env
 
-    def make_native(self, count: int, worker_index: int = 0) -> NativeEnv | None:
-        """The env's own vector form, if it has one that takes this config and resets next-step."""
-        spec = self._spec
-        if spec is None or not self.has_native_form or spec.additional_wrappers:
+    def _make_vector(self, count: int, worker_index: int, env_index: int) -> NativeEnv | None:
+        """None if the factory turns out to make plain envs, and to mean something else by it."""
+        assert self._factory is not None
+        config = copy.deepcopy(self._config)
+        arguments = arguments_for(self._factory, config, worker_index, env_index, count=count)
+        if isinstance(env := self._factory(**arguments), VectorEnv):
+            return env
+        if isinstance(env, gymnasium.Env):
+            env.close()
+            declared = inspect.signature(self._factory).parameters[_COUNT]
+            if declared.default is not declared.empty:
+                self.is_vector_only = False
+                return None
+        found = type(env).__name__
+        raise InputError(f"it declares num_envs, and gives a {found}, not a gymnasium VectorEnv")
+
+    def _make_registered_vector(
+        self, spec: EnvSpec, count: int, worker_index: int
+    ) -> NativeEnv | None:
+        """None where plain envs are safer: if it refuses the config, or is not NEXT_STEP."""
+        if spec.additional_wrappers and not self.is_vector_only:
             return None
         config = copy.deepcopy(self._config)
         if config.get(_LIMIT) == _NO_LIMIT:  # only `gymnasium.make` knows what that means
-            config[_LIMIT] = _LONGEST_EPISODE
+            config[_LIMIT] = LONGEST_EPISODE
         creators = filter(None, [self._factory, _creator(spec.vector_entry_point)])
         if any("worker_index" in inspect.signature(each).parameters for each in creators):
             config.setdefault("worker_index", worker_index)
         try:
-            self._seed_globals(self._seed, 0)
             env = gymnasium.make_vec(spec.id, count, "vector_entry_point", **config)
         except TypeError:
-            if not self.has_plain_form:
+            if self.is_vector_only:
                 raise
             return None  # vector forms often take fewer arguments than their plain ones
-        # The attribute comes first, since several envs may share one metadata dict.
-        mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        if AutoresetMode(mode or AutoresetMode.NEXT_STEP) is AutoresetMode.NEXT_STEP:
-            return self._wrappers.around(env)
+        if self.is_vector_only or declared_mode(env) is AutoresetMode.NEXT_STEP:
+            return env
         env.close()
-        if not self.has_plain_form:
-            raise InputError("it has only a vector form, and that must use NEXT_STEP autoreset")
         return None
 
     def _seed_globals(self, seed: int | None, *place: int) -> None:
@@ -151,40 +198,10 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{''.join(rules)}{where_raised(error)}"
 
 
-def layers_of(env: Env | NativeEnv) -> Iterator[Any]:
-    """Its wrappers from the outside in, and then the env itself."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        yield from layers_of(env.env)
-
-
-def has_time_limit(env: Env | NativeEnv) -> bool:
-    if isinstance(env, VectorEnv):
-        return bool(env.spec and env.spec.kwargs.get(_LIMIT, _LONGEST_EPISODE) < _LONGEST_EPISODE)
-    return any(isinstance(layer, TimeLimit) for layer in layers_of(env))
-
-
-def mask_method_of(env: Env | NativeEnv) -> Callable[[], Any] | None:
-    """`action_masks`, as sb3-contrib has envs give their masks; or a property of that name."""
-    for layer in layers_of(env):
-        if isinstance(getattr(type(layer), "action_masks", None), property):
-            return partial(getattr, layer, "action_masks")
-        if callable(method := getattr(layer, "action_masks", None)):
-            return cast(Callable[[], Any], method)
-    return None
-
-
-def spaces_of(env: Env | NativeEnv) -> Spaces:
-    if isinstance(env, VectorEnv):
-        observation, action = env.single_observation_space, env.single_action_space
-    else:
-        observation, action = env.observation_space, env.action_space
-    try:
-        return Spaces.of(observation, action)
-    except InputError as error:
-        if advice := how_to_drop_parts(observation, isinstance(env, VectorEnv)):
-            raise InputError(advice) from error
-        raise
+def _wants_a_count(factory: Callable[..., Any], config: Mapping[str, Any]) -> bool:
+    if _COUNT in config or (inspect.isclass(factory) and issubclass(factory, gymnasium.Env)):
+        return False
+    return _COUNT in inspect.signature(factory).parameters
 
 
 def _creator(entry: Any) -> Callable[..., Any] | None:
@@ -235,13 +252,16 @@ def arguments_for(
     worker_index: int,
     env_index: int,
     registered: Collection[str] = (),
+    count: int | None = None,
 ) -> dict[str, Any]:
     """The keywords to call an env's factory with, beside those that it was `registered` with.
 
     The config is spread into keywords, or passed as one dict if the factory takes one as in RLlib.
+    A factory of vector envs is told their `count`.
     """
     declared = inspect.signature(factory).parameters
     place = {"worker_index": worker_index, "env_index": env_index}
+    place |= {_COUNT: count} if count else {}
     wanted = {key: index for key, index in place.items() if key in declared}
     first = next((name for name in declared if name not in place), "")
     takes_a_dict = _CONFIG_NAME.fullmatch(first) and declared[first].kind not in _VARIADIC

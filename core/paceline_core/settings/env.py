@@ -69,7 +69,7 @@ class EnvSettings(Group):
     value}}`. From Python, also classes and functions that take the env."""
 
     env_options: Keywords = {}
-    """The `options` of every `reset`. If any are given, the env's vector form is not used."""
+    """The `options` of every `reset`. A vector env that resets by itself is then not used whole."""
 
     info_keys: Annotated[tuple[Text, ...], BeforeValidator(read_list), Field(max_length=100)] = ()
     """Keys of an episode's last `info`, such as `is_success` or the path `episode.r`, whose recent

@@ -27,6 +27,7 @@ def explain_plan(plan: Plan) -> Iterator[str]:
         f"{_count(rollout.rollout_fragment_length, 'step')} = "
         f"{_count(rollout.steps_per_round, 'step')}.{'' if settings.on_policy else natural}"
     )
+    yield _explain_form(plan)
     if rollout.whole_episodes:
         yield "Each env goes on to the end of its episode, so rounds and totals may be larger."
     if source := settings.origin.init_from:
@@ -67,6 +68,20 @@ def describe_settings(algorithm: str) -> Iterator[tuple[str, str, str]]:
                 meaning += f" Also accepted: {', '.join(others)}."
             default = None if field.default_factory else defaults.get(key, "required")
             yield key, default if isinstance(default, str) else json.dumps(default), meaning
+
+
+def _explain_form(plan: Plan) -> str:
+    env, rollout = plan.settings.env, plan.settings.rollout
+    count, wrappers = rollout.num_envs_per_worker, env.code_names[1:]
+    if form := plan.vector_form:
+        stepped = f"a vector env of {count:,}: {form.kind}, with {form.autoreset} autoreset"
+    elif plan.env.is_vector_only:
+        cause = "must pause" if rollout.whole_episodes else "must be reset with env_options"
+        stepped = f"{_count(count, 'vector env')} of one, since each env {cause}"
+    else:
+        stepped = _count(count, "plain env")
+    wrapped = f" From the inside out, the wrappers are {', '.join(wrappers)}." * bool(wrappers)
+    return f"Each worker steps {stepped}.{wrapped}"
 
 
 def _explain_inputs(plan: Plan) -> Iterator[str]:

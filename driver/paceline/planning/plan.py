@@ -9,7 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from paceline.planning.packed_code import PackedCode
-from paceline.planning.probing import EnvProperties
+from paceline.planning.probing import EnvProperties, VectorForm
 from paceline.system.machine import memory_bytes
 from paceline_core.data.fragment import Schema
 from paceline_core.errors import fault
@@ -43,6 +43,11 @@ class Plan:
     def feeds_driver(self) -> bool:
         """Whether shards pass counted fragments on."""
         return self.settings.logs_fragments or bool(self.callbacks_with(ON_EPISODE_END))
+
+    @property
+    def vector_form(self) -> VectorForm | None:
+        """The vector env that workers step, if the probe has looked. Only plain envs can pause."""
+        return None if self.settings.rollout.whole_episodes else self.env.vector_form
 
     @property
     def policy_spec(self) -> PolicySpec:
@@ -141,6 +146,7 @@ class Plan:
             "total_steps_sampled": self.total_steps_sampled,
             "total_updates": self.total_updates,
             "replay_bytes": self.replay_bytes,
+            "env_form": "vector" if self.vector_form else "plain",
         }
         return {name: _as_json(value) for name, value in figures.items()}
 

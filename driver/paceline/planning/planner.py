@@ -47,7 +47,8 @@ def plan_from(
 def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = False) -> Plan:
     """Builds one env, and with `steps` steps it. Raises `InputError` if the settings do not fit."""
     hooks, faults = _callback_hooks(settings)
-    probe = replace(probe_for(settings), steps=steps)
+    count = min(2, settings.rollout.num_envs_per_worker)
+    probe = replace(probe_for(settings), steps=steps, count=count)
     try:
         env = probe.properties_of(settings.env)
     except InputError as error:
@@ -120,9 +121,6 @@ def _incompatibilities(plan: Plan) -> Iterator[str]:
         yield fault("bf16_convolutions", True, problem)
     if settings.compute.compile is True and (obstacle := settings.why_not_capturable):
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
-    if settings.rollout.whole_episodes and not plan.env.has_plain_form:
-        problem = f"needs envs that can pause one by one, and {env} has only a vector form"
-        yield fault("batch_mode", settings.rollout.batch_mode, problem)
 
 
 def _oversized_messages(plan: Plan) -> Iterator[str]:

@@ -1,39 +1,38 @@
 """Tries the user's env before a run, in a process of its own, where it cannot change the driver."""
 
 import contextlib
+import copy
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gymnasium.vector import VectorEnv
+import gymnasium
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from paceline.planning.packed_code import PackedCode, pack_code
 from paceline.system.isolation import run_isolated
-from paceline_actors.envs.batch import NativeEnvs, PlainEnvs
-from paceline_actors.envs.source import (
-    Env,
-    EnvSource,
-    NativeEnv,
-    OptionsError,
-    describe_failure,
-    layers_of,
-    mask_method_of,
-    spaces_of,
-)
+from paceline_actors.envs.batch import EnvBatch, NativeEnvs, PlainEnvs, open_envs
+from paceline_actors.envs.layers import Env, mask_method_of, normalisers_of, spaces_of
+from paceline_actors.envs.source import EnvSource, OptionsError, describe_failure
+from paceline_actors.envs.vector import declared_mode, vector_or_self
 from paceline_actors.envs.wrapping import WrapperError
 from paceline_core.errors import InputError, RunError, fault
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.settings.env import EnvSettings
 from paceline_core.spaces.codec import MASK, Spaces, observation_columns
-
-# gymnasium's wrappers keep their running statistics under these names, and so do copies of them.
-_STATISTICS = {"obs_rms": "observations", "return_rms": "rewards", "ret_rms": "rewards"}
+from paceline_core.spaces.columns import concatenate, take
 
 logger = logging.getLogger("paceline")
+
+
+class VectorForm(NamedTuple):
+    kind: str  # the name of its class
+    autoreset: str  # the name of its mode
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,11 @@ class EnvProperties:
     """What a probe has found out about an env."""
 
     spaces: Spaces
-    has_plain_form: bool  # whether it can be built as a single env
+    is_vector_only: bool  # whether a single env is a vector env of one
     has_native_form: bool  # whether it has a vector form of its own
     masks_by_method: bool
     normalisers: dict[str, str]  # by what they scale, the wrappers that keep running statistics
+    vector_form: VectorForm | None  # that workers can step; only a probe that steps looks for one
 
     def why_incompatible(self, earlier: Spaces) -> str | None:
         """Why the env does not suit a policy for those spaces, which need not ask for masks."""
@@ -64,6 +64,7 @@ class Probe:
     timeout_s: float = 120.0
     worker_index: int = 0
     steps: bool = False  # whether it is reset and stepped, which a worker would soon do anyway
+    count: int = 1  # of envs, in a vector form that is stepped
 
     def properties_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvProperties:
         """Raises `InputError` for whatever is wrong with the env."""
@@ -89,46 +90,37 @@ class Probe:
         return self._tried(env, options_key)
 
     def _tried(self, env: EnvSettings, options_key: str) -> EnvProperties:
-        source = checked_source(env, EnvSource, options_key)
         with blaming_env(env, "cannot be built"):
-            made = self._make(source)
+            source = EnvSource(env)
+            made = source.make(self.worker_index)
         with closing_env(made, quietly=not self.steps):
+            inner = vector_or_self(made)
             with blaming_env(env, "cannot be built"):
-                spaces = declared = spaces_of(made)
+                spaces, normalisers = spaces_of(inner), normalisers_of(inner)
             by_method = False
             if spaces.can_be_masked or env.env_options or self.steps:
-                with blaming_env(env, "its reset fails", options_key):
-                    obs, info = source.reset(made, seed=0)
-                    spaces = declared.given(info)
-                with blaming_env(env, "its action_masks() fails"):
-                    if by_method := _masks_by_method(made, spaces):
-                        spaces = declared.given({MASK: None})
-                    elif not isinstance(made, VectorEnv):
-                        observation_columns(spaces, obs, info)  # to refuse a bad one
+                spaces, by_method = _with_masks(made, spaces, source, env, options_key)
             if self.steps:
                 with blaming_env(env, "its first step fails"):
-                    _step_once(made, source, spaces)
-            forms = source.has_plain_form, source.has_native_form
-            return EnvProperties(spaces, *forms, by_method, _normalisers(made))
+                    _step_once(PlainEnvs([made], source, spaces, Heartbeat()), spaces, 1)
+        if isinstance(inner, VectorEnv):
+            with blaming_env(env, "its first step fails"):
+                _check_last_steps_arrive(inner, source, env)
+        form = None
+        if self.steps and source.has_native_form:
+            with blaming_env(env, "its vector form fails"):
+                form = self._vector_form(source, spaces)
+        forms = source.is_vector_only, source.has_native_form
+        return EnvProperties(spaces, *forms, by_method, normalisers, form)
 
-    def _make(self, source: EnvSource) -> Env | NativeEnv:
-        if source.has_plain_form:
-            return source.make(self.worker_index)
-        if native := source.make_native(1, self.worker_index):
-            return native
-        raise InputError("it has only a vector form, and that cannot have wrappers")
-
-
-def checked_source(
-    env: EnvSettings, build: Callable[[EnvSettings], EnvSource], options_key: str = "env_options"
-) -> EnvSource:
-    """Finds the env's code, and refuses reset options that it could not take."""
-    with blaming_env(env, "cannot be built"):
-        source = build(env)
-    if env.env_options and not source.has_plain_form:
-        problem = f"{env.env} has only a vector form, which resets by itself"
-        raise InputError(fault(options_key, env.env_options, problem))
-    return source
+    def _vector_form(self, source: EnvSource, spaces: Spaces) -> VectorForm | None:
+        """Opens and steps the envs as a worker would."""
+        envs = open_envs(source, spaces, range(self.count), self.worker_index)
+        with closing_env(envs):
+            if not isinstance(envs, NativeEnvs):
+                return None
+            _step_once(envs, spaces, self.count)
+            return VectorForm(type(envs.env.unwrapped).__name__, declared_mode(envs.env).name)
 
 
 @contextlib.contextmanager
@@ -164,23 +156,61 @@ def closing_env(envs: Any, quietly: bool = False) -> Iterator[None]:
                 logger.warning("The env's close() raised %s", describe_failure(error))
 
 
-def _masks_by_method(env: Env | NativeEnv, spaces: Spaces) -> bool:
-    method = mask_method_of(env) if spaces.can_be_masked and not spaces.mask_source else None
-    return method is not None and method() is not None
+def _with_masks(
+    made: Env, declared: Spaces, source: EnvSource, env: EnvSettings, options_key: str
+) -> tuple[Spaces, bool]:
+    """Resets the env. Gives its spaces with the source of its masks, and if that is a method."""
+    with blaming_env(env, "its reset fails", options_key):
+        obs, info = source.reset(made, seed=0)
+        spaces = declared.given(info)
+    with blaming_env(env, "its action_masks() fails"):
+        method = mask_method_of(made) if spaces.can_be_masked and not spaces.mask_source else None
+        if method is not None and method() is not None:
+            return declared.given({MASK: None}), True
+        observation_columns(spaces, obs, info)  # to refuse a bad one
+    return spaces, False
 
 
-def _normalisers(env: Env | NativeEnv) -> dict[str, str]:
-    return {
-        scaled: type(layer).__name__
-        for layer in layers_of(env)
-        for name, scaled in _STATISTICS.items()
-        if name in vars(layer) and getattr(layer, "update_running_mean", True)
-    }
+def _check_last_steps_arrive(
+    vector: VectorEnv[Any, Any, Any], source: EnvSource, env: EnvSettings
+) -> None:
+    """Under SAME_STEP, `AsyncVectorEnv` resets an env before it sends what the last step gave."""
+    inner, mode = vector.unwrapped, declared_mode(vector)
+    if not isinstance(inner, AsyncVectorEnv) or mode is not AutoresetMode.SAME_STEP:
+        return
+    with closing_env(one := _NoticesReuse(inner.env_fns[0]()), quietly=True):
+        spaces, _ = _with_masks(one, spaces_of(one), source, env, "env_options")
+        _step_once(batch := PlainEnvs([one], source, spaces, Heartbeat()), spaces, 1)
+        batch.reset([1])
+    if one.has_overwritten or (one.has_one_info and (env.info_keys or spaces.mask_source)):
+        raise InputError(
+            "its reset writes over what its last step returned, so AsyncVectorEnv loses each "
+            "episode's end under SAME_STEP; use NEXT_STEP or DISABLED autoreset, or return copies"
+        )
 
 
-def _step_once(env: Env | NativeEnv, source: EnvSource, spaces: Spaces) -> None:
-    if isinstance(env, VectorEnv):
-        batch: NativeEnvs | PlainEnvs = NativeEnvs(env, source, spaces, Heartbeat())
-    else:
-        batch = PlainEnvs([env], source, spaces, Heartbeat())
-    batch.step(spaces.some_action(batch.reset([0])))
+class _NoticesReuse(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Notices if a reset changes the observation or mask of the step before it, or its info."""
+
+    has_overwritten = has_one_info = False
+    _last: tuple[Any, Any, Any] | None = None
+
+    def step(self, action: Any) -> Any:
+        obs, *_, info = result = self.env.step(action)
+        shown = [obs, (info or {}).get(MASK)]
+        self._last = info, shown, copy.deepcopy(shown)
+        return result
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self.env.reset(**arguments)
+        if self._last:
+            info, shown, kept = self._last
+            self.has_one_info |= bool(info) and info is result[1]
+            self.has_overwritten |= not data_equivalence(shown, kept, exact=True)
+        return result
+
+
+def _step_once(envs: EnvBatch, spaces: Spaces, count: int) -> None:
+    obs = envs.reset(range(count))
+    rows = [take(obs, slice(index, index + 1)) for index in range(count)]
+    envs.step(concatenate([spaces.some_action(row) for row in rows]))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
-from paceline.planning.probing import blaming_env, checked_source, closing_env
+from paceline.planning.probing import blaming_env, closing_env
 from paceline.results.inference import saved_policy
 from paceline.results.video import VideoEnvSource, video_file
 from paceline.runtime.control import unused_worker_index
@@ -55,10 +55,8 @@ def evaluate_run(
         stack.enter_context(using_code_of(directory, dict(env), {CODE_DIR: places[CODE_DIR]}))
         from paceline_actors.evaluator import EpisodeRunner
 
-        source = checked_source(
-            env, lambda env: VideoEnvSource(env, seed, writer) if writer else EnvSource(env, seed)
-        )
         with blaming_env(env, "cannot be built"):
+            source = VideoEnvSource(env, seed, writer) if writer else EnvSource(env, seed)
             runner = EpisodeRunner(source, policy.spec.spaces, 1, worker_index, cap)
         stack.enter_context(closing_env(runner))
         seeds = [derive_seed(seed, Stream.EVALUATION, episode) for episode in range(episodes)]

@@ -12,7 +12,8 @@ from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code
 from paceline.results.observations import many_observations, one_observation
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import PathLike, RunDirectory
-from paceline_actors.envs.source import Env, EnvSource
+from paceline_actors.envs.layers import Env
+from paceline_actors.envs.source import EnvSource
 from paceline_core.data.state import POLICY_FILE
 from paceline_core.errors import InputError, fault
 from paceline_core.policy.history import History
@@ -174,18 +175,16 @@ def make_env(
 
     Returns:
         A gymnasium env, built with `env_config` and `evaluation_env_config`, and not yet reset.
+        A vector env is built for one, and acts as a plain env.
 
     Raises:
-        InputError: If `run` is not a run directory, or the env cannot be found or has only a
-            vector form.
+        InputError: If `run` is not a run directory, or the env cannot be found.
     """
     directory = RunDirectory(run)
     saved, named = directory.read_settings(), {"env": env, "env_wrappers": env_wrappers}
     given = {key: value for key, value in named.items() if value is not None}
     with using_code_of(directory, dict(saved.env), given | {CODE_DIR: code_dir}):
-        source = EnvSource(settings := settings_from(saved.flat(), given).evaluation_env)
-        if not source.has_plain_form:
-            raise InputError(f"{settings.env} has only a vector form")
+        source = EnvSource(settings_from(saved.flat(), given).evaluation_env)
         return source.make()
 
 

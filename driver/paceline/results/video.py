@@ -14,7 +14,8 @@ import numpy as np
 
 from paceline.storage.files import output_file
 from paceline.system.machine import require
-from paceline_actors.envs.source import Env, EnvSource
+from paceline_actors.envs.layers import Env
+from paceline_actors.envs.source import EnvSource
 from paceline_core.errors import InputError, RunError
 from paceline_core.settings.env import EnvSettings
 
@@ -85,8 +86,6 @@ class VideoEnvSource(EnvSource):
 
     def __init__(self, settings: EnvSettings, seed: int, writer: VideoWriter) -> None:
         super().__init__(settings, seed)
-        if not self.has_plain_form:
-            raise InputError("--video cannot film it, since it has only a vector form")
         config = settings.env_config | {"render_mode": "rgb_array"}
         self._rendering = EnvSource(settings.model_copy(update={"env_config": config}), seed)
         self._writer = writer

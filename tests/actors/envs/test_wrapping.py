@@ -13,7 +13,8 @@ from gymnasium.wrappers import TimeLimit, TransformReward
 import paceline
 from paceline.planning.planner import make_plan
 from paceline.storage.config import settings_from
-from paceline_actors.envs.source import EnvSource, layers_of
+from paceline_actors.envs.layers import layers_of
+from paceline_actors.envs.source import EnvSource
 from paceline_core import user_code
 from running import Process, as_arguments, read_json, slow, tiny
 from toy_envs import Counter

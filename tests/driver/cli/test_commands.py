@@ -41,6 +41,7 @@ def test_plan_gives_the_figures(command):
         "total_steps_sampled": 110,
         "total_updates": 132,  # 85 steps past warm-up earn 8,500 rows
         "replay_bytes": 1221 * (12 + 4 + 8) + 1000 * 21,
+        "env_form": "plain",
     }
 
 
@@ -68,6 +69,7 @@ def test_plan_gives_the_figures_of_training_rounds(command):
         "total_steps_sampled": 110,
         "total_updates": 68,
         "replay_bytes": 100 * (12 + 4 + 8 + 8 + 4) + 20 * (12 + 41),
+        "env_form": "plain",
     }
 
 
@@ -152,10 +154,6 @@ def test_settings_lists_every_key_with_that_algorithms_default(command, algorith
         (["train", "dqn-cartpole", "env=Pendulum-v1"], ["algorithm='dqn'", "Discrete"]),
         (["train", "sac-cartpole", "target_entropy=-1"], ["target_entropy=-1", "0 to 0.6931"]),
         (["train", "dqn-cartpole", "env=FrozenLake-v1"], ["observation_filter=", "no effect"]),
-        (
-            ["train", *SAC, "env=toy_envs:OnlyNativeCounter-v0", "batch_mode=complete_episodes"],
-            ["batch_mode='complete_episodes'", "only a vector form"],
-        ),
         (["train", *SAC, "callbacks=toy_callbacks:RllibStyle"], ["on_episode_end(self, episode)"]),
         (["train", *SAC, "callbacks=toy_callbacks:Awaited"], ["`def on_report(self, report)`"]),
         (["train", *SAC, "callbacks=toy_callbacks:Demanding"], ["without arguments"]),

@@ -248,7 +248,6 @@ def test_evaluation_can_keep_options_of_its_own(tmp_path):
         ({}, ["total_steps="], ["total_steps=: has no value"]),
         ({}, ["env_options.level=yes"], ["yes is ambiguous"]),
         ({}, ["env_options={a: " + "x" * 20_000 + "}"], ["16 KiB"]),
-        ({"env": "toy_envs:OnlyNativeCounter-v0"}, ["env_options={a: 1}"], ["only a vector form"]),
     ],
 )
 def test_a_wrong_change_is_refused_by_name(settings, arguments, faults):

@@ -15,7 +15,8 @@ from paceline.runtime.progress import Progress
 from paceline.storage.checkpoints import Checkpoints
 from paceline_actors.collector import FixedLengthCollector, RolloutBuffer
 from paceline_actors.envs.batch import open_envs
-from paceline_actors.envs.source import EnvSource, spaces_of
+from paceline_actors.envs.layers import spaces_of
+from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Schema
 from paceline_core.errors import DivergedError, EnvError
 from paceline_core.rpc import transport as rpc
