@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Explanation",
     "InputError",
     "LiveRun",
     "Result",
@@ -11,6 +12,7 @@ __all__ = [
     "TrainedPolicy",
     "load_policy",
     "make_env",
+    "plan",
     "plot",
     "private_ray",
     "read_progress",
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from paceline.launchers.ray.cluster import private_ray
     from paceline.results.curves import plot
     from paceline.results.inference import TrainedPolicy, load_policy, make_env
+    from paceline.scripting.explanation import Explanation, plan
     from paceline.scripting.live_run import LiveRun, Result
     from paceline.scripting.training import resume, start, train
     from paceline.storage.recording import read_progress, read_transitions
@@ -33,6 +36,7 @@ else:
         "paceline.launchers.ray.cluster": ["private_ray"],
         "paceline.results.curves": ["plot"],
         "paceline.results.inference": ["TrainedPolicy", "load_policy", "make_env"],
+        "paceline.scripting.explanation": ["Explanation", "plan"],
         "paceline.scripting.live_run": ["LiveRun", "Result"],
         "paceline.scripting.training": ["resume", "start", "train"],
         "paceline.storage.recording": ["read_progress", "read_transitions"],

@@ -8,11 +8,8 @@ from rich.table import Table
 
 from paceline.cli.arguments import Arguments, AsJson, TakesSettings, say, stdout_reserved
 from paceline.cli.display import PlainConsole
-from paceline.cli.explain import describe_settings, explain_plan
-from paceline.planning.own_code import build_faults
-from paceline.planning.plan import memory_shortage
-from paceline.planning.planner import plan_from
-from paceline.planning.preflight import new_run_faults
+from paceline.cli.explain import describe_settings
+from paceline.scripting.explanation import explained
 from paceline.storage import config
 from paceline_core.settings.resolve import algorithm_named
 
@@ -23,14 +20,10 @@ app = typer.Typer()
 def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Say what the settings mean, without starting a run."""
     with stdout_reserved():
-        planned = plan_from(
-            lambda: config.settings_from_arguments(arguments or []),
-            lambda _, planned: build_faults(planned) + new_run_faults(planned),
-            steps=True,
-        )
-    say(json.dumps(planned.figures()) if as_json else "\n".join(explain_plan(planned)))
-    if shortage := memory_shortage(planned, planned.settings.shards.num_replay_shards):
-        say(f"warning: {shortage}", sys.stderr)
+        planned = explained(lambda: config.settings_from_arguments(arguments or []))
+    say(json.dumps(planned) if as_json else "\n".join(planned.paragraphs))
+    for warning in planned.warnings:
+        say(f"warning: {warning}", sys.stderr)
 
 
 @app.command()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import paceline
-from paceline.cli.explain import explain_plan
+from paceline.planning.explain import explain_plan
 from paceline.planning.planner import make_plan
 from paceline.planning.preflight import new_run_faults
 from paceline.storage.config import settings_from

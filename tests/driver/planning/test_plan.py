@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.cli.explain import explain_plan
+from paceline.planning.explain import explain_plan
 from paceline.planning.planner import make_plan
 from paceline.storage.config import settings_from_arguments
 

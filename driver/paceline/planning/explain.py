@@ -1,0 +1,162 @@
+"""A plan in plain words."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+
+from rich.filesize import decimal
+
+from paceline.planning.plan import Plan
+from paceline_core.policy.spec import BUILT_IN_ENCODERS
+from paceline_core.settings.algorithms import is_atari
+
+
+def explain_plan(plan: Plan) -> Iterator[str]:
+    """The paragraphs that `paceline plan` prints."""
+    settings = plan.settings
+    rollout, pacing = settings.rollout, settings.pacing
+    natural = (
+        f" One update of {_count(pacing.update_rows, 'row')} per round would be the natural "
+        f"intensity, {_number(settings.natural_intensity)}."
+    )
+    yield (
+        f"A round is {_count(rollout.worker_count, 'worker')} x "
+        f"{_count(rollout.num_envs_per_worker, 'env')} x "
+        f"{_count(rollout.rollout_fragment_length, 'step')} = "
+        f"{_count(rollout.steps_per_round, 'step')}.{'' if settings.on_policy else natural}"
+    )
+    yield _explain_form(plan)
+    if rollout.whole_episodes:
+        yield "Each env goes on to the end of its episode, so rounds and totals may be larger."
+    if source := settings.origin.init_from:
+        yield f"The networks start from those of {source}."
+    if sources := settings.replay.demonstrations:
+        yield f"Replay starts with the steps of {', '.join(sources)}, which earn no updates."
+    if warmup := pacing.warmup_steps:
+        actions = "that policy's" if settings.origin.init_from else "random"
+        yield f"Warm-up is {_count(warmup, 'step')} of {actions} actions, which earn no updates."
+    yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
+    if seen := " ".join(_explain_inputs(plan)):
+        yield seen
+    yield _explain_end(plan)
+    if untrained := plan.why_no_update:
+        yield untrained
+    if interval := settings.evaluation.evaluation_interval_steps:
+        episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
+        yield f"Every {_count(interval, 'step')} the policy plays {episodes}, and the best is kept."
+    shards, size = _count(settings.shards.num_replay_shards, "shard"), decimal(plan.replay_bytes)
+    if settings.on_policy:
+        yield f"Steps wait in {shards} until they are trained on: about {size} at a time."
+    else:
+        kept = _count(settings.replay.replay_capacity, "step")
+        yield f"Replay keeps the last {kept} in {shards}: {size} when full."
+
+
+def _explain_form(plan: Plan) -> str:
+    env, rollout = plan.settings.env, plan.settings.rollout
+    count, wrappers = rollout.num_envs_per_worker, env.code_names[1:]
+    if form := plan.vector_form:
+        stepped = f"a vector env of {count:,}: {form.kind}, with {form.autoreset} autoreset"
+    elif plan.env.is_vector_only:
+        cause = "must pause" if rollout.whole_episodes else "must be reset with env_options"
+        stepped = f"{_count(count, 'vector env')} of one, since each env {cause}"
+    else:
+        stepped = _count(count, "plain env")
+    wrapped = f" From the inside out, the wrappers are {', '.join(wrappers)}." * bool(wrappers)
+    return f"Each worker steps {stepped}.{wrapped}"
+
+
+def _explain_inputs(plan: Plan) -> Iterator[str]:
+    """How observations and rewards are preprocessed, unless they are used as they come."""
+    spec, settings = plan.policy_spec, plan.settings
+    if is_atari(settings.env.env) and spec.images:
+        yield "Atari frames are skipped, pooled and shrunk, as in the published results."
+    reader = "your encoder" if spec.encoder not in BUILT_IN_ENCODERS else f"the {spec.encoder} one"
+    codec = plan.spaces.observation
+    for name, leaf in codec.leaves.items():
+        if name not in spec.images and (codec.nesting or codec.choices or len(leaf.shape) > 1):
+            how = ", one-hot" if name in codec.choices else ""
+            yield f"{name} is a {leaf}, read as {_count(leaf.size, 'number')}{how}."
+    for name, image in spec.images.items():
+        shape = f"{image.height} x {image.width} with {_count(image.channels, 'channel')}"
+        yield f"{name} is an image of {shape}; its network is {reader}."
+        if name in spec.image_channels:
+            axes = codec.leaves[name].shape
+            yield f"Its shape, {axes}, is read with the channels {image.channels_at}."
+    if spec.image_channels and settings.env.image_channels == "auto":
+        yield "image_channels can say otherwise, and encoder=flat reads plain numbers."
+    if filtered := spec.filtered_leaves:
+        yield f"The filter standardises {', '.join(filtered)}."
+    if spec.frame_stack > 1:
+        yield f"The policy sees the last {spec.frame_stack:,} observations."
+    if spec.recurrent:
+        yield f"Its memory is {spec.recurrent.upper()}, with {_count(spec.recurrent_size, 'unit')}."
+    if source := plan.spaces.mask_source:
+        yield f"Only actions that the action_mask of the env's {source} allows are taken."
+    if clip := settings.training.clip_rewards:
+        yield f"The loss clips rewards to ±{clip:g}; reports keep the env's own."
+
+
+def _explain_ratio(plan: Plan) -> str:
+    intensity = plan.settings.intensity
+    per_step, per_round = plan.updates_per_step, plan.updates_per_round
+    if intensity is None or per_step is None or per_round is None:
+        return "The intensity is free: neither side waits for the other, and it is only measured."
+    lead = plan.settings.lead_steps
+    return (
+        f"At intensity {_number(intensity)}, a round earns {_count(per_round, 'update')}, "
+        f"which is {_number(per_step)} per step.{_carried(per_round)} "
+        + (f"Sampling may run {_count(lead, 'step')} ahead." if lead else "It runs in lockstep.")
+    )
+
+
+def _explain_training_rounds(plan: Plan) -> Iterator[str]:
+    settings, steps = plan.settings, plan.settings.steps_per_training_round
+    if not (steps and settings.intensity and plan.updates_per_step):
+        return
+    fragment, updates = settings.rollout.steps_per_fragment, steps * plan.updates_per_step
+    yield (
+        f"A training round takes {_count(steps // fragment, 'whole fragment')}, "
+        f"{_count(steps, 'step')}. At intensity {_number(settings.intensity)}, which is the passes "
+        f"over each step, it makes {_count(updates, 'update')} of "
+        f"{_count(settings.pacing.update_rows, 'row')}.{_carried(updates)}"
+    )
+    if settings.intensity < 1:
+        yield "At an intensity below 1, some steps are never trained on."
+    if lag := settings.lag_bound:
+        yield (
+            f"Sampling may run {_count(settings.lead_steps, 'step')} ahead, and policy lag is at "
+            f"most {_count(lag, 'training round')}."
+        )
+    else:
+        yield "Sampling waits for training, so there is no policy lag."
+    if (busy := plan.most_untrained_steps // fragment) < settings.rollout.worker_count:
+        yield (
+            f"Only {_count(busy, 'worker')} can sample at a time. To use them all, raise "
+            "train_batch_size, or lower rollout_fragment_length or num_envs_per_worker."
+        )
+
+
+def _carried(updates: Fraction) -> str:
+    return " What is left of an update carries over." if updates.denominator > 1 else ""
+
+
+def _explain_end(plan: Plan) -> str:
+    stop, ends = plan.settings.stop, []
+    if plan.total_steps_sampled is not None:
+        updates = plan.total_updates
+        trained = "" if updates is None else f" and {_count(updates, 'update')}"
+        ends.append(f"after {_count(plan.total_steps_sampled, 'step')}{trained}")
+    if stop.stop_return is not None:
+        window = _count(stop.metrics_num_episodes_for_smoothing, "episode")
+        ends.append(f"when the mean return of {window} reaches {stop.stop_return:g}")
+    if stop.max_time_s is not None:
+        ends.append(f"after {stop.max_time_s:g} s")
+    return f"The run ends {', or '.join(ends) or 'only when it is interrupted'}."
+
+
+def _number(value: Fraction | int) -> str:
+    return f"{value.numerator:,}" if value.denominator == 1 else f"{float(value):,.6g}"
+
+
+def _count(value: Fraction | int, noun: str) -> str:
+    return f"{_number(value)} {noun}{'' if value == 1 else 's'}"
