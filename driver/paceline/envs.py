@@ -1,0 +1,53 @@
+"""Small envs that come with Paceline, whose best returns are known."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+
+from paceline_core.spaces.columns import Array
+
+_DRIVER, _IRON, _PUTTER = range(3)
+_CARRY_M = {_DRIVER: (150, 220), _IRON: (60, 130), _PUTTER: (0, 20)}  # at no power, and at full
+_HOLE_M = (270, 330)  # from the tee
+_DROPS_WITHIN_M = 2
+_GREEN_M = 30
+_MOST_STROKES = 12
+
+
+class Golf(gymnasium.Env[Array, dict[str, Any]]):
+    """One straight hole. Each stroke takes a club and a power, and costs 1. The best return is -3.
+
+    The driver is allowed only from the tee, and only a putt can drop. A drive and a putt reach at
+    most 242 m, so two strokes are never enough. A drive, an iron and a putt always are.
+    """
+
+    def __init__(self) -> None:
+        self.action_space = Dict(club=Discrete(len(_CARRY_M)), power=Box(0, 1, (1,)))
+        self.observation_space = Box(0, 1, (2,))  # the distance left, coarsely and on the green
+        self._distance, self._strokes = 0.0, 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._distance, self._strokes = self.np_random.uniform(*_HOLE_M), 0
+        return self._obs(), self._info()
+
+    def step(self, action: dict[str, Any]) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        club, (power,) = int(action["club"]), action["power"]
+        if club == _DRIVER and self._strokes:
+            raise ValueError("the driver is allowed only from the tee; see info['action_mask']")
+        shortest, longest = _CARRY_M[club]
+        self._distance = abs(self._distance - shortest - float(power) * (longest - shortest))
+        self._strokes += 1
+        dropped = club == _PUTTER and self._distance <= _DROPS_WITHIN_M
+        return self._obs(), -1.0, dropped, self._strokes == _MOST_STROKES, self._info()
+
+    def _obs(self) -> Array:
+        shares = self._distance / _HOLE_M[1], min(self._distance / _GREEN_M, 1)
+        return np.array(shares, np.float32)
+
+    def _info(self) -> dict[str, Any]:
+        return {"action_mask": {"club": np.array([not self._strokes, 1, 1], np.int8)}}
