@@ -1,4 +1,4 @@
-"""Greedy episodes, outside the ledger and replay, and the role that plays them during a run."""
+"""Whole episodes, outside the ledger and replay, and the role that plays them during a run."""
 
 import contextlib
 import math
@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import grpc
 import numpy as np
@@ -33,7 +34,7 @@ _Answer = queue.SimpleQueue[pb.EvaluateResponse]
 
 @dataclass
 class Episode:
-    """The result of one greedy episode."""
+    """The result of one episode."""
 
     seed: int
     total_reward: float = 0.0
@@ -43,7 +44,7 @@ class Episode:
 
 
 class EpisodeRunner:
-    """Plays greedy episodes from given seeds, on several envs side by side."""
+    """Plays episodes from given seeds, on several envs side by side."""
 
     def __init__(
         self,
@@ -69,14 +70,22 @@ class EpisodeRunner:
         self._cap = cap or (math.inf if self._envs[0].has_time_limit else UNLIMITED_ENV_STEP_CAP)
 
     def play(
-        self, policy: Policy, seeds: Sequence[int], stopped: Callable[[], bool] = lambda: False
+        self,
+        policy: Policy,
+        seeds: Sequence[int],
+        stopped: Callable[[], bool] = lambda: False,
+        rng: np.random.Generator | None = None,
     ) -> list[Episode]:
-        """An episode for each seed. All run to their end, so short ones are not favoured."""
+        """An episode for each seed. All run to their end, so short ones are not favoured.
+
+        Actions are drawn with `rng`, and are greedy without one.
+        """
         episodes = [Episode(seed) for seed in seeds]
         waiting = episodes[::-1]
         playing: dict[int, Episode] = {}  # by env
         obs = allocate(self._spaces.observation_layout, len(self._envs))
-        actor, history = Actor(policy), History(policy.spec, len(self._envs))
+        decide = Actor(policy).act if rng is None else partial(policy.draw, rng=rng)
+        history = History(policy.spec, len(self._envs))
         while (waiting or playing) and not stopped():
             first = np.zeros(len(self._envs), bool)
             for index, env in enumerate(self._envs):
@@ -85,7 +94,7 @@ class EpisodeRunner:
                     put(obs, index, take(env.reset([playing[index].seed]), 0))
             if idle := [index for index in range(len(self._envs)) if index not in playing]:
                 put(obs, idle, take(obs, next(iter(playing))))  # zeros may be no observation
-            actions = self._heartbeat.watched(history.choose, actor.act, obs, first)
+            actions = self._heartbeat.watched(history.choose, decide, obs, first)
             for index, episode in list(playing.items()):
                 outcome = self._envs[index].step(take(actions, slice(index, index + 1)))
                 put(obs, index, take(outcome.obs, 0))

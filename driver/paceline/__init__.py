@@ -10,6 +10,8 @@ __all__ = [
     "Result",
     "RunError",
     "TrainedPolicy",
+    "evaluate",
+    "export",
     "load_policy",
     "make_env",
     "plan",
@@ -25,6 +27,8 @@ __all__ = [
 if TYPE_CHECKING:
     from paceline.launchers.ray.cluster import private_ray
     from paceline.results.curves import plot
+    from paceline.results.evaluate import evaluate
+    from paceline.results.export import export
     from paceline.results.inference import TrainedPolicy, load_policy, make_env
     from paceline.scripting.explanation import Explanation, plan
     from paceline.scripting.live_run import LiveRun, Result
@@ -35,6 +39,8 @@ else:
     _EXPORTS = {
         "paceline.launchers.ray.cluster": ["private_ray"],
         "paceline.results.curves": ["plot"],
+        "paceline.results.evaluate": ["evaluate"],
+        "paceline.results.export": ["export"],
         "paceline.results.inference": ["TrainedPolicy", "load_policy", "make_env"],
         "paceline.scripting.explanation": ["Explanation", "plan"],
         "paceline.scripting.live_run": ["LiveRun", "Result"],

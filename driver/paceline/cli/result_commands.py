@@ -17,8 +17,9 @@ from paceline.cli.arguments import (
 )
 from paceline.results.curves import RETURN, STEPS
 from paceline.results.curves import plot as plot_runs
-from paceline.results.evaluate import describe_score, evaluate_run
+from paceline.results.evaluate import MOST_EPISODES, describe_score, evaluate_run
 from paceline.results.export import export_run
+from paceline.storage.config import parse_overrides
 
 app = typer.Typer()
 
@@ -27,15 +28,17 @@ app = typer.Typer()
 def evaluate(
     run: RunPath,
     arguments: Annotated[list[str] | None, key_values("Other settings for the env.")] = None,
-    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 10,
-    seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes.")] = 0,
+    episodes: Annotated[int, typer.Option(min=1, max=MOST_EPISODES, help="Episodes to play.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes, and any draws.")] = 0,
+    stochastic: Annotated[bool, typer.Option("--stochastic", help="Draw the actions.")] = False,
     checkpoint: Checkpoint = "latest",
     video: Annotated[Path | None, typer.Option(help="Film them, into an .mp4 or .gif.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play episodes with a run's greedy policy."""
+    """Play episodes with a run's policy, greedily unless told to draw."""
+    typed = parse_overrides(arguments or [])
     with stdout_reserved():
-        result = evaluate_run(run, checkpoint, episodes, seed, arguments or [], video)
+        result = evaluate_run(run, checkpoint, episodes, seed, not stochastic, video, *typed)
     lines = [*describe_score(result), *([f"Wrote {video}"] if video else [])]
     say(json.dumps(result) if as_json else "\n".join(lines))
 
@@ -48,9 +51,13 @@ def export(
         list[str] | None, key_values("encoder or code_dir, if yours has moved.")
     ] = None,
     checkpoint: Checkpoint = "latest",
+    distribution: Annotated[
+        bool, typer.Option("--distribution", help="Also output the distribution's parameters.")
+    ] = False,
 ) -> None:
     """Write a policy as one ONNX file, from raw observation to env-ready action."""
-    say("\n".join(export_run(run, checkpoint, out, arguments or [])))
+    typed = parse_overrides(arguments or [])
+    say("\n".join(export_run(run, checkpoint, out, distribution, *typed)))
 
 
 @app.command()

@@ -1,12 +1,12 @@
-"""`paceline export`: a policy as one ONNX file, which needs neither Paceline nor torch."""
+"""`paceline.export`: a policy as one ONNX file, which needs neither Paceline nor torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from paceline.planning.code_location import CODE_DIR
 from paceline.results.inference import saved_policy
-from paceline.storage.config import parse_overrides
 from paceline.storage.files import output_file
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.machine import require
@@ -16,26 +16,65 @@ _TAKEN = ("encoder", CODE_DIR)
 _STATE_HELP = "Give zeros for state_in when an episode begins, and after that the last state_out."
 
 
+def export(
+    run: PathLike,
+    out: PathLike,
+    *,
+    checkpoint: PathLike = "latest",
+    distribution: bool = False,
+    encoder: Any = None,
+    code_dir: PathLike | None = None,
+) -> Path:
+    """Writes a policy as one ONNX file, from raw observation to greedy, env-ready action.
+
+    Args:
+        run: The run directory.
+        out: The `.onnx` file to write. It is written only if it acts as the policy does.
+        checkpoint: `latest`, `best`, or the path of a checkpoint.
+        distribution: Adds the parameters of the action's distribution as outputs; for DQN, the
+            action values.
+        encoder: Your own encoder, as a class or `module:Class`, if it has been renamed.
+        code_dir: The directory of your encoder's module, if that has moved.
+
+    Returns:
+        The path of the file.
+
+    Raises:
+        InputError: If there is no such policy, `out` cannot be written, or `distribution` is asked
+            of a policy of TD3 or DDPG.
+        RunError: If torch cannot export the policy, or the file would act differently.
+    """
+    path = Path(os.path.expanduser(out))  # noqa: PTH111  (which raises for an unknown user)
+    export_run(run, checkpoint, path, distribution, {"encoder": encoder, CODE_DIR: code_dir})
+    return path
+
+
 def export_run(
-    run: PathLike, checkpoint: PathLike, out: Path, arguments: Sequence[str] = ()
+    run: PathLike,
+    checkpoint: PathLike,
+    out: Path,
+    distribution: bool,
+    overrides: Mapping[str, Any],
+    faults: Sequence[str] = (),
 ) -> list[str]:
-    """Writes the file only if it acts as the policy does. Returns lines that describe it."""
+    """The work of `export`. Returns lines that describe the file.
+
+    `faults` were found in reading the overrides, and are raised with its own.
+    """
     require("export", "paceline export")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing onnxruntime reports its use
     RunDirectory(run).read_config()
-    overrides, faults = parse_overrides(arguments)
-    for key in (key for key in overrides if key not in _TAKEN):
-        problem = f"has no effect on a saved policy; export takes {' and '.join(_TAKEN)}"
-        faults.append(fault(key, overrides[key], problem))
-    if faults:
-        raise InputError(*faults)
+    problem = f"has no effect on a saved policy; export takes {' and '.join(_TAKEN)}"
+    unused = [fault(key, value, problem) for key, value in overrides.items() if key not in _TAKEN]
+    if faults or unused:
+        raise InputError(*faults, *unused)
     with output_file(out, [".onnx"]) as partial:
         policy = saved_policy(run, checkpoint, overrides)
 
         from paceline.results.onnx_check import check_against
         from paceline.results.onnx_graph import signature_of, to_onnx
 
-        signature = signature_of(policy.spec)
+        signature = signature_of(policy.spec, distribution)
         partial.write_bytes(data := to_onnx(policy, signature))
         checked = check_against(policy, signature, data)
     lines = [f"Wrote {out}. It acts as the policy on {checked} observations."]

@@ -5,6 +5,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from paceline.results.onnx_distribution import parameters_in
 from paceline.results.onnx_graph import STATE_IN, STATE_OUT, Signature
 from paceline_core.errors import RunError
 from paceline_core.policy.actions import ByChoice, Part
@@ -62,14 +63,19 @@ def _agrees(
         out = dict(zip(signature.outputs, session.run(None, feed), strict=True))
         if signature.state:
             feed[STATE_IN] = out[STATE_OUT]
-        if not _acts_alike(policy, seen, out, wanted):
+        if not _acts_alike(policy, signature, seen, out, wanted):
             return False
     return True
 
 
 @torch.inference_mode()
-def _acts_alike(policy: Policy, obs: Columns, found: Columns, wanted: Columns) -> bool:
+def _acts_alike(
+    policy: Policy, signature: Signature, obs: Columns, found: Columns, wanted: Columns
+) -> bool:
     out, _ = policy.outputs({name: torch.tensor(column) for name, column in obs.items()})
+    for name, values in (parameters_in(policy, out) if signature.parameters else {}).items():
+        if not np.allclose(found[name], values.numpy(), _TOLERANCE, _TOLERANCE):
+            return False
     return all(
         _near(part, out, found[name], wanted[name]) for name, part in policy.actions.parts.items()
     )

@@ -12,6 +12,7 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
+from paceline.results.onnx_distribution import parameter_layout, parameters_in
 from paceline_core.data.fragment import MEMORY
 from paceline_core.errors import RunError
 from paceline_core.policy.policy import Policy
@@ -35,13 +36,14 @@ class Signature:
     inputs: Layout  # without the batch axis
     outputs: Layout
     frames: dict[str, int]  # the numbers of each leaf's earlier frames, in the state's order
+    parameters: Layout  # the outputs that describe the distribution, if they were asked for
 
     @property
     def state(self) -> ColumnType | None:
         return self.inputs.get(STATE_IN)
 
 
-def signature_of(spec: PolicySpec) -> Signature:
+def signature_of(spec: PolicySpec, distribution: bool) -> Signature:
     """The state holds the memory; then with a frame stack, 1 once begun, and the earlier frames."""
     spaces, leaves = spec.spaces, spec.spaces.observation.leaves
     earlier = spec.frame_stack - 1
@@ -53,10 +55,13 @@ def signature_of(spec: PolicySpec) -> Signature:
     mask = ColumnType("int8", (spaces.action.options,))
     extra = {MASK: mask} if spaces.mask_source == "info" else {}
     extra |= {STATE_IN: state} if size else {}
-    names = _input_names(spec, taken={*spaces.action.leaves, STATE_IN, STATE_OUT, "", *extra})
+    parameters = parameter_layout(spec) if distribution else {}
+    names = _input_names(
+        spec, {*spaces.action.leaves, *parameters, STATE_IN, STATE_OUT, "", *extra}
+    )
     inputs = {names[name]: kind for name, kind in spaces.observation.layout.items()}
-    outputs = spaces.action.layout | ({STATE_OUT: state} if size else {})
-    return Signature(names, inputs | extra, outputs, frames)
+    outputs = spaces.action.layout | ({STATE_OUT: state} if size else {}) | parameters
+    return Signature(names, inputs | extra, outputs, frames, parameters)
 
 
 def _input_names(spec: PolicySpec, taken: set[str]) -> dict[str, str]:
@@ -97,6 +102,8 @@ class Standalone(nn.Module):
         if signature.state:
             kept = [each.to(inputs[STATE_IN].dtype) for each in memory.values()]
             outputs[STATE_OUT] = torch.cat([*kept, *frames], dim=1)
+        if signature.parameters:
+            outputs |= parameters_in(self.policy, out)
         return tuple(outputs[name] for name in signature.outputs)
 
     def _mask(self, inputs: Mapping[str, Tensor], obs: Mapping[str, Tensor]) -> Tensor:
@@ -130,14 +137,17 @@ def to_onnx(policy: Policy, signature: Signature) -> bytes:
     for name, leaf in policy.spec.spaces.observation.leaves.items():
         if not isinstance(leaf, Box):
             example[signature.leaf_inputs[name]].reshape(_EXAMPLE_ROWS, -1)[:] = leaf.starts
+    names = [*signature.inputs, *signature.outputs]
+    # Those come last, since one may be `view` or `mean`, as torch calls its own values.
+    stand_ins = [f"paceline.outer.{place}" for place in range(len(names))]
     batch = {0: torch.export.Dim("batch")}
     try:
         with _quietly():
             program = torch.onnx.export(
                 Standalone(policy, signature).eval(),
                 tuple(map(torch.from_numpy, example.values())),
-                input_names=[f"paceline.input.{place}" for place in range(len(example))],
-                output_names=list(signature.outputs),
+                input_names=stand_ins[: len(example)],
+                output_names=stand_ins[len(example) :],
                 dynamic_shapes=(tuple(batch for _ in example),),
                 opset_version=_OPSET,
                 optimize=False,  # it takes the 1e-8 that guards a division for 0, and drops it
@@ -155,9 +165,9 @@ def to_onnx(policy: Policy, signature: Signature) -> bytes:
             node.attributes.add(ir.AttrInt64("to", like.dtype))
             node.resize_inputs(1)
         for value in node.outputs:
-            if value.name in signature.inputs:  # a Dict's key may be `view`, as torch's values are
+            if value.name in names:
                 value.name = f"paceline.inner.{value.name}"
-    for value, name in zip(graph.inputs, signature.inputs, strict=True):
+    for value, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
         value.name = name
     return bytes(program.model_proto.SerializeToString())
 
@@ -169,9 +179,10 @@ def _flat(values: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter talks of its own internals, and the check afterwards is what counts."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

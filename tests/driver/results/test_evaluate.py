@@ -1,11 +1,14 @@
-"""`paceline evaluate`: its overrides, its interval and its video."""
+"""`evaluate`, as a command and a function: its overrides, draws, interval and video."""
 
 import json
+import random
 from pathlib import Path
 
+import gymnasium
 import imageio_ffmpeg
 import numpy as np
 import pytest
+import torch
 
 import paceline
 from paceline.results import video
@@ -32,6 +35,12 @@ class Lamp(Counter):
         return np.full((15, 22, 3), 40 * self.obs[2], np.uint8)
 
 
+class PaysTheAction(Counter):
+    def step(self, action):
+        obs, _, *rest = super().step(action.copy())
+        return obs, float(action[0]), *rest
+
+
 @pytest.mark.parametrize(
     ("count", "quantile"), [(2, 12.706), (3, 4.303), (10, 2.262), (31, 2.042), (100_000, 1.960)]
 )
@@ -51,6 +60,36 @@ def test_evaluate_reports_the_interval_where_there_is_one(command, run):
     assert json.loads(command("evaluate", run, "--episodes=1", "--json")[1])["return_ci95"] is None
 
 
+def test_the_function_gives_what_the_command_prints_and_the_seed_decides_the_draws(command):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    env = lambda: gymnasium.Wrapper(PaysTheAction())  # noqa: E731
+    paceline.train(tiny("ppo", env=PaysTheAction), "run")
+    before = states()
+    greedy, drawn = (paceline.evaluate("run", episodes=5, deterministic=d) for d in (True, False))
+    assert states() == before
+    assert greedy == json.loads(command("evaluate", "run", "--episodes=5", "--json")[1])
+    printed = command("evaluate", "run", "--episodes=5", "--stochastic", "--json")[1]
+    assert drawn == json.loads(printed)
+    assert len(set(drawn["returns"])) == 5
+    assert set(drawn["returns"]).isdisjoint(greedy["returns"])
+    assert paceline.evaluate("run", episodes=5, deterministic=False, seed=1) != drawn
+    assert paceline.evaluate("run", episodes=np.int64(5), env=env) == greedy
+
+
+def test_a_policy_that_cannot_draw_is_evaluated_greedily_with_a_warning(run, caplog):
+    assert paceline.evaluate(run, deterministic=False) == paceline.evaluate(run)
+    assert caplog.text.count("no distribution") == 1
+
+
+def test_the_function_names_each_wrong_argument(run):
+    with pytest.raises(paceline.InputError) as raised:
+        paceline.evaluate(run, episodes=0, seed=0.5, lr=1, n_eval_episodes=3)
+    keys = [line.partition("=")[0] for line in raised.value.faults]
+    assert keys == ["episodes", "seed", "lr", "n_eval_episodes"]
+
+
 def test_overrides_change_the_env_and_not_the_run(command):
     settings = {"env": Lamp, "env_config": {"pay": 2}, "evaluation_env_config": {"length": 4}}
     before = contents(paceline.train(tiny("sac", **settings), "run").path)
@@ -63,6 +102,7 @@ def test_overrides_change_the_env_and_not_the_run(command):
     assert played("env_config={length: 6}")["return_mean"] == 1 * 6
     assert played("evaluation_env_config={length: 7}")["return_mean"] == 2 * 7
     assert played("evaluation_env_config={pay: 7}")["return_mean"] == 7 * 4
+    assert played("env_config.length=6")["return_mean"] == 2 * 6
     assert played("evaluation_env_config={}")["return_mean"] == 2 * 3
     assert played("evaluation_max_episode_steps=3")["episodes_capped"] == 10
     assert played("info_keys=pay")["info_pay_mean"] == 2
@@ -72,6 +112,7 @@ def test_overrides_change_the_env_and_not_the_run(command):
     assert code == 2
     for words in ("lr=1: has no effect", "use --seed", "mean env_config?", "expected key=value"):
         assert words in err
+    assert "has no effect" in command("evaluate", "run", "encoder_config.width=3")[2]
     cleared = ["env_config={}", "evaluation_env_config={}"]
     err = command("evaluate", "run", "env=CartPole-v1", *cleared)[2]
     assert "spaces are not those of the policy: obs was Box(" in err

@@ -17,7 +17,7 @@ import paceline
 from paceline.results import onnx_graph as graph
 from paceline_core.settings.algorithms import ALGORITHMS
 from running import SUPPORT, slow, tiny
-from space_envs import sampler
+from space_envs import EVERY_ACTION, sampler
 
 OUT = "--out=policy.onnx"
 FILTERED = {"observation_filter": "MeanStdFilter"}
@@ -136,6 +136,75 @@ def test_onnxruntime_alone_acts_as_the_policy(command, algorithm):
         found, wanted, 2e-3 if found.itemsize == 2 else 1e-5, 1e-5, strict=True
     )
     assert len(np.unique(wanted.reshape(48, -1), axis=0)) > 1
+
+
+class Averaging(torch.nn.Module):
+    """torch names one of its values `mean`, as an output is named."""
+
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, obs):
+        return obs - obs.mean(dim=1, keepdim=True)
+
+
+def exported_and_drawn(algorithm, action, **settings):
+    """For one observation: the file's outputs, and many of the policy's own draws."""
+    import onnxruntime
+
+    paceline.train(tiny(algorithm, lr=0.03, **showing(Box(-1, 1, (3,)), action), **settings), "run")
+    path = paceline.export("run", "policy.onnx", distribution=True)
+    session, obs = onnxruntime.InferenceSession(path), np.float32([[0.5, -1, 0]])
+    names, policy = [each.name for each in session.get_outputs()], paceline.load_policy("run")
+    outputs = {
+        name: out[0] for name, out in zip(names, session.run(None, {"obs": obs}), strict=True)
+    }
+    policy.reset(seed=0)
+    return outputs, policy.act_batch(obs.repeat(40_000, axis=0), deterministic=False)
+
+
+def test_the_distribution_of_mixed_actions_is_the_one_that_the_policy_draws_from(command):
+    outputs, drawn = exported_and_drawn("ppo", EVERY_ACTION, log_std_init=-2.5)
+    for key, values in [("arm/0", drawn["arm"][0]), ("force", drawn["force"])]:
+        np.testing.assert_allclose(outputs[f"mean/{key}"], values.mean(0), atol=0.01, rtol=0)
+        np.testing.assert_allclose(outputs[f"std/{key}"], values.std(0), rtol=0.02)
+        np.testing.assert_allclose(outputs[f"mean/{key}"], outputs[f"action/{key}"], rtol=1e-6)
+    for logits, values in [
+        (outputs["logits/arm/1"], drawn["arm"][1] + 1),
+        (outputs["logits/dials"][2:], drawn["dials"][:, 1] + 1),
+        (outputs["logits/shares/count"], drawn["shares"]["count"] - 2),
+    ]:
+        chances = np.exp(logits) / np.exp(logits).sum()
+        np.testing.assert_allclose(chances, np.bincount(values) / len(values), atol=0.01)
+        assert np.ptp(chances) > 0.03
+
+
+@pytest.mark.slow
+def test_a_gaussians_outputs_keep_their_names_beside_torchs_own(command):
+    outputs, _ = exported_and_drawn("appo", LOPSIDED, encoder=Averaging)
+    assert list(outputs) == ["action", "mean", "std"]
+    assert outputs["std"].shape == LOPSIDED.shape
+
+
+@pytest.mark.slow
+def test_sacs_distribution_is_that_of_its_draws_before_the_tanh(command):
+    outputs, drawn = exported_and_drawn("sac", LOPSIDED)
+    raw = np.arctanh((2 * (drawn - LOPSIDED.low) / (LOPSIDED.high - LOPSIDED.low) - 1) * (1 - 1e-9))
+    np.testing.assert_allclose(outputs["pre_tanh_mean"], raw.mean(0), atol=0.03)
+    np.testing.assert_allclose(outputs["pre_tanh_std"], raw.std(0), rtol=0.03)
+
+
+@pytest.mark.slow
+def test_dqn_gives_its_values_for_a_distribution(command):
+    outputs, _ = exported_and_drawn("dqn", Discrete(5, start=2))
+    assert list(outputs) == ["action", "q_values"]
+    assert outputs["q_values"].argmax() + 2 == outputs["action"]
+
+
+def test_td3_has_no_distribution_to_export(command):
+    paceline.train(tiny("td3"), "run")
+    code, _, err = command("export", "run", OUT, "--distribution")
+    assert (code, "has no distribution" in err, Path("policy.onnx").exists()) == (2, True, False)
 
 
 def test_one_output_is_one_action_in_training_evaluation_and_export(command):
