@@ -12,6 +12,7 @@ nav:
   - tutorial.md
   - Guides:
       - running.md
+      - scripting.md
       - your-own-env.md
       - algorithms.md
       - training-intensity.md

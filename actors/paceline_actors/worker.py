@@ -132,7 +132,9 @@ class Worker:
             fragment = Fragment(
                 identity.index, permit.unroll_id, permit.serial, version, experience, info
             )
-            watched(callbacks.call, ON_SAMPLE_END, partial(steps_of, fragment, self._spaces))
+            steps = partial(steps_of, fragment, self._spaces)
+            if custom := watched(callbacks.call, ON_SAMPLE_END, steps):
+                fragment = replace(fragment, custom=custom)
             if policy.spec.estimates_values:
                 fragment = replace(fragment, experience=watched(policy.with_values, experience))
             replay.send(fragment)

@@ -20,9 +20,21 @@ class InputError(ValueError):
         super().__init__("\n".join(faults))
         self.faults = faults
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show: the faults, and of all frames only the user's own."""
+        where = where_raised(self.__cause__)
+        return [f"InputError: {self}{'' if where in str(self) else where}"]
+
 
 class RunError(RuntimeError):
     """The run started, and then failed."""
+
+
+class Stop(Exception):  # noqa: N818  (it is no error)
+    """Finishes the run if `on_report`, `on_episode_end` or `on_evaluation` raises it.
+
+    The run makes a checkpoint, and its summary has `stopped_by` "callback".
+    """
 
 
 class EnvError(RunError):
@@ -44,6 +56,9 @@ def cause_of(error: BaseException) -> str:
     """The message of one of Paceline's own errors, or the traceback of any other."""
     if isinstance(error, InputError | RunError):
         return str(error)
+    if isinstance(error, Stop):
+        hooks = "on_report, on_episode_end or on_evaluation"
+        return f"paceline.Stop finishes a run only from a callback's {hooks}{where_raised(error)}"
     return "\n" + "".join(traceback.format_exception(error)).rstrip()
 
 

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import importlib
 import re
+import secrets
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,9 @@ from paceline_core.checksums import SCRIPT, deep_checksum, is_top_level, own_che
 from paceline_core.errors import InputError
 
 VALUES_CHANGED = "values that it reads have changed since the run; put them back"
+
+_PACKING_ADVICE = "create such things inside it, or move it into a module of its own"
+_INSTANCE = ".<instance_"
 
 
 class _Snapshot(NamedTuple):
@@ -47,6 +51,19 @@ def name_of(code: Any) -> str:
     return name
 
 
+def name_of_instance(instance: object) -> str:
+    """The name by which `find` gives this very object, here and in the roles of a run."""
+    known = (name for name, held in list(_held.items()) if held is instance and is_instance(name))
+    kind = type(instance)
+    name = next(known, None) or f"{_stem(kind)}{_INSTANCE}{secrets.token_hex(4)}>"
+    _held[name] = instance
+    return name
+
+
+def is_instance(name: str) -> bool:
+    return _INSTANCE in name
+
+
 def find(name: str) -> Any:
     if (found := look_up(name)) is None:
         raise InputError(why_missing(name, "has no"))
@@ -63,6 +80,11 @@ def look_up(name: str) -> Any:
 
 def why_missing(name: str, lacks: str) -> str:
     module, _, path = name.rpartition(":")
+    if is_instance(name):
+        return (
+            "that was an object in the process that started the run, and its state is not saved; "
+            "give this setting again, or as [] for none"
+        )
     if module == SCRIPT or "<" in path:
         return (
             f"{path} belongs to a script or a function, and is not defined here with the values "
@@ -101,14 +123,11 @@ def cannot_be_imported(name: str) -> bool:
     return name in _held or name.startswith(f"{SCRIPT}:")
 
 
-def pack(code: Any) -> bytes:
+def pack(code: Any, advice: str = _PACKING_ADVICE) -> bytes:
     try:
         return bytes(cloudpickle.dumps(code))
     except Exception as error:  # whatever it refers to may say no in its own way
-        raise InputError(
-            f"cannot be sent to another process: {error}; create such things inside it, or move "
-            "it into a module of its own"
-        ) from error
+        raise InputError(f"cannot be sent to another process: {error}; {advice}") from error
 
 
 def adopt(packed: Iterable[tuple[str, bytes]]) -> None:

@@ -9,6 +9,7 @@ __all__ = [
     "LiveRun",
     "Result",
     "RunError",
+    "Stop",
     "TrainedPolicy",
     "evaluate",
     "export",
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from paceline.scripting.live_run import LiveRun, Result
     from paceline.scripting.training import resume, start, train
     from paceline.storage.recording import read_progress, read_transitions
-    from paceline_core.errors import InputError, RunError
+    from paceline_core.errors import InputError, RunError, Stop
 else:
     _EXPORTS = {
         "paceline.launchers.ray.cluster": ["private_ray"],
@@ -46,7 +47,7 @@ else:
         "paceline.scripting.live_run": ["LiveRun", "Result"],
         "paceline.scripting.training": ["resume", "start", "train"],
         "paceline.storage.recording": ["read_progress", "read_transitions"],
-        "paceline_core.errors": ["InputError", "RunError"],
+        "paceline_core.errors": ["InputError", "RunError", "Stop"],
     }
 
     def __getattr__(name: str) -> object:

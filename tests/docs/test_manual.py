@@ -26,7 +26,7 @@ BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 SHORT = ["device=cpu", "evaluation_max_episode_steps=5"]
 # These go on to read their runs' episodes, which a stop by the clock does not ensure.
 READ_THEIR_RUNS = ("tutorial.md", "results.md")
-SLOW = ("monitoring.md", "results.md", "tracking.md", "your-own-env.md")
+SLOW = ("scripting.md", "monitoring.md", "results.md", "tracking.md", "your-own-env.md")
 
 
 class Step(NamedTuple):

@@ -119,6 +119,7 @@ class Fragment:
     experience: Experience
     # For each of `info_keys`, its value at the end of each episode here that gave one.
     episode_info: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    custom: Mapping[str, float] = field(default_factory=dict)  # what on_sample_end returned
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def encode_fragment(fragment: Fragment) -> pb.Fragment:
         observations=encode_columns(fragment.experience.observations),
         steps=encode_columns(fragment.experience.steps),
         episode_info=encode_info(fragment.episode_info),
+        custom=fragment.custom,
     )
 
 
@@ -63,7 +64,13 @@ def decode_fragment(message: pb.Fragment, schema: Schema) -> Fragment:
     )
     info = {each.key: list(each.values) for each in message.episode_info}
     return Fragment(
-        message.worker, message.unroll_id, message.serial, message.weights_version, experience, info
+        message.worker,
+        message.unroll_id,
+        message.serial,
+        message.weights_version,
+        experience,
+        info,
+        dict(message.custom),
     )
 
 

@@ -35,6 +35,7 @@ from paceline_core.settings.values import (
     read_list,
     read_mapping,
 )
+from paceline_core.user_code import name_of_instance
 
 MAX_WORKERS = 10_000
 UNLIMITED_ENV_STEP_CAP = 10_000
@@ -242,17 +243,26 @@ class ObserverSettings(Group):
 
     callbacks: Annotated[tuple[Text, ...], Field(max_length=100)] = ()
     """Classes, each as `module:Class`, with any of the methods `on_sample_end(steps)`,
-    `on_episode_end(episode)` and `on_report(report)`."""
+    `on_episode_end(episode)`, `on_report(report)` and `on_evaluation(result)`. From Python, also
+    instances."""
 
     @field_validator("callbacks", mode="before")
     @classmethod
     def _as_names(cls, value: Any) -> Any:
-        names = [read_code(each) for each in read_list(value)]
+        names = [_read_callback(each) for each in read_list(value)]
         if not all(map(is_code_name, names)):
             raise ValueError(
-                "must list classes, each as module:Class with no space after the colon"
+                "must list classes, each as module:Class with no space after the colon, or "
+                "objects with methods such as on_report"
             )
         return names
+
+
+def _read_callback(value: Any) -> Any:
+    """From Python, an object with hooks may stand for a name too."""
+    if not isinstance(value, type) and any(name.startswith("on_") for name in dir(value)):
+        return name_of_instance(value)
+    return read_code(value)
 
 
 def _read_compile(value: Any) -> bool | str:

@@ -26,7 +26,7 @@ from paceline.launchers.protocol import (
     Stuck,
 )
 from paceline.launchers.roles import RoleSpec, build_role
-from paceline_core.errors import DivergedError, EnvError, InputError, RunError, cause_of
+from paceline_core.errors import DivergedError, EnvError, InputError, RunError, Stop, cause_of
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.roles.role import Peers, Role
 
@@ -122,7 +122,7 @@ class RoleHost:
     def _kind_of(self, error: BaseException) -> FailureKind:
         if isinstance(error, DivergedError):
             return FailureKind.DIVERGED
-        if isinstance(error, InputError | RunError) and not isinstance(error, EnvError):
+        if isinstance(error, InputError | RunError | Stop) and not isinstance(error, EnvError):
             return FailureKind.FATAL
         # An env may be a gRPC client too.
         lost_peer = isinstance(error, grpc.RpcError) and not self._heartbeat.in_env

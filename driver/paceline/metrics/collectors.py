@@ -18,7 +18,14 @@ from prometheus_client.utils import floatToGoString
 
 from paceline.launchers.protocol import Beat
 from paceline.launchers.roles import RoleSpec
-from paceline.storage.reports import EvaluationScores, optional, policy_lag, status_at_start
+from paceline.storage.reports import (
+    EvaluationScores,
+    custom_numbers,
+    optional,
+    policy_lag,
+    status_at_start,
+)
+from paceline_core.roles.custom_numbers import PREFIX
 from paceline_core.roles.heartbeat import BOUNDS, Meter, Readings, blank_reading
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
@@ -66,6 +73,7 @@ class TrainingMetrics:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.of_callbacks: dict[str, float] = {}  # the numbers of those in the driver
         self._restarts = 0
         self._shown = status_at_start(settings), EvaluationScores()
         self._last = self._counts = _counts_of(*self._shown)
@@ -94,6 +102,9 @@ class TrainingMetrics:
     def collect(self) -> Iterator[Metric]:
         yield from _of_settings(self.settings)
         yield from _of_status(*self._shown)
+        custom = custom_numbers(self._shown[0]) | self.of_callbacks
+        known = {key: value for key, value in sorted(custom.items()) if math.isfinite(value)}
+        yield gauge("custom_value", "The numbers that callbacks and losses add.", known, "key")
         counts = self._counts
         for name, meaning in _STATUS_COUNTERS.items():
             yield counter(name, meaning, counts[name,])
@@ -152,7 +163,8 @@ def _of_status(status: Status, scores: EvaluationScores) -> Iterator[Metric]:
     sizes = dict(enumerate(status.shard_sizes))
     yield gauge("replay_steps", "Steps in replay, by shard.", sizes, "shard")
     meaning = "The algorithm's losses and other figures at its latest update."
-    yield gauge("algorithm_value", meaning, dict(sorted(status.losses.items())), "name")
+    own = {name: v for name, v in sorted(status.losses.items()) if not name.startswith(PREFIX)}
+    yield gauge("algorithm_value", meaning, own, "name")
     known = {key: mean for key, mean in sorted(status.info_means.items()) if not math.isnan(mean)}
     yield gauge("episode_info_mean", "Each of info_keys, over the latest episodes.", known, "key")
     meaning = "The mean greedy return in the {} evaluation."

@@ -14,7 +14,9 @@ from paceline_core.errors import InputError, fault
 from paceline_core.settings.algorithms import is_atari
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.resolved import Settings
-from paceline_core.user_code import adopt, cannot_be_imported, look_up, pack
+from paceline_core.user_code import adopt, cannot_be_imported, is_instance, look_up, pack
+
+_FOR_AN_INSTANCE = "each worker needs a copy for on_sample_end, so give that a callback of its own"
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,6 @@ def _without_names_in_script(spec: EnvSpec) -> EnvSpec:
 
 def _packed(key: str, name: str, code: Any) -> bytes:
     try:
-        return pack(code)
+        return pack(code, _FOR_AN_INSTANCE) if is_instance(name) else pack(code)
     except InputError as error:
         raise InputError(fault(key, name, str(error))) from error

@@ -112,8 +112,8 @@ class Attempt:
                 return "max_time_s"
             if reason := self._run.control.stop_reason:
                 return reason
-            if not unanswered and progress.report_is_due:
-                progress.publish(progress.next_report())
+            if not unanswered:
+                progress.report_if_due()
             if saving and self._is_done(saving):
                 saving, saved_at = None, progress.wall_s
                 progress.note_checkpoint()

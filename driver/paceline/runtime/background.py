@@ -4,38 +4,36 @@ Each has a thread of its own, so that a slow or stuck one cannot hold up Ctrl-C.
 """
 
 import contextlib
-import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
 from paceline.planning.plan import Plan
+from paceline.runtime.callback_thread import CallbackThread
 from paceline.runtime.evaluations import EvaluationResults, Evaluations
 from paceline.storage.fragment_log import LogWriter
 from paceline.storage.run_directory import RunDirectory
-from paceline.system.interrupts import Interrupts
 from paceline_core.data.transitions import episodes_ended_in
 from paceline_core.data.wire import decode_slices
 from paceline_core.errors import RunError
-from paceline_core.roles.callbacks import ON_EPISODE_END, ON_REPORT, Callbacks
+from paceline_core.roles.callbacks import ON_EPISODE_END, ON_EVALUATION, ON_REPORT
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.transport import Credentials
 from paceline_protos.v1 import fragment_pb2
 from paceline_replay.client.shards import OutboxReader
 
 _POLL_S = 0.01
-_CALLBACK_GRACE_S = 3.0  # for the calls that are left when a run is interrupted
 
 
 class BackgroundTasks:
     """Starts the background threads that the run's settings ask for, and waits for them."""
 
-    def __init__(self, plan: Plan, directory: RunDirectory) -> None:
+    def __init__(self, plan: Plan, directory: RunDirectory, on_stop: Callable[[], None]) -> None:
         self._plan = plan
         self._directory = directory
-        self.callbacks = CallbackThread(plan.callbacks_with(ON_EPISODE_END, ON_REPORT))
+        self.callbacks = CallbackThread(plan, on_stop)
         self._results = EvaluationResults()
         self._consumer: _FragmentConsumer | None = None
         self._evaluations: Evaluations | None = None
@@ -62,7 +60,13 @@ class BackgroundTasks:
                 stack.callback(self._consumer.close)
             if settings.evaluation.evaluation_interval_steps:
                 self._evaluations = Evaluations(
-                    peers.learner, evaluator, credentials, directory, self._results, settings
+                    peers.learner,
+                    evaluator,
+                    credentials,
+                    directory,
+                    self._results,
+                    settings,
+                    partial(self.callbacks.submit, ON_EVALUATION),
                 )
                 stack.callback(self._evaluations.close)
             yield
@@ -76,7 +80,7 @@ class BackgroundTasks:
 
     @property
     def ready_for_report(self) -> bool:
-        """False while another report would only pile up behind a slow callback."""
+        """False while a report waits for its numbers, or would pile up behind a slow callback."""
         return not (self.callbacks.busy and self._plan.callbacks_with(ON_REPORT))
 
     def finished(self, fragments_counted: int) -> bool:
@@ -109,7 +113,7 @@ class _FragmentConsumer:
         shards: Sequence[str],
         credentials: Credentials,
         log: LogWriter | None,
-        callbacks: "CallbackThread | None",
+        callbacks: CallbackThread | None,
         fragments: int,
     ) -> None:
         self._feed = OutboxReader(shards, credentials, fragments)
@@ -155,63 +159,3 @@ class _FragmentConsumer:
             for episode in episodes_ended_in(decode_slices(message.slices), message.worker):
                 self._callbacks.submit(ON_EPISODE_END, episode)
         self._passed_on += 1
-
-
-class CallbackThread:
-    """Builds the callbacks and calls them, one call at a time and in the order given."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._calls: queue.Queue[tuple[str, Mapping[str, Any]] | None] = queue.Queue()
-        self._built = threading.Event()
-        self._dismissed = threading.Event()
-        self._error: Exception | None = None
-        # A daemon, since nothing can end a callback that never returns.
-        self._thread = threading.Thread(None, self._work, "callbacks", [names], daemon=True)
-        self._thread.start()
-
-    @property
-    def is_calling(self) -> bool:
-        """Whether it is a callback that asks."""
-        return threading.current_thread() is self._thread
-
-    @property
-    def busy(self) -> bool:
-        """Whether calls are still to be made. Callers wait for this, which bounds the queue."""
-        pending = self._calls.unfinished_tasks > 0 or not self._built.is_set()
-        return pending and not self._dismissed.is_set()
-
-    def submit(self, hook: str, argument: Mapping[str, Any]) -> None:
-        if not self._dismissed.is_set():
-            self._calls.put((hook, argument))
-
-    def finished(self) -> bool:
-        """Whether every call has been made. Raises the error of one that failed."""
-        finished = not self.busy
-        if self._error is not None:
-            raise self._error
-        return finished
-
-    def wait(self, interrupts: Interrupts) -> None:
-        """Waits until every call has been made; after a signal, only for a short while."""
-        deadline = time.monotonic() + _CALLBACK_GRACE_S
-        while not self.finished():
-            if interrupts.first and time.monotonic() > deadline:
-                raise RunError("a callback was still at work, so its last calls were not made")
-            time.sleep(_POLL_S)
-
-    def dismiss(self) -> None:
-        """No further call begins."""
-        self._dismissed.set()
-        self._calls.put(None)
-
-    def _work(self, names: Sequence[str]) -> None:
-        try:
-            callbacks = Callbacks(names)
-            self._built.set()
-            while (call := self._calls.get()) and not self._dismissed.is_set():
-                hook, argument = call
-                callbacks.call(hook, dict(argument).copy)
-                self._calls.task_done()
-        except Exception as error:
-            self._error = error
-            self.dismiss()

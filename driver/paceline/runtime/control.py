@@ -33,7 +33,7 @@ class RunEndedError(Exception):
     """Training ended before a change could be made."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _OwnRequest:
     """A request from a thread of this process. `paceline set` makes a `Request` instead."""
 
@@ -69,12 +69,17 @@ class Control:
 
     def change(self, values: Mapping[str, Any], wait: bool) -> None:
         """Raises `InputError` or `RunEndedError`. Without `wait`, it logs late faults."""
-        is_idle, settings = not (self._request or self._waiting), self.plan.settings
+        with self._lock:
+            is_idle, settings = not (self._request or self._waiting), self.plan.settings
         if _with_changes(settings, values) == settings and is_idle:
             return  # at once, since a loop may say the same after every report
         with self._lock:
             if self._closed:
                 raise RunEndedError
+            # A callback does not wait, and may ask more often than the driver can answer.
+            outdated = (r for r in self._waiting if r.arguments.keys() == values.keys())
+            for request in [each for each in outdated if not each.is_awaited]:
+                self._waiting.remove(request)
             self._waiting.append(request := _OwnRequest(copy.deepcopy(values), wait))
         if wait and (faults := request.faults.result()):
             raise RunEndedError if _ENDED in faults else InputError(*faults)
@@ -121,10 +126,11 @@ class Control:
         request.answer(done, faults)
 
     def _take(self) -> _OwnRequest | None:
-        if not self._waiting:
-            return None
-        self._request = self._waiting[0]  # first, so that `change` never sees neither
-        return self._waiting.popleft()
+        with self._lock:
+            if not self._waiting:
+                return None
+            self._request = request = self._waiting.popleft()
+            return request
 
     def _begin_check(self, request: Request | _OwnRequest) -> None:
         """Checks on a daemon thread, since an env may be slow to build, or never finish."""

@@ -1,6 +1,7 @@
 """Evaluation during training: takes each snapshot to the evaluator, and keeps the best."""
 
 import contextlib
+import json
 import math
 import statistics
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 import grpc
 import numpy as np
 
+from paceline.storage.files import as_json
 from paceline.storage.reports import EvaluationScores
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import RunError
@@ -46,6 +48,7 @@ class Evaluations:
         directory: RunDirectory,
         results: EvaluationResults,
         settings: Settings,
+        on_result: Callable[[Mapping[str, Any]], object],
     ) -> None:
         """`evaluator` gives the evaluator's present address, or None while it is being replaced."""
         self.results = results
@@ -53,6 +56,7 @@ class Evaluations:
         self._evaluator = evaluator
         self._credentials = credentials
         self._settings = settings
+        self._on_result = on_result
         self._failing_since: dict[str, float] = {}  # by address
         self._directory = directory
         self._closed = threading.Event()
@@ -85,8 +89,9 @@ class Evaluations:
         scores = self.results.scores.after(*score)
         if (scores.best_step, scores.best_return_mean) == score:
             self._directory.checkpoints.write_best_policy(best := policy)
-        self._directory.append_evaluation({"step": step, **line})
+        self._directory.append_evaluation(result := {"step": step, **line})
         self.results = EvaluationResults(scores, best)
+        self._on_result(json.loads(as_json(result)))  # just as the file has it
 
     def _try_to_play(self, policy: bytes) -> EvaluateResponse | None:
         """None if the evaluator is lost, which is the supervisor's to mend."""

@@ -10,7 +10,13 @@ from paceline.metrics.collectors import TrainingMetrics
 from paceline.metrics.sinks import Sinks
 from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
-from paceline.storage.reports import NO_EPISODE_YET, Report, Reporter, status_at_start
+from paceline.storage.reports import (
+    NO_EPISODE_YET,
+    Report,
+    Reporter,
+    custom_fields,
+    status_at_start,
+)
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.roles.callbacks import ON_REPORT
 from paceline_core.settings.resolved import Settings
@@ -38,6 +44,8 @@ class Progress:
         self.status = status_at_start(settings)
         self.wall_s = 0.0  # as of that status
         self.sinks = Sinks(directory)
+        self.report: Report = {}  # the latest
+        self._is_pending = False
         self._settings = settings
         self._directory = directory
         self._metrics = metrics
@@ -90,20 +98,40 @@ class Progress:
             self._noticed.add(notice)
             logger.warning("%s", notice)
 
-    @property
-    def report_is_due(self) -> bool:
-        is_due = self._reporter.is_due(self.status, self.wall_s)
-        return is_due and self._background.ready_for_report
+    def report_if_due(self) -> None:
+        if self._background.ready_for_report:
+            self.finish_report()
+            if self._reporter.is_due(self.status, self.wall_s):
+                self.begin_report()
+
+    def begin_report(self) -> None:
+        """Makes a report. If on_report may add numbers to it, `finish_report` publishes it."""
+        try:
+            self.finish_report()
+        finally:  # a run whose disk is full still has a summary to give
+            self.report, self._is_pending = self.next_report(), True
+        if not self._background.callbacks.submit(ON_REPORT, self.report):
+            self.finish_report()
+
+    def finish_report(self) -> None:
+        """Publishes the report that is pending, if any, with the numbers that there are."""
+        if self._is_pending:
+            self.report, self._is_pending = self._with_numbers(self.report), False
+            self.publish(self.report)
 
     def next_report(self) -> Report:
         self.status.restarts = self._failures.restarts
-        return self._reporter.report(self.status, self._background.results.scores, self.wall_s)
+        scores = self._background.results.scores
+        return self._with_numbers(self._reporter.report(self.status, scores, self.wall_s))
+
+    def _with_numbers(self, report: Report) -> Report:
+        self._metrics.of_callbacks = numbers = self._background.callbacks.numbers()
+        return report | custom_fields(numbers)
 
     def publish(self, report: Report) -> None:
         self._directory.append_report(report)
         self.sinks.publish(self._settings)
         self._show(report)
-        self._background.callbacks.submit(ON_REPORT, report)
 
 
 class Clock:

@@ -18,7 +18,7 @@ from paceline.planning.code_location import remember_code
 from paceline.planning.plan import Plan
 from paceline.runtime.attempt import Attempt, RunState
 from paceline.runtime.background import BackgroundTasks
-from paceline.runtime.control import Control
+from paceline.runtime.control import BY_CALLBACK, Control
 from paceline.runtime.evaluations import EvaluationResults
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
@@ -30,6 +30,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline.system.forks import close_prestarted_fork_server
 from paceline.system.interrupts import Interrupts
 from paceline_core.errors import InputError, RunError
+from paceline_core.roles.callbacks import ON_EVALUATION
 from paceline_core.rpc.transport import Credentials
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
@@ -55,7 +56,9 @@ class Run:
         self.control = control = Control(plan, directory)
         self._registry = RoleRegistry(directory, metrics)
         self._tls = read_tls(settings.tls)
-        self._background = background = BackgroundTasks(plan, directory)
+        self._background = background = BackgroundTasks(
+            plan, directory, lambda: control.stop(BY_CALLBACK)
+        )
         self._failures = failures = Failures(
             settings.recovery.max_failures, metrics.training.note_recovery
         )
@@ -81,6 +84,7 @@ class Run:
     def go_back_to(self, resume_point: ResumePoint | None) -> None:
         """Takes the directory and the run's numbers back to a checkpoint, or to the start."""
         self._directory.check_in_place()  # so the settings, which are read by name, were its own
+        self._progress.finish_report()
         wall_s, status, results = rewind(self._directory, resume_point), None, EvaluationResults()
         if resume_point is None:
             logger.warning("There is no checkpoint yet, so the run starts again from step 0.")
@@ -100,17 +104,22 @@ class Run:
 
     def execute(self) -> None:
         """Raises if the run fails. Either way the summary is written, and no role is left."""
-        progress, callbacks, last = self._progress, self.callbacks, None
+        progress, callbacks, has_last_report = self._progress, self.callbacks, False
         settings = self.plan.settings
         if not progress.status.updates and (why := self.plan.why_no_update):
             logger.warning("%s", why)
+        evaluates = settings.evaluation.evaluation_interval_steps
+        if self.plan.callbacks_with(ON_EVALUATION) and not evaluates:
+            logger.warning("on_evaluation is never called without evaluation_interval_steps.")
         try:
             reason = self._train()
             self._directory.check_in_place()
-            progress.publish(last := progress.next_report())
+            has_last_report = True
+            progress.begin_report()
             callbacks.wait(self._interrupts)
             callbacks.dismiss()
-            ended = {"status": "finished", "stopped_by": reason}
+            progress.finish_report()
+            last, ended = progress.report, {"status": "finished", "stopped_by": reason}
             self.summary = summary = last | (ended if reason else {"status": "interrupted"})
             self._directory.write_summary(summary)
             for key in settings.env.info_keys:
@@ -121,17 +130,17 @@ class Run:
             failure = self._explained(error)
             # A signal to the whole process group may take some roles down first.
             status = "interrupted" if self._interrupts.first else "failed"
-            if last is None:
-                last = progress.next_report()
-                with contextlib.suppress(OSError):
-                    progress.publish(last)
-            self.summary = summary = last | {"status": status, "error": str(failure)}
+            with contextlib.suppress(OSError):
+                if not has_last_report:
+                    progress.begin_report()
+                progress.finish_report()
+            self.summary = summary = progress.report | {"status": status, "error": str(failure)}
             with contextlib.suppress(OSError):
                 self._directory.write_summary(summary)
             if not self._interrupts.first:
                 raise failure from error.__cause__
         finally:
-            in_place = not self._directory.loss
+            last, in_place = progress.report, not self._directory.loss
             if last and in_place and (why := why_untrained(last, self.plan.settings)):
                 logger.warning("%s", why)
             remember_code(self._directory, settings.flat())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from paceline_core.roles.custom_numbers import PREFIX
 from paceline_core.settings.groups import ReportSettings
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status, Waits
@@ -58,7 +59,7 @@ class Reporter:
     def report(self, status: Status, scores: EvaluationScores, wall_s: float) -> Report:
         last, (timed, timed_at) = self._last, self._rates_from
         self.go_back_to(status, wall_s)
-        steps = status.steps_sampled - last.steps_sampled
+        steps, losses = status.steps_sampled - last.steps_sampled, sorted(status.losses.items())
         report = {
             "steps_sampled": status.steps_sampled,
             "total_steps": optional(status, "total_steps"),
@@ -87,9 +88,20 @@ class Reporter:
             "wall_s": wall_s,
             "steps_per_s": _ratio(status.steps_sampled - timed.steps_sampled, wall_s - timed_at),
             "updates_per_s": _ratio(status.updates - timed.updates, wall_s - timed_at),
-            **dict(sorted(status.losses.items())),
+            **{name: value for name, value in losses if not name.startswith(PREFIX)},
         }
-        return {name: _finite_or_null(value) for name, value in report.items()}
+        report = {name: _finite_or_null(value) for name, value in report.items()}
+        return report | custom_fields(custom_numbers(status))
+
+
+def custom_numbers(status: Status) -> dict[str, float]:
+    """By the user's key: what on_sample_end has returned, and what the loss has logged."""
+    logged = {n.removeprefix(PREFIX): v for n, v in status.losses.items() if n.startswith(PREFIX)}
+    return dict(status.custom_means) | logged
+
+
+def custom_fields(numbers: Mapping[str, float]) -> Report:
+    return {PREFIX + key: _finite_or_null(value) for key, value in sorted(numbers.items())}
 
 
 def status_at_start(settings: Settings) -> Status:

@@ -8,8 +8,11 @@ import numpy as np
 
 from paceline_core.data.moments import Moments
 from paceline_core.data.state import State
+from paceline_core.roles.custom_numbers import MAX_KEYS, RecentMeans
 from paceline_learner.pacing.ledger import Ledger
 from paceline_protos.v1 import learner_pb2 as pb
+
+_TOO_MANY_KEYS = f"Only the first {MAX_KEYS} keys that workers' on_sample_end return are reported."
 
 
 class Stats:
@@ -33,6 +36,7 @@ class Stats:
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[float] = deque(maxlen=window)
         self._info = {key: deque[float](maxlen=window) for key in info_keys}
+        self.custom = RecentMeans(window)  # not saved, since a resume may have other callbacks
 
     def add(self, worker: int, receipt: pb.SettleRequest) -> None:
         self.worker_steps[worker] += receipt.steps
@@ -46,6 +50,7 @@ class Stats:
         for info in receipt.episode_info:
             if info.key in self._info:
                 self._info[info.key].extend(info.values)
+        self.custom.add(receipt.custom)
         if data := receipt.observation_moments:
             new = Moments.from_bytes(receipt.steps, data)
             self.moments = new if self.moments is None else self.moments.merged(new)
@@ -137,6 +142,8 @@ def status_of(ledger: Ledger, stats: Stats, end_reason: str) -> pb.Status:
         episode_return_mean=stats.return_mean,
         episode_length_mean=stats.length_mean,
         info_means=stats.info_means,
+        custom_means=stats.custom.means(),
+        notices=[_TOO_MANY_KEYS] if stats.custom.has_overflowed else [],
         reward_sum=stats.reward_sum,
         worker_steps=stats.worker_steps,
         shard_sizes=sizes,

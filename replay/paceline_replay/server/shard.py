@@ -143,6 +143,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             episode_lengths=(slices.first_step + slices.length)[ended].tolist(),
             observation_moments=_moments(experience, filtered) if filtered else b"",
             episode_info=encode_info(fragment.episode_info),
+            custom=fragment.custom,
         )
 
     def _store(

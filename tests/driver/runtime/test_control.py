@@ -12,7 +12,7 @@ import paceline
 from paceline.cli.status import describe_status, read_status
 from paceline.planning.planner import make_plan
 from paceline.results.evaluate import evaluate_run
-from paceline.runtime.control import changed_settings
+from paceline.runtime.control import Control, changed_settings
 from paceline.storage.changes import ask_driver
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import RunDirectory
@@ -308,3 +308,10 @@ def test_status_reads_a_run_that_has_ended_or_was_killed(run):
     assert (killed["status"], killed["updates"]) == ("killed", ended["updates"])
     os.truncate(run / "progress.jsonl", 0)
     assert "steps      0 of" in "\n".join(describe_status(read_status(run)))
+
+
+def test_requests_that_are_not_awaited_do_not_pile_up(tmp_path):
+    control = Control(make_plan(settings_from(TINY)), RunDirectory(tmp_path))
+    for intensity in range(3, 9):
+        control.change({"training_intensity": intensity}, wait=False)
+    assert wait_for(control.wanted).intensity == 8

@@ -25,9 +25,14 @@ def now(monkeypatch):
 
 
 def progress_of(settings):
-    background = mock.Mock(**{"results.scores": EvaluationScores()})
+    background = mock.Mock(**{"results.scores": EvaluationScores(), "callbacks.numbers": dict})
     return Progress(
-        settings_from(settings), None, mock.Mock(), background, mock.Mock(restarts=0), id
+        settings_from(settings),
+        mock.MagicMock(),
+        mock.Mock(),
+        background,
+        mock.Mock(restarts=0),
+        id,
     )
 
 
