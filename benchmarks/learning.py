@@ -25,9 +25,18 @@ DOCS = Path(__file__).parent.parent / "docs"
 # By the end of a preset's name.
 TARGETS = {
     "off-policy": {"pendulum": -200, "cartpole": 475, "acrobot": -100},
-    "on-policy": {"pendulum": -250, "cartpole": 475, "acrobot": -100, "frozenlake": 0.65},
+    "on-policy": {
+        "pendulum": -250,
+        "cartpole": 475,
+        "acrobot": -100,
+        "frozenlake": 0.65,
+        "lunarlander": 200,
+        "doorkey": 0.9,
+        "golf": -3,  # the best there is
+    },
 }
-EPISODES = {"pendulum": 30, "cartpole": 30, "acrobot": 30, "frozenlake": 1000}
+USUAL_EPISODES = 30
+EPISODES = {"frozenlake": 1000, "doorkey": 100, "golf": 100}
 DROP_LAST_SEEDS = range(5)
 DROP_LAST_HEADER = [
     "| Preset | `vtrace_drop_last_ts` | Greedy return, by seed | Mean | Mean during training |",
@@ -58,7 +67,7 @@ class Trial:
 
     @property
     def score(self) -> str:
-        digits = 2 if abs(self.target) < 1 else 0
+        digits = 2 if abs(self.target) < 10 else 0
         return f"{self.played['return_mean']:.{digits}f} ± {self.played['return_std']:.{digits}f}"
 
     def __str__(self) -> str:
@@ -94,7 +103,7 @@ def run_trial(preset: str, seed: int, *overrides: str) -> Trial:
         seconds = time.monotonic() - began
         summary = json.loads(Path(out, "summary.json").read_text())
         curve = list(map(json.loads, Path(out, "evaluations.jsonl").read_text().splitlines()))
-        episodes = EPISODES[env_of(preset)]
+        episodes = EPISODES.get(env_of(preset), USUAL_EPISODES)
         options = ["--checkpoint=best", f"--episodes={episodes}", f"--seed={seed}", "--json"]
         played = json.loads(paceline("evaluate", out, *options))
     trial = Trial(preset, seed, seconds, summary, curve, played)
