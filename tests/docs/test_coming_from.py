@@ -51,6 +51,16 @@ def test_no_example_goes_unchecked():
     assert PAGE.count("```yaml") == len(PEERS)
 
 
+def test_the_import_example_prints_what_the_page_shows(command, tmp_path):
+    _, (_, file), (typed, notes), (grep, lines) = (
+        step.partition("\n")[::2] for step in block("Import a file", "console").split("$ ")
+    )
+    (tmp_path / "dqn.yml").write_text(file)
+    code, out, err = command(*typed.split()[1:-2])
+    found = re.findall(f".*(?:{grep.split(chr(39))[1]}).*\n", out)
+    assert (code, err, "".join(found)) == (0, notes, lines)
+
+
 def test_the_stable_baselines3_example_makes_as_many_updates(tmp_path):
     plan, theirs = plan_for("Stable-Baselines3", tmp_path), numbers_given_to("Stable-Baselines3")
     per_step = theirs["gradient_steps"] / (theirs["train_freq"] * theirs["n_envs"])

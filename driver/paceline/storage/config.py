@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from paceline.storage.config_text import (
     Reading,
     describe,
     read_json,
+    read_older_yaml,
     read_value,
     read_yaml,
     to_yaml,
@@ -115,6 +116,11 @@ def read_file(path: Path) -> dict[str, Any]:
     return loaded
 
 
+def read_foreign(path: Path) -> tuple[dict[Any, Any], list[str]]:
+    """A file of RLlib's or RL Zoo's, as they would read it; and which keys it repeats."""
+    return _read(path, read_older_yaml)
+
+
 def _refuse_foreign(loaded: Mapping[str, Any], path: Path | None = None) -> None:
     if library := library_of_file(loaded):
         command = f"paceline import {shlex.quote(str(path or 'FILE'))} > paceline.yaml"
@@ -135,14 +141,20 @@ def _find(config: str | os.PathLike[str]) -> Path:
 
 def _load(path: Path, stored: bool) -> tuple[dict[str, Any], list[str]]:
     """A file's mapping, and the faults that do not keep it from being read."""
+    return _read(path, lambda data: _parse(data, path.suffix.lower(), stored), any_size=stored)
+
+
+def _read(
+    path: Path, parse: Callable[[bytes], Reading], any_size: bool = False
+) -> tuple[dict[str, Any], list[str]]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-            if stored or data.startswith(LARGE.encode()):
+            if any_size or data.startswith(LARGE.encode()):
                 data += file.read()
             elif len(data) > MAX_FILE_BYTES:
                 raise ValueError(f"a config may have at most {MAX_FILE_BYTES >> 10} KiB")
-        loaded, problems = copy.deepcopy(_parse(data, path.suffix.lower(), stored))
+        loaded, problems = copy.deepcopy(parse(data))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except PARSE_ERRORS as error:

@@ -34,7 +34,8 @@ _AMBIGUOUS_WORDS = {
 _MOST_EXPANDED_BYTES = 1 << 20
 _MOST_SMALL_BYTES = 16 << 10  # a larger config is written with `LARGE` as its first line
 _MOST_PROBLEMS = 5  # of one setting, which may be a whole map of such words
-_STR, _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "null", "merge"))
+_STR, _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{n}" for n in ("str", "null", "bool", "merge"))
+_OLDER_BOOLEAN = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 _IPV6 = re.compile(r"[\da-f]*:[\da-f]*:[\da-f:.]*(%\w+)?", re.IGNORECASE)
 _NO_BREAK = "[\xa0\u2007\u202f]"  # which text copied from a web page or a chat often has
 _USE_PLAIN_SPACES = "replace the no-break spaces with plain ones"
@@ -77,6 +78,26 @@ def read_yaml(data: bytes, stored: bool = False) -> Reading:
         document.yaml.constructor.flatten_mapping(root)
         root.value = [(key, document.setting(str(key.value), node)) for key, node in root.value]
     return Reading(document.build(root), [f"line {n}: {why}" for n, why in document.problems])
+
+
+def read_older_yaml(data: bytes) -> Reading:
+    """As PyYAML reads it: `yes` and `off` are booleans, and of a repeated key the last one wins."""
+    document = _Document(data)
+    nodes, seen = [document.root], set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, MappingNode):
+            last = {str(key.value): (key, value) for key, value in node.value if key.tag != _MERGE}
+            node.value = [*(pair for pair in node.value if pair[0].tag == _MERGE), *last.values()]
+            nodes += [value for _, value in node.value]
+        elif isinstance(node, SequenceNode):
+            nodes += node.value
+        elif _OLDER_BOOLEAN.fullmatch(_plain_text(node)):
+            node.tag = _BOOL
+    repeats = [f"line {n}: repeats a key, and this value is taken" for n, _ in document.problems]
+    return Reading(document.build(document.root), repeats)
 
 
 def read_value(key: str, text: str) -> Reading:
@@ -125,6 +146,11 @@ def describe(error: Exception) -> str:
         return f"line {error.lineno}: {_USE_PLAIN_SPACES}"
     if not (isinstance(error, MarkedYAMLError) and (mark := error.problem_mark)):
         return " ".join(str(error).split())
+    # After a colon, a no-break space makes text of the line, and YAML fails only on a later one.
+    before = (getattr(mark, "buffer", None) or "")[: getattr(mark, "pointer", 0)]
+    if found := re.search(rf"\w:{_NO_BREAK}", before):
+        lines_back = before.count("\n", found.start())
+        return f"line {mark.line + 1 - lines_back}: {_USE_PLAIN_SPACES}"
     line = mark.get_snippet() or ""
     advice = "".join(f"; {how}" for sign, how in _ADVICE.items() if re.search(sign, line))
     return f"line {mark.line + 1}: {error.problem}{advice}"
@@ -245,17 +271,18 @@ def _bracketed_address(node: Node) -> str | None:
     return text if _IPV6.fullmatch(text) and ("::" in text or text.count(":") == 7) else None
 
 
-def to_yaml(mapping: Mapping[str, Any]) -> str:
+def to_yaml(mapping: Mapping[str, Any], compact: bool = False) -> str:
     """Writes settings so that they read back the same, both as stored and as a user's input.
 
     Large ones are in JSON if they can be, which is YAML too and is read a hundred times faster.
+    With `compact`, a list of numbers or a schedule takes one line.
     """
     if _is_json(mapping):
         entries = (json.dumps({k: v}, default=np.generic.item)[1:-1] for k, v in mapping.items())
         if len(lines := ",\n".join(entries)) > _MOST_SMALL_BYTES:
             return f"{LARGE}\n{{\n{lines}\n}}\n"
     yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.Representer = _Representer
+    yaml.Representer = _CompactRepresenter if compact else _Representer
     yaml.default_flow_style = False
     yaml.width = 1 << 30  # a folded line may come back with other spaces
     yaml.representer.sort_base_mapping_type_on_output = False
@@ -288,3 +315,14 @@ class _Representer(SafeRepresenter):
 
 _Representer.add_representer(str, _Representer.represent_text)
 _Representer.add_multi_representer(np.generic, _Representer.represent_number)
+
+
+class _CompactRepresenter(_Representer):
+    def represent_sequence(self, tag: Any, sequence: Any, flow_style: Any = None) -> Any:
+        return super().represent_sequence(tag, sequence, _has_only_numbers(sequence))
+
+
+def _has_only_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_has_only_numbers, value))
+    return isinstance(value, int | float)

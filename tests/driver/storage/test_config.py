@@ -268,6 +268,7 @@ def test_a_wrong_argument_is_refused_with_its_cause(typed, message):
         ("a.yaml", "\nalgorithm:\xa0sac\xa0"),
         ("a.yaml", "algorithm: sac\nenv:\xa0any"),
         ("a.yaml", "algorithm: sac\nenv: any\xa0"),
+        ("a.yaml", "\nalgorithm:\xa0sac\nenv: any\nlr: 1"),
         ("a.yaml", "env_config:\n\xa0\xa0g: 1"),
         ("a.yaml", "algorithm: sac\nenv_config: {g: 1\xa0# text}"),
         ("a.yaml", "algorithm: sac\ntotal_steps: 20\u202f000"),
