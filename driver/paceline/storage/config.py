@@ -123,7 +123,9 @@ def read_foreign(path: Path) -> tuple[dict[Any, Any], list[str]]:
 
 def _refuse_foreign(loaded: Mapping[str, Any], path: Path | None = None) -> None:
     if library := library_of_file(loaded):
-        command = f"paceline import {shlex.quote(str(path or 'FILE'))} > paceline.yaml"
+        # The new name is never the file's own, which the shell would empty.
+        source, target = (path, f"{path.stem}-paceline.yaml") if path else ("FILE", "NEW_FILE")
+        command = f"paceline import {shlex.quote(str(source))} > {shlex.quote(target)}"
         problem = f"these settings are {library}'s, and several mean something else here"
         how = f"run `{command}`" if path else f"save them as YAML, and run `{command}`"
         raise InputError(f"{path or 'config'}: {problem}; {how}")
@@ -136,6 +138,9 @@ def _find(config: str | os.PathLike[str]) -> Path:
         raise InputError(f"{config}: no such file or preset; presets: {', '.join(presets())}")
     if path.is_dir():
         raise InputError(f"{path}: is a directory; name its config.yaml, or use `paceline resume`")
+    if path.suffix.lower() == ".py":
+        other = "`paceline import` translates RLlib's and RL Zoo's YAML"
+        raise InputError(f"{path}: is Python, and a config is YAML or JSON; {other}")
     return path
 
 

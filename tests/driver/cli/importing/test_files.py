@@ -69,8 +69,11 @@ def test_bad_input_is_refused_with_its_cause(command, name, text, options, messa
 
 @pytest.mark.parametrize("verb", ["plan", "train"])
 def test_the_command_that_a_refusal_names_gives_a_config_that_plans(command, verb):
-    Path("a.yaml").write_text(f"a: {{{SAC}}}")
-    code, _, err = command(verb, "a.yaml")
+    Path("a.py").write_text("config = PPOConfig()")
+    assert "a.py: is Python" in command(verb, "a.py")[2]
+    Path("paceline.yaml").write_text(f"a: {{{SAC}}}")
+    code, _, err = command(verb, "paceline.yaml")
     _, *words, _, target = err.split("`")[1].split()
+    assert not Path(target).exists()
     Path(target).write_text(command(*words)[1])
     assert (code, command("plan", target)[0]) == (2, 0)
