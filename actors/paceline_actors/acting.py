@@ -36,11 +36,10 @@ class Actor:
     def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
         """Draws exploring actions; `act` gives greedy ones. `levels` [B] is epsilon or noise."""
         chosen = self._outputs(obs)
-        drawn = {SAMPLE: draw({head: chosen.pop(head) for head in self._heads}, levels, rng)}
+        drawn = {SAMPLE: draw(self._heads, chosen, levels, rng)}
         return self._to_env(drawn) | chosen | (drawn if BEHAVIOUR in chosen else {})
 
     def _head_inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         out, memory = self._policy.outputs(obs)
         behaviour = {BEHAVIOUR: out} if self._policy.spec.records_behaviour else {}
-        by_head = self._policy.actions.by_head(out)
-        return {head: by_head[head] for head in self._heads} | behaviour | memory
+        return self._policy.actions.by_head(out) | behaviour | memory

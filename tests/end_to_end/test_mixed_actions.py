@@ -102,6 +102,25 @@ def test_a_policy_drives_a_vector_env_with_the_masks_of_its_info(tmp_path):
         obs, *_, info = envs.step(actions)
 
 
+def workshops(num_envs, mode):
+    envs = [lambda: Workshop("info")] * num_envs
+    return gymnasium.vector.SyncVectorEnv(envs, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["SameStep", slow("NextStep"), slow("Disabled")])
+def test_a_vector_env_records_what_plain_ones_do(tmp_path, mode):
+    plain = {"env": Workshop, "env_config": {"mask_in": "info"}}
+    recordings = []
+    for env in (plain, {"env": workshops, "env_config": {"mode": mode}}):
+        settings = tiny("ppo", num_envs_per_worker=2, record_transitions=True, **env)
+        run = paceline.train(
+            settings | {"reproducible": True}, tmp_path / str(len(recordings))
+        ).path
+        recordings.append(paceline.read_transitions(run))
+    np.testing.assert_equal(*recordings)
+    assert paceline.evaluate(run, episodes=2)["length_mean"] == 3
+
+
 PAIR = Tuple([Discrete(2), Box(0, 1, ())])
 SPACE = Dict(a=PAIR, b=MultiDiscrete([2, 3]))
 

@@ -151,7 +151,7 @@ class Actions(nn.Module):
         has_several = self.choices and not isinstance(codec.leaves.get(ACTION), Discrete)
         self.by_choice = ByChoice(codec.choice_sizes) if has_several else None
 
-    def by_head(self, out: Tensor) -> dict[HeadName, Tensor]:
+    def by_head(self, out: Tensor) -> dict[str, Tensor]:
         """A network's output [B, outputs], as each of `heads` reads it."""
         first = out if self.by_choice is None else self.by_choice.forward(out)
         if len(self.heads) == 1:
@@ -160,7 +160,8 @@ class Actions(nn.Module):
 
     def greedy(self, out: Tensor) -> Tensor:
         """A network's output [B, outputs] -> the sample that it favours."""
-        parts = [_GREEDY[head](part) for head, part in self.by_head(out).items()]
+        by_head = self.by_head(out)
+        parts = [_GREEDY[head](by_head[head]) for head in self.heads]
         return parts[0] if len(parts) == 1 else torch.cat([each.float() for each in parts], dim=1)
 
     def to_env(self, sample: Tensor) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ small as a worker's, numpy's calls cost a third of torch's.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor
 from paceline_core.policy.actions import MASKED, Actions
 from paceline_core.policy.networks import pick
 from paceline_core.policy.spec import HeadName
-from paceline_core.spaces.columns import Array
+from paceline_core.spaces.columns import Array, Columns
 
 _LOG_NORMALISER = 0.5 * math.log(2 * math.pi)
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -171,10 +171,12 @@ _DRAWS: dict[HeadName, Callable[[Array, Array, Generator], Array]] = {
 }
 
 
-def draw(by_head: Mapping[HeadName, Array], levels: Array, rng: Generator) -> Array:
-    """An exploring sample, from what `Actions.by_head` gives.
+def draw(heads: Sequence[HeadName], columns: Columns, levels: Array, rng: Generator) -> Array:
+    """An exploring sample. It takes what `Actions.by_head` gave for each head out of `columns`.
 
     `levels` is each env's epsilon or noise, [B], which only the greedy heads use.
     """
-    parts = [_DRAWS[head](out, levels, rng) for head, out in by_head.items()]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1, dtype=np.float32)
+    if len(heads) == 1:
+        return _DRAWS[heads[0]](columns.pop(heads[0]), levels, rng)
+    parts = [_DRAWS[head](columns.pop(head), levels, rng) for head in heads]
+    return np.concatenate(parts, axis=1, dtype=np.float32)

@@ -56,7 +56,7 @@ class Policy(nn.Module):
         """As `act`, but it draws as a worker does, less any epsilon or noise that a worker adds."""
         out, memory = self.outputs(_as_tensors(obs))
         by_head = {head: part.numpy() for head, part in self.actions.by_head(out).items()}
-        sample = draw(by_head, np.zeros(len(out), np.float32), rng)
+        sample = draw(self.actions.heads, by_head, np.zeros(len(out), np.float32), rng)
         chosen = self.actions.to_env(torch.from_numpy(sample)) | memory
         return {name: column.numpy() for name, column in chosen.items()}
 

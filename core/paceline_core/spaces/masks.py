@@ -5,6 +5,7 @@ A mask lists them all, or is nested as the action is, and may then leave out any
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ class Piece(NamedTuple):
 
     given: Any  # None allows every option
     options: int
-    names: list[str]  # of the part's leaves
+    names: list[str]  # of the leaves that an error names
 
 
 def pieces_of(mask: Any, part: Branch | str, leaves: Mapping[str, Leaf]) -> Iterator[Piece]:
@@ -32,8 +33,8 @@ def pieces_of(mask: Any, part: Branch | str, leaves: Mapping[str, Leaf]) -> Iter
             yield from pieces_of(given, each, leaves)
     else:
         names = names_in(part)
-        options = sum(leaves[name].size for name in names if not isinstance(leaves[name], Box))
-        yield Piece(mask, options, names)
+        choices = [name for name in names if not isinstance(leaves[name], Box)]
+        yield Piece(mask, sum(leaves[name].size for name in choices), choices or names)
 
 
 def _by_part(mask: Any, branch: Branch) -> Sequence[Any] | None:
@@ -76,4 +77,5 @@ def _flat(mask: Any) -> Array:
 
 
 def leaves_each_an_option(mask: Array, choice_sizes: Sequence[int]) -> bool:
-    return bool(np.logical_or.reduceat(mask, np.cumsum([0, *choice_sizes[:-1]])).all())
+    firsts = [*accumulate(choice_sizes[:-1], initial=0)]
+    return bool(np.logical_or.reduceat(mask, firsts).all())

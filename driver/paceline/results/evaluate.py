@@ -37,7 +37,7 @@ _TAKEN = (
 _PLACES = ("encoder", CODE_DIR)  # of code that has moved
 _FLAGS = {
     **dict.fromkeys(["evaluation_episodes", "episodes"], "--episodes"),
-    **dict.fromkeys(["deterministic", "stochastic"], "--stochastic"),
+    **dict.fromkeys(["deterministic", "stochastic"], "--stochastic, or in Python deterministic"),
     "seed": "--seed",
 }
 MOST_EPISODES = 1_000_000

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline_actors.envs.infos import info_of_one
 from paceline_core.data.fragment import finite_mask, is_finite
 from paceline_core.errors import BadValueError
 from paceline_core.spaces.codec import MASK, Spaces, observation_columns
@@ -46,16 +47,18 @@ def _require_mask_as_in_training(spaces: Spaces, mask: Any) -> None:
 
 
 def _rows_of(masks: Any, count: int) -> list[Any]:
-    """A vector env's info holds dicts of masks as a dict of batches, each beside its `_key`."""
     if masks is None:
         return [None] * count
-    if isinstance(masks, Mapping):
-        flags = {f"_{key}" for key in masks}
-        parts = {key: _rows_of(part, count) for key, part in masks.items() if key not in flags}
-        return [{key: rows[row] for key, rows in parts.items()} for row in range(count)]
-    if np.isscalar(masks) or len(masks) != count:
+    if not _has_rows(masks, count):
         raise BadValueError(f"{MASK} must hold a mask for each of the {count} observations")
-    return list(masks)
+    return [info_of_one({MASK: masks}, row)[MASK] for row in range(count)]
+
+
+def _has_rows(masks: Any, count: int) -> bool:
+    """A vector env's info holds dicts of masks as a dict of batches."""
+    if isinstance(masks, Mapping):
+        return all(part is None or _has_rows(part, count) for part in masks.values())
+    return bool(np.iterable(masks)) and len(masks) == count
 
 
 @np.errstate(over="ignore")
