@@ -1,6 +1,7 @@
 """What an algorithm must have: the members of `Algorithm`, or on-policy those of `RoundAlgorithm`.
 
-It needs no base class. It is built as `Class(settings, spec, init, noise)`, where
+It needs no base class; `Extensible` only serves users' subclasses. It is built as
+`Class(settings, spec, init, noise)`, where
 
 - `settings` is an instance of its settings class, and `spec` is their `PolicySpec`;
 - `init` is a generator on the CPU, for the first weights;
