@@ -1,6 +1,6 @@
 """The settings that say which env to make, and how."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import gymnasium
@@ -104,3 +104,16 @@ class EnvSettings(Group):
     @classmethod
     def _each_once(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(keys))
+
+
+def are_same_wrappers(
+    old: EnvSettings, new: EnvSettings, is_same: Callable[[str, str], bool]
+) -> bool:
+    """Whether they have the same keywords, and names that `is_same` takes for the same code."""
+    pairs = zip(
+        map(wrapper_parts, old.env_wrappers), map(wrapper_parts, new.env_wrappers), strict=True
+    )
+    return len(old.env_wrappers) == len(new.env_wrappers) and all(
+        keywords == new_keywords and is_same(name, new_name)
+        for (name, keywords), (new_name, new_keywords) in pairs
+    )

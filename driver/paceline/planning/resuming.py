@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from paceline.planning.code_location import MOVABLE
 from paceline_core.errors import fault
+from paceline_core.settings.env import are_same_wrappers
 from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings, with_live_values
@@ -56,6 +57,8 @@ def resumed_settings(
     changed = [key for key in after if key in fixed and after[key] != before.get(key)]
     is_same = has_moved if moves else is_same_code
     changed = [key for key in changed if not (key in MOVABLE and is_same(before[key], after[key]))]
+    if "env_wrappers" in changed and are_same_wrappers(saved.env, wanted.env, is_same):
+        changed.remove("env_wrappers")
     if named := sorted({"algorithm", "base_algorithm"}.intersection(changed)):
         changed, faults = named[:1], []  # all else follows from that
     for key in changed:

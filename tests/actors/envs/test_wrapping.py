@@ -138,6 +138,20 @@ def test_a_run_keeps_its_wrappers_from_any_directory(command, tmp_path, monkeypa
     assert "env_wrappers=[]: cannot change" in errors
 
 
+def test_a_resume_is_told_where_a_wrapper_has_moved(command, tmp_path):
+    (tmp_path / "old_pay.py").write_text(PAY)
+    paceline.train(tiny("sac", env_wrappers={"old_pay:Pay": {"amount": 7}}), "run")
+    del sys.modules["old_pay"]
+    (tmp_path / "old_pay.py").rename("new_pay.py")
+    with pytest.raises(paceline.InputError, match=r"env_wrappers=.*cannot import old_pay"):
+        paceline.resume("run", total_steps=32)
+    with pytest.raises(paceline.InputError, match=r"env_wrappers=.*cannot change"):
+        paceline.resume("run", total_steps=32, env_wrappers={"new_pay:Pay": {"amount": 8}})
+    moved = {"new_pay:Pay": {"amount": 7}}
+    assert paceline.make_env("run", env_wrappers=moved).amount == 7
+    assert paceline.resume("run", total_steps=32, env_wrappers=moved).summary["steps_sampled"] == 32
+
+
 def test_a_lambda_is_found_again_by_a_new_process(tmp_path, monkeypatch):
     wrappers = [lambda env: TransformReward(env, lambda _: 5.0)]
     paceline.train(tiny("sac", env_wrappers=wrappers, record_transitions=True), tmp_path)
