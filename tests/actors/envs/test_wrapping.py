@@ -201,3 +201,7 @@ def test_the_wrapper_that_a_refusal_names_works_as_printed(command, env, wrapper
     assert code == 2
     assert wrapper in (hint := re.search("to drop that, give (.*)", errors)[1])
     assert command(*arguments, *shlex.split(hint))[0] == 0
+
+
+def test_the_minigrid_preset_reads_the_view_as_numbers():
+    assert "read as 147 numbers" in str(paceline.plan("ppo-doorkey"))
