@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from paceline.planning.plan import Plan
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
 from paceline_core.settings.algorithms import is_atari
+from paceline_core.spaces.leaves import MultiDiscrete
 
 
 def explain_plan(plan: Plan) -> Iterator[str]:
@@ -66,7 +67,7 @@ def _explain_form(plan: Plan) -> str:
 
 
 def _explain_inputs(plan: Plan) -> Iterator[str]:
-    """How observations and rewards are preprocessed, unless they are used as they come."""
+    """How observations, actions and rewards are read, unless they are used as they come."""
     spec, settings = plan.policy_spec, plan.settings
     if is_atari(settings.env.env) and spec.images:
         yield "Atari frames are skipped, pooled and shrunk, as in the published results."
@@ -90,6 +91,9 @@ def _explain_inputs(plan: Plan) -> Iterator[str]:
         yield f"The policy sees the last {spec.frame_stack:,} observations."
     if spec.recurrent:
         yield f"Its memory is {spec.recurrent.upper()}, with {_count(spec.recurrent_size, 'unit')}."
+    for name, leaf in (action := plan.spaces.action).leaves.items():
+        if action.nesting or isinstance(leaf, MultiDiscrete):  # in the order of a flat mask
+            yield f"{name} is taken as a {leaf}."
     if source := plan.spaces.mask_source:
         yield f"Only actions that the action_mask of the env's {source} allows are taken."
     if clip := settings.training.clip_rewards:

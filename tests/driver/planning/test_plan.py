@@ -26,3 +26,8 @@ def test_plan_says_when_the_budget_earns_no_update(arguments, too_few, enough, w
     assert short.why_no_update in list(explain_plan(short))
     assert plan_of(f"{arguments} total_steps={enough}").why_no_update is None
     assert plan_of(arguments).why_no_update is None
+
+
+def test_plan_says_that_an_integer_box_is_taken_as_choices():
+    plan = plan_of("algorithm=ppo env=toy_envs:with_spaces env_config.kind=integer")
+    assert "action is taken as a MultiDiscrete" in " ".join(explain_plan(plan))
