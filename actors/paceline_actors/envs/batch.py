@@ -200,6 +200,7 @@ class NativeEnvs:
         self._source = source
         self._heartbeat = heartbeat
         self._spaces = spaces
+        self._choices = spaces.observation.choices
         self._mode = vector.stepping_mode(env)
         self._mask_method: Callable[[], Any] | None = None
         if spaces.mask_source == "info":
@@ -240,7 +241,8 @@ class NativeEnvs:
                     self.episode_info.note(info_of_one(info, index, keys))
             if self._mode is AutoresetMode.NEXT_STEP:
                 self._resetting, final_obs = ended, self._obs
-            elif has_ended:
+            elif has_ended:  # the reset may clear the env's own arrays
+                reward, terminated, truncated = reward.copy(), terminated.copy(), truncated.copy()
                 put(final_obs, ended, take(self._obs, ended))
                 self._heartbeat.enter_env()
                 self._store(*self._source.reset(self.env, only=ended), only=ended)
@@ -267,7 +269,8 @@ class NativeEnvs:
         leaves = spaces.observation.arrays(obs, len(self._all))
         kept = leaves if only is None else take(leaves, only)
         put(self._obs, ... if only is None else only, kept)
-        spaces.observation.check_choices(kept)
+        for name in self._choices:
+            spaces.observation.check_choice(name, kept[name])
         if spaces.mask_source is None:
             return
         if self._mask_method and MASK not in info:

@@ -75,12 +75,11 @@ def put_masks_in_info(env: NativeEnv) -> None:
 
 
 def checked_step(result: Any, count: int) -> tuple[Any, Array, Array, Array, Mapping[str, Any]]:
-    if not isinstance(result, tuple | list) or len(result) != 5:
+    if not isinstance(result, (tuple, list)) or len(result) != 5:
         raise bad_step_error(result)
     obs, reward, terminated, truncated, info = result
-    # Copies, since a reset may clear the env's own arrays.
-    reward = np.array(reward)
-    terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+    reward = np.asarray(reward)
+    terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
     if not reward.shape == terminated.shape == truncated.shape == (count,):
         raise BadValueError("reward, terminated and truncated must have one entry for each env")
     if not isinstance(info := info or {}, dict):
@@ -95,9 +94,10 @@ def bad_step_error(result: object) -> RunError:
 
 def check_ending(mode: AutoresetMode, info: Mapping[str, Any]) -> None:
     """At an episode's end. In the wrong mode, steps would join two episodes without a sign."""
-    if mode is AutoresetMode.SAME_STEP and _FINAL_OBS not in info:
-        raise RunError(f"under SAME_STEP autoreset, an episode's last info needs {_FINAL_OBS}")
-    if mode is not AutoresetMode.SAME_STEP and info.keys() & {_FINAL_OBS, "final_observation"}:
+    if mode is AutoresetMode.SAME_STEP:
+        if _FINAL_OBS not in info:
+            raise RunError(f"under SAME_STEP autoreset, an episode's last info needs {_FINAL_OBS}")
+    elif _FINAL_OBS in info or "final_observation" in info:
         raise RunError(
             "the vector env resets in the step that ends an episode, so it must give "
             f'info["{_FINAL_OBS}"] and set metadata["autoreset_mode"] to AutoresetMode.SAME_STEP'
