@@ -47,10 +47,15 @@ def test_tensorboard_mirrors_reports_and_evaluations_also_after_going_back_to_a_
     assert read_reports(tmp_path)[-1]["steps_sampled"] == 40
 
 
-def test_tensorboard_has_hyperparameters(tmp_path):
+class Counting:
+    def on_report(self, report):
+        return {"twice/steps": 2 * report["steps_sampled"]}
+
+
+def test_tensorboard_has_hyperparameters_and_own_numbers(tmp_path):
     own = {"level": 3, "token": "abc"}
-    paceline.train(tiny("ppo", tensorboard=True, env_options=own), tmp_path)
-    paceline.resume(tmp_path, total_steps=48)
+    paceline.train(tiny("ppo", tensorboard=True, env_options=own, callbacks=[Counting()]), tmp_path)
+    paceline.resume(tmp_path, total_steps=48, callbacks=[Counting()])
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     content = board.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     given = metadata.parse_session_start_info_plugin_data(content).hparams
@@ -59,6 +64,10 @@ def test_tensorboard_has_hyperparameters(tmp_path):
         "ppo",
         "(hidden)",
     )
+    steps = [report["steps_sampled"] for report in read_reports(tmp_path)]
+    points = board.Scalars("custom/custom_twice/steps")
+    assert [(each.step, each.value) for each in points] == [(step, 2 * step) for step in steps]
+    assert {"train/explained_variance", "train/clip_fraction"} <= set(board.Tags()["scalars"])
 
 
 def test_the_manual_gives_each_groups_fields():

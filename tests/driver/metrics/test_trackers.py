@@ -206,15 +206,15 @@ def test_a_finished_run_is_sent_once_and_finds_its_store_from_anywhere(run, tmp_
 
 
 @pytest.mark.slow
-def test_a_database_that_was_being_made_when_the_run_ended_does_no_harm(tmp_path, monkeypatch):
+def test_a_run_that_ends_at_once_leaves_no_half_made_database(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with made_up("mlflow") as (own, report):
         report(1)
-        wait_for(
-            lambda: "Updating database" in "".join(map(Path.read_text, tmp_path.rglob("*.log")))
-        )
+        wait_for((database := tmp_path / "mlflow.db").exists)
         own.close("interrupted", Interrupts(signal.SIGINT, repeated=True))
-    assert mlflow_runs(f"sqlite:///{tmp_path}/mlflow.db") == {}
+    size = database.stat().st_size
+    mlflow_runs(f"sqlite:///{database}")  # which would add the tables that are missing
+    assert database.stat().st_size <= size
 
 
 OWN_RUNS = """

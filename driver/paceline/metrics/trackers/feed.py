@@ -103,7 +103,7 @@ class Feed:
             self._thread.join(_EXIT_S)
             if not self._record.ended:
                 logger.warning(
-                    "%s may lack the end of this run. `paceline resume` sends what is missing.",
+                    "%s may lack the end of this run. Its next resume sends what is missing.",
                     self._tracker,
                 )
 
