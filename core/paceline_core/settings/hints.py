@@ -123,6 +123,7 @@ _CAVEATS = {
         ["train_freq", "gradient_steps"],
         "It is batch_size x gradient_steps / (train_freq x n_envs)",
     ),
+    "target_update_interval": "Give at least train_freq x n_envs, the steps between updates there",
     "target_kl": "Multiply by 1.5",
     "evaluation_interval": "It counts env steps, not iterations",
     "eval_freq": "It counts the steps of all envs, so multiply by n_envs",

@@ -231,7 +231,7 @@ def test_a_wrong_setting_is_named_with_its_value(wrong, message):
         ("sac", "ent_coef", "always learns its temperature.*initial_alpha"),
         ("ppo", "ent_coef", r"entropy_coeff\?$"),
         ("sac", "target_update_interval", "after every update, by tau"),
-        ("dqn", "target_update_interval", r"target_network_update_freq\?$"),
+        ("dqn", "target_update_interval", r"target_network_update_freq\? Give at least"),
         ("sac", "alpha_lr", r"mean lr\?$"),
         ("sac", "fcnet_hiddens", r"hidden_sizes\?$"),
         ("td3", "policy_kwargs", r"hidden_sizes\?$"),

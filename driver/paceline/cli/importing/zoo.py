@@ -1,5 +1,6 @@
 """An entry of RL Zoo's hyperparameters. Absent keys have Stable-Baselines3 2.9's defaults."""
 
+import math
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
@@ -250,36 +251,36 @@ def _replay(entry: Entry) -> Config:
     config = entry.copied(
         replay_capacity="buffer_size", learning_starts="learning_starts", n_step="n_steps"
     )
-    batch = entry.count("batch_size")
+    if "episode" in read_list(entry["train_freq"]):
+        entry.note("train_freq", "updates are spread over the episode here")
+        entry.expect("gradient_steps", [-1], "left out; there is one update for each step")
+    batch, (steps, updates) = entry.count("batch_size"), _burst(entry)
     return config | {
         "train_batch_size": batch,
-        "training_intensity": plain(batch * _updates_per_step(entry)),
+        "training_intensity": plain(Fraction(batch * updates, steps)),
     }
 
 
-def _updates_per_step(entry: Entry) -> Fraction:
+def _burst(entry: Entry) -> tuple[int, int]:
+    """It takes so many steps, over all envs, and then makes so many updates in a row."""
     match entry["train_freq"]:
-        case [_, "episode"]:
-            entry.note("train_freq", "updates are spread over the episode here")
-            steps = None
+        case [_, "episode"]:  # whose length is not known
+            return 1, 1
         case [every, "step"] | every:
             steps = Entry({"train_freq": every}, {}).count("train_freq") * entry.count("n_envs")
-    if entry.number("gradient_steps") < 0:  # as many as the steps taken
-        return Fraction(1)
-    if steps is None:
-        entry.note("gradient_steps", "left out; episodes have no known length, so it is one a step")
-        return Fraction(1)
-    return Fraction(entry.count("gradient_steps"), steps)
+    return steps, steps if entry.number("gradient_steps") < 0 else entry.count("gradient_steps")
 
 
 def _dqn(entry: Entry) -> Config:
     entry.expect("tau", [1], "left out; the target network is copied whole here")
     first, last = (plain(entry.number(f"exploration_{end}_eps")) for end in ("initial", "final"))
     steps = round(entry.number("exploration_fraction") * entry.count("n_timesteps"))
-    envs = entry.count("n_envs")
+    envs, (burst, _) = entry.count("n_envs"), _burst(entry)
+    if (interval := max(entry.count("target_update_interval") // envs, 1) * envs) < burst:
+        entry.note("target_update_interval", f"in effect {burst}, the steps between its updates")
     return entry.copied(grad_clip="max_grad_norm") | {
         "epsilon": [[0, first], [steps, last]] if steps else last,
-        "target_network_update_freq": max(entry.count("target_update_interval") // envs, 1) * envs,
+        "target_network_update_freq": max(interval, burst),
         "double_q": False,
         "dueling": False,
     }
@@ -287,7 +288,9 @@ def _dqn(entry: Entry) -> Config:
 
 def _sac(entry: Entry) -> Config:
     config = entry.copied(target_entropy="target_entropy")
-    if (interval := entry.count("target_update_interval")) > 1:
+    _, updates = _burst(entry)  # the interval is counted anew in each burst
+    interval = updates / math.ceil(updates / entry.count("target_update_interval"))
+    if interval > 1:
         entry.note("target_update_interval", "targets move at each update here, so tau is divided")
     config["tau"] = plain(entry.number("tau") / interval)
     if not str(alpha := entry["ent_coef"]).startswith("auto"):
