@@ -140,7 +140,8 @@ def _drop_globals(inherited: Collection[str]) -> None:
                     if not (
                         issubclass(type(value), _CODE_AND_CONSTANTS) or is_code or key[:2] == "__"
                     ):
-                        with contextlib.suppress(AttributeError):  # a finaliser has dropped it
+                        # A finaliser may have dropped it, and a class written in C is immutable.
+                        with contextlib.suppress(AttributeError, TypeError):
                             delattr(owner, key)
 
 
