@@ -12,7 +12,7 @@ from rich.text import Text
 
 from paceline.storage.reports import Report
 
-_WIDTH = 20
+_WIDTH, _LEAST_WIDTH = 20, 5
 _REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
 _LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
 _LOG_INTERVAL_S = 30.0
@@ -48,6 +48,7 @@ class ProgressBar:
         self._line = "Starting..."
         self._logged_s = -_LOG_INTERVAL_S
         self._unlogged = False
+        self._width, self._columns = _WIDTH, sys.maxsize
         console = Console(stderr=True)
         plain = console.options.ascii_only and not console.is_jupyter
         self._blocks = ("#", "-") if plain else ("█", "░")
@@ -60,7 +61,8 @@ class ProgressBar:
                 self._line, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
             )
             self._exits.enter_context(live)
-            self._redraw = lambda line: live.update(Text(line), refresh=True)
+            self._columns = console.width
+            self._redraw = lambda line: live.update(Text(line, no_wrap=True), refresh=True)
 
     def show(self, report: Report) -> None:
         self._line, self._unlogged = self._describe(report), not self._redraw
@@ -82,14 +84,18 @@ class ProgressBar:
 
     def _describe(self, report: Report) -> str:
         steps, total = report["steps_sampled"], report["total_steps"]
-        parts = [f"{steps:,} steps"]
-        if total:
-            total, (full, empty) = max(total, steps), self._blocks  # a fragment may reach past it
-            bar = (full * (_WIDTH * steps // total)).ljust(_WIDTH, empty)
-            parts = [f"{100 * steps // total:3}% {bar} {steps:,}/{total:,} steps"]
+        total = total and max(total, steps)  # the last fragment may reach past it
+        parts = [f"{steps:,}/{total:,} steps" if total else f"{steps:,} steps"]
         if report["episode_return_mean"] is not None:
             parts.append(f"return {report['episode_return_mean']:,.2f}")
-        return " | ".join([*parts, self._estimate.after(report, total)])
+        text = " | ".join([*parts, self._estimate.after(report, total)])
+        if not total:
+            return text
+        percent, (full, empty) = f"{100 * steps // total:3}%", self._blocks
+        # It only ever narrows, or it would jitter with the text.
+        self._width = max(_LEAST_WIDTH, min(self._width, self._columns - len(f"{percent}  {text}")))
+        bar = (full * (self._width * steps // total)).ljust(self._width, empty)
+        return f"{percent} {bar} {text}"
 
 
 def _in_notebook(first: str) -> Callable[[str], object]:

@@ -22,7 +22,7 @@ def _usual_terminal(monkeypatch):
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("COLUMNS", "80")
 
 
 def test_a_log_gets_a_line_now_and_then_and_the_last(capsys):
@@ -45,6 +45,7 @@ def test_a_terminal_gets_one_line_that_is_redrawn(capsys, monkeypatch):
     show(0, 500, 1000)
     screen = capsys.readouterr().err
     assert (screen.count("\n"), set(re.findall(r"(\d+)%", screen))) == (1, {"0", "25", "50"})
+    assert "(about 0:00:40 left)" in screen  # for which the bar has made room
     assert screen.endswith("\x1b[?25h")  # the cursor is shown again
 
 
