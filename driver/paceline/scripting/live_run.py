@@ -183,10 +183,8 @@ class LiveRun:
 
 
 def _policy_of(spec: PolicySpec, weights: bytes) -> TrainedPolicy:
-    import torch
-
     from paceline_core.policy.policy import Policy
     from paceline_core.policy.weights import load_weights
 
-    load_weights(policy := Policy(spec, torch.Generator()), weights)  # not the script's generator
+    load_weights(policy := Policy(spec), weights)
     return TrainedPolicy(policy)
