@@ -84,13 +84,13 @@ class ProgressBar:
 
     def _describe(self, report: Report) -> str:
         steps, total = report["steps_sampled"], report["total_steps"]
-        total = total and max(total, steps)  # the last fragment may reach past it
         parts = [f"{steps:,}/{total:,} steps" if total else f"{steps:,} steps"]
         if report["episode_return_mean"] is not None:
             parts.append(f"return {report['episode_return_mean']:,.2f}")
         text = " | ".join([*parts, self._estimate.after(report, total)])
         if not total:
             return text
+        steps = min(steps, total)  # the last fragment may reach past it
         percent, (full, empty) = f"{100 * steps // total:3}%", self._blocks
         # It only ever narrows, or it would jitter with the text.
         self._width = max(_LEAST_WIDTH, min(self._width, self._columns - len(f"{percent}  {text}")))

@@ -31,7 +31,7 @@ def test_a_log_gets_a_line_now_and_then_and_the_last(capsys):
         f"  0% {'░' * 20} 0/2,000 steps | 0:00:00",
         f" 50% {'█' * 10}{'░' * 10} 1,000/2,000 steps | return -1,000.00 | "
         "0:00:40 (about 0:00:40 left)",
-        f"100% {'█' * 20} 2,004/2,004 steps | return -2,004.00 | 0:01:00",
+        f"100% {'█' * 20} 2,004/2,000 steps | return -2,004.00 | 0:01:00",
     ]
 
 
