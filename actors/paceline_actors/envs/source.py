@@ -14,10 +14,10 @@ from paceline_actors.envs import atari
 from paceline_actors.envs.layers import LONGEST_EPISODE, Env, NativeEnv
 from paceline_actors.envs.vector import (
     STEP_RULE,
+    MaskedOptions,
     OneEnv,
     declared_mode,
     guard_its_envs,
-    options_to_reset,
 )
 from paceline_actors.envs.wrapping import Wrappers
 from paceline_core.errors import EnvError, InputError, RunError, fault, where_raised
@@ -87,8 +87,7 @@ class EnvSource:
         """
         given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
         if only is not None:
-            assert isinstance(env, VectorEnv)
-            given["options"] = options_to_reset(env, only, given.get("options", {}))
+            given["options"] = MaskedOptions(given.get("options", {}), only)
         self._seed_globals(seed[-1] if isinstance(seed, list) else seed)
         try:
             result: Any = env.reset(**given) if seed is None else env.reset(seed=seed, **given)

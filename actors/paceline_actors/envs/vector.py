@@ -31,6 +31,7 @@ from paceline_core.spaces.columns import Array
 STEP_RULE = "the env's step must return (obs, reward, terminated, truncated, info)"
 
 _FINAL_OBS, _FINAL_INFO = "final_obs", "final_info"
+_RESET_MASK = "reset_mask"
 _STATISTICS = "episode"  # which the vector RecordEpisodeStatistics puts outside `final_info`
 
 
@@ -55,11 +56,6 @@ def stepping_mode(env: NativeEnv) -> AutoresetMode:
 def seed_for(env: NativeEnv, seeds: Sequence[int]) -> int | list[int]:
     """All vector envs take one seed. gymnasium's own two also take one for each env."""
     return list(seeds) if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv) else seeds[0]
-
-
-def options_to_reset(env: NativeEnv, ended: Array, options: dict[str, Any]) -> dict[str, Any]:
-    kind = _OnlyAMask if isinstance(env.unwrapped, AsyncVectorEnv) else dict
-    return kind(options, reset_mask=ended.copy())
 
 
 def guard_its_envs(env: NativeEnv) -> None:
@@ -193,10 +189,28 @@ class _SharesNothing(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info or {}
 
 
-class _OnlyAMask(dict[str, Any]):
-    """`AsyncVectorEnv` takes the mask out and sends the rest. If nothing is left, None arrives."""
+class MaskedOptions(dict[str, Any]):
+    """The options of a `reset` of only some envs.
+
+    gymnasium's vector envs pop the mask, and `RecordEpisodeStatistics` looks for it afterwards.
+    It must still find it, or it would clear the episodes of all envs.
+    """
+
+    def __init__(self, options: Mapping[str, Any], only: Array) -> None:
+        self._mask = only.copy()
+        super().__init__({**options, _RESET_MASK: self._mask})
+
+    def __contains__(self, key: object) -> bool:
+        return key == _RESET_MASK or super().__contains__(key)
+
+    def __missing__(self, key: str) -> Any:
+        return {_RESET_MASK: self._mask}[key]
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(key, self._mask) if key == _RESET_MASK else super().pop(key, *default)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """`AsyncVectorEnv` sends its envs what is left. If that is nothing, None arrives."""
         return (dict, (dict(self),)) if self else (type(None), ())
 
 

@@ -189,6 +189,15 @@ def test_gymnasiums_batched_cartpole_trains_with_vector_wrappers_and_is_filmed(c
     assert (played["returns"], played["info_episode.l_mean"], len(frames)) == ([3, 3], 3, 8)
 
 
+@pytest.mark.parametrize("kind", ["sync", slow("async")])
+def test_a_vector_wrapper_sees_which_envs_are_reset(tmp_path, kind):
+    settings = tiny("ppo", env=STROLLS, env_config={"kind": kind, "mode": "DISABLED"})
+    settings |= {"env_wrappers": ["gymnasium.wrappers.vector:RecordEpisodeStatistics"]}
+    settings |= {"info_keys": ["episode.l"], "num_envs_per_worker": 3}
+    summary = paceline.train(settings, tmp_path).summary
+    assert summary["info_episode.l_mean"] == pytest.approx(summary["episode_length_mean"])
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["wrapped", slow("piped")])
 def test_one_env_of_a_vector_env_acts_as_a_plain_env(kind, mode):
