@@ -18,6 +18,7 @@ from paceline_core.data.moments import Moments
 from paceline_core.data.state import State
 from paceline_core.errors import DivergedError, RunError
 from paceline_core.policy.weights import dump_policy, dump_weights
+from paceline_core.roles.custom_numbers import PREFIX
 from paceline_core.roles.heartbeat import Heartbeat, Meter
 from paceline_core.settings.resolved import Settings
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm, Update
@@ -80,6 +81,7 @@ class Trainer:
         self._device = next(self._policy.parameters()).device
         self._moments: Moments | None = None  # those that the policy's filter holds
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
+        self._is_restored = False  # whether those figures are a checkpoint's
         self._pending: deque[_Pending] = deque()
         self._serialiser = ThreadPoolExecutor(1, "weights")
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
@@ -157,7 +159,10 @@ class Trainer:
                 self._latest = self._latest and (self._latest[0], self._latest[1] | figures)
             elif kept:
                 self.skips.note_kept()
-                self._latest = step, (self._latest[1] if self._latest else {}) | figures
+                earlier = self._latest[1] if self._latest else {}
+                if self._is_restored:  # the loss may no longer log them
+                    earlier = {k: v for k, v in earlier.items() if not k.startswith(PREFIX)}
+                self._latest, self._is_restored = (step, earlier | figures), False
             else:
                 self.pacer.note_skipped()
                 if stopped and on_stop:
@@ -224,6 +229,7 @@ class Trainer:
         if state["latest"]:
             step, figures = state["latest"]
             self._latest = step, {k: v for k, v in figures.items() if k not in self._unset}
+            self._is_restored = True
 
     def warm_start(self, policy: bytes, others: State) -> Moments | None:
         """Loads earlier networks. Returns their filter's statistics, for this run to add to."""

@@ -130,6 +130,22 @@ def test_a_missing_key_fails_the_run_at_once_by_name(tmp_path, caplog):
     assert "restart" not in caplog.text
 
 
+def test_a_key_that_is_no_longer_logged_leaves_the_reports_after_a_resume(tmp_path):
+    class Named(Sac):
+        def actor_loss(self, q, entropy, alpha):
+            self.log(self.config["key"], 1)
+            return -q.mean()
+
+    def logged(result):
+        return [key for key in result.summary if key.startswith("custom_")]
+
+    paceline.train(settings(Sac, algorithm=Named, algorithm_config={"key": "old"}), tmp_path)
+    no_update = {"total_steps": 28, "training_intensity": 0.01}
+    assert logged(paceline.resume(tmp_path, no_update)) == ["custom_old"]
+    changes = {"total_steps": 48, "training_intensity": 2, "algorithm_config": {"key": "new"}}
+    assert logged(paceline.resume(tmp_path, changes)) == ["custom_new"]
+
+
 def test_a_loss_cannot_log_ever_more_keys(tmp_path):
     class Counting(Ppo):
         def policy_loss(self, log_prob, old_log_prob, advantage, step):
