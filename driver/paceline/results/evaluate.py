@@ -36,7 +36,9 @@ _TAKEN = (
 )
 _PLACES = ("encoder", CODE_DIR)  # of code that has moved
 _FLAGS = {
-    **dict.fromkeys(["evaluation_episodes", "episodes"], "--episodes"),
+    **dict.fromkeys(
+        ["evaluation_episodes", "n_eval_episodes", "episodes"], "--episodes, or in Python episodes"
+    ),
     **dict.fromkeys(["deterministic", "stochastic"], "--stochastic, or in Python deterministic"),
     "seed": "--seed",
 }

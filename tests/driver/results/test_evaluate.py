@@ -113,6 +113,8 @@ def test_overrides_change_the_env_and_not_the_run(command):
     for words in ("lr=1: has no effect", "use --seed", "mean env_config?", "expected key=value"):
         assert words in err
     assert "has no effect" in command("evaluate", "run", "encoder_config.width=3")[2]
+    with pytest.raises(paceline.InputError, match="in Python episodes"):
+        paceline.evaluate("run", n_eval_episodes=3)
     cleared = ["env_config={}", "evaluation_env_config={}"]
     err = command("evaluate", "run", "env=CartPole-v1", *cleared)[2]
     assert "spaces are not those of the policy: obs was Box(" in err
