@@ -37,8 +37,10 @@ class HeldDirectory:
     def lock(self, name: str) -> None:
         """Raises `BlockingIOError` if it is taken. The lock ends with this process."""
         file = self._closing.enter_context((self.root / name).open("a"))
-        _lock(file.fileno())  # other machines see only a file's lock
-        _lock(self.descriptor())  # and this one outlasts the removal of that file
+        # Other machines see only a file's lock, and the directory's outlasts that file's removal.
+        for descriptor in (file.fileno(), self.descriptor()):
+            _lock(descriptor)
+            self._closing.callback(_unlock, descriptor, os.getpid())
         self._lock = name, os.fstat(file.fileno())
 
     def descriptor(self) -> int:
@@ -185,3 +187,10 @@ def _lock(descriptor: int) -> None:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.02)
     return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _unlock(descriptor: int, owner: int) -> None:
+    """Closing would not do, since a process that the user's script has forked shares the lock."""
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
