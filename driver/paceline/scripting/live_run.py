@@ -104,7 +104,8 @@ class LiveRun:
             if has_ended:
                 break
             self._thread.ended.wait(POLL_S)  # the roles are restarting
-        self._join()
+        if not self._in_callback:  # which would take the run's error from the script
+            self._join()
         return load_policy(self.path)
 
     def set(self, **settings: Any) -> None:

@@ -1,15 +1,19 @@
 """`paceline.start`, with every role in this process."""
 
+import multiprocessing
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import paceline
+from paceline.runtime.run import Run
 from paceline.scripting.report_queue import ReportQueue
 from paceline.storage.run_directory import RunDirectory
 from paceline_learner.algorithms.sac import Sac
@@ -163,6 +167,39 @@ def test_a_failure_is_raised_once(tmp_path, notice):
     with pytest.raises(paceline.RunError, match="diverged"), run:
         notice(run)
     assert run.result.summary["status"] == "failed"
+
+
+def test_a_callback_that_waits_for_the_policy_does_not_take_the_failure(tmp_path, monkeypatch):
+    started, asked, answered = threading.Event(), threading.Event(), threading.Event()
+
+    def asks(report):
+        started.wait()
+        asked.set()
+        try:
+            run.policy()
+        finally:
+            answered.set()
+
+    monkeypatch.setattr(Sac, "update", lambda *_: asked.wait() / 0)
+    monkeypatch.setattr(Run, "current_policy", lambda _: None)  # as when the learner is lost
+    settings = ENDLESS | {"callbacks": SimpleNamespace(on_report=asks), "max_failures": 0}
+    run = paceline.start(settings, tmp_path)
+    started.set()
+    wait_for(answered.is_set)
+    with pytest.raises(paceline.RunError, match="ZeroDivisionError"):
+        run.wait()
+
+
+def test_a_process_that_the_script_forks_does_not_keep_the_run_live(tmp_path):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[999])
+    with paceline.start(ENDLESS, tmp_path) as run:
+        child.start()  # as an AsyncVectorEnv does
+    try:
+        assert_ended(run, "finished", "user")
+        paceline.resume(tmp_path, total_steps=run.result.summary["steps_sampled"] + 4)
+    finally:
+        child.kill()
+        child.join()
 
 
 def test_start_raises_if_a_role_cannot_be_built(tmp_path, monkeypatch):
