@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from paceline.metrics.collectors import TrainingMetrics
 from paceline.metrics.sinks import Sinks
@@ -15,6 +15,7 @@ from paceline.storage.reports import (
     Report,
     Reporter,
     custom_fields,
+    shared_key_notices,
     status_at_start,
 )
 from paceline.storage.run_directory import RunDirectory
@@ -94,6 +95,9 @@ class Progress:
             self._pauses_seen = self._pauses_seen[1], pauses
             waited = self.wall_s >= _FIRST_EPISODE_NOTICE_S and not status.steps_sampled
             notices += [NO_EPISODE_YET] if waited and self._settings.rollout.whole_episodes else []
+        self._warn_once(notices)
+
+    def _warn_once(self, notices: Iterable[str]) -> None:
         for notice in (notice for notice in notices if notice not in self._noticed):
             self._noticed.add(notice)
             logger.warning("%s", notice)
@@ -126,6 +130,7 @@ class Progress:
 
     def _with_numbers(self, report: Report) -> Report:
         self._metrics.of_callbacks = numbers = self._background.callbacks.numbers()
+        self._warn_once(shared_key_notices(self.status, numbers))
         return report | custom_fields(numbers)
 
     def publish(self, report: Report) -> None:

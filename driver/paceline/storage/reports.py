@@ -1,7 +1,7 @@
 """The learner's status and the evaluations as reports, such as the lines of progress.jsonl."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -96,8 +96,27 @@ class Reporter:
 
 def custom_numbers(status: Status) -> dict[str, float]:
     """By the user's key: what on_sample_end has returned, and what the loss has logged."""
-    logged = {n.removeprefix(PREFIX): v for n, v in status.losses.items() if n.startswith(PREFIX)}
-    return dict(status.custom_means) | logged
+    return dict(status.custom_means) | _logged(status)
+
+
+def shared_key_notices(status: Status, of_driver: Mapping[str, float]) -> Iterator[str]:
+    """No role knows another's keys. Of those that give the same one, the last here is reported."""
+    sources = {
+        "on_sample_end": status.custom_means.keys(),
+        "the loss": _logged(status).keys(),
+        "a callback in the driver": of_driver.keys(),
+    }
+    for key in sorted(set[str]().union(*sources.values())):
+        *hidden, shown = (name for name, keys in sources.items() if key in keys)
+        if hidden:
+            yield (
+                f"{PREFIX}{key} leaves out the number from {' and '.join(hidden)}, since {shown} "
+                "gives that key too. Give each number a key of its own."
+            )
+
+
+def _logged(status: Status) -> dict[str, float]:
+    return {n.removeprefix(PREFIX): v for n, v in status.losses.items() if n.startswith(PREFIX)}
 
 
 def custom_fields(numbers: Mapping[str, float]) -> Report:

@@ -13,6 +13,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import paceline
+from paceline.algorithms import Sac
 from paceline.metrics.server import MetricsServer
 from paceline.storage.config import settings_from
 from paceline_core import user_code
@@ -239,6 +240,28 @@ def test_two_callbacks_cannot_share_a_key(tmp_path):
     callbacks = [SimpleNamespace(on_report=lambda _: {"a": 1}) for _ in range(2)]
     with pytest.raises(paceline.RunError, match="on_report already gives 'a'"):
         train(tmp_path, *callbacks)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "hidden"),
+    [
+        (["on_report"], "the loss"),
+        (["on_sample_end"], "on_sample_end"),
+        slow(["on_sample_end", "on_episode_end"], "on_sample_end and the loss"),
+    ],
+)
+def test_a_key_that_different_roles_give_is_warned_of_once(tmp_path, caplog, hooks, hidden):
+    class Logs(Sac):
+        def actor_loss(self, *arguments):
+            self.log("a", 1.0)
+            return super().actor_loss(*arguments)
+
+    callback = SimpleNamespace(**dict.fromkeys(hooks, lambda _: {"a": 2}))
+    settings = tiny("sac", callbacks=callback) | {"algorithm": Logs}
+    summary = paceline.train(settings, tmp_path).summary
+    assert summary["custom_a"] == (2 if "the loss" in hidden else 1)
+    assert f"custom_a leaves out the number from {hidden}," in caplog.messages[-1]
+    assert len(caplog.messages) == len(set(caplog.messages))
 
 
 def test_all_workers_together_have_the_same_limit_and_the_user_is_told():
