@@ -155,6 +155,8 @@ def _actor_critic(entry: Entry, env: str) -> Config:
     config: Config = {"hidden_sizes": _layers(entry, "model", env)}
     if entry.switch("model.vf_share_layers") and config["hidden_sizes"]:
         config["vf_share_layers"] = True
+    if is_atari(env):
+        entry.expect("model.vf_share_layers", [True], "actor and critic share one encoder here")
     if entry.switch("model.use_lstm"):
         entry.note("model.use_lstm", "the LSTM comes before the hidden layers here, not after")
         config["recurrent"] = "lstm"

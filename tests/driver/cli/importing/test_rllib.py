@@ -128,5 +128,17 @@ def test_what_differs_is_listed(rllib, algorithm, keys, named):
     assert named in rllib(algorithm, keys).notes
 
 
+@pytest.mark.parametrize(
+    ("env", "model", "is_listed"),
+    [
+        ("ALE/Pong-v5", "", True),
+        ("ALE/Pong-v5", "vf_share_layers: true", False),
+        ("Pendulum-v1", "vf_share_layers: false", False),
+    ],
+)
+def test_a_critic_with_convolutions_of_its_own_is_listed(rllib, env, model, is_listed):
+    assert ("vf_share_layers" in rllib("PPO", f"model: {{{model}}}", env=env).notes) == is_listed
+
+
 def test_nothing_is_listed_where_nothing_differs(rllib):
     assert rllib("SAC", "framework: torch, twin_q: true, no_done_at_end: false").notes == ""
