@@ -20,7 +20,9 @@ def library_of(entry: Any) -> Library | None:
         return Library.RLLIB
     if "run" in entry and "env" in entry and "algorithm" not in entry:
         return Library.RLLIB
-    if "policy" in entry and ("n_timesteps" in entry or str(entry["policy"]).endswith("Policy")):
+    if "policy" in entry and "n_timesteps" in entry:
+        return Library.ZOO
+    if str(entry.get("policy")).endswith("Policy") and not entry.keys() & {"algorithm", "env"}:
         return Library.ZOO
     return None
 

@@ -304,6 +304,12 @@ def test_another_librarys_settings_get_one_message_that_points_to_import(tmp_pat
         assert f"`paceline import {shown} >" in message
 
 
+def test_a_half_ported_script_gets_hints_and_is_not_taken_for_a_zoo_entry():
+    given = {"algorithm": "sac", "env": "any", "policy": "MlpPolicy", "learning_rate": 0.1}
+    with pytest.raises(InputError, match="did you mean lr"):
+        settings_from(given)
+
+
 def test_an_envs_own_keywords_are_not_taken_for_another_librarys():
     own = {"run": "a", "stop": 3, "policy": "MlpPolicy"}
     assert settings_from("sac-pendulum", {"env_config": own}).env.env_config == own
