@@ -76,7 +76,7 @@ def resumed_settings(
 def _fixed_in_this_change(saved: Settings, wanted: Settings) -> Iterator[tuple[str, str]]:
     """The settings that may take some new values and not these, with the reasons."""
     if (wanted.intensity is None) != (saved.intensity is None):
-        yield "training_intensity", "under free no account is kept of the updates that are owed"
+        yield "training_intensity", "the updates that are owed cannot be carried to or from free"
     match saved.training, wanted.training:
         case VtraceSettings(clip_param=old), VtraceSettings(clip_param=new):
             if (old is None) != (new is None):

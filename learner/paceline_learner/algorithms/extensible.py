@@ -69,6 +69,7 @@ class Extensible(Generic[Rows]):
         def with_batch(batch: Any, *others: Any) -> Update:
             self.batch, self._logged = batch, {}
             update = learn(batch, *others)
+            del self.batch  # a view, which would keep all the batches of its fetch
             return update._replace(figures=update.figures | self._logged)
 
         return Captured(with_batch)

@@ -36,6 +36,7 @@ class Impala(Extensible[Rows]):
         "target_actor": "target_actor",
         "target_features": "target_features",
         "period": "_period",
+        "diagnostics": "_diagnostics",
     }
     base_algorithm = "impala"
     targets_each_pass = True  # V-trace is of the present values and policy

@@ -25,7 +25,11 @@ _UPDATES_BETWEEN_KLS = 10  # where the KL is only reported, and not worth a pass
 class Ppo(Extensible[Rows]):
     """Trains an actor and a critic in rounds, with GAE targets."""
 
-    SAVED: ClassVar = {"networks": "networks", "kl_coeff": "kl_coeff"}
+    SAVED: ClassVar = {
+        "networks": "networks",
+        "kl_coeff": "kl_coeff",
+        "diagnostics": "_diagnostics",
+    }
     base_algorithm = "ppo"
     targets_each_pass = False
     _settings: PpoSettings

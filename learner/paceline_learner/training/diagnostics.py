@@ -1,6 +1,7 @@
 """Two figures of a training round: how good its values were, and how much of it was clipped."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,10 +10,21 @@ from torch import Tensor
 class Diagnostics:
     """Gathers them in place, so that a captured update can add to them."""
 
+    SAVED: ClassVar = {"values": "values"}  # as numbers, since a saved tensor must be finite
+
     def __init__(self, device: torch.device) -> None:
         self._explained = torch.full((), math.nan, device=device)
         self._clipped = torch.zeros((), device=device)  # the sum of the updates' fractions
         self._updates = torch.zeros((), device=device)
+
+    @property
+    def values(self) -> list[float]:
+        return [each.item() for each in (self._explained, self._clipped, self._updates)]
+
+    @values.setter
+    def values(self, saved: list[float]) -> None:
+        for each, value in zip((self._explained, self._clipped, self._updates), saved, strict=True):
+            each.fill_(value)
 
     @torch.no_grad()
     def note_targets(self, value: Tensor, target: Tensor) -> None:

@@ -237,7 +237,7 @@ def test_evaluation_can_keep_options_of_its_own(tmp_path):
         ({}, ["lr=1"], ["lr=1: a live run takes only .*use `paceline resume`"]),
         ({}, ["num_workers=0"], ["cannot go to or from 0"]),
         ({"num_workers": 0}, ["num_workers=2"], ["cannot go to or from 0"]),
-        ({}, ["training_intensity=free"], ["cannot change to or from free"]),
+        ({}, ["training_intensity=free"], ["cannot change.* to or from free"]),
         ({"training_intensity": "free"}, ["training_intensity=2"], ["to or from free"]),
         ({}, ["env_options=3"], ["env_options=3: must be"]),
         ({}, ["env_options={a: {1: 2}}"], ["text keys"]),

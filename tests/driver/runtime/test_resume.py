@@ -201,7 +201,7 @@ def test_train_with_resume_starts_or_carries_on_or_does_nothing(tmp_path):
         later = paceline.train(more, tmp_path, resume=True).summary
         assert (later["target_intensity"], later["updates"]) == (2, (total - 8) // 4)
     assert later["wall_s"] > first["wall_s"]
-    with pytest.raises(paceline.InputError, match=r"'free': cannot change.*under free"):
+    with pytest.raises(paceline.InputError, match=r"'free': cannot change.* to or from free"):
         paceline.train(settings | {"training_intensity": "free"}, tmp_path, resume=True)
     last = paceline.train(
         more | {"training_intensity": 3, "total_steps": 160}, tmp_path, resume=True

@@ -43,7 +43,8 @@ def test_the_learner_takes_all_of_its_state(stored, spy):
     before = saved_state(stored)["trainee"]["algorithm"]
     restored = spy(Learner, "restore", lambda _, learner, *__: learner._trainer.state())
     paceline.resume(stored, total_steps=52)
-    np.testing.assert_equal(unpack(pack(restored[0]))["algorithm"], before)
+    after = unpack(pack(restored[0]))["algorithm"]
+    np.testing.assert_equal({key: after[key] for key in before}, before)
 
 
 def test_it_trains_on_as_that_release_did(stored, monkeypatch):

@@ -192,7 +192,7 @@ def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
 
 
 def assert_alike(one, other):
-    if isinstance(one, np.ndarray):
+    if isinstance(one, np.ndarray | float):
         np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-4)
     else:
         assert one == other
@@ -207,7 +207,7 @@ def test_saved_names_all_that_later_updates_depend_on(case):
 def test_an_update_that_is_not_finite_changes_no_weight_and_no_moment(case):
     def learned(updates):
         paths, _ = tree_flatten_with_path(train(case, updates=updates)[1])
-        moving = re.compile("filter|noise|period|'updates'")  # whatever an update does
+        moving = re.compile("filter|noise|period|diagnostics|'updates'")  # whatever an update does
         return [np.asarray(leaf).tobytes() for path, leaf in paths if not moving.search(str(path))]
 
     first = min(NOT_FINITE)
