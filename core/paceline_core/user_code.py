@@ -64,6 +64,11 @@ def is_instance(name: str) -> bool:
     return _INSTANCE in name
 
 
+def without_instance(name: str) -> str:
+    """For an instance, its class's name, which is the same in every run."""
+    return name.partition(_INSTANCE)[0]
+
+
 def find(name: str) -> Any:
     if (found := look_up(name)) is None:
         raise InputError(why_missing(name, "has no"))

@@ -24,6 +24,7 @@ from paceline.system.printable import printable
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.groups import ReportSettings, TlsSettings
 from paceline_core.spaces.columns import Array
+from paceline_core.user_code import without_instance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -126,7 +127,9 @@ def read_curves(
     empty = []
     for run in runs:
         if (points := _points(run, x, y)).size:
-            flat = {k: v for k, v in run.read_settings().flat().items() if k not in incidental}
+            flat = run.read_settings().flat()
+            flat["callbacks"] = list(map(without_instance, flat["callbacks"]))
+            flat = {key: value for key, value in flat.items() if key not in incidental}
             groups[json.dumps(_comparable(flat))].append((run, points))
         else:
             empty.append(run.path)

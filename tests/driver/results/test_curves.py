@@ -53,6 +53,17 @@ def test_seeds_of_one_setting_become_a_band(tmp_path):
     assert {(20, 2), (20, 10)} <= set(map(tuple, band.get_paths()[0].vertices.tolist()))
 
 
+def test_seeds_with_a_callback_object_each_become_a_band(tmp_path):
+    for seed, kind in enumerate(["Patience", "Patience", "Other"]):
+        callback = type(kind, (), {"on_report": print})()
+        made_up(tmp_path / str(seed), [(1, 1)], seed=seed, callbacks=[callback])
+    curves, _ = read_curves(find_runs([tmp_path]), *XY)
+    assert [(len(each.runs), "Patience" in each.label) for each in curves] == [
+        (1, False),
+        (2, True),
+    ]
+
+
 def test_a_band_is_not_named_after_one_of_its_seeds(tmp_path):
     for seed in (0, 1):
         made_up(tmp_path / f"lr=0.5,seed={seed}", [(1, 1)], seed=seed, lr=0.5)
