@@ -39,6 +39,16 @@ def own_code_faults(plan: Plan) -> Iterator[str]:
         yield from _unsteady_encoder(plan)
     if settings.algorithm_class and not settings.training.why_incompatible(plan.spaces):
         yield from _ignored_members(plan)
+    yield from unused_algorithm_config(plan)
+
+
+def unused_algorithm_config(plan: Plan) -> Iterator[str]:
+    if (config := plan.settings.training.algorithm_config) and (pair := _own_and_plain(plan)):
+        from paceline_learner.algorithms.subclasses import why_config_is_unread
+
+        if why := why_config_is_unread(*pair):
+            name = plan.settings.algorithm_class
+            yield fault("algorithm_config", config, f"has no effect, since {name} {why}")
 
 
 def refuse_unfit_checkpoint(plan: Plan, checkpoint: Checkpoint) -> None:
@@ -96,9 +106,13 @@ def _unsteady_encoder(plan: Plan) -> Iterator[str]:
 def _ignored_members(plan: Plan) -> Iterator[str]:
     from paceline_learner.algorithms.subclasses import ignored_members
 
-    try:
-        own, plain = build_on_cpu(plan, plan.settings.algorithm_class), build_on_cpu(plan, None)
-    except (Exception, SystemExit):  # which `build_faults` names
-        return
-    for problem in ignored_members(own, plain, plan.settings.training):
-        yield fault("algorithm", plan.settings.algorithm_class, problem)
+    if pair := _own_and_plain(plan):
+        for problem in ignored_members(*pair, plan.settings.training):
+            yield fault("algorithm", plan.settings.algorithm_class, problem)
+
+
+def _own_and_plain(plan: Plan) -> tuple[object, object] | None:
+    """The user's algorithm and the built-in one. None if they fail, as `build_faults` reports."""
+    with contextlib.suppress(Exception, SystemExit):
+        return build_on_cpu(plan, plan.settings.algorithm_class), build_on_cpu(plan, None)
+    return None

@@ -1,13 +1,14 @@
-"""The checks that only a new run needs. A resumed run has passed them, or predates them."""
+"""The checks of a new run. A resumed run has passed or predates them, but for what it changes."""
 
 from collections.abc import Iterator
 
-from paceline.planning.own_code import encoder_learns, own_code_faults
+from paceline.planning.own_code import encoder_learns, own_code_faults, unused_algorithm_config
 from paceline.planning.plan import Plan
 from paceline.planning.warm_start import warm_start_faults
 from paceline_core.errors import fault
 from paceline_core.policy.spec import FLAT
 from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.images import LEAST_SIDE
 
 _WITHIN_A_ROUND = ("clip_param", "kl_coeff", "kl_stop", "vf_clip_param")
@@ -19,6 +20,16 @@ def new_run_faults(plan: Plan | None) -> list[str]:
         return []
     unused = [*_unused_by_a2c(plan), *_unused_vf_loss_coeff(plan), *_misplaced_channels(plan)]
     return [*unused, *_unsaved_statistics(plan), *own_code_faults(plan), *warm_start_faults(plan)]
+
+
+def unused_changes(saved: Settings, plan: Plan | None) -> list[str]:
+    """The new values of a resume that a new run would be refused for, as having no effect."""
+    if plan is None:
+        return []
+    before, after = saved.flat(), plan.settings.flat()
+    changed = tuple(f"{key}=" for key in after if after[key] != before.get(key))
+    unused = [*_unused_by_a2c(plan), *_unused_vf_loss_coeff(plan), *unused_algorithm_config(plan)]
+    return [line for line in unused if line.startswith(changed)]
 
 
 def _unsaved_statistics(plan: Plan) -> Iterator[str]:

@@ -82,7 +82,7 @@ def _fixed_in_this_change(saved: Settings, wanted: Settings) -> Iterator[tuple[s
             if (old is None) != (new is None):
                 yield "clip_param", "a target network is stored only if it is not null"
         case PpoSettings(kl_coeff=first), PpoSettings(adapts_kl_coeff=True) if first:
-            yield "kl_coeff", "it has adapted since the start (kl_target=null fixes a new weight)"
+            yield "kl_coeff", "it adapts from the stored weight (kl_target=null fixes a new one)"
 
 
 def zero_lr_fault(settings: Settings, step: int) -> str | None:

@@ -19,6 +19,7 @@ from paceline.planning.code_location import (
 from paceline.planning.own_code import refuse_unfit_checkpoint
 from paceline.planning.plan import Plan
 from paceline.planning.planner import Check, plan_from
+from paceline.planning.preflight import unused_changes
 from paceline.planning.resuming import resumed_settings, zero_lr_fault
 from paceline.runtime.control import BY_CALLBACK, BY_USER
 from paceline.runtime.run import Run
@@ -125,7 +126,9 @@ def _continue(
             if finished and wanted().stop == saved.stop:
                 _leave_finished(directory, wanted())
                 return Prepared(directory, None, summary=summary)
-        plan, fork_server = _planned(wanted, machine_faults, stack)
+        plan, fork_server = _planned(
+            wanted, lambda new, plan: machine_faults(new, plan) + unused_changes(saved, plan), stack
+        )
         resume_point = find_resume_point(directory, plan.settings)
         info = resume_point.checkpoint.info if resume_point else None
         plan = _plan_for_checkpoint(info, plan) if info else plan

@@ -23,18 +23,27 @@ _DEEPEST = 6  # of objects within objects, in the search for parameters
 
 def ignored_members(own: Any, plain: Any, settings: AlgorithmSettings) -> Iterator[str]:
     """Yields a sentence for each. `own` is the user's algorithm, and `plain` the built-in one."""
+    members = _members(own, plain)
+    yield from _unused(members, plain, settings)
+    yield from _untrained(own, members, plain)
+
+
+def why_config_is_unread(own: Any, plain: Any) -> str | None:
+    """What keeps the user's algorithm from reading `algorithm_config`, if anything does."""
+    if type(own).config is not type(plain).config:
+        return "hides it behind an attribute config; use self.config.get for defaults"
+    names = _names_read(itertools.chain(*_members(own, plain).values()), set())
+    return None if {"config", _COMPUTED} & {*names} else "never reads self.config"
+
+
+def _members(own: Any, plain: Any) -> dict[str, list[Any]]:
+    """By name, what its own classes and the object itself hold."""
     classes = [each for each in type(own).__mro__ if each not in type(plain).__mro__]
     members: dict[str, list[Any]] = {}
     for scope in (*map(vars, classes), vars(own)):
         for name, member in scope.items():
             members.setdefault(name, []).append(member)
-    yield from _unused(members, plain, settings)
-    yield from _untrained(own, members, plain)
-    if settings.algorithm_config:
-        if any("config" in vars(each) for each in classes):
-            yield "its attribute config hides algorithm_config; use self.config.get for defaults"
-        elif not {"config", _COMPUTED} & {*_names_read(itertools.chain(*members.values()), set())}:
-            yield "it never reads algorithm_config, which it has as self.config"
+    return members
 
 
 def _unused(

@@ -5,6 +5,7 @@ from itertools import permutations
 import pytest
 
 import paceline
+from paceline.algorithms import Ppo
 from paceline.planning.planner import make_plan
 from paceline.planning.resuming import FIXED, resumed_settings
 from paceline.runtime.control import changed_settings
@@ -72,7 +73,7 @@ def test_the_kl_penalty_is_turned_off_on_and_fixed_but_an_adapted_one_is_kept(tm
         return paceline.resume(tmp_path, changes, total_steps=total).summary.get("kl_coeff")
 
     assert paceline.train(tiny("ppo", kl_target=99), tmp_path).summary["kl_coeff"] == 0.2 / 8
-    with pytest.raises(paceline.InputError, match=r"kl_coeff=1.*has adapted.*kl_target=null"):
+    with pytest.raises(paceline.InputError, match=r"kl_coeff=1.*adapts.*kl_target=null"):
         after(32, kl_coeff=1)
     assert after(32) == 0.2 / 16
     assert after(40, kl_coeff=3, kl_target=None) == 3
@@ -87,6 +88,25 @@ def test_clipping_is_turned_off_unless_a_target_network_goes_with_it(tmp_path):
     assert ("clip_param" in summary, summary["clip_fraction"]) == (False, 0)
     with pytest.raises(paceline.InputError, match=r"clip_param=None.*target network"):
         paceline.resume(tmp_path / "appo", total_steps=32, clip_param=None)
+
+
+class Unconfigured(Ppo):
+    def vf_loss(self, value, old_value, target):
+        return (value - target).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "key", "value"),
+    [
+        (tiny("a2c", training_intensity=1, minibatch_size="auto"), "clip_param", 0.1),
+        (tiny("ppo", grad_clip=None), "vf_loss_coeff", 2),
+        (tiny("ppo") | {"algorithm": Unconfigured}, "algorithm_config", {"weight": 1}),
+    ],
+)
+def test_a_new_value_without_effect_is_refused_as_for_a_new_run(tmp_path, chosen, key, value):
+    paceline.train(chosen, tmp_path)
+    with pytest.raises(paceline.InputError, match=f"{key}=.*has no effect"):
+        paceline.resume(tmp_path, {key: value}, total_steps=32)
 
 
 def test_target_networks_are_still_copied_when_that_becomes_rarer(tmp_path, spy):
