@@ -184,6 +184,7 @@ def _with_plain_env_configs(settings: Settings) -> Settings:
         evaluation=_with_plain(
             settings.evaluation, "evaluation_env_config", "evaluation_env_options"
         ),
+        training=_with_plain(settings.training, "algorithm_config"),
         launch=_with_plain(settings.launch, "ray_runtime_env"),
     )
 

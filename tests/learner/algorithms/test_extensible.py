@@ -124,6 +124,13 @@ def test_an_algorithm_config_without_effect_is_refused(tmp_path, algorithm, why)
         paceline.train(settings(Sac, algorithm=algorithm), tmp_path)
 
 
+def test_algorithm_config_is_what_a_resume_will_read(tmp_path):
+    planned = paceline.plan(settings(Sac, algorithm_config={"goal": (1, 2)}))
+    assert planned.settings["algorithm_config"] == {"goal": [1, 2]}
+    with pytest.raises(paceline.InputError, match=r"algorithm_config=.*may hold only"):
+        paceline.train(settings(Sac, algorithm_config={"goal": torch.ones(2)}), tmp_path)
+
+
 def test_a_missing_key_fails_the_run_at_once_by_name(tmp_path, caplog):
     with pytest.raises(paceline.RunError, match=r"algorithm_config has no 'goal'; it has \['gaol"):
         paceline.train(settings(Sac, algorithm_config={"gaol": 1}), tmp_path)
