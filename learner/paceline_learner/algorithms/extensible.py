@@ -53,7 +53,10 @@ class Extensible(Generic[Rows]):
         if key not in self._keys:
             check_keys([*self._keys, key])
             self._keys.add(key)
-        self._logged[PREFIX + key] = torch.as_tensor(value).detach().double().mean()
+        try:
+            self._logged[PREFIX + key] = torch.as_tensor(value).detach().double().mean()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RunError(f"log({key!r}) needs a number or a tensor: {error}") from error
 
     @cached_property
     def _keys(self) -> set[str]:

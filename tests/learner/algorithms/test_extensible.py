@@ -162,3 +162,14 @@ def test_a_loss_cannot_log_ever_more_keys(tmp_path):
 
     with pytest.raises(paceline.RunError, match="100"):
         paceline.train(tiny("ppo") | {"algorithm": Counting}, tmp_path)
+
+
+def test_logging_what_is_no_number_fails_the_run_at_once(tmp_path, caplog):
+    class Chatty(Sac):
+        def actor_loss(self, q, entropy, alpha):
+            self.log("phase", "early")
+            return -q.mean()
+
+    with pytest.raises(paceline.RunError, match=r"log\('phase'\) needs a number"):
+        paceline.train(tiny("sac") | {"algorithm": Chatty}, tmp_path)
+    assert "restart" not in caplog.text
