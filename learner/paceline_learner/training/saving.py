@@ -21,7 +21,7 @@ from paceline_learner.training.optimiser import Optimiser, Polyak
 
 OWN_LAYERS = "own_layers"  # the key and the attribute of the layers that a user's subclass adds
 
-_MAY_BE_NEW = OWN_LAYERS, "diagnostics"  # the first release saved neither
+MAY_BE_NEW = OWN_LAYERS, "diagnostics"  # the first release saved neither
 _TARGET = "target_"
 _CARRIED_CRITICS = (
     "critics."  # inside an Ape-X policy; a warm start takes them as the algorithm's own
@@ -64,7 +64,7 @@ def restored(part: Any, state: Any) -> Any:
             if OWN_LAYERS in state.keys() - saved.keys():
                 raise RunError(f"it has none of the saved {', '.join(state[OWN_LAYERS])}")
             for key, name in saved.items():
-                if key in state or key not in _MAY_BE_NEW:
+                if key in state or key not in MAY_BE_NEW:
                     setattr(part, name, restored(getattr(part, name), state[key]))
         case _:
             return state

@@ -17,6 +17,7 @@ from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
+from paceline_learner.training.saving import MAY_BE_NEW
 from running import tiny
 
 RELEASED_KEYS = {
@@ -48,7 +49,7 @@ def test_each_algorithm_has_a_class_that_users_can_subclass(name):
 
 @pytest.mark.parametrize("owner", RELEASED_KEYS)
 def test_the_keys_in_checkpoints_are_those_that_were_released(owner):
-    assert owner.SAVED.keys() == set(RELEASED_KEYS[owner].split())
+    assert owner.SAVED.keys() - set(MAY_BE_NEW) == set(RELEASED_KEYS[owner].split())
 
 
 def test_a_class_that_is_not_listed_fails_the_run_by_name(tmp_path, monkeypatch):
