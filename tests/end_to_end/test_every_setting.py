@@ -103,11 +103,10 @@ TESTED_ELSEWHERE = {
     *("worker_resources", "learner_resources", "shard_resources"),
 }
 BOX, DISCRETE = "toy_envs:Counter", "CartPole-v1"
-# A quick case for each class of settings. The slow ones are variants with other defaults.
 CASES = [
-    *[("sac", BOX), ("apex_ddpg", BOX), ("apex_dqn", DISCRETE), ("ppo", BOX), ("appo", BOX)],
+    *[("sac", BOX), ("apex_dqn", DISCRETE), ("ppo", BOX)],
     *[slow("sac", DISCRETE), slow("td3", BOX), slow("ddpg", BOX), slow("dqn", DISCRETE)],
-    *[slow("a2c", BOX), slow("impala", BOX)],
+    *[slow("apex_ddpg", BOX), slow("a2c", BOX), slow("appo", BOX), slow("impala", BOX)],
 ]
 
 
@@ -149,10 +148,8 @@ def test_every_setting_changes_the_policy(weights, algorithm, env):
     assert [key for key in accepted if key not in TESTED_ELSEWHERE and not has_effect(key)] == []
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env"),
-    [("ppo", BOX), *(slow(*getattr(c, "values", c)) for c in CASES if c != ("ppo", BOX))],
-)
+@pytest.mark.parametrize(("algorithm", "env"), CASES)
+@pytest.mark.slow
 def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, algorithm, env):
     def resumed(source, **changes):
         copy = shutil.copytree(source, tmp_path / f"copy{len(built)}")

@@ -77,6 +77,7 @@ def train(tmp_path, request):
     return run
 
 
+@pytest.mark.slow
 def test_ten_updates_for_each_two_steps(train, tmp_path):
     settings = {
         "algorithm": "sac",

@@ -43,6 +43,7 @@ def score(out, algorithm, env, steps, field="return_mean", episodes=60, **others
         *[slow("apex_dqn", "info"), slow("a2c", "info"), slow("impala", "obs")],
     ],
 )
+@pytest.mark.slow
 def test_the_best_open_door_is_found_and_no_shut_one_tried(tmp_path, algorithm, mask_in):
     env = "Doors" if mask_in == "info" else "NativeDoors-v0"
     others = {"env_config": {"mask_in": mask_in}, "evaluation_interval_steps": 1000}
@@ -118,6 +119,7 @@ PIXELS = {"lr": 0.001, "rollout_fragment_length": 3, "training_intensity": 4, "h
         slow("ppo", (1, 6, 6), 2048, {"encoder": "impala", "vf_loss_coeff": 0.05}),
     ],
 )
+@pytest.mark.slow
 def test_motion_is_learned_from_two_frames(tmp_path, algorithm, shape, steps, own):
     others = PIXELS | own | {"env_config": {"shape": shape}, "frame_stack": 2}
     assert score(tmp_path, algorithm, "Drift", steps, **others) == 1

@@ -111,6 +111,7 @@ def test_a_failed_run_stops_no_other(command, monkeypatch):
     assert "reward is not finite" in Path(out.split("failed; see ")[1].split("\n")[0]).read_text()
 
 
+@pytest.mark.slow
 def test_a_repeated_sweep_keeps_its_finished_runs_and_plots_those(command, monkeypatch, spy):
     def run_here(trials, *_):
         for trial in trials:

@@ -90,6 +90,7 @@ def sent(tracker):
     return read_json(path)["reports"] if path.exists() else 0
 
 
+@pytest.mark.slow
 def test_a_resume_goes_on_in_the_same_tracked_run_also_from_an_earlier_step(
     tmp_path, store, monkeypatch, caplog
 ):

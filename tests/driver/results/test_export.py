@@ -163,6 +163,7 @@ def exported_and_drawn(algorithm, action, **settings):
     return outputs, policy.act_batch(obs.repeat(40_000, axis=0), deterministic=False)
 
 
+@pytest.mark.slow
 def test_the_distribution_of_mixed_actions_is_the_one_that_the_policy_draws_from(command):
     outputs, drawn = exported_and_drawn("ppo", EVERY_ACTION, log_std_init=-2.5)
     for key, values in [("arm/0", drawn["arm"][0]), ("force", drawn["force"])]:

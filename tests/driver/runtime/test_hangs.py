@@ -53,6 +53,7 @@ def hung(monkeypatch, never):
     return steps
 
 
+@pytest.mark.slow
 def test_an_update_that_always_hangs_restarts_the_run_and_then_fails_it(tmp_path, caplog, hung):
     """Under `free`, where workers get further each time."""
     settings = {"role_timeout_s": 0.2, "max_failures": 2, "training_intensity": "free"}

@@ -144,6 +144,7 @@ def test_sigterm_to_every_process_makes_a_checkpoint_and_closes_envs_though_one_
     )
 
 
+@pytest.mark.slow
 def test_a_second_signal_ends_the_wait_for_a_frozen_shard_and_the_policy_is_saved(tmp_path):
     with start_training(TINY | {"role_timeout_s": 999}, tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")
@@ -183,6 +184,7 @@ def test_ctrl_c_during_start_up(tmp_path):
         assert_ended(driver, tmp_path / "run", 130, "interrupted")
 
 
+@pytest.mark.slow
 def test_an_env_that_always_exits_fails_the_run_with_its_cause(tmp_path):
     settings = faulty("exit") | {"env_config": {"fault": "exit", "at": 1}, "max_failures": 2}
     with start_training(settings, tmp_path) as driver:
@@ -192,6 +194,7 @@ def test_an_env_that_always_exits_fails_the_run_with_its_cause(tmp_path):
     assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
 
 
+@pytest.mark.slow
 def test_a_killed_shard_is_blamed_and_not_those_who_miss_it(tmp_path):
     with start_training(TINY | {"max_failures": 0}, tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")

@@ -103,6 +103,7 @@ def test_an_env_that_blocks_with_the_gil_is_replaced_too(tmp_path):
     assert read_json(tmp_path / "run/summary.json")["updates"] == 48
 
 
+@pytest.mark.slow
 def test_a_slow_env_is_left_alone_though_its_fragment_and_each_pass_outlast_the_timeout():
     settings = {"env_config": {"sleep_s": 0.25}, "num_envs_per_worker": 16, "env_timeout_s": 2.5}
     settings |= {"rollout_fragment_length": 1, "total_steps": 16, "role_timeout_s": 2.5}
@@ -111,6 +112,7 @@ def test_a_slow_env_is_left_alone_though_its_fragment_and_each_pass_outlast_the_
 
 
 @pytest.mark.parametrize(("settings", "updates"), [(TINY, 4), slow(TINY_ROUNDS, 12)])
+@pytest.mark.slow
 def test_a_fragment_may_outlast_the_deadline_of_calls(monkeypatch, spy, settings, updates):
     """Meanwhile the learner waits for steps, and the other worker for a permit."""
     deadline_s = 2
@@ -256,6 +258,7 @@ def test_checkpoints_of_no_new_work_do_not_end_a_series_of_failures(tmp_path, mo
         paceline.train(TINY | {"checkpoint_interval_s": 0.01, "max_failures": 2}, "run")
 
 
+@pytest.mark.slow
 def test_a_learner_that_always_breaks_at_one_point_fails_the_run(monkeypatch):
     update = Sac.update
     monkeypatch.setattr(Sac, "update", lambda *given: update(*given) if given[2] < 40 else 1 / 0)

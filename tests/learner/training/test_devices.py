@@ -100,6 +100,7 @@ def test_graphs_have_to_be_asked_for_and_a_checkpoint_moves_between_devices(tmp_
         (lambda q: q + q.cpu().sum().to(q.device), "a blocking copy waits"),
     ],
 )
+@pytest.mark.slow
 def test_the_check_finds_a_planted_fault(tmp_path, monkeypatch, fault, rule):
     loss = Dqn.q_loss
     monkeypatch.setattr(Dqn, "q_loss", lambda dqn, q, *rest: loss(dqn, fault(q), *rest))
