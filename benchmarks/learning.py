@@ -1,12 +1,12 @@
 """Trains each short preset on several seeds, and evaluates its best policy on fresh episodes.
 
-A run of a whole family writes its table and curves into docs/. Exits with status 1 if any seed
-misses its preset's target.
+On the usual seeds, each preset's row is written into docs/ as soon as it is known, and so are its
+curves if it has a published score. A whole family also redraws its overview. Exits with status 1
+if any seed misses its preset's target.
 """
 
 import argparse
 import json
-import re
 import statistics
 import sys
 import tempfile
@@ -16,12 +16,11 @@ from functools import cache
 from pathlib import Path
 
 from long_presets import long_presets, paceline
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+from results_page import Panel, draw_curves, write_row
 
 from paceline.storage.config import presets, settings_from
 
-DOCS = Path(__file__).parent.parent / "docs"
+USUAL_SEEDS = [0, 1, 2]
 # By the end of a preset's name.
 TARGETS = {
     "off-policy": {"pendulum": -200, "cartpole": 475, "acrobot": -100},
@@ -35,17 +34,14 @@ TARGETS = {
         "golf": -3,  # the best there is
     },
 }
+# Env steps and return. docs/benchmarks.md names the sources.
+PUBLISHED = {
+    "pqn-cartpole": [(500_000, 495)],
+    "pqn-acrobot": [(500_000, -96)],
+}
 USUAL_EPISODES = 30
 EPISODES = {"frozenlake": 1000, "doorkey": 100, "golf": 100}
 DROP_LAST_SEEDS = range(5)
-DROP_LAST_HEADER = [
-    "| Preset | `vtrace_drop_last_ts` | Greedy return, by seed | Mean | Mean during training |",
-    "| --- " * 5 + "|",
-]
-HEADER = [
-    "| Preset | Steps | Seconds, by seed | Greedy return, by seed | Target |",
-    "| --- " * 5 + "|",
-]
 
 
 @dataclass(frozen=True)
@@ -111,8 +107,8 @@ def run_trial(preset: str, seed: int, *overrides: str) -> Trial:
     return trial
 
 
-def preset_row(preset: str, seeds: list[int]) -> str:
-    trials = [run_trial(preset, seed) for seed in seeds]
+def preset_row(preset: str) -> str:
+    trials = [run_trial(preset, seed) for seed in USUAL_SEEDS]
     return (
         f"| `{preset}` | {trials[0].summary['total_steps']:,} | "
         f"{', '.join(f'{trial.seconds:.0f}' for trial in trials)} | "
@@ -132,58 +128,48 @@ def drop_last_row(preset: str, drop: bool) -> str:
     )
 
 
-def write_table(heading: str, lines: list[str]) -> None:
-    """Replaces the first table below that heading."""
-    page = DOCS / "benchmarks.md"
-    above, found, below = page.read_text("utf-8").partition(f"\n### {heading}\n")
-    below = re.sub(r"(^\|.*\n)+", "\n".join(lines) + "\n", below, count=1, flags=re.M)
-    page.write_text(above + found + below, "utf-8")
+def panel(preset: str) -> Panel:
+    trials = [run_trial(preset, seed) for seed in USUAL_SEEDS]
+    curves = {
+        trial.seed: [(line["step"], line["return_mean"]) for line in trial.curve]
+        for trial in trials
+    }
+    return Panel(preset, curves, trials[0].target, PUBLISHED.get(preset, ()))
 
 
-def draw_curves(trials: list[Trial], path: Path) -> None:
-    names = list(dict.fromkeys(trial.preset for trial in trials))
-    columns = 3 if len(names) % 3 == 0 else 4
-    rows = -(-len(names) // columns)
-    figure = Figure(figsize=(12, 2.8 * rows), layout="constrained")
-    for place, name in enumerate(names, start=1):
-        axes = figure.add_subplot(rows, columns, place)
-        own = [trial for trial in trials if trial.preset == name]
-        for trial in own:
-            points = [(line["step"] / 1000, line["return_mean"]) for line in trial.curve]
-            axes.plot(*zip(*points, strict=True), label=f"seed {trial.seed}")
-        axes.axhline(own[0].target, color="grey", linestyle=":", label="target")
-        axes.set_title(name)
-    figure.axes[0].legend()
-    figure.supxlabel("Thousands of env steps")
-    figure.supylabel("Greedy return")
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "paceline"}):
-        figure.savefig(path, metadata={"Date": None})
+def report_preset(preset: str) -> None:
+    write_row(family_of(preset).capitalize(), preset_row(preset))
+    if preset in PUBLISHED:
+        draw_curves([panel(preset)], preset)
 
 
-def report_family(family: str, seeds: list[int]) -> list[Trial]:
+def report_family(family: str) -> None:
     names = presets_of(family)
-    trials = [run_trial(preset, seed) for preset in names for seed in seeds]
-    write_table(family.capitalize(), [*HEADER, *(preset_row(name, seeds) for name in names)])
-    draw_curves(trials, DOCS / "images" / f"{family}-curves.svg")
-    if lakes := [name for name in names if env_of(name) == "frozenlake"]:
-        rows = [drop_last_row(preset, drop) for preset in lakes for drop in (False, True)]
-        write_table("Dropping the last step", [*DROP_LAST_HEADER, *rows])
-    return trials
+    draw_curves([panel(preset) for preset in names], family)
+    for preset in (name for name in names if env_of(name) == "frozenlake"):
+        for drop in (False, True):
+            write_row("Dropping the last step", drop_last_row(preset, drop), key_cells=2)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=USUAL_SEEDS, help="others write nothing"
+    )
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--families", nargs="+", choices=TARGETS, default=list(TARGETS))
     chosen.add_argument("--presets", nargs="+", choices=short_presets())
     arguments = parser.parse_args()
 
-    seeds = arguments.seeds
-    if arguments.presets:
-        trials = [run_trial(preset, seed) for preset in arguments.presets for seed in seeds]
-    else:
-        trials = [trial for family in arguments.families for trial in report_family(family, seeds)]
+    families = [] if arguments.presets else arguments.families
+    reporting, trials = arguments.seeds == USUAL_SEEDS, []
+    for preset in arguments.presets or [name for each in families for name in presets_of(each)]:
+        trials += [run_trial(preset, seed) for seed in arguments.seeds]
+        if reporting:
+            report_preset(preset)
+    if reporting:
+        for family in families:
+            report_family(family)
     missed = [f"Missed {trial.target}: {trial}" for trial in trials if trial.missed]
     sys.exit("\n".join(missed) or None)
 
