@@ -40,6 +40,9 @@ def observe(spaces, space, rows, seed):
         ("sac", MASKED, Discrete(4), {}),
         ("td3", Box(-1, 1, ()), Box(-1, 1, (), np.float16), {"hidden_sizes": []}),
         ("dqn", MASKED, Discrete(4, start=-1), FILTERED),
+        ("ppo", VECTOR, VECTOR, {"activation": "tanh", "layer_norm": True}),
+        ("sac", VECTOR, VECTOR, {"activation": "elu", "hidden_sizes": [8, 5]}),
+        ("td3", VECTOR, VECTOR, {"activation": "silu", "layer_norm": True, "hidden_sizes": [8, 5]}),
     ],
 )
 def test_it_acts_as_the_policy_does_with_each_new_set_of_weights(
@@ -53,6 +56,8 @@ def test_it_acts_as_the_policy_does_with_each_new_set_of_weights(
     in_torch._outputs.usable = in_torch._to_env.usable = False
     for seed in range(4):
         trained = Policy(spec, torch.Generator().manual_seed(seed))
+        for gain_or_bias in trained.network.norms.parameters():
+            torch.nn.init.normal_(gain_or_bias, generator=torch.Generator().manual_seed(seed))
         if standardiser := trained.features.filter:
             size = len(standardiser.mean)
             standardiser.adopt(Moments(1, np.full(size, seed), np.full(size, 0.1)))

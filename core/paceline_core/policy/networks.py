@@ -1,23 +1,36 @@
 """The pieces that policies and critics are built from."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paceline_core.policy.spec import Recurrent
+from paceline_core.policy.spec import Activation, Recurrent
+
+# Each may overwrite its argument, so give it a result that nothing else reads.
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu_,
+    "tanh": torch.tanh_,
+    "elu": nn.functional.elu_,
+    "silu": nn.functional.silu,  # its gradient needs the argument
+}
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Mlp(nn.Module):
-    """ReLU layers and a linear output; or several such networks, run as one batched product."""
+    """Hidden layers and a linear output; or several such networks, run as one batched product."""
 
     def __init__(
-        self, sizes: Sequence[int], generator: torch.Generator | None, copies: int | None = None
+        self,
+        sizes: Sequence[int],
+        generator: torch.Generator | None,
+        copies: int | None = None,
+        activation: Activation = "relu",
+        layer_norm: bool = False,
     ) -> None:
         """`sizes` run from input to output. Without a generator, weights are left to be loaded."""
         super().__init__()
@@ -31,10 +44,14 @@ class Mlp(nn.Module):
                 bias.uniform_(-bound, bound, generator=generator)
             self.weights.append(nn.Parameter(weight))
             self.biases.append(nn.Parameter(bias))
+        normalised = sizes[1:-1] if layer_norm else []
+        self.norms = nn.ModuleList(_layer_norm(size, copies) for size in normalised)
         self._copies = copies
+        self._activate = ACTIVATIONS[activation]
         self._product = torch.mm if copies is None else torch.bmm
         # Indexing a ParameterList costs more than a small layer does.
-        *self._hidden_layers, self._last_layer = zip(self.weights, self.biases, strict=True)
+        *self._hidden_layers, last = zip_longest(self.weights, self.biases, self.norms)
+        self._last_layer = last[:2]
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, inputs] -> [B, outputs], or [copies, B, outputs]."""
@@ -44,14 +61,31 @@ class Mlp(nn.Module):
         """All of `forward` but the last layer."""
         if self._copies is not None:
             x = x.expand(self._copies, -1, -1)
-        for weight, bias in self._hidden_layers:
-            x = self._product(x, weight).add_(bias).relu_()  # which beats addmm, by one copy
+        for weight, bias, norm in self._hidden_layers:
+            x = self._product(x, weight).add_(bias)  # which beats addmm, by one copy
+            x = self._activate(x if norm is None else norm.forward(x))
         return x
 
     def output(self, hidden: Tensor) -> Tensor:
         """The rest of `forward`."""
         weight, bias = self._last_layer
         return self._product(hidden, weight).add_(bias)
+
+
+class _StackedLayerNorm(nn.Module):
+    """`nn.LayerNorm` of [copies, B, size], with a gain and a bias for each copy."""
+
+    def __init__(self, size: int, copies: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(copies, 1, size))
+        self.bias = nn.Parameter(torch.zeros(copies, 1, size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, self.weight, nn.functional.layer_norm(x, x.shape[-1:]))
+
+
+def _layer_norm(size: int, copies: int | None) -> nn.Module:
+    return nn.LayerNorm(size) if copies is None else _StackedLayerNorm(size, copies)
 
 
 class DuelingMlp(Mlp):
@@ -67,8 +101,10 @@ class DuelingMlp(Mlp):
 class GaussianMlp(Mlp):
     """Its last `axes` outputs are means, each with a learned spread that no state changes."""
 
-    def __init__(self, sizes: Sequence[int], generator: torch.Generator | None, axes: int) -> None:
-        super().__init__(sizes, generator)
+    def __init__(
+        self, sizes: Sequence[int], generator: torch.Generator | None, axes: int, **options: Any
+    ) -> None:
+        super().__init__(sizes, generator, **options)
         self.log_std = nn.Parameter(torch.zeros(axes))
 
     def output(self, hidden: Tensor) -> Tensor:

@@ -31,15 +31,16 @@ class Policy(nn.Module):
         self.spec_json = spec.model_dump_json()  # goes out with every set of weights
         self.features = Features(spec, generator)
         self.layer_sizes = spec.layer_sizes(self.features.size)
-        self.critic_sizes = spec.critic_sizes(self.features.size)
-        if spec.log_stds:
-            self.network: Mlp = GaussianMlp(self.layer_sizes, generator, spec.log_stds)
-        else:
-            self.network = (DuelingMlp if spec.dueling else Mlp)(self.layer_sizes, generator)
+        self.network = _network(spec, self.layer_sizes, generator)
         self.actions = Actions(spec.spaces.action, spec.head)
-        self.critics = Mlp(self.critic_sizes, generator, spec.critics) if spec.critics else None
+        self.critics = self.new_critics(spec.critics, generator) if spec.critics else None
         if generator is None:
             self.eval()
+
+    def new_critics(self, copies: int, generator: torch.Generator | None) -> Mlp:
+        """Critics of continuous actions that read its features, for `critic_values`."""
+        sizes = self.spec.critic_sizes(self.features.size)
+        return Mlp(sizes, generator, copies, **self.spec.mlp_options)
 
     def forward(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Raw observations [B, ...] -> greedy, env-ready actions, and the memory after them."""
@@ -84,6 +85,12 @@ class Policy(nn.Module):
         features, memory = self.features.step(obs)
         out = masked(self.network.forward(features), obs)
         return out, ({} if memory is None else {MEMORY: memory})
+
+
+def _network(spec: PolicySpec, sizes: list[int], generator: torch.Generator | None) -> Mlp:
+    if spec.log_stds:
+        return GaussianMlp(sizes, generator, spec.log_stds, **spec.mlp_options)
+    return (DuelingMlp if spec.dueling else Mlp)(sizes, generator, **spec.mlp_options)
 
 
 def _as_tensors(columns: Columns) -> dict[str, Tensor]:

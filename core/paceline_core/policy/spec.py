@@ -14,6 +14,7 @@ from paceline_core.spaces.leaves import Box, PlainData
 HeadName = Literal[
     "gaussian", "squashed_gaussian", "deterministic", "categorical", "q_values", "mixed"
 ]
+Activation = Literal["relu", "tanh", "elu", "silu"]
 Recurrent = Literal["lstm", "gru"]
 
 FLAT = "flat"  # the encoder that has no weights
@@ -26,6 +27,9 @@ class PolicySpec(PlainData):
     spaces: Spaces
     hidden_sizes: tuple[int, ...]
     head: HeadName
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    critic_hidden_sizes: tuple[int, ...] | None = None  # None for `hidden_sizes`
     filtered: bool = False
     dueling: bool = False
     estimates_values: bool = False  # whether workers add value columns to their fragments
@@ -85,6 +89,16 @@ class PolicySpec(PlainData):
         flat = sum(leaf.size for name, leaf in leaves.items() if name not in images)
         return self.frame_stack * flat + len(images) * IMAGE_FEATURES.get(self.encoder, 0)
 
+    @property
+    def mlp_options(self) -> dict[str, Any]:
+        """The keywords of every `Mlp` of its algorithm, critics too."""
+        return {"activation": self.activation, "layer_norm": self.layer_norm}
+
+    @property
+    def critic_layers(self) -> tuple[int, ...]:
+        """The sizes of a critic's hidden layers."""
+        return self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+
     def layer_sizes(self, features: int) -> list[int]:
         actions = self.spaces.action.size
         outputs = 2 * actions if self.head == "squashed_gaussian" else actions + self.dueling
@@ -92,7 +106,7 @@ class PolicySpec(PlainData):
 
     def critic_sizes(self, features: int) -> list[int]:
         """The layers of a critic of continuous actions."""
-        return [features + self.spaces.action.size, *self.hidden_sizes, 1]
+        return [features + self.spaces.action.size, *self.critic_layers, 1]
 
     @property
     def weight_bytes(self) -> int:
@@ -100,6 +114,7 @@ class PolicySpec(PlainData):
         encoded = self.encoded_size if self.encoder in BUILT_IN_ENCODERS else 0
         features = self.recurrent_size if self.recurrent else encoded
         networks = [self.layer_sizes(features)] + [self.critic_sizes(features)] * self.critics
+        normalised = sum(sum(sizes[1:-1]) for sizes in networks) if self.layer_norm else 0
         if outputs := IMAGE_FEATURES.get(self.encoder):
             sizes = [convolved_size(image, self.encoder) for image in self.images.values()]
             networks += [[size, outputs] for size in sizes]
@@ -107,4 +122,4 @@ class PolicySpec(PlainData):
         networks += [[encoded, gates], [self.recurrent_size, gates]]
         layers = [layer for sizes in networks for layer in pairwise(sizes)]
         numbers = sum((inputs + 1) * outputs for inputs, outputs in layers) + self.log_stds
-        return 4 * numbers + 16 * sum(self.filtered_leaves.values())
+        return 4 * (numbers + 2 * normalised) + 16 * sum(self.filtered_leaves.values())

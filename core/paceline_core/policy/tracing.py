@@ -75,7 +75,7 @@ def _run(steps: list[Step]) -> None:
 
 def _array(value: Any) -> Any:
     """A tensor as an array that shares its memory and keeps it alive. Other values pass."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_array(each) for each in value]
     return value.detach().numpy() if isinstance(value, Tensor) else value
 
@@ -106,6 +106,43 @@ def _where(out: Array, condition: Array, values: Array, others: Array) -> list[S
     return [*_copy(out, others), partial(np.copyto, out, values, where=condition)]
 
 
+def _elu(out: Array, values: Array) -> list[Step]:
+    zero, below = np.zeros_like(out), np.empty_like(out)
+    return [
+        partial(np.minimum, values, zero, out=below),
+        partial(np.expm1, below, below),
+        partial(np.maximum, values, below, out=out),  # since exp(x) - 1 is never less than x
+    ]
+
+
+def _silu(out: Array, values: Array) -> list[Step]:
+    one, divisor = np.ones_like(out), np.empty_like(out)
+    return [
+        partial(np.negative, values, divisor),
+        partial(np.exp, divisor, divisor),
+        partial(np.add, divisor, one, divisor),
+        partial(np.divide, values, divisor, out),
+    ]
+
+
+def _layer_norm(
+    results: list[Array], values: Array, _shape: object, gain: Array, bias: Array, eps: float
+) -> list[Step]:
+    """Of [B, size]. A product takes a mean in a third of the time that `np.mean` does."""
+    out, mean, std = results
+    average, squares = np.full((len(gain), 1), 1 / len(gain), out.dtype), np.empty_like(out)
+    return [
+        *_product(mean, values, average),
+        partial(np.subtract, values, mean, out),
+        partial(np.square, out, squares),
+        *_product(std, squares, average),
+        partial(np.add, std, np.full_like(std, eps), std),
+        partial(np.sqrt, std, std),
+        partial(np.divide, out, std, out),
+        *_addcmul(out, bias, out, gain),
+    ]
+
+
 # By torch's name, the calls that fill `out` from an operation's arguments.
 _STEPS: dict[str, Callable[..., list[Step]]] = {
     "add": _ufunc(np.add),
@@ -119,6 +156,9 @@ _STEPS: dict[str, Callable[..., list[Step]]] = {
     "clamp": _clamp,
     "addcmul": _addcmul,
     "where": _where,
+    "elu": _elu,
+    "silu": _silu,
+    "native_layer_norm": _layer_norm,
     "relu": lambda out, values: [partial(np.maximum, values, np.zeros_like(out), out=out)],
     "cat": lambda out, parts, axis=0: [partial(np.concatenate, parts, axis, out)],
     "mean": lambda out, values, axes, keep: [partial(values.mean, tuple(axes), None, out, keep)],

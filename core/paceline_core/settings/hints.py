@@ -39,7 +39,10 @@ _OFF_POLICY_KEYS = {
 }
 # What Stable-Baselines3 and RLlib call each setting. These are refused, since some meanings differ.
 _FOREIGN_NAMES = {
-    "lr": ["learning_rate", "actor_lr", "critic_lr", "alpha_lr", "lr_schedule"],
+    "lr": ["learning_rate", "actor_lr", "alpha_lr", "lr_schedule"],
+    "activation": ["activation_fn", "fcnet_activation"],
+    "layer_norm": ["fcnet_use_layernorm", "use_layer_norm"],
+    "critic_hidden_sizes": ["critic_hiddens", "q_model_config"],
     "replay_capacity": ["buffer_size", "replay_buffer_config"],
     "train_batch_size": ["batch_size", "train_batch_size_per_learner"],
     "hidden_sizes": [
@@ -143,6 +146,7 @@ _FIXED_IN_SAC = _FIXED | {
     "ent_coef": "SAC always learns its temperature, starting from initial_alpha",
     "target_update_interval": "SAC moves its targets after every update, by tau",
 }
+_WITHOUT_CRITIC = {"critic_hidden_sizes": "hidden_sizes", "critic_lr": "lr"}
 
 
 def aliases_of(algorithm: str) -> dict[str, str]:
@@ -160,6 +164,8 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
         return f"not a setting of {algorithm}; {advice}"
     if (parent := key.partition(".")[0]) in known:
         return f"a dotted key cannot set a part of {parent}; give its whole value"
+    if key in _WITHOUT_CRITIC:
+        return f"{algorithm} has one network and no separate critic; use {_WITHOUT_CRITIC[key]}"
     if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
         return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
     foreign = _FOREIGN_ON_POLICY_KEYS if on_policy else _FOREIGN_KEYS

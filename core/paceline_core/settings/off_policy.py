@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.settings.training import AlgorithmSettings, CriticSettings
 from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete
@@ -16,7 +16,7 @@ Tau = Annotated[Positive, Field(le=1)]
 _USE_ON_POLICY = "use ppo, a2c, appo or impala"
 
 
-class SacSettings(AlgorithmSettings):
+class SacSettings(CriticSettings):
     tau: Tau = 0.005
     """How far the target critics move towards the critics after each update."""
 
@@ -61,7 +61,7 @@ class GreedySettings(AlgorithmSettings):
         raise NotImplementedError
 
 
-class Td3Settings(GreedySettings):
+class Td3Settings(GreedySettings, CriticSettings):
     exploration_noise: Share = Schedule.constant(0.1)
     """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
     schedule."""

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator, Field
 
 from paceline_core.policy.spec import HeadName, PolicySpec, Recurrent
-from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.settings.training import AlgorithmSettings, CriticSettings
 from paceline_core.settings.values import (
     ANY_CASE,
     Auto,
@@ -84,7 +84,7 @@ class OnPolicySettings(AlgorithmSettings):
         )
 
 
-class ClippingSettings(OnPolicySettings):
+class ClippingSettings(OnPolicySettings, CriticSettings):
     """The base for those whose loss may clip a probability ratio."""
 
     clip_param: OptionalRate = None

@@ -58,6 +58,19 @@ _CONDITIONS = {
     "kl_target": _needs("kl_coeff", "while kl_coeff is 0"),
     "target_network_update_freq": _needs("clip_param"),
     "vf_share_layers": _needs("hidden_sizes", "without hidden layers"),
+    **dict.fromkeys(
+        ["activation", "layer_norm"],
+        _Condition(
+            ("hidden_sizes", "critic_hidden_sizes"),
+            lambda *layers: any(layers),
+            "without hidden layers",
+        ),
+    ),
+    "critic_hidden_sizes": _Condition(
+        ("vf_share_layers",),
+        lambda shared: not shared,
+        "with vf_share_layers, where the critic has the policy's hidden layers",
+    ),
     "vtrace_drop_last_ts": _Condition(
         ("batch_mode",),
         lambda mode: mode == "truncate_episodes",
@@ -213,6 +226,7 @@ def _build(
 
 def _ineffective(chosen: Mapping[str, Any], given: Mapping[str, _Given]) -> Iterator[str]:
     """The given keys whose conditions do not hold."""
+    chosen = {"critic_hidden_sizes": None, **chosen}  # as where there is no critic
     for key, (switches, holds, _, may_change) in _CONDITIONS.items():
         if key not in given or not chosen.keys() >= {key, *switches}:
             continue

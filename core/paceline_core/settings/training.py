@@ -1,4 +1,4 @@
-"""The base class of every algorithm's settings."""
+"""The base classes of every algorithm's settings."""
 
 import contextlib
 import json
@@ -14,9 +14,12 @@ from pydantic import (
     field_validator,
 )
 
-from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
+from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, Activation, PolicySpec
 from paceline_core.settings.groups import Group, Keywords
 from paceline_core.settings.values import (
+    ANY_CASE,
+    Auto,
+    AutoRate,
     Count,
     Positive,
     Rate,
@@ -31,6 +34,8 @@ from paceline_core.spaces.images import image_of
 
 _FILTERS = {"none": "NoFilter", "nofilter": "NoFilter", "meanstdfilter": "MeanStdFilter"}
 _MOST_NESTING = 20
+
+Layers = Annotated[tuple[Annotated[Count, Field(le=65_536)], ...], Field(max_length=100)]
 
 
 def _read_switch(value: Any) -> Any:
@@ -60,10 +65,15 @@ def _as_json_holds(value: Any, levels: int = _MOST_NESTING) -> Any:
 class AlgorithmSettings(Group):
     """The settings that every algorithm has, and the two methods that each must write."""
 
-    hidden_sizes: Annotated[
-        tuple[Annotated[Count, Field(le=65_536)], ...], Field(max_length=100)
-    ] = (256, 256)
+    hidden_sizes: Layers = (256, 256)
     """The hidden layers of each network, after the encoder and any memory."""
+
+    activation: Annotated[Activation, ANY_CASE] = "relu"
+    """The function after each hidden layer, of critics too: `relu`, `tanh`, `elu` or `silu`. An
+    encoder keeps its own."""
+
+    layer_norm: bool = False
+    """Puts a layer norm before the activation of each hidden layer, of critics too."""
 
     encoder: Text = "auto"
     """The network that reads images: `nature` (the same as `auto`), `impala`, or `flat` for none.
@@ -91,7 +101,7 @@ class AlgorithmSettings(Group):
     """The discount factor."""
 
     lr: Rate = Schedule.constant(3e-4)
-    """Adam's learning rate, for every network. May be a schedule: `[[step, value], ...]`."""
+    """Adam's learning rate. May be a schedule: `[[step, value], ...]`."""
 
     grad_clip: Positive | None = None
     """The largest gradient norm that an optimiser step may use. Null is no limit."""
@@ -135,9 +145,31 @@ class AlgorithmSettings(Group):
         return PolicySpec(
             spaces=spaces,
             hidden_sizes=self.hidden_sizes,
+            activation=self.activation,
+            layer_norm=self.layer_norm,
             filtered=self.observation_filter == "MeanStdFilter",
             encoder=usual if self.encoder == "auto" else self.encoder,
             encoder_config=self.encoder_config,
             frame_stack=self.frame_stack,
             **own,
         )
+
+
+class CriticSettings(AlgorithmSettings):
+    """A further base, for algorithms whose critic is a network of its own."""
+
+    critic_hidden_sizes: Auto[Layers] = None
+    """The hidden layers of each critic. `auto` is `hidden_sizes`."""
+
+    critic_lr: AutoRate = None
+    """The critics' learning rate, which may be a schedule. `auto` is `lr`. Off-policy it is the
+    rate of all that the critics' loss trains, an encoder and your own layers too, and SAC's
+    temperature keeps `lr`. On-policy it is the rate of the value network's own layers alone."""
+
+    @property
+    def update_schedules(self) -> dict[str, Schedule]:
+        own = {"critic_lr": self.critic_lr} if self.critic_lr else {}
+        return super().update_schedules | own
+
+    def _common_spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
+        return super()._common_spec(spaces, critic_hidden_sizes=self.critic_hidden_sizes, **own)

@@ -187,16 +187,22 @@ def _write_schedule(schedule: Schedule | None, unset: str | None = None) -> Any:
 
 
 _WRITE = PlainSerializer(_write_schedule)
+_WRITE_OR_AUTO = PlainSerializer(lambda schedule: _write_schedule(schedule, unset="auto"))
 
 # Settings that take a number or a schedule.
 Rate = Annotated[Schedule, PlainValidator(_rate), _WRITE]
 OptionalRate = Annotated[
     Schedule | None, PlainValidator(lambda value: None if value is None else _rate(value)), _WRITE
 ]
+AutoRate = Annotated[
+    Schedule | None,
+    PlainValidator(lambda value: None if value is None or _is_auto(value) else _rate(value)),
+    _WRITE_OR_AUTO,
+]
 Coefficient = Annotated[Schedule, PlainValidator(_coefficient), _WRITE]
 Share = Annotated[Schedule, PlainValidator(_share), _WRITE]
 AutoShare = Annotated[
     Schedule | None,
     PlainValidator(lambda value: None if value is None or _is_auto(value) else _share(value)),
-    PlainSerializer(lambda schedule: _write_schedule(schedule, unset="auto")),
+    _WRITE_OR_AUTO,
 ]

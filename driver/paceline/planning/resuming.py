@@ -16,7 +16,8 @@ _FIXED_BECAUSE = {
         "env env_config env_wrappers image_channels"
     ),
     "it shapes the stored networks": (
-        "algorithm base_algorithm hidden_sizes encoder encoder_config frame_stack "
+        "hidden_sizes activation layer_norm critic_hidden_sizes "
+        "algorithm base_algorithm encoder encoder_config frame_stack "
         "observation_filter recurrent recurrent_size vf_share_layers twin_q dueling "
         "worker_side_prioritization"
     ),

@@ -18,7 +18,7 @@ from paceline_core.spaces.codec import MASK
 from paceline_core.user_code import has_moved
 
 _SETTINGS = (
-    *("hidden_sizes", "dueling", "encoder", "encoder_config"),
+    *("hidden_sizes", "activation", "layer_norm", "dueling", "encoder", "encoder_config"),
     *("frame_stack", "recurrent", "recurrent_size"),
 )
 

@@ -46,13 +46,18 @@ class ActorCritic:
         if isinstance(self.actor, GaussianMlp):
             nn.init.constant_(self.actor.log_std, settings.log_std_init)
 
-        trunk = self.policy.layer_sizes[:-1]
-        self.critic = Mlp([*(trunk[-1:] if settings.vf_share_layers else trunk), 1], init)
-        self.critic.to(device)
+        own = [self.policy.features.size, *spec.critic_layers]
+        sizes = [*(spec.hidden_sizes[-1:] if settings.vf_share_layers else own), 1]
+        self.critic = Mlp(sizes, init, **spec.mlp_options).to(device)
         self._settings = settings
         networks = nn.ModuleList([self.actor, self.critic, self.policy.features])
         self.schedules = Schedules(settings, device)
-        self._optimiser = Optimiser(networks.parameters(), self.schedules["lr"], settings.grad_clip)
+        rates: dict[Tensor, Tensor] = dict.fromkeys(
+            self.critic.parameters(), self.schedules.critic_lr
+        )
+        self._optimiser = Optimiser(
+            networks.parameters(), self.schedules["lr"], settings.grad_clip, rates
+        )
 
     def __call__(self, obs: Obs) -> tuple[Tensor, Tensor]:
         """Raw observations [B, ...] -> their distributions [B, outputs] and values [B]."""

@@ -53,7 +53,7 @@ class Sac(Extensible[Batch]):
         self.features = self.policy.features
         discrete = spec.head == "categorical"
         self._actions = _Discrete(self.policy) if discrete else _Continuous(self.policy)
-        self.critics = Mlp(self._actions.critic_sizes, init, copies=2).to(device)
+        self.critics = self._actions.new_critics(2, init).to(device)
         self.target_critics = target_of(self.critics)
         self.target_features = target_of(self.features)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha), device=device))
@@ -65,7 +65,9 @@ class Sac(Extensible[Batch]):
         self._target_entropy = self._actions.default_entropy if chosen is None else chosen
         self._schedules = Schedules(settings, device)
         adam = partial(Optimiser, lr=self._schedules["lr"], grad_clip=settings.grad_clip)
-        self._critic_optimiser = adam([*self.critics.parameters(), *self.features.parameters()])
+        self._critic_optimiser = adam(
+            [*self.critics.parameters(), *self.features.parameters()], lr=self._schedules.critic_lr
+        )
         self._actor_optimiser = adam(self.policy.network.parameters())
         self._alpha_optimiser = adam([self.log_alpha])
         self._polyak = Polyak(
@@ -147,7 +149,7 @@ class _Continuous:
     """Box actions. Critics and entropy see them scaled to [-1, 1], so settings suit any bounds."""
 
     def __init__(self, policy: Policy) -> None:
-        self.critic_sizes = policy.critic_sizes
+        self.new_critics = policy.new_critics
         self.noise_axes = policy.spec.spaces.action.size
         self.default_entropy = -float(self.noise_axes)
 
@@ -167,10 +169,12 @@ class _Discrete:
     """Discrete actions. A critic gives the values of all actions at once."""
 
     def __init__(self, policy: Policy) -> None:
-        self.critic_sizes = policy.layer_sizes
+        spec = policy.spec
+        sizes = [policy.features.size, *spec.critic_layers, spec.spaces.action.size]
+        self.new_critics = lambda copies, init: Mlp(sizes, init, copies, **spec.mlp_options)
         self.noise_axes = 0
         # The paper's 0.98 of the most possible leaves a policy with few actions all but uniform.
-        self.default_entropy = math.log(policy.spec.spaces.action.size) / 2
+        self.default_entropy = math.log(spec.spaces.action.size) / 2
 
     def q_taken(self, critics: Mlp, features: Tensor, action: Tensor) -> Tensor:
         """[B, F] and indices [B] -> [2, B]."""

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Generator, Tensor
 
-from paceline_core.policy.networks import Mlp, critic_values
+from paceline_core.policy.networks import critic_values
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import Td3Settings
@@ -47,7 +47,7 @@ class Td3(Extensible[Batch]):
         self.policy = Policy(spec, init).to(noise.device)
         self.features, self.actor = self.policy.features, self.policy.network
         # Where workers estimate values, the critics travel to them inside the policy.
-        critics = self.policy.critics or Mlp(self.policy.critic_sizes, init, settings.critic_count)
+        critics = self.policy.critics or self.policy.new_critics(settings.critic_count, init)
         self.critics = critics.to(noise.device)
         self.target_actor, self.target_critics = target_of(self.actor), target_of(self.critics)
         self.target_features = target_of(self.features)
@@ -56,7 +56,9 @@ class Td3(Extensible[Batch]):
         self._noise = noise
         self._schedules = Schedules(settings, noise.device)
         adam = partial(Optimiser, lr=self._schedules["lr"], grad_clip=settings.grad_clip)
-        self._critic_optimiser = adam([*self.critics.parameters(), *self.features.parameters()])
+        self._critic_optimiser = adam(
+            [*self.critics.parameters(), *self.features.parameters()], lr=self._schedules.critic_lr
+        )
         self._actor_optimiser = adam(self.actor.parameters())
         self._polyak = Polyak(
             [self.target_actor, self.target_critics, self.target_features],

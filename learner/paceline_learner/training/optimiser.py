@@ -7,7 +7,7 @@ not be taken is masked instead, by `kept`, a bool []. In shapes, [] is a 0-d ten
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -29,22 +29,35 @@ class Optimiser:
     second, and its bookkeeping costs more than a small network's step does.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: Tensor, grad_clip: float | None) -> None:
-        """`lr` is [], and is read at each step. Take it from `Schedules`."""
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: Tensor,
+        grad_clip: float | None,
+        other_rates: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
+        """`lr` is [], and is read at each step. Take it from `Schedules`.
+
+        `other_rates` replaces it for some parameters. The gradient is still clipped as a whole.
+        """
         self.moments: list[dict[str, Tensor]] = []  # by parameter, under the checkpoints' keys
         self._parameters: list[Tensor] = []
-        self._lr = lr
+        self._rates: list[Tensor] = []  # by parameter
+        self._lr, self._other_rates = lr, other_rates or {}
         self._grad_clip = grad_clip
         self.add(parameters)
 
     def add(self, parameters: Iterable[Tensor]) -> None:
         """A step changes only those parameters on which its loss depends."""
         trained = [each for each in parameters if each.requires_grad]
-        steps = self._lr.new_zeros(len(trained), dtype=torch.float32).unbind()
+        rates = [self._other_rates.get(each, self._lr) for each in trained]
+        counts = [self._lr.new_zeros((), dtype=torch.float32)] * len(trained)
+        zeros = (_zeros(like, rates) for like in (counts, trained, trained))
         self._parameters += trained
+        self._rates += rates
         self.moments += [
             {"step": step, "exp_avg": mean, "exp_avg_sq": square}
-            for step, mean, square in zip(steps, _zeros(trained), _zeros(trained), strict=True)
+            for step, mean, square in zip(*zeros, strict=True)
         ]
 
     def minimise(self, loss: Tensor, allowed: Tensor | None = None) -> Tensor:
@@ -72,17 +85,17 @@ class Optimiser:
 
     def _adam(self, gradients: Gradients, divisor: Tensor | None, kept: Tensor) -> None:
         """Changes the weights and moments in place, by `gradients / divisor`. `kept` is 1 or 0."""
-        by_dtype = defaultdict(list)  # the kernel takes one dtype at a time
+        groups = defaultdict(list)  # the kernel takes one dtype and one rate at a time
         for index, gradient in gradients.items():
             own = self.moments[index]
             row = self._parameters[index], gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]
-            by_dtype[gradient.dtype].append(row)
-        for rows in by_dtype.values():
+            groups[gradient.dtype, self._rates[index]].append(row)
+        for (_, rate), rows in groups.items():
             weights, grads, means, squares, steps = zip(*rows, strict=True)
             foreach_add_(steps, [kept] * len(steps))
             fused_adam_(
                 *(weights, grads, means, squares, (), steps),
-                lr=self._lr,
+                lr=rate,
                 beta1=0.9,
                 beta2=0.999,
                 weight_decay=0.0,
@@ -94,15 +107,16 @@ class Optimiser:
             )
 
 
-def _zeros(like: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Zeros like each tensor, as views of one buffer per dtype: compiled Adam is then one loop."""
-    buffers: dict[torch.dtype, Tensor] = {}
-    used: Counter[torch.dtype] = Counter()
-    for each in like:
-        if (dtype := each.dtype) not in buffers:
-            buffers[dtype] = each.new_zeros(sum(t.numel() for t in like if t.dtype == dtype))
-        yield buffers[dtype].as_strided(each.shape, torch.empty_like(each).stride(), used[dtype])
-        used[dtype] += each.numel()
+def _zeros(like: Sequence[Tensor], rates: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Zeros like each tensor, in one buffer per dtype and rate: compiled Adam is then one loop."""
+    sizes: Counter[tuple[torch.dtype, Tensor]] = Counter()
+    places = []
+    for each, rate in zip(like, rates, strict=True):
+        places.append((group := (each.dtype, rate), sizes[group]))
+        sizes[group] += each.numel()
+    buffers = {group: like[0].new_zeros(size, dtype=group[0]) for group, size in sizes.items()}
+    for each, (group, start) in zip(like, places, strict=True):
+        yield buffers[group].as_strided(each.shape, torch.empty_like(each).stride(), start)
 
 
 def target_of(network: Network) -> Network:
@@ -156,6 +170,11 @@ class Schedules:
     def __getitem__(self, key: str) -> Tensor:
         """The setting's present value, []. It is always the same tensor."""
         return self._values[key]
+
+    @property
+    def critic_lr(self) -> Tensor:
+        """The critics' rate, []: the very tensor of `lr`, unless they have one of their own."""
+        return self._values.get("critic_lr", self._values["lr"])
 
     def move_to(self, step: int) -> None:
         """Call this before each update, outside its captured part."""

@@ -36,6 +36,7 @@ MASKED = Dict(place=VECTOR, action_mask=Box(0, 1, (6,), np.int8))
 IMAGE = Dict(place=VECTOR, screen=Box(0, 255, (6, 6, 1), np.uint8))
 FALLING = [[0, 0.3], [UPDATES, 0.05]]
 TARGETS = {"target_network_update_freq": 7}
+NETWORKS = {"layer_norm": True, "critic_hidden_sizes": [12], "critic_lr": [[0, 0.01], [UPDATES, 0]]}
 CHOICE_AND_AXES = Dict(axes=AXES, choice=CHOICE)
 # The algorithm, its spaces and its settings. On-policy, "whole" has rounds of one update.
 CASES = {
@@ -51,6 +52,8 @@ CASES = {
     "ppo-mixed": ("ppo", MASKED, CHOICE_AND_AXES, {}),
     "impala": ("impala", MASKED, CHOICE, {"entropy_coeff": FALLING, "vf_share_layers": True}),
     "impala-whole": ("impala", VECTOR, Discrete(2), {}),
+    "ppo-networks": ("ppo", VECTOR, AXES, NETWORKS | {"activation": "silu"}),
+    "apex_ddpg-networks": ("apex_ddpg", VECTOR, AXES, NETWORKS | {"activation": "elu"}),
     "appo": ("appo", VECTOR, AXES, TARGETS | {"clip_param": FALLING}),
 }
 
