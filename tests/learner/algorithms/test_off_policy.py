@@ -261,6 +261,10 @@ def trained(case, device="cpu", **changes):
 
 CHANGES = {
     "hidden_sizes": (8,),
+    "activation": "elu",
+    "layer_norm": True,
+    "critic_hidden_sizes": (8,),
+    "critic_lr": 0.02,
     "observation_filter": "MeanStdFilter",
     "lr": 0.02,
     "grad_clip": 0.001,
