@@ -36,6 +36,7 @@ TARGETS = {
 }
 # Env steps and return. docs/benchmarks.md names the sources.
 PUBLISHED = {
+    "dqn-quantile-cartpole": [(50_000, 500)],
     "pqn-cartpole": [(500_000, 495)],
     "pqn-acrobot": [(500_000, -96)],
 }

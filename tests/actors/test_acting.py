@@ -40,6 +40,7 @@ def observe(spaces, space, rows, seed):
         ("sac", MASKED, Discrete(4), {}),
         ("td3", Box(-1, 1, ()), Box(-1, 1, (), np.float16), {"hidden_sizes": []}),
         ("dqn", MASKED, Discrete(4, start=-1), FILTERED),
+        ("dqn", MASKED, Discrete(4), {"num_quantiles": 3}),
         ("ppo", VECTOR, VECTOR, {"activation": "tanh", "layer_norm": True}),
         ("sac", VECTOR, VECTOR, {"activation": "elu", "hidden_sizes": [8, 5]}),
         ("td3", VECTOR, VECTOR, {"activation": "silu", "layer_norm": True, "hidden_sizes": [8, 5]}),

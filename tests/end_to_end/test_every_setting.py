@@ -49,6 +49,7 @@ CHANGES = {
     "exploration_noise": 0.9,
     "exploration_spread": 0,
     "epsilon": 0,
+    "num_quantiles": 3,
     "target_network_update_freq": 1,
     "recurrent": "gru",
     "recurrent_size": 5,

@@ -93,9 +93,40 @@ class DuelingMlp(Mlp):
 
     def output(self, hidden: Tensor) -> Tensor:
         """Action values, [B, outputs - 1]."""
-        out = super().output(hidden)
-        value, advantages = out[:, :1], out[:, 1:]
-        return value + advantages - advantages.mean(dim=1, keepdim=True)
+        return _action_values(super().output(hidden))
+
+
+class QuantileMlp(Mlp):
+    """Has `count` quantiles in the place of each action's value, and gives their means."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        generator: torch.Generator | None,
+        count: int,
+        dueling: bool,
+        **options: Any,
+    ) -> None:
+        super().__init__(sizes, generator, **options)
+        self._shape, self._dueling = (sizes[-1] // count, count), dueling
+
+    def output(self, hidden: Tensor) -> Tensor:
+        """Action values, [B, actions]."""
+        return self._quantiles(hidden).mean(dim=2)
+
+    def quantiles(self, x: Tensor) -> Tensor:
+        """[B, inputs] -> [B, actions, count]."""
+        return self._quantiles(self.hidden(x))
+
+    def _quantiles(self, hidden: Tensor) -> Tensor:
+        out = super().output(hidden).view(-1, *self._shape)
+        return _action_values(out) if self._dueling else out
+
+
+def _action_values(out: Tensor) -> Tensor:
+    """A state's value and then n advantages, [B, 1 + n, ...] -> [B, n, ...]."""
+    value, advantages = out[:, :1], out[:, 1:]
+    return value + advantages - advantages.mean(dim=1, keepdim=True)
 
 
 class GaussianMlp(Mlp):

@@ -15,7 +15,14 @@ from paceline_core.data.stacks import stacked_observations
 from paceline_core.policy.actions import Actions, masked
 from paceline_core.policy.distributions import draw
 from paceline_core.policy.features import Features
-from paceline_core.policy.networks import DuelingMlp, GaussianMlp, Mlp, critic_values, pick
+from paceline_core.policy.networks import (
+    DuelingMlp,
+    GaussianMlp,
+    Mlp,
+    QuantileMlp,
+    critic_values,
+    pick,
+)
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.spaces.codec import ACTION
 from paceline_core.spaces.columns import Columns
@@ -90,6 +97,8 @@ class Policy(nn.Module):
 def _network(spec: PolicySpec, sizes: list[int], generator: torch.Generator | None) -> Mlp:
     if spec.log_stds:
         return GaussianMlp(sizes, generator, spec.log_stds, **spec.mlp_options)
+    if spec.num_quantiles > 1:
+        return QuantileMlp(sizes, generator, spec.num_quantiles, spec.dueling, **spec.mlp_options)
     return (DuelingMlp if spec.dueling else Mlp)(sizes, generator, **spec.mlp_options)
 
 

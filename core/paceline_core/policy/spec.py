@@ -32,6 +32,7 @@ class PolicySpec(PlainData):
     critic_hidden_sizes: tuple[int, ...] | None = None  # None for `hidden_sizes`
     filtered: bool = False
     dueling: bool = False
+    num_quantiles: int = 1  # of each action's return, where the head gives their means
     estimates_values: bool = False  # whether workers add value columns to their fragments
     critics: int = 0  # carried along for those estimates, where the head gives no values
     records_behaviour: bool = False  # whether each step carries its distribution and its draw
@@ -102,7 +103,7 @@ class PolicySpec(PlainData):
     def layer_sizes(self, features: int) -> list[int]:
         actions = self.spaces.action.size
         outputs = 2 * actions if self.head == "squashed_gaussian" else actions + self.dueling
-        return [features, *self.hidden_sizes, outputs]
+        return [features, *self.hidden_sizes, outputs * self.num_quantiles]
 
     def critic_sizes(self, features: int) -> list[int]:
         """The layers of a critic of continuous actions."""

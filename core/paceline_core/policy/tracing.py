@@ -106,6 +106,10 @@ def _where(out: Array, condition: Array, values: Array, others: Array) -> list[S
     return [*_copy(out, others), partial(np.copyto, out, values, where=condition)]
 
 
+def _mean(out: Array, values: Array, axes: list[int], keep: bool = False) -> list[Step]:
+    return [partial(values.mean, tuple(axes), None, out, keep)]
+
+
 def _elu(out: Array, values: Array) -> list[Step]:
     zero, below = np.zeros_like(out), np.empty_like(out)
     return [
@@ -161,7 +165,7 @@ _STEPS: dict[str, Callable[..., list[Step]]] = {
     "native_layer_norm": _layer_norm,
     "relu": lambda out, values: [partial(np.maximum, values, np.zeros_like(out), out=out)],
     "cat": lambda out, parts, axis=0: [partial(np.concatenate, parts, axis, out)],
-    "mean": lambda out, values, axes, keep: [partial(values.mean, tuple(axes), None, out, keep)],
+    "mean": _mean,
     "argmax": lambda out, values, axis: [partial(values.argmax, axis, out)],
     "index_select": lambda out, values, axis, index: [partial(values.take, index, axis, out)],
 }

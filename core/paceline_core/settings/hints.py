@@ -69,6 +69,7 @@ _FOREIGN_NAMES = {
     "ray_runtime_env": ["runtime_env"],
     "n_step": ["n_steps"],
     "target_network_update_freq": ["target_update_interval"],
+    "num_quantiles": ["n_quantiles", "num_atoms"],
     "epsilon": [
         "exploration_config",
         "exploration_fraction",
@@ -127,6 +128,7 @@ _CAVEATS = {
         "It is batch_size x gradient_steps / (train_freq x n_envs)",
     ),
     "target_update_interval": "Give at least train_freq x n_envs, the steps between updates there",
+    "num_atoms": "That makes it QR-DQN, which needs no v_min and v_max, and not C51",
     "target_kl": "Multiply by 1.5",
     "evaluation_interval": "It counts env steps, not iterations",
     "eval_freq": "It counts the steps of all envs, so multiply by n_envs",

@@ -117,6 +117,10 @@ class DqnSettings(GreedySettings):
     dueling: bool = True
     """Adds a state's value and each action's advantage, as separate outputs of the last layer."""
 
+    num_quantiles: Annotated[Count, Field(le=1000)] = 1
+    """Above 1 it is QR-DQN, which learns this many quantiles of each action's return, and acts on
+    their mean."""
+
     @property
     def exploration(self) -> tuple[str, Schedule]:
         return "epsilon", self.epsilon
@@ -132,7 +136,11 @@ class DqnSettings(GreedySettings):
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
         return self._common_spec(
-            spaces, head="q_values", dueling=self.dueling, estimates_values=estimates
+            spaces,
+            head="q_values",
+            dueling=self.dueling,
+            num_quantiles=self.num_quantiles,
+            estimates_values=estimates,
         )
 
 

@@ -127,12 +127,20 @@ def _oversized_messages(plan: Plan) -> Iterator[str]:
     for key, value, what, size in _largest_messages(plan):
         if problem := too_large(what, size):
             yield fault(key, value, problem)
+    if layers := plan.policy_spec.critic_hidden_sizes:  # held to the limit that a policy is
+        alone = plan.policy_spec.model_copy(update={"hidden_sizes": layers, "critics": 0})
+        if (size := alone.weight_bytes) > MAX_PAYLOAD_BYTES:
+            limit = f"a network may take {MAX_MESSAGE_BYTES >> 20:,} MiB"
+            problem = f"one critic would take about {size >> 20:,} MiB, and {limit}"
+            yield fault("critic_hidden_sizes", list(layers), problem)
 
 
 def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
     """For each kind: the setting that decides its size, that setting's value, its name, bytes."""
     settings, rollout, spec = plan.settings, plan.settings.rollout, plan.policy_spec
-    yield "hidden_sizes", list(settings.training.hidden_sizes), "set of weights", spec.weight_bytes
+    what = "set of weights" + ", with the critics," * bool(spec.critics)
+    what += f" with num_quantiles={spec.num_quantiles}" * (spec.num_quantiles > 1)
+    yield "hidden_sizes", list(spec.hidden_sizes), what, spec.weight_bytes
     if not settings.on_policy:  # a round travels as its fragments
         rows = settings.pacing.train_batch_size
         size = rows * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})

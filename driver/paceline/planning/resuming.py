@@ -16,10 +16,9 @@ _FIXED_BECAUSE = {
         "env env_config env_wrappers image_channels"
     ),
     "it shapes the stored networks": (
-        "hidden_sizes activation layer_norm critic_hidden_sizes "
-        "algorithm base_algorithm encoder encoder_config frame_stack "
-        "observation_filter recurrent recurrent_size vf_share_layers twin_q dueling "
-        "worker_side_prioritization"
+        "algorithm base_algorithm hidden_sizes critic_hidden_sizes activation layer_norm encoder "
+        "encoder_config frame_stack observation_filter recurrent recurrent_size vf_share_layers "
+        "twin_q dueling num_quantiles worker_side_prioritization"
     ),
     "it shapes the stored steps": "n_step record_transitions",
     "it shapes the stored priorities": (
@@ -87,14 +86,17 @@ def _fixed_in_this_change(saved: Settings, wanted: Settings) -> Iterator[tuple[s
 
 
 def zero_lr_fault(settings: Settings, step: int) -> str | None:
-    """The fault, if the learning rate is 0 from that step to the end of the run."""
-    lr = settings.training.lr
-    end = settings.stop.total_steps or max(*lr.steps, step) + 1
-    ahead = [step, end, *(each for each in lr.steps if step < each < end)]
-    if step >= end or any(map(lr.at, ahead)):
-        return None
-    problem = (
-        f"is 0 from step {step:,} on, so no weight could change; give a new lr, such as "
-        f"lr={max(lr.values) / 10:g}, or a schedule that goes on further"
-    )
-    return fault("lr", settings.flat()["lr"], problem)
+    """The fault, if a learning rate is 0 from that step to the end of the run."""
+    schedules = settings.training.update_schedules
+    rates = {key: schedules[key] for key in ("lr", "critic_lr") if key in schedules}
+    for key, rate in rates.items():
+        end = settings.stop.total_steps or max(*rate.steps, step) + 1
+        ahead = [step, end, *(each for each in rate.steps if step < each < end)]
+        if step < end and not any(map(rate.at, ahead)):
+            weight = "weight" if len(rates) == 1 else "weight that it trains"
+            problem = (
+                f"is 0 from step {step:,} on, so no {weight} could change; give a new {key}, such "
+                f"as {key}={max(rate.values) / 10:g}, or a schedule that goes on further"
+            )
+            return fault(key, settings.flat()[key], problem)
+    return None

@@ -18,8 +18,8 @@ from paceline_core.spaces.codec import MASK
 from paceline_core.user_code import has_moved
 
 _SETTINGS = (
-    *("hidden_sizes", "activation", "layer_norm", "dueling", "encoder", "encoder_config"),
-    *("frame_stack", "recurrent", "recurrent_size"),
+    *("hidden_sizes", "activation", "layer_norm", "dueling", "num_quantiles"),
+    *("encoder", "encoder_config", "frame_stack", "recurrent", "recurrent_size"),
 )
 
 

@@ -23,6 +23,7 @@ from paceline_learner.algorithms.extensible import adopt_layers
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
+from paceline_learner.algorithms.qr_dqn import QrDqn
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
 from paceline_learner.training.saving import parts_of
@@ -68,10 +69,13 @@ def convolve_in_bf16(algorithm: Algorithm | RoundAlgorithm) -> None:
 def _class_for(settings: AlgorithmSettings, own_class: str | None) -> type[Any]:
     if (built_in := CLASSES.get(type(settings))) is None:
         raise RunError(f"no class takes {type(settings).__name__}; add it to CLASSES in {__file__}")
+    chosen_by = "its base_algorithm"
+    if isinstance(settings, DqnSettings) and settings.num_quantiles > 1:
+        built_in, chosen_by = QrDqn, f"num_quantiles={settings.num_quantiles}"
     found = built_in if own_class is None else find(own_class)
     if not isinstance(found, type) or not issubclass(found, built_in):
         name = f"paceline.algorithms.{built_in.__name__}"
-        raise InputError(f"its base_algorithm needs a subclass of {name}")
+        raise InputError(f"{chosen_by} needs a subclass of {name}")
     return found
 
 

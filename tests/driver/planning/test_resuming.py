@@ -33,6 +33,8 @@ def test_a_resume_that_could_change_no_weight_is_refused(tmp_path):
         paceline.resume(tmp_path, total_steps=40)
     with pytest.raises(paceline.InputError, match="is 0 from step 24 on"):
         paceline.resume(tmp_path, total_steps=None, lr=[[0, 1e-3], [24, 0]])
+    with pytest.raises(paceline.InputError, match=r"^critic_lr=.*is 0 from step 24 on"):
+        paceline.resume(tmp_path, total_steps=44, critic_lr=[[0, 1e-3], [24, 0]])
     assert contents(tmp_path) == before
     assert paceline.resume(tmp_path, total_steps=44).summary["steps_sampled"] == 44
 

@@ -63,7 +63,8 @@ CASES = {
     ),
     "dqn": ({"env": "space_envs:Doors"}, ["obs", "action_mask"]),
     "apex_dqn": (
-        {"env": "space_envs:Doors", "env_config": {"mask_in": "obs"}, "frame_stack": 2},
+        {"env": "space_envs:Doors", "env_config": {"mask_in": "obs"}, "frame_stack": 2}
+        | {"num_quantiles": 3, "activation": "silu", "layer_norm": True},
         ["action_mask", "room"],
     ),
     "ppo": (
@@ -79,7 +80,7 @@ CASES = {
         | {"frame_stack": 3, "encoder": "impala"},
         ["obs"],
     ),
-    "appo": (FILTERED | {"env": "Pendulum-v1", "recurrent": "lstm"}, ["obs"]),
+    "appo": (FILTERED | {"env": "Pendulum-v1", "recurrent": "lstm", "activation": "elu"}, ["obs"]),
 }
 QUICK = ("apex_dqn", "appo")  # between them: a Dict, a mask, frames, a filter and memory
 

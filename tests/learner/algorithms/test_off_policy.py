@@ -29,6 +29,8 @@ CASES = {
     "apex_ddpg": ("apex_ddpg", CONTINUOUS),
     "dqn": ("dqn", DISCRETE),
     "apex_dqn": ("apex_dqn", DISCRETE),
+    "qr dqn": ("dqn", DISCRETE),
+    "qr apex_dqn": ("apex_dqn", DISCRETE),
 }
 ROWS = 16
 STEPS = [100, 200, 300, 400, 500, 600]
@@ -38,6 +40,7 @@ LR = [[0, 0.02], [1000, 0.0]]
 def make(case, device="cpu", **changes):
     name, spaces = CASES[case]
     own = {"target_network_update_freq": 250} if "dqn" in name else {"tau": 0.1}
+    own |= {"num_quantiles": 3} if case.startswith("qr") else {}
     base = {"algorithm": name, "env": "any", "hidden_sizes": (8, 8), "lr": LR, **own}
     settings = resolve(base, changes)
     rng, count = np.random.default_rng(0), len(STEPS) * ROWS
@@ -53,7 +56,7 @@ def make(case, device="cpu", **changes):
     algorithm = build_algorithm(settings.training, settings.policy_spec(spaces), device, seed=0)
     if algorithm.policy.features.filter is not None:
         algorithm.policy.features.filter.adopt(Moments(1, np.ones(3), np.full(3, 4.0)))
-    if case == "dqn":  # a target that disagrees, so that it matters which of the two chooses
+    if name == "dqn":  # a target that disagrees, so that it matters which of the two chooses
         for last in (algorithm.target_network.weights[-1], algorithm.target_network.biases[-1]):
             last.data.neg_()
     return algorithm, make_batches(rows, ROWS, spaces, device), rows
@@ -208,6 +211,33 @@ class SlowDqn:
         yield as_sequential(dqn.target_network), self.target
 
 
+class SlowQrDqn(SlowDqn):
+    """Algorithm 1 and equation 10 of the paper, for three quantiles, one pair at a time."""
+
+    def quantiles(self, network, obs):
+        out = list(network(obs).split(3))
+        return [out[0] + a - sum(out[1:]) / 4 for a in out[1:]] if self.dueling else out
+
+    def update(self, step, obs, action, reward, discount, next_obs, weight):
+        qs, errors, loss = [], [], 0
+        for row in range(ROWS):
+            later = self.quantiles(self.target, next_obs[row])
+            judged = self.quantiles(self.network, next_obs[row]) if self.double else later
+            best = max(range(4), key=lambda a, judged=judged: sum(judged[a]))
+            targets = [reward[row] + discount[row] * each for each in later[best].tolist()]
+            guesses = self.quantiles(self.network, obs[row])[action[row] + 1]
+            for level, guess in zip([1 / 6, 3 / 6, 5 / 6], guesses, strict=True):
+                for u in (target - guess for target in targets):
+                    huber = u**2 / 2 if abs(u) < 1 else abs(u) - 0.5
+                    loss += weight[row] * abs(level - int(u < 0)) * huber / 3
+            qs.append(sum(guesses) / 3)
+            errors.append(abs(qs[-1] - sum(targets) / 3))
+        loss = descend(self.optimiser, loss / ROWS, step)
+        if step in (300, 500):
+            self.target = copy.deepcopy(self.network)
+        return torch.stack(errors), {"q_loss": loss, "q_mean": sum(qs).item() / ROWS}
+
+
 @pytest.mark.parametrize(
     ("case", "changes", "reference"),
     [
@@ -219,6 +249,8 @@ class SlowDqn:
         ("dqn", {}, SlowDqn),
         ("dqn", {"double_q": False}, lambda dqn: SlowDqn(dqn, double=False)),
         ("dqn", {"double_q": False, "dueling": False}, lambda dqn: SlowDqn(dqn, False, False)),
+        ("qr dqn", {}, SlowQrDqn),
+        ("qr dqn", {"double_q": False, "dueling": False}, lambda qr: SlowQrDqn(qr, False, False)),
     ],
 )
 @pytest.mark.parametrize("filtered", [False, True])
@@ -238,7 +270,7 @@ def test_updates_equal_a_slow_reference(case, changes, reference, filtered):
         torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["apex_dqn", "apex_ddpg"])
+@pytest.mark.parametrize("case", ["apex_dqn", "qr apex_dqn", "apex_ddpg"])
 def test_a_workers_estimates_give_the_errors_that_the_learner_finds(case):
     algorithm, (batch, *_), rows = make(case, observation_filter="MeanStdFilter")
     ones, zeros = np.ones(ROWS, int), np.zeros(ROWS, int)
@@ -278,6 +310,7 @@ CHANGES = {
     "target_network_update_freq": 1,
     "double_q": False,
     "dueling": False,
+    "num_quantiles": 3,
 }
 # These act in the shards and workers, and have tests of their own.
 ELSEWHERE = {"gamma", "epsilon", "exploration_noise", "exploration_spread"}

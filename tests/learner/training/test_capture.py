@@ -47,6 +47,7 @@ CASES = {
     "apex_ddpg": ("apex_ddpg", VECTOR, AXES, {}),
     "dqn": ("dqn", MASKED, CHOICE, TARGETS),
     "apex_dqn": ("apex_dqn", IMAGE, CHOICE, TARGETS | {"lr": [[0, 1e-5], [UPDATES, 1e-6]]}),
+    "dqn-quantiles": ("dqn", MASKED, CHOICE, TARGETS | {"num_quantiles": 5}),
     "ppo": ("ppo", VECTOR, AXES, {"clip_param": FALLING, "kl_stop": 0.7, "vf_clip_param": 0.1}),
     "a2c-whole": ("a2c", MIXED, MultiDiscrete([2, 3]), {"entropy_coeff": FALLING}),
     "ppo-mixed": ("ppo", MASKED, CHOICE_AND_AXES, {}),
