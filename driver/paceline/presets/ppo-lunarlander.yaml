@@ -1,5 +1,6 @@
 # PPO lands LunarLander. It needs the box2d extra.
-# This is what `paceline import ppo.yml --entry LunarLander-v3` prints for RL Zoo's entry.
+# This is what `paceline import ppo.yml --entry LunarLander-v3` prints for RL Zoo's entry,
+# without its `activation: tanh`. Its scores were measured with ReLU.
 algorithm: ppo
 env: LunarLander-v3
 total_steps: 1000000

@@ -7,10 +7,12 @@ from typing import Any
 
 from paceline.cli.importing.entry import Entry, flattened, plain
 from paceline.cli.importing.envs import env_named, first_log_std
+from paceline.cli.importing.networks import Layers, network_settings
 from paceline.cli.importing.rllib_keys import (
     DEFAULTS,
     EXPLORATION,
     FIRST_LOG_STD,
+    HEAD_ACTIVATION,
     NESTED,
     REASONS,
     REPLAY,
@@ -21,8 +23,6 @@ from paceline_core.errors import InputError, fault
 from paceline_core.settings.algorithms import ALGORITHMS, is_atari
 
 Config = dict[str, Any]
-
-_RELU = "hidden layers are always ReLU here"
 
 
 def translate(given: Mapping[Any, Any], algorithm: str) -> tuple[Config, list[str]]:
@@ -152,7 +152,7 @@ def _vtrace(entry: Entry, algorithm: str) -> Config:
 
 
 def _actor_critic(entry: Entry, env: str) -> Config:
-    config: Config = {"hidden_sizes": _layers(entry, "model", env)}
+    config = network_settings(entry, [_layers(entry, "model", env)])
     if entry.switch("model.vf_share_layers") and config["hidden_sizes"]:
         config["vf_share_layers"] = True
     if is_atari(env):
@@ -168,12 +168,11 @@ def _actor_critic(entry: Entry, env: str) -> Config:
     return config | spread
 
 
-def _layers(entry: Entry, model: str, env: str) -> list[Any]:
+def _layers(entry: Entry, model: str, env: str) -> Layers:
     """For images, RLlib has convolutions in place of `fcnet_hiddens`."""
     first = [] if is_atari(env) else entry.sizes(f"{model}.fcnet_hiddens")
-    if first:
-        entry.expect(f"{model}.fcnet_activation", ["relu"], _RELU)
-    return first + entry.sizes(f"{model}.post_fcnet_hiddens")
+    activation = f"{model}.{'fcnet' if first else 'post_fcnet'}_activation"
+    return Layers(first + entry.sizes(f"{model}.post_fcnet_hiddens"), activation)
 
 
 def _off_policy(entry: Entry, algorithm: str, env: str, round_steps: int) -> Config:
@@ -198,10 +197,14 @@ def _off_policy(entry: Entry, algorithm: str, env: str, round_steps: int) -> Con
     config["tau"] = plain(min(1.0, entry.number("tau") * delay / updates))
     if delay != updates:
         entry.note("tau", "rescaled, since targets move with each update of the actor here")
-    config["lr"] = plain(entry["critic_lr"])
-    for key in ("actor_lr", "alpha_lr"):
-        entry.expect(key, [entry["critic_lr"], None], "all networks have the critic's rate here")
-    return config
+    return config | _rates(entry)
+
+
+def _rates(entry: Entry) -> Config:
+    critic = plain(entry["critic_lr"])
+    actor = plain(entry["actor_lr"]) or critic
+    entry.expect("alpha_lr", [actor, None], "the temperature has the actor's rate here")
+    return {"lr": actor} | ({} if critic == actor else {"critic_lr": critic})
 
 
 def _apex_intensity(entry: Entry) -> Fraction:
@@ -255,7 +258,11 @@ def _exploration_type(entry: Entry) -> str:
 def _dqn(entry: Entry, env: str) -> Config:
     config = entry.copied(double_q="double_q", dueling="dueling")
     config["lr"] = _scheduled(entry, "lr")
-    config["hidden_sizes"] = _layers(entry, "model", env) + entry.sizes("hiddens")
+    head = Layers(entry.sizes("hiddens"), HEAD_ACTIVATION)
+    config |= network_settings(entry, [_layers(entry, "model", env), head])
+    if (atoms := entry.count("num_atoms")) > 1:
+        entry.note("num_atoms", "QR-DQN with as many quantiles stands in for C51")
+        config["num_quantiles"] = atoms
     if (kind := _exploration_type(entry)) == "PerWorkerEpsilonGreedy":
         many = max(entry.count("num_workers", 0), entry.count("num_envs_per_worker")) > 1
         return config | {"epsilon": 0.4, "exploration_spread": 7 * many}
@@ -274,23 +281,21 @@ def _ramp(start: int, steps: int, first: float, last: float) -> Any:
 
 def _sac(entry: Entry, env: str) -> Config:
     config = entry.copied(initial_alpha="initial_alpha", target_entropy="target_entropy")
-    config["hidden_sizes"] = _layers(entry, "policy_model_config", env)
-    if _layers(entry, "q_model_config", env) != config["hidden_sizes"]:
-        entry.note("q_model_config.fcnet_hiddens", "the critics have the actor's sizes here")
-    return config
+    actor, critic = ([_layers(entry, f"{name}_model_config", env)] for name in ("policy", "q"))
+    return config | network_settings(entry, actor, critic)
 
 
 def _ddpg(entry: Entry) -> Config:
-    config = entry.copied(
-        hidden_sizes="actor_hiddens", twin_q="twin_q", policy_delay="policy_delay"
+    actor, critic = (
+        [Layers(entry.sizes(f"{name}_hiddens"), f"{name}_hidden_activation")]
+        for name in ("actor", "critic")
     )
+    config = network_settings(entry, actor, critic)
+    config |= entry.copied(twin_q="twin_q", policy_delay="policy_delay")
     config["target_noise"] = 0
     if entry.switch("smooth_target_policy") and entry["target_noise"]:
         config |= entry.copied(target_noise="target_noise", target_noise_clip="target_noise_clip")
-    entry.expect("critic_hiddens", [config["hidden_sizes"]], "it has the actor's sizes here")
     entry.expect("l2_reg", [0, None], "left out; there is no weight decay here")
-    for key in ("actor_hidden_activation", "critic_hidden_activation"):
-        entry.expect(key, ["relu"], _RELU)
     return config | _noise(entry)
 
 

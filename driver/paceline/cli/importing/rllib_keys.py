@@ -10,6 +10,7 @@ RUNS = {name: name for name in ("ppo", "a2c", "impala", "appo", "dqn", "sac", "d
 
 REPLAY, EXPLORATION = "replay_buffer_config", "exploration_config"
 FIRST_LOG_STD = "the first log std"  # for which RLlib has no key
+HEAD_ACTIVATION = "the activation of hiddens"  # nor for this
 _MODELS = {
     "model_config": "model",
     "model_config_dict": "model",
@@ -81,7 +82,9 @@ _ALL = {
     "gamma": 0.99,
     "evaluation_duration": 10,
 }
-_MODEL = _under("model", fcnet_hiddens=[256, 256], fcnet_activation="tanh")
+_MODEL = _under(
+    "model", fcnet_hiddens=[256, 256], fcnet_activation="tanh", post_fcnet_activation="relu"
+)
 _ON_POLICY = {
     **_ALL,
     **_MODEL,
@@ -112,6 +115,8 @@ _DQN = {
     **_under(EXPLORATION, type="EpsilonGreedy", initial_epsilon=1.0, final_epsilon=0.02),
     **_under(EXPLORATION, epsilon_timesteps=10_000, warmup_timesteps=0),
     "hiddens": [256],
+    HEAD_ACTIVATION: "relu",
+    "num_atoms": 1,
     "train_batch_size": 32,
     "learning_starts": 1000,
     "target_network_update_freq": 500,
@@ -127,6 +132,7 @@ _DDPG = {
     **_under(EXPLORATION, initial_scale=1.0, final_scale=0.02, scale_timesteps=10_000),
     "actor_hiddens": [400, 300],
     "critic_hiddens": [400, 300],
+    **dict.fromkeys(["actor_hidden_activation", "critic_hidden_activation"], "relu"),
     "actor_lr": 1e-3,
     "critic_lr": 1e-3,
     "tau": 0.002,
@@ -175,8 +181,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "apex_dqn": _DQN | _APEX | _under(EXPLORATION, type="PerWorkerEpsilonGreedy"),
     "sac": {
         **_OFF_POLICY,
-        **_under("policy_model_config", fcnet_hiddens=[256, 256]),
-        **_under("q_model_config", fcnet_hiddens=[256, 256]),
+        **_under("policy_model_config", fcnet_hiddens=[256, 256], fcnet_activation="relu"),
+        **_under("q_model_config", fcnet_hiddens=[256, 256], fcnet_activation="relu"),
         **dict.fromkeys(["actor_lr", "critic_lr", "alpha_lr"], 3e-4),
         f"{REPLAY}.capacity": 1_000_000,
         "tau": 0.005,
@@ -223,6 +229,7 @@ REASONS = {
         [f"{m}.fcnet_{key}" for m in _MODELS.values() for key in ("hiddens", "activation")],
         "it is not read for this algorithm and env",
     ),
+    **dict.fromkeys(["v_min", "v_max"], "no range of returns is needed here"),
     "evaluation_duration": "it needs evaluation_interval_steps; see evaluation_episodes",
     "framework": "Paceline uses torch",
     "num_samples": "`paceline sweep --grid seed=0,1,2` repeats a run",

@@ -8,18 +8,20 @@ from typing import Any
 from paceline.cli.importing.entry import Entry, flattened, plain
 from paceline.cli.importing.envs import code_name, env_named, first_log_std
 from paceline.cli.importing.literals import read_literal
+from paceline.cli.importing.networks import Layers, network_settings
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.algorithms import is_atari
 from paceline_core.settings.values import read_list
 
 Config = dict[str, Any]
 
-_ALL = {"n_envs": 1, "gamma": 0.99, "policy": "MlpPolicy"}
+_ACTIVATION = "policy_kwargs.activation_fn"
+_ALL = {"n_envs": 1, "gamma": 0.99, "policy": "MlpPolicy", _ACTIVATION: "nn.ReLU"}
 _ON_POLICY = _ALL | {
     "ent_coef": 0.0,
     "vf_coef": 0.5,
     "max_grad_norm": 0.5,
-    "policy_kwargs.activation_fn": "nn.Tanh",
+    _ACTIVATION: "nn.Tanh",
     "policy_kwargs.ortho_init": True,
     "policy_kwargs.log_std_init": 0.0,
 }
@@ -41,6 +43,17 @@ _OFF_POLICY = _ALL | {
     "train_freq": 1,
     "gradient_steps": 1,
 }
+_DQN = _OFF_POLICY | {
+    "learning_rate": 1e-4,
+    "batch_size": 32,
+    "tau": 1.0,
+    "train_freq": 4,
+    "target_update_interval": 10_000,
+    "exploration_fraction": 0.1,
+    "exploration_initial_eps": 1.0,
+    "exploration_final_eps": 0.05,
+    "max_grad_norm": 10,
+}
 DEFAULTS: dict[str, Config] = {
     "ppo": _PPO,
     "ppo_lstm": _PPO
@@ -58,22 +71,20 @@ DEFAULTS: dict[str, Config] = {
         "normalize_advantage": False,
         "use_rms_prop": True,
     },
-    "dqn": _OFF_POLICY
+    "dqn": _DQN,
+    "qrdqn": _DQN
     | {
-        "learning_rate": 1e-4,
-        "batch_size": 32,
-        "tau": 1.0,
-        "train_freq": 4,
-        "target_update_interval": 10_000,
-        "exploration_fraction": 0.1,
-        "exploration_initial_eps": 1.0,
-        "exploration_final_eps": 0.05,
-        "max_grad_norm": 10,
+        "learning_rate": 5e-5,
+        "exploration_fraction": 0.005,
+        "exploration_final_eps": 0.01,
+        "max_grad_norm": None,
+        "policy_kwargs.n_quantiles": 200,
     },
     "sac": _OFF_POLICY | {"learning_rate": 3e-4, "ent_coef": "auto", "target_update_interval": 1},
     "td3": _OFF_POLICY | {"policy_delay": 2, "target_policy_noise": 0.2, "target_noise_clip": 0.5},
     "ddpg": _OFF_POLICY,
 }
+_OWN_NAMES = {"ppo_lstm": "ppo", "qrdqn": "dqn"}
 _LAYERS = {"sac": [256, 256], "td3": [400, 300], "ddpg": [400, 300]}
 _LAYERS_AFTER_CNN = {name: [256, 256] for name in _LAYERS}
 
@@ -93,6 +104,7 @@ _REASONS = {
         ["policy_kwargs.log_std_init", "sde_sample_freq", "use_sde_at_warmup"],
         "it belongs to use_sde",
     ),
+    _ACTIVATION: "there are no hidden layers",
     "callback": "Stable-Baselines3's callbacks cannot run here; see the setting callbacks",
     "policy_kwargs.features_extractor_class": "see the setting encoder",
     "policy_kwargs.optimizer_class": "the optimiser is always Adam here",
@@ -106,7 +118,7 @@ def translate(
     """The settings, and notes on what differs. `env` is None where the entry serves many."""
     flat = dict(flattened(_with_literals_read(given), _IN_PYTHON))
     entry = Entry({**flat, "--entry": env} if env else flat, DEFAULTS[algorithm])
-    config: Config = {"algorithm": algorithm.removesuffix("_lstm")}
+    config: Config = {"algorithm": _OWN_NAMES.get(algorithm, algorithm)}
     if env:
         config["env"] = env_named(entry, "--entry")
     else:
@@ -286,6 +298,12 @@ def _dqn(entry: Entry) -> Config:
     }
 
 
+def _qrdqn(entry: Entry) -> Config:
+    if "policy_kwargs.optimizer_class" not in entry:
+        entry.notes.append("Adam's epsilon: it is 1e-8 here, and 0.01 / batch_size there")
+    return _dqn(entry) | {"num_quantiles": entry.count("policy_kwargs.n_quantiles")}
+
+
 def _sac(entry: Entry) -> Config:
     config = entry.copied(target_entropy="target_entropy")
     _, updates = _burst(entry)  # the interval is counted anew in each burst
@@ -319,6 +337,7 @@ _OWN = {
     "ppo": _ppo,
     "ppo_lstm": _ppo_lstm,
     "dqn": _dqn,
+    "qrdqn": _qrdqn,
     "sac": _sac,
     "td3": _deterministic,
     "ddpg": _deterministic,
@@ -340,26 +359,32 @@ def _network(entry: Entry, algorithm: str) -> Config:
     policy = str(entry["policy"]).replace("Lstm", "")
     if policy not in ("MlpPolicy", "CnnPolicy", "MultiInputPolicy"):
         entry.note("policy", "left out; see the setting encoder")
-    relu = [f"{module}nn.ReLU" for module in ("", "th.", "torch.")]
-    entry.expect("policy_kwargs.activation_fn", relu, "hidden layers are always ReLU here")
     if entry["policy_kwargs.net_arch"] is not None:
-        layers = _layers(entry, "policy_kwargs.net_arch")
-    elif policy == "CnnPolicy":
-        layers = _LAYERS_AFTER_CNN.get(algorithm, [])
+        return _net_arch(entry, "policy_kwargs.net_arch")
+    if policy == "CnnPolicy":
+        sizes = _LAYERS_AFTER_CNN.get(algorithm, [])
     else:
-        layers = _LAYERS.get(algorithm, [64, 64])
-    return {"hidden_sizes": layers}
+        sizes = _LAYERS.get(algorithm, [64, 64])
+    return network_settings(entry, [Layers(sizes, _ACTIVATION)])
 
 
-def _layers(entry: Entry, key: str) -> Any:
+def _net_arch(entry: Entry, key: str) -> Config:
     match entry[key]:
         case [*shared, dict(own)]:  # as before Stable-Baselines3 1.8
             pass
         case dict(own):
             shared = []
         case _:
-            return entry.sizes(key)
-    actor = Entry({key: own.get("pi")}, {}).sizes(key)
-    if shared or own.get("vf", own.get("qf", [])) != actor:
-        entry.note(key, "the critic has layers of its own here, with the actor's sizes")
-    return [*shared, *actor]
+            return network_settings(entry, [Layers(entry.sizes(key), _ACTIVATION)])
+    actor, critic = (
+        Entry({key: sizes}, {}).sizes(key)
+        for sizes in (own.get("pi"), own.get("vf", own.get("qf")))
+    )
+    config = network_settings(
+        entry, [Layers(shared + actor, _ACTIVATION)], [Layers(shared + critic, _ACTIVATION)]
+    )
+    if shared and (actor or critic):
+        entry.note(key, "all hidden layers are shared here or none, so the critic has its own")
+    elif shared:
+        config["vf_share_layers"] = True
+    return config

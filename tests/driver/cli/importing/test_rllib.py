@@ -51,7 +51,16 @@ def test_each_algorithm_with_its_defaults_can_be_planned(rllib, algorithm):
         (
             "SAC",
             "optimization: {critic_learning_rate: 0.1}, policy_model: {fcnet_hiddens: [8]}",
-            {"lr": 0.1, "hidden_sizes": (8,)},
+            {"lr": 3e-4, "critic_lr": 0.1, "hidden_sizes": (8,), "critic_hidden_sizes": (256, 256)},
+        ),
+        ("SAC", "", {"activation": "relu", "critic_lr": "auto", "critic_hidden_sizes": "auto"}),
+        ("PPO", "", {"activation": "tanh"}),
+        ("PPO", "model: {fcnet_activation: swish}", {"activation": "silu"}),
+        ("DQN", "num_atoms: 51", {"num_quantiles": 51}),
+        (
+            "DDPG",
+            "actor_lr: 1e-4, critic_hiddens: [8], actor_hidden_activation: elu",
+            {"lr": 1e-4, "critic_lr": 1e-3, "critic_hidden_sizes": (8,), "activation": "elu"},
         ),
         ("TD3", "", {"tau": 0.01, "exploration_noise": 0.1, "target_noise": 0.2}),
         (
@@ -120,7 +129,10 @@ def test_a_grid_gives_its_first_value(rllib):
         ("APPO", "target_network_update_freq: 2", "target_network_update_freq=2: left out"),
         ("DQN", "noisy: true", "noisy=True: left out"),
         ("SAC", "lr: 0.1", "lr=0.1: left out"),
-        ("SAC", "actor_lr: 0.1", "actor_lr=0.1: all networks"),
+        ("SAC", "alpha_lr: 0.1", "alpha_lr=0.1: the temperature has the actor's rate"),
+        ("DQN", "", "hiddens='relu' (the default there): all hidden layers are tanh here"),
+        ("DQN", "num_atoms: 51", "stands in for C51"),
+        ("PPO", "model: {fcnet_activation: linear}", "'linear': it has no equal here, and relu"),
         ("SAC", "n_step: [2, 5]", "n_step=[2, 5]"),
     ],
 )

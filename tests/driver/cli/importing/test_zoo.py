@@ -21,16 +21,17 @@ def zoo(imported):
     return run
 
 
-def test_the_lunarlander_preset_is_the_zoos_entry_and_an_evaluation(imported):
+def test_the_lunarlander_preset_is_the_zoos_entry_with_relu_and_an_evaluation(imported):
     entry = """LunarLander-v3: {policy: MlpPolicy, n_timesteps: 1e6, n_envs: 16, n_steps: 1024,
         batch_size: 64, n_epochs: 4, gamma: 0.999, gae_lambda: 0.98, ent_coef: 0.01}"""
     added = imported("ppo.yml", entry).differences(**settings_from("ppo-lunarlander").flat())
+    assert added.pop("activation") == "tanh"
     assert set(added) == {"name", "seed", "evaluation_interval_steps", "evaluation_episodes"}
 
 
 @pytest.mark.parametrize("algorithm", DEFAULTS)
 def test_each_algorithm_with_its_defaults_can_be_planned(zoo, algorithm):
-    flat = zoo(algorithm, env="CartPole-v1" if algorithm == "dqn" else "Pendulum-v1").flat
+    flat = zoo(algorithm, env="CartPole-v1" if "dqn" in algorithm else "Pendulum-v1").flat
     assert new_run_faults(make_plan(settings_from(flat, {"num_workers": 0}))) == []
 
 
@@ -53,6 +54,18 @@ def test_each_algorithm_with_its_defaults_can_be_planned(zoo, algorithm):
             {"log_std_init": -2, "hidden_sizes": (8, 4)},
         ),
         ("ppo", "use_sde: True, policy_kwargs: 'dict(log_std_init=-3)'", {"log_std_init": -0.5}),
+        ("ppo", "", {"activation": "tanh", "critic_hidden_sizes": "auto"}),
+        ("sac", "policy_kwargs: 'dict(activation_fn=th.nn.SiLU)'", {"activation": "silu"}),
+        ("ppo", "policy_kwargs: {net_arch: {pi: [], vf: []}}", {"activation": "relu"}),
+        (
+            "ppo",
+            "policy_kwargs: {net_arch: {vf: [9]}}",
+            {"hidden_sizes": (), "critic_hidden_sizes": (9,), "activation": "tanh"},
+        ),
+        ("td3", "policy_kwargs: {net_arch: {pi: [8], qf: [9]}}", {"critic_hidden_sizes": (9,)}),
+        ("a2c", "policy_kwargs: {net_arch: [8, {pi: [], vf: []}]}", {"vf_share_layers": True}),
+        ("qrdqn", "", {"algorithm": "dqn", "num_quantiles": 200, "grad_clip": None, "lr": 5e-5}),
+        ("qrdqn", "policy_kwargs: 'dict(n_quantiles=10)'", {"num_quantiles": 10}),
         ("ppo_lstm", "", {"algorithm": "ppo", "recurrent": "lstm", "recurrent_size": 256}),
         ("a2c", "n_envs: 8", {"train_batch_size": 40, "entropy_coeff": 0, "lr": 7e-4}),
         ("dqn", "", {"double_q": False, "dueling": False, "grad_clip": 10, "lr": 1e-4}),
@@ -82,12 +95,13 @@ def test_a_key_keeps_its_meaning(zoo, algorithm, keys, expected):
 @pytest.mark.parametrize(
     ("algorithm", "keys", "named"),
     [
-        ("ppo", "", "activation_fn='nn.Tanh' (the default there)"),
+        ("ppo", "policy_kwargs: 'dict(activation_fn=nn.GELU)'", "'nn.GELU': it has no equal"),
+        ("qrdqn", "", "Adam's epsilon"),
         ("a2c", "", "use_rms_prop=True (the default there)"),
         ("ppo", "unheard_of: 3", "unheard_of=3: left out"),
         ("ppo", "policy_kwargs: 'dict(unheard_of=3)'", "policy_kwargs.unheard_of=3: left out"),
         ("ppo", "policy_kwargs: 'make()'", "policy_kwargs='make()': left out"),
-        ("ppo", "policy_kwargs: {net_arch: {pi: [8], vf: [9]}}", "the actor's sizes"),
+        ("ppo", "policy_kwargs: {net_arch: [7, {pi: [8], vf: [9]}]}", "the critic has its own"),
         ("ppo", "vec_env_wrapper: [my.Wrapper]", "vec_env_wrapper='my:Wrapper': left out"),
         ("sac", "use_sde: True", "use_sde=True: left out"),
         ("sac", "normalize: true", "only on-policy algorithms scale rewards"),
