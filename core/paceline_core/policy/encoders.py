@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -18,9 +19,11 @@ from paceline_core.spaces.images import (
     IMPALA_CHANNELS,
     Image,
     convolved_size,
-    nature_layers,
+    plain_layers,
 )
 from paceline_core.user_code import find
+
+_MOTION_GAIN = 4.0  # differences are zero in most pixels, and would be faint beside a frame
 
 
 class BuiltInEncoder(nn.Module):
@@ -30,7 +33,8 @@ class BuiltInEncoder(nn.Module):
         super().__init__()
         self.size = spec.encoded_size
         self.in_bf16 = False  # for the learner alone to set
-        build = _impala if spec.encoder == "impala" else _nature
+        plain = partial(_plain, network=spec.encoder, frames=spec.frame_stack)
+        build = _impala if spec.encoder == "impala" else plain
         self._networks = {
             name: build(image._replace(channels=image.channels * spec.frame_stack))
             for name, image in spec.images.items()
@@ -115,13 +119,15 @@ def _as_space(nested: object) -> gymnasium.Space[object]:
     return nested
 
 
-def _nature(image: Image) -> nn.Module:
-    """Mnih et al. 2015."""
+def _plain(image: Image, network: str, frames: int) -> nn.Module:
+    """`nature` or `small`: convolutions one after another, and then a linear layer."""
     layers, inputs = nn.Sequential(), image.channels
-    for channels, *geometry in nature_layers(image):
-        layers.extend([nn.Conv2d(inputs, channels, *geometry), nn.ReLU(inplace=True)])  # type: ignore[arg-type]
+    for channels, *geometry in plain_layers(image, network):
+        reads_motion = network == "small" and frames > 1 and not layers
+        kind = partial(_MotionConv, frames) if reads_motion else nn.Conv2d
+        layers.extend([kind(inputs, channels, *geometry), nn.ReLU(inplace=True)])  # type: ignore[arg-type]
         inputs = channels
-    layers.extend(_to_features(image, "nature"))
+    layers.extend(_to_features(image, network))
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             # With torch's own start, little of an image's contrast is left after four layers.
@@ -143,6 +149,27 @@ def _impala(image: Image) -> nn.Module:
 def _to_features(image: Image, network: str) -> list[nn.Module]:
     linear = nn.Linear(convolved_size(image, network), IMAGE_FEATURES[network])
     return [nn.Flatten(), linear, nn.ReLU(inplace=True)]
+
+
+class _MotionConv(nn.Conv2d):
+    """Convolves a stack's newest frame, and how each older one differs from that.
+
+    A plain convolution can compute the same. But its gradients mostly show the background that
+    all frames share, so it needs several times the updates to notice a small thing that moves.
+    """
+
+    def __init__(self, frames: int, *geometry: Any) -> None:
+        super().__init__(*geometry)
+        self._frames = frames
+
+    def forward(self, stack: Tensor) -> Tensor:
+        """[B, frames x channels, height, width], oldest first."""
+        # It is linear, so the kernels are subtracted in place of the far larger images.
+        kernels = self.weight.unflatten(1, (self._frames, -1))
+        older = _MOTION_GAIN * kernels[:, :-1]
+        newest = kernels[:, -1:] - older.sum(dim=1, keepdim=True)
+        weight = torch.cat([older, newest], dim=1).flatten(1, 2)
+        return nn.functional.conv2d(stack, weight, self.bias, self.stride, self.padding)
 
 
 class _Residual(nn.Module):

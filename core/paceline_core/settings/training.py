@@ -76,8 +76,8 @@ class AlgorithmSettings(Group):
     """Puts a layer norm before the activation of each hidden layer, of critics too."""
 
     encoder: Text = "auto"
-    """The network that reads images: `nature` (the same as `auto`), `impala`, or `flat` for none.
-    Your own `module:Class` reads the whole observation."""
+    """The network that reads images: `nature` (the same as `auto`), `small`, `impala`, or `flat`
+    for none. Your own `module:Class` reads the whole observation."""
 
     encoder_config: Keywords = {}
     """Keyword arguments for your own `encoder`, which gets them after the space. The policy stores

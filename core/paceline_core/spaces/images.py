@@ -10,11 +10,11 @@ Channels = Literal["first", "last"]  # among the last three axes
 ChannelsSetting = Literal["auto"] | Channels | dict[str, Channels]
 
 LEAST_SIDE = 5
-_LEAST_SIDE_FOR_NATURE = 36
+_LEAST_SIDE_FOR_PUBLISHED = 36
 _SMALL_ENOUGH = 8  # a side that needs no more halving
 
 IMPALA_CHANNELS = (16, 32, 32)
-IMAGE_FEATURES = {"nature": 512, "impala": 256}  # what each network makes of one image
+IMAGE_FEATURES = {"nature": 512, "small": 256, "impala": 256}  # what each makes of one image
 
 
 class Image(NamedTuple):
@@ -32,6 +32,12 @@ class Convolution(NamedTuple):
     kernel: int
     stride: int
     padding: int
+
+
+_PUBLISHED = {  # by Mnih et al., in 2015 and in 2013 (arXiv:1312.5602)
+    "nature": [Convolution(32, 8, 4, 0), Convolution(64, 4, 2, 0), Convolution(64, 3, 1, 0)],
+    "small": [Convolution(16, 8, 4, 0), Convolution(32, 4, 2, 0)],
+}
 
 
 def channels_of(leaves: Mapping[str, Leaf], setting: ChannelsSetting) -> dict[str, Channels]:
@@ -70,18 +76,22 @@ def image_of(leaf: Leaf, channels: Channels | None = None) -> Image | None:
     return Image(leaf.size // (height * width), height, width, channels, scale)
 
 
-def nature_layers(image: Image) -> list[Convolution]:
-    """Those of Mnih et al. 2015; or for an image that they would shrink to nothing, finer ones."""
-    if (side := min(image.height, image.width)) >= _LEAST_SIDE_FOR_NATURE:
-        return [Convolution(32, 8, 4, 0), Convolution(64, 4, 2, 0), Convolution(64, 3, 1, 0)]
-    first, second = (2 if each > _SMALL_ENOUGH else 1 for each in (side / 2, side))
-    return [Convolution(32, 3, first, 1), Convolution(64, 3, second, 1), Convolution(64, 3, 1, 0)]
+def plain_layers(image: Image, network: str) -> list[Convolution]:
+    """The published convolutions of `nature` or `small`.
+
+    An image that those would shrink to nothing gets finer ones.
+    """
+    first, second, *others = _PUBLISHED[network]
+    if (side := min(image.height, image.width)) < _LEAST_SIDE_FOR_PUBLISHED:
+        first = Convolution(first.channels, 3, 2 if side / 2 > _SMALL_ENOUGH else 1, 1)
+        second = Convolution(second.channels, 3, 2 if side > _SMALL_ENOUGH else 1, 1)
+    return [first, second, *others]
 
 
 def convolved_size(image: Image, network: str) -> int:
-    """The numbers that the last convolution of `nature` or `impala` leaves."""
+    """The numbers that the last convolution of a built-in network leaves."""
     pools = [Convolution(channels, 3, 2, 1) for channels in IMPALA_CHANNELS]
-    layers, sides = nature_layers(image) if network == "nature" else pools, image[1:3]
+    layers, sides = pools if network == "impala" else plain_layers(image, network), image[1:3]
     for _, kernel, stride, padding in layers:
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in sides)
         sides = height, width

@@ -132,7 +132,7 @@ def holding_a_lock():
         ({"algorithm": "toy_envs:Nothing"}, "has no Nothing"),
         ({"encoder": Scalar}, r"gives \[2\], not a tensor \[2, features\]"),
         ({"encoder": torch.nn.Linear}, "cannot be built: TypeError"),
-        ({"encoder": "resnet"}, "must be auto, nature, impala, flat or module:Class"),
+        ({"encoder": "resnet"}, "must be auto, nature, small, impala, flat or module:Class"),
         ({"encoder": "impala"}, "shows no image"),
         ({"env": holding_a_lock()}, "cannot be sent to another process"),
     ],
