@@ -12,6 +12,7 @@ import numpy as np
 
 from paceline_actors.envs.batch import EnvBatch, StepResult
 from paceline_core.data.fragment import (
+    LIFE_LOST,
     REWARD,
     Ending,
     Experience,
@@ -152,6 +153,8 @@ class RolloutBuffer:
     def record_result(self, result: StepResult) -> None:
         row = self._row
         self._steps[REWARD][row] = result.reward
+        if result.life_lost is not None:
+            self._steps[LIFE_LOST][row] = result.life_lost
         self._terminated[row], self._truncated[row] = result.terminated, result.truncated
         self._stepped[row] = result.stepped
         self.first = result.between_episodes

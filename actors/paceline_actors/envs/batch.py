@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from paceline_actors.envs import vector
+from paceline_actors.envs import atari, vector
 from paceline_actors.envs.infos import EpisodeInfo, info_of_one
 from paceline_actors.envs.layers import (
     Env,
@@ -39,6 +39,7 @@ class StepResult(NamedTuple):
     terminated: Array
     truncated: Array
     stepped: Array  # False where the env ignored its action, because it was paused or resetting
+    life_lost: Array | None = None  # under Atari's `terminal_on_life_loss`
 
     @property
     def between_episodes(self) -> Array:
@@ -110,6 +111,9 @@ class PlainEnvs:
         self._spaces = spaces
         self._choices = spaces.observation.choices
         count = len(envs)
+        lost = np.zeros(count, bool) if source.marks_lost_lives else None
+        if lost is not None:
+            self._envs = [atari.NotesLostLives(env, lost, at) for at, env in enumerate(self._envs)]
         self._result = StepResult(
             obs=allocate(spaces.observation_layout, count),
             final_obs=allocate(spaces.observation_layout, count),
@@ -117,6 +121,7 @@ class PlainEnvs:
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
             stepped=np.ones(count, bool),
+            life_lost=lost,
         )
         self._is_one_array = [*self._result.obs] == [OBS]  # with no other leaf, and no mask
         first_column = next(iter(self._result.obs.values()))

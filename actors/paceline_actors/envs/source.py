@@ -63,6 +63,7 @@ class EnvSource:
         self._is_atari = is_atari(settings.env)
         if self._is_atari:
             atari.register_games()
+        self.marks_lost_lives = self._is_atari and atari.marks_lost_lives(settings.env_config)
         factory = look_up(name := with_its_module(settings.env))
         self._spec = spec = None if factory else find_spec(name)
         self._factory = _creator(spec.entry_point) if spec else factory
@@ -74,7 +75,7 @@ class EnvSource:
 
     @property
     def has_native_form(self) -> bool:
-        """Atari's vector form does not count, since it stacks frames and clips rewards."""
+        """Atari's vector form does not count, since it starts games and lives differently."""
         is_registered = bool(self._spec and self._spec.vector_entry_point) and not self._is_atari
         return self.is_vector_only or (is_registered and not self._wrappers)
 

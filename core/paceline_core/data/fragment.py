@@ -15,6 +15,8 @@ REWARD = "reward"
 DISCOUNT = "discount"
 WEIGHT = "weight"
 NEXT = "next_"
+# Marks a step that ends returns as if it had terminated, though its episode and its slice go on.
+LIFE_LOST = "life_lost"
 # A worker's own estimates, from which a shard works out first priorities.
 VALUE = "value"
 ACTION_VALUE = "action_value"
@@ -140,6 +142,8 @@ class Schema:
         # float64 holds any reward exactly, whichever type the env gave it.
         steps = {**spaces.action.layout, REWARD: ColumnType("float64")}
         observations = spaces.observation_layout
+        if spaces.marks_lost_lives:
+            steps[LIFE_LOST] = ColumnType("bool")
         if with_values:
             observations[VALUE] = steps[ACTION_VALUE] = ColumnType("float32")
         if with_behaviour:

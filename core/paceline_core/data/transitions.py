@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline_core.data.fragment import NEXT, REWARD, Ending, Fragment, Schema, Slices
+from paceline_core.data.fragment import NEXT, Ending, Fragment, Schema, Slices
 from paceline_core.spaces.codec import ACTION, OBS, Spaces
 from paceline_core.spaces.columns import Columns, ColumnType, Layout
 
@@ -45,7 +45,7 @@ def step_columns(fragment: Fragment, spaces: Spaces) -> Columns:
     for name in spaces.observation_layout:
         steps[name] = experience.observations[name][acted_on]
         steps[NEXT + name] = experience.observations[name][acted_on + 1]
-    for name in (*spaces.action.leaves, REWARD):
+    for name in Schema.of(spaces).steps:
         steps[name] = experience.steps[name][own]
     for name, flag in _FLAGS.items():
         steps[name] = np.zeros(count, bool)

@@ -102,6 +102,7 @@ class Spaces(PlainData):
     observation: SpaceCodec
     action: SpaceCodec
     mask_source: Literal["obs", "info"] | None = None  # where it says which actions are allowed
+    marks_lost_lives: bool = False  # whether each of its steps says if it cost a life
 
     @classmethod
     def of(cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Self:

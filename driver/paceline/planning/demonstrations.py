@@ -11,6 +11,7 @@ from paceline.storage.recording import recorded_columns
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.fragment import (
     DEMONSTRATION_SERIAL,
+    LIFE_LOST,
     NEXT,
     REWARD,
     Ending,
@@ -67,6 +68,8 @@ def _checked(given: Mapping[str, Array], spaces: Spaces, room: int) -> Columns:
     layout |= {name: ColumnType("int64") for name in _ORDER_COLUMNS if name in given}
     if spaces.mask_leaves:
         del layout[MASK], layout[NEXT + MASK]
+    if LIFE_LOST not in given:
+        layout.pop(LIFE_LOST, None)
     if missing := [name for name in layout if name not in given]:
         raise InputError(f"it lacks the arrays {', '.join(missing)}")
     if not (rows := given[REWARD].size):

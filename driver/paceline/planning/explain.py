@@ -96,6 +96,8 @@ def _explain_inputs(plan: Plan) -> Iterator[str]:
             yield f"{name} is taken as a {leaf}."
     if source := plan.spaces.mask_source:
         yield f"Only actions that the action_mask of the env's {source} allows are taken."
+    if plan.spaces.marks_lost_lives:
+        yield "The loss takes a lost life for an episode's end; reports count whole games."
     if clip := settings.training.clip_rewards:
         yield f"The loss clips rewards to ±{clip:g}; reports keep the env's own."
 

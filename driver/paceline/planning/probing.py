@@ -97,6 +97,7 @@ class Probe:
             inner = vector_or_self(made)
             with blaming_env(env, "cannot be built"):
                 spaces, normalisers = spaces_of(inner), normalisers_of(inner)
+            spaces = spaces.model_copy(update={"marks_lost_lives": source.marks_lost_lives})
             by_method = False
             if spaces.can_be_masked or env.env_options or self.steps:
                 spaces, by_method = _with_masks(made, spaces, source, env, options_key)

@@ -27,7 +27,8 @@ def read_transitions(run: PathLike) -> dict[str, Any]:
         Arrays with one row for each step: `obs`, `action`, `reward`, `next_obs`, `terminated`,
             `truncated`, `episode_id`, `t`, `worker` and `unroll_id`. For a Dict or Tuple space,
             `obs`, `next_obs` and `action` are dicts or tuples of such arrays. An env with action
-            masks adds `action_mask` and `next_action_mask`.
+            masks adds `action_mask` and `next_action_mask`, and Atari's `terminal_on_life_loss`
+            adds `life_lost`.
 
     Raises:
         InputError: If `run` is not a run directory, or its recording is missing or damaged.

@@ -14,6 +14,7 @@ import numpy as np
 from paceline_core.data.fragment import (
     ACTION_VALUE,
     DISCOUNT,
+    LIFE_LOST,
     NEXT,
     REWARD,
     VALUE,
@@ -82,7 +83,7 @@ class Buffer:
     def add(self, fragment: Fragment, number: int) -> None:
         """`number` is the fragment's place in the ledger's count."""
         experience = fragment.experience
-        windows = self.store.horizon.windows(experience.slices)
+        windows = self.store.horizon.windows(experience)
         self.store.add(experience, windows, number * ORIGINS_PER_FRAGMENT)
         if self._priorities is not None:
             estimated = VALUE in experience.observations
@@ -116,7 +117,7 @@ class Buffer:
         for piece in request.pieces:
             message = FragmentMessage.FromString(piece.fragment)
             experience = decode_fragment(message, schema).experience
-            windows = vars(self.store.horizon.windows(experience.slices))
+            windows = vars(self.store.horizon.windows(experience))
             own = Windows(**take(windows, slice(piece.first_row, piece.first_row + piece.rows)))
             self.store.add(experience, own, piece.number * ORIGINS_PER_FRAGMENT + piece.first_row)
         extras = unpack(request.extras) if request.extras else {}
@@ -239,7 +240,7 @@ class Windows:
     step_row: Array  # where it starts in the fragment's step columns
     observation_row: Array  # and in its observation columns
     length: Array
-    terminated: Array  # whether its last step terminated the episode
+    terminated: Array  # whether its last step terminated the episode, or lost a life
     earlier: Array  # how many observations before its first belong to that one's frame stack
 
 
@@ -252,11 +253,12 @@ class NStep:
     frame_stack: int = 1
     clip_rewards: float | None = None
 
-    def windows(self, slices: Slices) -> Windows:
+    def windows(self, experience: Experience) -> Windows:
         """The windows whose last step is one of the slices' own, in order. Some start in context.
 
         So each step starts exactly one window, in whichever fragment completes it.
         """
+        slices = experience.slices
         rows, n = slices.step_rows, self.n_step
         first, counts = self.starts(slices)
         owner = np.repeat(np.arange(len(rows)), counts)
@@ -264,14 +266,19 @@ class NStep:
         steps_left = rows[owner] - start
         step_row = (np.cumsum(rows) - rows)[owner] + start
         terminated = slices.ended_by(Ending.TERMINATED)[owner] & (steps_left <= n)
+        length = np.minimum(steps_left, n)
+        if (life_lost := experience.steps.get(LIFE_LOST)) is not None:
+            losses = np.append(np.flatnonzero(life_lost), len(life_lost))  # the last is past all
+            life_left = losses[np.searchsorted(losses, step_row)] - step_row + 1
+            terminated, length = terminated | (life_left <= length), np.minimum(length, life_left)
         earlier = np.minimum(start, self.frame_stack - 1)
-        return Windows(step_row, step_row + owner, np.minimum(steps_left, n), terminated, earlier)
+        return Windows(step_row, step_row + owner, length, terminated, earlier)
 
     def starts(self, slices: Slices) -> tuple[Array, Array]:
         """For each slice, the step row at which its first window starts, and how many it has."""
         rows, n = slices.step_rows, self.n_step
         first = np.maximum(0, slices.context - (n - 1))
-        stop = np.where(slices.ending, rows, rows - (n - 1))  # only an ending cuts windows short
+        stop = np.where(slices.ending, rows, rows - (n - 1))  # only an ending completes all
         return first, np.maximum(0, stop - first)
 
     def reward(self, rewards: Array, start: Array, length: Array) -> Array:

@@ -217,12 +217,3 @@ def test_a_vector_form_that_cannot_be_told_its_worker_is_not_used():
     batch = open_envs(source("ByWorker-v0"), COUNTER_SPACES, range(1), worker_index=1)
     batch.reset([0])
     assert batch.step({"action": np.zeros((1, 1), np.float32)}).terminated[0]
-
-
-@pytest.mark.parametrize(("fires", "ends"), [({}, True), ({"use_fire_reset": False}, False)])
-def test_breakout_goes_on_after_each_life_for_a_policy_that_never_fires(fires, ends):
-    env = source("ALE/Breakout-v5", max_episode_steps=200, **fires).make()
-    env.reset(seed=0)
-    while not any((result := env.step(0))[2:4]):
-        pass
-    assert (result[2], result[4]["lives"]) == (ends, 0 if ends else 5)

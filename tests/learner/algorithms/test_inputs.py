@@ -46,7 +46,7 @@ def test_stacks_from_replay_and_in_rounds_are_the_last_frames(env, envs, length,
     context = resolve({**TINY, "n_step": n, "frame_stack": frames}).context_steps
     fragments = collect(env, envs, length, context, lengths=lengths)
     for experience in (next(fragments) for _ in range(8)):
-        store.add(experience, horizon.windows(experience.slices))
+        store.add(experience, horizon.windows(experience))
         stacks = stacked_without_context(experience, frames).observations["obs"].tolist()
         assert len(stacks) == experience.num_steps + len(experience.slices.length)
         assert stacks == [stack_at(stack[-1], frames) for stack in stacks]

@@ -1,12 +1,14 @@
 """N-step rows, against a loop over whole episodes."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from collecting import COUNTER_SCHEMA, collect, layouts
+from paceline_core.data.fragment import LIFE_LOST
 from paceline_replay.client.shards import UniformReader
 from paceline_replay.server.buffer import NStep, Store, expected_bytes, expected_slots
 from references import as_table, counter_windows
@@ -14,7 +16,7 @@ from serving import FREE, WORKER, permitted, send, serving
 
 
 def add(store, experience):
-    store.add(experience, store.horizon.windows(experience.slices))
+    store.add(experience, store.horizon.windows(experience))
 
 
 def contents(store):
@@ -56,6 +58,24 @@ def test_each_shard_holds_exactly_its_newest_windows(env, envs, length, lengths,
         given[shard] += completed_by(experience, lengths, horizon, steps_taken)
         assert stores[shard].rows_added == len(given[shard])
         assert_same_rows(contents(stores[shard]), given[shard][-capacities[shard] :])
+
+
+@pytest.mark.parametrize(("n_step", "length"), [(1, 3), (3, 1), (4, 5), (9, 2)])
+def test_windows_stop_at_a_lost_life_and_the_episode_goes_on(n_step, length):
+    lengths, lost_at = [12, 8, 4, 6], [2, 3, 7]
+    store = Store(COUNTER_SCHEMA, 99, 1, NStep(n_step, 0.9))
+    fragments = collect(envs=2, length=length, context=n_step - 1, lengths=lengths)
+    for experience in itertools.islice(fragments, sum(lengths) // length):
+        t = experience.observations["obs"][experience.slices.observation_rows(), 2]
+        add(store, replace(experience, steps=experience.steps | {LIFE_LOST: np.isin(t, lost_at)}))
+    expected = []
+    for env, episode in itertools.product(range(2), range(len(lengths))):
+        for t in range(steps := lengths[(env + episode) % len(lengths)]):
+            life_left = min((at - t + 1 for at in lost_at if t <= at < steps), default=99)
+            windows = counter_windows(env, episode, lengths, 99, min(n_step, life_left), 0.9)
+            *row, discount = list(windows)[t]
+            expected.append((*row, 0 if life_left <= n_step else discount))
+    assert_same_rows(contents(store), expected)
 
 
 @pytest.mark.parametrize(("n_step", "length"), [(1, 1), (3, 1), (5, 2), (4, 7)])
