@@ -60,7 +60,12 @@ def test_a_capacity_beyond_the_machine_is_refused_with_an_estimate(tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "own"),
-    [slow("apex_dqn-pong", REPLAY), slow("impala-pong", ROUNDS), ("ppo-pong", ROUNDS)],
+    [
+        slow("apex_dqn-pong", REPLAY),
+        slow("dqn-pong", REPLAY),
+        slow("impala-pong", ROUNDS),
+        ("ppo-pong", ROUNDS),
+    ],
 )
 def test_real_pong_runs_under_its_presets(tmp_path, preset, own):
     config = settings_from(preset).flat() | SHORT | own | {"total_steps": 96}
@@ -68,7 +73,8 @@ def test_real_pong_runs_under_its_presets(tmp_path, preset, own):
     summary = paceline.train(config, tmp_path).summary
     assert (summary["updates"] > 0, summary["updates_skipped"]) == (True, 0)
     frames = paceline.read_transitions(tmp_path)["obs"]
-    assert (frames.shape[1:], frames.dtype) == ((84, 84), np.uint8)
+    side = config["env_config"].get("screen_size", 84)
+    assert (frames.shape[1:], frames.dtype) == ((side, side), np.uint8)
     assert sum(path.stat().st_size for path in tmp_path.glob("fragments/*")) < frames.nbytes / 10
     env = paceline.make_env(tmp_path)
     assert env.action_space.contains(paceline.load_policy(tmp_path).act(env.reset()[0]))
