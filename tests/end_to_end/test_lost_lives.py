@@ -5,6 +5,7 @@ import pytest
 
 import paceline
 from paceline_learner.algorithms.dqn import Dqn
+from paceline_learner.on_policy import loop
 from running import tiny
 
 GAMMA = 0.9
@@ -59,3 +60,12 @@ def test_replay_stops_at_lost_lives_also_after_a_resume_and_in_demonstrations(tm
     for obs, rows in expected_rows(steps, 5).items():
         own.setdefault(obs, set()).update(rows)
     assert_drawn_from(own, batches)
+
+
+def test_on_policy_returns_stop_at_lost_lives(tmp_path, spy):
+    discounts = spy(loop, "make_trajectories", lambda made, *_: made.discount.numpy())
+    rounds = dict.fromkeys(["rollout_fragment_length", "train_batch_size", "minibatch_size"], 50)
+    summary = paceline.train(tiny("ppo", **BREAKOUT, **rounds, total_steps=100), tmp_path).summary
+    lost = paceline.read_transitions(tmp_path)["life_lost"]
+    assert (summary["episodes"], lost.any()) == (0, True)
+    np.testing.assert_allclose(np.concatenate(discounts), GAMMA * ~lost)

@@ -8,6 +8,7 @@ import torch
 from paceline_core.data.fragment import (
     BEGINS,
     BEHAVIOUR,
+    LIFE_LOST,
     MEMORY,
     REWARD,
     SAMPLE,
@@ -50,6 +51,7 @@ def make_trajectories(
     steps_left = np.repeat(kept, slices.length) - slices.places()  # counting this one
     last, keep = steps_left == 1, steps_left > 0
     terminated = last & np.repeat(slices.ended_by(Ending.TERMINATED), slices.length)
+    terminated |= steps.get(LIFE_LOST, False)
 
     columns = {
         "acted_on": slices.observation_rows(),
