@@ -42,6 +42,8 @@ def named(algorithms: Iterable[str]) -> str:
     rest, words = list(algorithms), []
     if len(rest) == len(ALGORITHMS):
         return "all"
+    if len(others := ALGORITHMS.keys() - rest) == 1:
+        return f"all but {others.pop()}"
     for word, on_policy in (("off-policy", False), ("on-policy", True)):
         family = [name for name, kind in ALGORITHMS.items() if kind.on_policy == on_policy]
         if set(family) <= set(rest):

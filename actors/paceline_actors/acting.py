@@ -21,6 +21,7 @@ class Actor:
         plain = not policy.features.learns  # an encoder is large, or may be the user's
         self._policy = policy
         self._heads = policy.actions.heads
+        self._hold = NoiseHold(most) if (most := policy.spec.max_noise_hold) > 1 else None
         state = policy.state_dict()  # `load` writes into it, which beats `load_state_dict`
         self._weights = {name: tensor.numpy() for name, tensor in state.items()} if plain else None
         self.act = TracedInNumpy(policy.forward, plain)
@@ -35,7 +36,7 @@ class Actor:
 
     def explore(self, obs: Columns, levels: Array, rng: np.random.Generator) -> Columns:
         """Draws exploring actions; `act` gives greedy ones. `levels` [B] is epsilon or noise."""
-        chosen = self._outputs(obs)
+        chosen, rng = self._outputs(obs), self._hold.source(rng) if self._hold else rng
         drawn = {SAMPLE: draw(self._heads, chosen, levels, rng)}
         return self._to_env(drawn) | chosen | (drawn if BEHAVIOUR in chosen else {})
 
@@ -43,3 +44,24 @@ class Actor:
         out, memory = self._policy.outputs(obs)
         behaviour = {BEHAVIOUR: out} if self._policy.spec.records_behaviour else {}
         return self._policy.actions.by_head(out) | behaviour | memory
+
+
+class NoiseHold:
+    """Repeats the same random numbers for k steps, where P(k) goes as 1 / k² up to `most_steps`.
+
+    A worker's envs share k, and each has its own noise.
+    """
+
+    def __init__(self, most_steps: int) -> None:
+        weights = np.arange(1, most_steps + 1) ** -2.0
+        self._shares = weights.cumsum()[:-1] / weights.sum()
+        self._steps_left = 0
+        self._seed = 0
+
+    def source(self, rng: np.random.Generator) -> np.random.Generator:
+        """Where this step's noise is to be drawn from."""
+        if not self._steps_left:
+            self._steps_left = 1 + int(self._shares.searchsorted(rng.random()))
+            self._seed = int(rng.integers(1 << 63))
+        self._steps_left -= 1
+        return np.random.default_rng(self._seed)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from paceline_core.data.returns import ReturnSizes
 from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_core.errors import DivergedError, RunError
 from paceline_core.roles.heartbeat import Heartbeat
@@ -149,6 +150,7 @@ class Learner:
     def take_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
         state = unpack(data)
         moments = state["policy"] and self._trainer.warm_start(state["policy"], state["others"])
+        self._trainer.count_earlier_returns(ReturnSizes.from_state(state["returns"]))
         self._pacer.take_warm_start(state["fragments"], shard_rows, moments)
 
     def _hand_over_policy(self) -> None:
@@ -197,4 +199,6 @@ def _terms(settings: Settings) -> Terms:
 def _stats(settings: Settings) -> Stats:
     window = settings.stop.metrics_num_episodes_for_smoothing
     workers, capacities = settings.rollout.worker_count, settings.shard_capacities
-    return Stats(workers, capacities, window, settings.env.info_keys)
+    return Stats(
+        workers, capacities, window, settings.env.info_keys, settings.training.running_returns()
+    )

@@ -15,6 +15,7 @@ from typing import NamedTuple, SupportsFloat
 from torch import Tensor
 
 from paceline_core.data.moments import Moments
+from paceline_core.data.returns import ReturnSizes
 from paceline_core.data.state import State
 from paceline_core.errors import DivergedError, RunError
 from paceline_core.policy.weights import dump_policy, dump_weights
@@ -26,7 +27,8 @@ from paceline_learner.pacing.pacer import Pacer, running_future
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.devices import HostCopy, is_asynchronous
-from paceline_learner.training.saving import inherit, restored, state_of
+from paceline_learner.training.return_scale import ReturnScale
+from paceline_learner.training.saving import inherit, parts_of, restored, state_of
 from paceline_learner.training.threads import Threads
 from paceline_protos.v1.learner_pb2 import TakeSnapshotResponse
 
@@ -80,6 +82,8 @@ class Trainer:
         self._max_time_s = settings.stop.max_time_s or math.inf
         self._device = next(self._policy.parameters()).device
         self._moments: Moments | None = None  # those that the policy's filter holds
+        self._scales = [part for part in parts_of(algorithm) if isinstance(part, ReturnScale)]
+        self._sizes: ReturnSizes | None = None  # those that the scales hold
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
         self._is_restored = False  # whether those figures are a checkpoint's
         self._pending: deque[_Pending] = deque()
@@ -198,12 +202,17 @@ class Trainer:
         """Call this before training on anything that `step` has earned."""
         self.snapshots.before_update(step, self.dump)
 
-    def refresh_filter(self) -> None:
-        """Gives the policy's observation filter the statistics of all steps counted so far."""
+    def refresh_statistics(self) -> None:
+        """Gives the observation filter and any reward scale those of all steps counted so far."""
         moments = self._stats.moments
         if moments is not self._moments and moments and self._policy.features.filter:
             self._policy.features.filter.adopt(moments)
             self._moments = moments
+        sizes = self._stats.discounted.sizes if self._stats.discounted else None
+        if sizes is not self._sizes and sizes:
+            for scale in self._scales:
+                scale.adopt(sizes)
+            self._sizes = sizes
 
     def figures(self) -> dict[str, float]:
         """The losses and schedules as of the latest collected result. Never waits for a device."""
@@ -237,6 +246,12 @@ class Trainer:
         standardiser = self._policy.features.filter
         self._moments = standardiser.moments() if standardiser else None
         return self._moments
+
+    def count_earlier_returns(self, demonstrated: ReturnSizes | None) -> None:
+        """Call this after any `warm_start`, whose critics came with returns of their own."""
+        if discounted := self._stats.discounted:
+            inherited = self._scales[0].sizes()
+            discounted.sizes = inherited.merged(demonstrated) if inherited else demonstrated
 
     def _note_not_finite(self) -> None:
         try:

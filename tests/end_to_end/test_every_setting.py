@@ -44,6 +44,8 @@ CHANGES = {
     "initial_alpha": 0.1,
     "target_entropy": 0.6,
     "policy_delay": 3,
+    "num_atoms": 5,
+    "max_noise_hold": 1,
     "target_noise": 0.9,
     "target_noise_clip": 0.01,
     "exploration_noise": 0.9,
@@ -111,6 +113,7 @@ CASES = [
     *[("sac", BOX), ("apex_dqn", DISCRETE), ("ppo", BOX)],
     *[slow("sac", DISCRETE), slow("td3", BOX), slow("ddpg", BOX), slow("dqn", DISCRETE)],
     *[slow("apex_ddpg", BOX), slow("a2c", BOX), slow("appo", BOX), slow("impala", BOX)],
+    slow("flash_sac", BOX),
 ]
 
 
@@ -123,11 +126,15 @@ def lockstep(algorithm, env):
     return settings | {"total_steps": 40, "num_envs_per_worker": 2, "lr": 0.1}
 
 
+def weights_of(algorithm):
+    return next(algorithm.policy.network.parameters()).tolist()
+
+
 @pytest.fixture
 def weights(tmp_path, built):
     def after_a_run(settings):
         paceline.train(settings, tmp_path / str(len(built)))
-        return built[-1].policy.network.weights[0].tolist()
+        return weights_of(built[-1])
 
     return after_a_run
 
@@ -158,7 +165,7 @@ def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, a
     def resumed(source, **changes):
         copy = shutil.copytree(source, tmp_path / f"copy{len(built)}")
         paceline.resume(copy, changes, total_steps=2 * base["total_steps"])
-        return built[-1].policy.network.weights[0].tolist()
+        return weights_of(built[-1])
 
     def has_effect(key):
         needs = {k: v for k, v in NEEDS.get(key, {}).items() if accepted.get(k, v) != v}

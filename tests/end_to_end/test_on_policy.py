@@ -95,7 +95,9 @@ def test_ppos_first_minibatch_of_every_round_has_ratio_1(
     errors, taken = spy(Ppo, "policy_loss", ratio_error), spy(Shards, "take")
     firsts = spy(Ppo, "targets", lambda *_: len(errors))
     if merged_too_soon:
-        monkeypatch.setattr(Trainer, "snapshot_before", lambda trainer, _: trainer.refresh_filter())
+        monkeypatch.setattr(
+            Trainer, "snapshot_before", lambda trainer, _: trainer.refresh_statistics()
+        )
     settings = {
         "env": "toy_envs:Diary",
         "env_config": {"directory": str(tmp_path), "together": 3},

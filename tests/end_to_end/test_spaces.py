@@ -17,7 +17,7 @@ from paceline_learner.trainer import SkipCounter
 from running import ON_POLICY, saved_weights, slow, tiny
 from space_envs import EVERY_ACTION, leaves_in, sampler
 
-CONTINUOUS = ["sac", "td3", "ddpg", "apex_ddpg", *ON_POLICY]
+CONTINUOUS = ["sac", "flash_sac", "td3", "ddpg", "apex_ddpg", *ON_POLICY]
 DISCRETE = ["sac", "dqn", "apex_dqn", *ON_POLICY]
 WHOLE = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 

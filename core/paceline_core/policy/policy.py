@@ -23,6 +23,7 @@ from paceline_core.policy.networks import (
     critic_values,
     pick,
 )
+from paceline_core.policy.residual import ResidualActor
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.spaces.codec import ACTION
 from paceline_core.spaces.columns import Columns
@@ -94,7 +95,11 @@ class Policy(nn.Module):
         return out, ({} if memory is None else {MEMORY: memory})
 
 
-def _network(spec: PolicySpec, sizes: list[int], generator: torch.Generator | None) -> Mlp:
+def _network(
+    spec: PolicySpec, sizes: list[int], generator: torch.Generator | None
+) -> Mlp | ResidualActor:
+    if spec.residual:
+        return ResidualActor(sizes, spec.activation, generator)
     if spec.log_stds:
         return GaussianMlp(sizes, generator, spec.log_stds, **spec.mlp_options)
     if spec.num_quantiles > 1:

@@ -17,6 +17,7 @@ HeadName = Literal[
 Activation = Literal["relu", "tanh", "elu", "silu"]
 Recurrent = Literal["lstm", "gru"]
 
+BLOCK_EXPANSION = 4  # how much wider a residual block is inside
 FLAT = "flat"  # the encoder that has no weights
 BUILT_IN_ENCODERS = (*IMAGE_FEATURES, FLAT)
 
@@ -30,6 +31,8 @@ class PolicySpec(PlainData):
     activation: Activation = "relu"
     layer_norm: bool = False
     critic_hidden_sizes: tuple[int, ...] | None = None  # None for `hidden_sizes`
+    residual: bool = False  # whether each hidden size stands for a residual block, as in FlashSAC
+    max_noise_hold: int = 1  # the most steps for which a worker repeats its noise
     filtered: bool = False
     dueling: bool = False
     num_quantiles: int = 1  # of each action's return, where the head gives their means
@@ -116,6 +119,7 @@ class PolicySpec(PlainData):
         features = self.recurrent_size if self.recurrent else encoded
         networks = [self.layer_sizes(features)] + [self.critic_sizes(features)] * self.critics
         normalised = sum(sum(sizes[1:-1]) for sizes in networks) if self.layer_norm else 0
+        residual = _residual_numbers(networks.pop(0)) if self.residual else 0
         if outputs := IMAGE_FEATURES.get(self.encoder):
             sizes = [convolved_size(image, self.encoder) for image in self.images.values()]
             networks += [[size, outputs] for size in sizes]
@@ -123,4 +127,12 @@ class PolicySpec(PlainData):
         networks += [[encoded, gates], [self.recurrent_size, gates]]
         layers = [layer for sizes in networks for layer in pairwise(sizes)]
         numbers = sum((inputs + 1) * outputs for inputs, outputs in layers) + self.log_stds
-        return 4 * (numbers + 2 * normalised) + 16 * sum(self.filtered_leaves.values())
+        return 4 * (numbers + 2 * normalised + residual) + 16 * sum(self.filtered_leaves.values())
+
+
+def _residual_numbers(sizes: list[int]) -> int:
+    """Those of a `ResidualNetwork`. A batch norm has four for each unit."""
+    inputs, width, *_, outputs = sizes
+    inner = BLOCK_EXPANSION * width
+    block = 2 * width * inner + 4 * (inner + width)
+    return (4 + width) * inputs + len(sizes[1:-1]) * block + width + (width + 1) * outputs

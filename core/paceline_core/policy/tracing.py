@@ -94,6 +94,13 @@ def _product(out: Array, left: Array, right: Array) -> list[Step]:
     return [partial(torch.mm, *map(torch.from_numpy, (left, right)), out=torch.from_numpy(out))]
 
 
+def _products(out: Array, left: Array, right: Array) -> list[Step]:
+    """Of stacks of matrices. Residual networks, which alone have any, put the weights first."""
+    if left[0].size <= _MOST_WEIGHTS and left.size * right.shape[-1] <= _MOST_PRODUCTS:
+        return [partial(np.matmul, left, right, out)]
+    return [partial(torch.bmm, *map(torch.from_numpy, (left, right)), out=torch.from_numpy(out))]
+
+
 def _clamp(out: Array, values: Array, low: Any, high: Any) -> list[Step]:
     return [partial(np.maximum, values, low, out=out), partial(np.minimum, out, high, out=out)]
 
@@ -151,12 +158,15 @@ def _layer_norm(
 _STEPS: dict[str, Callable[..., list[Step]]] = {
     "add": _ufunc(np.add),
     "sub": _ufunc(np.subtract),
+    "mul": _ufunc(np.multiply),
+    "sqrt": _ufunc(np.sqrt),
     "div": _ufunc(np.divide),
     "eq": _ufunc(np.equal),
     "tanh": _ufunc(np.tanh),
     "to": _copy,
     "clone": _copy,
     "mm": _product,
+    "bmm": _products,
     "clamp": _clamp,
     "addcmul": _addcmul,
     "where": _where,

@@ -7,10 +7,21 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
+from paceline_core.settings.off_policy import (
+    DqnSettings,
+    FlashSacSettings,
+    SacSettings,
+    Td3Settings,
+)
 from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
 
+_FLASH_SAC = {
+    "training_intensity": 512,
+    "train_batch_size": 512,
+    "num_steps_sampled_before_learning_starts": 10_000,
+    "tau": 0.01,
+}
 _DDPG = {"twin_q": False, "policy_delay": 1, "target_noise": 0}
 _DQN = {"training_intensity": 8, "train_batch_size": 32, "lr": 5e-4}
 _APEX = {
@@ -66,6 +77,7 @@ class Variant(NamedTuple):
 
 ALGORITHMS = {
     "sac": Variant(SacSettings, {}),
+    "flash_sac": Variant(FlashSacSettings, _FLASH_SAC),
     "td3": Variant(Td3Settings, {}),
     "ddpg": Variant(Td3Settings, _DDPG),
     "dqn": Variant(DqnSettings, _DQN),

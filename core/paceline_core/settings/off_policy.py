@@ -1,12 +1,13 @@
 """The settings of the algorithms that train from replay."""
 
 import math
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from paceline_core.data.returns import RunningReturns
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import AlgorithmSettings, CriticSettings
+from paceline_core.settings.training import AlgorithmSettings, CriticSettings, Layers
 from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete
@@ -43,6 +44,53 @@ class SacSettings(CriticSettings):
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         discrete = bool(spaces.action.choices)
         return self._common_spec(spaces, head="categorical" if discrete else "squashed_gaussian")
+
+
+class FlashSacSettings(SacSettings):
+    layer_norm: ClassVar[bool] = False  # type: ignore[misc]  # its blocks have batch norm
+
+    hidden_sizes: Layers = (128, 128)
+    """The width of the actor, once for each of its residual blocks."""
+
+    critic_hidden_sizes: Auto[Layers] = None
+    """The width of each critic, once for each of its blocks. `auto` is twice `hidden_sizes`."""
+
+    initial_alpha: Positive = 0.01
+    """The first value of the learned entropy temperature. With `init_from`, any value but the
+    default replaces the earlier run's."""
+
+    target_entropy: Auto[Real] = None
+    """The entropy that the temperature aims for, with actions scaled to [-1, 1]. `auto` is that of
+    a Gaussian with a standard deviation of 0.15, which is -0.48 for each action axis."""
+
+    policy_delay: Count = 2
+    """The actor and the temperature are updated once in this many updates."""
+
+    num_atoms: Annotated[Count, Field(ge=2, le=10_000)] = 101
+    """The returns, evenly spaced, to which a critic gives probabilities."""
+
+    max_noise_hold: Annotated[Count, Field(le=10_000)] = 16
+    """A worker keeps the noise on its actions for up to this many steps, and mostly for few. With 1
+    it draws anew at every step."""
+
+    @field_validator("hidden_sizes", "critic_hidden_sizes")
+    @classmethod
+    def _of_one_width(cls, sizes: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if sizes is not None and len(set(sizes)) != 1:
+            raise ValueError("must give the same width for each residual block, as in [64, 64]")
+        return sizes
+
+    def running_returns(self) -> RunningReturns:
+        return RunningReturns(self.gamma, self.clip_rewards)
+
+    def why_incompatible(self, spaces: Spaces) -> str | None:
+        return _why_not_bounded_box(spaces)
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        own = {"residual": True, "max_noise_hold": self.max_noise_hold}
+        critics = self.critic_hidden_sizes or tuple(2 * width for width in self.hidden_sizes)
+        spec = self._common_spec(spaces, head="squashed_gaussian", **own)
+        return spec.model_copy(update={"critic_hidden_sizes": critics})
 
 
 class GreedySettings(AlgorithmSettings):
@@ -90,11 +138,7 @@ class Td3Settings(GreedySettings, CriticSettings):
         return 2 if self.twin_q else 1
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
-        if why := _why_neither_box_nor_discrete(spaces):
-            return why
-        if isinstance(action := spaces.action_leaf, Box):
-            return _why_unbounded(action)
-        return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
+        return _why_not_bounded_box(spaces)
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
@@ -159,6 +203,14 @@ def _why_neither_box_nor_discrete(spaces: Spaces) -> str | None:
             "combination is one Discrete action"
         )
     return None
+
+
+def _why_not_bounded_box(spaces: Spaces) -> str | None:
+    if why := _why_neither_box_nor_discrete(spaces):
+        return why
+    if isinstance(action := spaces.action_leaf, Box):
+        return _why_unbounded(action)
+    return "it needs continuous actions, and the env's are Discrete; use dqn or sac"
 
 
 def _why_unbounded(action: Box) -> str | None:

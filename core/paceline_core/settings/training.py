@@ -14,6 +14,7 @@ from pydantic import (
     field_validator,
 )
 
+from paceline_core.data.returns import RunningReturns
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, Activation, PolicySpec
 from paceline_core.settings.groups import Group, Keywords
 from paceline_core.settings.values import (
@@ -129,6 +130,10 @@ class AlgorithmSettings(Group):
     def update_schedules(self) -> dict[str, Schedule]:
         """The settings that an update reads at the step that earned it."""
         return {"lr": self.lr}
+
+    def running_returns(self) -> RunningReturns | None:
+        """A new count of the discounted returns, if the algorithm has a `ReturnScale`."""
+        return None
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
         """Why the algorithm cannot train an env with these spaces, or None if it can."""

@@ -131,7 +131,8 @@ def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     )
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
     policy = plan.policy_spec
-    config = ShardConfig(policy.fragment_schema, tuple(policy.filtered_leaves), outbox, meters)
+    filtered, rewards = tuple(policy.filtered_leaves), bool(settings.training.running_returns())
+    config = ShardConfig(policy.fragment_schema, filtered, outbox, meters, rewards)
     return Shard(spec.index, config, holder, host, spec.credentials)
 
 

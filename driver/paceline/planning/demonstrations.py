@@ -21,6 +21,7 @@ from paceline_core.data.fragment import (
     Slices,
     finite_mask,
 )
+from paceline_core.data.returns import ReturnSizes, by_slice
 from paceline_core.data.wire import encode_fragment
 from paceline_core.errors import InputError, as_fault_of
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
@@ -38,6 +39,7 @@ class InitialReplay:
 
     fragments: list[bytes]  # the run's first, by number
     inventories: list[Inventory]  # by shard
+    returns: ReturnSizes | None  # if the algorithm scales rewards by them
 
 
 def read_demonstrations(plan: Plan) -> list[Columns]:
@@ -121,14 +123,18 @@ def initial_replay(sources: Sequence[Columns], plan: Plan) -> InitialReplay:
     settings, horizon, schema = plan.settings, plan.horizon, plan.policy_spec.fragment_schema
     reach = (horizon.n_step - 1) + (horizon.frame_stack - 1)
     fragments, origins = [], [np.zeros(0, np.int64)]
+    discounted = settings.training.running_returns()
     for steps in sources:
         for experience in _cut(steps, schema, reach):
+            if discounted:
+                discounted.add(by_slice(experience.steps[REWARD], experience.slices))
             fragment = Fragment(0, 0, DEMONSTRATION_SERIAL, 0, experience)
             fragments.append(encode_fragment(fragment).SerializeToString())
             rows = horizon.starts(experience.slices)[1].sum()
             origins.append(len(fragments) * ORIGINS_PER_FRAGMENT + np.arange(rows))
     shards, prioritized = settings.shards.num_replay_shards, settings.priorities.prioritized_replay
-    return InitialReplay(fragments, first_inventories(np.concatenate(origins), shards, prioritized))
+    inventories = first_inventories(np.concatenate(origins), shards, prioritized)
+    return InitialReplay(fragments, inventories, discounted.sizes if discounted else None)
 
 
 def _cut(steps: Columns, schema: Schema, reach: int) -> Iterator[Experience]:

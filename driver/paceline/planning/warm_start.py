@@ -88,7 +88,10 @@ def _fitting_networks(policy: Path, others: State, plan: Plan) -> Networks:
     if differences := list(_differences(earlier.spec, plan)):
         raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
     sets_alpha = False
-    if isinstance(training, SacSettings) and training.initial_alpha != SacSettings().initial_alpha:
+    if (
+        isinstance(training, SacSettings)
+        and training.initial_alpha != type(training)().initial_alpha
+    ):
         sets_alpha = others.pop("log_alpha", None) is not None
     data, algorithm = dump_policy(earlier), build_on_cpu(plan, plan.settings.algorithm_class)
     others = networks_among(others, algorithm)
@@ -103,6 +106,9 @@ def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
         yield f"its env has other spaces: {change}"
     if earlier.head != wanted.head:
         yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"
+        return
+    if earlier.residual != wanted.residual:
+        yield "only one of the two is flash_sac, whose networks have residual blocks"
         return
     if earlier.filtered != wanted.filtered:
         yield f"it has observation_filter={'MeanStdFilter' if earlier.filtered else 'NoFilter'}"

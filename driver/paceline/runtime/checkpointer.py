@@ -8,6 +8,7 @@ storage/checkpoints.py, then writes them to `checkpoints/step-N/` in the run dir
 import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 
 from google.protobuf.json_format import MessageToDict
 
@@ -104,7 +105,7 @@ class Checkpointer:
             source = self._settings.origin.init_from
             logger.warning("Starting from the networks of %s%s.", source, but)
             if networks.sets_alpha:
-                logger.warning("Its temperature is not taken, since initial_alpha is not 1.")
+                logger.warning("Its temperature is not taken, since initial_alpha is set.")
         if replay.fragments and self._settings.logs_fragments:
             write_log(self._directory.fragments, self._plan.policy_spec, replay.fragments)
         inventories = replay.inventories if replay.fragments else []
@@ -115,6 +116,7 @@ class Checkpointer:
             "fragments": len(replay.fragments),
             "policy": networks and networks.policy,
             "others": networks and networks.others,
+            "returns": replay.returns and asdict(replay.returns),
         }
         self._learner.give_warm_start(pack(state), rows)
 

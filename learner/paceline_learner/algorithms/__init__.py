@@ -14,12 +14,18 @@ from paceline_core.errors import InputError, RunError
 from paceline_core.policy.encoders import BuiltInEncoder
 from paceline_core.policy.features import drawing_from
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import DqnSettings, SacSettings, Td3Settings
+from paceline_core.settings.off_policy import (
+    DqnSettings,
+    FlashSacSettings,
+    SacSettings,
+    Td3Settings,
+)
 from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.algorithms.extensible import adopt_layers
+from paceline_learner.algorithms.flash_sac import FlashSac
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
@@ -31,6 +37,7 @@ from paceline_learner.training.saving import parts_of
 # Each class needs a settings class of its own, even one that adds no field.
 CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
     SacSettings: Sac,
+    FlashSacSettings: FlashSac,
     Td3Settings: Td3,
     DqnSettings: Dqn,
     PpoSettings: Ppo,

@@ -38,6 +38,7 @@ class ActorCritic:
         self, settings: OnPolicySettings, spec: PolicySpec, init: Generator, device: torch.device
     ) -> None:
         self.policy = Policy(spec, init).to(device)
+        assert isinstance(self.policy.network, Mlp)
         self.actor = self.policy.network
         self.distribution = distribution_of(self.policy.actions)
         with torch.no_grad():

@@ -72,7 +72,7 @@ class ReplayLoop:
         fitting = _MOST_BYTES // (self._batch_rows * row_bytes(layout))
         train_on_prefetched(self._pacer, self._fetch, max(1, min(most, fitting)), self._train)
         with self._trainer.updating():
-            self._trainer.refresh_filter()
+            self._trainer.refresh_statistics()
 
     def _fetch(self, due: DueUpdates, finished: Sequence[Update]) -> list[Batch]:
         """Draws the batches that are due. Prioritized replay also gets the errors of `finished`."""
@@ -94,7 +94,7 @@ class ReplayLoop:
             if (step := pacer.begin_update()) is None:
                 return None
             trainer.snapshot_before(step)
-            trainer.refresh_filter()  # only here, so that all of one update sees the same filter
+            trainer.refresh_statistics()  # only here, so that all of one update sees the same
 
             began = time.perf_counter()
             update = self._algorithm.update(batch, step)

@@ -93,7 +93,7 @@ class RoundLoop:
                     trainer.record_figures(finished)
                 self._work = None
                 # Only now, so that the loss saw the statistics that the workers acted with.
-                trainer.refresh_filter()
+                trainer.refresh_statistics()
                 pacer.finish_round()
 
     def describe(self, status: Status) -> None:

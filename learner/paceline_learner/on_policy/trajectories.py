@@ -17,12 +17,12 @@ from paceline_core.data.fragment import (
     Slices,
 )
 from paceline_core.data.moments import Moments
+from paceline_core.data.returns import ReturnSizes, RunningReturns, by_slice
 from paceline_core.data.state import State
 from paceline_core.spaces.columns import Array, Columns, concatenate, take
 from paceline_learner.pacing.stats import moments_state
 from paceline_learner.training.batches import Trajectories
 from paceline_learner.training.devices import to_device
-from paceline_learner.training.returns import sum_ahead
 
 _STD_FLOOR = 1e-8
 _MOST_DEVIATIONS = 10.0  # returns that have hardly varied so far would make rewards huge
@@ -86,9 +86,7 @@ class RewardScale:
         """Rewards are clipped before they are scaled."""
         self._clip = clip
         self._factor = factor
-        self._gamma = gamma
-        self._moments: Moments | None = None
-        self._returns: dict[int, float] = {}  # of unfinished episodes, by their id
+        self._returns = RunningReturns(gamma, clip=None)
 
     def scaled(self, reward: Array, slices: Slices) -> Array:
         """Give it each step once, and the slices of an episode in their order."""
@@ -96,30 +94,14 @@ class RewardScale:
             reward = reward.clip(-self._clip, self._clip)
         if self._factor is not None:
             return reward * self._factor
-        new = Moments.of(self._returns_so_far(reward, slices)[:, None])
-        self._moments = new if self._moments is None else self._moments.merged(new)
-        std = np.sqrt(self._moments.variance) + _STD_FLOOR
+        std = np.sqrt(self._returns.add(by_slice(reward, slices)).moments.variance) + _STD_FLOOR
         scaled: Array = np.clip(reward / std, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         return scaled
 
     def state(self) -> State:
-        """Episodes under way do not outlive a checkpoint."""
-        return {"moments": moments_state(self._moments)}
+        sizes = self._returns.sizes
+        return {"moments": moments_state(sizes.moments if sizes else None)}
 
     def restore(self, state: State) -> None:
-        self._moments = Moments.from_state(state["moments"])
-
-    def _returns_so_far(self, reward: Array, slices: Slices) -> Array:
-        """For each step, its reward plus gamma times this sum at the step before."""
-        ends, place = np.cumsum(slices.length), slices.places()
-        backwards, first = torch.from_numpy(reward).flip(0), torch.from_numpy(place == 0).flip(0)
-        own = sum_ahead(backwards, torch.full_like(backwards, self._gamma), first).flip(0).numpy()
-
-        before = []
-        table = slices.episode_id, slices.length, slices.ending, own[ends - 1]
-        for episode, length, ending, total in zip(*(each.tolist() for each in table), strict=True):
-            before.append(self._returns.pop(episode, 0.0))
-            if not ending:
-                self._returns[episode] = total + self._gamma**length * before[-1]
-        returns: Array = own + self._gamma ** (place + 1) * np.repeat(before, slices.length)
-        return returns
+        if moments := Moments.from_state(state["moments"]):
+            self._returns.sizes = ReturnSizes(moments, largest=0)  # which is not read here

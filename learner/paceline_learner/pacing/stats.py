@@ -3,10 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
 
 from paceline_core.data.moments import Moments
+from paceline_core.data.returns import ReturnSizes, RunningReturns, SliceRewards
 from paceline_core.data.state import State
 from paceline_core.roles.custom_numbers import MAX_KEYS, RecentMeans
 from paceline_learner.pacing.ledger import Ledger
@@ -24,6 +26,7 @@ class Stats:
         shard_capacities: Sequence[int],
         window: int,
         info_keys: Sequence[str] = (),
+        discounted: RunningReturns | None = None,
     ) -> None:
         self.worker_steps = [0] * workers
         self.shard_rows = [0] * len(shard_capacities)  # since the shards started
@@ -32,6 +35,7 @@ class Stats:
         self.episodes = 0
         self.reward_sum = 0.0
         self.moments: Moments | None = None  # replaced and never changed, so any thread may read it
+        self.discounted = discounted  # if the algorithm scales rewards by them
         self._capacities = shard_capacities
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[float] = deque(maxlen=window)
@@ -54,6 +58,9 @@ class Stats:
         if data := receipt.observation_moments:
             new = Moments.from_bytes(receipt.steps, data)
             self.moments = new if self.moments is None else self.moments.merged(new)
+        if self.discounted and receipt.steps:
+            slices = (SliceRewards(s.episode_id, s.values, s.ends_episode) for s in receipt.rewards)
+            self.discounted.add(slices)
 
     def admit(self, worker: int) -> None:
         self.worker_steps += [0] * (worker + 1 - len(self.worker_steps))
@@ -82,7 +89,8 @@ class Stats:
         return mean is not None and mean >= stop_return
 
     def state(self) -> State:
-        return {
+        sizes = self.discounted.sizes if self.discounted else None
+        return ({"return_sizes": asdict(sizes)} if sizes else {}) | {
             "worker_steps": list(self.worker_steps),
             "fragments": self.fragments,
             "episodes": self.episodes,
@@ -101,6 +109,8 @@ class Stats:
         self.fragments, self.episodes = state["fragments"], state["episodes"]
         self.reward_sum = state["reward_sum"]
         self.moments = Moments.from_state(state["moments"])
+        if self.discounted:
+            self.discounted.sizes = ReturnSizes.from_state(state.get("return_sizes"))
         self._returns.extend(state["returns"].tolist())
         self._lengths.extend(state["lengths"].tolist())
         for key, values in state["info"]:

@@ -6,6 +6,7 @@ all of the builder here: the cache's key holds a hash of this file, and of no ot
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -136,6 +137,36 @@ def _whole(views: Tensors) -> Tensor:
     return whole
 
 
+def _batch_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch's own form does not say that it changes the running statistics, and is slow."""
+    shape, axes = [-1] + [1] * (x.ndim - 2), [0, *range(2, x.ndim)]
+    if not training or scale is None or shift is None:
+        arguments = x, scale, shift, running_mean, running_variance, training, momentum, eps
+        return torch.native_batch_norm(*arguments)
+    mean, count = x.mean(axes), x.numel() // x.shape[1]
+    variance = (centred := x - mean.view(shape)).square().mean(axes)
+    if running_mean is not None and running_variance is not None:
+        running_mean.add_(momentum * (mean - running_mean))
+        running_variance.add_(momentum * (variance * count / (count - 1) - running_variance))
+    inverse_std = (variance + eps).rsqrt()
+    return centred * (inverse_std * scale).view(shape) + shift.view(shape), mean, inverse_std
+
+
+def _batch_norm_gradients(*arguments: Any) -> list[Tensor]:
+    """Only those that the last argument asks for. Traced, torch would give one more."""
+    gradients = torch.ops.aten.native_batch_norm_backward(*arguments)
+    return list(itertools.compress(gradients, arguments[-1]))
+
+
 def _lerp_each(tensors: Tensors, ends: Tensors, shares: Tensors) -> None:
     for tensor, end, share in zip(tensors, ends, shares, strict=True):
         tensor.add_(share * (end - tensor))
@@ -147,6 +178,8 @@ _PLAIN_FORMS: dict[str, Callable[..., Any]] = {
     "aten._unsafe_view.default": torch.reshape,
     "aten.mm.default": _product,
     "aten.bmm.default": _product,
+    "aten.native_batch_norm.default": _batch_norm,
+    "aten.native_batch_norm_backward.default": _batch_norm_gradients,
     "aten._fused_adam_.tensor_lr": _adam,
     "aten._foreach_add_.List": _count_steps,
     "aten._foreach_lerp_.List": _lerp_each,

@@ -212,6 +212,7 @@ class SettleRequest(google.protobuf.message.Message):
     OBSERVATION_MOMENTS_FIELD_NUMBER: builtins.int
     EPISODE_INFO_FIELD_NUMBER: builtins.int
     CUSTOM_FIELD_NUMBER: builtins.int
+    REWARDS_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """The serial of the fragment's permit."""
     shard: builtins.int
@@ -242,6 +243,10 @@ class SettleRequest(google.protobuf.message.Message):
     def custom(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """As in the fragment."""
 
+    @property
+    def rewards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SliceRewards]:
+        """One for each slice, in order. Empty unless the algorithm scales rewards by the returns so far."""
+
     def __init__(
         self,
         *,
@@ -255,10 +260,39 @@ class SettleRequest(google.protobuf.message.Message):
         observation_moments: builtins.bytes = ...,
         episode_info: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.EpisodeInfo] | None = ...,
         custom: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        rewards: collections.abc.Iterable[global___SliceRewards] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rewards", b"rewards", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
 
 global___SettleRequest = SettleRequest
+
+@typing.final
+class SliceRewards(google.protobuf.message.Message):
+    """The rewards of consecutive steps of one episode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPISODE_ID_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    ENDS_EPISODE_FIELD_NUMBER: builtins.int
+    episode_id: builtins.int
+    """As in the fragment."""
+    ends_episode: builtins.bool
+    """Whether the episode ends with the last of them."""
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Each step's reward, context left out."""
+
+    def __init__(
+        self,
+        *,
+        episode_id: builtins.int = ...,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+        ends_episode: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ends_episode", b"ends_episode", "episode_id", b"episode_id", "values", b"values"]) -> None: ...
+
+global___SliceRewards = SliceRewards
 
 @typing.final
 class SettleResponse(google.protobuf.message.Message):

@@ -16,6 +16,7 @@ from grpc import ServicerContext as Context
 
 from paceline_core.data.fragment import REWARD, Experience, Fragment, Schema, find_not_finite
 from paceline_core.data.moments import Moments
+from paceline_core.data.returns import by_slice
 from paceline_core.data.wire import MalformedError, decode_fragment, encode_info
 from paceline_core.roles.heartbeat import Meter, Meters
 from paceline_core.roles.role import Peers
@@ -25,7 +26,7 @@ from paceline_core.rpc.transport import Credentials
 from paceline_protos.v1 import replay_pb2 as pb
 from paceline_protos.v1 import replay_pb2_grpc
 from paceline_protos.v1.fragment_pb2 import Fragment as FragmentMessage
-from paceline_protos.v1.learner_pb2 import SettleRequest, SettleResponse
+from paceline_protos.v1.learner_pb2 import SettleRequest, SettleResponse, SliceRewards
 from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.queues import FragmentQueue, Outbox
 
@@ -43,6 +44,7 @@ class ShardConfig:
     filtered: tuple[str, ...] = ()  # the leaves whose statistics receipts carry
     outbox: Outbox | None = None
     meters: Meters = field(default_factory=Meters)
+    reports_rewards: bool = False  # whether receipts carry every reward
 
 
 class Shard(replay_pb2_grpc.ReplayServiceServicer):
@@ -133,17 +135,20 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         experience, filtered = fragment.experience, self._config.filtered
         slices = experience.slices
         ended = np.flatnonzero(slices.ending)
+        reward = experience.steps[REWARD]
+        rewards = by_slice(reward, slices) if self._config.reports_rewards else ()
         return SettleRequest(
             serial=fragment.serial,
             shard=self._index,
             steps=experience.num_steps,
             rows=self._storage.rows_in(fragment),
-            reward_sum=experience.steps[REWARD][slices.own_steps()].sum(),
+            reward_sum=reward[slices.own_steps()].sum(),
             episode_returns=slices.episode_return[ended].tolist(),
             episode_lengths=(slices.first_step + slices.length)[ended].tolist(),
             observation_moments=_moments(experience, filtered) if filtered else b"",
             episode_info=encode_info(fragment.episode_info),
             custom=fragment.custom,
+            rewards=[SliceRewards(**each._asdict()) for each in rewards],
         )
 
     def _store(

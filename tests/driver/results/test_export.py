@@ -55,6 +55,11 @@ class Branching(Encoder):
 # Each algorithm's settings, and the names of the inputs.
 CASES = {
     "sac": (FILTERED | showing(EVERYTHING, LOPSIDED), EVERY_INPUT),
+    "flash_sac": (
+        showing(Dict(dials=DIALS, screen=Box(0, 255, (8, 8), np.uint8)), LOPSIDED)
+        | {"frame_stack": 2},
+        ["dials", "screen"],
+    ),
     "td3": (FILTERED | {"env": "Pendulum-v1", "encoder": Encoder}, ["obs"]),
     "ddpg": (showing(Tuple([Discrete(19, start=2), DIALS]), Box(0, 10, ())), ["obs/0", "obs/1"]),
     "apex_ddpg": (

@@ -22,7 +22,7 @@ from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Schedules
 from paceline_learner.training.saving import restored
 from paceline_replay.server.buffer import Buffer
-from running import TINY, TINY_ROUNDS, contents, read_json, saved_weights, wait_for
+from running import TINY, TINY_ROUNDS, contents, read_json, saved_weights, slow, wait_for
 
 FILTERED = {"observation_filter": "MeanStdFilter", "num_workers": 2, "num_replay_shards": 2}
 OFF_POLICY = TINY | FILTERED | {"env": "Pendulum-v1", "replay_capacity": 50}
@@ -32,6 +32,7 @@ CARTPOLE = {"env": "CartPole-v1"}
 # What a checkpoint leaves out, and why nothing is lost by that.
 LEFT_OUT = {
     *("open_permits", "queue", "_permitted", "_generations", "_asked", "_settling"),  # of workers
+    "_unfinished",  # the returns of their episodes
     *("shard", "shard_rows", "shard_fragments", "waiting_steps"),  # follow the shards that it gets
     *("_round_fetched", "_kl_coeff"),  # the next update sets them
     *("_updates_to_kl", "bootstrapped"),  # when a figure is next measured, and a method
@@ -103,7 +104,7 @@ def everything(learner):
         "version": pacer.weights_version,
         "figures": learner._trainer.figures(),
         "random": loop._rng,
-        "scale": hasattr(loop, "_scale") and loop._scale._moments,
+        "scale": hasattr(loop, "_scale") and loop._scale.state(),
         **{name: getattr(loop, name, None) for name in of_rounds},
     }
     return dict(fields(found))
@@ -120,6 +121,7 @@ def replay_of(buffer):
         OFF_POLICY | {"algorithm": "sac", "prioritized_replay": True},
         OFF_POLICY | {"algorithm": "td3", "reproducible": True},
         OFF_POLICY | {"algorithm": "apex_ddpg"},
+        slow(OFF_POLICY | {"algorithm": "flash_sac"}),
         OFF_POLICY | CARTPOLE | {"algorithm": "dqn", "target_network_update_freq": 30},
         ON_POLICY | {"algorithm": "ppo", "training_intensity": 2.5},
         ON_POLICY | CARTPOLE | {"algorithm": "appo", "target_network_update_freq": 10},

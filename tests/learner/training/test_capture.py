@@ -42,6 +42,7 @@ CHOICE_AND_AXES = Dict(axes=AXES, choice=CHOICE)
 CASES = {
     "sac": ("sac", VECTOR, AXES, {}),
     "sac-masked": ("sac", MASKED, CHOICE, {"grad_clip": 0.1}),
+    "flash_sac": ("flash_sac", MIXED, AXES, {"hidden_sizes": [8], "num_atoms": 11}),
     "td3": ("td3", MIXED, AXES, {"policy_delay": 3}),
     "ddpg": ("ddpg", VECTOR, AXES, {"grad_clip": 0.1}),
     "apex_ddpg": ("apex_ddpg", VECTOR, AXES, {}),
@@ -187,7 +188,8 @@ def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     updates = [each for each in captured if not isinstance(each, dict)]
     left_out = {step for step, update in enumerate(updates) if not update.kept}
     stopped = {step for step, update in enumerate(updates) if update.stopped}
-    assert left_out == stopped | NOT_FINITE.keys()
+    clipped = {21} if case == "flash_sac" else set()  # infinity, to its highest atom
+    assert left_out == stopped | NOT_FINITE.keys() - clipped
     assert (0 < len(stopped) < UPDATES / 2) == (case == "ppo")
     for one, other in zip(captured, eager, strict=True):
         if isinstance(one, dict) or other.kept:
