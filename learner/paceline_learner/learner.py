@@ -175,6 +175,8 @@ class Learner:
         status.evaluations_skipped = self._trainer.snapshots.skipped
         status.updates_not_finite = self._trainer.skips.total
         status.losses.update(self._trainer.figures())
+        if exploration := self._settings.training.exploration:
+            status.losses[exploration.key] = exploration.level.at(status.steps_sampled)
         self._loop.describe(status)
         status.device, status.compiled = str(self._device), self._compiler.compiled
         if self._device.type == "cuda":

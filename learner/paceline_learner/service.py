@@ -14,7 +14,6 @@ import grpc
 from paceline_core.errors import RunError
 from paceline_core.rpc import transport as rpc
 from paceline_core.rpc.transport import Credentials
-from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
@@ -238,16 +237,15 @@ def exploration_for(run: Settings, permit: Permit) -> pb.Exploration:
 
     Levels follow the ladder of Ape-X (Horgan et al. 2018, arXiv:1803.00933), with a rung per env.
     """
-    settings, rollout = run.training, run.rollout
+    exploration, rollout = run.training.exploration, run.rollout
     uniform = permit.warming_up and not run.origin.init_from
-    if uniform or not isinstance(settings, GreedySettings):
+    if uniform or exploration is None:
         return pb.Exploration(uniform=uniform)
-    _, schedule = settings.exploration
     envs = rollout.num_envs_per_worker
-    rung = settings.exploration_spread / max(1, rollout.worker_count * envs - 1)
+    rung = exploration.spread / max(1, rollout.worker_count * envs - 1)
     first = 1 + rung * permit.worker * envs
     return pb.Exploration(
-        level=schedule.at(permit.first_step),
+        level=exploration.level.at(permit.first_step),
         first_exponent=first,
         last_exponent=first + rung * (envs - 1),
     )

@@ -114,6 +114,7 @@ CASES = [
     *[slow("sac", DISCRETE), slow("td3", BOX), slow("ddpg", BOX), slow("dqn", DISCRETE)],
     *[slow("apex_ddpg", BOX), slow("a2c", BOX), slow("appo", BOX), slow("impala", BOX)],
     slow("flash_sac", BOX),
+    slow("pqn", DISCRETE),
 ]
 
 

@@ -21,6 +21,7 @@ SETTINGS = {
     "dqn": DQN,
     "apex_dqn": DQN | {"epsilon": 0.8, "exploration_spread": 1},  # or few envs try a worse door
     **dict.fromkeys(["ppo", "a2c", "impala", "appo"], ROUNDS),
+    "pqn": {**TINY_ROUNDS, **COMMON, "minibatch_size": 32, "epsilon": 0.5},
 }
 
 
@@ -41,6 +42,7 @@ def score(out, algorithm, env, steps, field="return_mean", episodes=60, **others
     [
         *[("sac", "info"), ("dqn", "obs"), ("ppo", "obs"), ("appo", "info")],
         *[slow("apex_dqn", "info"), slow("a2c", "info"), slow("impala", "obs")],
+        slow("pqn", "info"),
     ],
 )
 @pytest.mark.slow
@@ -85,7 +87,13 @@ def test_a_reward_on_the_last_step_of_a_fragment_is_learned(tmp_path, algorithm,
 
 @pytest.mark.parametrize(
     ("algorithm", "recurrent"),
-    [("ppo", "lstm"), ("impala", "gru"), slow("a2c", "gru"), slow("appo", "lstm")],
+    [
+        ("ppo", "lstm"),
+        ("impala", "gru"),
+        slow("a2c", "gru"),
+        slow("appo", "lstm"),
+        slow("pqn", "gru"),
+    ],
 )
 def test_a_cue_is_remembered_across_a_fragment_border(tmp_path, algorithm, recurrent):
     """Episodes have four steps. So a border cuts every one."""
@@ -116,6 +124,7 @@ PIXELS = {"lr": 0.001, "rollout_fragment_length": 3, "training_intensity": 4, "h
     ("algorithm", "shape", "steps", "own"),
     [
         ("dqn", (6, 6, 1), 1024, {}),
+        ("pqn", (6, 6, 1), 2048, {}),
         slow("ppo", (1, 6, 6), 2048, {"encoder": "impala", "vf_loss_coeff": 0.05}),
     ],
 )
@@ -131,7 +140,12 @@ def test_no_motion_is_learned_from_one_frame(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "own"), [("sac", {"n_step": 2}), slow("appo", {"recurrent": "lstm"})]
+    ("algorithm", "own"),
+    [
+        ("sac", {"n_step": 2}),
+        slow("appo", {"recurrent": "lstm"}),
+        slow("pqn", {"recurrent": "gru"}),
+    ],
 )
 def test_a_resume_goes_on_with_encoder_frames_and_memory(tmp_path, algorithm, own):
     train(tmp_path, algorithm, "Drift", 128, frame_stack=3, lr=1e-3, **own)

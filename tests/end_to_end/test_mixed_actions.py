@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import paceline
 from paceline_core.spaces.codec import Spaces, observation_columns
-from running import ON_POLICY, slow, tiny
+from running import ACTOR_CRITICS, slow, tiny
 from space_envs import EVERY_ACTION, leaves_in, sampler
 
 
@@ -47,7 +47,7 @@ class Workshop(gymnasium.Env):
         return 0, {"action_mask": flat if self.mask_in == "flat" else self.mask}
 
 
-@pytest.mark.parametrize("algorithm", [a if a == "appo" else slow(a) for a in ON_POLICY])
+@pytest.mark.parametrize("algorithm", [a if a == "appo" else slow(a) for a in ACTOR_CRITICS])
 def test_a_recording_holds_what_the_env_was_given_also_after_a_resume(tmp_path, algorithm):
     env = sampler(Box(-1, 1, (2,)), EVERY_ACTION, diary := [])
     paceline.train(tiny(algorithm, env=env, record_transitions=True, recurrent="gru"), tmp_path)

@@ -14,11 +14,11 @@ import paceline
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.trainer import SkipCounter
-from running import ON_POLICY, saved_weights, slow, tiny
+from running import ACTOR_CRITICS, saved_weights, slow, tiny
 from space_envs import EVERY_ACTION, leaves_in, sampler
 
-CONTINUOUS = ["sac", "flash_sac", "td3", "ddpg", "apex_ddpg", *ON_POLICY]
-DISCRETE = ["sac", "dqn", "apex_dqn", *ON_POLICY]
+CONTINUOUS = ["sac", "flash_sac", "td3", "ddpg", "apex_ddpg", *ACTOR_CRITICS]
+DISCRETE = ["sac", "dqn", "apex_dqn", "pqn", *ACTOR_CRITICS]
 WHOLE = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
@@ -101,16 +101,20 @@ def test_samples_of_any_space_reach_batch_and_recording_unchanged(space):
 # The action space, the algorithms that take it, and what the others say.
 ACTIONS = {
     "Box": (Box(0, 10, (2, 1)), CONTINUOUS, "needs Discrete"),
-    "unbounded": (Box(-np.inf, np.inf, (2,)), ON_POLICY, "finite low and high|needs Discrete"),
+    "unbounded": (Box(-np.inf, np.inf, (2,)), ACTOR_CRITICS, "finite low and high|needs Discrete"),
     "Discrete": (Discrete(3, start=-1), DISCRETE, "needs continuous"),
-    "MultiDiscrete": (MultiDiscrete([[2, 3], [4, 5]], start=[[1, 1], [-2, 0]]), ON_POLICY, "ppo"),
-    "MultiBinary": (MultiBinary([2, 2]), ON_POLICY, "ppo"),
-    "integers": (Box(-10, 10, (3,), np.int64), ON_POLICY, "int64 choices; use ppo"),
-    "bools": (Box(0, 1, (), bool), ON_POLICY, "bool choices; use ppo"),
+    "MultiDiscrete": (
+        MultiDiscrete([[2, 3], [4, 5]], start=[[1, 1], [-2, 0]]),
+        ACTOR_CRITICS,
+        "ppo",
+    ),
+    "MultiBinary": (MultiBinary([2, 2]), ACTOR_CRITICS, "ppo"),
+    "integers": (Box(-10, 10, (3,), np.int64), ACTOR_CRITICS, "int64 choices; use ppo"),
+    "bools": (Box(0, 1, (), bool), ACTOR_CRITICS, "bool choices; use ppo"),
     "many integers": (Box(-np.inf, np.inf, (1,), np.int64), [], "int64.*narrow its bounds"),
-    "mixed": (EVERY_ACTION, ON_POLICY, "no Dict or Tuple actions; use ppo"),
-    "choices": (Dict({"a": Discrete(2)}), ON_POLICY, "no Dict or Tuple actions; use ppo"),
-    "Boxes": (Tuple([Box(0, 1, ()), Box(2, 3, (2,))]), ON_POLICY, "no Dict or Tuple actions"),
+    "mixed": (EVERY_ACTION, ACTOR_CRITICS, "no Dict or Tuple actions; use ppo"),
+    "choices": (Dict({"a": Discrete(2)}), ACTOR_CRITICS, "no Dict or Tuple actions; use ppo"),
+    "Boxes": (Tuple([Box(0, 1, ()), Box(2, 3, (2,))]), ACTOR_CRITICS, "no Dict or Tuple actions"),
     "empty part": (Tuple([Discrete(2), Box(0, 1, (0,))]), [], "action/1 space is empty"),
     "Text": (spaces.Text(3), [], "no fixed size"),
 }

@@ -41,7 +41,8 @@ TINY_ROUNDS = {
     "algorithm": "ppo",
     "minibatch_size": 4,
 }
-ON_POLICY = ["ppo", "a2c", "impala", "appo"]
+ACTOR_CRITICS = ["ppo", "a2c", "impala", "appo"]  # which take every action space
+ON_POLICY = [*ACTOR_CRITICS, "pqn"]
 
 
 def tiny(algorithm, **others):

@@ -13,7 +13,12 @@ from paceline_core.settings.off_policy import (
     SacSettings,
     Td3Settings,
 )
-from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
+from paceline_core.settings.on_policy import (
+    OnPolicySettings,
+    PpoSettings,
+    PqnSettings,
+    VtraceSettings,
+)
 from paceline_core.settings.training import AlgorithmSettings
 
 _FLASH_SAC = {
@@ -60,6 +65,16 @@ _A2C = _ON_POLICY | {
     "grad_clip": 0.5,
 }
 _IMPALA = _ON_POLICY | {"rollout_fragment_length": 50, "lr": 5e-4, "grad_clip": 40}
+_PQN = {
+    "training_intensity": 4,
+    "train_batch_size": 512,
+    "minibatch_size": 128,
+    "rollout_fragment_length": 32,
+    "hidden_sizes": [128, 128],
+    "layer_norm": True,
+    "lambda_": 0.65,
+    "grad_clip": 10,
+}
 
 ATARI_DEFAULTS = {"frame_stack": 4, "clip_rewards": 1}
 
@@ -89,6 +104,7 @@ ALGORITHMS = {
     "a2c": Variant(PpoSettings, _A2C),
     "impala": Variant(VtraceSettings, _IMPALA),
     "appo": Variant(VtraceSettings, _IMPALA | {"training_intensity": 2, "clip_param": 0.4}),
+    "pqn": Variant(PqnSettings, _PQN),
 }
 
 

@@ -116,7 +116,7 @@ class RoundPacing(Group):
 
     max_lead_steps: Auto[Whole] = None
     """How many steps sampling may run ahead of training. It is 0 where no policy lag is allowed, as
-    in ppo and a2c. Otherwise `auto` is `train_batch_size`, or two rounds if that is more."""
+    in ppo, a2c and pqn. Otherwise `auto` is `train_batch_size`, or two rounds if that is more."""
 
     @field_validator("training_intensity")
     @classmethod

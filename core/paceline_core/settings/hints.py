@@ -26,7 +26,7 @@ _ON_POLICY_KEYS = {
     "num_sgd_iter": "did you mean training_intensity?",
     **dict.fromkeys(
         ["recurrent", "recurrent_size", "max_seq_len"],
-        "for memory use ppo, a2c, appo or impala, or give this one a frame_stack",
+        "for memory use ppo, a2c, appo, impala or pqn, or give this one a frame_stack",
     ),
 }
 _OFF_POLICY_KEYS = {

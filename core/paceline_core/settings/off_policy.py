@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from paceline_core.data.returns import RunningReturns
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import AlgorithmSettings, CriticSettings, Layers
+from paceline_core.settings.training import AlgorithmSettings, CriticSettings, Exploration, Layers
 from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete
@@ -103,11 +103,6 @@ class GreedySettings(AlgorithmSettings):
     worker_side_prioritization: bool = False
     """Gives new rows a priority from the worker's value estimates, not the highest so far."""
 
-    @property
-    def exploration(self) -> tuple[str, Schedule]:
-        """The key and value of the setting that gives the level of exploration."""
-        raise NotImplementedError
-
 
 class Td3Settings(GreedySettings, CriticSettings):
     exploration_noise: Share = Schedule.constant(0.1)
@@ -130,8 +125,8 @@ class Td3Settings(GreedySettings, CriticSettings):
     """Clips `target_noise` to plus or minus this."""
 
     @property
-    def exploration(self) -> tuple[str, Schedule]:
-        return "exploration_noise", self.exploration_noise
+    def exploration(self) -> Exploration:
+        return Exploration("exploration_noise", self.exploration_noise, self.exploration_spread)
 
     @property
     def critic_count(self) -> int:
@@ -166,16 +161,11 @@ class DqnSettings(GreedySettings):
     their mean."""
 
     @property
-    def exploration(self) -> tuple[str, Schedule]:
-        return "epsilon", self.epsilon
+    def exploration(self) -> Exploration:
+        return Exploration("epsilon", self.epsilon, self.exploration_spread)
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
-        if why := _why_neither_box_nor_discrete(spaces):
-            return why
-        if isinstance(action := spaces.action_leaf, Box):
-            way = _USE_ON_POLICY if _why_unbounded(action) else "use sac or td3"
-            return f"it needs Discrete actions, and the env's are a Box; {way}"
-        return None
+        return why_not_discrete(spaces)
 
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         estimates = prioritized and self.worker_side_prioritization
@@ -186,6 +176,15 @@ class DqnSettings(GreedySettings):
             num_quantiles=self.num_quantiles,
             estimates_values=estimates,
         )
+
+
+def why_not_discrete(spaces: Spaces) -> str | None:
+    if why := _why_neither_box_nor_discrete(spaces):
+        return why
+    if isinstance(action := spaces.action_leaf, Box):
+        way = _USE_ON_POLICY if _why_unbounded(action) else "use sac or td3"
+        return f"it needs Discrete actions, and the env's are a Box; {way}"
+    return None
 
 
 def _why_neither_box_nor_discrete(spaces: Spaces) -> str | None:

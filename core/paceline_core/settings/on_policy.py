@@ -1,11 +1,12 @@
 """The settings of the algorithms that train in rounds, on each step soon after it was taken."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
 from paceline_core.policy.spec import HeadName, PolicySpec, Recurrent
-from paceline_core.settings.training import AlgorithmSettings, CriticSettings
+from paceline_core.settings.off_policy import why_not_discrete
+from paceline_core.settings.training import AlgorithmSettings, CriticSettings, Exploration
 from paceline_core.settings.values import (
     ANY_CASE,
     Auto,
@@ -15,6 +16,7 @@ from paceline_core.settings.values import (
     Positive,
     Real,
     Schedule,
+    Share,
 )
 from paceline_core.spaces.codec import Spaces
 
@@ -40,7 +42,38 @@ class OnPolicySettings(AlgorithmSettings):
     worker's state."""
 
     lambda_: Annotated[Real, Field(ge=0, le=1)] = 1.0
-    """The lambda of GAE or V-trace: 0 looks one step ahead, and 1 to the end of the slice."""
+    """The lambda of GAE, V-trace or Q(lambda): 0 looks one step ahead, and 1 to the end of the
+    slice."""
+
+    reward_scale: Annotated[Auto[Positive], _NULL_IS_ONE] = 1.0
+    """Multiplies rewards, for training only. `auto` divides them by the running standard deviation
+    of the discounted return, and clips them to ±10. Null is 1."""
+
+    def _common_spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
+        if self.recurrent:
+            own |= {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
+        return super()._common_spec(spaces, records_behaviour=True, **own)
+
+
+class PqnSettings(OnPolicySettings):
+    allows_policy_lag = False
+
+    epsilon: Share = Schedule((0, 100_000), (1.0, 0.05))
+    """The chance of a random action. May be a schedule, over the steps of all workers together."""
+
+    @property
+    def exploration(self) -> Exploration:
+        return Exploration("epsilon", self.epsilon)
+
+    def why_incompatible(self, spaces: Spaces) -> str | None:
+        return why_not_discrete(spaces)
+
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        return self._common_spec(spaces, head="q_values")
+
+
+class ActorCriticSettings(OnPolicySettings, CriticSettings):
+    """The base for those that train a policy's distribution, and a value network beside it."""
 
     standardize_advantages: bool = False
     """Gives the advantages of each training round a mean of 0 and a standard deviation of 1."""
@@ -54,10 +87,6 @@ class OnPolicySettings(AlgorithmSettings):
 
     vf_share_layers: bool = False
     """The value function shares the policy's hidden layers."""
-
-    reward_scale: Annotated[Auto[Positive], _NULL_IS_ONE] = 1.0
-    """Multiplies rewards, for training only. `auto` divides them by the running standard deviation
-    of the discounted return, and clips them to ±10. Null is 1."""
 
     log_std_init: Annotated[Real, Field(ge=-10, le=10)] = _LOG_STD_INIT
     """The first value of the learned log standard deviation of Box actions, with each bounded axis
@@ -78,13 +107,10 @@ class OnPolicySettings(AlgorithmSettings):
         head: HeadName = "categorical"
         if spaces.action.axes:
             head = "mixed" if spaces.action.choices else "gaussian"
-        memory = {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
-        return self._common_spec(
-            spaces, head=head, records_behaviour=True, **(memory if self.recurrent else {})
-        )
+        return self._common_spec(spaces, head=head)
 
 
-class ClippingSettings(OnPolicySettings, CriticSettings):
+class ClippingSettings(ActorCriticSettings):
     """The base for those whose loss may clip a probability ratio."""
 
     clip_param: OptionalRate = None

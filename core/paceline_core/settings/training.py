@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import (
@@ -61,6 +61,14 @@ def _as_json_holds(value: Any, levels: int = _MOST_NESTING) -> Any:
         f"store, nested {_MOST_NESTING} deep at most; for a class, give a name that your encoder "
         "looks up"
     )
+
+
+class Exploration(NamedTuple):
+    """The epsilon or noise that workers add to a greedy policy."""
+
+    key: str  # of its setting, under which the run reports it
+    level: Schedule
+    spread: float = 0.0  # as `exploration_spread`
 
 
 class AlgorithmSettings(Group):
@@ -130,6 +138,11 @@ class AlgorithmSettings(Group):
     def update_schedules(self) -> dict[str, Schedule]:
         """The settings that an update reads at the step that earned it."""
         return {"lr": self.lr}
+
+    @property
+    def exploration(self) -> Exploration | None:
+        """None for a policy that explores by itself."""
+        return None
 
     def running_returns(self) -> RunningReturns | None:
         """A new count of the discounted returns, if the algorithm has a `ReturnScale`."""

@@ -7,7 +7,7 @@ from paceline.planning.plan import Plan
 from paceline.planning.warm_start import warm_start_faults
 from paceline_core.errors import fault
 from paceline_core.policy.spec import FLAT
-from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_core.settings.on_policy import ActorCriticSettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.images import LEAST_SIDE
 
@@ -58,7 +58,7 @@ def _unused_by_a2c(plan: Plan) -> Iterator[str]:
 
 def _unused_vf_loss_coeff(plan: Plan) -> Iterator[str]:
     own = plan.settings.training
-    if not isinstance(own, OnPolicySettings) or own.vf_loss_coeff == type(own)().vf_loss_coeff:
+    if not isinstance(own, ActorCriticSettings) or own.vf_loss_coeff == type(own)().vf_loss_coeff:
         return
     if not (own.vf_share_layers or own.grad_clip or own.recurrent or encoder_learns(plan)):
         problem = (

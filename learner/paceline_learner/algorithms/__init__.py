@@ -20,7 +20,12 @@ from paceline_core.settings.off_policy import (
     SacSettings,
     Td3Settings,
 )
-from paceline_core.settings.on_policy import OnPolicySettings, PpoSettings, VtraceSettings
+from paceline_core.settings.on_policy import (
+    OnPolicySettings,
+    PpoSettings,
+    PqnSettings,
+    VtraceSettings,
+)
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
@@ -28,6 +33,7 @@ from paceline_learner.algorithms.extensible import adopt_layers
 from paceline_learner.algorithms.flash_sac import FlashSac
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.ppo import Ppo
+from paceline_learner.algorithms.pqn import Pqn
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
 from paceline_learner.algorithms.qr_dqn import QrDqn
 from paceline_learner.algorithms.sac import Sac
@@ -42,6 +48,7 @@ CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
     DqnSettings: Dqn,
     PpoSettings: Ppo,
     VtraceSettings: Impala,
+    PqnSettings: Pqn,
 }
 
 

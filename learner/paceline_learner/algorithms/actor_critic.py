@@ -1,31 +1,25 @@
 """The networks of an on-policy algorithm, and the part of the loss that all of them share."""
 
-from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
 
-from paceline_core.data.fragment import BEGINS
 from paceline_core.policy.actions import masked
 from paceline_core.policy.distributions import distribution_of
-from paceline_core.policy.networks import GaussianMlp, Mlp, rows_of
+from paceline_core.policy.networks import GaussianMlp, Mlp
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_core.settings.on_policy import ActorCriticSettings
 from paceline_learner.algorithms.protocol import Update
-from paceline_learner.training.batches import Trajectories, WholeRound
 from paceline_learner.training.optimiser import Optimiser, Schedules
+from paceline_learner.training.round_networks import Obs, RoundNetworks
 
 # So that the first policy is close to the same in every state, and favours no action.
 _LAST_LAYER_SCALE = 0.01
-_MOST_FEATURES = 1 << 22  # at a time, since a round of images is far larger as floats
-
-Obs = Mapping[str, Tensor]
-Network = Callable[[Obs], tuple[Tensor, ...]]
 
 
-class ActorCritic:
+class ActorCritic(RoundNetworks):
     """A policy, a value network, and one optimiser for both.
 
     The critic stays with the learner, also where it shares the policy's hidden layers. An encoder
@@ -35,7 +29,7 @@ class ActorCritic:
     SAVED: ClassVar = {"policy": "policy", "critic": "critic", "optimiser": "_optimiser"}
 
     def __init__(
-        self, settings: OnPolicySettings, spec: PolicySpec, init: Generator, device: torch.device
+        self, settings: ActorCriticSettings, spec: PolicySpec, init: Generator, device: torch.device
     ) -> None:
         self.policy = Policy(spec, init).to(device)
         assert isinstance(self.policy.network, Mlp)
@@ -77,31 +71,6 @@ class ActorCritic:
         hidden = self.actor.hidden(features) if self._settings.vf_share_layers else features
         return (self.critic(hidden).squeeze(1),)
 
-    @torch.no_grad()
-    def evaluate(self, obs: Obs, network: Network) -> list[Tensor]:
-        """What `network` gives for a whole round, a piece at a time."""
-        spec = self.policy.spec
-        rows = max(1, _MOST_FEATURES // (spec.frame_stack * spec.spaces.observation.size))
-        columns = zip(*map(network, _pieces(obs, rows)), strict=True)
-        return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in columns]
-
-    def evaluate_round(
-        self, trajectories: Trajectories, network: Network
-    ) -> tuple[WholeRound, list[Tensor]]:
-        """The round, and what `network` gives for each of its steps. Values must come last."""
-        found, acted_on = self.evaluate(trajectories.obs, network), trajectories.acted_on
-        whole = trajectories.as_round(rows_of(found[-1], acted_on + 1))
-        return whole, [rows_of(each, acted_on) for each in found]
-
-    def bootstrapped(self, trajectories: Trajectories) -> WholeRound:
-        """The round, from only the observations that close its slices. Not for memory."""
-        lasts = trajectories.last.nonzero().squeeze(1)
-        closing = rows_of(trajectories.acted_on, lasts) + 1
-        obs = {name: rows_of(leaf, closing) for name, leaf in trajectories.obs.items()}
-        (values,) = self.evaluate(obs, self.values)
-        bootstrap = torch.zeros_like(trajectories.reward).index_copy_(0, lasts, values)
-        return trajectories.as_round(bootstrap)
-
     def minimise(
         self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, allowed: Tensor | None = None
     ) -> Update:
@@ -113,13 +82,3 @@ class ActorCritic:
         kept = self._optimiser.minimise(loss, allowed)
         figures = {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy}
         return Update({name: figure.detach() for name, figure in figures.items()}, kept)
-
-
-def _pieces(obs: Obs, rows: int) -> Iterator[Obs]:
-    """Splits `obs` into pieces of about `rows` rows, without cutting a sequence."""
-    cuts = list(range(rows, len(next(iter(obs.values()))), rows))
-    if BEGINS in obs:
-        firsts = obs[BEGINS].nonzero().squeeze(1).cpu().numpy()
-        cuts = sorted(set(firsts[firsts.searchsorted(cuts, "right") - 1].tolist()) - {0})
-    for leaves in zip(*(leaf.tensor_split(cuts) for leaf in obs.values()), strict=True):
-        yield dict(zip(obs, leaves, strict=True))

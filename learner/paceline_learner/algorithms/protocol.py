@@ -58,7 +58,7 @@ class RoundAlgorithm(_Common, Protocol):
         """The round's steps, with their advantages and value targets."""
 
     def bootstrapped(self, trajectories: Trajectories) -> WholeRound:
-        """Replaces `targets` where a round is one update. `ActorCritic` has one to use."""
+        """Replaces `targets` where a round is one update. `RoundNetworks` has one to use."""
 
     def update(self, batch: Rows | WholeRound, step: int) -> Update:
         """As `Algorithm.update`. A `WholeRound` gets targets and gradient from one forward pass."""

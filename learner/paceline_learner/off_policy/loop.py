@@ -17,7 +17,6 @@ from paceline_core.data.stacks import NEW_FRAMES
 from paceline_core.data.state import State
 from paceline_core.policy.networks import rows_of
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.off_policy import GreedySettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
 from paceline_core.spaces.columns import Columns, row_bytes
@@ -112,12 +111,8 @@ class ReplayLoop:
     def describe(self, status: Status) -> None:
         """Adds to `status` what only this loop knows, such as the settings that follow sampling."""
         status.priorities_refused = self._feedback.reader.refused if self._feedback else 0
-        settings, steps = self._settings(), status.steps_sampled
-        if isinstance(settings.training, GreedySettings):
-            key, schedule = settings.training.exploration
-            status.losses[key] = schedule.at(steps)
-        if settings.priorities.prioritized_replay:
-            status.losses["prioritized_replay_beta"] = self._beta(steps)
+        if self._settings().priorities.prioritized_replay:
+            status.losses["prioritized_replay_beta"] = self._beta(status.steps_sampled)
 
     def state(self, shards: Shards, pacing: PacerState) -> State:
         """For a checkpoint. Only the on-policy loop needs the arguments."""

@@ -29,8 +29,8 @@ class Rows(NamedTuple):
 
     obs: dict[str, Tensor]  # [B, ...] for each leaf, raw
     sample: Tensor  # [B] or [B, A]; the draw, before it was scaled and clipped into an action
-    behaviour: Tensor  # [B, outputs]; the distribution that it was drawn from
-    old_log_prob: Tensor  # [B]; what the probability ratio is taken against
+    behaviour: Tensor  # [B, outputs]; the distribution that it was drawn from, or the Q-values
+    old_log_prob: Tensor  # [B]; what the probability ratio is taken against; 0 for Q-values
     old_value: Tensor  # [B]
     advantage: Tensor  # [B]
     value_target: Tensor  # [B]

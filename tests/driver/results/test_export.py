@@ -86,6 +86,7 @@ CASES = {
         ["obs"],
     ),
     "appo": (FILTERED | {"env": "Pendulum-v1", "recurrent": "lstm", "activation": "elu"}, ["obs"]),
+    "pqn": ({"env": "space_envs:Doors", "recurrent": "gru"}, ["obs", "action_mask"]),
 }
 QUICK = ("apex_dqn", "appo")  # between them: a Dict, a mask, frames, a filter and memory
 

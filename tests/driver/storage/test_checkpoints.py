@@ -125,6 +125,7 @@ def replay_of(buffer):
         OFF_POLICY | CARTPOLE | {"algorithm": "dqn", "target_network_update_freq": 30},
         ON_POLICY | {"algorithm": "ppo", "training_intensity": 2.5},
         ON_POLICY | CARTPOLE | {"algorithm": "appo", "target_network_update_freq": 10},
+        ON_POLICY | CARTPOLE | {"algorithm": "pqn", "training_intensity": 2.5},
     ],
     ids=lambda settings: settings["algorithm"],
 )

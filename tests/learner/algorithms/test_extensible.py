@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import paceline
-from paceline.algorithms import Dqn, Impala, Ppo, Sac, Td3
+from paceline.algorithms import Dqn, Impala, Ppo, Pqn, Sac, Td3
 from pretend_gpu import pretend_gpu
 from running import contents, saved_state, saved_weights, tiny
 
@@ -18,6 +18,7 @@ HOOKS = {
     Dqn: "q_loss",
     Ppo: "vf_loss",
     Impala: "policy_loss",
+    Pqn: "q_loss",
 }
 
 
@@ -43,7 +44,7 @@ def with_head(base):
 
 def settings(base, **others):
     own = {"algorithm": with_head(base), "algorithm_config": {"goal": 3}, "reproducible": True}
-    env = {"env": "CartPole-v1"} if base is Dqn else {}
+    env = {"env": "CartPole-v1"} if base in (Dqn, Pqn) else {}
     return tiny(base.base_algorithm, lr=0.1, grad_clip=None) | own | env | others
 
 

@@ -175,7 +175,7 @@ def assert_same(figures, slow_figures):
 @pytest.mark.parametrize("discrete", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_rounds_equal_a_slow_reference(case, discrete, monkeypatch):
-    monkeypatch.setattr("paceline_learner.algorithms.actor_critic._MOST_FEATURES", 7 * 3)
+    monkeypatch.setattr("paceline_learner.training.round_networks._MOST_FEATURES", 7 * 3)
     monkeypatch.setattr("paceline_learner.algorithms.ppo._UPDATES_BETWEEN_KLS", 1)
     algorithm = make(case, discrete)
     slow = Slow(algorithm, case, discrete)

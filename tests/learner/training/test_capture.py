@@ -57,6 +57,8 @@ CASES = {
     "ppo-networks": ("ppo", VECTOR, AXES, NETWORKS | {"activation": "silu"}),
     "apex_ddpg-networks": ("apex_ddpg", VECTOR, AXES, NETWORKS | {"activation": "elu"}),
     "appo": ("appo", VECTOR, AXES, TARGETS | {"clip_param": FALLING}),
+    "pqn": ("pqn", MASKED, CHOICE, {}),
+    "pqn-whole": ("pqn", MASKED, CHOICE, {}),
 }
 
 
