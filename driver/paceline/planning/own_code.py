@@ -37,18 +37,14 @@ def own_code_faults(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     if settings.on_policy and plan.policy_spec.encoder not in BUILT_IN_ENCODERS:
         yield from _unsteady_encoder(plan)
-    if settings.algorithm_class and not settings.training.why_incompatible(plan.spaces):
-        yield from _ignored_members(plan)
-    yield from unused_algorithm_config(plan)
+    if pair := _own_and_plain(plan):
+        yield from _ignored_members(plan, *pair)
+        yield from _unread_config(plan, *pair)
 
 
 def unused_algorithm_config(plan: Plan) -> Iterator[str]:
-    if (config := plan.settings.training.algorithm_config) and (pair := _own_and_plain(plan)):
-        from paceline_learner.algorithms.subclasses import why_config_is_unread
-
-        if why := why_config_is_unread(*pair):
-            name = plan.settings.algorithm_class
-            yield fault("algorithm_config", config, f"has no effect, since {name} {why}")
+    if plan.settings.training.algorithm_config and (pair := _own_and_plain(plan)):
+        yield from _unread_config(plan, *pair)
 
 
 def refuse_unfit_checkpoint(plan: Plan, checkpoint: Checkpoint) -> None:
@@ -103,16 +99,25 @@ def _unsteady_encoder(plan: Plan) -> Iterator[str]:
         yield fault("encoder", plan.policy_spec.encoder, problem)
 
 
-def _ignored_members(plan: Plan) -> Iterator[str]:
+def _ignored_members(plan: Plan, own: object, plain: object) -> Iterator[str]:
     from paceline_learner.algorithms.subclasses import ignored_members
 
-    if pair := _own_and_plain(plan):
-        for problem in ignored_members(*pair, plan.settings.training):
-            yield fault("algorithm", plan.settings.algorithm_class, problem)
+    for problem in ignored_members(own, plain, plan.settings.training):
+        yield fault("algorithm", plan.settings.algorithm_class, problem)
+
+
+def _unread_config(plan: Plan, own: object, plain: object) -> Iterator[str]:
+    from paceline_learner.algorithms.subclasses import why_config_is_unread
+
+    name, config = plan.settings.algorithm_class, plan.settings.training.algorithm_config
+    if config and (why := why_config_is_unread(own, plain)):
+        yield fault("algorithm_config", config, f"has no effect, since {name} {why}")
 
 
 def _own_and_plain(plan: Plan) -> tuple[object, object] | None:
     """The user's algorithm and the built-in one. None if they fail, as `build_faults` reports."""
-    with contextlib.suppress(Exception, SystemExit):
-        return build_on_cpu(plan, plan.settings.algorithm_class), build_on_cpu(plan, None)
+    settings = plan.settings
+    if settings.algorithm_class and not settings.training.why_incompatible(plan.spaces):
+        with contextlib.suppress(Exception, SystemExit):
+            return build_on_cpu(plan, settings.algorithm_class), build_on_cpu(plan, None)
     return None
