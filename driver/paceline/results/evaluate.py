@@ -106,6 +106,7 @@ def evaluate_run(
         policy = saved_policy(run, checkpoint, places)
         if not deterministic:
             warn_if_only_greedy(policy.spec)
+        stack.enter_context(_one_thread())
         stack.enter_context(preserved_generators())  # which are seeded for the env
         stack.enter_context(preserving_cwd())
         stack.enter_context(using_code_of(directory, dict(env), {CODE_DIR: places[CODE_DIR]}))
@@ -143,6 +144,19 @@ def describe_score(result: dict[str, Any]) -> Iterator[str]:
             yield f"{field}: {'no episode gave it' if value is None else format(value, ',.4g')}"
     if capped := result["episodes_capped"]:
         yield f"Cut short by evaluation_max_episode_steps: {capped:,}"
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """As workers act. On a busy machine, threads wait for each other at every step."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _is_whole(value: object) -> bool:

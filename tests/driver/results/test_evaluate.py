@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -13,6 +14,7 @@ import torch
 import paceline
 from paceline.results import video
 from paceline.runtime.evaluations import confidence_interval
+from paceline_actors.acting import Actor
 from running import contents, tiny
 from toy_envs import Counter
 
@@ -76,6 +78,14 @@ def test_the_function_gives_what_the_command_prints_and_the_seed_decides_the_dra
     assert set(drawn["returns"]).isdisjoint(greedy["returns"])
     assert paceline.evaluate("run", episodes=5, deterministic=False, seed=1) != drawn
     assert paceline.evaluate("run", episodes=np.int64(5), env=env) == greedy
+
+
+def test_it_plays_on_one_thread_and_gives_the_caller_its_own_back(run, spy, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    threads = spy(Actor, "__init__", lambda *_: torch.get_num_threads())
+    paceline.evaluate(run, episodes=1)
+    assert (threads, torch.get_num_threads()) == ([1], 2)
 
 
 def test_a_policy_that_cannot_draw_is_evaluated_greedily_with_a_warning(run, caplog):
