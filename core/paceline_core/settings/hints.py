@@ -100,7 +100,7 @@ _FOREIGN_NAMES = {
     "frame_stack": ["n_stack", "framestack"],
     "encoder": ["custom_model", "features_extractor_class"],
     "encoder_config": ["custom_model_config", "features_extractor_kwargs"],
-    "env_config": ["env_kwargs"],
+    "env_config": ["env_kwargs", "terminal_on_life_loss", "screen_size"],
     "env_wrappers": ["env_wrapper", "wrapper_class"],
     "info_keys": ["info_keywords"],
     "metrics_num_episodes_for_smoothing": ["stats_window_size"],
@@ -134,6 +134,7 @@ _CAVEATS = {
     "eval_freq": "It counts the steps of all envs, so multiply by n_envs",
     "checkpoint_frequency": "It counts seconds, not iterations",
     "exploration_fraction": "Its schedule is in env steps, not a share of the run",
+    **{key: f"On Atari, set env_config.{key}" for key in ("terminal_on_life_loss", "screen_size")},
     "norm_obs": "Set it to MeanStdFilter",
     "tensorboard_log": "It is true or false, and writes into the run directory",
 }

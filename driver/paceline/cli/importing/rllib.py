@@ -56,7 +56,8 @@ def _env(entry: Entry, env: str) -> Config:
     if is_atari(env) and keywords.get("frameskip") == 1:
         del keywords["frameskip"]  # which tells RLlib to skip 4 frames itself, as Paceline does
     if is_atari(env):
-        entry.note("env", "a lost life does not end an episode here, and the encoder is nature")
+        entry.note("env", "the encoder is nature here")
+        keywords |= {"terminal_on_life_loss": True, **entry.copied(screen_size="model.dim")}
     if keywords:
         config["env_config"] = keywords
     if entry["horizon"] and entry.switch("soft_horizon"):

@@ -236,7 +236,7 @@ REASONS = {
     "callbacks": "RLlib's callbacks cannot run here; see the setting callbacks",
     "model.custom_model": "see the setting encoder",
     "model.conv_filters": "see the setting encoder",
-    "model.dim": "Atari's frames are 84 x 84 here",
+    "model.dim": "only Atari's frames are resized here",
     "lr": "this algorithm does not read it there either",
     "no_done_at_end": "values are bootstrapped where the env truncates, not where it terminates",
     "vtrace": "V-trace is always on here",

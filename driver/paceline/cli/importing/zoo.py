@@ -168,8 +168,11 @@ def _env(entry: Entry, env: str | None) -> Config:
             prefixed, {"AtariWrapper.terminal_on_life_loss": True, "AtariWrapper.clip_reward": True}
         )
         config["clip_rewards"] = own.switch("AtariWrapper.clip_reward")
-        own.expect("AtariWrapper.terminal_on_life_loss", [False], "an episode is a whole game here")
-        same = {"noop_max": 30, "frame_skip": 4, "screen_size": 84}
+        keywords = own.copied(
+            **{key: f"AtariWrapper.{key}" for key in ("terminal_on_life_loss", "screen_size")}
+        )
+        config["env_config"] = config.get("env_config", {}) | keywords
+        same = {"noop_max": 30, "frame_skip": 4}
         own.note_the_rest({f"AtariWrapper.{key}": value for key, value in same.items()}, {})
         entry.notes += own.notes
     elif is_atari(env):

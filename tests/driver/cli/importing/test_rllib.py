@@ -108,8 +108,10 @@ def test_stopping(rllib):
 
 
 def test_atari_still_skips_frames_where_rllib_would_do_so_itself(rllib):
-    result = rllib("DQN", "hiddens: [512], env_config: {frameskip: 1, mode: 0}", env="ALE/Pong-v5")
-    assert result.differences(env_config={"mode": 0}, hidden_sizes=(512,), clip_rewards=1) == {}
+    keys = "hiddens: [512], model: {dim: 42}, env_config: {frameskip: 1, mode: 0}"
+    result = rllib("DQN", keys, env="ALE/Pong-v5")
+    config = {"mode": 0, "terminal_on_life_loss": True, "screen_size": 42}
+    assert result.differences(env_config=config, hidden_sizes=(512,), clip_rewards=1) == {}
 
 
 def test_a_grid_gives_its_first_value(rllib):

@@ -127,7 +127,7 @@ def test_an_env_without_an_entry_takes_a_shared_one_as_in_the_zoo(imported):
           policy: CnnPolicy
           frame_stack: 2
           env_wrapper:
-            - stable_baselines3.common.atari_wrappers.AtariWrapper: {frame_skip: 3}
+            - stable_baselines3.common.atari_wrappers.AtariWrapper: {frame_skip: 3, screen_size: 64}
             - my.wrappers.Crop: {shape: [64, 64]}
     """
     assert imported("dqn.yml", text, "--entry=CartPole-v1").flat["total_steps"] == 20
@@ -137,7 +137,7 @@ def test_an_env_without_an_entry_takes_a_shared_one_as_in_the_zoo(imported):
     assert pong.differences(env="ALE/Pong-v5", frame_stack=2, clip_rewards=1, hidden_sizes=()) == {}
     assert list(pong.flat["env_wrappers"]) == [{"my.wrappers:Crop": {"shape": [64, 64]}}]
     assert "frame_skip=3: left out" in pong.notes
-    assert "terminal_on_life_loss=True" in pong.notes
+    assert pong.flat["env_config"] == {"terminal_on_life_loss": True, "screen_size": 64}
 
 
 @pytest.mark.parametrize(
