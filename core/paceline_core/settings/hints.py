@@ -169,12 +169,12 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
         return f"a dotted key cannot set a part of {parent}; give its whole value"
     if key in _WITHOUT_CRITIC:
         return f"{algorithm} has one network and no separate critic; use {_WITHOUT_CRITIC[key]}"
-    if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
-        return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
     foreign = _FOREIGN_ON_POLICY_KEYS if on_policy else _FOREIGN_KEYS
     if foreign.get(key) in known:
         caveat = (_ON_POLICY_CAVEATS if on_policy else _CAVEATS).get(key, "")
         return f"not a setting of {algorithm}; did you mean {foreign[key]}? {caveat}".rstrip()
+    if owners := [name for name, kind in ALGORITHMS.items() if key in kind.settings.model_fields]:
+        return f"not a setting of {algorithm}, which would ignore it; only of {', '.join(owners)}"
     if key in _FALSE_FRIENDS:
         return f"not a setting of {algorithm}; {_IMPORT}"
     aliases = [alias for alias, own in aliases_of(algorithm).items() if own in known]

@@ -243,6 +243,7 @@ def test_a_wrong_setting_is_named_with_its_value(wrong, message):
         ("ppo", "ent_coef", r"entropy_coeff\?$"),
         ("sac", "target_update_interval", "after every update, by tau"),
         ("dqn", "target_update_interval", r"target_network_update_freq\? Give at least"),
+        ("dqn", "num_atoms", r"num_quantiles\? .*not C51"),
         ("sac", "alpha_lr", r"mean lr\?$"),
         ("sac", "fcnet_hiddens", r"hidden_sizes\?$"),
         ("td3", "policy_kwargs", r"hidden_sizes\?$"),
