@@ -2,7 +2,7 @@
 algorithm: flash_sac
 env: Hopper-v5
 total_steps: 100000
-training_intensity: 128
+training_intensity: 64
 train_batch_size: 128
 num_steps_sampled_before_learning_starts: 5000
 hidden_sizes: [32, 32]
