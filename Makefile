@@ -83,7 +83,7 @@ intensity: .venv/.installed  ## The worked example of docs/training-intensity.md
 learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
 
-long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less
+long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less, and all take days
 	$(BIN)/python benchmarks/long_presets.py $(if $(PRESETS),--presets $(PRESETS)) $(if $(STEPS),--steps $(STEPS))
 
 recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and learning across a resume

@@ -90,7 +90,9 @@ def test_atari_reports_the_true_score_and_trains_on_clipped_rewards(tmp_path, sp
     assert summary["episode_return_mean"] >= 10
 
 
-@pytest.mark.parametrize("preset", ["sac-halfcheetah", "td3-hopper", "ppo-halfcheetah"])
+@pytest.mark.parametrize(
+    "preset", ["sac-halfcheetah", "td3-hopper", "ppo-halfcheetah", slow("flash_sac-walker2d")]
+)
 def test_real_mujoco_runs_under_its_presets(tmp_path, preset):
     settings = settings_from(preset)
     config = settings.flat() | SHORT | (ROUNDS if settings.on_policy else REPLAY)

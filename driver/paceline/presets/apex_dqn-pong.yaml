@@ -1,4 +1,4 @@
-# Long: Ape-X DQN plays Pong from pixels. Needs the atari extra.
+# Long, and never trained: Ape-X DQN plays Pong from pixels. Needs the atari extra.
 algorithm: apex_dqn
 env: PongNoFrameskip-v4
 total_steps: 10000000

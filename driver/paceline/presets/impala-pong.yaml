@@ -1,4 +1,4 @@
-# Long: IMPALA plays Pong from pixels. Needs the atari extra.
+# Long, and never trained: IMPALA plays Pong from pixels. Needs the atari extra.
 algorithm: impala
 env: PongNoFrameskip-v4
 total_steps: 10000000

@@ -1,4 +1,4 @@
-# Long: PPO plays Pong from pixels. Needs the atari extra.
+# Long, and never trained: PPO plays Pong from pixels. Needs the atari extra.
 algorithm: ppo
 env: PongNoFrameskip-v4
 total_steps: 10000000

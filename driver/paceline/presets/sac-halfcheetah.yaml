@@ -1,4 +1,4 @@
-# Long: SAC makes HalfCheetah run. Needs the mujoco extra.
+# Long, and never trained to its end: SAC makes HalfCheetah run. Needs the mujoco extra.
 algorithm: sac
 env: HalfCheetah-v5
 total_steps: 1000000
