@@ -12,6 +12,7 @@ reward_scale: 0.1
 lambda_: 0.95
 lr: [[0, 1e-3], [300000, 0]]
 epsilon: [[0, 1], [60000, 0.2]]
+compile: false  # a build takes longer than all these updates
 metrics_num_episodes_for_smoothing: 20
 evaluation_interval_steps: 25000
 evaluation_episodes: 20
