@@ -111,7 +111,7 @@ def main() -> None:
             write_row("Atari and MuJoCo", row)
             curves = {seed: trial.curve for seed, trial in zip(seeds, trials, strict=True)}
             draw_curves([Panel(preset, curves, goal.target, [goal.published])], preset)
-        if mean_return(trials) < goal.target:
+        if mean_return(trials) < goal.target and not arguments.steps:
             missed.append(f"{preset} missed {goal.target:,}")
     sys.exit("\n".join(missed) or None)
 

@@ -8,6 +8,7 @@ import pytest
 import paceline
 from paceline import algorithms
 from paceline.metrics.server import MetricsServer
+from paceline.storage.config import presets
 from paceline.storage.reports import EvaluationScores, Reporter
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
@@ -62,3 +63,10 @@ def test_links_outside_the_site_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (target := page.parent / path if path else page).exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_a_preset_has_a_measured_score_or_says_that_it_was_never_trained():
+    measured = (DOCS / "benchmarks.md").read_text()
+    for name, path in presets().items():
+        description = path.read_text().splitlines()[0]
+        assert (f"| `{name}` |" in measured) != ("never trained" in description), name

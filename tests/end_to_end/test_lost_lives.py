@@ -69,3 +69,10 @@ def test_on_policy_returns_stop_at_lost_lives(tmp_path, spy):
     lost = paceline.read_transitions(tmp_path)["life_lost"]
     assert (summary["episodes"], lost.any()) == (0, True)
     np.testing.assert_allclose(np.concatenate(discounts), GAMMA * ~lost)
+
+
+@pytest.mark.slow
+def test_it_is_refused_for_evaluation_alone():
+    own = {"env": "ALE/Breakout-v5", "evaluation_env_config": {"terminal_on_life_loss": True}}
+    with pytest.raises(paceline.InputError, match="evaluation plays whole games"):
+        paceline.plan(tiny("dqn", **own, num_workers=0, evaluation_interval_steps=10))

@@ -163,7 +163,7 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
-    if advice := (_FIXED_IN_SAC if algorithm == "sac" else _FIXED).get(key):
+    if advice := (_FIXED_IN_SAC if algorithm in ("sac", "flash_sac") else _FIXED).get(key):
         return f"not a setting of {algorithm}; {advice}"
     if (parent := key.partition(".")[0]) in known:
         return f"a dotted key cannot set a part of {parent}; give its whole value"

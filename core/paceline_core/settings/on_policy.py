@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from paceline_core.policy.spec import HeadName, PolicySpec, Recurrent
 from paceline_core.settings.off_policy import why_not_discrete
@@ -60,6 +60,13 @@ class PqnSettings(OnPolicySettings):
 
     epsilon: Share = Schedule((0, 100_000), (1.0, 0.05))
     """The chance of a random action. May be a schedule, over the steps of all workers together."""
+
+    @field_validator("hidden_sizes")
+    @classmethod
+    def _with_a_layer(cls, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        if not sizes:
+            raise ValueError("needs a layer under pqn, since layer norm is only in hidden layers")
+        return sizes
 
     @property
     def exploration(self) -> Exploration:

@@ -161,6 +161,8 @@ def algorithm_named(name: object, base: object = None) -> str:
         return name.lower()
     if name is None:
         raise InputError(f"algorithm: missing; {choices}")
+    if str(name).lower() in ("qrdqn", "qr_dqn", "qr-dqn"):
+        choices = "QR-DQN is dqn or apex_dqn with a num_quantiles above 1"
     raise InputError(fault("algorithm", name, f"no such algorithm; {choices}"))
 
 

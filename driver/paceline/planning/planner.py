@@ -20,6 +20,8 @@ from paceline_replay.client.shards import PRIORITY_LAYOUT
 
 Check = Callable[[Settings, Plan | None], list[str]]  # the plan is None if the env is at fault
 
+_MOST_QUANTILE_PAIRS = 100_000_000  # which take over 1 GiB
+
 
 def plan_from(
     read: Callable[[], Settings], check: Check = lambda *_: [], steps: bool = False
@@ -55,7 +57,7 @@ def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = Fa
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, env.spaces, hooks, env)
     faults += [
-        *_oversized_messages(plan),
+        *_oversized_parts(plan),
         *_incompatibilities(plan),
         *evaluation_faults(plan, probe),
     ]
@@ -83,6 +85,8 @@ def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
         facts = probe.properties_of(env, "evaluation_env_options")
         if change := facts.why_incompatible(plan.spaces):
             raise InputError(f"it changes the env's spaces: {change}")
+        if facts.spaces.marks_lost_lives and not plan.spaces.marks_lost_lives:
+            raise InputError("terminal_on_life_loss has no effect, as evaluation plays whole games")
     except InputError as error:
         config = plan.settings.evaluation.evaluation_env_config
         return [fault("evaluation_env_config", config, str(error)) if config else str(error)]
@@ -123,7 +127,7 @@ def _incompatibilities(plan: Plan) -> Iterator[str]:
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
 
 
-def _oversized_messages(plan: Plan) -> Iterator[str]:
+def _oversized_parts(plan: Plan) -> Iterator[str]:
     for key, value, what, size in _largest_messages(plan):
         if problem := too_large(what, size):
             yield fault(key, value, problem)
@@ -131,8 +135,19 @@ def _oversized_messages(plan: Plan) -> Iterator[str]:
         alone = plan.policy_spec.model_copy(update={"hidden_sizes": layers, "critics": 0})
         if (size := alone.weight_bytes) > MAX_PAYLOAD_BYTES:
             limit = f"a network may take {MAX_MESSAGE_BYTES >> 20:,} MiB"
-            problem = f"one critic would take about {size >> 20:,} MiB, and {limit}"
-            yield fault("critic_hidden_sizes", list(layers), problem)
+            problem = f"one critic would take over {size >> 20:,} MiB, and {limit}"
+            given = plan.settings.flat()
+            key = (
+                "hidden_sizes" if given["critic_hidden_sizes"] == "auto" else "critic_hidden_sizes"
+            )
+            yield fault(key, given[key], problem)
+    rows, quantiles = plan.settings.pacing.train_batch_size, plan.policy_spec.num_quantiles
+    if (pairs := rows * quantiles**2) > _MOST_QUANTILE_PAIRS and quantiles > 1:
+        problem = (
+            f"with train_batch_size={rows:,}, the loss would compare {pairs:,} pairs of quantiles "
+            f"in each update, and takes {_MOST_QUANTILE_PAIRS:,} at most; lower one of the two"
+        )
+        yield fault("num_quantiles", quantiles, problem)
 
 
 def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:

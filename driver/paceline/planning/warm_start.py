@@ -17,6 +17,7 @@ from paceline_core.settings.off_policy import SacSettings
 from paceline_core.spaces.codec import MASK
 from paceline_core.user_code import has_moved
 
+_RETURN_SCALE = "return_scale"
 _SETTINGS = (
     *("hidden_sizes", "activation", "layer_norm", "dueling", "num_quantiles"),
     *("encoder", "encoder_config", "frame_stack", "recurrent", "recurrent_size"),
@@ -95,7 +96,10 @@ def _fitting_networks(policy: Path, others: State, plan: Plan) -> Networks:
         sets_alpha = others.pop("log_alpha", None) is not None
     data, algorithm = dump_policy(earlier), build_on_cpu(plan, plan.settings.algorithm_class)
     others = networks_among(others, algorithm)
-    return Networks(data, others, inherit(algorithm, data, others), sets_alpha)
+    if "critics" not in others:  # whose units it gives; new ones may be for other rewards
+        others.pop(_RETURN_SCALE, None)
+    lacking = [key for key in inherit(algorithm, data, others) if key != _RETURN_SCALE]
+    return Networks(data, others, lacking, sets_alpha)
 
 
 def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:

@@ -240,6 +240,7 @@ def test_a_wrong_setting_is_named_with_its_value(wrong, message):
         ("sac", "twin_q", "SAC always has two critics"),
         ("dqn", "twin_q", "only of td3, ddpg, apex_ddpg"),
         ("sac", "ent_coef", "always learns its temperature.*initial_alpha"),
+        ("flash_sac", "ent_coef", "always learns its temperature"),
         ("ppo", "ent_coef", r"entropy_coeff\?$"),
         ("sac", "target_update_interval", "after every update, by tau"),
         ("dqn", "target_update_interval", r"target_network_update_freq\? Give at least"),

@@ -103,3 +103,5 @@ def test_a_critic_too_large_to_train_is_refused_before_it_is_built():
     settings = {"algorithm": "sac", "env": "Pendulum-v1", "num_workers": 0}
     with pytest.raises(paceline.InputError, match=r"^critic_hidden_sizes=.*one critic would take"):
         paceline.plan(settings | {"critic_hidden_sizes": [60_000, 60_000]})
+    with pytest.raises(paceline.InputError, match=r"^hidden_sizes=.*one critic would take"):
+        paceline.plan(settings | {"algorithm": "flash_sac", "hidden_sizes": [3000, 3000]})

@@ -144,3 +144,8 @@ def test_workers_follow_the_schedule_of_epsilon_and_it_is_reported(tmp_path):
 def test_the_settings_of_an_actor_and_a_critic_are_refused(key):
     with pytest.raises(paceline.InputError, match=f"{key}=.*pqn"):
         resolve({"algorithm": "pqn", "env": "any", key: 1})
+
+
+def test_a_network_without_a_layer_to_normalise_is_refused():
+    with pytest.raises(paceline.InputError, match=r"hidden_sizes=.*needs a layer under pqn"):
+        resolve({"algorithm": "pqn", "env": "any", "hidden_sizes": []})

@@ -75,3 +75,15 @@ def test_a_subclass_must_be_of_the_class_that_num_quantiles_chooses(tmp_path):
         paceline.train(settings | {"algorithm": OwnQrDqn, "num_quantiles": 1}, tmp_path)
     summary = paceline.train(settings | {"algorithm": OwnQrDqn}, tmp_path).summary
     assert summary["custom_quantiles"] == 4
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"num_quantiles": 1000, "train_batch_size": 512}, "512,000,000 pairs of quantiles"),
+        ({"algorithm": "QR-DQN"}, "dqn or apex_dqn with a num_quantiles"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused_with_advice(given, message):
+    with pytest.raises(paceline.InputError, match=message):
+        paceline.plan({"algorithm": "dqn", "env": "CartPole-v1", "num_workers": 0} | given)

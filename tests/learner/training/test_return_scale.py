@@ -53,3 +53,12 @@ def test_inherited_critics_and_demonstrations_bring_their_returns(tmp_path, buil
     paceline.train(RUN | {"rollout_fragment_length": 4}, first)
     paceline.train(RUN | dict.fromkeys(keys, str(first)), second)
     assert_scaled_by(len(keys) * returns_of(first) + returns_of(second), built[-1])
+
+
+@pytest.mark.slow
+def test_critics_that_start_anew_inherit_no_returns(tmp_path, built, caplog):
+    first, second = tmp_path / "first", tmp_path / "second"
+    paceline.train(RUN, first)
+    paceline.train(RUN | {"init_from": str(first), "num_atoms": 5}, second)
+    assert_scaled_by(returns_of(second), built[-1])
+    assert "but for the critics, which" in caplog.text
