@@ -177,11 +177,8 @@ def projected(probs: Tensor, returns: Tensor, limit: float) -> Tensor:
     place = (returns.clamp(-limit, limit) + limit) * (last / (2 * limit))
     below = place.nan_to_num().floor().clamp(max=last - 1)  # NaN must fail the loss, not the index
     upper, index = probs * (place - below), below.long()
-    return (
-        torch.zeros_like(probs)
-        .scatter_add(1, index, probs - upper)
-        .scatter_add(1, index + 1, upper)
-    )
+    shares = torch.zeros_like(probs).scatter_add(1, index, probs - upper)
+    return shares.scatter_add(1, index + 1, upper)
 
 
 def _draw(out: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
