@@ -56,6 +56,8 @@ def draw_curves(panels: Sequence[Panel], name: str) -> None:
             axes.axhline(panel.target, color="grey", linestyle=":", label="target")
         if panel.published:
             axes.plot(*_in_thousands(panel.published), "k*", markersize=10, label="published")
+            if panel.published[-1][0] > 10 * max(curve[-1][0] for curve in panel.curves.values()):
+                axes.set_xscale("log")
         axes.set_title(panel.title)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     figure.axes[0].legend(lines.values(), lines.keys(), fontsize="small")
