@@ -6,7 +6,6 @@ if any seed misses its preset's target.
 """
 
 import argparse
-import json
 import statistics
 import sys
 import tempfile
@@ -15,8 +14,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from long_presets import long_presets, paceline
-from results_page import Panel, draw_curves, write_row
+from long_presets import judged, long_presets, paceline
+from results_page import Panel, Point, draw_curves, write_row
 
 from paceline.storage.config import presets, settings_from
 
@@ -51,7 +50,7 @@ class Trial:
     seed: int
     seconds: float
     summary: dict
-    curve: list[dict]  # the lines of evaluations.jsonl
+    curve: list[Point]
     played: dict
 
     @property
@@ -98,12 +97,8 @@ def run_trial(preset: str, seed: int, *overrides: str) -> Trial:
         began = time.monotonic()
         paceline("train", preset, f"seed={seed}", *overrides, "--out", out)
         seconds = time.monotonic() - began
-        summary = json.loads(Path(out, "summary.json").read_text())
-        curve = list(map(json.loads, Path(out, "evaluations.jsonl").read_text().splitlines()))
         episodes = EPISODES.get(env_of(preset), USUAL_EPISODES)
-        options = ["--checkpoint=best", f"--episodes={episodes}", f"--seed={seed}", "--json"]
-        played = json.loads(paceline("evaluate", out, *options))
-    trial = Trial(preset, seed, seconds, summary, curve, played)
+        trial = Trial(preset, seed, seconds, *judged(Path(out), seed, episodes))
     print(trial, *overrides, flush=True)
     return trial
 
@@ -121,7 +116,7 @@ def drop_last_row(preset: str, drop: bool) -> str:
     overrides = ["vtrace_drop_last_ts=true"] if drop else []
     trials = [run_trial(preset, seed, *overrides) for seed in DROP_LAST_SEEDS]
     returns = [trial.played["return_mean"] for trial in trials]
-    during = [statistics.mean(line["return_mean"] for line in trial.curve) for trial in trials]
+    during = [statistics.mean(value for _, value in trial.curve) for trial in trials]
     return (
         f"| `{preset}` | {str(drop).lower()} | {', '.join(f'{each:.2f}' for each in returns)} | "
         f"{statistics.mean(returns):.3f} | "
@@ -131,10 +126,7 @@ def drop_last_row(preset: str, drop: bool) -> str:
 
 def panel(preset: str) -> Panel:
     trials = [run_trial(preset, seed) for seed in USUAL_SEEDS]
-    curves = {
-        trial.seed: [(line["step"], line["return_mean"]) for line in trial.curve]
-        for trial in trials
-    }
+    curves = {trial.seed: trial.curve for trial in trials}
     return Panel(preset, curves, trials[0].target, PUBLISHED.get(preset, ()))
 
 

@@ -82,8 +82,8 @@ class Trainer:
         self._max_time_s = settings.stop.max_time_s or math.inf
         self._device = next(self._policy.parameters()).device
         self._moments: Moments | None = None  # those that the policy's filter holds
-        self._scales = [part for part in parts_of(algorithm) if isinstance(part, ReturnScale)]
-        self._sizes: ReturnSizes | None = None  # those that the scales hold
+        self._scale = next((p for p in parts_of(algorithm) if isinstance(p, ReturnScale)), None)
+        self._sizes: ReturnSizes | None = None  # those that the scale holds
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
         self._is_restored = False  # whether those figures are a checkpoint's
         self._pending: deque[_Pending] = deque()
@@ -209,9 +209,8 @@ class Trainer:
             self._policy.features.filter.adopt(moments)
             self._moments = moments
         sizes = self._stats.discounted.sizes if self._stats.discounted else None
-        if sizes is not self._sizes and sizes:
-            for scale in self._scales:
-                scale.adopt(sizes)
+        if sizes is not self._sizes and sizes and self._scale:
+            self._scale.adopt(sizes)
             self._sizes = sizes
 
     def figures(self) -> dict[str, float]:
@@ -249,8 +248,8 @@ class Trainer:
 
     def count_earlier_returns(self, demonstrated: ReturnSizes | None) -> None:
         """Call this after any `warm_start`, whose critics came with returns of their own."""
-        if discounted := self._stats.discounted:
-            inherited = self._scales[0].sizes()
+        if self._scale and (discounted := self._stats.discounted):
+            inherited = self._scale.sizes()
             discounted.sizes = inherited.merged(demonstrated) if inherited else demonstrated
 
     def _note_not_finite(self) -> None:

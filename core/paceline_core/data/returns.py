@@ -21,8 +21,8 @@ class SliceRewards(NamedTuple):
 
 
 def by_slice(reward: Array, slices: Slices) -> Iterator[SliceRewards]:
-    """`reward` is the whole column, with any context."""
-    own = np.split(reward[slices.own_steps()], np.cumsum(slices.length)[:-1])
+    """`reward` is that of the slices' own steps, without context."""
+    own = np.split(reward, np.cumsum(slices.length)[:-1])
     ends = (slices.ending != 0).tolist()
     return map(SliceRewards, slices.episode_id.tolist(), (each.tolist() for each in own), ends)
 

@@ -38,8 +38,7 @@ class Policy(nn.Module):
         self.spec = spec
         self.spec_json = spec.model_dump_json()  # goes out with every set of weights
         self.features = Features(spec, generator)
-        self.layer_sizes = spec.layer_sizes(self.features.size)
-        self.network = _network(spec, self.layer_sizes, generator)
+        self.network = _network(spec, spec.layer_sizes(self.features.size), generator)
         self.actions = Actions(spec.spaces.action, spec.head)
         self.critics = self.new_critics(spec.critics, generator) if spec.critics else None
         if generator is None:

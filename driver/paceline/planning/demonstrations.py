@@ -127,7 +127,8 @@ def initial_replay(sources: Sequence[Columns], plan: Plan) -> InitialReplay:
     for steps in sources:
         for experience in _cut(steps, schema, reach):
             if discounted:
-                discounted.add(by_slice(experience.steps[REWARD], experience.slices))
+                reward = experience.steps[REWARD][experience.slices.own_steps()]
+                discounted.add(by_slice(reward, experience.slices))
             fragment = Fragment(0, 0, DEMONSTRATION_SERIAL, 0, experience)
             fragments.append(encode_fragment(fragment).SerializeToString())
             rows = horizon.starts(experience.slices)[1].sum()

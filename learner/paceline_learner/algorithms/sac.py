@@ -53,7 +53,9 @@ class Sac(Extensible[Batch]):
         self.features = self.policy.features
         discrete = spec.head == "categorical"
         self._actions = _Discrete(self.policy) if discrete else _Continuous(self.policy)
-        self.critics = self._actions.new_critics(2, init).to(device)
+        self.critics = Mlp(self._actions.critic_sizes, init, copies=2, **spec.mlp_options).to(
+            device
+        )
         self.target_critics = target_of(self.critics)
         self.target_features = target_of(self.features)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha), device=device))
@@ -149,7 +151,7 @@ class _Continuous:
     """Box actions. Critics and entropy see them scaled to [-1, 1], so settings suit any bounds."""
 
     def __init__(self, policy: Policy) -> None:
-        self.new_critics = policy.new_critics
+        self.critic_sizes = policy.spec.critic_sizes(policy.features.size)
         self.noise_axes = policy.spec.spaces.action.size
         self.default_entropy = -float(self.noise_axes)
 
@@ -170,8 +172,7 @@ class _Discrete:
 
     def __init__(self, policy: Policy) -> None:
         spec = policy.spec
-        sizes = [policy.features.size, *spec.critic_layers, spec.spaces.action.size]
-        self.new_critics = lambda copies, init: Mlp(sizes, init, copies, **spec.mlp_options)
+        self.critic_sizes = [policy.features.size, *spec.critic_layers, spec.spaces.action.size]
         self.noise_axes = 0
         # The paper's 0.98 of the most possible leaves a policy with few actions all but uniform.
         self.default_entropy = math.log(spec.spaces.action.size) / 2

@@ -135,14 +135,14 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         experience, filtered = fragment.experience, self._config.filtered
         slices = experience.slices
         ended = np.flatnonzero(slices.ending)
-        reward = experience.steps[REWARD]
+        reward = experience.steps[REWARD][slices.own_steps()]
         rewards = by_slice(reward, slices) if self._config.reports_rewards else ()
         return SettleRequest(
             serial=fragment.serial,
             shard=self._index,
             steps=experience.num_steps,
             rows=self._storage.rows_in(fragment),
-            reward_sum=reward[slices.own_steps()].sum(),
+            reward_sum=reward.sum(),
             episode_returns=slices.episode_return[ended].tolist(),
             episode_lengths=(slices.first_step + slices.length)[ended].tolist(),
             observation_moments=_moments(experience, filtered) if filtered else b"",

@@ -35,8 +35,7 @@ LEFT_OUT = {
     "_unfinished",  # the returns of their episodes
     *("shard", "shard_rows", "shard_fragments", "waiting_steps"),  # follow the shards that it gets
     *("_round_fetched", "_kl_coeff"),  # the next update sets them
-    "_updates_to_kl",  # when a figure is next measured
-    *("bootstrapped", "new_critics"),  # methods
+    *("_updates_to_kl", "bootstrapped"),  # when a figure is next measured, and a method
     *("_half_trained", "_recent", "_absent"),  # which begin with the restore
     *("_settings", "terms", "spec"),  # from config.yaml
 }
