@@ -56,6 +56,7 @@ CHANGES = {
     "recurrent": "gru",
     "recurrent_size": 5,
     "max_seq_len": 1,
+    "burn_in": 0,
     "lambda_": 0.3,
     "clip_param": 0.01,
     "entropy_coeff": 0.5,
@@ -81,6 +82,7 @@ NEEDS = {
     "target_network_update_freq": {"clip_param": 0.4},
     "recurrent_size": {"recurrent": "lstm"},
     "max_seq_len": {"recurrent": "lstm"},
+    "burn_in": {"recurrent": "lstm"},
     "vf_loss_coeff": {"vf_share_layers": True},
     "kl_target": {"kl_coeff": 0.2},
 }

@@ -109,8 +109,8 @@ def test_no_cue_is_remembered_without_memory(tmp_path):
     assert score(tmp_path, "ppo", "Cue", 4608, episodes=200, **wide_rounds(3)) < 0.65
 
 
-@pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg", "dqn", "apex_dqn", "apex_ddpg"])
-def test_memory_is_refused_by_name_off_policy(tmp_path, algorithm):
+@pytest.mark.parametrize("algorithm", ["flash_sac"])
+def test_memory_is_refused_by_name_where_it_is_not_trained(tmp_path, algorithm):
     with pytest.raises(paceline.InputError, match=f"recurrent='lstm'.*{algorithm}"):
         paceline.train(
             {"algorithm": algorithm, "env": "Pendulum-v1", "recurrent": "lstm"}, tmp_path

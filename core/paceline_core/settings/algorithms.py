@@ -29,6 +29,8 @@ _FLASH_SAC = {
 }
 _DDPG = {"twin_q": False, "policy_delay": 1, "target_noise": 0}
 _DQN = {"training_intensity": 8, "train_batch_size": 32, "lr": 5e-4}
+# The steps of a sequence are much alike, so a batch needs more of them.
+_DQN_WITH_MEMORY = {"training_intensity": 32, "train_batch_size": 320}
 _APEX = {
     "training_intensity": 1,
     "num_workers": 2,
@@ -84,6 +86,7 @@ class Variant(NamedTuple):
 
     settings: type[AlgorithmSettings]
     defaults: Mapping[str, Any]  # where they differ from those of the settings' classes
+    with_memory: Mapping[str, Any] = {}  # where they differ again under `recurrent`
 
     @property
     def on_policy(self) -> bool:
@@ -95,7 +98,7 @@ ALGORITHMS = {
     "flash_sac": Variant(FlashSacSettings, _FLASH_SAC),
     "td3": Variant(Td3Settings, {}),
     "ddpg": Variant(Td3Settings, _DDPG),
-    "dqn": Variant(DqnSettings, _DQN),
+    "dqn": Variant(DqnSettings, _DQN, _DQN_WITH_MEMORY),
     "apex_dqn": Variant(DqnSettings, _DQN | _APEX | _APEX_DQN),
     "apex_ddpg": Variant(
         Td3Settings, _DDPG | _APEX | {"exploration_noise": 0.4, "exploration_spread": 2}

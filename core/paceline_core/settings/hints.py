@@ -24,16 +24,13 @@ _ON_POLICY_KEYS = {
     "sgd_minibatch_size": "did you mean train_batch_size?",
     "num_epochs": "did you mean training_intensity?",
     "num_sgd_iter": "did you mean training_intensity?",
-    **dict.fromkeys(
-        ["recurrent", "recurrent_size", "max_seq_len"],
-        "for memory use ppo, a2c, appo, impala or pqn, or give this one a frame_stack",
-    ),
 }
 _OFF_POLICY_KEYS = {
     "num_steps_sampled_before_learning_starts": "it has no warm-up",
     "replay_capacity": "it keeps steps only until they are trained on; see train_batch_size",
     "checkpoint_replay": "its checkpoints always hold the steps that are still to be trained on",
     "demonstrations": "it trains only on its own steps; see init_from",
+    "burn_in": "its sequences start from a fresh state of the worker's, which needs none",
     "n_step": "its horizon is set by rollout_fragment_length and lambda_",
     **dict.fromkeys(PrioritySettings.model_fields, "it trains on all steps alike"),
 }
@@ -149,6 +146,7 @@ _FIXED_IN_SAC = _FIXED | {
     "ent_coef": "SAC always learns its temperature, starting from initial_alpha",
     "target_update_interval": "SAC moves its targets after every update, by tau",
 }
+_OF_MEMORY = ("recurrent", "recurrent_size", "max_seq_len", "burn_in")
 _WITHOUT_CRITIC = {"critic_hidden_sizes": "hidden_sizes", "critic_lr": "lr"}
 
 
@@ -165,6 +163,8 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
     if advice := (_FIXED_IN_SAC if algorithm in ("sac", "flash_sac") else _FIXED).get(key):
         return f"not a setting of {algorithm}; {advice}"
+    if key in _OF_MEMORY:
+        return f"{algorithm} cannot train a policy with memory; give it a frame_stack instead"
     if (parent := key.partition(".")[0]) in known:
         return f"a dotted key cannot set a part of {parent}; give its whole value"
     if key in _WITHOUT_CRITIC:

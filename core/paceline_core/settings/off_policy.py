@@ -1,14 +1,14 @@
 """The settings of the algorithms that train from replay."""
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from paceline_core.data.returns import RunningReturns
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import AlgorithmSettings, CriticSettings, Exploration, Layers
-from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share
+from paceline_core.settings.training import CriticSettings, Exploration, Layers, MemorySettings
+from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share, Whole
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete
 
@@ -17,7 +17,24 @@ Tau = Annotated[Positive, Field(le=1)]
 _USE_ON_POLICY = "use ppo, a2c, appo or impala"
 
 
-class SacSettings(CriticSettings):
+class SequenceSettings(MemorySettings):
+    """The base for those that draw sequences from replay when the policy has memory."""
+
+    burn_in: Whole = 10
+    """The steps before a sequence that the memory runs through, with no loss and no gradient, since
+    the state that the worker stored came from older weights."""
+
+
+class WithoutMemory:
+    """As a first base, takes the settings of memory away from an algorithm that inherits them."""
+
+    recurrent: ClassVar[Any] = None
+    recurrent_size: ClassVar[Any] = 0
+    max_seq_len: ClassVar[Any] = 1
+    burn_in: ClassVar[Any] = 0
+
+
+class SacSettings(SequenceSettings, CriticSettings):
     tau: Tau = 0.005
     """How far the target critics move towards the critics after each update."""
 
@@ -46,7 +63,7 @@ class SacSettings(CriticSettings):
         return self._common_spec(spaces, head="categorical" if discrete else "squashed_gaussian")
 
 
-class FlashSacSettings(SacSettings):
+class FlashSacSettings(WithoutMemory, SacSettings):
     layer_norm: ClassVar[bool] = False  # type: ignore[misc]  # its blocks have batch norm
 
     hidden_sizes: Layers = (128, 128)
@@ -93,7 +110,7 @@ class FlashSacSettings(SacSettings):
         return spec.model_copy(update={"critic_hidden_sizes": critics})
 
 
-class GreedySettings(AlgorithmSettings):
+class GreedySettings(SequenceSettings):
     """The base for algorithms with a greedy policy, to which workers add exploration."""
 
     exploration_spread: Annotated[Real, Field(ge=0, le=100)] = 0.0

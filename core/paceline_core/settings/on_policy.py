@@ -4,11 +4,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from paceline_core.policy.spec import HeadName, PolicySpec, Recurrent
+from paceline_core.policy.spec import HeadName, PolicySpec
 from paceline_core.settings.off_policy import why_not_discrete
-from paceline_core.settings.training import AlgorithmSettings, CriticSettings, Exploration
+from paceline_core.settings.training import CriticSettings, Exploration, MemorySettings
 from paceline_core.settings.values import (
-    ANY_CASE,
     Auto,
     Coefficient,
     Count,
@@ -26,20 +25,10 @@ _LOG_STD_INIT = -0.5
 _NULL_IS_ONE = BeforeValidator(lambda value: 1 if value is None else value)
 
 
-class OnPolicySettings(AlgorithmSettings):
+class OnPolicySettings(MemorySettings):
     """The base for on-policy algorithms. Any other algorithm trains from replay."""
 
     allows_policy_lag: ClassVar[bool] = True  # whether sampling may run ahead of training
-
-    recurrent: Annotated[Recurrent | None, ANY_CASE] = None
-    """Gives the policy memory, `lstm` or `gru`, which lasts until the episode ends."""
-
-    recurrent_size: Annotated[Count, Field(le=65_536)] = 64
-    """The units of the `recurrent` layer."""
-
-    max_seq_len: Count = 20
-    """The most steps that a gradient flows back through memory. Each sequence starts from the
-    worker's state."""
 
     lambda_: Annotated[Real, Field(ge=0, le=1)] = 1.0
     """The lambda of GAE, V-trace or Q(lambda): 0 looks one step ahead, and 1 to the end of the
@@ -50,8 +39,6 @@ class OnPolicySettings(AlgorithmSettings):
     of the discounted return, and clips them to ±10. Null is 1."""
 
     def _common_spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
-        if self.recurrent:
-            own |= {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
         return super()._common_spec(spaces, records_behaviour=True, **own)
 
 

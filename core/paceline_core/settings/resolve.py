@@ -37,7 +37,7 @@ def _needs(switch: str, otherwise: str = "") -> _Condition:
 
 _PRIORITIZED = _needs("prioritized_replay", "without prioritized_replay=true")
 _CONDITIONS = {
-    **dict.fromkeys(["recurrent_size", "max_seq_len"], _needs("recurrent")),
+    **dict.fromkeys(["recurrent_size", "max_seq_len", "burn_in"], _needs("recurrent")),
     "max_lead_steps": _Condition(
         ("training_intensity",), lambda chosen: chosen != "free", "under training_intensity=free"
     ),
@@ -214,7 +214,8 @@ def _build(
 ) -> tuple[dict[str, Any], list[ValidationError]]:
     """The groups that are sound, and what is wrong with the others."""
     of_env = ATARI_DEFAULTS if is_atari(values.get("env")) else {}
-    values = {**ALGORITHMS[algorithm].defaults, **of_env, **values}
+    of_memory = ALGORITHMS[algorithm].with_memory if values.get("recurrent") else {}
+    values = {**ALGORITHMS[algorithm].defaults, **of_env, **of_memory, **values}
     groups, errors = {}, []
     for name, group in groups_of(algorithm).items():
         try:

@@ -12,6 +12,7 @@ from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings import groups
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.env import EnvSettings
+from paceline_core.settings.off_policy import SequenceSettings
 from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
@@ -107,6 +108,13 @@ class Settings:
         """How many earlier steps of its episode a slice must repeat."""
         reach = (self.replay.n_step - 1) + (self.training.frame_stack - 1)
         return 0 if self.rollout.whole_episodes else reach
+
+    @property
+    def sequences(self) -> tuple[int, int] | None:
+        """The trained steps and the burn-in of each draw, if replay is drawn from in sequences."""
+        if isinstance(own := self.training, SequenceSettings) and own.recurrent:
+            return own.max_seq_len, own.burn_in
+        return None
 
     @property
     def saves_replay(self) -> bool:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from paceline_core.data.returns import RunningReturns
-from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, Activation, PolicySpec
+from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, Activation, PolicySpec, Recurrent
 from paceline_core.settings.groups import Group, Keywords
 from paceline_core.settings.values import (
     ANY_CASE,
@@ -171,6 +171,25 @@ class AlgorithmSettings(Group):
             frame_stack=self.frame_stack,
             **own,
         )
+
+
+class MemorySettings(AlgorithmSettings):
+    """A further base, for algorithms that can train a recurrent policy."""
+
+    recurrent: Annotated[Recurrent | None, ANY_CASE] = None
+    """Gives the policy memory, `lstm` or `gru`, which lasts until the episode ends."""
+
+    recurrent_size: Annotated[Count, Field(le=65_536)] = 64
+    """The units of the `recurrent` layer."""
+
+    max_seq_len: Count = 20
+    """The most steps that a gradient flows back through memory. Each sequence starts from the
+    worker's state."""
+
+    def _common_spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
+        if self.recurrent:
+            own |= {"recurrent": self.recurrent, "recurrent_size": self.recurrent_size}
+        return super()._common_spec(spaces, **own)
 
 
 class CriticSettings(AlgorithmSettings):
