@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from paceline.datasets.dataset import Dataset
 from paceline.planning.packed_code import PackedCode
 from paceline.planning.probing import EnvProperties, VectorForm
 from paceline.system.machine import memory_bytes
@@ -34,6 +35,7 @@ class Plan:
     hooks: Mapping[str, frozenset[str]]  # by the name of each callback
     env: EnvProperties
     packed_code: PackedCode = field(default_factory=PackedCode)
+    dataset: Dataset | None = None  # of an offline run that has no checkpoint yet
 
     def callbacks_with(self, *hooks: str) -> list[str]:
         """The callbacks that have any of these hooks."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.planning.demonstrations import InitialReplay, initial_replay, read_demonstrations
+from paceline.planning.initial_replay import InitialReplay, read_demonstrations
 from paceline.planning.own_code import build_on_cpu
 from paceline.planning.plan import Plan
 from paceline.storage.checkpoints import holds_only_policy, read_checkpoint
@@ -42,7 +42,7 @@ class WarmStart:
 
 def read_warm_start(plan: Plan) -> WarmStart:
     """Reads `init_from` and `demonstrations`. Raises `InputError` if one does not fit the run."""
-    return WarmStart(_read_networks(plan), initial_replay(read_demonstrations(plan), plan))
+    return WarmStart(_read_networks(plan), InitialReplay(plan, read_demonstrations(plan)))
 
 
 def warm_start_faults(plan: Plan) -> list[str]:

@@ -5,27 +5,35 @@
 storage/checkpoints.py, then writes them to `checkpoints/step-N/` in the run directory.
 """
 
+import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
 from google.protobuf.json_format import MessageToDict
 
+from paceline.planning.initial_replay import InitialReplay
 from paceline.planning.plan import Plan
 from paceline.planning.warm_start import read_warm_start
 from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
 from paceline.storage.checkpoints import BEST_FILE, CheckpointInfo
-from paceline.storage.fragment_log import drop_before, read_numbered, write_log
+from paceline.storage.fragment_log import LogWriter, drop_before, read_numbered
 from paceline.storage.rewind import ResumePoint
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import REPLAY_FILE, pack, unpack
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
-from paceline_replay.client.refill import Inventory, fragments_needed, refill_requests
+from paceline_replay.client.refill import (
+    Inventory,
+    equal_shares,
+    first_requests,
+    fragments_needed,
+    refill_requests,
+)
 from paceline_replay.client.shards import Shards
 
 logger = logging.getLogger("paceline")
@@ -92,11 +100,13 @@ class Checkpointer:
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
         log = read_numbered(self._directory.fragments, fragments_needed(inventories))
-        rows, evaluations = self._refill(inventories, log), checkpoint.info.scores.evaluations
-        self._learner.restore(checkpoint.learner_state, rows, evaluations)
+        for requests in refill_requests(inventories, log):
+            self._shards.refill(requests)
+        rows = [len(each.origins) for each in inventories] or [0] * len(self._shards)
+        self._learner.restore(checkpoint.learner_state, rows, checkpoint.info.scores.evaluations)
 
     def _warm_start(self) -> None:
-        """Gives the learner the networks of `init_from`, and replay any demonstrations."""
+        """Gives the learner the networks of `init_from`, and the shards any initial replay."""
         warm_start = read_warm_start(self._plan)
         networks, replay = warm_start.networks, warm_start.replay
         if networks:
@@ -106,24 +116,38 @@ class Checkpointer:
             logger.warning("Starting from the networks of %s%s.", source, but)
             if networks.sets_alpha:
                 logger.warning("Its temperature is not taken, since initial_alpha is set.")
-        if replay.fragments and self._settings.logs_fragments:
-            write_log(self._directory.fragments, self._plan.policy_spec, replay.fragments)
-        inventories = replay.inventories if replay.fragments else []
-        rows = self._refill(inventories, enumerate(replay.fragments, start=1))
-        if replay.fragments:
-            logger.warning("Replay starts with %s demonstrated steps.", f"{sum(rows):,}")
+        rows = equal_shares(replay.rows, len(self._shards))
+        if replay.rows:
+            self._fill(replay, rows)
         state = {
-            "fragments": len(replay.fragments),
+            "fragments": replay.fragments_made,
             "policy": networks and networks.policy,
             "others": networks and networks.others,
             "returns": replay.returns and asdict(replay.returns),
+            "moments": replay.moments and asdict(replay.moments),
         }
         self._learner.give_warm_start(pack(state), rows)
 
-    def _refill(
-        self, inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
-    ) -> list[int]:
-        """Sends logged fragments to the shards. Returns the number of rows that each then has."""
-        for requests in refill_requests(inventories, log):
-            self._shards.refill(requests)
-        return [len(each.origins) for each in inventories] or [0] * len(self._shards)
+    def _fill(self, replay: InitialReplay, rows: list[int]) -> None:
+        """Streams its fragments to the log and the shards, which end up with that many rows."""
+        for source in replay.sources:
+            for note in source.notes:
+                logger.warning("%s: %s", source.name, note)
+        prioritized = self._settings.priorities.prioritized_replay
+        with contextlib.closing(self._logged(replay)) as fragments:
+            for requests in first_requests(fragments, rows, prioritized):
+                self._shards.refill(requests)
+        if not self._plan.dataset:
+            logger.warning("Replay starts with %s demonstrated steps.", f"{replay.rows:,}")
+
+    def _logged(self, replay: InitialReplay) -> Generator[tuple[bytes, int], None, None]:
+        if not self._settings.logs_fragments:
+            yield from replay.fragments()
+            return
+        with contextlib.closing(
+            LogWriter(self._directory.fragments, self._plan.policy_spec)
+        ) as log:
+            for fragment, rows in replay.fragments():
+                log.append(fragment)
+                yield fragment, rows
+            log.sync(end_segment=False)

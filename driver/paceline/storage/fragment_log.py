@@ -9,7 +9,7 @@ import itertools
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Literal
 
 from google.protobuf.message import DecodeError
@@ -99,7 +99,11 @@ class LogReader:
             self.spaces = _Header.model_validate_json(next(records, b"")).spaces
 
     def __iter__(self) -> Iterator[Fragment]:
-        count = 0
+        return self.read(lambda _: None)
+
+    def read(self, on_progress: Callable[[float], None]) -> Iterator[Fragment]:
+        """`on_progress` is given the share of the log that has been read."""
+        count, done, size = 0, 0, sum(path.stat().st_size for path in self._segments)
         for path in self._segments:
             with _opened(path) as records:
                 if (first := next(records, None)) is None:
@@ -112,15 +116,8 @@ class LogReader:
                 )
                 for record in records:
                     yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
-                    count += 1
-
-
-def write_log(directory: AnyPath, spec: PolicySpec, fragments: Iterable[bytes]) -> None:
-    """Begins a log with these serialised fragments."""
-    with contextlib.closing(LogWriter(directory, spec)) as log:
-        for fragment in fragments:
-            log.append(fragment)
-        log.sync(end_segment=False)
+                    count, done = count + 1, done + _FRAME.size + len(record)
+                    on_progress(min(1, done / size))
 
 
 def read_numbered(directory: AnyPath, numbers: range) -> Iterator[tuple[int, bytes]]:

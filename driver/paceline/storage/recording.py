@@ -1,7 +1,7 @@
 """What a run has written down: `paceline.read_transitions` and `paceline.read_progress`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.storage.fragment_log import LogReader
@@ -10,8 +10,7 @@ from paceline.system.printable import printable
 from paceline_core.data.fragment import DEMONSTRATION_SERIAL, Fragment
 from paceline_core.data.transitions import step_columns, step_layout, with_nested_values
 from paceline_core.errors import InputError
-from paceline_core.spaces.codec import Spaces
-from paceline_core.spaces.columns import Columns, allocate, put
+from paceline_core.spaces.columns import allocate, put
 
 
 def read_transitions(run: PathLike) -> dict[str, Any]:
@@ -33,7 +32,15 @@ def read_transitions(run: PathLike) -> dict[str, Any]:
     Raises:
         InputError: If `run` is not a run directory, or its recording is missing or damaged.
     """
-    return with_nested_values(*recorded_columns(RunDirectory(run)))
+    recording = Recording(RunDirectory(run))
+    # Reading twice takes half the memory of joining the pieces.
+    counts = [fragment.experience.num_steps for fragment in recording.fragments()]
+    recording.require_whole(sum(counts))
+    steps, row = allocate(step_layout(recording.spaces), sum(counts)), 0
+    for count, fragment in zip(counts, recording.fragments(), strict=False):
+        put(steps, slice(row, row + count), step_columns(fragment, recording.spaces))
+        row += count
+    return with_nested_values(steps, recording.spaces)
 
 
 def read_progress(run: PathLike) -> list[dict[str, Any]]:
@@ -52,24 +59,26 @@ def read_progress(run: PathLike) -> list[dict[str, Any]]:
     return list(directory.read_reports())
 
 
-def recorded_columns(directory: RunDirectory) -> tuple[Columns, Spaces]:
-    if not directory.read_settings().observers.record_transitions:
-        raise InputError(f"{directory.path}: not recorded; train with record_transitions=true")
-    summary = directory.read_summary()  # first, so that the log is at least as new
-    log = LogReader(directory.fragments)
+class Recording:
+    """The steps that a run sampled, in its fragment log. Raises `InputError` if it kept none."""
 
-    def sampled_fragments() -> Iterator[Fragment]:
-        return (each for each in log if each.serial != DEMONSTRATION_SERIAL)
+    def __init__(self, directory: RunDirectory) -> None:
+        if not directory.read_settings().observers.record_transitions:
+            raise InputError(f"{directory.path}: not recorded; train with record_transitions=true")
+        self._summary = directory.read_summary()  # first, so that the log is at least as new
+        self._path, self._log = directory.fragments, LogReader(directory.fragments)
+        self.spaces = self._log.spaces
 
-    # Reading twice takes half the memory of joining the pieces.
-    counts = [fragment.experience.num_steps for fragment in sampled_fragments()]
-    if sum(counts) != (sampled := summary.get("steps_sampled", sum(counts))):
-        found = f"{directory.fragments}: holds {sum(counts)} steps, but the run sampled {sampled}"
-        if "error" not in summary:
-            raise InputError(f"{found}; it is damaged")
-        warnings.warn(f"{printable(found)}; summary.json says why it ended", stacklevel=3)
-    steps, row = allocate(step_layout(log.spaces), sum(counts)), 0
-    for count, fragment in zip(counts, sampled_fragments(), strict=False):
-        put(steps, slice(row, row + count), step_columns(fragment, log.spaces))
-        row += count
-    return steps, log.spaces
+    def fragments(
+        self, on_progress: Callable[[float], None] = lambda _: None
+    ) -> Iterator[Fragment]:
+        """A live run may have more each time. `on_progress` is given the share that is read."""
+        return (each for each in self._log.read(on_progress) if each.serial != DEMONSTRATION_SERIAL)
+
+    def require_whole(self, steps: int) -> None:
+        """Raises unless the run sampled that many steps. For a failed run it only warns."""
+        if steps != (sampled := self._summary.get("steps_sampled", steps)):
+            found = f"{self._path}: holds {steps} steps, but the run sampled {sampled}"
+            if "error" not in self._summary:
+                raise InputError(f"{found}; it is damaged")
+            warnings.warn(f"{printable(found)}; summary.json says why it ended", stacklevel=3)

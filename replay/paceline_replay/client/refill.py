@@ -17,6 +17,8 @@ ORIGINS_PER_FRAGMENT = 1 << 28
 
 _ROWS_PER_TURN = 1024
 
+_Addressed = tuple[int, Piece, bytes]  # a shard, a piece for it, and the priorities of its rows
+
 
 @dataclass(frozen=True)
 class Inventory:
@@ -56,13 +58,6 @@ def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventor
     return dealt
 
 
-def first_inventories(origins: Array, shards: int, prioritized: bool) -> list[Inventory]:
-    """Deals out rows that no shard has held yet, with the priority of a run's first rows."""
-    owners = _owners(len(origins), shards)
-    dealt = [origins[owners == shard] for shard in range(shards)]
-    return [Inventory(own, np.ones(len(own)) if prioritized else None, {}) for own in dealt]
-
-
 def fragments_needed(inventories: Sequence[Inventory]) -> range:
     """The numbers from the oldest fragment that has a row here to the newest."""
     held = [each.origins for each in inventories if len(each.origins)]
@@ -77,32 +72,72 @@ def refill_requests(
 ) -> Iterator[dict[int, RefillRequest]]:
     """Rounds of requests, keyed by shard. `log` gives each fragment with its number."""
     yield {shard: RefillRequest(extras=pack(each.extras)) for shard, each in enumerate(inventories)}
+    yield from _in_rounds(_saved_pieces(inventories, log))
+
+
+def first_requests(
+    fragments: Iterable[tuple[bytes, int]], shares: Sequence[int], prioritized: bool
+) -> Iterator[dict[int, RefillRequest]]:
+    """As `refill_requests`, for a run's first fragments, each with the number of its rows.
+
+    Each shard gets its share of the rows, at the priority of a run's first.
+    """
+    return _in_rounds(_first_pieces(fragments, list(shares), prioritized))
+
+
+def equal_shares(rows: int, shards: int) -> list[int]:
+    """The first shards get any spare, as their capacities do."""
+    return [rows // shards + (shard < rows % shards) for shard in range(shards)]
+
+
+def _saved_pieces(
+    inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
+) -> Iterator[_Addressed]:
     wanted = [_pieces(each.origins) for each in inventories]
-    upcoming = [next(each, None) for each in wanted]
-    held: list[list[Piece]] = [[] for _ in inventories]
-    rows_sent, size = [0] * len(inventories), 0
-
-    def flush() -> dict[int, RefillRequest]:
-        requests = {}
-        for shard, (inventory, pieces) in enumerate(zip(inventories, held, strict=True)):
-            first, masses = rows_sent[shard], inventory.priorities
-            rows_sent[shard] += sum(piece.rows for piece in pieces)
-            data = b"" if masses is None else masses[first : rows_sent[shard]].tobytes()
-            requests[shard] = RefillRequest(pieces=pieces, priorities=data)
-            pieces.clear()
-        return requests
-
+    upcoming, sent = [next(each, None) for each in wanted], [0] * len(inventories)
     for number, fragment in log:
-        for shard in range(len(inventories)):
+        for shard, masses in enumerate(each.priorities for each in inventories):
             while (piece := upcoming[shard]) and piece.number == number:
-                if size and size + len(fragment) > PIECE_BYTES:
-                    size = 0
-                    yield flush()
                 piece.fragment = fragment
-                held[shard].append(piece)
-                size += len(fragment)
+                first, sent[shard] = sent[shard], sent[shard] + piece.rows
+                yield shard, piece, b"" if masses is None else masses[first : sent[shard]].tobytes()
                 upcoming[shard] = next(wanted[shard], None)
-    yield flush()
+
+
+def _first_pieces(
+    fragments: Iterable[tuple[bytes, int]], room: list[int], prioritized: bool
+) -> Iterator[_Addressed]:
+    """A fragment goes whole to the shard with the most room, unless that has too little."""
+    for number, (fragment, rows) in enumerate(fragments, start=1):
+        first = 0
+        while first < rows:
+            shard = room.index(max(room))
+            if not (count := min(rows - first, room[shard])):
+                raise ValueError("the fragments have more rows than the shares")
+            piece = Piece(number=number, first_row=first, rows=count, fragment=fragment)
+            yield shard, piece, np.ones(count * prioritized).tobytes()
+            first, room[shard] = first + count, room[shard] - count
+
+
+def _in_rounds(pieces: Iterable[_Addressed]) -> Iterator[dict[int, RefillRequest]]:
+    held: dict[int, tuple[list[Piece], list[bytes]]] = {}
+    size = 0
+
+    def requests() -> dict[int, RefillRequest]:
+        return {
+            shard: RefillRequest(pieces=own, priorities=b"".join(masses))
+            for shard, (own, masses) in held.items()
+        }
+
+    for shard, piece, priorities in pieces:
+        if (size := size + (own_size := piece.ByteSize())) > PIECE_BYTES and held:
+            yield requests()
+            held, size = {}, own_size
+        own, masses = held.setdefault(shard, ([], []))
+        own.append(piece)
+        masses.append(priorities)
+    if held:
+        yield requests()
 
 
 def _runs(origins: Array) -> tuple[Array, Array]:
@@ -120,8 +155,7 @@ def _pieces(origins: Array) -> Iterator[Piece]:
 def _owners(rows: int, shards: int) -> Array:
     """Shards take stretches in turn, so each gets rows of all ages. The first get any spare."""
     in_turns = rows - rows % (_ROWS_PER_TURN * shards)
-    share, spare = divmod(rows - in_turns, shards)
-    rest = np.repeat(np.arange(shards), share + (np.arange(shards) < spare))
+    rest = np.repeat(np.arange(shards), equal_shares(rows - in_turns, shards))
     return np.concatenate([np.arange(in_turns) // _ROWS_PER_TURN % shards, rest])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import paceline
-from paceline.planning import demonstrations as slicing
+from paceline.datasets import episodes as slicing
 from paceline.storage.config import settings_from_arguments
 from paceline_learner.algorithms.sac import Sac
 from paceline_replay.server.buffer import Buffer
@@ -228,13 +228,13 @@ def test_demonstrations_leave_a_choice_while_an_episode_goes_on(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"next_obs": None, "truncated": None}, "lacks the arrays next_obs, truncated"),
+        ({"action": None, "terminated": None}, "lacks the arrays action, terminated"),
         ({"obs": np.zeros((17, 4))}, r"obs is float64 \(17, 4\), and must be numbers of \(17, 3\)"),
         ({"reward": np.where(np.arange(17) == 6, np.nan, 0)}, "reward is not finite in row 6"),
         ({"obs": np.full((17, 3), 1e300)}, "obs is not finite in row 0"),
-        ({"action": np.linspace(0, 2, 17)[:, None]}, "action is outside the env's space in row 9"),
+        ({"action": np.linspace(0, 2, 17)[:, None]}, r"action is outside Box\(.* in row 9"),
         ({"terminated": np.arange(17)}, "terminated does not fit bool in row 2"),
-        ({"obs": np.array([{}] * 17)}, "cannot be read: .*pickle"),
+        ({"obs": np.array([{}] * 17)}, "obs holds pickled objects"),
         ({"reward": np.zeros(0)}, "holds no step"),
         ({"reward": np.zeros(1001)}, "raise replay_capacity by 1$"),
     ],

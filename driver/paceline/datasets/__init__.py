@@ -1,0 +1,1 @@
+"""Steps from outside a run: recordings, .npz files and Minari datasets."""

@@ -1,0 +1,30 @@
+"""What a reader of datasets is asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from paceline_core.errors import InputError
+from paceline_core.spaces.codec import Spaces
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a source must fit, and whom to tell how far the reading is."""
+
+    spaces: Spaces | None = None  # the env's, if there is one
+    room: int | None = None  # the most steps that replay can take
+    on_progress: Callable[[float], None] = lambda _: None  # is given the share that is done
+
+    def admit(self, steps: int) -> None:
+        """Call this as soon as the number of steps is known."""
+        if not steps:
+            raise InputError("it holds no step")
+        if self.room is not None and steps > self.room:
+            advice = f"raise replay_capacity by {steps - self.room:,}"
+            raise InputError(f"its {steps:,} steps do not fit; {advice}")
+
+    def spaces_given(self, declared: Spaces) -> Spaces:
+        """The spaces to read into, for a source that declares its own."""
+        if self.spaces and (change := self.spaces.why_incompatible(declared)):
+            raise InputError(f"its env has other spaces: {change}")
+        return self.spaces or declared
