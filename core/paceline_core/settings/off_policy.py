@@ -121,10 +121,8 @@ class GreedySettings(SequenceSettings):
     """Gives new rows a priority from the worker's value estimates, not the highest so far."""
 
 
-class Td3Settings(GreedySettings, CriticSettings):
-    exploration_noise: Share = Schedule.constant(0.1)
-    """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
-    schedule."""
+class TwinDelayedSettings(CriticSettings):
+    """The settings of TD3's update, which TD3+BC shares."""
 
     tau: Tau = 0.005
     """How far the target networks move towards the trained ones after each update of the actor."""
@@ -142,12 +140,18 @@ class Td3Settings(GreedySettings, CriticSettings):
     """Clips `target_noise` to plus or minus this."""
 
     @property
-    def exploration(self) -> Exploration:
-        return Exploration("exploration_noise", self.exploration_noise, self.exploration_spread)
-
-    @property
     def critic_count(self) -> int:
         return 2 if self.twin_q else 1
+
+
+class Td3Settings(TwinDelayedSettings, GreedySettings):
+    exploration_noise: Share = Schedule.constant(0.1)
+    """The standard deviation of the noise on actions, with each axis scaled to [-1, 1]. May be a
+    schedule."""
+
+    @property
+    def exploration(self) -> Exploration:
+        return Exploration("exploration_noise", self.exploration_noise, self.exploration_spread)
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
         return _why_not_bounded_box(spaces)

@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 
 from paceline_core.policy.spec import HeadName, PolicySpec
-from paceline_core.settings.off_policy import Tau
+from paceline_core.settings.off_policy import Tau, TwinDelayedSettings
 from paceline_core.settings.training import AlgorithmSettings, CriticSettings
-from paceline_core.settings.values import Count, Positive, Real
+from paceline_core.settings.values import Positive, Real
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete
 
@@ -52,29 +52,10 @@ class IqlSettings(OfflineSettings, CriticSettings):
     """How far the target critics move towards the critics after each update."""
 
 
-class Td3BcSettings(OfflineSettings, CriticSettings):
+class Td3BcSettings(OfflineSettings, TwinDelayedSettings):
     q_weight: Positive = 2.5
     """The paper's alpha: the weight of the critic's value in the actor's loss, against the squared
     distance to the dataset's action. Values are first divided by their mean size."""
-
-    tau: Tau = 0.005
-    """How far the target networks move towards the trained ones after each update of the actor."""
-
-    twin_q: bool = True
-    """Trains two critics, and bootstraps from the lower."""
-
-    policy_delay: Count = 2
-    """The actor and the target networks are updated once in this many updates."""
-
-    target_noise: Annotated[Real, Field(ge=0)] = 0.2
-    """The standard deviation of the noise on the action that a target bootstraps from."""
-
-    target_noise_clip: Positive = 0.5
-    """Clips `target_noise` to plus or minus this."""
-
-    @property
-    def critic_count(self) -> int:
-        return 2 if self.twin_q else 1
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
         why = super().why_incompatible(spaces)

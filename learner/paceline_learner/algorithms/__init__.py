@@ -20,6 +20,7 @@ from paceline_core.settings.off_policy import (
     SacSettings,
     Td3Settings,
 )
+from paceline_core.settings.offline import BcSettings, IqlSettings, Td3BcSettings
 from paceline_core.settings.on_policy import (
     OnPolicySettings,
     PpoSettings,
@@ -32,6 +33,9 @@ from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.algorithms.extensible import adopt_layers
 from paceline_learner.algorithms.flash_sac import FlashSac
 from paceline_learner.algorithms.impala import Impala
+from paceline_learner.algorithms.offline.bc import Bc
+from paceline_learner.algorithms.offline.iql import Iql
+from paceline_learner.algorithms.offline.td3_bc import Td3Bc
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.pqn import Pqn
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
@@ -49,6 +53,9 @@ CLASSES: dict[type[AlgorithmSettings], type[Any]] = {
     PpoSettings: Ppo,
     VtraceSettings: Impala,
     PqnSettings: Pqn,
+    IqlSettings: Iql,
+    Td3BcSettings: Td3Bc,
+    BcSettings: Bc,
 }
 
 

@@ -44,7 +44,7 @@ class Extensible(Generic[Rows]):
         """What the policy's network gives for `obs`, [B, outputs].
 
         These are Q-values under DQN, logits for other discrete actions, and the action before tanh
-        under TD3. Otherwise any logits come first, then the means, then their log stds.
+        under TD3 and offline. Otherwise any logits come first, then the means, then their log stds.
         """
         return masked(self.policy.network(self.policy.features(obs)), obs)
 

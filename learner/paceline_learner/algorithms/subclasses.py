@@ -50,7 +50,8 @@ def _unused(
     members: dict[str, list[Any]], plain: Any, settings: AlgorithmSettings
 ) -> Iterator[str]:
     """What looks like a hook or a setting, and is not reached from anything that training calls."""
-    hooks, known = [name for name in vars(type(plain)) if name.endswith("_loss")], dir(plain)
+    inherited = {name: None for each in reversed(type(plain).__mro__) for name in vars(each)}
+    hooks, known = [name for name in inherited if name.endswith("_loss")], dir(plain)
     used, waiting = set[str](), [name for name in members if name in known or name[:2] == "__"]
     methods = inspect.getmembers(type(plain), inspect.isfunction)
     changes_nothing = not any(name in members for name, _ in methods)

@@ -12,10 +12,10 @@ from torch import Generator, Tensor
 from paceline_core.policy.networks import critic_values
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import Td3Settings
+from paceline_core.settings.off_policy import TwinDelayedSettings
 from paceline_learner.algorithms.extensible import Extensible
 from paceline_learner.algorithms.losses import absolute_errors, squared_error
-from paceline_learner.algorithms.protocol import Update
+from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Batch
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
@@ -39,10 +39,10 @@ class Td3(Extensible[Batch]):
         "actor_optimiser": "_actor_optimiser",
     }
     base_algorithm = "td3"
-    _settings: Td3Settings
+    _settings: TwinDelayedSettings
 
     def __init__(
-        self, settings: Td3Settings, spec: PolicySpec, init: Generator, noise: Generator
+        self, settings: TwinDelayedSettings, spec: PolicySpec, init: Generator, noise: Generator
     ) -> None:
         self.policy = Policy(spec, init).to(noise.device)
         self.features, self.actor = self.policy.features, self.policy.network
@@ -82,17 +82,19 @@ class Td3(Extensible[Batch]):
         """`noise` is standard normal, [B, A]."""
         features, target = self.features(batch.obs), self._target(batch, noise)
 
-        q = critic_values(self.critics, features, self.policy.actions.from_env(batch.action))
+        taken = self.policy.actions.from_env(batch.action)
+        q = critic_values(self.critics, features, taken)
         critic_loss = self.critic_loss(q, target, batch.weight)
         kept = self._critic_optimiser.minimise(critic_loss)
         figures = {"critic_loss": critic_loss.detach()}
 
         if with_actor:
             features = features.detach()
-            own_q = critic_values(self.critics, features, self.actor(features).tanh())
-            actor_loss = self.actor_loss(own_q[0])
-            kept = self._actor_optimiser.minimise(actor_loss, kept)
-            figures["actor_loss"] = actor_loss.detach()
+            action = self.actor(features).tanh()
+            own_q = critic_values(self.critics, features, action)
+            loss, of_actor = self._actor_objective(own_q[0], action, taken)
+            kept = self._actor_optimiser.minimise(loss, kept)
+            figures |= of_actor
             self._polyak.move(self._settings.tau * kept)
         return Update(figures, kept, absolute_errors(q, target))
 
@@ -103,6 +105,11 @@ class Td3(Extensible[Batch]):
     def actor_loss(self, q: Tensor) -> Tensor:
         """`q` is the first critic's values of the actor's own actions, [B]."""
         return -q.mean()
+
+    def _actor_objective(self, q: Tensor, action: Tensor, taken: Tensor) -> tuple[Tensor, Figures]:
+        """What the actor minimises. `q`, [B], values its `action`. That and `taken` are [B, A]."""
+        loss = self.actor_loss(q)
+        return loss, {"actor_loss": loss.detach()}
 
     @torch.no_grad()
     def _target(self, batch: Batch, noise: Tensor | None) -> Tensor:

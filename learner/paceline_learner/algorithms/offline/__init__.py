@@ -1,0 +1,1 @@
+"""The algorithms that train from a dataset. Their `step` is the number of the update."""
