@@ -23,7 +23,7 @@ from paceline_core.errors import InputError
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import InsertRequest
 from paceline_replay.client.shards import ShardClient
-from paceline_replay.server.buffer import NStep
+from paceline_replay.server.store import NStep
 from running import ROOT
 from serving import CREDENTIALS, FREE, WORKER, serving
 

@@ -20,6 +20,7 @@ from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm, convolve_in_bf16
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.off_policy.loop import ReplayLoop
+from paceline_learner.off_policy.sampling import GoalEnv
 from paceline_learner.on_policy.loop import RoundLoop
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Pacer, running_future
@@ -45,7 +46,9 @@ class Learner:
         host: str,
         credentials: Credentials,
         heartbeat: Heartbeat,
+        goal_env: GoalEnv | None = None,
     ) -> None:
+        self._goal_env = goal_env
         self._settings = settings
         self._meters = heartbeat.meters
         self._notices: list[str] = []
@@ -69,7 +72,7 @@ class Learner:
         self._loop = (
             RoundLoop(algorithm, trainer, pacer, settings, device)
             if isinstance(algorithm, RoundAlgorithm)
-            else ReplayLoop(algorithm, trainer, pacer, lambda: self._settings, device)
+            else ReplayLoop(algorithm, trainer, pacer, lambda: self._settings, device, goal_env)
         )
         self._credentials = credentials
         self._saves_replay = settings.saves_replay
@@ -113,6 +116,8 @@ class Learner:
         if not self._shards.cancel():
             self._shards.result().close()
         self._server.close()
+        if self._goal_env:
+            self._goal_env.close()
 
     def change(self, values: Mapping[str, Any]) -> int | None:
         settings = with_live_values(self._settings, values)

@@ -41,7 +41,9 @@ def collect(
         else FixedLengthCollector(batch, buffer)
     )
     while True:
-        yield collector.collect(lambda obs, _: {"action": choose(obs["obs"])}, lambda: False)
+        yield collector.collect(
+            lambda obs, _: {"action": choose(obs.get("obs", obs))}, lambda: False
+        )
 
 
 def layouts(test):

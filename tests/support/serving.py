@@ -16,10 +16,12 @@ from paceline_learner.service import LearnerService, Server, WorkerConfig
 from paceline_learner.trainer import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.client.shards import ReplayWriter, Shards
-from paceline_replay.server.buffer import Buffer, NStep, Store
+from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue
+from paceline_replay.server.samplers import Steps
 from paceline_replay.server.shard import Shard, ShardConfig
+from paceline_replay.server.store import NStep, Store
 
 CREDENTIALS = Credentials("the token")
 FREE = Terms(intensity=None, batch_rows=1, fragment_steps=1)
@@ -50,6 +52,7 @@ def serving(
     alpha=None,
     sent=None,
     outbox=lambda: None,
+    sampler=Steps,
 ):
     """With `alpha`, replay is prioritized. `sent` is the fragments' schema, if it has values."""
     with contextlib.ExitStack() as stack:
@@ -64,7 +67,9 @@ def serving(
         for index, store in enumerate(stores):
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
             shard_config = ShardConfig(sent or schema, outbox=outbox())
-            holder = FragmentQueue() if terms.round_steps else Buffer(store, priorities, index)
+            holder = (
+                FragmentQueue() if terms.round_steps else Buffer(sampler(store), priorities, index)
+            )
             shards.append(Shard(index, shard_config, holder, LOOPBACK, CREDENTIALS))
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:

@@ -74,6 +74,16 @@ def mask_method_of(env: Env | NativeEnv) -> Callable[[], Any] | None:
     return partial(_ask_its_envs, env, _MASKS) if _its_envs_have(env, _MASKS) else None
 
 
+def method_of(env: Env | NativeEnv, name: str) -> Callable[..., Any] | None:
+    """The outermost method of that name. Where a vector env has none, that of its first env."""
+    for layer in layers_of(env):
+        if callable(method := getattr(layer, name, None)):
+            return cast(Callable[..., Any], method)
+    if _its_envs_have(env, name):
+        return lambda *arguments: _ask_its_envs(env, name, *arguments)[0]
+    return None
+
+
 def with_masks_in_info(env: Env) -> Env:
     return _MasksInInfo(env, method) if (method := mask_method_of(env)) else env
 

@@ -53,6 +53,11 @@ class PolicySpec(PlainData):
         )
 
     @property
+    def stored_schema(self) -> Schema:
+        """The columns that replay keeps."""
+        return Schema.of(self.spaces, memory_size=self.memory_size)
+
+    @property
     def has_distribution(self) -> bool:
         """Whether it can draw actions by itself. To the others, workers add epsilon or noise."""
         return self.head not in ("deterministic", "q_values")

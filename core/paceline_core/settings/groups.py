@@ -183,6 +183,13 @@ class ReplaySettings(Group):
     n_step: Annotated[Count, Field(le=1000)] = 1
     """The rewards that are summed before bootstrapping, unless the episode ends sooner."""
 
+    hindsight: bool = False
+    """Hindsight experience replay: trains on steps as if a goal that their episode went on to
+    achieve had been the desired one. It needs `n_step: 1`, which is then the default."""
+
+    hindsight_ratio: Annotated[Positive, Field(le=1)] = 0.8
+    """The share of rows that get such a goal."""
+
     checkpoint_replay: bool = True
     """Saves replay with checkpoints. If false, a resumed run refills replay before it trains."""
 

@@ -31,6 +31,7 @@ _OFF_POLICY_KEYS = {
     "checkpoint_replay": "its checkpoints always hold the steps that are still to be trained on",
     "demonstrations": "it trains only on its own steps; see init_from",
     "burn_in": "its sequences start from a fresh state of the worker's, which needs none",
+    **dict.fromkeys(["hindsight", "hindsight_ratio"], "its steps must keep their policy's goal"),
     "n_step": "its horizon is set by rollout_fragment_length and lambda_",
     **dict.fromkeys(PrioritySettings.model_fields, "it trains on all steps alike"),
 }
@@ -65,6 +66,8 @@ _FOREIGN_NAMES = {
     "learner_resources": ["num_cpus_per_learner"],
     "ray_runtime_env": ["runtime_env"],
     "n_step": ["n_steps"],
+    "hindsight": ["her", "replay_buffer_class", "goal_selection_strategy"],
+    "hindsight_ratio": ["n_sampled_goal", "replay_buffer_kwargs"],
     "target_network_update_freq": ["target_update_interval"],
     "num_quantiles": ["n_quantiles", "num_atoms"],
     "epsilon": [
@@ -126,6 +129,8 @@ _CAVEATS = {
     ),
     "target_update_interval": "Give at least train_freq x n_envs, the steps between updates there",
     "num_atoms": "That makes it QR-DQN, which needs no v_min and v_max, and not C51",
+    "n_sampled_goal": "For k goals it is k / (k + 1)",
+    "goal_selection_strategy": "It is true or false, and the strategy is always future",
     "target_kl": "Multiply by 1.5",
     "evaluation_interval": "It counts env steps, not iterations",
     "eval_freq": "It counts the steps of all envs, so multiply by n_envs",

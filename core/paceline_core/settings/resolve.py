@@ -1,10 +1,11 @@
 """From the flat mappings that users write to typed groups, with every fault named at once."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError, as_fault_of, as_given, fault
@@ -19,6 +20,7 @@ from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find
 
 _NAMING_KEYS = ("algorithm", "base_algorithm")
+_SWITCH = TypeAdapter(bool)
 _NEEDS_OWN_CLASS = "has no effect unless algorithm is your class"
 
 
@@ -38,6 +40,7 @@ def _needs(switch: str, otherwise: str = "") -> _Condition:
 _PRIORITIZED = _needs("prioritized_replay", "without prioritized_replay=true")
 _CONDITIONS = {
     **dict.fromkeys(["recurrent_size", "max_seq_len", "burn_in"], _needs("recurrent")),
+    "hindsight_ratio": _needs("hindsight", "without hindsight=true"),
     "max_lead_steps": _Condition(
         ("training_intensity",), lambda chosen: chosen != "free", "under training_intensity=free"
     ),
@@ -215,7 +218,8 @@ def _build(
     """The groups that are sound, and what is wrong with the others."""
     of_env = ATARI_DEFAULTS if is_atari(values.get("env")) else {}
     of_memory = ALGORITHMS[algorithm].with_memory if values.get("recurrent") else {}
-    values = {**ALGORITHMS[algorithm].defaults, **of_env, **of_memory, **values}
+    of_goals = {"n_step": 1} if _is_true(values.get("hindsight")) else {}
+    values = {**ALGORITHMS[algorithm].defaults, **of_env, **of_memory, **of_goals, **values}
     groups, errors = {}, []
     for name, group in groups_of(algorithm).items():
         try:
@@ -225,6 +229,12 @@ def _build(
         except ValidationError as error:
             errors.append(error)
     return groups, errors
+
+
+def _is_true(switch: Any) -> bool:
+    with contextlib.suppress(ValidationError):  # which its group reports
+        return _SWITCH.validate_python(switch)
+    return False
 
 
 def _ineffective(chosen: Mapping[str, Any], given: Mapping[str, _Given]) -> Iterator[str]:
@@ -273,6 +283,12 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     launch, rollout, compute = map(groups.get, ("launch", "rollout", "compute"))
     if replay and shards and replay.replay_capacity < shards.num_replay_shards:
         yield fault("replay_capacity", replay.replay_capacity, "is less than num_replay_shards")
+    if replay and replay.hindsight and replay.n_step > 1:
+        problem = "cannot be with hindsight, since the later actions pursued another goal; use 1"
+        yield fault("n_step", replay.n_step, problem)
+    if replay and replay.hindsight and (memory := getattr(training, "recurrent", None)):
+        problem = "cannot be with hindsight, as stored memory is of another goal; use frame_stack"
+        yield fault("recurrent", memory, problem)
     if pacing and pacing.update_rows > pacing.train_batch_size:
         problem = f"is more than train_batch_size={pacing.train_batch_size}; lower it, or use auto"
         yield fault("minibatch_size", pacing.minibatch_size, problem)

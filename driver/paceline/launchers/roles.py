@@ -7,8 +7,8 @@ from pathlib import Path
 
 from paceline.planning.plan import Plan, memory_shortage
 from paceline.system.machine import usable_cores
+from paceline_actors.envs.goals import EnvGoalRules
 from paceline_actors.envs.source import EnvSource
-from paceline_core.data.fragment import Schema
 from paceline_core.errors import RunError
 from paceline_core.roles.callbacks import ON_SAMPLE_END
 from paceline_core.roles.heartbeat import Heartbeat, Meter
@@ -18,10 +18,12 @@ from paceline_core.seeds import Stream, derive_seed, seed_globals
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 from paceline_protos.v1.learner_pb2 import WorkerId
-from paceline_replay.server.buffer import Buffer, Store
+from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue, Outbox
+from paceline_replay.server.samplers import Futures, Sampler, Steps, Stretches
 from paceline_replay.server.shard import Shard, ShardConfig
+from paceline_replay.server.store import Store
 
 _LEAST_GRACE_S = 5.0
 _SHORT_GRACE_S = 20.0  # within the 30 s that schedulers usually allow
@@ -108,12 +110,27 @@ def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     if seed is not None:
         seed_globals(seed)
     learner = Learner(
-        settings, spec.plan.spaces, len(usable_cores()), host, spec.credentials, heartbeat
+        settings,
+        spec.plan.spaces,
+        len(usable_cores()),
+        host,
+        spec.credentials,
+        heartbeat,
+        _goal_env(spec.plan),
     )
     if seed is not None:  # again, since the user's modules may seed them as they are imported
         seed_globals(seed, 1)
         torch.cuda.manual_seed_all(seed)
     return learner
+
+
+def _goal_env(plan: Plan) -> EnvGoalRules | None:
+    if not plan.settings.replay.hindsight:
+        return None
+    plan.packed_code.unpack("env")
+    source = EnvSource(plan.settings.env)
+    after_the_evaluator = plan.settings.rollout.worker_count + 1
+    return EnvGoalRules(source.make(after_the_evaluator), source, plan.spaces)
 
 
 def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
@@ -132,18 +149,24 @@ def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
     policy = plan.policy_spec
     filtered, rewards = tuple(policy.filtered_leaves), bool(settings.training.running_returns())
-    config = ShardConfig(policy.fragment_schema, filtered, outbox, meters, rewards)
+    config = ShardConfig(policy.fragment_schema, filtered, outbox, meters, rewards, plan.stand_ins)
     return Shard(spec.index, config, holder, host, spec.credentials)
 
 
 def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
     settings = plan.settings
     capacity, by_error = settings.shard_capacities[shard], settings.priorities
-    store = Store(Schema.of(plan.spaces), capacity, plan.slots(capacity), plan.horizon)
+    store = Store(plan.policy_spec.stored_schema, capacity, plan.slots(capacity), plan.horizon)
     alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
     priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
     seed = derive_seed(settings.compute.seed, Stream.SHARD, shard)
-    return Buffer(store, priorities, seed, note_ages)
+    return Buffer(_sampler(plan, store), priorities, seed, note_ages)
+
+
+def _sampler(plan: Plan, store: Store) -> Sampler:
+    if plan.settings.sequences:
+        return Stretches(store)
+    return Futures(store, [*plan.stand_ins.values()]) if plan.stand_ins else Steps(store)
 
 
 def _worker(spec: RoleSpec, _host: str, heartbeat: Heartbeat) -> Role:

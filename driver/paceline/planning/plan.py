@@ -12,18 +12,15 @@ from paceline.datasets.dataset import Dataset
 from paceline.planning.packed_code import PackedCode
 from paceline.planning.probing import EnvProperties, VectorForm
 from paceline.system.machine import memory_bytes
-from paceline_core.data.fragment import Schema
 from paceline_core.errors import fault
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.roles.callbacks import ON_EPISODE_END
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import Spaces
-from paceline_replay.server.buffer import (
-    PRIORITY_BYTES_PER_ROW,
-    NStep,
-    expected_bytes,
-    expected_slots,
-)
+from paceline_core.spaces.goals import Goals
+from paceline_replay.server.episodes import INDEX_BYTES_PER_ROW
+from paceline_replay.server.priorities import PRIORITY_BYTES_PER_ROW
+from paceline_replay.server.store import NStep, expected_bytes, expected_slots
 
 
 @dataclass(frozen=True)
@@ -119,10 +116,16 @@ class Plan:
             slices = steps // settings.rollout.rollout_fragment_length
             rows = steps + slices * settings.context_steps
             return self.policy_spec.fragment_schema.experience_bytes(rows, slices)
-        schema, capacities = Schema.of(self.spaces), settings.shard_capacities
+        schema, capacities = self.policy_spec.stored_schema, settings.shard_capacities
         stores = [expected_bytes(schema, each, self.slots(each)) for each in capacities]
-        prioritized = sum(capacities) * settings.priorities.prioritized_replay
-        return sum(stores) + prioritized * PRIORITY_BYTES_PER_ROW
+        per_row = PRIORITY_BYTES_PER_ROW * settings.priorities.prioritized_replay
+        per_row += INDEX_BYTES_PER_ROW * bool(settings.sequences or settings.replay.hindsight)
+        return sum(stores) + sum(capacities) * per_row
+
+    @property
+    def stand_ins(self) -> dict[str, str]:
+        """The leaves that hindsight replaces, each with the one that takes its place."""
+        return Goals.of(self.spaces.observation).stand_ins if self.settings.replay.hindsight else {}
 
     @property
     def horizon(self) -> NStep:

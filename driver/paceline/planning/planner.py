@@ -52,7 +52,7 @@ def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = Fa
     count = min(2, settings.rollout.num_envs_per_worker)
     probe = replace(probe_for(settings), steps=steps, count=count)
     try:
-        env = probe.properties_of(settings.env)
+        env = replace(probe, hindsight=settings.replay.hindsight).properties_of(settings.env)
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     plan = Plan(settings, env.spaces, hooks, env)
@@ -158,7 +158,9 @@ def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
     yield "hidden_sizes", list(spec.hidden_sizes), what, spec.weight_bytes
     if not settings.on_policy:  # a round travels as its fragments
         rows = settings.pacing.train_batch_size
-        size = rows * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
+        length, burn_in = settings.sequences or (1, 0)
+        steps = -(-rows // length) * (burn_in + length)
+        size = steps * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
         yield "train_batch_size", rows, "batch", size
 
     steps, envs = rollout.steps_per_fragment, rollout.num_envs_per_worker

@@ -17,6 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from paceline.planning.packed_code import PackedCode, pack_code
 from paceline.system.isolation import run_isolated
 from paceline_actors.envs.batch import EnvBatch, NativeEnvs, PlainEnvs, open_envs
+from paceline_actors.envs.goals import check_goal_contract
 from paceline_actors.envs.layers import Env, mask_method_of, normalisers_of, spaces_of
 from paceline_actors.envs.source import EnvSource, OptionsError, describe_failure
 from paceline_actors.envs.vector import declared_mode, vector_or_self
@@ -65,6 +66,7 @@ class Probe:
     worker_index: int = 0
     steps: bool = False  # whether it is reset and stepped, which a worker would soon do anyway
     count: int = 1  # of envs, in a vector form that is stepped
+    hindsight: bool = False  # whether it must follow the contract for goals
 
     def properties_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvProperties:
         """Raises `InputError` for whatever is wrong with the env."""
@@ -104,6 +106,8 @@ class Probe:
             if self.steps:
                 with blaming_env(env, "its first step fails"):
                     _step_once(PlainEnvs([made], source, spaces, Heartbeat()), spaces, 1)
+            if self.hindsight:
+                _check_goals(made, source, spaces, env)
         if isinstance(inner, VectorEnv):
             with blaming_env(env, "its first step fails"):
                 _check_last_steps_arrive(inner, source, env)
@@ -170,6 +174,14 @@ def _with_masks(
             return declared.given({MASK: None}), True
         observation_columns(spaces, obs, info)  # to refuse a bad one
     return spaces, False
+
+
+def _check_goals(made: Env, source: EnvSource, spaces: Spaces, env: EnvSettings) -> None:
+    try:
+        with blaming_env(env, "its first steps fail"):
+            check_goal_contract(made, source, spaces)
+    except InputError as error:
+        raise InputError(fault("hindsight", True, f"does not suit {error}")) from error
 
 
 def _check_last_steps_arrive(

@@ -7,6 +7,7 @@ Meanwhile the other trains on the batches of the fetch before.
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,9 +20,10 @@ from paceline_core.policy.networks import rows_of
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
-from paceline_core.spaces.columns import Columns, row_bytes
+from paceline_core.spaces.columns import Columns
 from paceline_learner.algorithms.protocol import Algorithm, Update
 from paceline_learner.off_policy.priorities import PriorityFeedback
+from paceline_learner.off_policy.sampling import GoalEnv, sampler_for
 from paceline_learner.pacing.pacer import DueUpdates, Pacer, PacerState
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Batch
@@ -38,7 +40,8 @@ _MOST_PRIORITIZED_BATCHES = 8  # fewer, since they are all drawn by the same pri
 class ReplayLoop:
     """Trains an off-policy algorithm until the pacer ends the run."""
 
-    _uniform: UniformReader  # set by `run`, unless replay is prioritized
+    _shards: Shards  # set by `run`
+    _uniform: UniformReader  # likewise, unless replay is prioritized
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class ReplayLoop:
         pacer: Pacer,
         settings: Callable[[], Settings],
         device: torch.device,
+        goal_env: GoalEnv | None = None,
     ) -> None:
         """`settings` is a function, since they may change during the run."""
         self._algorithm = algorithm
@@ -58,31 +62,37 @@ class ReplayLoop:
         self._batch_rows = settings().pacing.update_rows
         self._rng = np.random.default_rng(derive_seed(settings().compute.seed, Stream.SHARD_SPLIT))
         self._feedback: PriorityFeedback | None = None
+        self._goal_env = goal_env
+        self._sampler = sampler_for(settings(), algorithm.policy.spec, goal_env, self._rng)
+        self._batch_draws = -(-self._batch_rows // self._sampler.steps_per_draw)
 
     def run(self, shards: Shards) -> None:
-        settings = self._settings()
-        layout = settings.drawn_layout(self._spaces)
+        settings, layout, self._shards = self._settings(), self._sampler.layout, shards
         if settings.priorities.prioritized_replay:
             reader = PrioritizedReader(shards, layout, self._rng)
-            self._feedback = PriorityFeedback(reader, self._batch_rows)
+            self._feedback = PriorityFeedback(reader, self._batch_draws)
         else:
             self._uniform = UniformReader(shards, layout, settings.shard_capacities, self._rng)
         most = _MOST_PRIORITIZED_BATCHES if self._feedback else _MOST_BATCHES
-        fitting = _MOST_BYTES // (self._batch_rows * row_bytes(layout))
+        fitting = _MOST_BYTES // (self._batch_draws * self._sampler.bytes_per_draw)
         train_on_prefetched(self._pacer, self._fetch, max(1, min(most, fitting)), self._train)
         with self._trainer.updating():
             self._trainer.refresh_statistics()
 
     def _fetch(self, due: DueUpdates, finished: Sequence[Update]) -> list[Batch]:
         """Draws the batches that are due. Prioritized replay also gets the errors of `finished`."""
-        count = due.updates * self._batch_rows
+        count, counted = due.updates * self._batch_draws, due.rows_counted
         if feedback := self._feedback:
             with self._trainer.gpu_lock:
                 feedback.report(finished)
-            rows = feedback.reader.draw(count, due.rows_counted, self._beta(due.steps_sampled))
-            feedback.expect(rows[ROW_ID])
+            draw = partial(feedback.reader.draw, count, counted, self._beta(due.steps_sampled))
         else:
-            rows = self._uniform.draw(count, due.rows_counted)
+            draw = partial(self._uniform.draw, count, counted)
+        if self._goal_env:
+            self._goal_env.use_options(self._settings().env.env_options)
+        rows = self._sampler.sample(draw, partial(self._shards.look_up, rows_counted=counted))
+        if feedback:
+            feedback.expect(rows[ROW_ID])
         with self._trainer.gpu_lock:
             return make_batches(rows, self._batch_rows, self._spaces, self._device)
 

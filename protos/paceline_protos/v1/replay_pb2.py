@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from paceline_protos.v1 import fragment_pb2 as paceline__protos_dot_v1_dot_fragment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpaceline_protos/v1/replay.proto\x12\x0bpaceline.v1\x1a!paceline_protos/v1/fragment.proto\"8\n\rInsertRequest\x12\'\n\x08\x66ragment\x18\x01 \x01(\x0b\x32\x15.paceline.v1.Fragment\"\x1e\n\x0eInsertResponse\x12\x0c\n\x04\x62usy\x18\x01 \x01(\x08\"r\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\x12#\n\x06\x65rrors\x18\x03 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x18\n\x10highest_priority\x18\x04 \x01(\x01\"Q\n\x0fPrioritySummary\x12\x0c\n\x04mass\x18\x01 \x01(\x01\x12\x0e\n\x06lowest\x18\x02 \x01(\x01\x12\x0f\n\x07highest\x18\x03 \x01(\x01\x12\x0f\n\x07refused\x18\x04 \x01(\x04\"h\n\x0eSampleResponse\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x30\n\npriorities\x18\x02 \x01(\x0b\x32\x1c.paceline.v1.PrioritySummary\"\x1e\n\x0bTakeRequest\x12\x0f\n\x07serials\x18\x01 \x03(\x04\"8\n\x0cTakeResponse\x12(\n\tfragments\x18\x01 \x03(\x0b\x32\x15.paceline.v1.Fragment\"(\n\x10InventoryRequest\x12\x14\n\x0crows_counted\x18\x01 \x01(\x04\"&\n\x11InventoryResponse\x12\x11\n\tinventory\x18\x01 \x01(\x0c\"J\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\x12\x11\n\tfirst_row\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\"W\n\rRefillRequest\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.paceline.v1.Piece\x12\x12\n\npriorities\x18\x02 \x01(\x0c\x12\x0e\n\x06\x65xtras\x18\x03 \x01(\x0c\"\x10\n\x0eRefillResponse\"\x0e\n\x0c\x44rainRequest\"3\n\x0f\x43ountedFragment\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\"@\n\rDrainResponse\x12/\n\tfragments\x18\x01 \x03(\x0b\x32\x1c.paceline.v1.CountedFragment2\xad\x03\n\rReplayService\x12\x45\n\x06Insert\x12\x1a.paceline.v1.InsertRequest\x1a\x1b.paceline.v1.InsertResponse(\x01\x30\x01\x12\x45\n\x06Sample\x12\x1a.paceline.v1.SampleRequest\x1a\x1b.paceline.v1.SampleResponse(\x01\x30\x01\x12?\n\x04Take\x12\x18.paceline.v1.TakeRequest\x1a\x19.paceline.v1.TakeResponse(\x01\x30\x01\x12J\n\tInventory\x12\x1d.paceline.v1.InventoryRequest\x1a\x1e.paceline.v1.InventoryResponse\x12\x41\n\x06Refill\x12\x1a.paceline.v1.RefillRequest\x1a\x1b.paceline.v1.RefillResponse\x12>\n\x05\x44rain\x12\x19.paceline.v1.DrainRequest\x1a\x1a.paceline.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpaceline_protos/v1/replay.proto\x12\x0bpaceline.v1\x1a!paceline_protos/v1/fragment.proto\"8\n\rInsertRequest\x12\'\n\x08\x66ragment\x18\x01 \x01(\x0b\x32\x15.paceline.v1.Fragment\"\x1e\n\x0eInsertResponse\x12\x0c\n\x04\x62usy\x18\x01 \x01(\x08\"r\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\x12#\n\x06\x65rrors\x18\x03 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x18\n\x10highest_priority\x18\x04 \x01(\x01\"Q\n\x0fPrioritySummary\x12\x0c\n\x04mass\x18\x01 \x01(\x01\x12\x0e\n\x06lowest\x18\x02 \x01(\x01\x12\x0f\n\x07highest\x18\x03 \x01(\x01\x12\x0f\n\x07refused\x18\x04 \x01(\x04\"h\n\x0eSampleResponse\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x30\n\npriorities\x18\x02 \x01(\x0b\x32\x1c.paceline.v1.PrioritySummary\"M\n\rLookUpRequest\x12&\n\tquestions\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\"Z\n\x0eLookUpResponse\x12$\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\"\n\x05\x66ound\x18\x02 \x03(\x0b\x32\x13.paceline.v1.Column\"\x1e\n\x0bTakeRequest\x12\x0f\n\x07serials\x18\x01 \x03(\x04\"8\n\x0cTakeResponse\x12(\n\tfragments\x18\x01 \x03(\x0b\x32\x15.paceline.v1.Fragment\"(\n\x10InventoryRequest\x12\x14\n\x0crows_counted\x18\x01 \x01(\x04\"&\n\x11InventoryResponse\x12\x11\n\tinventory\x18\x01 \x01(\x0c\"J\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\x12\x11\n\tfirst_row\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\"W\n\rRefillRequest\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.paceline.v1.Piece\x12\x12\n\npriorities\x18\x02 \x01(\x0c\x12\x0e\n\x06\x65xtras\x18\x03 \x01(\x0c\"\x10\n\x0eRefillResponse\"\x0e\n\x0c\x44rainRequest\"3\n\x0f\x43ountedFragment\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\"@\n\rDrainResponse\x12/\n\tfragments\x18\x01 \x03(\x0b\x32\x1c.paceline.v1.CountedFragment2\xf4\x03\n\rReplayService\x12\x45\n\x06Insert\x12\x1a.paceline.v1.InsertRequest\x1a\x1b.paceline.v1.InsertResponse(\x01\x30\x01\x12\x45\n\x06Sample\x12\x1a.paceline.v1.SampleRequest\x1a\x1b.paceline.v1.SampleResponse(\x01\x30\x01\x12\x45\n\x06LookUp\x12\x1a.paceline.v1.LookUpRequest\x1a\x1b.paceline.v1.LookUpResponse(\x01\x30\x01\x12?\n\x04Take\x12\x18.paceline.v1.TakeRequest\x1a\x19.paceline.v1.TakeResponse(\x01\x30\x01\x12J\n\tInventory\x12\x1d.paceline.v1.InventoryRequest\x1a\x1e.paceline.v1.InventoryResponse\x12\x41\n\x06Refill\x12\x1a.paceline.v1.RefillRequest\x1a\x1b.paceline.v1.RefillResponse\x12>\n\x05\x44rain\x12\x19.paceline.v1.DrainRequest\x1a\x1a.paceline.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,26 +32,30 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PRIORITYSUMMARY']._serialized_end=370
   _globals['_SAMPLERESPONSE']._serialized_start=372
   _globals['_SAMPLERESPONSE']._serialized_end=476
-  _globals['_TAKEREQUEST']._serialized_start=478
-  _globals['_TAKEREQUEST']._serialized_end=508
-  _globals['_TAKERESPONSE']._serialized_start=510
-  _globals['_TAKERESPONSE']._serialized_end=566
-  _globals['_INVENTORYREQUEST']._serialized_start=568
-  _globals['_INVENTORYREQUEST']._serialized_end=608
-  _globals['_INVENTORYRESPONSE']._serialized_start=610
-  _globals['_INVENTORYRESPONSE']._serialized_end=648
-  _globals['_PIECE']._serialized_start=650
-  _globals['_PIECE']._serialized_end=724
-  _globals['_REFILLREQUEST']._serialized_start=726
-  _globals['_REFILLREQUEST']._serialized_end=813
-  _globals['_REFILLRESPONSE']._serialized_start=815
-  _globals['_REFILLRESPONSE']._serialized_end=831
-  _globals['_DRAINREQUEST']._serialized_start=833
-  _globals['_DRAINREQUEST']._serialized_end=847
-  _globals['_COUNTEDFRAGMENT']._serialized_start=849
-  _globals['_COUNTEDFRAGMENT']._serialized_end=900
-  _globals['_DRAINRESPONSE']._serialized_start=902
-  _globals['_DRAINRESPONSE']._serialized_end=966
-  _globals['_REPLAYSERVICE']._serialized_start=969
-  _globals['_REPLAYSERVICE']._serialized_end=1398
+  _globals['_LOOKUPREQUEST']._serialized_start=478
+  _globals['_LOOKUPREQUEST']._serialized_end=555
+  _globals['_LOOKUPRESPONSE']._serialized_start=557
+  _globals['_LOOKUPRESPONSE']._serialized_end=647
+  _globals['_TAKEREQUEST']._serialized_start=649
+  _globals['_TAKEREQUEST']._serialized_end=679
+  _globals['_TAKERESPONSE']._serialized_start=681
+  _globals['_TAKERESPONSE']._serialized_end=737
+  _globals['_INVENTORYREQUEST']._serialized_start=739
+  _globals['_INVENTORYREQUEST']._serialized_end=779
+  _globals['_INVENTORYRESPONSE']._serialized_start=781
+  _globals['_INVENTORYRESPONSE']._serialized_end=819
+  _globals['_PIECE']._serialized_start=821
+  _globals['_PIECE']._serialized_end=895
+  _globals['_REFILLREQUEST']._serialized_start=897
+  _globals['_REFILLREQUEST']._serialized_end=984
+  _globals['_REFILLRESPONSE']._serialized_start=986
+  _globals['_REFILLRESPONSE']._serialized_end=1002
+  _globals['_DRAINREQUEST']._serialized_start=1004
+  _globals['_DRAINREQUEST']._serialized_end=1018
+  _globals['_COUNTEDFRAGMENT']._serialized_start=1020
+  _globals['_COUNTEDFRAGMENT']._serialized_end=1071
+  _globals['_DRAINRESPONSE']._serialized_start=1073
+  _globals['_DRAINRESPONSE']._serialized_end=1137
+  _globals['_REPLAYSERVICE']._serialized_start=1140
+  _globals['_REPLAYSERVICE']._serialized_end=1640
 # @@protoc_insertion_point(module_scope)

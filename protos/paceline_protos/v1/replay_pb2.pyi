@@ -130,6 +130,7 @@ class SampleResponse(google.protobuf.message.Message):
     def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
         """The observation columns, the same under "next_" for the end of each window, the step columns
         with the window's discounted reward, and "discount". By priority, also row_id and priority.
+        For hindsight, also episode_id and t. For sequences, those two and memory replace the rest.
         """
 
     @property
@@ -146,6 +147,60 @@ class SampleResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["columns", b"columns", "priorities", b"priorities"]) -> None: ...
 
 global___SampleResponse = SampleResponse
+
+@typing.final
+class LookUpRequest(google.protobuf.message.Message):
+    """The learner's questions about episodes, which it puts to every shard."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUESTIONS_FIELD_NUMBER: builtins.int
+    ROWS_COUNTED_FIELD_NUMBER: builtins.int
+    rows_counted: builtins.int
+    """As in SampleRequest."""
+    @property
+    def questions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
+        """One row for each: episode_id and t, and for sequences how many steps from there on."""
+
+    def __init__(
+        self,
+        *,
+        questions: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
+        rows_counted: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["questions", b"questions", "rows_counted", b"rows_counted"]) -> None: ...
+
+global___LookUpRequest = LookUpRequest
+
+@typing.final
+class LookUpResponse(google.protobuf.message.Message):
+    """What one shard holds of them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ANSWERS_FIELD_NUMBER: builtins.int
+    FOUND_FIELD_NUMBER: builtins.int
+    @property
+    def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
+        """One row for each question. For hindsight, how many steps it holds from t on. For sequences,
+        the memory before step t, or zeros if it lacks that step.
+        """
+
+    @property
+    def found(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
+        """For hindsight, the goal achieved by a random one of those steps, wherever there is any. For
+        sequences, every step that it holds, and the observations that their returns end in.
+        """
+
+    def __init__(
+        self,
+        *,
+        answers: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
+        found: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "found", b"found"]) -> None: ...
+
+global___LookUpResponse = LookUpResponse
 
 @typing.final
 class TakeRequest(google.protobuf.message.Message):

@@ -26,6 +26,11 @@ class ReplayServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 )
+        self.LookUp = channel.stream_stream(
+                '/paceline.v1.ReplayService/LookUp',
+                request_serializer=paceline__protos_dot_v1_dot_replay__pb2.LookUpRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.LookUpResponse.FromString,
+                )
         self.Take = channel.stream_stream(
                 '/paceline.v1.ReplayService/Take',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.TakeRequest.SerializeToString,
@@ -62,6 +67,13 @@ class ReplayServiceServicer(object):
 
     def Sample(self, request_iterator, context):
         """Draws rows with replacement, uniformly or by priority. One call serves many batches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LookUp(self, request_iterator, context):
+        """For hindsight and memory: finds other steps of the episodes that rows were drawn from.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +119,11 @@ def add_ReplayServiceServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'LookUp': grpc.stream_stream_rpc_method_handler(
+                    servicer.LookUp,
+                    request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.LookUpRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_replay__pb2.LookUpResponse.SerializeToString,
             ),
             'Take': grpc.stream_stream_rpc_method_handler(
                     servicer.Take,
@@ -171,6 +188,23 @@ class ReplayService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.ReplayService/Sample',
             paceline__protos_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LookUp(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.ReplayService/LookUp',
+            paceline__protos_dot_v1_dot_replay__pb2.LookUpRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_replay__pb2.LookUpResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

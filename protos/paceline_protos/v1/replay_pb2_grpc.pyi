@@ -35,6 +35,12 @@ class ReplayServiceStub:
     ]
     """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
 
+    LookUp: grpc.StreamStreamMultiCallable[
+        paceline_protos.v1.replay_pb2.LookUpRequest,
+        paceline_protos.v1.replay_pb2.LookUpResponse,
+    ]
+    """For hindsight and memory: finds other steps of the episodes that rows were drawn from."""
+
     Take: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.TakeRequest,
         paceline_protos.v1.replay_pb2.TakeResponse,
@@ -75,6 +81,12 @@ class ReplayServiceAsyncStub:
         paceline_protos.v1.replay_pb2.SampleResponse,
     ]
     """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    LookUp: grpc.aio.StreamStreamMultiCallable[
+        paceline_protos.v1.replay_pb2.LookUpRequest,
+        paceline_protos.v1.replay_pb2.LookUpResponse,
+    ]
+    """For hindsight and memory: finds other steps of the episodes that rows were drawn from."""
 
     Take: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.replay_pb2.TakeRequest,
@@ -120,6 +132,14 @@ class ReplayServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.replay_pb2.SampleResponse], collections.abc.AsyncIterator[paceline_protos.v1.replay_pb2.SampleResponse]]:
         """Draws rows with replacement, uniformly or by priority. One call serves many batches."""
+
+    @abc.abstractmethod
+    def LookUp(
+        self,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.replay_pb2.LookUpRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.replay_pb2.LookUpResponse], collections.abc.AsyncIterator[paceline_protos.v1.replay_pb2.LookUpResponse]]:
+        """For hindsight and memory: finds other steps of the episodes that rows were drawn from."""
 
     @abc.abstractmethod
     def Take(

@@ -94,6 +94,7 @@ class ShardClient:
         self._timing = partial((meters or Meters()).timing, Meter.RPC_S)
         self._insert = StreamedCall(self._stub.Insert, connection, connection.deadline_s)
         self._sample = StreamedCall(self._stub.Sample, connection, connection.deadline_s)
+        self._look_up = StreamedCall(self._stub.LookUp, connection, connection.deadline_s)
         self._take = StreamedCall(self._stub.Take, connection, connection.deadline_s)
 
     def insert(self, fragment: Fragment) -> None:
@@ -105,6 +106,10 @@ class ShardClient:
     def sample(self, request: SampleRequest) -> SampleResponse:
         with self._timing("Sample"):
             return self._sample(request)
+
+    def look_up(self, request: pb.LookUpRequest) -> pb.LookUpResponse:
+        with self._timing("LookUp"):
+            return self._look_up(request)
 
     def take(self, serials: Sequence[int]) -> list[fragment_pb2.Fragment]:
         taken: list[fragment_pb2.Fragment] = []
@@ -142,6 +147,16 @@ class Shards:
 
     def sample(self, requests: Mapping[int, SampleRequest]) -> dict[int, SampleResponse]:
         return self._call(ShardClient.sample, requests)
+
+    def look_up(self, questions: Columns, rows_counted: Sequence[int]) -> list[pb.LookUpResponse]:
+        """Puts the same questions to every shard that has rows."""
+        columns = encode_columns(questions)
+        requests = {
+            shard: pb.LookUpRequest(questions=columns, rows_counted=rows)
+            for shard, rows in enumerate(rows_counted)
+            if rows
+        }
+        return list(self._call(ShardClient.look_up, requests).values())
 
     def take(self, serials: Mapping[int, Sequence[int]], schema: Schema) -> list[Fragment]:
         """Takes these fragments out of the shards' queues. They come in the order of serials."""

@@ -7,6 +7,8 @@ import numpy as np
 from paceline_core.spaces.columns import Array
 from paceline_protos.v1.replay_pb2 import PrioritySummary
 
+PRIORITY_BYTES_PER_ROW = 10  # a double, and its share of the tree above it
+
 _FAN_OUT = 16  # few levels, since each costs a handful of numpy calls
 _MOST_SEARCHED = 8192  # a level this small is searched whole, and not from the root
 

@@ -6,7 +6,7 @@ counts it.
 
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -45,6 +45,7 @@ class ShardConfig:
     outbox: Outbox | None = None
     meters: Meters = field(default_factory=Meters)
     reports_rewards: bool = False  # whether receipts carry every reward
+    stand_ins: Mapping[str, str] = field(default_factory=dict)  # under hindsight, as in `Goals`
 
 
 class Shard(replay_pb2_grpc.ReplayServiceServicer):
@@ -132,11 +133,11 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def _receipt(self, fragment: Fragment) -> SettleRequest:
         """What the learner needs to know of a fragment, for its ledger, reports and filter."""
-        experience, filtered = fragment.experience, self._config.filtered
+        experience, config = fragment.experience, self._config
         slices = experience.slices
         ended = np.flatnonzero(slices.ending)
         reward = experience.steps[REWARD][slices.own_steps()]
-        rewards = by_slice(reward, slices) if self._config.reports_rewards else ()
+        rewards = by_slice(reward, slices) if config.reports_rewards else ()
         return SettleRequest(
             serial=fragment.serial,
             shard=self._index,
@@ -145,7 +146,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             reward_sum=reward.sum(),
             episode_returns=slices.episode_return[ended].tolist(),
             episode_lengths=(slices.first_step + slices.length)[ended].tolist(),
-            observation_moments=_moments(experience, filtered) if filtered else b"",
+            observation_moments=_moments(experience, config) if config.filtered else b"",
             episode_info=encode_info(fragment.episode_info),
             custom=fragment.custom,
             rewards=[SliceRewards(**each._asdict()) for each in rewards],
@@ -176,6 +177,15 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def _sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
         with self._changed:
             return self._buffer_with_rows(max(1, request.rows_counted), context).sample(request)
+
+    def LookUp(
+        self, requests: Iterator[pb.LookUpRequest], context: Context
+    ) -> Iterator[pb.LookUpResponse]:
+        return map(self._look_up, requests, itertools.repeat(context))
+
+    def _look_up(self, request: pb.LookUpRequest, context: Context) -> pb.LookUpResponse:
+        with self._changed:
+            return self._buffer_with_rows(request.rows_counted, context).look_up(request)
 
     def Take(
         self, requests: Iterator[pb.TakeRequest], context: Context
@@ -224,9 +234,16 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         return str(pb.DESCRIPTOR.services_by_name["ReplayService"].full_name)
 
 
-def _moments(experience: Experience, leaves: Collection[str]) -> bytes:
+def _moments(experience: Experience, config: ShardConfig) -> bytes:
     """The moments of the observations that counted steps were taken from, each once."""
     slices = experience.slices
     rows = slices.observation_rows()[slices.own_steps()]
-    parts = [experience.observations[name][rows].reshape(len(rows), -1) for name in leaves]
-    return Moments.of(np.concatenate(parts, axis=1, dtype=np.float64)).to_bytes()
+
+    def moments_of(leaves: Iterable[str]) -> Moments:
+        parts = [experience.observations[name][rows].reshape(len(rows), -1) for name in leaves]
+        return Moments.of(np.concatenate(parts, axis=1, dtype=np.float64))
+
+    moments = moments_of(config.filtered)
+    if config.stand_ins:  # an env may always desire one goal, while hindsight shows many
+        moments = moments.merged(moments_of(config.stand_ins.get(n, n) for n in config.filtered))
+    return moments.to_bytes()

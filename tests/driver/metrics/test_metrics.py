@@ -23,8 +23,10 @@ from paceline_core.roles.heartbeat import Meter, Meters
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_protos.v1.replay_pb2 import SampleRequest
-from paceline_replay.server.buffer import Buffer, NStep, Store
+from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.queues import FragmentQueue
+from paceline_replay.server.samplers import Steps
+from paceline_replay.server.store import NStep, Store
 from running import TINY, TINY_ROUNDS, slow, wait_for
 
 
@@ -125,7 +127,7 @@ def test_the_age_of_a_row_is_how_many_came_after_it():
         ]
     ).tolist()
     ages = []
-    buffer = Buffer(Store(COUNTER_SCHEMA, 7, 7, NStep(1, 0.9)), None, 0, ages.extend)
+    buffer = Buffer(Steps(Store(COUNTER_SCHEMA, 7, 7, NStep(1, 0.9))), None, 0, ages.extend)
     queue = FragmentQueue(ages.extend)
     for fragment in fragments:
         buffer.add(fragment, 1)

@@ -23,7 +23,7 @@ from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.off_policy.loop import make_batches
 from paceline_learner.training.batches import Batch
-from paceline_replay.server.buffer import NStep, Store
+from paceline_replay.server.store import NStep, Store
 from references import counter_windows
 from running import TINY, TINY_ROUNDS
 from space_envs import sampler

@@ -11,15 +11,19 @@ from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import encode_fragment
 from paceline_replay.client import refill
 from paceline_replay.client.refill import Inventory
-from paceline_replay.server.buffer import Buffer, NStep, Store
+from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.priorities import Priorities
+from paceline_replay.server.samplers import Steps
+from paceline_replay.server.store import NStep, Store
 from references import as_table
 
 
 def make_buffers(capacity, shards, n_step, seed):
     capacities = [len(part) for part in np.array_split(range(capacity), shards)]
     return [
-        Buffer(Store(COUNTER_SCHEMA, size, 4, NStep(n_step, 0.9)), Priorities(size, 1, 0), seed)
+        Buffer(
+            Steps(Store(COUNTER_SCHEMA, size, 4, NStep(n_step, 0.9))), Priorities(size, 1, 0), seed
+        )
         for size in capacities
     ]
 

@@ -10,8 +10,8 @@ import pytest
 from collecting import COUNTER_SCHEMA, COUNTER_SPACES, collect
 from paceline_core.data.fragment import Experience, Schema
 from paceline_replay.client.shards import PrioritizedReader
-from paceline_replay.server.buffer import NStep
 from paceline_replay.server.priorities import Priorities, SumTree
+from paceline_replay.server.store import NStep
 from references import chi_square_is_plausible, counter_windows
 from serving import EPS, FREE, WORKER, permitted, send, serving
 
