@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from paceline.cli.explain import describe_settings
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms import ALGORITHMS, Variant
 from paceline_core.settings.resolved import groups_of
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -37,6 +37,10 @@ TITLES = {
 }
 
 
+def family_of(kind: Variant) -> str:
+    return "offline" if kind.offline else "on-policy" if kind.on_policy else "off-policy"
+
+
 def named(algorithms: Iterable[str]) -> str:
     """As few words as name just these."""
     rest, words = list(algorithms), []
@@ -44,10 +48,10 @@ def named(algorithms: Iterable[str]) -> str:
         return "all"
     if len(others := ALGORITHMS.keys() - rest) == 1:
         return f"all but {others.pop()}"
-    for word, on_policy in (("off-policy", False), ("on-policy", True)):
-        family = [name for name, kind in ALGORITHMS.items() if kind.on_policy == on_policy]
+    for word in ("off-policy", "on-policy", "offline"):
+        family = [name for name, kind in ALGORITHMS.items() if family_of(kind) == word]
         if set(family) <= set(rest):
-            words, rest = [word], [name for name in rest if name not in family]
+            words, rest = [*words, word], [name for name in rest if name not in family]
     return ", ".join(words + rest)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from paceline_core.data.moments import Moments
 from paceline_core.data.returns import ReturnSizes
 from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_core.errors import DivergedError, RunError
@@ -23,6 +24,7 @@ from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.off_policy.sampling import GoalEnv
 from paceline_learner.on_policy.loop import RoundLoop
 from paceline_learner.pacing.ledger import Ledger, Terms
+from paceline_learner.pacing.offline import OfflineLedger
 from paceline_learner.pacing.pacer import Pacer, running_future
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import LearnerService, Server, WorkerConfig, exploration_for
@@ -63,7 +65,8 @@ class Learner:
         self._compiler = Compiler(
             captured_in(algorithm), settings, spec, device, self._notices.append
         )
-        stats, ledger = _stats(settings), Ledger(_terms(settings))
+        stats = _stats(settings)
+        ledger = (OfflineLedger if settings.dataset else Ledger)(_terms(settings))
         self._trainer = trainer = Trainer(
             algorithm, self._compiler, threads, stats, settings, heartbeat
         )
@@ -155,6 +158,8 @@ class Learner:
     def take_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
         state = unpack(data)
         moments = state["policy"] and self._trainer.warm_start(state["policy"], state["others"])
+        if of_dataset := Moments.from_state(state["moments"]):
+            moments = moments.merged(of_dataset) if moments else of_dataset
         self._trainer.count_earlier_returns(ReturnSizes.from_state(state["returns"]))
         self._pacer.take_warm_start(state["fragments"], shard_rows, moments)
 
@@ -167,7 +172,7 @@ class Learner:
         except Exception as error:
             self._final_policy.set_exception(RunError(str(error)))
             raise
-        final = Snapshot(step=self._pacer.status().steps_sampled, policy=policy)
+        final = Snapshot(step=self._pacer.position, policy=policy)
         self._trainer.snapshots.close(final)
         self._final_policy.set_result(policy)
 
@@ -200,6 +205,7 @@ def _terms(settings: Settings) -> Terms:
         total_steps=settings.stop.total_steps,
         round_steps=settings.pacing.train_batch_size if settings.on_policy else None,
         workers_in_turn=settings.rollout.worker_count if settings.compute.reproducible else None,
+        total_updates=settings.total if settings.dataset else None,
     )
 
 

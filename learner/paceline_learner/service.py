@@ -105,7 +105,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         return pb.GetStatusResponse(status=self._status())
 
     async def Change(self, request: pb.ChangeRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(steps_sampled=self._commands.change(json.loads(request.settings)))
+        return pb.ChangeResponse(position=self._commands.change(json.loads(request.settings)))
 
     async def Dismiss(self, request: pb.DismissRequest, context: Context) -> pb.DismissResponse:
         self._pacer.dismiss(request.successor.index, request.successor.generation)

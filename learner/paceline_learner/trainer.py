@@ -65,7 +65,7 @@ class Trainer:
         settings: Settings,
         heartbeat: Heartbeat,
     ) -> None:
-        self.snapshots = Snapshots(settings.evaluation.evaluation_interval_steps)
+        self.snapshots = Snapshots(settings.evaluation_interval)
         self.failure: BaseException | None = None
         self.is_stopped = False
         self.skips = SkipCounter()

@@ -11,7 +11,7 @@ from paceline.storage.config import settings_from, settings_from_arguments
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolve import resolve
-from running import ROOT
+from running import ROOT, least
 
 PAGE = (ROOT / "docs/coming-from.md").read_text()
 PROSE = " ".join(PAGE.split())
@@ -20,7 +20,7 @@ PEERS = ["Stable-Baselines3", "RLlib"]
 
 
 def defaults(algorithm):
-    return resolve({"algorithm": algorithm, "env": "any"}).flat()
+    return resolve(least(algorithm)).flat()
 
 
 def block(peer, language):

@@ -43,6 +43,25 @@ TINY_ROUNDS = {
 }
 ACTOR_CRITICS = ["ppo", "a2c", "impala", "appo"]  # which take every action space
 ON_POLICY = [*ACTOR_CRITICS, "pqn"]
+OFFLINE = ["iql", "td3_bc", "bc"]
+
+
+def least(algorithm, **others):
+    """The settings that must be given, for a test that starts no run."""
+    own = {"dataset": "any"} if algorithm in OFFLINE else {}
+    return {"algorithm": algorithm, "env": "any", **own, **others}
+
+
+def tiny_offline(algorithm, dataset, **others):
+    kept = ("hidden_sizes", "train_batch_size", "min_time_s_per_iteration", "device", "seed")
+    base = {key: TINY[key] for key in kept} | {"num_workers": 0, "total_updates": 12}
+    return base | {"algorithm": algorithm, "dataset": str(dataset), **others}
+
+
+def record(out, env=TINY["env"], steps=40):
+    """Makes a recording of an untrained policy, to serve as a dataset."""
+    settings = tiny("ppo", env=env, total_steps=steps, train_batch_size=steps, minibatch_size=steps)
+    return paceline.train(settings | {"record_transitions": True}, out).path
 
 
 def tiny(algorithm, **others):

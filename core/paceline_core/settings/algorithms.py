@@ -13,6 +13,7 @@ from paceline_core.settings.off_policy import (
     SacSettings,
     Td3Settings,
 )
+from paceline_core.settings.offline import BcSettings, IqlSettings, OfflineSettings, Td3BcSettings
 from paceline_core.settings.on_policy import (
     OnPolicySettings,
     PpoSettings,
@@ -92,6 +93,10 @@ class Variant(NamedTuple):
     def on_policy(self) -> bool:
         return issubclass(self.settings, OnPolicySettings)
 
+    @property
+    def offline(self) -> bool:
+        return issubclass(self.settings, OfflineSettings)
+
 
 ALGORITHMS = {
     "sac": Variant(SacSettings, {}),
@@ -108,6 +113,9 @@ ALGORITHMS = {
     "impala": Variant(VtraceSettings, _IMPALA),
     "appo": Variant(VtraceSettings, _IMPALA | {"training_intensity": 2, "clip_param": 0.4}),
     "pqn": Variant(PqnSettings, _PQN),
+    "iql": Variant(IqlSettings, {}),
+    "td3_bc": Variant(Td3BcSettings, {"observation_filter": "MeanStdFilter"}),
+    "bc": Variant(BcSettings, {}),
 }
 
 

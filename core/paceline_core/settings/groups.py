@@ -155,6 +155,11 @@ class RolloutSettings(Group):
         return self.batch_mode == "complete_episodes"
 
     @property
+    def in_one_process(self) -> bool:
+        """Whether all roles are threads of the driver."""
+        return self.num_workers == 0
+
+    @property
     def worker_count(self) -> int:
         return max(1, self.num_workers)
 

@@ -14,6 +14,7 @@ from paceline_core.settings.entries import with_whole_mappings
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
+from paceline_core.settings.offline_groups import OFFLINE_KEYS, ONLINE_KEYS
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
@@ -85,6 +86,25 @@ _CONDITIONS = {
     ),
     "evaluation_episodes": _needs("evaluation_interval_steps"),
 }
+_OFFLINE_CONDITIONS = _CONDITIONS | {
+    **dict.fromkeys(
+        [
+            *("env_config", "env_wrappers", "env_options", "env_timeout_s", "info_keys"),
+            *("evaluation_interval_updates", "evaluation_max_episode_steps"),
+        ],
+        _needs("env", "without an env to evaluate in"),
+    ),
+    "evaluation_episodes": _Condition(
+        ("env", "evaluation_interval_updates"),
+        lambda env, interval: bool(env and interval),
+        "without an env and evaluation_interval_updates",
+    ),
+    "worker_resources": _Condition(
+        ("launcher", "env", "evaluation_interval_updates"),
+        lambda launcher, env, interval: launcher == "ray" and bool(env and interval),
+        "unless an evaluator runs under launcher=ray, since there are no workers",
+    ),
+}
 
 
 class _Given(NamedTuple):
@@ -127,18 +147,19 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     known = _fields(algorithm)
     for key, value in values.items():
         if key not in known:
-            why = why_unknown(str(key), algorithm, known)
+            why = _why_of_others(key, algorithm) or why_unknown(str(key), algorithm, known)
             faults.append(fault(given[key].typed_as, value, why))
 
     # A setting that has no effect goes back to its default, and is a fault unless it was at that.
     chosen = _chosen(groups)
-    ineffective = list(_ineffective(chosen, given))
+    conditions = _OFFLINE_CONDITIONS if ALGORITHMS[algorithm].offline else _CONDITIONS
+    ineffective = list(_ineffective(conditions, chosen, given))
     values = {key: value for key, value in values.items() if key not in ineffective}
     groups, _ = _build(algorithm, values)
     for key in ineffective:
         is_default = chosen[key] in (_chosen(groups)[key], known[key].default)
-        if not is_default and not _is_overruled(key, given):
-            why = f"has no effect {_CONDITIONS[key].otherwise}"
+        if not is_default and not _is_overruled(key, conditions[key].switches, given):
+            why = f"has no effect {conditions[key].otherwise}"
             faults.append(fault(key, given[key].value, why))
 
     faults += _conflicts(groups)
@@ -182,6 +203,15 @@ def _base_of(name: str) -> object:
     if not hasattr(found, "base_algorithm"):
         raise InputError(fault("algorithm", name, "must subclass one of paceline.algorithms"))
     return found.base_algorithm
+
+
+def _why_of_others(key: str, algorithm: str) -> str | None:
+    """For a key that the algorithm lacks: if only online ones have it, or only offline ones."""
+    if ALGORITHMS[algorithm].offline:
+        advice = ONLINE_KEYS.get(key)
+        return advice and f"not a setting of {algorithm}, which trains from a dataset; {advice}"
+    advice = OFFLINE_KEYS.get(key)
+    return advice and f"an offline setting, which {algorithm} would ignore; {advice}"
 
 
 def _likeliest_algorithm(values: Mapping[str, Any]) -> str:
@@ -237,22 +267,23 @@ def _is_true(switch: Any) -> bool:
     return False
 
 
-def _ineffective(chosen: Mapping[str, Any], given: Mapping[str, _Given]) -> Iterator[str]:
+def _ineffective(
+    conditions: Mapping[str, _Condition], chosen: Mapping[str, Any], given: Mapping[str, _Given]
+) -> Iterator[str]:
     """The given keys whose conditions do not hold."""
     chosen = {"critic_hidden_sizes": None, **chosen}  # as where there is no critic
-    for key, (switches, holds, _, may_change) in _CONDITIONS.items():
+    for key, (switches, holds, _, may_change) in conditions.items():
         if key not in given or not chosen.keys() >= {key, *switches}:
             continue
         # One that may take effect later is kept, as when config.yaml, with every switch, is read.
-        kept = may_change and (given.keys() >= set(switches) or _is_overruled(key, given))
+        kept = may_change and (given.keys() >= set(switches) or _is_overruled(key, switches, given))
         if not kept and not holds(*(chosen[each] for each in switches)):
             yield key
 
 
-def _is_overruled(key: str, given: Mapping[str, _Given]) -> bool:
+def _is_overruled(key: str, switches: Sequence[str], given: Mapping[str, _Given]) -> bool:
     """Whether a later source set one of its switches, as to turn off what a preset tuned."""
-    switches = (given[each] for each in _CONDITIONS[key].switches if each in given)
-    return any(switch.source > given[key].source for switch in switches)
+    return any(given[each].source > given[key].source for each in switches if each in given)
 
 
 def _fields(algorithm: str) -> dict[str, FieldInfo]:
@@ -307,7 +338,7 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     if launch and launch.launcher == "local" and launch.ray_address is not None:
         yield fault("ray_address", launch.ray_address, "has no effect under launcher=local")
     if launch and launch.launcher == "ray":
-        if rollout and rollout.num_workers == 0:
+        if rollout and rollout.in_one_process:
             yield fault("num_workers", 0, "runs in this process, so it cannot use launcher=ray")
         if compute and compute.device.startswith("cuda:"):
             yield fault("device", compute.device, "under launcher=ray, Ray picks the GPU; use cuda")

@@ -11,8 +11,14 @@ from paceline_core.data.stacks import drawn_layout
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings import groups
 from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.axis import STEPS, UPDATES, Axis
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.off_policy import SequenceSettings
+from paceline_core.settings.offline_groups import (
+    OFFLINE_GROUPS,
+    DatasetSettings,
+    DatasetWithoutRewards,
+)
 from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
@@ -27,6 +33,7 @@ LIVE_KEYS = {
     "training_intensity": "pacing",
     "num_workers": "rollout",
     "total_steps": "stop",
+    "total_updates": "stop",
     "env_options": "env",
 }
 
@@ -41,7 +48,8 @@ class Settings:
     pacing: groups.ReplayPacing | groups.RoundPacing
     rollout: groups.RolloutSettings
     shards: groups.ShardSettings
-    # On-policy algorithms take neither of these two, whose defaults turn nothing on.
+    # On-policy algorithms take neither of these two, and offline ones not the second. The
+    # defaults turn nothing on.
     replay: groups.ReplaySettings = field(default_factory=groups.ReplaySettings)
     priorities: groups.PrioritySettings = field(default_factory=groups.PrioritySettings)
     training: AlgorithmSettings
@@ -58,6 +66,31 @@ class Settings:
     @property
     def on_policy(self) -> bool:
         return ALGORITHMS[self.algorithm].on_policy
+
+    @property
+    def dataset(self) -> str | None:
+        """What an offline run trains on. None for a run that takes its own steps."""
+        return self.replay.dataset if isinstance(self.replay, DatasetSettings) else None
+
+    @property
+    def axis(self) -> Axis:
+        return UPDATES if self.dataset else STEPS
+
+    @property
+    def total(self) -> int | None:
+        """The position at which the run ends."""
+        total: int | None = getattr(self.stop, self.axis.total_key)
+        return total
+
+    @property
+    def evaluation_interval(self) -> int | None:
+        """How far the run's position moves between evaluations. None if it makes none."""
+        return getattr(self.evaluation, self.axis.interval_key) if self.env.env else None
+
+    @property
+    def title(self) -> str:
+        """What is trained, in a few words."""
+        return f"{self.algorithm} on {self.dataset or self.env.env}"
 
     @property
     def natural_intensity(self) -> Fraction:
@@ -99,6 +132,7 @@ class Settings:
 
     @property
     def shard_capacities(self) -> list[int]:
+        """The most steps that each may hold. Offline there is no limit."""
         shards = self.shards.num_replay_shards
         share, spare = divmod(self.replay.replay_capacity, shards)
         return [share + (shard < spare) for shard in range(shards)]
@@ -132,7 +166,7 @@ class Settings:
 
     @property
     def has_warm_start(self) -> bool:
-        return bool(self.origin.init_from or self.replay.demonstrations)
+        return bool(self.origin.init_from or self.replay.demonstrations or self.dataset)
 
     @property
     def logs_fragments(self) -> bool:
@@ -140,7 +174,7 @@ class Settings:
 
     @property
     def env_timeout_s(self) -> float:
-        usual = _ENV_TIMEOUT_S if self.rollout.num_workers else math.inf
+        usual = math.inf if self.rollout.in_one_process else _ENV_TIMEOUT_S
         return self.recovery.env_timeout_s or usual
 
     @property
@@ -175,13 +209,21 @@ def groups_of(algorithm: str) -> dict[str, type[groups.Group]]:
     if variant.on_policy:
         del taken["replay"], taken["priorities"]
     pacing = groups.RoundPacing if variant.on_policy else groups.ReplayPacing
-    return taken | {"pacing": pacing, "training": variant.settings}
+    taken |= {"pacing": pacing, "training": variant.settings}
+    if variant.offline:
+        taken |= OFFLINE_GROUPS
+        del taken["priorities"]
+        if "gamma" not in variant.settings.model_fields:
+            taken["replay"] = DatasetWithoutRewards
+    return taken
 
 
 def live_values(settings: Settings) -> dict[str, Any]:
-    """The values of `LIVE_KEYS`, as JSON can hold them."""
+    """The values of those `LIVE_KEYS` that the run has, as JSON can hold them."""
     flat = settings.flat()
-    return {key: flat[key] for key in LIVE_KEYS}
+    if not settings.rollout.worker_count:
+        del flat["num_workers"]
+    return {key: flat[key] for key in LIVE_KEYS if key in flat}
 
 
 def with_live_values(settings: Settings, values: Mapping[str, Any]) -> Settings:

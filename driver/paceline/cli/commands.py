@@ -21,9 +21,11 @@ from paceline.runtime.starting import Prepared, prepare, prepared_resume
 from paceline.scripting.training import in_foreground
 from paceline.storage import config
 from paceline.storage.changes import ask_driver
+from paceline.storage.reports import axis_of
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.printable import printable_logs
 from paceline_core.errors import InputError, RunError
+from paceline_core.settings.axis import UPDATES
 
 app = typer.Typer(
     help="Actor-learner reinforcement learning at an exact training intensity.",
@@ -95,7 +97,7 @@ def set_(
         list[str], typer.Argument(metavar="key=value ...", help="Values are read as YAML.")
     ],
 ) -> None:
-    """Change training_intensity, num_workers, total_steps or env_options of a live run."""
+    """Change training_intensity, num_workers, total_steps, total_updates or env_options live."""
     say("\n".join(ask_driver(RunDirectory(run), arguments)) or "The run already has these values.")
 
 
@@ -152,7 +154,9 @@ def _watch(prepared: Prepared) -> None:
             display.say(f"Carry on: paceline resume {path}")
         raise typer.Exit(128 + interrupt)
     display.say(f"Finished: {why_finished(summary)}.")
-    if not summary["episodes"]:
+    offline = axis_of(summary) is UPDATES
+    if not (summary["episodes"] or offline):
         display.say("No episode has ended. If the env's never do, give it a time limit.")
     best = " --checkpoint best" if summary["evaluations"] else ""
-    display.say(f"Try it: paceline evaluate {path}{best}")
+    env = " env=YOUR_ENV" if prepared.run and not prepared.run.plan.settings.env.env else ""
+    display.say(f"Try it: paceline evaluate {path}{env}{best}")

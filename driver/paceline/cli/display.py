@@ -13,12 +13,15 @@ from rich.text import Text
 from paceline.planning.plan import Plan
 from paceline.runtime.control import BY_CALLBACK, BY_USER
 from paceline.scripting.progress_bar import Estimate, as_clock
-from paceline.storage.reports import Report
+from paceline.storage.reports import Report, axis_of
 from paceline.system.printable import printable
+from paceline_core.settings.axis import STEPS, UPDATES
 from paceline_core.settings.groups import RolloutSettings
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _CURVE_POINTS = 40
+# The row that has a curve, and its field.
+_CURVES = {STEPS: ("return", "episode_return_mean"), UPDATES: ("greedy", "evaluation_return_mean")}
 
 
 class PlainConsole(Console):
@@ -60,13 +63,14 @@ class Display:
         settings = plan.settings
         self._rollout = settings.rollout
         name = f"{settings.report.name}: " if settings.report.name else ""
-        self.say(f"{name}{settings.algorithm} on {settings.env.env}")
+        self.say(f"{name}{settings.title}")
         self.say(f"Run directory: {path}\nMetrics: {metrics_url}")
         if self._console.is_interactive:
             self._live.start(refresh=True)
 
     def show(self, report: Report) -> None:
         total = report["total_steps"] and self._rollout.in_fragments(report["total_steps"])
+        total = report.get("total_updates", total)
         rows = report_rows(report, total)
         if self._live.is_started:
             with contextlib.suppress(OSError):
@@ -81,38 +85,44 @@ class Display:
         with contextlib.suppress(OSError):
             self._live.stop()
 
-    def _panel(self, report: Report, rows: dict[str, str], total_steps: int | None) -> Table:
-        if report["episode_return_mean"] is not None:
-            self._returns.add(report["episode_return_mean"])
-            rows["return"] += f"  {self._returns}"
-        rows["time"] = self._estimate.after(report, total_steps)
+    def _panel(self, report: Report, rows: dict[str, str], total: int | None) -> Table:
+        label, field = _CURVES[axis := axis_of(report)]
+        if report[field] is not None:
+            self._returns.add(report[field])
+            rows[label] += f"  {self._returns}"
+        rows["time"] = self._estimate.after(report, total)
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan")
-        if total_steps:
-            table.add_row("progress", ProgressBar(total_steps, report["steps_sampled"], 40))
+        if total:
+            table.add_row("progress", ProgressBar(total, report[axis.field], 40))
         for label, value in rows.items():
             table.add_row(label, value)
         return table
 
 
-def report_rows(report: Report, total_steps: int | None) -> dict[str, str]:
+def report_rows(report: Report, total: int | None) -> dict[str, str]:
     """A report's main figures as text, by label."""
 
     def shown(field: str, style: str = ",") -> str:
         return "-" if report[field] is None else format(report[field], style)
 
     # The last fragment may reach past the total.
-    of_total = f" of {max(total_steps, report['steps_sampled']):,}" if total_steps else ""
-    target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
-    rows = {
-        "time": as_clock(report["wall_s"]),
-        "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
-        "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
-        "intensity": f"{shown('training_intensity', ',.6g')} (target {target})",
-        "episodes": shown("episodes"),
-        "return": shown("episode_return_mean", ",.2f"),
-        "bottleneck": shown("bottleneck", ""),
-    }
+    of_total = f" of {max(total, report[axis_of(report).field]):,}" if total else ""
+    rows = {"time": as_clock(report["wall_s"])}
+    if axis_of(report) is UPDATES:
+        rows["updates"] = f"{shown('updates')}{of_total} ({shown('updates_per_s', ',.0f')}/s)"
+        rows["dataset"] = f"{shown('replay_size')} steps"
+        rows |= {field: shown(field, ",.4g") for field in report if field.endswith("_loss")}
+    else:
+        target = "free" if report["target_intensity"] is None else shown("target_intensity", ",.6g")
+        rows |= {
+            "steps": f"{shown('steps_sampled')}{of_total} ({shown('steps_per_s', ',.0f')}/s)",
+            "updates": f"{shown('updates')} ({shown('updates_per_s', ',.0f')}/s)",
+            "intensity": f"{shown('training_intensity', ',.6g')} (target {target})",
+            "episodes": shown("episodes"),
+            "return": shown("episode_return_mean", ",.2f"),
+        }
+    rows["bottleneck"] = shown("bottleneck", "")
     if report["updates_skipped"]:
         rows["updates"] += f", {shown('updates_skipped')} of them skipped"
     if device := report.get("device"):

@@ -15,7 +15,6 @@ from paceline.cli.arguments import (
     say,
     stdout_reserved,
 )
-from paceline.results.curves import RETURN, STEPS
 from paceline.results.curves import plot as plot_runs
 from paceline.results.evaluate import MOST_EPISODES, describe_score, evaluate_run
 from paceline.results.export import export_run
@@ -66,8 +65,14 @@ def plot(
         list[Path], typer.Argument(metavar="DIR ...", help="Runs, or directories of runs.")
     ],
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")],
-    x: Annotated[str, typer.Option(help="A field of the reports, such as wall_s.")] = STEPS,
-    y: Annotated[str, typer.Option(help="Likewise, such as evaluation_return_mean.")] = RETURN,
+    x: Annotated[
+        str | None,
+        typer.Option(help="A field of the reports. Default: steps_sampled; offline, updates."),
+    ] = None,
+    y: Annotated[
+        str | None,
+        typer.Option(help="Default: episode_return_mean; offline, evaluation_return_mean."),
+    ] = None,
 ) -> None:
     """Draw learning curves. The seeds of one setting become a band."""
     plot_runs(paths, out, x=x, y=y)

@@ -5,13 +5,19 @@ from typing import Any
 
 from paceline.cli.display import report_rows, why_finished
 from paceline.storage.changes import describe_change
-from paceline.storage.reports import NO_EPISODE_YET, report_at_start, why_untrained
+from paceline.storage.reports import NO_EPISODE_YET, axis_of, report_at_start, why_untrained
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_core.errors import InputError
+from paceline_core.settings.axis import STEPS
 from paceline_core.settings.resolved import Settings
 
 _STALE_S = 10.0
 _CHANGES_SHOWN = 5
+_OFFLINE_ADVICE = {
+    "learner": "The learner's updates take most of the time. Use a GPU or more cores.",
+    "replay": "The learner waits for its batches. Raise num_replay_shards.",
+    None: "The learner has made no update yet.",
+}
 
 
 def read_status(run: PathLike) -> dict[str, Any]:
@@ -30,13 +36,16 @@ def read_status(run: PathLike) -> dict[str, Any]:
         changes = directory.read_changes()
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}") from error
-    status |= {"num_workers": settings.rollout.num_workers, "changes": changes}
+    status |= {"num_workers": settings.rollout.num_workers or 0, "changes": changes}
     return status | {"advice": " ".join(_advice(status, settings))}
 
 
 def describe_status(status: dict[str, Any]) -> Iterator[str]:
-    rows = {"status": _headline(status), **report_rows(status, status["total_steps"])}
-    if status["waited_for_workers"] is not None:
+    axis = axis_of(status)
+    rows = {"status": _headline(status), **report_rows(status, status[axis.total_key])}
+    if axis is not STEPS and status["waited_for_replay"] is not None:
+        rows["waiting"] = f"the learner {status['waited_for_replay']:.0%} of the time for replay"
+    elif status["waited_for_workers"] is not None:
         rows["waiting"] = (
             f"the learner {status['waited_for_workers']:.0%} of the time for workers and "
             f"{status['waited_for_replay']:.0%} for replay; "
@@ -44,10 +53,13 @@ def describe_status(status: dict[str, Any]) -> Iterator[str]:
         )
     rows["restarts"] = str(status["restarts"])
     if status.get("metrics_url"):
-        rows["workers"] = f"{_workers_up(status)} of {max(1, status['num_workers'])} up"
+        if axis is STEPS:
+            rows["workers"] = f"{_workers_up(status)} of {max(1, status['num_workers'])} up"
         rows["metrics"] = status["metrics_url"]
-    yield from (f"{label:11}{value}" for label, value in rows.items())
-    yield from (f"{'changed':11}{describe_change(c)}" for c in status["changes"][-_CHANGES_SHOWN:])
+    yield from (f"{label:10} {value}" for label, value in rows.items())
+    yield from (
+        f"{'changed':11}{describe_change(c, axis)}" for c in status["changes"][-_CHANGES_SHOWN:]
+    )
     yield f"\n{status['advice']}"
 
 
@@ -80,6 +92,8 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     elif status["bottleneck"] == "learner" and status["updates_per_s"] == 0 and "roles" in status:
         yield "No update has ended since the report before. One that hangs restarts the run"
         yield f"after {10 * settings.recovery.role_timeout_s:g} s or more; see role_timeout_s."
+    elif settings.dataset:
+        yield _OFFLINE_ADVICE[status["bottleneck"]]
     elif settings.intensity is None:
         yield "Under training_intensity=free, neither side waits for the other."
     else:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paceline.planning.plan import Plan, memory_shortage
@@ -81,7 +81,8 @@ def role_specs(plan: Plan, credentials: Credentials) -> list[RoleSpec]:
     """The learner first, then shards, then workers, then the evaluator if there is one."""
     paths = tuple(str(Path(path).absolute()) for path in sys.path)
     shards, workers = plan.settings.shards.num_replay_shards, plan.settings.rollout.worker_count
-    evaluates = plan.settings.evaluation.evaluation_interval_steps is not None
+    evaluates = plan.settings.evaluation_interval is not None
+    plan = replace(plan, dataset=None)  # whose steps only the driver reads
     counts = {"learner": 1, "shard": shards, "worker": workers, "evaluator": int(evaluates)}
     return [
         RoleSpec(kind, index, plan, credentials, paths)
@@ -155,7 +156,7 @@ def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
 
 def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
     settings = plan.settings
-    capacity, by_error = settings.shard_capacities[shard], settings.priorities
+    capacity, by_error = plan.shard_capacities[shard], settings.priorities
     store = Store(plan.policy_spec.stored_schema, capacity, plan.slots(capacity), plan.horizon)
     alpha, eps = by_error.prioritized_replay_alpha, by_error.prioritized_replay_eps
     priorities = Priorities(capacity, alpha, eps) if by_error.prioritized_replay else None
@@ -207,11 +208,11 @@ def _evaluator(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
 def _seed_for_globals(spec: RoleSpec, stream: Stream) -> int | None:
     """None where roles are threads, which share the generators that the worker seeds."""
     settings = spec.plan.settings
-    return derive_seed(settings.compute.seed, stream) if settings.rollout.num_workers else None
+    return None if settings.rollout.in_one_process else derive_seed(settings.compute.seed, stream)
 
 
 def _act_on_one_thread(settings: Settings) -> None:
     import torch
 
-    if settings.rollout.num_workers:  # otherwise it shares the learner's process, and its setting
+    if not settings.rollout.in_one_process:  # where it would share the learner's setting
         torch.set_num_threads(1)

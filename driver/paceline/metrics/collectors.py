@@ -100,7 +100,7 @@ class TrainingMetrics:
         self._checkpointed_at = time.time()
 
     def collect(self) -> Iterator[Metric]:
-        yield from _of_settings(self.settings)
+        yield from _of_settings(self.settings, self._shown[0])
         yield from _of_status(*self._shown)
         custom = custom_numbers(self._shown[0]) | self.of_callbacks
         known = {key: value for key, value in sorted(custom.items()) if math.isfinite(value)}
@@ -134,11 +134,12 @@ def _counts_of(status: Status, scores: EvaluationScores) -> _Counts:
     }
 
 
-def _of_settings(settings: Settings) -> Iterator[Metric]:
+def _of_settings(settings: Settings, status: Status) -> Iterator[Metric]:
     name, env = settings.report.name or "", settings.env.env
     info = {"name": name, "algorithm": settings.algorithm_class or settings.algorithm, "env": env}
     yield InfoMetricFamily("paceline_run", "What is being trained.", info)
     yield gauge("goal_steps", "The setting total_steps.", settings.stop.total_steps)
+    yield gauge("goal_updates", "The setting total_updates.", optional(status, "total_updates"))
     yield gauge("workers_wanted", "The setting num_workers.", settings.rollout.worker_count)
     yield gauge("batch_rows", "Rows in one update.", settings.pacing.update_rows)
     interval_s = settings.recovery.checkpoint_interval_s
@@ -146,6 +147,8 @@ def _of_settings(settings: Settings) -> Iterator[Metric]:
     held = settings.pacing.train_batch_size + settings.lead_steps
     shards = settings.shards.num_replay_shards
     capacities = [held] * shards if settings.on_policy else settings.shard_capacities
+    if settings.dataset:  # which replay holds whole
+        capacities = list(status.shard_sizes)
     meaning = "The steps that each shard can hold; on-policy, the most that wait in all."
     yield gauge("replay_capacity_steps", meaning, dict(enumerate(capacities)), "shard")
 

@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import TypedDict
 
-from paceline.storage.reports import EvaluationPoints, Report, is_of_evaluations
+from paceline.storage.reports import EvaluationPoints, Report, axis_of, is_of_evaluations
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.printable import printable
+from paceline_core.settings.axis import Axis
 
 # A field is in the first group whose pattern matches its beginning, or else in `train`.
 _GROUPS = {
@@ -24,7 +25,8 @@ _GROUPS = {
 class Point(TypedDict):
     """The numbers of one report or evaluation."""
 
-    step: int
+    step: int  # the run's position
+    axis: str  # the field of the reports that holds it
     time: float  # since the epoch
     numbers: dict[str, float]  # by tag
     returns: list[float]  # of an evaluation's episodes
@@ -47,14 +49,17 @@ class PointReader:
     def __iter__(self) -> Iterator[list[Point]]:
         """For each report: the evaluations that it is the first to count, and then itself."""
         for report in self._reports:
+            axis = axis_of(report)
             new = max(0, report.get("evaluations", 0) - self._scored.scores.evaluations)
-            evaluations = map(self._scored.of, itertools.islice(self._evaluations, new))
+            evaluations = (
+                self._scored.of(line, axis) for line in itertools.islice(self._evaluations, new)
+            )
             when = self.clock_zero + report["wall_s"]
-            points = [_point(each, when, of_evaluation=True) for each in evaluations]
-            yield [*points, _point(report, when, of_evaluation=False)]
+            points = [_point(each, axis, when, of_evaluation=True) for each in evaluations]
+            yield [*points, _point(report, axis, when, of_evaluation=False)]
 
 
-def _point(fields: Report, when: float, of_evaluation: bool) -> Point:
+def _point(fields: Report, axis: Axis, when: float, of_evaluation: bool) -> Point:
     """A tag comes from the reports or from the evaluations, so that its steps never fall."""
     numbers = {
         tag_of(field): float(value)
@@ -62,4 +67,6 @@ def _point(fields: Report, when: float, of_evaluation: bool) -> Point:
         if isinstance(value, int | float) and is_of_evaluations(field) == of_evaluation
     }
     returns = fields.get("evaluation_returns", [])
-    return Point(step=fields["steps_sampled"], time=when, numbers=numbers, returns=returns)
+    return Point(
+        step=fields[axis.field], axis=axis.field, time=when, numbers=numbers, returns=returns
+    )

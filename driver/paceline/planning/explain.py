@@ -14,6 +14,42 @@ from paceline_core.spaces.leaves import MultiDiscrete
 def explain_plan(plan: Plan) -> Iterator[str]:
     """The paragraphs that `paceline plan` prints."""
     settings = plan.settings
+    yield from _explain_dataset(plan) if settings.dataset else _explain_sampling(plan)
+    if seen := " ".join(_explain_inputs(plan)):
+        yield seen
+    yield _explain_end(plan)
+    if untrained := plan.why_no_update:
+        yield untrained
+    if interval := settings.evaluation_interval:
+        episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
+        every = _count(interval, settings.axis.unit)
+        yield f"Every {every} the policy plays {episodes}, and the best is kept."
+    shards, size = _count(settings.shards.num_replay_shards, "shard"), decimal(plan.replay_bytes)
+    if settings.on_policy:
+        yield f"Steps wait in {shards} until they are trained on: about {size} at a time."
+    elif settings.dataset:
+        yield f"Replay holds the whole dataset in {shards}: {size}."
+    else:
+        kept = _count(settings.replay.replay_capacity, "step")
+        yield f"Replay keeps the last {kept} in {shards}: {size} when full."
+
+
+def _explain_dataset(plan: Plan) -> Iterator[str]:
+    settings, steps = plan.settings, plan.dataset_steps
+    size = f"{_count(steps, 'step')} in {_count(plan.dataset_episodes, 'episode')}"
+    yield f"The dataset, {settings.dataset}, has {size}. No worker runs."
+    yield from plan.dataset.notes if plan.dataset else ()
+    if source := settings.origin.init_from:
+        yield f"The networks start from those of {source}."
+    rows, total = settings.pacing.update_rows, settings.total
+    passes = f", so the run makes {total * rows / steps:,.1f} passes over it" if total else ""
+    yield f"Each update draws {_count(rows, 'row')} from the dataset{passes}."
+    if not settings.env.env:
+        yield "Without an env, the policy is not evaluated."
+
+
+def _explain_sampling(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
     rollout, pacing = settings.rollout, settings.pacing
     natural = (
         f" One update of {_count(pacing.update_rows, 'row')} per round would be the natural "
@@ -36,20 +72,6 @@ def explain_plan(plan: Plan) -> Iterator[str]:
         actions = "that policy's" if settings.origin.init_from else "random"
         yield f"Warm-up is {_count(warmup, 'step')} of {actions} actions, which earn no updates."
     yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
-    if seen := " ".join(_explain_inputs(plan)):
-        yield seen
-    yield _explain_end(plan)
-    if untrained := plan.why_no_update:
-        yield untrained
-    if interval := settings.evaluation.evaluation_interval_steps:
-        episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
-        yield f"Every {_count(interval, 'step')} the policy plays {episodes}, and the best is kept."
-    shards, size = _count(settings.shards.num_replay_shards, "shard"), decimal(plan.replay_bytes)
-    if settings.on_policy:
-        yield f"Steps wait in {shards} until they are trained on: about {size} at a time."
-    else:
-        kept = _count(settings.replay.replay_capacity, "step")
-        yield f"Replay keeps the last {kept} in {shards}: {size} when full."
 
 
 def _explain_form(plan: Plan) -> str:
@@ -152,6 +174,8 @@ def _explain_end(plan: Plan) -> str:
         updates = plan.total_updates
         trained = "" if updates is None else f" and {_count(updates, 'update')}"
         ends.append(f"after {_count(plan.total_steps_sampled, 'step')}{trained}")
+    elif plan.total_updates:
+        ends.append(f"after {_count(plan.total_updates, 'update')}")
     if stop.stop_return is not None:
         window = _count(stop.metrics_num_episodes_for_smoothing, "episode")
         ends.append(f"when the mean return of {window} reaches {stop.stop_return:g}")

@@ -37,7 +37,7 @@ class PackedCode:
 
 def pack_for_roles(settings: Settings, worker_callbacks: Iterable[str]) -> PackedCode:
     """Packs all that the run's roles need. Raises `InputError` for what cannot be pickled."""
-    if not settings.rollout.num_workers:
+    if settings.rollout.in_one_process:
         return PackedCode()  # all roles are threads of this process
     return pack_code(
         settings.env,
@@ -58,7 +58,7 @@ def pack_code(settings: EnvSettings, **others: Iterable[str]) -> PackedCode:
         for key, names in {"env": [env], "env_wrappers": wrappers, **others}.items()
     }
     # A module that every role can import registers its own ids.
-    known_to_all = is_atari(env) or (":" in env and not cannot_be_imported(env))
+    known_to_all = not env or is_atari(env) or (":" in env and not cannot_be_imported(env))
     return PackedCode(code, {} if known_to_all else _registrations(env))
 
 

@@ -18,6 +18,7 @@ from paceline_core.roles.callbacks import ON_EPISODE_END
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.goals import Goals
+from paceline_replay.client.refill import equal_shares
 from paceline_replay.server.episodes import INDEX_BYTES_PER_ROW
 from paceline_replay.server.priorities import PRIORITY_BYTES_PER_ROW
 from paceline_replay.server.store import NStep, expected_bytes, expected_slots
@@ -25,7 +26,7 @@ from paceline_replay.server.store import NStep, expected_bytes, expected_slots
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's settings, with what was learnt from its env and callbacks."""
+    """A run's settings, with what was learnt from its env, its dataset and its callbacks."""
 
     settings: Settings
     spaces: Spaces
@@ -33,6 +34,12 @@ class Plan:
     env: EnvProperties
     packed_code: PackedCode = field(default_factory=PackedCode)
     dataset: Dataset | None = None  # of an offline run that has no checkpoint yet
+    dataset_steps: int = 0
+    dataset_episodes: int = 0
+
+    @property
+    def origin_of_spaces(self) -> str:
+        return self.settings.env.env or self.settings.dataset or ""
 
     def callbacks_with(self, *hooks: str) -> list[str]:
         """The callbacks that have any of these hooks."""
@@ -41,7 +48,8 @@ class Plan:
     @property
     def feeds_driver(self) -> bool:
         """Whether shards pass counted fragments on."""
-        return self.settings.logs_fragments or bool(self.callbacks_with(ON_EPISODE_END))
+        wanted = self.settings.logs_fragments or self.callbacks_with(ON_EPISODE_END)
+        return bool(wanted and self.settings.rollout.worker_count)
 
     @property
     def vector_form(self) -> VectorForm | None:
@@ -70,6 +78,8 @@ class Plan:
 
     @property
     def total_updates(self) -> int | None:
+        if self.settings.dataset:
+            return self.settings.total
         sampled, per_step = self.total_steps_sampled, self.updates_per_step
         if sampled is None or per_step is None:
             return None
@@ -109,6 +119,13 @@ class Plan:
         return settings.rollout.in_fragments(settings.pacing.train_batch_size + settings.lead_steps)
 
     @property
+    def shard_capacities(self) -> list[int]:
+        """The steps that each shard makes room for. Offline, they hold the dataset and no more."""
+        if self.dataset_steps:
+            return equal_shares(self.dataset_steps, self.settings.shards.num_replay_shards)
+        return self.settings.shard_capacities
+
+    @property
     def replay_bytes(self) -> int:
         settings = self.settings
         if settings.on_policy:
@@ -116,7 +133,7 @@ class Plan:
             slices = steps // settings.rollout.rollout_fragment_length
             rows = steps + slices * settings.context_steps
             return self.policy_spec.fragment_schema.experience_bytes(rows, slices)
-        schema, capacities = self.policy_spec.stored_schema, settings.shard_capacities
+        schema, capacities = self.policy_spec.stored_schema, self.shard_capacities
         stores = [expected_bytes(schema, each, self.slots(each)) for each in capacities]
         per_row = PRIORITY_BYTES_PER_ROW * settings.priorities.prioritized_replay
         per_row += INDEX_BYTES_PER_ROW * bool(settings.sequences or settings.replay.hindsight)
@@ -135,10 +152,14 @@ class Plan:
     def slots(self, capacity: int) -> int:
         """How many slots a shard of that capacity allocates at first."""
         length = self.settings.rollout.rollout_fragment_length
-        return expected_slots(capacity, length, self.settings.context_steps)
+        ends = capacity * self.dataset_episodes // (self.dataset_steps or 1)
+        return expected_slots(capacity, length, self.settings.context_steps) + ends
 
     def figures(self) -> dict[str, Any]:
         """What `paceline plan --json` prints."""
+        if self.settings.dataset:
+            names = ("dataset_steps", "dataset_episodes", "total_updates", "replay_bytes")
+            return {name: getattr(self, name) for name in names}
         figures = {
             "steps_per_round": self.settings.rollout.steps_per_round,
             "natural_intensity": self.settings.natural_intensity,
@@ -168,10 +189,13 @@ def memory_shortage(plan: Plan, shards_here: int) -> str | None:
     needed = plan.replay_bytes * shards_here // settings.shards.num_replay_shards
     if needed <= (memory := memory_bytes()):
         return None
-    key = "train_batch_size" if settings.on_policy else "replay_capacity"
-    value = settings.flat()[key]
+    if settings.dataset:
+        key, way = "dataset", f"use well under {plan.dataset_steps * memory // needed:,} steps"
+    else:
+        key = "train_batch_size" if settings.on_policy else "replay_capacity"
+        way = f"lower it to well under {settings.flat()[key] * memory // needed:,}"
     problem = (
-        f"replay would take {decimal(needed)}, and this machine has {decimal(memory)}; lower it to "
-        f"well under {value * memory // needed:,}, or spread more shards over a Ray cluster"
+        f"replay would take {decimal(needed)}, and this machine has {decimal(memory)}; {way}, or "
+        "spread more shards over a Ray cluster"
     )
-    return fault(key, value, problem)
+    return fault(key, settings.flat()[key], problem)

@@ -1,18 +1,21 @@
-"""Makes a plan, and finds the faults that show only once the env is built."""
+"""Makes a plan, and finds the faults that show only once the env is built or the dataset read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from paceline.datasets.dataset import open_dataset
 from paceline.planning.code_location import preserving_cwd
 from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
-from paceline.planning.probing import Probe
+from paceline.planning.probing import EnvProperties, Probe
+from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import FLAT
-from paceline_core.roles.callbacks import ON_SAMPLE_END, hooks_of
+from paceline_core.roles.callbacks import ON_EPISODE_END, ON_SAMPLE_END, hooks_of
 from paceline_core.rpc.transport import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import row_bytes
 from paceline_core.spaces.images import IMAGE_FEATURES
 from paceline_core.user_code import cannot_be_imported
@@ -24,7 +27,10 @@ _MOST_QUANTILE_PAIRS = 100_000_000  # which take over 1 GiB
 
 
 def plan_from(
-    read: Callable[[], Settings], check: Check = lambda *_: [], steps: bool = False
+    read: Callable[[], Settings],
+    check: Check = lambda *_: [],
+    steps: bool = False,
+    run: RunDirectory | None = None,
 ) -> Plan:
     """Raises one `InputError`, with the faults of `read`, of the env and of `check` together."""
     try:
@@ -32,11 +38,11 @@ def plan_from(
     except SettingsError as error:
         invalid = error
     else:
-        return make_plan(settings, check, steps)
+        return make_plan(settings, check, steps, run)
     try:
         if invalid.rest:
-            make_plan(invalid.rest, check, steps)
-        elif invalid.env:
+            make_plan(invalid.rest, check, steps, run)
+        elif invalid.env and invalid.env.env:
             with preserving_cwd():
                 is_local = any(map(cannot_be_imported, invalid.env.code_names))
                 Probe(apart=not is_local).properties_of(invalid.env)
@@ -46,16 +52,25 @@ def plan_from(
 
 
 @preserving_cwd()
-def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = False) -> Plan:
-    """Builds one env, and with `steps` steps it. Raises `InputError` if the settings do not fit."""
+def make_plan(
+    settings: Settings,
+    check: Check = lambda *_: [],
+    steps: bool = False,
+    run: RunDirectory | None = None,
+) -> Plan:
+    """Builds one env, and with `steps` steps it. Raises `InputError` if the settings do not fit.
+
+    `run` is the directory of a run that goes on.
+    """
     hooks, faults = _callback_hooks(settings)
     count = min(2, settings.rollout.num_envs_per_worker)
     probe = replace(probe_for(settings), steps=steps, count=count)
     try:
-        env = replace(probe, hindsight=settings.replay.hindsight).properties_of(settings.env)
+        for_training = replace(probe, hindsight=settings.replay.hindsight)
+        env = for_training.properties_of(settings.env) if settings.env.env else None
+        plan = _first_plan(settings, hooks, env, run)
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
-    plan = Plan(settings, env.spaces, hooks, env)
     faults += [
         *_oversized_parts(plan),
         *_incompatibilities(plan),
@@ -73,8 +88,37 @@ def make_plan(settings: Settings, check: Check = lambda *_: [], steps: bool = Fa
     return plan
 
 
+def _first_plan(
+    settings: Settings,
+    hooks: Mapping[str, frozenset[str]],
+    env: EnvProperties | None,
+    run: RunDirectory | None,
+) -> Plan:
+    """Finds the spaces. A dataset is read only if the run has no checkpoint that holds it."""
+    dataset, steps, episodes = None, 0, 0
+    if settings.dataset is None:
+        assert env is not None
+        spaces = env.spaces
+    elif saved := run and run.checkpoints.newest_info():
+        spaces, steps = Spaces.model_validate_json(saved.spaces), sum(saved.status.shard_sizes)
+        episodes = saved.dataset_episodes
+    else:
+        dataset = open_dataset(settings.dataset, env.spaces if env else None)
+        spaces, steps, episodes = dataset.spaces, dataset.num_steps, dataset.num_episodes
+    env = env or EnvProperties(spaces, False, False, False, {}, None)  # which rules nothing out
+    return Plan(
+        settings,
+        spaces,
+        hooks,
+        env,
+        dataset=dataset,
+        dataset_steps=steps,
+        dataset_episodes=episodes,
+    )
+
+
 def probe_for(settings: Settings) -> Probe:
-    return Probe(apart=bool(settings.rollout.num_workers), timeout_s=settings.env_timeout_s)
+    return Probe(apart=not settings.rollout.in_one_process, timeout_s=settings.env_timeout_s)
 
 
 def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
@@ -101,7 +145,12 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
             with as_fault_of("callbacks", name, "cannot be imported"):
                 if name in hooks:
                     raise InputError("is listed twice")
-                hooks[name] = hooks_of(name)
+                hooks[name] = own = hooks_of(name)
+                if settings.dataset and (idle := sorted(own & {ON_EPISODE_END, ON_SAMPLE_END})):
+                    raise InputError(
+                        f"its {' and '.join(idle)} would never be called, since "
+                        f"{settings.algorithm} takes no steps; use on_report or on_evaluation"
+                    )
         except InputError as error:
             faults += error.faults
     return hooks, faults
@@ -109,7 +158,7 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
 
 def _incompatibilities(plan: Plan) -> Iterator[str]:
     settings, spaces = plan.settings, plan.spaces
-    env, training = settings.env.env, settings.training
+    env, training = plan.origin_of_spaces, settings.training
     if reason := training.why_incompatible(spaces):
         yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {reason}")
     spec = settings.policy_spec(spaces)
@@ -123,6 +172,9 @@ def _incompatibilities(plan: Plan) -> Iterator[str]:
     if settings.compute.bf16_convolutions and not (spec.encoder in IMAGE_FEATURES and spec.images):
         problem = "has no effect unless a built-in encoder reads images"
         yield fault("bf16_convolutions", True, problem)
+    if 0 < plan.dataset_steps < (shards := settings.shards.num_replay_shards):
+        problem = f"is more than the dataset's {plan.dataset_steps:,} steps"
+        yield fault("num_replay_shards", shards, problem)
     if settings.compute.compile is True and (obstacle := settings.why_not_capturable):
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
 
@@ -163,6 +215,13 @@ def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
         size = steps * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
         yield "train_batch_size", rows, "batch", size
 
+    if settings.saves_replay and settings.priorities.prioritized_replay:
+        what = "shard's priorities, on their way to a checkpoint,"
+        size = 8 * settings.shard_capacities[0]
+        yield "replay_capacity", settings.replay.replay_capacity, what, size
+    if not rollout.worker_count:
+        return
+
     steps, envs = rollout.steps_per_fragment, rollout.num_envs_per_worker
     # At worst every step ends an episode, and so brings a slice of its own.
     size = spec.fragment_schema.experience_bytes(steps + envs * settings.context_steps, steps)
@@ -170,11 +229,6 @@ def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
     what = f"fragment of num_envs_per_worker={envs} envs"
     what += "".join(f" with {key}={value}" for key, value in reach.items() if value > 1)
     yield "rollout_fragment_length", rollout.rollout_fragment_length, what, size
-
-    if settings.saves_replay and settings.priorities.prioritized_replay:
-        what = "shard's priorities, on their way to a checkpoint,"
-        size = 8 * settings.shard_capacities[0]
-        yield "replay_capacity", settings.replay.replay_capacity, what, size
 
 
 def too_large(what: str, size: int) -> str | None:

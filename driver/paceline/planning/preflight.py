@@ -73,7 +73,7 @@ def _misplaced_channels(plan: Plan) -> Iterator[str]:
     if chosen == "auto":
         return
     if not spec.image_channels:
-        problems = [f"has no effect, since {plan.settings.env.env} shows no image with channels"]
+        problems = [f"has no effect, since {plan.origin_of_spaces} shows no image with channels"]
     elif spec.encoder == FLAT:
         problems = ["has no effect under encoder=flat"]
     else:

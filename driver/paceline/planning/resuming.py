@@ -26,7 +26,7 @@ _FIXED_BECAUSE = {
     ),
     "the stored best score was measured with it": "evaluation_env_config",
     "it acts only at the run's start": (
-        "seed init_from demonstrations log_std_init initial_alpha "
+        "seed init_from demonstrations dataset log_std_init initial_alpha "
         "num_steps_sampled_before_learning_starts"
     ),
 }
@@ -54,6 +54,8 @@ def resumed_settings(
 
     before, after = saved.flat(), wanted.flat()
     fixed = FIXED | dict(_fixed_in_this_change(saved, wanted))
+    if not saved.env.env:  # an offline run may begin to evaluate
+        del fixed["env"], fixed["env_config"], fixed["env_wrappers"]
     changed = [key for key in after if key in fixed and after[key] != before.get(key)]
     is_same = has_moved if moves else is_same_code
     changed = [key for key in changed if not (key in MOVABLE and is_same(before[key], after[key]))]
@@ -90,13 +92,14 @@ def zero_lr_fault(settings: Settings, step: int) -> str | None:
     schedules = settings.training.update_schedules
     rates = {key: schedules[key] for key in ("lr", "critic_lr") if key in schedules}
     for key, rate in rates.items():
-        end = settings.stop.total_steps or max(*rate.steps, step) + 1
+        end = settings.total or max(*rate.steps, step) + 1
         ahead = [step, end, *(each for each in rate.steps if step < each < end)]
         if step < end and not any(map(rate.at, ahead)):
             weight = "weight" if len(rates) == 1 else "weight that it trains"
             problem = (
-                f"is 0 from step {step:,} on, so no {weight} could change; give a new {key}, such "
-                f"as {key}={max(rate.values) / 10:g}, or a schedule that goes on further"
+                f"is 0 from {settings.axis.unit} {step:,} on, so no {weight} could change; "
+                f"give a new {key}, such as {key}={max(rate.values) / 10:g}, "
+                "or a schedule that goes on further"
             )
             return fault(key, settings.flat()[key], problem)
     return None

@@ -17,11 +17,12 @@ import numpy as np
 
 from paceline.storage.changes import as_typed
 from paceline.storage.files import output_file
-from paceline.storage.reports import EvaluationPoints, Report, is_of_evaluations
+from paceline.storage.reports import EvaluationPoints, Report, axis_of, is_of_evaluations
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.machine import require
 from paceline.system.printable import printable
 from paceline_core.errors import InputError, fault
+from paceline_core.settings.axis import UPDATES
 from paceline_core.settings.groups import ReportSettings, TlsSettings
 from paceline_core.spaces.columns import Array
 from paceline_core.user_code import without_instance
@@ -29,7 +30,7 @@ from paceline_core.user_code import without_instance
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STEPS, RETURN = "steps_sampled", "episode_return_mean"
+STEPS, RETURN, GREEDY = "steps_sampled", "episode_return_mean", "evaluation_return_mean"
 # Runs that differ in nothing else repeat one experiment.
 INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
@@ -43,9 +44,10 @@ _DEEPEST_RUN = 3  # in directories below the one that was given
 
 _TITLES = {
     STEPS: "Env steps",
+    UPDATES.field: "Updates",
     "wall_s": "Seconds of training",
     RETURN: "Mean return of the latest training episodes",
-    "evaluation_return_mean": "Mean greedy return",
+    GREEDY: "Mean greedy return",
 }
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "paceline"}
 _DASHES = ("-", "--", ":", "-.")  # for when the colours have run out
@@ -72,7 +74,11 @@ class Curve:
 
 
 def plot(
-    runs: PathLike | Iterable[PathLike], out: PathLike, *, x: str = STEPS, y: str = RETURN
+    runs: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    x: str | None = None,
+    y: str | None = None,
 ) -> Path:
     """Draws learning curves, as `paceline plot` does. It needs the `plot` extra.
 
@@ -82,8 +88,10 @@ def plot(
     Args:
         runs: A run directory or a directory of runs, or a list of them. Runs may be live.
         out: The `.png`, `.svg` or `.pdf` file to write.
-        x: A field of the reports, such as `wall_s`.
-        y: Likewise, or a number of the evaluations, such as `evaluation_return_mean`.
+        x: A field of the reports, such as `wall_s`. By default `steps_sampled`, or `updates` if a
+            run is offline.
+        y: Likewise, or a number of the evaluations, such as `evaluation_return_mean`. By default
+            `episode_return_mean`. If a run is offline, that greedy return, or without one a loss.
 
     Returns:
         The file's absolute path.
@@ -94,12 +102,24 @@ def plot(
     if not (found := find_runs([runs] if isinstance(runs, str | os.PathLike) else runs)):
         raise InputError("there is no run to plot")
     require("plot", "paceline plot")
+    usual_x, usual_y = usual_fields(found)
+    x, y = x or usual_x, y or usual_y
     curves, empty = read_curves(found, x, y)
     with output_file(Path(out), [".png", ".svg", ".pdf"]) as partial:
         partial.write_bytes(picture(curves, x, y, partial.suffix[1:]))
     for path in empty:
         logger.warning("%s has no %s yet, and is left out", path, y)
     return Path(os.path.expanduser(out)).absolute()  # noqa: PTH111  (as in `output_file`)
+
+
+def usual_fields(runs: Iterable[RunDirectory]) -> tuple[str, str]:
+    """The x and y that show how these runs learn. An offline run has no steps and no episodes."""
+    last = [run.read_reports().last() for run in runs]
+    if not (offline := [report for report in last if axis_of(report) is UPDATES]):
+        return STEPS, RETURN
+    if any(report["evaluations"] for report in offline):
+        return UPDATES.field, GREEDY
+    return UPDATES.field, next((field for field in offline[0] if field.endswith("_loss")), GREEDY)
 
 
 def find_runs(paths: Iterable[PathLike]) -> list[RunDirectory]:
@@ -154,13 +174,13 @@ def _comparable(value: Any) -> Any:
 def _points(run: RunDirectory, x: str, y: str) -> Array:
     if not (is_of_evaluations(x) or is_of_evaluations(y)):
         return _pairs(run.read_reports(), x, y)
-    evaluations = _evaluations(run)
-    if all(is_of_evaluations(field) or field == STEPS for field in (x, y)):
+    evaluations, position = _evaluations(run), axis_of(run.read_reports().last()).field
+    if all(is_of_evaluations(field) or field == position for field in (x, y)):
         return _pairs(evaluations, x, y)
     # A field of the reports is taken at each evaluation's step.
     own, other = (x, y) if is_of_evaluations(x) else (y, x)
-    steps, values = _pairs(evaluations, STEPS, own)
-    known = _pairs(run.read_reports(), STEPS, other)
+    steps, values = _pairs(evaluations, position, own)
+    known = _pairs(run.read_reports(), position, other)
     if other in _RISING:
         known = np.hstack([np.zeros((2, 1)), known])
     if not known.size:
@@ -170,7 +190,8 @@ def _points(run: RunDirectory, x: str, y: str) -> Array:
 
 
 def _evaluations(run: RunDirectory) -> Iterator[Report]:
-    return map(EvaluationPoints().of, run.read_evaluations())
+    points, axis = EvaluationPoints(), axis_of(run.read_reports().last())
+    return (points.of(line, axis) for line in run.read_evaluations())
 
 
 def _pairs(lines: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
@@ -206,7 +227,7 @@ def _labels(settings: Sequence[Mapping[str, Any]], runs: Sequence[RunDirectory])
     differing = [key for key in keys if any(s.get(key) != settings[0].get(key) for s in settings)]
     if 0 < len(differing) <= _MOST_KEYS_IN_A_LABEL:
         return [", ".join(f"{k}={as_typed(s[k])}" for k in differing if k in s) for s in settings]
-    named = [f"{each['algorithm']} on {each['env']}" for each in settings]
+    named = [f"{each['algorithm']} on {each.get('dataset', each['env'])}" for each in settings]
     if len(set(named)) == len(named):
         return named
     short = [_SEED.sub("", run.path.name) or run.path.parent.name for run in runs]

@@ -99,6 +99,11 @@ def evaluate_run(
     directory, overrides = RunDirectory(run), dict(overrides or {})
     saved, places = directory.read_settings(), {k: overrides.pop(k, None) for k in _PLACES}
     settings = _with_overrides(saved, overrides, [*faults])
+    if not settings.env.env:
+        raise InputError(
+            f"{directory.path}: it was trained from a dataset, with no env; name one to play in, "
+            "as in env=Pendulum-v1"
+        )
     env, cap = settings.evaluation_env, settings.evaluation.evaluation_max_episode_steps
     worker_index = unused_worker_index(saved) if directory.is_live else 0
     with contextlib.ExitStack() as stack:
@@ -187,7 +192,8 @@ def _with_overrides(saved: Settings, overrides: dict[str, Any], faults: list[str
             problem = f"has no effect on a saved policy; evaluate takes {taken}"
             faults.append(fault(key, overrides.pop(key), problem))
     for key in ("env_config", "env_options"):  # what is typed now wins over the run's overlay
-        overlay = f"evaluation_{key}"
+        if (overlay := f"evaluation_{key}") not in flat:
+            continue
         entries = {path[1] for path in map(path_of, overrides) if path[:1] == [key]}
         if isinstance(typed := overrides.get(key), dict):
             entries |= typed.keys()

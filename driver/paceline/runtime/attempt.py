@@ -1,6 +1,7 @@
 """The driver's main loop, from the start of the learner and shards to their end."""
 
 import contextlib
+import math
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from paceline.runtime.control import Control, outdated_kinds
 from paceline.runtime.failures import SERVERS, Failures
 from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import RestartNeededError, Supervisor
+from paceline.storage.reports import position_of
 from paceline.storage.rewind import ResumePoint
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.interrupts import Interrupts
@@ -76,7 +78,7 @@ class Attempt:
             if setting_up := self._checkpointer.set_up(resume_point):
                 if not self._await(setting_up, outlast_a_signal=False):
                     return None
-                if resume_point is None:  # for the fragments and rows of demonstrations
+                if resume_point is None:  # for the fragments and rows that replay starts with
                     run.progress.take(self._answer(self._learner.begin_status()).status)
             fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
             with run.background.connected(self._peers, evaluator, self._credentials, fragments):
@@ -99,7 +101,9 @@ class Attempt:
         poll_s = min(max(least, settings.report.min_time_s_per_iteration), most)
         saving: Future[None] | None = None
         saved_at, unanswered = progress.wall_s, 0
-        began = saved_position = _position(progress.status)
+        if settings.dataset and not self._run.directory.has_had_a_checkpoint:
+            saved_at = -math.inf  # at once, so that the run no longer needs the dataset's source
+        began = saved_work = _work_done(progress.status)
         while not self._run.interrupts.first:
             self._supervisor.watch(poll_s)
             self._background_finished()
@@ -117,7 +121,7 @@ class Attempt:
             if saving and self._is_done(saving):
                 saving, saved_at = None, progress.wall_s
                 progress.note_checkpoint()
-                if saved_position > began:
+                if saved_work > began:
                     self._run.failures.end_series(SERVERS)
             # Between checkpoints, so that none holds a change that the run directory lacks.
             if not saving and (wanted := self._run.control.wanted()):
@@ -125,17 +129,17 @@ class Attempt:
             while workers := self._supervisor.workers_to_dismiss:
                 self._answer(self._learner.begin_dismissal(workers.pop()))
             if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
-                saving, saved_position = self._begin_saving(), _position(progress.status)
+                saving, saved_work = self._begin_saving(), _work_done(progress.status)
         return None
 
     def _change(self, settings: Settings) -> None:
         control = self._run.control
         changed = self._answer(self._learner.begin_change(live_values(settings)))
-        if not changed.HasField("steps_sampled"):
+        if not changed.HasField("position"):
             control.close()
             return
         outdated = outdated_kinds(control.plan, settings)
-        control.accept(settings, changed.steps_sampled)
+        control.accept(settings, changed.position)
         self._run.progress.follow(settings)
         self._supervisor.adopt(role_specs(control.plan, self._credentials), outdated)
 
@@ -151,7 +155,7 @@ class Attempt:
                 self._lost("it does not answer", error)
             progress.take(progress.status)  # for the clock
             return False
-        self._run.failures.note_position(_position(status))
+        self._run.failures.note_position(_work_done(status))
         return True
 
     def _finish(self, reason: str | None) -> str | None:
@@ -208,8 +212,8 @@ class Attempt:
             self._save_final_checkpoint()
         if self._final and not self._final_is_saved:
             with contextlib.suppress(OSError):
-                steps, policy = self._final.status.steps_sampled, self._final.policy
-                self._run.directory.checkpoints.write_only_policy(steps, policy)
+                position, policy = position_of(self._final.status), self._final.policy
+                self._run.directory.checkpoints.write_only_policy(position, policy)
 
     def _begin_saving(self) -> Future[None]:
         return self._checkpointer.save(self._run.background, self._run.failures, self._run.progress)
@@ -244,5 +248,5 @@ class Attempt:
         self._supervisor.raise_for(Failed(name, cause, FailureKind.LOST_PEER))
 
 
-def _position(status: Status) -> int:
+def _work_done(status: Status) -> int:
     return status.steps_sampled + status.updates

@@ -58,7 +58,7 @@ class BackgroundTasks:
                     peers.shards, credentials, log, callbacks, fragments
                 )
                 stack.callback(self._consumer.close)
-            if settings.evaluation.evaluation_interval_steps:
+            if settings.evaluation_interval:
                 self._evaluations = Evaluations(
                     peers.learner,
                     evaluator,

@@ -87,6 +87,7 @@ class Checkpointer:
             generation=failures.generation,
             scores=results.scores,
             oldest_fragment=needed.start if needed else status.fragments + 1,
+            dataset_episodes=self._plan.dataset_episodes,
         )
         # All that the checkpoint refers to must be on disk before it is.
         background.sync_log(status.fragments)

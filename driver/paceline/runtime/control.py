@@ -20,7 +20,7 @@ from paceline.storage.config import parse_overrides, settings_from
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.hints import aliases_of
-from paceline_core.settings.resolved import LIVE_KEYS, Settings
+from paceline_core.settings.resolved import Settings, live_values
 
 BY_USER, BY_CALLBACK = "user", "callback"  # as a summary's `stopped_by`
 
@@ -113,7 +113,7 @@ class Control:
         self.plan = replace(self.plan, settings=settings)
         self._directory.prepare(settings)
         self._directory.append_changes(changes)
-        for line in (lines := list(map(describe_change, changes))):
+        for line in (lines := [describe_change(change, settings.axis) for change in changes]):
             logger.warning("Changed %s", line)
         self._answer(done=lines)
 
@@ -165,24 +165,24 @@ def _with_changes(settings: Settings, changes: Sequence[str] | Mapping[str, Any]
     overrides, faults = (
         (dict(changes), []) if isinstance(changes, Mapping) else parse_overrides(changes)
     )
-    aliases = aliases_of(settings.algorithm)
+    aliases, live = aliases_of(settings.algorithm), live_values(settings)
     for typed in list(overrides):
-        if (key := aliases.get(typed, typed)) in flat and key not in LIVE_KEYS:
+        if (key := aliases.get(typed, typed)) in flat and key not in live:
             way = "; stop it, and use `paceline resume`" if key not in FIXED else ""
-            problem = f"a live run takes only {', '.join(LIVE_KEYS)}{way}"
+            problem = f"a live run takes only {', '.join(live)}{way}"
             faults.append(fault(typed, overrides.pop(typed), problem))
     wanted = resumed_settings(settings, lambda: settings_from(flat, overrides, faults=faults))
-    if bool(workers := wanted.rollout.num_workers) != bool(settings.rollout.num_workers):
+    if wanted.rollout.in_one_process != settings.rollout.in_one_process:
         problem = (
             "a live run cannot go to or from 0, where roles are threads; use `paceline resume`"
         )
-        raise InputError(fault("num_workers", workers, problem))
+        raise InputError(fault("num_workers", wanted.rollout.num_workers, problem))
     return wanted
 
 
 def unused_worker_index(live: Settings) -> int:
     """An index that no role has, since envs may choose a port or a file by it."""
-    return live.rollout.worker_count + bool(live.evaluation.evaluation_interval_steps)
+    return live.rollout.worker_count + bool(live.evaluation_interval)
 
 
 def outdated_kinds(plan: Plan, new: Settings) -> set[str]:
@@ -191,7 +191,7 @@ def outdated_kinds(plan: Plan, new: Settings) -> set[str]:
     # A new worker takes the evaluator's worker_index.
     if (
         new.evaluation_env != old.evaluation_env
-        or new.rollout.num_workers > old.rollout.num_workers
+        or new.rollout.worker_count > old.rollout.worker_count
     ):
         kinds.add("evaluator")
     if new.env.env_options and not old.env.env_options and plan.env.has_native_form:

@@ -24,7 +24,7 @@ from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import RestartNeededError, RoleRegistry, Supervisor
 from paceline.storage.checkpoints import BEST_FILE
-from paceline.storage.reports import Report, why_untrained
+from paceline.storage.reports import Report, position_of, why_untrained
 from paceline.storage.rewind import ResumePoint, find_resume_point, rewind
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.forks import close_prestarted_fork_server
@@ -86,8 +86,9 @@ class Run:
         self._directory.check_in_place()  # so the settings, which are read by name, were its own
         self._progress.finish_report()
         wall_s, status, results = rewind(self._directory, resume_point), None, EvaluationResults()
+        unit = self.plan.settings.axis.unit
         if resume_point is None:
-            logger.warning("There is no checkpoint yet, so the run starts again from step 0.")
+            logger.warning("There is no checkpoint yet, so the run starts again from %s 0.", unit)
         else:
             info, failures = resume_point.checkpoint.info, self._failures
             status = info.status
@@ -95,7 +96,7 @@ class Run:
             failures.restarts = max(failures.restarts, status.restarts)
             failures.generation = max(failures.generation, info.generation)
             failures.note_position(status.steps_sampled + status.updates)
-            logger.warning("Going on from step %s.", f"{status.steps_sampled:,}")
+            logger.warning("Going on from %s %s.", unit, f"{position_of(status):,}")
             if not (resume_point.inventories or self.plan.settings.on_policy):
                 logger.warning("Replay was not saved, so it is refilled before any update.")
         self._resume_point = resume_point
@@ -108,9 +109,9 @@ class Run:
         settings = self.plan.settings
         if not progress.status.updates and (why := self.plan.why_no_update):
             logger.warning("%s", why)
-        evaluates = settings.evaluation.evaluation_interval_steps
-        if self.plan.callbacks_with(ON_EVALUATION) and not evaluates:
-            logger.warning("on_evaluation is never called without evaluation_interval_steps.")
+        if self.plan.callbacks_with(ON_EVALUATION) and not settings.evaluation_interval:
+            lacking = settings.axis.interval_key if settings.env.env else "an env"
+            logger.warning("on_evaluation is never called without %s.", lacking)
         try:
             reason = self._train()
             self._directory.check_in_place()
@@ -174,7 +175,7 @@ class Run:
 
     def _launcher(self) -> Launcher:
         settings, log_path = self.plan.settings, self._directory.log_path
-        if settings.launch.launcher == "local" and settings.rollout.num_workers:
+        if settings.launch.launcher == "local" and not settings.rollout.in_one_process:
             return LocalLauncher(log_path)
         close_prestarted_fork_server()
         if settings.launch.launcher == "ray":

@@ -26,7 +26,7 @@ from paceline.runtime.run import Run
 from paceline.storage.changes import RESUME, changes_between, with_live_changes
 from paceline.storage.checkpoints import CheckpointInfo
 from paceline.storage.config import settings_from
-from paceline.storage.reports import Report
+from paceline.storage.reports import Report, position_of
 from paceline.storage.rewind import find_resume_point
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.forks import (
@@ -127,7 +127,10 @@ def _continue(
                 _leave_finished(directory, wanted())
                 return Prepared(directory, None, summary=summary)
         plan, fork_server = _planned(
-            wanted, lambda new, plan: machine_faults(new, plan) + unused_changes(saved, plan), stack
+            wanted,
+            lambda new, plan: machine_faults(new, plan) + unused_changes(saved, plan),
+            stack,
+            directory,
         )
         resume_point = find_resume_point(directory, plan.settings)
         info = resume_point.checkpoint.info if resume_point else None
@@ -141,7 +144,7 @@ def _continue(
                 run.go_back_to(resume_point)
                 directory.prepare(plan.settings)
                 save_code_location(directory, plan.settings.flat())
-                step = info.status.steps_sampled if info else 0
+                step = position_of(info.status) if info else 0
                 directory.append_changes(changes_between(saved, plan.settings, step, RESUME))
                 on_prepared()
             except OSError as error:
@@ -151,17 +154,20 @@ def _continue(
 
 
 def _planned(
-    read: Callable[[], Settings], check: Check, resources: contextlib.ExitStack
+    read: Callable[[], Settings],
+    check: Check,
+    resources: contextlib.ExitStack,
+    run: RunDirectory | None = None,
 ) -> tuple[Plan, ForkServer | None]:
     """The plan, and the fork server that tried its env, which is to serve the roles too."""
     with preserving_cwd(), contextlib.ExitStack() as stack:
 
         def read_ahead() -> Settings:
-            if (settings := read()).rollout.num_workers:
+            if not (settings := read()).rollout.in_one_process:
                 stack.enter_context(prestarted_fork_server())
             return settings
 
-        plan = plan_from(read_ahead, check)
+        plan = plan_from(read_ahead, check, run=run)
         if fork_server := take_prestarted_fork_server():
             resources.callback(fork_server.close)
         return plan, fork_server
@@ -173,7 +179,7 @@ def _plan_for_checkpoint(info: CheckpointInfo, plan: Plan) -> Plan:
     if change := plan.env.why_incompatible(spaces):
         problem = f"its spaces are not those of the run: {change}"
         raise InputError(fault("env", plan.settings.env.env, problem))
-    if idle := zero_lr_fault(plan.settings, info.status.steps_sampled):
+    if idle := zero_lr_fault(plan.settings, position_of(info.status)):
         raise InputError(idle)
     if plan.env.masks_by_method and not spaces.mask_source:
         logger.warning("This run began without the env's action_masks(); a new one obeys them.")

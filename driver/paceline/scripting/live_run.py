@@ -116,6 +116,7 @@ class LiveRun:
 
         Args:
             **settings: Any of `training_intensity`, `num_workers`, `total_steps` and `env_options`.
+                For an offline run, `total_updates` and `env_options`.
 
         Raises:
             InputError: A setting is wrong or cannot change, or the run is known to have ended.

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from paceline.storage.reports import Report
+from paceline.storage.reports import Report, axis_of
 
 _WIDTH, _LEAST_WIDTH = 20, 5
 _REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
-_LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and total_steps hardly has
+_LONGEST_ESTIMATE_S = 1e10  # timedelta has a limit, and a total hardly has
 _LOG_INTERVAL_S = 30.0
 
 
@@ -24,12 +24,13 @@ class Estimate:
     def __init__(self) -> None:
         self._recent: deque[Report] = deque(maxlen=_REPORTS_FOR_AN_ESTIMATE)
 
-    def after(self, report: Report, total_steps: int | None) -> str:
+    def after(self, report: Report, total: int | None) -> str:
         self._recent.append(report)
-        steps, seconds = (report[f] - self._recent[0][f] for f in ("steps_sampled", "wall_s"))
+        position = axis_of(report).field
+        steps, seconds = (report[f] - self._recent[0][f] for f in (position, "wall_s"))
         left_s = 0.0
-        if total_steps and steps > 0:
-            left = total_steps - report["steps_sampled"]
+        if total and steps > 0:
+            left = total - report[position]
             left_s = min(left * seconds / steps, _LONGEST_ESTIMATE_S)
         left_text = f" (about {as_clock(left_s)} left)" if left_s >= 1 else ""
         return as_clock(report["wall_s"]) + left_text
@@ -83,10 +84,13 @@ class ProgressBar:
         print(self._line, file=sys.stderr, flush=True)
 
     def _describe(self, report: Report) -> str:
-        steps, total = report["steps_sampled"], report["total_steps"]
-        parts = [f"{steps:,}/{total:,} steps" if total else f"{steps:,} steps"]
+        axis = axis_of(report)
+        steps, total, units = report[axis.field], report[axis.total_key], f"{axis.unit}s"
+        parts = [f"{steps:,}/{total:,} {units}" if total else f"{steps:,} {units}"]
         if report["episode_return_mean"] is not None:
             parts.append(f"return {report['episode_return_mean']:,.2f}")
+        elif report["evaluation_return_mean"] is not None:
+            parts.append(f"greedy return {report['evaluation_return_mean']:,.2f}")
         text = " | ".join([*parts, self._estimate.after(report, total)])
         if not total:
             return text

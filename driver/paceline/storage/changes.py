@@ -16,6 +16,7 @@ from paceline.storage.files import write_atomically
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.directory import AnyPath
 from paceline_core.errors import InputError, RunError
+from paceline_core.settings.axis import Axis
 from paceline_core.settings.resolved import Settings, live_values, with_live_values
 
 Change = dict[str, Any]
@@ -31,7 +32,7 @@ def changes_between(old: Settings, new: Settings, step: int, by: str) -> list[Ch
     """Lines for changes.jsonl. `by` is the command that made the changes."""
     before, after = live_values(old), live_values(new)
     if old.intensity == new.intensity:
-        del after["training_intensity"]  # `natural` may have become its number
+        after.pop("training_intensity", None)  # `natural` may have become its number
     when = {"step": step, "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "by": by}
     return [
         when | {"key": key, "from": before[key], "to": value}
@@ -46,9 +47,9 @@ def with_live_changes(command: Settings, saved: Settings, last: Mapping[str, Any
     return with_live_values(command, {key: held[key] for key in last if given[key] == last[key]})
 
 
-def describe_change(change: Mapping[str, Any]) -> str:
+def describe_change(change: Mapping[str, Any], axis: Axis) -> str:
     old, new = (as_typed(change[side]) for side in ("from", "to"))
-    return f"{change['key']}: {old} -> {new}, from step {change['step']:,}"
+    return f"{change['key']}: {old} -> {new}, from {axis.unit} {change['step']:,}"
 
 
 def as_typed(value: Any) -> str:

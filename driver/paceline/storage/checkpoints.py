@@ -15,7 +15,7 @@ from google.protobuf.json_format import ParseDict
 from pydantic import TypeAdapter, ValidationError
 
 from paceline.storage.files import remove_tree, rename, sync, write_and_sync, write_atomically
-from paceline.storage.reports import EvaluationScores
+from paceline.storage.reports import EvaluationScores, position_of
 from paceline.system.directory import AnyPath
 from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
 from paceline_core.errors import InputError
@@ -46,6 +46,7 @@ class CheckpointInfo(PlainData):
     generation: int  # the highest that a worker has had
     scores: EvaluationScores
     oldest_fragment: int  # of those in the log, the first that it needs
+    dataset_episodes: int = 0  # offline, for the size of the shards
 
     @property
     def status(self) -> Status:
@@ -83,9 +84,16 @@ class Checkpoints:
         named = [p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d+(\.newer)?", p.name)]
         return sorted(named, key=str, reverse=True)
 
+    def newest_info(self) -> CheckpointInfo | None:
+        """That of the newest checkpoint in which it is undamaged."""
+        for path in self.newest_first():
+            with contextlib.suppress(DamagedError):
+                return _read_info(path)
+        return None
+
     def write(self, info: CheckpointInfo, files: Mapping[str, Sequence[bytes]]) -> None:
         """`files` are in pieces. The checkpoint has its name only once the disk has all of it."""
-        partial, final = self.path / ".partial", self._of_step(info.status.steps_sampled)
+        partial, final = self.path / ".partial", self._of_step(position_of(info.status))
         remove_tree(partial)
         try:
             partial.mkdir(parents=True)
@@ -117,8 +125,8 @@ class Checkpoints:
         remove_tree(unused := path.with_name(f"unused-{path.name}"))
         rename(path, unused)
 
-    def write_only_policy(self, steps_sampled: int, data: bytes) -> None:
-        if not (directory := self._of_step(steps_sampled)).exists():
+    def write_only_policy(self, position: int, data: bytes) -> None:
+        if not (directory := self._of_step(position)).exists():
             directory.mkdir(parents=True)
             write_atomically(directory / POLICY_FILE, data)
 
@@ -143,7 +151,10 @@ class Checkpoints:
             raise InputError(f"{self.path.parent}: no saved policy; {why}")
         if checkpoint == _BEST:
             if not (best := self.path / _BEST / POLICY_FILE).exists():
-                why = "a run keeps one only with evaluation_interval_steps, once it has evaluated"
+                why = (
+                    "a run keeps one only with evaluation_interval_steps, or offline with an env, "
+                )
+                why += "once it has evaluated"
                 raise InputError(f"{self.path.parent}: no best policy; {why}")
             return Path(str(best))
         if not (path := Path(checkpoint).expanduser()).exists():
@@ -151,8 +162,8 @@ class Checkpoints:
             raise InputError(f"checkpoint={checkpoint}: {problem}")
         return _policy_of(path) if path.is_dir() else path
 
-    def _of_step(self, steps_sampled: int) -> AnyPath:
-        return self.path / f"step-{steps_sampled:012}"
+    def _of_step(self, position: int) -> AnyPath:
+        return self.path / f"step-{position:012}"
 
     def _replace_with(self, newer: AnyPath) -> None:
         sync(self.path)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline_core.roles.custom_numbers import PREFIX
+from paceline_core.settings.axis import STEPS, UPDATES, Axis
 from paceline_core.settings.groups import ReportSettings
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status, Waits
@@ -16,6 +17,15 @@ NO_EPISODE_YET = (
     "No episode has ended yet, and under batch_mode=complete_episodes no step counts until its "
     "episode has. If the env's never end, give it a time limit, or use truncate_episodes."
 )
+
+
+def axis_of(report: Report) -> Axis:
+    return UPDATES if UPDATES.total_key in report else STEPS
+
+
+def position_of(status: Status) -> int:
+    """How far the run is, along its axis."""
+    return status.updates if status.offline else status.steps_sampled
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,7 @@ class Reporter:
             "steps_trained": status.steps_trained,
             "rows_earned": status.rows_earned,
             "updates": status.updates,
+            **({"total_updates": optional(status, "total_updates")} if status.offline else {}),
             "updates_skipped": status.updates_skipped,
             "episodes": status.episodes,
             "episode_return_mean": optional(status, "episode_return_mean"),
@@ -130,6 +141,8 @@ def status_at_start(settings: Settings) -> Status:
         shard_sizes=[0] * settings.shards.num_replay_shards,
         policy_lag_bound=settings.lag_bound,
         total_steps=settings.stop.total_steps,
+        offline=bool(settings.dataset),
+        total_updates=settings.total if settings.dataset else None,
         info_means=dict.fromkeys(settings.env.info_keys, math.nan),
     )
 
@@ -182,13 +195,13 @@ class EvaluationPoints:
     def __init__(self) -> None:
         self.scores = EvaluationScores()
 
-    def of(self, line: Mapping[str, Any]) -> Report:
+    def of(self, line: Mapping[str, Any], axis: Axis) -> Report:
         """The line's fields with the prefix `evaluation_`, and the best return so far."""
         self.scores = scores = self.scores.after(line["step"], line["return_mean"])
         low, high = line.get("return_ci95") or (None, None)
         fields = {**line, "return_ci95_low": low, "return_ci95_high": high}
         return {
-            "steps_sampled": line["step"],
+            axis.field: line["step"],
             **{f"evaluation_{field}": value for field, value in fields.items()},
             "best_step": scores.best_step,
             "best_return_mean": scores.best_return_mean,
@@ -202,6 +215,8 @@ def why_untrained(last: Report, settings: Settings) -> str | None:
         return None
     if last["updates"]:
         why = "all that were due have been skipped"
+    elif settings.dataset:
+        why = "it ended before the first"
     elif not steps:
         why = "it ended before any step was counted"
     elif steps <= warmup:

@@ -12,7 +12,7 @@ from paceline.storage.checkpoints import (
     read_checkpoint,
 )
 from paceline.storage.fragment_log import last_segment_of, read_numbered, truncate_log
-from paceline.storage.reports import Report
+from paceline.storage.reports import Report, position_of
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import REPLAY_FILE, unpack
 from paceline_core.errors import InputError
@@ -74,7 +74,7 @@ def rewind(directory: RunDirectory, resume_point: ResumePoint | None) -> float:
 
     directory.truncate_lines(is_earlier, checkpoint.info.scores.evaluations if checkpoint else 0)
     directory.checkpoints.write_best_policy(checkpoint.files.get(BEST_FILE) if checkpoint else None)
-    directory.backdate_changes(status.steps_sampled)
+    directory.backdate_changes(position_of(status))
     truncate_log(directory.fragments, status.fragments)
     return wall_s
 

@@ -303,7 +303,8 @@ def _stored_spec(run: Path) -> PolicySpec | None:
 
 
 def _fresh_directory(settings: Settings) -> Path:
-    name = settings.report.name or f"{settings.algorithm}-{settings.env.env}"
+    subject = settings.env.env or Path(settings.dataset or "").stem
+    name = settings.report.name or f"{settings.algorithm}-{subject}"
     stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:50] or "run"
     stem += time.strftime("-%Y%m%d-%H%M%S")
     Path("runs").mkdir(exist_ok=True)

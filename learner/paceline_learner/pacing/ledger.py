@@ -31,6 +31,7 @@ class Terms:
     total_steps: int | None = None
     round_steps: int | None = None  # on-policy, the fewest steps in a training round
     workers_in_turn: int | None = None  # how many, if no order may depend on timing
+    total_updates: int | None = None  # for an `OfflineLedger`
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Ledger:
         self._rows_missing = 1  # before any can be drawn
         self._turn = 0  # the worker whose permit is next, where they take turns
         self._settling = False  # whether some, but not all, of their open permits have been settled
-        self._asked = False
+        self._has_begun = False
         self._updating = False
         self._round_fetched = False
 
@@ -142,7 +143,7 @@ class Ledger:
         if self._generations.get(worker) != generation or worker in self._absent:
             raise ReplacedError(f"worker {worker} is not at generation {generation}")
         self.queue.append(worker)
-        self._asked = True
+        self._has_begun = True
 
     @property
     def may_permit(self) -> bool:
@@ -279,6 +280,16 @@ class Ledger:
     # Accounts
 
     @property
+    def position(self) -> int:
+        """How far the run is, in what its total and its schedules count."""
+        return self.steps_sampled
+
+    @property
+    def end_reason(self) -> str:
+        """The setting that has ended the run, once it is `finished`."""
+        return "total_steps"
+
+    @property
     def finished(self) -> bool:
         if not self._all_sampled:
             return False
@@ -325,7 +336,7 @@ class Ledger:
 
     def elapse(self, seconds: float) -> None:
         """Books time that was spent in the present state. Call it before each change."""
-        if not self._asked:
+        if not self._has_begun:
             return  # still starting up
         in_round = self._in_round
         if self._updating or self._round_fetched:

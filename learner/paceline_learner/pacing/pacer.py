@@ -217,13 +217,13 @@ class Pacer:
             self._end("halted")
 
     def change(self, terms: Terms) -> int | None:
-        """Returns the steps counted before the change; None if it is too late for one."""
+        """Returns the position before the change; None if it is too late for one."""
         with self._transaction():
             if self._end_reason:
                 return None
             self._ledger.change(terms)
             self._due.notify_all()  # under a lower total, the last round may be due
-            return self._ledger.steps_sampled
+            return self._ledger.position
 
     def dismiss(self, worker: int, successor: int) -> None:
         with self._transaction():
@@ -239,6 +239,10 @@ class Pacer:
     @property
     def updates(self) -> int:
         return self._ledger.updates
+
+    @property
+    def position(self) -> int:
+        return self._ledger.position
 
     @contextmanager
     def paused(self) -> Iterator[PacerState]:
@@ -290,7 +294,7 @@ class Pacer:
                 self._answer_requests()  # where workers take turns, receipts wait for the last one
                 self._settle_receipts()
             if self._ledger.finished:
-                self._end("total_steps")
+                self._end(self._ledger.end_reason)
             self._answer_requests()
 
     def _book_time(self) -> None:

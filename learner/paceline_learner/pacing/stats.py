@@ -12,6 +12,7 @@ from paceline_core.data.returns import ReturnSizes, RunningReturns, SliceRewards
 from paceline_core.data.state import State
 from paceline_core.roles.custom_numbers import MAX_KEYS, RecentMeans
 from paceline_learner.pacing.ledger import Ledger
+from paceline_learner.pacing.offline import OfflineLedger
 from paceline_protos.v1 import learner_pb2 as pb
 
 _TOO_MANY_KEYS = f"Only the first {MAX_KEYS} keys that workers' on_sample_end return are reported."
@@ -147,6 +148,8 @@ def status_of(ledger: Ledger, stats: Stats, end_reason: str) -> pb.Status:
         credit_rows=float(ledger.unspent_rows),
         rows_earned=float(ledger.earned),
         total_steps=ledger.terms.total_steps,
+        offline=isinstance(ledger, OfflineLedger),
+        total_updates=ledger.terms.total_updates,
         fragments=stats.fragments,
         episodes=stats.episodes,
         episode_return_mean=stats.return_mean,

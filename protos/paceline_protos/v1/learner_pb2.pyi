@@ -465,8 +465,12 @@ class Status(google.protobuf.message.Message):
     NOTICES_FIELD_NUMBER: builtins.int
     UPDATES_NOT_FINITE_FIELD_NUMBER: builtins.int
     CUSTOM_MEANS_FIELD_NUMBER: builtins.int
+    OFFLINE_FIELD_NUMBER: builtins.int
+    TOTAL_UPDATES_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
-    """Why training ended: "total_steps", "stop_return" or "halted". Empty while it goes on."""
+    """Why training ended: "total_steps", "total_updates", "stop_return" or "halted". Empty while it
+    goes on.
+    """
     steps_sampled: builtins.int
     """Env steps counted."""
     steps_trained: builtins.int
@@ -519,6 +523,10 @@ class Status(google.protobuf.message.Message):
     """Whether its updates run compiled, or as CUDA graphs."""
     updates_not_finite: builtins.int
     """Those of `updates_skipped` whose loss or gradient was not finite."""
+    offline: builtins.bool
+    """Whether the run trains from a dataset. Its position is then `updates`, not `steps_sampled`."""
+    total_updates: builtins.int
+    """The updates at which such a run ends. Unset if there is no such limit."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
@@ -593,9 +601,11 @@ class Status(google.protobuf.message.Message):
         notices: collections.abc.Iterable[builtins.str] | None = ...,
         updates_not_finite: builtins.int = ...,
         custom_means: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        offline: builtins.bool = ...,
+        total_updates: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "custom_means", b"custom_means", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_total_updates", b"_total_updates", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "total_updates", b"total_updates", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_total_updates", b"_total_updates", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "custom_means", b"custom_means", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "offline", b"offline", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "total_updates", b"total_updates", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload
@@ -611,6 +621,8 @@ class Status(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_total_steps", b"_total_steps"]) -> typing.Literal["total_steps"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_total_updates", b"_total_updates"]) -> typing.Literal["total_updates"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_training_intensity", b"_training_intensity"]) -> typing.Literal["training_intensity"] | None: ...
 
 global___Status = Status
@@ -623,7 +635,7 @@ class ChangeRequest(google.protobuf.message.Message):
 
     SETTINGS_FIELD_NUMBER: builtins.int
     settings: builtins.str
-    """training_intensity, num_workers, total_steps and env_options, as a JSON object."""
+    """All those that may change, such as training_intensity, as a JSON object."""
     def __init__(
         self,
         *,
@@ -639,17 +651,17 @@ class ChangeResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    STEPS_SAMPLED_FIELD_NUMBER: builtins.int
-    steps_sampled: builtins.int
-    """The env steps counted before it. Unset, with nothing changed, if training has ended."""
+    POSITION_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """The run's position before it. Unset, with nothing changed, if training has ended."""
     def __init__(
         self,
         *,
-        steps_sampled: builtins.int | None = ...,
+        position: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_steps_sampled", b"_steps_sampled", "steps_sampled", b"steps_sampled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_steps_sampled", b"_steps_sampled", "steps_sampled", b"steps_sampled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_steps_sampled", b"_steps_sampled"]) -> typing.Literal["steps_sampled"] | None: ...
+    def HasField(self, field_name: typing.Literal["_position", b"_position", "position", b"position"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_position", b"_position", "position", b"position"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_position", b"_position"]) -> typing.Literal["position"] | None: ...
 
 global___ChangeResponse = ChangeResponse
 
@@ -740,7 +752,7 @@ class TakeSnapshotResponse(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
     step: builtins.int
-    """The env steps whose updates it had had."""
+    """The env steps whose updates it had had; offline, those updates."""
     policy: builtins.bytes
     """The bytes of a policy file. Empty if training has ended and every snapshot is taken."""
     def __init__(
@@ -877,7 +889,7 @@ class RestoreRequest(google.protobuf.message.Message):
     """The evaluations that the checkpoint holds. Any others that were due count as skipped."""
     warm_start: builtins.bool
     """True if `data` is not of a checkpoint, but what a run begins with: an earlier run's networks,
-    and how many fragments of demonstrations there are.
+    and how many fragments of demonstrations or of a dataset there are.
     """
     @property
     def shard_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

@@ -6,6 +6,7 @@ import pytest
 from paceline_core.errors import InputError
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
+from running import least
 
 BASE = {"algorithm": "sac", "env": "Pendulum-v1", "seed": 0}
 PPO = {"algorithm": "ppo"}
@@ -98,7 +99,7 @@ def test_a_missing_seed_is_drawn_and_kept():
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithms_settings_are_written_back_exactly(algorithm):
     given = {"algorithm": algorithm, "lr": [["1e3", "1e-3"], (2000, 0)], "callbacks": "a.b:C"}
-    settings = resolve(BASE, given)
+    settings = resolve(least(algorithm), given)
     assert resolve(settings.flat()) == settings
     assert (settings.flat()["lr"], settings.observers.callbacks) == (
         [[1000, 1e-3], [2000, 0]],

@@ -13,7 +13,7 @@ from paceline.storage.config import settings_from_arguments
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
-from running import ROOT, TINY, Process, as_arguments
+from running import ROOT, TINY, Process, as_arguments, least
 
 FIXTURE = ROOT / "tests/fixtures/released-1/off-policy"
 SAC = ["algorithm=sac", "env=Pendulum-v1"]
@@ -127,9 +127,9 @@ def test_presets_are_listed_and_all_valid(command):
 def test_settings_lists_every_key_with_that_algorithms_default(command, algorithm):
     code, out, _ = command("settings", algorithm.upper())
     listed = dict(re.split(r"  +", line)[:2] for line in out.splitlines()[4:])
-    defaults = resolve({"algorithm": algorithm, "env": "any", "seed": 0})
+    defaults = resolve(least(algorithm, seed=0))
     assert (code, ["algorithm", "env", *listed]) == (0, list(defaults.flat()))
-    typed = [f"{key}={default}" for key, default in listed.items()]
+    typed = [f"{key}={default.replace('required', 'any')}" for key, default in listed.items()]
     assert (
         settings_from_arguments([f"algorithm={algorithm}", "env=any", *typed, "seed=0"]) == defaults
     )

@@ -18,7 +18,7 @@ from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
 from paceline_learner.training.saving import MAY_BE_NEW
-from running import tiny
+from running import least, tiny
 
 RELEASED_KEYS = {
     Sac: "policy critics target_critics target_features log_alpha noise"
@@ -33,7 +33,7 @@ RELEASED_KEYS = {
 
 
 def build(name):
-    settings = resolve({"algorithm": name, "env": "any", "hidden_sizes": [2]})
+    settings = resolve(least(name, hidden_sizes=[2]))
     spec = settings.policy_spec(Spaces.of(Box(0, 1, (1,)), Discrete(2)))
     return build_algorithm(settings.training, spec, torch.device("cpu"), seed=0)
 

@@ -24,6 +24,7 @@ from paceline_learner.training.batches import Batch, Trajectories
 from paceline_learner.training.capture import Captured, captured_in
 from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.saving import restored, state_of
+from running import least
 
 CPU = torch.device("cpu")
 ROWS, UPDATES = 16, 60
@@ -64,7 +65,7 @@ CASES = {
 
 def plain_case(name):
     """An algorithm with its defaults, on the first kind of action that it takes."""
-    settings = resolve({"algorithm": name, "env": "any"}).training
+    settings = resolve(least(name)).training
     return name, VECTOR, CHOICE if settings.why_incompatible(Spaces.of(VECTOR, AXES)) else AXES, {}
 
 
@@ -126,7 +127,7 @@ def _options(actions):
 
 def build(case, seed=0):
     name, space, actions, own = CASES[case]
-    base = {"algorithm": name, "env": "any", "hidden_sizes": [8, 8], "compile": True}
+    base = least(name, hidden_sizes=[8, 8], compile=True)
     base |= {"observation_filter": "MeanStdFilter", "lr": [[0, 0.003], [UPDATES, 0.0001]]}
     settings = resolve(base, own)
     spec = settings.policy_spec(Spaces.of(space, actions))
@@ -190,7 +191,8 @@ def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     updates = [each for each in captured if not isinstance(each, dict)]
     left_out = {step for step, update in enumerate(updates) if not update.kept}
     stopped = {step for step, update in enumerate(updates) if update.stopped}
-    clipped = {21} if case == "flash_sac" else set()  # infinity, to its highest atom
+    # FlashSAC clips infinity to its highest atom, and cloning reads no rewards.
+    clipped = {"flash_sac": {21}, "bc": NOT_FINITE.keys()}.get(case, set())
     assert left_out == stopped | NOT_FINITE.keys() - clipped
     assert (0 < len(stopped) < UPDATES / 2) == (case == "ppo")
     for one, other in zip(captured, eager, strict=True):

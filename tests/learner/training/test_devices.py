@@ -16,7 +16,16 @@ from paceline_learner.trainer import Trainer
 from paceline_learner.training.devices import choose_device
 from paceline_learner.training.optimiser import Optimiser
 from pretend_gpu import Graph, pretend_gpu
-from running import TINY, TINY_ROUNDS, read_reports, saved_weights
+from running import (
+    OFFLINE,
+    TINY,
+    TINY_ROUNDS,
+    least,
+    read_reports,
+    record,
+    saved_weights,
+    tiny_offline,
+)
 from toy_envs import Counter
 
 FALLING = [[0, 0.01], [48, 0.001]]
@@ -42,7 +51,7 @@ CASES = {
 
 def plain_case(name):
     """An algorithm with its defaults, on the first of two envs whose actions it takes."""
-    settings = resolve({"algorithm": name, "env": "any"})
+    settings = resolve(least(name))
     reason = settings.training.why_incompatible(
         Spaces.of(Counter.observation_space, Counter.action_space)
     )
@@ -55,7 +64,11 @@ PLAIN = {name: plain_case(name) for name in ["sac", "td3", *sorted(ALGORITHMS.ke
 
 
 def train(out, algorithm, cases=CASES, **changes):
-    summary = paceline.train(cases[algorithm] | FIXED | {"algorithm": algorithm} | changes, out)
+    settings = cases[algorithm] | FIXED | {"algorithm": algorithm}
+    if algorithm in OFFLINE:
+        dataset = record(out.with_name(f"{out.name}-data"), settings["env"])
+        settings = tiny_offline(algorithm, dataset, reproducible=True)
+    summary = paceline.train(settings | changes, out)
     return summary.summary, saved_weights(out)
 
 

@@ -31,7 +31,7 @@ def default_parallel(trials: Sequence[Trial]) -> int:
     cores, most = len(usable_cores()), len(trials)
     for plan in (trial.plan for trial in trials if trial.plan):
         settings = plan.settings
-        needed = settings.rollout.num_workers + (settings.compute.num_threads or 1)
+        needed = (settings.rollout.num_workers or 0) + (settings.compute.num_threads or 1)
         most = min(most, cores // needed, memory_bytes() // 2 // max(1, plan.replay_bytes))
     return max(1, most)
 

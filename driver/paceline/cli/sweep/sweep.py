@@ -19,7 +19,7 @@ from paceline.cli.sweep.trials import (
     plan_trials,
     read_grid,
 )
-from paceline.results.curves import RETURN, STEPS, picture, read_curves
+from paceline.results.curves import RETURN, picture, read_curves, usual_fields
 from paceline.storage.reports import Report
 from paceline.system.forks import prestarted_fork_server
 from paceline.system.machine import require
@@ -83,11 +83,12 @@ def _plot(trials: Sequence[Trial], home: SweepDirectory, console: PlainConsole) 
     if not (runs := [trial.directory for trial in trials if trial.has_finished]):
         return
     incidental = {"seed", "name", *MAY_CHANGE.difference(trials[0].point)}
-    has_returns = any(run.read_summary().get(RETURN) is not None for run in runs)
-    field = RETURN if has_returns else "step_reward_mean"
+    x, field = usual_fields(runs)
+    if field == RETURN and all(run.read_summary().get(RETURN) is None for run in runs):
+        field = "step_reward_mean"
     try:
-        curves, _ = read_curves(runs, STEPS, field, incidental)
-        home.write(_PLOT, picture(curves, STEPS, field, "png"))
+        curves, _ = read_curves(runs, x, field, incidental)
+        home.write(_PLOT, picture(curves, x, field, "png"))
         console.say(f"Curves: {home.path / _PLOT}")
     except InputError as error:
         console.say(f"No curves: {error}")
@@ -114,8 +115,9 @@ def results_table(trials: Sequence[Trial]) -> Table:
     every = [summary for summaries in groups.values() for summary in summaries]
     columns = _COLUMNS | {field: (field, ",.4g") for field in _own_fields(every)}
     columns = {f: how for f, how in columns.items() if any(s.get(f) is not None for s in every)}
-    if not any(summary.get(_SKIPPED) for summary in every):
-        columns.pop(_SKIPPED, None)
+    for count in (_SKIPPED, "steps_sampled"):  # an offline run takes no steps
+        if not any(summary.get(count) for summary in every):
+            columns.pop(count, None)
     titles = [title for title, _ in columns.values()]
     table = Table(*keys, "finished", "stopped by", *titles, box=None, pad_edge=False)
     for values, summaries in groups.items():

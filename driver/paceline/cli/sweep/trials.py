@@ -28,7 +28,7 @@ from paceline_core.settings.resolved import Settings
 _MAX_RUNS = 1000
 _LONGEST_NAME = 120
 _MARKER = ".sweep"  # the folder that shows a directory to be a sweep's
-_STOPS = ("total_steps", "stop_return", "max_time_s")
+_STOPS = ("total_steps", "total_updates", "stop_return", "max_time_s")
 # What may differ when a sweep is run again. A change to any other setting would put runs of
 # different settings under one label.
 MAY_CHANGE = {*_STOPS, *RecoverySettings.model_fields, *LaunchSettings.model_fields}
@@ -160,18 +160,20 @@ def plan_trials(arguments: Sequence[str], points: list[Point], home: SweepDirect
 
 
 def _plan(wanted: Settings, saved: Settings | None, directory: RunDirectory) -> Plan | None:
+    """The plan holds no dataset, since each run reads its own."""
     flat = wanted.flat()
-    if all(flat[key] is None for key in _STOPS):
-        raise InputError(f"a sweep's runs must end by themselves; give one of {', '.join(_STOPS)}")
+    stops = [key for key in _STOPS if key in flat]
+    if all(flat[key] is None for key in stops):
+        raise InputError(f"a sweep's runs must end by themselves; give one of {', '.join(stops)}")
     if saved is None:
-        return plan_from(lambda: wanted, faults_before_start)
+        return replace(plan_from(lambda: wanted, faults_before_start), dataset=None)
     before, advice = saved.flat(), "keep that, or sweep into another directory"
     if changed := [key for key in flat if key not in MAY_CHANGE and flat[key] != before.get(key)]:
         was = f"{directory.path.name} was run with {before.get(key := changed[0])!r}"
         raise InputError(fault(key, flat[key], f"{was}; {advice}"))
     if directory.read_summary().get("status") == "finished" and wanted.stop == saved.stop:
         return None
-    return plan_from(lambda: wanted, machine_faults)
+    return replace(plan_from(lambda: wanted, machine_faults, run=directory), dataset=None)
 
 
 def _named(settings: Settings, point: Point) -> Settings:

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from paceline.metrics.hyperparameters import Hyperparameters
     from paceline.metrics.points import Point
 
-_STEPS = "steps_sampled"
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}
 # The client would also send the command line, the git remote, code and more. What it collects of
 # the machine includes a question to the cloud's metadata address.
@@ -29,7 +28,7 @@ _NUMBERS_ONLY: dict[str, Any] = {
 class WandbRun:
     """W&B drops a row whose own step falls, as env steps do after a rewind and in evaluations.
 
-    So its step only counts the rows, and env steps are a column that the charts take as x.
+    So its step only counts the rows, and the run's position is a column that the charts take as x.
     """
 
     def __init__(self, name: str, address: dict[str, Any]) -> None:
@@ -46,7 +45,6 @@ class WandbRun:
         self._rows = max(self._run.step, address.get("rows", 0))
         self._place = {key: getattr(self._run, key) or None for key in ("id", "entity", "project")}
         self._groups: set[str] = set()
-        self._run.define_metric(_STEPS, hidden=True)
 
     @property
     def address(self) -> dict[str, Any]:
@@ -57,10 +55,14 @@ class WandbRun:
 
     def log(self, points: "list[Point]") -> None:
         for point in points:
+            if not self._groups:
+                self._run.define_metric(point["axis"], hidden=True)
             for group in {tag.partition("/")[0] for tag in point["numbers"]} - self._groups:
-                self._run.define_metric(f"{group}/*", step_metric=_STEPS)
+                self._run.define_metric(f"{group}/*", step_metric=point["axis"])
                 self._groups.add(group)
-            self._run.log({_STEPS: point["step"], **point["numbers"]}, self._rows, commit=True)
+            self._run.log(
+                {point["axis"]: point["step"], **point["numbers"]}, self._rows, commit=True
+            )
             self._rows += 1
 
     def end(self, status: str) -> None:
