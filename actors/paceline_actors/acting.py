@@ -19,6 +19,7 @@ class Actor:
 
     def __init__(self, policy: Policy) -> None:
         plain = not policy.features.learns  # an encoder is large, or may be the user's
+        self.has_memory = bool(policy.spec.recurrent)
         self._policy = policy
         self._heads = policy.actions.heads
         self._hold = NoiseHold(most) if (most := policy.spec.max_noise_hold) > 1 else None

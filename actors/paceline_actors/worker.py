@@ -163,7 +163,10 @@ class Worker:
     ) -> Callable[[Columns], Columns]:
         count = self._rollout.num_envs_per_worker
         if exploration.uniform:
-            return self._random_actions
+            if not actor.has_memory:
+                return self._random_actions
+            # The memory follows the episode, for replay and for when the warm-up ends.
+            return lambda obs: actor.act(obs) | self._random_actions(obs)
         exponents = np.linspace(exploration.first_exponent, exploration.last_exponent, count)
         levels = (exploration.level**exponents).astype(np.float32)
         return partial(actor.explore, levels=levels, rng=self._rng)

@@ -1,5 +1,6 @@
-"""Small envs that come with Paceline, whose best returns are known."""
+"""Small envs that come with Paceline, whose best returns are known, and a wrapper."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -51,3 +52,19 @@ class Golf(gymnasium.Env[Array, dict[str, Any]]):
 
     def _info(self) -> dict[str, Any]:
         return {"action_mask": {"club": np.array([not self._strokes, 1, 1], np.int8)}}
+
+
+class SelectObservation(gymnasium.ObservationWrapper[Array, Any, Array]):
+    """Shows only these `indices` of a flat Box observation, as to hide an env's velocities."""
+
+    def __init__(self, env: gymnasium.Env[Array, Any], indices: Sequence[int]) -> None:
+        super().__init__(env)
+        if not isinstance(space := env.observation_space, Box) or len(space.shape) != 1:
+            raise ValueError(f"it needs a Box observation with one axis, and the env's is {space}")
+        self._indices = np.array(indices, ndmin=1)
+        self.observation_space = Box(
+            space.low[self._indices], space.high[self._indices], dtype=space.dtype.type
+        )
+
+    def observation(self, observation: Array) -> Array:
+        return np.take(observation, self._indices)

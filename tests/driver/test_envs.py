@@ -1,11 +1,12 @@
 """The envs that come with Paceline have the best returns that they claim."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 import paceline
-from paceline.envs import Golf
+from paceline.envs import Golf, SelectObservation
 from paceline.storage.config import settings_from
 
 
@@ -48,3 +49,12 @@ def test_ppo_learns_golf(tmp_path):
     settings = {"seed": 0, "num_workers": 0, "num_envs_per_worker": 16, "reproducible": True}
     paceline.train(settings_from("ppo-golf", settings).flat(), tmp_path)
     assert paceline.evaluate(tmp_path, episodes=100)["return_mean"] == -3
+
+
+def test_select_observation_shows_only_the_given_numbers():
+    whole, blind = gymnasium.make("Pendulum-v1"), gymnasium.make("Pendulum-v1")
+    blind = SelectObservation(blind, indices=[2, 0])
+    assert blind.observation_space.high.tolist() == [8, 1]
+    assert blind.reset(seed=1)[0].tolist() == whole.reset(seed=1)[0][[2, 0]].tolist()
+    with pytest.raises(ValueError, match="needs a Box"):
+        SelectObservation(gymnasium.make("FrozenLake-v1"), [0])

@@ -105,6 +105,15 @@ def test_a_cue_is_remembered_across_a_fragment_border(tmp_path, algorithm, recur
         assert [policy.act([obs]) for obs in (10 * cue - 5, 0, 0, 0)][-1] == cue
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "recurrent"), [("apex_dqn", "lstm"), slow("dqn", "gru"), slow("sac", "lstm")]
+)
+def test_a_cue_is_remembered_from_replay(tmp_path, algorithm, recurrent):
+    others = {"recurrent": recurrent, "recurrent_size": 16, "max_seq_len": 4, "burn_in": 2}
+    others |= {"rollout_fragment_length": 3, "num_replay_shards": 2}
+    assert score(tmp_path, algorithm, "Cue", 768, episodes=20, **others) == 1
+
+
 def test_no_cue_is_remembered_without_memory(tmp_path):
     assert score(tmp_path, "ppo", "Cue", 4608, episodes=200, **wide_rounds(3)) < 0.65
 

@@ -120,7 +120,10 @@ class Graph(Tracer):
         Graph.replays += 1
         with torch.no_grad(), torch._C.DisableTorchFunction():
             for op, args, kwargs, results in self._calls:
-                for result, again in zip(results, _tensors(op(*args, **kwargs)), strict=True):
+                # A CPU's LSTM keeps what its gradients need only while they are enabled.
+                with torch.set_grad_enabled("rnn_layer." in str(op) and len(results) == 4):
+                    found = _tensors(op(*args, **kwargs))
+                for result, again in zip(results, found, strict=True):
                     result.data.copy_(again)
 
 

@@ -19,6 +19,15 @@ from paceline_core.spaces.columns import allocate
 from paceline_core.spaces.images import Image
 from paceline_core.spaces.leaves import Box, Discrete, MultiDiscrete
 
+# Rows that come from S sequences in replay have these keys in their `obs`, beside their own leaves.
+# Memory is unrolled over 2S lanes: the first S from MEMORY [S, state] and a burn-in of b steps, and
+# the others from an episode's start.
+CELLS = "cells/"  # before a leaf's name: [cells, ...], each observation of the sequences once
+LANES = "lanes"  # [T, 2S]; the cell at each step of each lane
+PLACE = "place"  # [B]; where in `LANES`, flattened, each row is
+BURN_IN = "burn_in/"  # before a leaf's name: [b x S, ...], in the order of time
+BURNS_IN = "burns_in"  # bool [b, S]; which of those steps are real
+
 _STD_FLOOR = 1e-8
 _MOST_DEVIATIONS = 10.0  # a number that has hardly varied so far would otherwise come out huge
 
@@ -42,12 +51,17 @@ class Features(nn.Module):
             self.encoder = self._build_encoder(spec)
             self.size = spec.recurrent_size if spec.recurrent else self.encoder.size
             self.memory = spec.recurrent and Memory(spec.recurrent, self.encoder.size, self.size)
+        self._unrolled: Tensor | None = None
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         """Leaves of [B, ...] in their own dtypes -> float32 [B, size].
 
-        With memory, the rows are sequences, and `obs` also has the columns that `unroll` needs.
+        With memory, `obs` also says what came before each row: on-policy by the columns that
+        `Memory.unroll` needs, and off-policy by the keys above.
         """
+        if PLACE in obs:
+            unrolled = self._unroll_lanes(obs) if self._unrolled is None else self._unrolled
+            return unrolled.index_select(0, obs[PLACE])
         encoded = self.encoder.forward(self._as_floats(obs))
         return self.memory.unroll(encoded, obs[MEMORY], obs[BEGINS]) if self.memory else encoded
 
@@ -55,6 +69,35 @@ class Features(nn.Module):
         """As `forward`, for one step of each of B episodes. Also the memory after it, if any."""
         encoded = self.encoder.forward(self._as_floats(obs))
         return self.memory.step(encoded, obs[MEMORY]) if self.memory else (encoded, None)
+
+    @contextlib.contextmanager
+    def unrolled(self, obs: Mapping[str, Tensor]) -> Iterator[None]:
+        """Within this, one pass of memory serves both `obs` and `next_obs` of the same batch."""
+        if PLACE not in obs:
+            yield
+            return
+        self._unrolled = self._unroll_lanes(obs)
+        try:
+            yield
+        finally:
+            self._unrolled = None
+
+    def _unroll_lanes(self, obs: Mapping[str, Tensor]) -> Tensor:
+        """The memory's output at each step of each lane, [T x 2S, size]."""
+
+        def encoded(prefix: str) -> Tensor:
+            leaves = {name: obs[prefix + name] for name in self._leaves}
+            return self.encoder.forward(self._as_floats(leaves))
+
+        assert self.memory
+        state, lanes = obs[MEMORY], obs[LANES]
+        if (real := obs.get(BURNS_IN)) is not None:
+            with torch.no_grad():
+                state = self.memory.state_after(
+                    encoded(BURN_IN).unflatten(0, real.shape), state, real
+                )
+        steps = encoded(CELLS).index_select(0, lanes.flatten()).unflatten(0, lanes.shape)
+        return self.memory.forward(steps, torch.cat([state, torch.zeros_like(state)])).flatten(0, 1)
 
     def _as_floats(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Images as [B, channels, height, width], choices one-hot, and Boxes in their shapes."""

@@ -167,11 +167,21 @@ class Memory(nn.Module):
         firsts, sequence = begins.nonzero().squeeze(1), begins.cumsum(0) - 1
         place = torch.arange(len(x), device=x.device) - firsts[sequence]
         padded = x.new_zeros(int(place.max()) + 1, len(firsts), x.shape[1])
-        start: Any = state[firsts].unsqueeze(0)
+        return self.forward(padded.index_put((place, sequence), x), state[firsts])[place, sequence]
+
+    def forward(self, x: Tensor, state: Tensor) -> Tensor:
+        """T steps of each of B episodes: [T, B, inputs], [B, state] -> [T, B, size]."""
+        start: Any = state.unsqueeze(0)
         if isinstance(self.cell, nn.LSTM):
             start = tuple(half.contiguous() for half in start.chunk(2, dim=2))
-        out: Tensor = self.cell(padded.index_put((place, sequence), x), start)[0]
-        return out[place, sequence]
+        out: Tensor = self.cell(x, start)[0]
+        return out
+
+    def state_after(self, x: Tensor, state: Tensor, real: Tensor) -> Tensor:
+        """The state that `forward` would end in, if it left out the steps not `real` [T, B]."""
+        for each, counts in zip(x, real[:, :, None], strict=True):
+            state = self.step(each, state)[1].where(counts, state)
+        return state
 
 
 def critic_values(critics: Mlp, features: Tensor, action: Tensor) -> Tensor:

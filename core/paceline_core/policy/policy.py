@@ -22,6 +22,7 @@ from paceline_core.policy.networks import (
     QuantileMlp,
     critic_values,
     pick,
+    rows_of,
 )
 from paceline_core.policy.residual import ResidualActor
 from paceline_core.policy.spec import PolicySpec
@@ -72,8 +73,10 @@ class Policy(nn.Module):
     def with_values(self, experience: Experience) -> Experience:
         """Adds the greedy value of each observation, and the value of each action taken."""
         obs = _as_tensors(stacked_observations(experience, self.spec.frame_stack))
-        features = self.features(obs)
         acted_on = torch.from_numpy(experience.slices.observation_rows())
+        if self.spec.recurrent:
+            obs[MEMORY] = self._memory_before(obs, experience)
+        features, _ = self.features.step(obs)
         taken = self.actions.from_env(torch.from_numpy(experience.steps[ACTION]))
         out = self.network(features)
         if self.critics is None:
@@ -86,6 +89,15 @@ class Policy(nn.Module):
             experience.observations | {VALUE: value.numpy()},
             experience.steps | {ACTION_VALUE: action_value.numpy()},
         )
+
+    def _memory_before(self, obs: Mapping[str, Tensor], experience: Experience) -> Tensor:
+        """For each observation. No step holds it for a slice's last, so that one is worked out."""
+        stored, ends = experience.steps[MEMORY], experience.slices.step_rows.cumsum()
+        last_acted_on = torch.from_numpy(experience.slices.observation_rows()[ends - 1])
+        last = {name: rows_of(leaf, last_acted_on) for name, leaf in obs.items()}
+        _, after = self.features.step(last | {MEMORY: torch.from_numpy(stored[ends - 1])})
+        assert after is not None
+        return torch.from_numpy(np.insert(stored, ends, after.numpy(), axis=0))
 
     def outputs(self, obs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """What the head is given, [B, outputs], and the column of the memory after it, if any."""

@@ -296,7 +296,7 @@ class ComputeSettings(Group):
 
     compile: Annotated[bool | Literal["auto"], PlainValidator(_read_compile)] = "auto"
     """Compiles each update. `auto` does so in the background, on a CPU, if the run is long enough
-    to gain. It skips images, `recurrent`, runs that must repeat, and your own loss or encoder.
+    to gain. It skips images, on-policy memory, runs that must repeat, and your own loss or encoder.
     `true` waits for the build or fails; on a GPU it uses CUDA graphs."""
 
     bf16_convolutions: bool = False

@@ -147,7 +147,7 @@ class Settings:
     def sequences(self) -> tuple[int, int] | None:
         """The trained steps and the burn-in of each draw, if replay is drawn from in sequences."""
         if isinstance(own := self.training, SequenceSettings) and own.recurrent:
-            return own.max_seq_len, own.burn_in
+            return min(own.max_seq_len, self.pacing.update_rows), own.burn_in
         return None
 
     @property

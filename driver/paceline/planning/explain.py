@@ -72,6 +72,8 @@ def _explain_sampling(plan: Plan) -> Iterator[str]:
         actions = "that policy's" if settings.origin.init_from else "random"
         yield f"Warm-up is {_count(warmup, 'step')} of {actions} actions, which earn no updates."
     yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
+    if settings.sequences:
+        yield _explain_sequences(pacing.update_rows, *settings.sequences)
 
 
 def _explain_form(plan: Plan) -> str:
@@ -134,6 +136,16 @@ def _explain_ratio(plan: Plan) -> str:
         f"At intensity {_number(intensity)}, a round earns {_count(per_round, 'update')}, "
         f"which is {_number(per_step)} per step.{_carried(per_round)} "
         + (f"Sampling may run {_count(lead, 'step')} ahead." if lead else "It runs in lockstep.")
+    )
+
+
+def _explain_sequences(rows: int, length: int, burn_in: int) -> str:
+    count, rest = divmod(rows, length)
+    shorter = f" and one of {rest:,}" if rest else ""
+    before = f"after a burn-in of up to {_count(burn_in, 'step')}" if burn_in else "with no burn-in"
+    return (
+        f"An update trains on {_count(count, 'sequence')} of {_count(length, 'step')}{shorter}, "
+        f"{before}."
     )
 
 

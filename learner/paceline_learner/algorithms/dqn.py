@@ -56,9 +56,10 @@ class Dqn(Extensible[Batch]):
         return update
 
     def _learn(self, batch: Batch) -> Update:
-        target = self.target(batch)
+        with self.features.unrolled(batch.obs):
+            target, features = self.target(batch), self.features(batch.obs)
         taken = self.policy.actions.from_env(batch.action)
-        q = pick(self.network(self.features(batch.obs)), taken)
+        q = pick(self.network(features), taken)
         loss = self.q_loss(q, target, batch.weight)
         kept = self._optimiser.minimise(loss)
 

@@ -34,9 +34,10 @@ class QrDqn(Dqn):
         self._levels = (torch.arange(count, device=noise.device) + 0.5) / count
 
     def _learn(self, batch: Batch) -> Update:
-        target = self.target(batch)
+        with self.features.unrolled(batch.obs):
+            target, features = self.target(batch), self.features(batch.obs)
         taken = self.policy.actions.from_env(batch.action)
-        quantiles = _of_action(self.network.quantiles(self.features(batch.obs)), taken)
+        quantiles = _of_action(self.network.quantiles(features), taken)
         loss = self.q_loss(quantiles, target, batch.weight)
         kept = self._optimiser.minimise(loss)
 

@@ -29,7 +29,7 @@ from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, ta
 class Sac(Extensible[Batch]):
     """Trains a stochastic actor, twin critics and an entropy temperature from replay.
 
-    An encoder learns from the critics' loss alone, and the actor uses its features.
+    An encoder and memory learn from the critics' loss alone, and the actor uses their features.
     """
 
     SAVED: ClassVar = {
@@ -91,10 +91,11 @@ class Sac(Extensible[Batch]):
         The noises are standard normal, [B, A], for the actions at `next_obs` and at `obs`. If a
         step is not finite, `kept` turns False, which masks that step and all that follow it.
         """
-        features, alpha = self.features(batch.obs), self.log_alpha.detach().exp()
+        alpha = self.log_alpha.detach().exp()
+        with self.features.unrolled(batch.obs):
+            features, target = self.features(batch.obs), self._target(batch, alpha, next_noise)
 
         # The critics regress to the soft Bellman target.
-        target = self._target(batch, alpha, next_noise)
         taken = self.policy.actions.from_env(batch.action)
         q = self._actions.q_taken(self.critics, features, taken)
         critic_loss = self.critic_loss(q, target, batch.weight)

@@ -24,6 +24,7 @@ from paceline_core.spaces.columns import Columns
 from paceline_learner.algorithms.protocol import Algorithm, Update
 from paceline_learner.off_policy.priorities import PriorityFeedback
 from paceline_learner.off_policy.sampling import GoalEnv, sampler_for
+from paceline_learner.off_policy.sequences import make_sequence_batches
 from paceline_learner.pacing.pacer import DueUpdates, Pacer, PacerState
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Batch
@@ -65,12 +66,13 @@ class ReplayLoop:
         self._goal_env = goal_env
         self._sampler = sampler_for(settings(), algorithm.policy.spec, goal_env, self._rng)
         self._batch_draws = -(-self._batch_rows // self._sampler.steps_per_draw)
+        self._make_batches = make_sequence_batches if settings().sequences else make_batches
 
     def run(self, shards: Shards) -> None:
         settings, layout, self._shards = self._settings(), self._sampler.layout, shards
         if settings.priorities.prioritized_replay:
             reader = PrioritizedReader(shards, layout, self._rng)
-            self._feedback = PriorityFeedback(reader, self._batch_draws)
+            self._feedback = PriorityFeedback(reader, self._sampler.steps_per_draw)
         else:
             self._uniform = UniformReader(shards, layout, settings.shard_capacities, self._rng)
         most = _MOST_PRIORITIZED_BATCHES if self._feedback else _MOST_BATCHES
@@ -94,7 +96,7 @@ class ReplayLoop:
         if feedback:
             feedback.expect(rows[ROW_ID])
         with self._trainer.gpu_lock:
-            return make_batches(rows, self._batch_rows, self._spaces, self._device)
+            return self._make_batches(rows, self._batch_rows, self._spaces, self._device)
 
     def _train(self, batch: Batch) -> Update | None:
         """Makes one update and pays for it. Once the run has ended, it only returns None."""

@@ -8,15 +8,16 @@ import torch
 from paceline_core.errors import RunError
 from paceline_core.spaces.columns import Array
 from paceline_learner.algorithms.protocol import Update
+from paceline_learner.off_policy.sequences import sequence_errors
 from paceline_replay.client.shards import PrioritizedReader
 
 
 class PriorityFeedback:
     """Pairs errors with the ids of their rows. Batches are trained on in the order of drawing."""
 
-    def __init__(self, reader: PrioritizedReader, batch_rows: int) -> None:
+    def __init__(self, reader: PrioritizedReader, steps_per_draw: int) -> None:
         self.reader = reader
-        self._batch_rows = batch_rows
+        self._steps_per_draw = steps_per_draw
         self._awaited: Array = np.zeros(0, np.int64)
 
     def expect(self, ids: Array) -> None:
@@ -32,5 +33,7 @@ class PriorityFeedback:
             raise RunError("prioritized replay needs `errors` in each `Update` of the algorithm")
         kept = torch.stack([each.kept for each in updates])[:, None]
         errors = torch.stack(found).where(kept, torch.nan)  # NaN changes no priority
-        ids, self._awaited = np.split(self._awaited, [len(updates) * self._batch_rows])
+        if self._steps_per_draw > 1:
+            errors = sequence_errors(errors, self._steps_per_draw)
+        ids, self._awaited = np.split(self._awaited, [errors.numel()])
         self.reader.update(ids, errors.flatten().cpu().numpy())

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch._inductor
 from torch import Tensor
+from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -68,7 +69,8 @@ def replay(program: dict[str, Any], sources: Tensors) -> tuple[Tensor, ...]:
         op = _PLAIN_FORMS.get(name) or operator.attrgetter(name)(torch.ops)
         result = op(*real(args), **{key: real(value) for key, value in kwargs.items()})
         results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        tensors.update(zip(numbers, results, strict=True))
+        # An LSTM gives what its gradients need only if there are to be any.
+        tensors.update(zip(numbers, results, strict=op is not _lstm))
     return tuple(real(program["outputs"]))
 
 
@@ -167,6 +169,48 @@ def _batch_norm_gradients(*arguments: Any) -> list[Tensor]:
     return list(itertools.compress(gradients, arguments[-1]))
 
 
+def _lstm(
+    x: Tensor, w_x: Tensor, w_h: Tensor, b_x: Tensor, b_h: Tensor, h: Tensor, c: Tensor, *_: Any
+) -> tuple[Tensor, ...]:
+    """`x` is [T, B, inputs]. The compiler has no backward pass for torch's own form.
+
+    The steps stay a loop, since unrolled they would take minutes to build.
+    """
+
+    def step(h: Tensor, c: Tensor, given: Tensor, w_h: Tensor) -> list[Tensor]:
+        enter, stay, value, leave = (given + h @ w_h).chunk(4, dim=1)
+        enter, stay, value, leave = enter.sigmoid(), stay.sigmoid(), value.tanh(), leave.sigmoid()
+        after = stay * c + enter * value
+        out = leave * (shown := after.tanh())
+        # How each gate's input moves the cell, or for the last the output; and the cell's two ways.
+        slopes = value * enter * (1 - enter), c * stay * (1 - stay), enter * (1 - value * value)
+        ways = out * (1 - leave), stay, leave * (1 - shown * shown)
+        return [out, after, out.clone(), torch.stack([*slopes, *ways], dim=1)]
+
+    given = (_product(x.flatten(0, 1), w_x.T) + (b_x + b_h)).unflatten(0, x.shape[:2])
+    h, c, out, slopes = scan_op(step, [h.clone(), c.clone()], [given], (w_h.T.contiguous(),))
+    return out, h, c, slopes
+
+
+def _lstm_gradients(x: Tensor, w_x: Tensor, w_h: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    """Of a loss that depends on the outputs alone, and not on the last state."""
+    _, _, h, c, out, _, _, d_out, *_, slopes = others
+
+    def step(d_h: Tensor, d_c: Tensor, d_out: Tensor, slopes: Tensor, w_h: Tensor) -> list[Tensor]:
+        enter, stay, value, leave, to_next, to_out = slopes.unbind(dim=1)
+        d_h = d_h + d_out
+        d_c = d_c + d_h * to_out
+        d_gates = torch.cat([d_c * enter, d_c * stay, d_c * value, d_h * leave], dim=1)
+        return [d_gates @ w_h, d_c * to_next, d_gates]
+
+    last = [torch.zeros_like(h), torch.zeros_like(c)]
+    d_h, d_c, d_gates = scan_op(step, last, [d_out.flip(0), slopes.flip(0)], (w_h,))
+    d_gates, before = d_gates.flip(0).flatten(0, 1), torch.cat([h[None], out[:-1]])
+    d_x, d_bias = _product(d_gates, w_x).view_as(x), d_gates.sum(dim=0)
+    d_w_x, d_w_h = (_product(d_gates.T, each.flatten(0, 1)) for each in (x, before))
+    return d_x, d_w_x, d_w_h, d_bias, d_bias, d_h, d_c
+
+
 def _lerp_each(tensors: Tensors, ends: Tensors, shares: Tensors) -> None:
     for tensor, end, share in zip(tensors, ends, shares, strict=True):
         tensor.add_(share * (end - tensor))
@@ -180,6 +224,8 @@ _PLAIN_FORMS: dict[str, Callable[..., Any]] = {
     "aten.bmm.default": _product,
     "aten.native_batch_norm.default": _batch_norm,
     "aten.native_batch_norm_backward.default": _batch_norm_gradients,
+    "aten.mkldnn_rnn_layer.default": _lstm,
+    "aten.mkldnn_rnn_layer_backward.default": _lstm_gradients,
     "aten._fused_adam_.tensor_lr": _adam,
     "aten._foreach_add_.List": _count_steps,
     "aten._foreach_lerp_.List": _lerp_each,

@@ -122,7 +122,11 @@ def _zeros(like: Sequence[Tensor], rates: Sequence[Tensor]) -> Iterator[Tensor]:
 def target_of(network: Network) -> Network:
     """A target network: a copy that only `Polyak` changes. It shares any observation filter."""
     shared = {id(part): part for part in network.modules() if isinstance(part, MeanStdFilter)}
-    return copy.deepcopy(network, shared).requires_grad_(False).eval()
+    target = copy.deepcopy(network, shared).requires_grad_(False).eval()
+    for part in target.modules():
+        if isinstance(part, nn.RNNBase):  # cuDNN wants its weights in one block, as no copy's are
+            part.flatten_parameters()
+    return target
 
 
 class Polyak:

@@ -34,7 +34,7 @@ CELL = "cell"  # [N, L]; where each trained step's observation is
 NEXT_CELL = "next_cell"  # [N, L]; and the one that its return bootstraps from
 BURN_IN = "burn_in_"  # before an observation column's name: [N, b, ...], the steps before cell 0
 BURN_IN_STEPS = "burn_in_steps"  # [N]; how many of those b, from the first, are real
-ANCHOR_MEMORY = "anchor_memory"  # the worker's before cell 0. MEMORY is that before the burn-in
+# MEMORY [N, M] is the worker's, from before the burn-in.
 
 # A question to the shards, and what they say of each observation that they find for one.
 STRETCH: Layout = {**STEP_NAME, STEPS: ColumnType("int64")}
@@ -81,7 +81,6 @@ class SequenceSampler:
         around = self._read(look_up, episode, step - before, before + self.length, b - before)
         held = around.steps[LENGTH] > 0
 
-        drawn[ANCHOR_MEMORY] = drawn[MEMORY]
         drawn[BURN_IN_STEPS] = before = before * (held[:, :b].sum(axis=1) == before)
         drawn[MEMORY] = np.where(before[:, None] > 0, around.memory, drawn[MEMORY])
         columns = np.minimum(b - before[:, None] + np.arange(b), b)

@@ -31,3 +31,15 @@ def test_plan_says_when_the_budget_earns_no_update(arguments, too_few, enough, w
 def test_plan_says_that_an_integer_box_is_taken_as_choices():
     plan = plan_of("algorithm=ppo env=toy_envs:with_spaces env_config.kind=integer")
     assert "action is taken as a MultiDiscrete" in " ".join(explain_plan(plan))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "16 sequences of 20 steps, after a burn-in of up to 10 steps."),
+        ("train_batch_size=50 burn_in=0", "2 sequences of 20 steps and one of 10, with no burn-in"),
+        ("train_batch_size=8", "1 sequence of 8 steps,"),
+    ],
+)
+def test_plan_says_how_many_sequences_an_update_has(arguments, words):
+    assert words in " ".join(explain_plan(plan_of(f"algorithm=dqn recurrent=lstm {arguments}")))

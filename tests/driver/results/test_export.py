@@ -54,7 +54,7 @@ class Branching(Encoder):
 
 # Each algorithm's settings, and the names of the inputs.
 CASES = {
-    "sac": (FILTERED | showing(EVERYTHING, LOPSIDED), EVERY_INPUT),
+    "sac": (FILTERED | showing(EVERYTHING, LOPSIDED) | {"recurrent": "gru"}, EVERY_INPUT),
     "flash_sac": (
         showing(Dict(dials=DIALS, screen=Box(0, 255, (8, 8), np.uint8)), LOPSIDED)
         | {"frame_stack": 2},
@@ -66,7 +66,7 @@ CASES = {
         showing(Dict(action=Box(-1, 1, (2,)), speed=Box(-1, 1, (1,))), Box(-2, 2, (1,))),
         ["obs/action", "obs/speed"],
     ),
-    "dqn": ({"env": "space_envs:Doors"}, ["obs", "action_mask"]),
+    "dqn": ({"env": "space_envs:Doors", "recurrent": "lstm"}, ["obs", "action_mask"]),
     "apex_dqn": (
         {"env": "space_envs:Doors", "env_config": {"mask_in": "obs"}, "frame_stack": 2}
         | {"num_quantiles": 3, "activation": "silu", "layer_norm": True},

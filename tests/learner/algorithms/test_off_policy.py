@@ -315,6 +315,7 @@ CHANGES = {
 # These act in the shards and workers, and have tests of their own.
 ELSEWHERE = {"gamma", "epsilon", "exploration_noise", "exploration_spread"}
 ELSEWHERE |= {"encoder", "encoder_config", "algorithm_config", "frame_stack", "clip_rewards"}
+ELSEWHERE |= {"recurrent", "recurrent_size", "max_seq_len", "burn_in"}
 
 
 @pytest.mark.parametrize("case", ["sac", "discrete sac", "td3", "dqn"])

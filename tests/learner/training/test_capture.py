@@ -13,12 +13,14 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch.utils._pytree import tree_flatten_with_path, tree_map
 
+from drawn_sequences import drawn_sequences
 from paceline_core.data.moments import Moments
 from paceline_core.data.state import pack, unpack
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
+from paceline_learner.off_policy.sequences import make_sequence_batches
 from paceline_learner.training import aot, capture
 from paceline_learner.training.batches import Batch, Trajectories
 from paceline_learner.training.capture import Captured, captured_in
@@ -50,6 +52,8 @@ CASES = {
     "dqn": ("dqn", MASKED, CHOICE, TARGETS),
     "apex_dqn": ("apex_dqn", IMAGE, CHOICE, TARGETS | {"lr": [[0, 1e-5], [UPDATES, 1e-6]]}),
     "dqn-quantiles": ("dqn", MASKED, CHOICE, TARGETS | {"num_quantiles": 5}),
+    "dqn-lstm": ("dqn", MASKED, CHOICE, TARGETS | {"recurrent": "lstm", "recurrent_size": 6}),
+    "sac-gru": ("sac", VECTOR, AXES, {"recurrent": "gru", "recurrent_size": 6}),
     "ppo": ("ppo", VECTOR, AXES, {"clip_param": FALLING, "kl_stop": 0.7, "vf_clip_param": 0.1}),
     "a2c-whole": ("a2c", MIXED, MultiDiscrete([2, 3]), {"entropy_coeff": FALLING}),
     "ppo-mixed": ("ppo", MASKED, CHOICE_AND_AXES, {}),
@@ -95,7 +99,11 @@ def observations(space, rows):
 
 @functools.cache  # no update changes its batch
 def batch_for(case, update):
-    name, space, actions, _ = CASES[case]
+    name, space, actions, own = CASES[case]
+    if "recurrent" in own:
+        drawn = drawn_sequences(spec := build(case)[2], 6, 3, burn_in=2, n_step=1, seed=update)
+        drawn["reward"][1, 0] = NOT_FINITE.get(update, 0)
+        return make_sequence_batches(drawn, ROWS, spec.spaces, CPU)[0]
     actions = CHOICE if (is_mixed := actions is CHOICE_AND_AXES) else actions
     torch.manual_seed(update)
     space.seed(update)

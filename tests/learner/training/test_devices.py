@@ -63,6 +63,13 @@ def plain_case(name):
 PLAIN = {name: plain_case(name) for name in ["sac", "td3", *sorted(ALGORITHMS.keys() - CASES)]}
 
 
+SEQUENCES = {"recurrent_size": 4, "max_seq_len": 3, "burn_in": 2}
+RECURRENT = {
+    "apex_dqn": TINY | SEQUENCES | {"env": "space_envs:Doors", "recurrent": "lstm"},
+    "ddpg": TINY | SEQUENCES | {"recurrent": "gru"},
+}
+
+
 def train(out, algorithm, cases=CASES, **changes):
     settings = cases[algorithm] | FIXED | {"algorithm": algorithm}
     if algorithm in OFFLINE:
@@ -77,7 +84,7 @@ def figures(summary):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "cases"), [*((a, CASES) for a in CASES), *((a, PLAIN) for a in PLAIN)]
+    ("algorithm", "cases"), [(a, cases) for cases in (CASES, PLAIN, RECURRENT) for a in cases]
 )
 def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path, algorithm, cases):
     on_cpu, weights = train(tmp_path / "cpu", algorithm, cases)
