@@ -19,6 +19,7 @@ class Checks:
     spaces: Spaces
     label: Callable[[str], str]  # what the source calls a column
     place: Callable[[int], str]  # where a row is, as in "in row 7"
+    part: str = ""  # what these arrays are of the whole, as in " of episode 3"
 
     def conformed(self, name: str, given: Array, kind: ColumnType, rows: int) -> Array:
         """`given` in that type, which may cost it nothing but a float's precision."""
@@ -26,7 +27,7 @@ class Checks:
         if {given.shape, wanted} == {(rows,), (rows, 1)}:
             given = given.reshape(wanted)
         if given.shape != wanted or given.dtype.kind not in "biuf":
-            found = f"{self.label(name)} is {given.dtype} {given.shape}"
+            found = f"{self.label(name)}{self.part} is {given.dtype} {given.shape}"
             raise InputError(f"{found}, and must be numbers of {wanted}")
         with np.errstate(all="ignore"):
             column = given.astype(kind.dtype, copy=False)
@@ -67,7 +68,7 @@ class Checks:
             first = int(valid.argmin())
             where = self.place(first // (valid.size // len(valid)))
             found = "" if values is None else f", which holds {values.flat[first]!s}"
-            raise InputError(f"{self.label(name)} {problem} {where}{found}")
+            raise InputError(f"{self.label(name)} {problem} {where}{self.part}{found}")
 
     def _require_inside(self, name: str, column: Array, leaf: Leaf) -> None:
         self.require(inside(leaf, column), name, f"is outside {leaf}", column)

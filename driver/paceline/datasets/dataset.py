@@ -1,12 +1,14 @@
 """Opens whatever `dataset` or `demonstrations` names."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from paceline.datasets.episodes import Episodes
 from paceline.datasets.minari_reader import PREFIX, read_minari
 from paceline.datasets.npz import read_npz
+from paceline.datasets.progress import progress_bar
 from paceline.datasets.recorded import read_recording
 from paceline.datasets.request import Request
 from paceline.storage.run_directory import RunDirectory
@@ -18,10 +20,10 @@ class Dataset:
     """A dataset that has been read and checked. It holds its steps only until they are taken."""
 
     def __init__(self, key: str, name: str, request: Request) -> None:
-        self.name = name
+        self.name, self._key, self._request = name, key, request
         self._as_fault = partial(as_fault_of, key, name, "cannot be read")
         with self._as_fault():
-            self._read = partial(_reader_of(name), request)
+            self._reader = _reader_of(name)
             episodes = self._read()
         self.spaces, self.notes = episodes.spaces, episodes.notes
         self.num_steps, self.num_episodes = episodes.num_steps, len(episodes.length)
@@ -36,6 +38,10 @@ class Dataset:
                 if (episodes.spaces, episodes.num_steps) != (self.spaces, self.num_steps):
                     raise InputError("it has changed since the run began")
         return episodes
+
+    def _read(self) -> Episodes:
+        with progress_bar(f"Reading the {self._key}") as show:
+            return self._reader(replace(self._request, on_progress=show))
 
 
 def open_dataset(

@@ -40,7 +40,9 @@ def infer_spaces(labels: Mapping[str, str], read: Read, rows: int) -> tuple[Spac
     action = _action_space(labels[ACTION], numbers(ACTION), declared)
     found = Spaces.of(_nested(OBS, labels, observed), action).given(labels)
     leaves = found.observation.leaves | found.action.leaves
-    note = "Its spaces are inferred: " + ", ".join(f"{n} is {leaf}" for n, leaf in leaves.items())
+    note = "Its spaces are inferred from its values: " + ", ".join(
+        f"{n} is {leaf}" for n, leaf in leaves.items()
+    )
     if declared:
         return found, f"{note}."
     arrays = f"arrays {_LOW} and {_HIGH}" if found.action.axes else f"array {_COUNT}"

@@ -1,7 +1,7 @@
 """Reads an .npz file with one row for each step, under Paceline's names or D4RL's."""
 
 import io
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from paceline.datasets.checks import Checks
 from paceline.datasets.episodes import Episodes, endings
 from paceline.datasets.inference import DECLARATIONS, infer_spaces
+from paceline.datasets.progress import OnProgress
 from paceline.datasets.request import Request
 from paceline_core.data.fragment import LIFE_LOST, NEXT, REWARD, Schema
 from paceline_core.errors import InputError
@@ -69,7 +70,7 @@ class _Arrays:
 class _WatchedFile(io.BufferedReader):
     """Tells what share of the file has been read."""
 
-    def __init__(self, path: Path, on_progress: Callable[[float], None]) -> None:
+    def __init__(self, path: Path, on_progress: OnProgress) -> None:
         super().__init__(io.FileIO(path))
         self._on_progress, self._size, self._read = on_progress, path.stat().st_size or 1, 0
 
@@ -158,9 +159,7 @@ def _episodes(steps: Columns, spaces: Spaces, notes: list[str]) -> Episodes:
     for name in steps.keys() - {*schema.observations, *schema.steps}:
         del steps[name]
     if breaks := np.count_nonzero(ending[:-1] == 0):
-        notes.append(
-            f"Episodes break off with no flag in {breaks:,} places, and count as truncated there."
-        )
+        notes.append(f"Episodes that break off with no flag, and count as truncated: {breaks:,}.")
     if not has_next:  # so an episode that did not terminate ends in the observation of its last row
         _keep(steps, np.delete(np.arange(len(linked) + 1), lasts[~terminated]))
         length -= ~terminated
@@ -168,10 +167,9 @@ def _episodes(steps: Columns, spaces: Spaces, notes: list[str]) -> Episodes:
         if not len(length):
             raise InputError(f"without {NEXT + OBS}, no step of it has a next observation")
         notes.append(
-            f"It has no {NEXT + OBS}, so each row leads to the next. The last rows of "
-            f"{np.count_nonzero(~terminated):,} episodes that did not terminate serve only as "
-            f"their final observations, and {np.count_nonzero(terminated):,} that did end in a "
-            "repeat of their last observation."
+            f"It has no {NEXT + OBS}, so each row leads to the next. Rows that serve only as a "
+            f"final observation: {np.count_nonzero(~terminated):,}. Terminated episodes, which "
+            f"end in a repeat of their last observation: {np.count_nonzero(terminated):,}."
         )
     return Episodes(spaces, steps, finals, length, ending, notes)
 

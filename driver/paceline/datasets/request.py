@@ -1,8 +1,8 @@
 """What a reader of datasets is asked for."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from paceline.datasets.progress import OnProgress
 from paceline_core.errors import InputError
 from paceline_core.spaces.codec import Spaces
 
@@ -13,7 +13,7 @@ class Request:
 
     spaces: Spaces | None = None  # the env's, if there is one
     room: int | None = None  # the most steps that replay can take
-    on_progress: Callable[[float], None] = lambda _: None  # is given the share that is done
+    on_progress: OnProgress = lambda _: None
 
     def admit(self, steps: int) -> None:
         """Call this as soon as the number of steps is known."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from paceline.datasets.dataset import Dataset, open_dataset
+from paceline.datasets.episodes import Episodes
+from paceline.datasets.progress import progress_bar
 from paceline.planning.plan import Plan
 from paceline_core.data.fragment import DEMONSTRATION_SERIAL, REWARD, Fragment
 from paceline_core.data.moments import Moments
@@ -37,14 +39,19 @@ class InitialReplay:
 
     def fragments(self) -> Iterator[tuple[bytes, int]]:
         """Each serialised, with the number of rows that it makes."""
-        spec, horizon = self._plan.policy_spec, self._plan.horizon
-        context = (horizon.n_step - 1) + (horizon.frame_stack - 1)
         first_id = -1  # workers' episodes count up from 0
         for source in self.sources:
-            episodes = source.take()
-            if source is self._plan.dataset and spec.filtered_leaves:
-                self.moments = episodes.moments(spec.filtered_leaves)
-            for experience in episodes.cut(spec.fragment_schema, context, first_id):
+            episodes, leaves = source.take(), self._plan.policy_spec.filtered_leaves
+            if source is self._plan.dataset and leaves:
+                self.moments = episodes.moments(leaves)
+            yield from self._fragments_of(episodes, first_id)
+            first_id -= len(episodes.length)
+
+    def _fragments_of(self, episodes: Episodes, first_id: int) -> Iterator[tuple[bytes, int]]:
+        schema, horizon, done = self._plan.policy_spec.fragment_schema, self._plan.horizon, 0
+        context = (horizon.n_step - 1) + (horizon.frame_stack - 1)
+        with progress_bar("Filling replay") as show:
+            for experience in episodes.cut(schema, context, first_id):
                 slices = experience.slices
                 if self._discounted:
                     reward = experience.steps[REWARD][slices.own_steps()]
@@ -52,4 +59,4 @@ class InitialReplay:
                 self.fragments_made += 1
                 message = encode_fragment(Fragment(0, 0, DEMONSTRATION_SERIAL, 0, experience))
                 yield message.SerializeToString(), int(horizon.starts(slices)[1].sum())
-            first_id -= len(episodes.length)
+                show((done := done + experience.num_steps) / episodes.num_steps)

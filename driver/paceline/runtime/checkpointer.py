@@ -9,6 +9,7 @@ import contextlib
 import logging
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import asdict
 
 from google.protobuf.json_format import MessageToDict
@@ -61,7 +62,9 @@ class Checkpointer:
         """Begins to give the roles a checkpoint or a warm start. None if there is neither."""
         if resume_point:
             return self._thread.submit(self._restore, resume_point)
-        return self._thread.submit(self._warm_start) if self._settings.has_warm_start else None
+        if not self._settings.has_warm_start:
+            return None
+        return self._thread.submit(copy_context().run, self._warm_start)  # for `showing_progress`
 
     def close(self) -> None:
         """Cancels the calls under way. A checkpoint that is being written is completed."""
@@ -145,9 +148,8 @@ class Checkpointer:
         if not self._settings.logs_fragments:
             yield from replay.fragments()
             return
-        with contextlib.closing(
-            LogWriter(self._directory.fragments, self._plan.policy_spec)
-        ) as log:
+        log = LogWriter(self._directory.fragments, self._plan.policy_spec)
+        with contextlib.closing(log):
             for fragment, rows in replay.fragments():
                 log.append(fragment)
                 yield fragment, rows

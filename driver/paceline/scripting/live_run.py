@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from paceline.datasets.progress import showing_progress
 from paceline.results.inference import TrainedPolicy, load_policy
 from paceline.runtime.control import BY_USER, RunEndedError
 from paceline.runtime.starting import Prepared
@@ -62,7 +63,7 @@ class LiveRun:
         if run and progress:
             bar = prepared.resources.enter_context(contextlib.closing(ProgressBar()))
             run.listeners.append(bar.show)
-        self._thread = RunThread(lambda: self._work(prepared), prepared.interrupts)
+        self._thread = RunThread(lambda: self._work(prepared, progress), prepared.interrupts)
         self._thread.start()
 
     def __enter__(self) -> Self:
@@ -175,8 +176,8 @@ class LiveRun:
         if error is not None:
             raise error
 
-    def _work(self, prepared: Prepared) -> None:
-        with contextlib.closing(self._reports):
+    def _work(self, prepared: Prepared, progress: bool) -> None:
+        with contextlib.closing(self._reports), showing_progress(progress):
             try:
                 prepared.execute()
             except BaseException as error:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paceline.datasets.progress import showing_progress
 from paceline.planning.code_location import preserving_cwd
 from paceline.runtime.starting import Prepared, prepare, prepared_resume
 from paceline.scripting.live_run import LiveRun, Result
@@ -39,7 +40,7 @@ def start(
             is false. Nothing was started.
         RunError: A role could not be started.
     """
-    prepared = _prepared(config, out, resume)
+    prepared = _prepared(config, out, resume, progress)
     early_signal = prepared.interrupts.first
     with contextlib.ExitStack() as on_failure:
         run = on_failure.enter_context(LiveRun(prepared, progress))
@@ -76,7 +77,7 @@ def train(
             is false. Nothing was started.
         RunError: The run started, and then failed.
     """
-    return _to_the_end(_prepared(config, out, resume), progress)
+    return _to_the_end(_prepared(config, out, resume, progress), progress)
 
 
 def resume(
@@ -107,7 +108,8 @@ def resume(
             setting is wrong or cannot change. Nothing was started.
         RunError: The run started, and then failed.
     """
-    with prepared_resume(run, {**(overrides or {}), **settings}) as prepared:
+    changes = {**(overrides or {}), **settings}
+    with showing_progress(progress), prepared_resume(run, changes) as prepared:
         return _to_the_end(prepared, progress)
 
 
@@ -122,8 +124,9 @@ def in_foreground(prepared: Prepared, progress: bool = False) -> Iterator[LiveRu
         yield run
 
 
-def _prepared(config: Config, out: PathLike | None, resume: bool) -> Prepared:
-    return prepare(lambda seed: settings_from(config, seed=seed), out, resume)
+def _prepared(config: Config, out: PathLike | None, resume: bool, progress: bool) -> Prepared:
+    with showing_progress(progress):
+        return prepare(lambda seed: settings_from(config, seed=seed), out, resume)
 
 
 def _to_the_end(prepared: Prepared, progress: bool) -> Result:
