@@ -18,6 +18,7 @@ nav:
       - training-intensity.md
       - results.md
       - data.md
+      - datasets.md
       - monitoring.md
       - tracking.md
       - recovery.md

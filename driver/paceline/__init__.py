@@ -13,6 +13,7 @@ __all__ = [
     "TrainedPolicy",
     "evaluate",
     "export",
+    "export_minari",
     "load_policy",
     "make_env",
     "plan",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from paceline.results.curves import plot
     from paceline.results.evaluate import evaluate
     from paceline.results.export import export
+    from paceline.results.export_minari import export_minari
     from paceline.results.inference import TrainedPolicy, load_policy, make_env
     from paceline.scripting.explanation import Explanation, plan
     from paceline.scripting.live_run import LiveRun, Result
@@ -42,6 +44,7 @@ else:
         "paceline.results.curves": ["plot"],
         "paceline.results.evaluate": ["evaluate"],
         "paceline.results.export": ["export"],
+        "paceline.results.export_minari": ["export_minari"],
         "paceline.results.inference": ["TrainedPolicy", "load_policy", "make_env"],
         "paceline.scripting.explanation": ["Explanation", "plan"],
         "paceline.scripting.live_run": ["LiveRun", "Result"],

@@ -25,8 +25,11 @@ DOCS = ROOT / "docs"
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 SHORT = ["device=cpu", "evaluation_max_episode_steps=5"]
 # These go on to read their runs' episodes, which a stop by the clock does not ensure.
-READ_THEIR_RUNS = ("tutorial.md", "results.md")
-SLOW = ("scripting.md", "monitoring.md", "results.md", "tracking.md", "your-own-env.md")
+READ_THEIR_RUNS = ("tutorial.md", "results.md", "datasets.md")
+SLOW = (
+    *("scripting.md", "monitoring.md", "results.md", "tracking.md", "your-own-env.md"),
+    "datasets.md",
+)
 
 
 class Step(NamedTuple):
@@ -74,6 +77,7 @@ def take(command, capsys, monkeypatch):
     monkeypatch.setattr(Run, "_launcher", lambda run: ThreadLauncher(run._directory.log_path))
     monkeypatch.setattr(sweeping, "run_all", train_two_here)
     monkeypatch.setattr("paceline.system.machine.memory_bytes", lambda: 1 << 40)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").absolute()))
 
     def take(step, *settings):
         if step.kind == "file":

@@ -201,8 +201,8 @@ class ReplaySettings(Group):
     demonstrations: Annotated[
         tuple[PathText, ...], BeforeValidator(read_list), Field(max_length=1000)
     ] = ()
-    """Recorded runs or `.npz` files whose steps replay starts with. They earn no updates, and do
-    not count as warm-up."""
+    """Recorded runs, `.npz` files or `minari:ID`s whose steps replay starts with. They earn no
+    updates, and do not count as warm-up."""
 
 
 class OriginSettings(Group):

@@ -18,6 +18,7 @@ from paceline.cli.arguments import (
 from paceline.results.curves import plot as plot_runs
 from paceline.results.evaluate import MOST_EPISODES, describe_score, evaluate_run
 from paceline.results.export import export_run
+from paceline.results.export_minari import export_minari as write_dataset
 from paceline.storage.config import parse_overrides
 
 app = typer.Typer()
@@ -57,6 +58,33 @@ def export(
     """Write a policy as one ONNX file, from raw observation to env-ready action."""
     typed = parse_overrides(arguments or [])
     say("\n".join(export_run(run, checkpoint, out, distribution, *typed)))
+
+
+@app.command()
+def export_minari(
+    run: RunPath,
+    dataset_id: Annotated[str, typer.Argument(metavar="ID", help="Such as pendulum/mixed-v0.")],
+    finished_only: Annotated[
+        bool, typer.Option("--finished-only", help="Leave out episodes that had not ended.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a dataset that has this id.")
+    ] = False,
+    description: Annotated[str | None, typer.Option(help="For the metadata.")] = None,
+    author: Annotated[str | None, typer.Option(help="For the metadata.")] = None,
+    author_email: Annotated[str | None, typer.Option(help="For the metadata.")] = None,
+) -> None:
+    """Write a run's recording as a local Minari dataset."""
+    path = write_dataset(
+        run,
+        dataset_id,
+        finished_only=finished_only,
+        overwrite=overwrite,
+        description=description,
+        author=author,
+        author_email=author_email,
+    )
+    say(f"Wrote {path}")
 
 
 @app.command()

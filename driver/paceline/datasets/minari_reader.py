@@ -1,8 +1,6 @@
 """Reads a local Minari dataset, through Minari's library."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from paceline.datasets.checks import Checks
 from paceline.datasets.episodes import Episodes, endings
 from paceline.datasets.request import Request
+from paceline.system.machine import require
 from paceline_core.data.fragment import LIFE_LOST, REWARD, Schema
 from paceline_core.errors import InputError
 from paceline_core.spaces.codec import ACTION, MASK, OBS, Spaces
@@ -18,15 +17,6 @@ from paceline_core.spaces.columns import Array, Columns, ColumnType, allocate, p
 PREFIX = "minari:"
 _FLAGS = ("terminations", "truncations")
 _LABELS = {OBS: "observations", ACTION: "actions", REWARD: "rewards"}
-
-
-@contextmanager
-def needing_minari() -> Iterator[None]:
-    """Minari imports what a format needs only when it meets that format."""
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(f"it needs `pip install 'paceline[minari]'` ({error})") from error
 
 
 def check_id(dataset_id: str) -> None:
@@ -38,8 +28,8 @@ def check_id(dataset_id: str) -> None:
         raise InputError("a Minari id looks like name-v0 or namespace/name-v0") from None
 
 
-@needing_minari()
 def read_minari(dataset_id: str, request: Request) -> Episodes:
+    require("minari", "reading it")
     dataset = _load(dataset_id)
     request.admit(total := dataset.total_steps)
     episodes = dataset.iterate_episodes()
@@ -94,7 +84,7 @@ def _load(dataset_id: str) -> Any:
 
 def _checked(episode: Any, spaces: Spaces, schema: Schema) -> tuple[Columns, Columns]:
     """An episode's T + 1 observations; and its T steps, with their observations and flags."""
-    checks = Checks(spaces, _label, lambda row: f"at step {row} of episode {episode.id}")
+    checks = Checks(spaces, _label, "at step {}".format, f" of episode {episode.id}")
     count, infos = len(episode.rewards), episode.infos or {}
     seen = spaces.observation.flatten(episode.observations)
     if spaces.mask_source == "info":

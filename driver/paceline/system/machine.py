@@ -12,6 +12,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # Each extra of pyproject.toml that the driver uses, with the modules that show it is there.
 _MODULES = {
     "export": ("onnx", "onnxscript", "onnxruntime"),
+    "minari": ("minari", "h5py", "PIL"),
     "mlflow": ("mlflow",),
     "plot": ("matplotlib",),
     "tensorboard": ("tensorboard",),
