@@ -2,7 +2,7 @@
 
 On the usual seeds, each preset's row is written into docs/ as soon as it is known, and so are its
 curves if it has a published score. A whole family also redraws its overview. Exits with status 1
-if any seed misses its preset's target.
+if any seed misses its preset's target, or if a control does too well.
 """
 
 import argparse
@@ -22,7 +22,14 @@ from paceline.storage.config import presets, settings_from
 USUAL_SEEDS = [0, 1, 2]
 # By the end of a preset's name.
 TARGETS = {
-    "off-policy": {"pendulum": -200, "cartpole": 475, "acrobot": -100},
+    "off-policy": {
+        "pendulum": -200,
+        "cartpole": 475,
+        "acrobot": -100,
+        "blind_pendulum": -250,
+        "blind_cartpole": 350,
+        "repeat_previous": 0.9,
+    },
     "on-policy": {
         "pendulum": -250,
         "cartpole": 475,
@@ -32,6 +39,10 @@ TARGETS = {
         "doorkey": 0.9,
         "golf": -3,  # the best there is
     },
+}
+# What is taken from a preset to show that it is needed, and the return that the rest stays under.
+CONTROLS = {
+    "apex_dqn-lstm-blind_cartpole": ("recurrent=null", 100),
 }
 # Env steps and return. docs/benchmarks.md names the sources.
 PUBLISHED = {
@@ -112,6 +123,18 @@ def preset_row(preset: str) -> str:
     )
 
 
+def control_trials(preset: str, seeds: list[int]) -> list[Trial]:
+    if preset not in CONTROLS:
+        return []
+    return [run_trial(preset, seed, CONTROLS[preset][0]) for seed in seeds]
+
+
+def control_row(preset: str) -> str:
+    change, ceiling = CONTROLS[preset]
+    scores = ", ".join(trial.score for trial in control_trials(preset, USUAL_SEEDS))
+    return f"| `{preset}` | `{change}` | {scores} | {ceiling} |"
+
+
 def drop_last_row(preset: str, drop: bool) -> str:
     overrides = ["vtrace_drop_last_ts=true"] if drop else []
     trials = [run_trial(preset, seed, *overrides) for seed in DROP_LAST_SEEDS]
@@ -132,6 +155,8 @@ def panel(preset: str) -> Panel:
 
 def report_preset(preset: str) -> None:
     write_row(family_of(preset).capitalize(), preset_row(preset))
+    if preset in CONTROLS:
+        write_row("Controls", control_row(preset))
     if preset in PUBLISHED:
         draw_curves([panel(preset)], preset)
 
@@ -155,15 +180,20 @@ def main() -> None:
     arguments = parser.parse_args()
 
     families = [] if arguments.presets else arguments.families
-    reporting, trials = arguments.seeds == USUAL_SEEDS, []
+    reporting, trials, controls = arguments.seeds == USUAL_SEEDS, [], []
     for preset in arguments.presets or [name for each in families for name in presets_of(each)]:
         trials += [run_trial(preset, seed) for seed in arguments.seeds]
+        controls += control_trials(preset, arguments.seeds)
         if reporting:
             report_preset(preset)
     if reporting:
         for family in families:
             report_family(family)
     missed = [f"Missed {trial.target}: {trial}" for trial in trials if trial.missed]
+    for trial in controls:
+        change, ceiling = CONTROLS[trial.preset]
+        if trial.played["return_mean"] >= ceiling:
+            missed.append(f"Not under {ceiling} with {change}: {trial}")
     sys.exit("\n".join(missed) or None)
 
 
