@@ -10,7 +10,7 @@ PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpp
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run help test test-all test-containers pytest pytest-all tools lint format protos docs
-.PHONY: install-check bench bench-gpu intensity learning long recovery chaos fuzz compiled
+.PHONY: install-check bench bench-gpu intensity learning hindsight long recovery chaos fuzz compiled
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -83,6 +83,9 @@ intensity: .venv/.installed  ## The worked example of docs/training-intensity.md
 learning: .venv/.installed  ## Train the short presets on three seeds, and write the results into docs/
 	$(BIN)/python benchmarks/learning.py $(if $(FAMILY),--families $(FAMILY))
 
+hindsight: .venv/.installed .venv-robotics/.installed  ## The same for the presets with goals
+	PYTHONPATH="$(CURDIR)/.venv-robotics" $(BIN)/python benchmarks/hindsight.py
+
 long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less, and all take days
 	$(BIN)/python benchmarks/long_presets.py $(if $(PRESETS),--presets $(PRESETS)) $(if $(STEPS),--steps $(STEPS))
 
@@ -119,6 +122,11 @@ fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 # TORCH_INDEX= keeps torch out of the environments that do not ask for it.
 .venv-protos/.installed: protos/requirements.txt
 	VERSIONS="3.11 3.12" TORCH_INDEX= $(MAKE_VENV) .venv-protos -r $<
+	touch $@
+
+# FetchReach needs an older MuJoCo than the other presets were measured on.
+.venv-robotics/.installed: | .venv/.installed
+	$(BIN)/pip install --no-deps --target .venv-robotics mujoco==3.11.0
 	touch $@
 
 $(PEERS): .venv-%/.installed: benchmarks/requirements/%.txt benchmarks/requirements/constraints.txt

@@ -15,6 +15,7 @@ nav:
       - scripting.md
       - your-own-env.md
       - algorithms.md
+      - goals.md
       - training-intensity.md
       - results.md
       - data.md

@@ -94,7 +94,8 @@ def family_of(preset: str) -> str:
 
 
 def short_presets() -> list[str]:
-    return [name for name in presets() if name not in long_presets()]
+    """Those for goals are left to hindsight.py, which counts successes."""
+    return [name for name in presets() if name not in long_presets() and "hindsight" not in name]
 
 
 def presets_of(family: str) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 
 def plain_cartpole() -> gymnasium.Env:
@@ -34,6 +34,28 @@ class Noise(gymnasium.Env):
 
     def _observe(self) -> np.ndarray:
         return self.np_random.standard_normal(self.observation_space.shape, np.float32)
+
+
+class Reach(gymnasium.Env):
+    """FetchReach's spaces, reward and episodes of 50 steps, without its simulator."""
+
+    action_space = Box(-1, 1, (4,))
+    observation_space = Dict(
+        observation=Box(0, 1, (10,)), achieved_goal=Box(0, 1, (3,)), desired_goal=Box(0, 1, (3,))
+    )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+        self._steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action: np.ndarray) -> tuple[dict, float, bool, bool, dict]:
+        self._steps += 1
+        obs = self.observation_space.sample()
+        reward = float(self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {}))
+        return obs, reward, False, self._steps == 50, {}
+
+    def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
 
 
 class Screen(gymnasium.Env):

@@ -1,4 +1,4 @@
-"""The cases that set Paceline beside itself, at a larger size."""
+"""The cases that set Paceline beside itself: at a larger size, or with another sampler."""
 
 from harness.case import Case, Row
 from harness.contestant import Contestant
@@ -14,6 +14,10 @@ REPLAY = {
     "fragment_length": 32,
     "batch_size": 256,
     "batches_per_call": 8,  # as the learner draws them, and sends their priorities back
+}
+EPISODES = {  # each insert is one whole episode of each env
+    **{key: REPLAY[key] for key in ("capacity", "envs", "batch_size", "batches_per_call")},
+    "fragment_length": 50,
 }
 NOISE = {
     "algorithm": "sac",
@@ -54,6 +58,16 @@ def sampling(name: str, alpha: float) -> Case:
     return Case(name, shards, reported("samples_per_s"), [row], times_itself=True)
 
 
+def sampler(name: str, title: str, settings: dict[str, object], *peers: Contestant) -> Case:
+    contestants = [
+        Contestant("Paceline", EPISODES | {"sampler": settings}, "shard_samplers"),
+        *peers,
+        Contestant("plain draws", EPISODES | {"sampler": {}}, "shard_samplers"),
+    ]
+    row = Row(title, "samples_per_s", at_least={peer.name: 1 for peer in peers})
+    return Case(name, contestants, reported("samples_per_s"), [row], times_itself=True)
+
+
 def swarm(workers: int, fragments: int) -> Contestant:
     own = {"num_workers": workers, "total_steps": 256 * fragments}
     return Contestant(f"{workers} simulated workers", SWARM | own, "many_workers")
@@ -62,6 +76,17 @@ def swarm(workers: int, fragments: int) -> Contestant:
 SCALE_CASES = [
     sampling("uniform", alpha=0),
     sampling("prioritized", alpha=0.6),
+    sampler(
+        "hindsight",
+        "Draws with hindsight, 80% relabelled; rows/s",
+        {"hindsight": True},
+        Contestant("SB3 in process", EPISODES, "sb3_hindsight", "sb3"),
+    ),
+    sampler(
+        "sequences",
+        "Draws of 32 steps, with a burn-in of 16; trained rows/s",
+        {"recurrent": "lstm", "recurrent_size": 64, "max_seq_len": 32, "burn_in": 16},
+    ),
     Case(
         "sleepy",
         [

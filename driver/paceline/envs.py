@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from paceline_core.spaces.columns import Array
 
@@ -68,3 +68,45 @@ class SelectObservation(gymnasium.ObservationWrapper[Array, Any, Array]):
 
     def observation(self, observation: Array) -> Array:
         return np.take(observation, self._indices)
+
+
+class BitFlipping(gymnasium.Env[dict[str, Array], int]):
+    """Flip one bit at each step, to reach a random pattern within as many steps as there are bits.
+
+    Each step costs 1, but for the one that reaches it. Chance hardly ever does, so it takes
+    `hindsight`. The last info says `is_success`.
+    """
+
+    def __init__(self, bits: int = 15) -> None:
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = Dict({key: MultiBinary(bits) for key in keys})
+        self.action_space = Discrete(bits)
+        self._bits, self._goal = np.zeros((2, bits), np.int8)
+        self._steps = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Array], dict[str, Any]]:
+        super().reset(seed=seed)
+        self._bits, self._goal = self.np_random.integers(2, size=(2, len(self._bits)), dtype="int8")
+        self._steps = 0
+        return self._obs(), {}
+
+    def step(self, action: int) -> tuple[dict[str, Array], float, bool, bool, dict[str, Any]]:
+        self._bits[action] ^= 1
+        self._steps += 1
+        reward = float(self.compute_reward(self._bits, self._goal, {}))
+        reached = bool(self.compute_terminated(self._bits, self._goal, {}))
+        return self._obs(), reward, reached, self._steps == len(self._bits), {"is_success": reached}
+
+    def compute_reward(self, achieved_goal: Array, desired_goal: Array, info: Any) -> Array:
+        """Of one pair of goals, or of each in a batch."""
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal: Array, desired_goal: Array, info: Any) -> Array:
+        """Likewise."""
+        return np.asarray((achieved_goal == desired_goal).all(axis=-1))
+
+    def _obs(self) -> dict[str, Array]:
+        now = {key: self._bits.copy() for key in ("observation", "achieved_goal")}
+        return now | {"desired_goal": self._goal.copy()}

@@ -65,7 +65,7 @@ class Learner:
         self._compiler = Compiler(
             captured_in(algorithm), settings, spec, device, self._notices.append
         )
-        stats = _stats(settings)
+        stats = _stats(settings, goal_env)
         ledger = (OfflineLedger if settings.dataset else Ledger)(_terms(settings))
         self._trainer = trainer = Trainer(
             algorithm, self._compiler, threads, stats, settings, heartbeat
@@ -209,9 +209,10 @@ def _terms(settings: Settings) -> Terms:
     )
 
 
-def _stats(settings: Settings) -> Stats:
+def _stats(settings: Settings, goal_env: GoalEnv | None) -> Stats:
     window = settings.stop.metrics_num_episodes_for_smoothing
     workers, capacities = settings.rollout.worker_count, settings.shard_capacities
-    return Stats(
-        workers, capacities, window, settings.env.info_keys, settings.training.running_returns()
-    )
+    discounted = settings.training.running_returns()
+    if discounted and goal_env:
+        discounted.largest_expected = abs(goal_env.return_at_goal(settings.training.gamma))
+    return Stats(workers, capacities, window, settings.env.info_keys, discounted)

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import paceline
-from paceline.envs import Golf, SelectObservation
+from paceline.envs import BitFlipping, Golf, SelectObservation
 from paceline.storage.config import settings_from
 
 
@@ -58,3 +58,13 @@ def test_select_observation_shows_only_the_given_numbers():
     assert blind.reset(seed=1)[0].tolist() == whole.reset(seed=1)[0][[2, 0]].tolist()
     with pytest.raises(ValueError, match="needs a Box"):
         SelectObservation(gymnasium.make("FrozenLake-v1"), [0])
+
+
+def test_bit_flipping_ends_at_its_goal_or_after_as_many_steps_as_bits():
+    env = BitFlipping(bits=6)
+    obs, _ = env.reset(seed=1)
+    *others, last = np.flatnonzero(obs["achieved_goal"] != obs["desired_goal"])
+    assert [env.step(bit)[1:3] for bit in others] == [(-1, False)] * len(others)
+    assert env.step(last)[1:] == (0, True, False, {"is_success": True})
+    env.reset(seed=1)
+    assert [env.step(0)[2:4] for _ in range(6)] == [(False, False)] * 5 + [(False, True)]

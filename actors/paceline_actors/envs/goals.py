@@ -19,6 +19,7 @@ from paceline_core.spaces.goals import Goals
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 _SIGNATURE = "(achieved_goal, desired_goal, info)"
 _STEPS_TRIED = 20
+_LONGEST_STAY = 1000  # steps
 _ROWS_COMPARED = 256  # of the first batch; and of each later one, `_ROWS_SPOT_CHECKED`
 _ROWS_SPOT_CHECKED = 8
 
@@ -37,16 +38,26 @@ class EnvGoalRules:
         terminated = method_of(inner, _TERMINATED)
         self.reward = _Rule(_REWARD, reward, goals)
         self._terminated = terminated and _Rule(_TERMINATED, terminated, goals)
-        self._options: Mapping[str, Any] | None = None
+        first = spaces.observation.arrays(source.reset(env, seed=0)[0])
+        self._at_goal = {
+            name: first[achieved][None].copy()
+            for desired, achieved in goals.stand_ins.items()
+            for name in (desired, achieved)
+        }
 
     def terminated(self, goals: Columns) -> Array:
         rows = len(next(iter(goals.values())))
         return self._terminated(goals) != 0 if self._terminated else np.zeros(rows, bool)
 
+    def return_at_goal(self, gamma: float) -> float:
+        """What hindsight may pay for staying at a goal, though no episode has ever reached one."""
+        steps = 1 if self.terminated(self._at_goal)[0] else 1 / max(1 - gamma, 1 / _LONGEST_STAY)
+        return float(steps * self.reward(self._at_goal)[0])
+
     def use_options(self, options: Mapping[str, Any]) -> None:
         """Resets the env whenever `env_options` are new, since they may change its rules."""
-        if options != self._options:
-            self._source.options = self._options = dict(options)
+        if options != self._source.options:
+            self._source.options = dict(options)
             self._source.reset(self._env, seed=0)
 
     def close(self) -> None:

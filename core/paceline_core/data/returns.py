@@ -1,7 +1,7 @@
 """How large the discounted returns of a run's episodes have been, for scaling its rewards."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -54,6 +54,7 @@ class RunningReturns:
     def __init__(self, gamma: float, clip: float | None) -> None:
         """Rewards are first clipped to plus or minus `clip`."""
         self.sizes: ReturnSizes | None = None  # replaced and never changed, for any thread to read
+        self.largest_expected = 0.0  # of returns that are trained on, and that no step may show
         self._gamma, self._clip = gamma, clip or np.inf
         self._unfinished: dict[int, float] = {}  # by episode; none outlives a checkpoint
 
@@ -66,5 +67,6 @@ class RunningReturns:
                 returns.append(total := gamma * total + max(-clip, min(reward, clip)))
             if not ends:
                 self._unfinished[episode] = total
-        self.sizes = ReturnSizes.of(np.array(returns)).merged(self.sizes)
+        sizes = ReturnSizes.of(np.array(returns)).merged(self.sizes)
+        self.sizes = replace(sizes, largest=max(sizes.largest, self.largest_expected))
         return self.sizes

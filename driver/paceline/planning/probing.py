@@ -143,6 +143,10 @@ def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options"
         problem = f"{failure}: {describe_failure(error)}"
         if "MuJoCo is not installed" in problem:
             problem = "MuJoCo is an extra: pip install 'paceline[mujoco]'"
+        elif "AssertionError" in problem and "in set_joint_qpos" in problem:
+            problem = (
+                "gymnasium-robotics needs MuJoCo before 3.12: pip install 'paceline[robotics]'"
+            )
         elif env.env_config:
             problem = f"with {fault('env_config', env.env_config, problem)}"
         raise InputError(fault("env", env.env, problem)) from error

@@ -20,7 +20,7 @@ _FIXED_BECAUSE = {
         "encoder_config frame_stack observation_filter recurrent recurrent_size vf_share_layers "
         "twin_q dueling num_quantiles num_atoms worker_side_prioritization"
     ),
-    "it shapes the stored steps": "n_step record_transitions",
+    "it shapes the stored steps": "n_step hindsight record_transitions",
     "it shapes the stored priorities": (
         "prioritized_replay prioritized_replay_alpha prioritized_replay_eps"
     ),

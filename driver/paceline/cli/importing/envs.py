@@ -11,6 +11,7 @@ _MODULES = {
     r"\w+Bullet\w*Env-v\d+": "pybullet_envs_gymnasium",
     r"\w+NoVel-v\d+": "rl_zoo3.import_envs",
     r"donkey-[\w-]+": "gym_donkeycar",
+    r"(Fetch|HandReach|HandManipulate|PointMaze|AntMaze)\w*-v\d+": "gymnasium_robotics",
     r"Panda\w+-v\d+": "panda_gym",
     r"(parking|highway)-[\w-]+": "highway_env",
 }

@@ -16,6 +16,7 @@ from paceline_core.settings.values import read_list
 Config = dict[str, Any]
 
 _ACTIVATION = "policy_kwargs.activation_fn"
+_GOALS = "replay_buffer_kwargs."
 _ALL = {"n_envs": 1, "gamma": 0.99, "policy": "MlpPolicy", _ACTIVATION: "nn.ReLU"}
 _ON_POLICY = _ALL | {
     "ent_coef": 0.0,
@@ -42,6 +43,7 @@ _OFF_POLICY = _ALL | {
     "tau": 0.005,
     "train_freq": 1,
     "gradient_steps": 1,
+    _GOALS + "n_sampled_goal": 4,
 }
 _DQN = _OFF_POLICY | {
     "learning_rate": 1e-4,
@@ -88,7 +90,7 @@ _OWN_NAMES = {"ppo_lstm": "ppo", "qrdqn": "dqn"}
 _LAYERS = {"sac": [256, 256], "td3": [400, 300], "ddpg": [400, 300]}
 _LAYERS_AFTER_CNN = {name: [256, 256] for name in _LAYERS}
 
-_IN_PYTHON = ("policy_kwargs", "monitor_kwargs", "normalize")
+_IN_PYTHON = ("policy_kwargs", "monitor_kwargs", "normalize", "replay_buffer_kwargs")
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers:AtariWrapper"
 _FRAME_STACK = "stable_baselines3.common.vec_env:VecFrameStack"
 _SAME = {
@@ -108,7 +110,7 @@ _REASONS = {
     "callback": "Stable-Baselines3's callbacks cannot run here; see the setting callbacks",
     "policy_kwargs.features_extractor_class": "see the setting encoder",
     "policy_kwargs.optimizer_class": "the optimiser is always Adam here",
-    "replay_buffer_class": "replay is plain or prioritized here",
+    "replay_buffer_class": "replay is plain, prioritized or with hindsight here",
 }
 
 
@@ -269,11 +271,23 @@ def _replay(entry: Entry) -> Config:
     if "episode" in read_list(entry["train_freq"]):
         entry.note("train_freq", "updates are spread over the episode here")
         entry.expect("gradient_steps", [-1], "left out; there is one update for each step")
+    if str(entry["replay_buffer_class"]).endswith("HerReplayBuffer"):
+        config |= _hindsight(entry)
+    else:
+        entry.expect("replay_buffer_class", [None], f"left out; {_REASONS['replay_buffer_class']}")
     batch, (steps, updates) = entry.count("batch_size"), _burst(entry)
     return config | {
         "train_batch_size": batch,
         "training_intensity": plain(Fraction(batch * updates, steps)),
     }
+
+
+def _hindsight(entry: Entry) -> Config:
+    entry.expect(_GOALS + "goal_selection_strategy", ["future"], "it is always future here")
+    entry.expect(_GOALS + "copy_info_dict", [False], "compute_reward gets an empty info here")
+    entry.expect("n_steps", [1], "left out; HerReplayBuffer ignores it too")
+    goals = entry.count(_GOALS + "n_sampled_goal")
+    return {"hindsight": True, "hindsight_ratio": plain(goals / (goals + 1)), "n_step": 1}
 
 
 def _burst(entry: Entry) -> tuple[int, int]:

@@ -185,3 +185,19 @@ def test_no_code_in_the_file_runs(command):
     Path("ppo.yml").write_text("a: !!python/object/apply:builtins.open [ran, w]")
     assert command("import", "ppo.yml")[0] == command("import", "mine.py")[0] == 2
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "ratio"),
+    [
+        ("", 0.8),
+        (
+            ", replay_buffer_kwargs: \"dict(n_sampled_goal=3, goal_selection_strategy='future')\"",
+            0.75,
+        ),
+    ],
+)
+def test_her_becomes_hindsight(zoo, keywords, ratio):
+    flat = zoo("sac", f"replay_buffer_class: HerReplayBuffer{keywords}", env="FetchPush-v4").flat
+    assert flat["env"] == "gymnasium_robotics:FetchPush-v4"
+    assert (flat["hindsight"], flat["hindsight_ratio"]) == (True, ratio)
