@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 from long_presets import paceline
@@ -37,9 +38,10 @@ def trial(task: Task, seed: int) -> tuple[int, float]:
     with tempfile.TemporaryDirectory() as out:
         paceline("train", task.preset, f"seed={seed}", f"hindsight={task.hindsight}", "--out", out)
         options = [f"--episodes={EPISODES}", f"--seed={seed}", "--json"]
-        played = json.loads(paceline("evaluate", out, *options))
-    print(f"{task}, seed {seed}: {played['info_is_success']:.1%}", flush=True)
-    return played["step"], played["info_is_success"]
+        success = json.loads(paceline("evaluate", out, *options))["info_is_success_mean"]
+        steps = json.loads(Path(out, "summary.json").read_text())["steps_sampled"]
+    print(f"{task}, seed {seed}: {success:.1%}", flush=True)
+    return steps, success
 
 
 def main() -> None:

@@ -70,7 +70,7 @@ class SelectObservation(gymnasium.ObservationWrapper[Array, Any, Array]):
         return np.take(observation, self._indices)
 
 
-class BitFlipping(gymnasium.Env[dict[str, Array], int]):
+class BitFlipping(gymnasium.Env[Any, Any]):
     """Flip one bit at each step, to reach a random pattern within as many steps as there are bits.
 
     Each step costs 1, but for the one that reaches it. Chance hardly ever does, so it takes
@@ -92,7 +92,7 @@ class BitFlipping(gymnasium.Env[dict[str, Array], int]):
         self._steps = 0
         return self._obs(), {}
 
-    def step(self, action: int) -> tuple[dict[str, Array], float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[dict[str, Array], float, bool, bool, dict[str, Any]]:
         self._bits[action] ^= 1
         self._steps += 1
         reward = float(self.compute_reward(self._bits, self._goal, {}))
