@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from paceline.datasets.episodes import Episodes
-from paceline.datasets.minari_reader import PREFIX, read_minari
+from paceline.datasets.minari_reader import PREFIX, is_minari_dataset, read_minari
 from paceline.datasets.npz import read_npz
 from paceline.datasets.progress import progress_bar
 from paceline.datasets.recorded import read_recording
@@ -57,7 +57,10 @@ def open_dataset(
 def _reader_of(name: str) -> Callable[[Request], Episodes]:
     if name.startswith(PREFIX):
         return partial(read_minari, name.removeprefix(PREFIX).strip())
-    if (path := Path(name).expanduser().absolute()).is_dir():
+    path = Path(name).expanduser().absolute()
+    if is_minari_dataset(path):
+        raise InputError(f"name a Minari dataset as {PREFIX}ID, and not by its path")
+    if path.is_dir():
         return partial(read_recording, RunDirectory(path))
     if not path.exists() or path.suffix.lower() != ".npz":
         raise InputError(f"must be a run directory or an .npz file that exists, or {PREFIX}ID")

@@ -1,6 +1,8 @@
 """Reads a local Minari dataset, through Minari's library."""
 
 import itertools
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,13 @@ from paceline_core.spaces.codec import ACTION, MASK, OBS, Spaces
 from paceline_core.spaces.columns import Array, Columns, ColumnType, allocate, put
 
 PREFIX = "minari:"
+_EPISODES_PER_OPENING = 256  # HDF5 keeps tens of kB for each until its file is closed
 _FLAGS = ("terminations", "truncations")
 _LABELS = {OBS: "observations", ACTION: "actions", REWARD: "rewards"}
+
+
+def is_minari_dataset(path: Path) -> bool:
+    return (path / "data/metadata.json").is_file()
 
 
 def check_id(dataset_id: str) -> None:
@@ -32,7 +39,7 @@ def read_minari(dataset_id: str, request: Request) -> Episodes:
     require("minari", "reading it")
     dataset = _load(dataset_id)
     request.admit(total := dataset.total_steps)
-    episodes = dataset.iterate_episodes()
+    episodes = _episodes_of(dataset)
     infos = (first := next(episodes)).infos or {}
     declared = Spaces.of(dataset.observation_space, dataset.action_space).given(infos)
     spaces = request.spaces_given(
@@ -80,6 +87,12 @@ def _load(dataset_id: str) -> Any:
             f"it is not in {get_dataset_path()}; fetch it with `minari download {dataset_id}`, "
             "or set MINARI_DATASETS_PATH to where it is"
         ) from None
+
+
+def _episodes_of(dataset: Any) -> Iterator[Any]:
+    for start in range(0, dataset.total_episodes, _EPISODES_PER_OPENING):
+        indices = dataset.episode_indices[start : start + _EPISODES_PER_OPENING]
+        yield from dataset.iterate_episodes(indices)
 
 
 def _checked(episode: Any, spaces: Spaces, schema: Schema) -> tuple[Columns, Columns]:

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from gymnasium.envs.registration import EnvSpec
 
 from paceline.datasets.episodes import Episodes
-from paceline.datasets.minari_reader import check_id
+from paceline.datasets.minari_reader import check_id, is_minari_dataset
 from paceline.datasets.progress import progress_bar
 from paceline_core.data.fragment import LIFE_LOST, REWARD, Ending
 from paceline_core.errors import InputError
@@ -26,7 +26,7 @@ def place_for(dataset_id: str, overwrite: bool) -> Path:
 
     check_id(dataset_id)
     path: Path = get_dataset_path(dataset_id).absolute()
-    if path.exists() and not (path / "data/metadata.json").is_file():
+    if path.exists() and not is_minari_dataset(path):
         raise InputError(f"{path} is in the way, and is no dataset")
     if path.exists() and not overwrite:
         raise InputError(f"it exists, in {path}; choose another version, or ask to overwrite it")

@@ -36,9 +36,11 @@ class Inventory:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         state = unpack(data)
-        lengths = state["lengths"]
-        offsets = np.repeat(state["first_origins"] - (np.cumsum(lengths) - lengths), lengths)
-        return cls(offsets + np.arange(len(offsets)), state["priorities"], state["extras"])
+        firsts, lengths = state["first_origins"], state["lengths"]
+        # The sum of the gaps between rows, so that there is only ever one array of that size.
+        gaps = np.ones(lengths.sum(), np.int64)
+        gaps[np.cumsum(lengths) - lengths] = firsts - np.append(0, firsts + lengths - 1)[:-1]
+        return cls(np.cumsum(gaps, out=gaps), state["priorities"], state["extras"])
 
 
 def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventory]:

@@ -208,7 +208,7 @@ def written_by_minari(**changes):
     return "minari:own-v0"
 
 
-def test_a_dataset_that_minari_wrote_is_read_and_trained_on(tmp_path):
+def test_a_dataset_that_minari_wrote_is_read_and_trained_on(tmp_path, root):
     episodes = open_dataset(name := written_by_minari()).take()
     assert episodes.spaces == Spaces.of(LINE, PAIR)
     assert episodes.steps["obs"][:, 0].tolist() == [0, 1, 0.5, 1.5, 2.5, 1, 2, 3]
@@ -220,6 +220,8 @@ def test_a_dataset_that_minari_wrote_is_read_and_trained_on(tmp_path):
         open_dataset(name, Spaces.of(LINE, spaces.Discrete(3)))
     with pytest.raises(paceline.InputError, match=r"raise replay_capacity by 1$"):
         open_dataset(name, room=7)
+    with pytest.raises(paceline.InputError, match="as minari:ID, and not by its path"):
+        open_dataset(str(root / "own-v0"))
     assert paceline.train(tiny_offline("bc", name), tmp_path / "a").summary["replay_size"] == 8
 
 
