@@ -32,7 +32,8 @@ def check_id(dataset_id: str) -> None:
     try:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):  # the latter, for an id without a version
-        raise InputError("a Minari id looks like name-v0 or namespace/name-v0") from None
+        form = "name-v0 or namespace/name-v0, where a namespace has two characters or more"
+        raise InputError(f"a Minari id looks like {form}") from None
 
 
 def read_minari(dataset_id: str, request: Request) -> Episodes:
