@@ -19,6 +19,7 @@ nav:
       - training-intensity.md
       - results.md
       - data.md
+      - offline.md
       - datasets.md
       - monitoring.md
       - tracking.md

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import threading
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -74,7 +73,6 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self._status = status
         self._snapshots = snapshots
         self._final_policy = final_policy
-        self._polled_at = float("inf")
         self._polled = asyncio.Event()
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
@@ -100,7 +98,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
-        self._polled_at = time.monotonic()
+        self._pacer.expect_driver_within(_DRIVER_SILENCE_S)
         self._polled.set()
         return pb.GetStatusResponse(status=self._status())
 
@@ -163,7 +161,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def _permit(
         self, request: pb.AcquirePermitRequest, context: Context
     ) -> pb.AcquirePermitResponse:
-        if time.monotonic() > self._polled_at + _DRIVER_SILENCE_S:
+        if self._pacer.driver_is_late:
             self._polled.clear()
             await self._polled.wait()
         try:

@@ -25,10 +25,10 @@ DOCS = ROOT / "docs"
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 SHORT = ["device=cpu", "evaluation_max_episode_steps=5"]
 # These go on to read their runs' episodes, which a stop by the clock does not ensure.
-READ_THEIR_RUNS = ("tutorial.md", "results.md", "datasets.md")
+READ_THEIR_RUNS = ("tutorial.md", "results.md", "offline.md", "datasets.md")
 SLOW = (
     *("scripting.md", "monitoring.md", "results.md", "tracking.md", "your-own-env.md"),
-    "datasets.md",
+    *("offline.md", "datasets.md"),
 )
 
 
@@ -114,7 +114,10 @@ def test_a_page_can_be_followed(take, page):
         paceline.train(tiny("sac", env="Pendulum-v1", num_workers=1), "runs/first")
     for step in steps_of(DOCS / page):
         is_read = page in READ_THEIR_RUNS and "--out" in step.text
-        printed = take(step, *SHORT, "total_steps=525" if is_read else "max_time_s=0.05")
+        if page == "offline.md" and "record_transitions" not in step.text:
+            printed = take(step, "device=cpu", "total_updates=4")
+        else:
+            printed = take(step, *SHORT, "total_steps=525" if is_read else "max_time_s=0.05")
         if "onnxruntime" in step.text:  # what it prints takes a trained policy
             assert printed.startswith("[[")
         elif step.prints:

@@ -103,6 +103,7 @@ class Spaces(PlainData):
     action: SpaceCodec
     mask_source: Literal["obs", "info"] | None = None  # where it says which actions are allowed
     marks_lost_lives: bool = False  # whether each of its steps says if it cost a life
+    actions_inferred: bool = False  # from a dataset, so that its env may take more
 
     @classmethod
     def of(cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Self:
@@ -131,12 +132,21 @@ class Spaces(PlainData):
         new, old = (each.observation.leaves | each.action.leaves for each in (self, earlier))
         for name in new | old:
             was, now = old.get(name), new.get(name)
-            exactly = name in self.action.leaves
-            if not (was and now and (was == now if exactly else _read_alike(now, was))):
+            fits = earlier._actions_fit if name in self.action.leaves else _read_alike
+            if not (was and now and fits(now, was)):
                 return f"{name} was {was or 'absent'}, and is now {now or 'absent'}"
         if self.action.nesting != earlier.action.nesting:  # the order is that of a flat mask
             return "the parts of the action are arranged differently"
         return None
+
+    def _actions_fit(self, env: Leaf, own: Leaf) -> bool:
+        if (
+            self.actions_inferred
+            and not self.mask_source
+            and (env.kind, env.shape) == (own.kind, own.shape)
+        ):
+            return bool(inside(env, np.array(own.bounds())).all())
+        return env == own
 
     def env_difference(self, earlier: "Spaces") -> str | None:
         """As `declared_difference`, but it also compares where the masks come from."""
@@ -148,7 +158,7 @@ class Spaces(PlainData):
 
     def why_incompatible(self, earlier: "Spaces") -> str | None:
         """Why a policy for these spaces cannot take the weights or steps of one for `earlier`."""
-        if change := self.env_difference(earlier):
+        if change := self.env_difference(earlier.model_copy(update={"actions_inferred": False})):
             return change
         if self.observation.nesting != earlier.observation.nesting:
             return "the parts of the obs are arranged differently"

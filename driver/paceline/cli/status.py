@@ -56,9 +56,11 @@ def describe_status(status: dict[str, Any]) -> Iterator[str]:
         if axis is STEPS:
             rows["workers"] = f"{_workers_up(status)} of {max(1, status['num_workers'])} up"
         rows["metrics"] = status["metrics_url"]
-    yield from (f"{label:10} {value}" for label, value in rows.items())
+    width = max(10, *map(len, rows))
+    yield from (f"{label:{width}} {value}" for label, value in rows.items())
     yield from (
-        f"{'changed':11}{describe_change(c, axis)}" for c in status["changes"][-_CHANGES_SHOWN:]
+        f"{'changed':{width}} {describe_change(c, axis)}"
+        for c in status["changes"][-_CHANGES_SHOWN:]
     )
     yield f"\n{status['advice']}"
 

@@ -46,6 +46,7 @@ def infer_spaces(labels: Mapping[str, str], read: Read, rows: int) -> tuple[Spac
     if declared:
         return found, f"{note}."
     arrays = f"arrays {_LOW} and {_HIGH}" if found.action.axes else f"array {_COUNT}"
+    found = found.model_copy(update={"actions_inferred": True})
     return found, f"{note}. To set the actions yourself, give an env, or add the {arrays}."
 
 

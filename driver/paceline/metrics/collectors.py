@@ -137,6 +137,7 @@ def _counts_of(status: Status, scores: EvaluationScores) -> _Counts:
 def _of_settings(settings: Settings, status: Status) -> Iterator[Metric]:
     name, env = settings.report.name or "", settings.env.env
     info = {"name": name, "algorithm": settings.algorithm_class or settings.algorithm, "env": env}
+    info |= {"dataset": settings.dataset} if settings.dataset else {}
     yield InfoMetricFamily("paceline_run", "What is being trained.", info)
     yield gauge("goal_steps", "The setting total_steps.", settings.stop.total_steps)
     yield gauge("goal_updates", "The setting total_updates.", optional(status, "total_updates"))

@@ -9,7 +9,7 @@ from typing import TypedDict
 from paceline.storage.reports import EvaluationPoints, Report, axis_of, is_of_evaluations
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.printable import printable
-from paceline_core.settings.axis import Axis
+from paceline_core.settings.axis import UPDATES, Axis
 
 # A field is in the first group whose pattern matches its beginning, or else in `train`.
 _GROUPS = {
@@ -19,6 +19,11 @@ _GROUPS = {
     "rollout": r"episode|step_reward_|steps_sampled|total_steps",
     "pacing": r"\w+_intensity|steps_trained|rows_earned|replay_size|policy_lag_|waited_for_",
     "system": r"wall_s|\w+_per_s|restarts|compiled",
+}
+# Offline these stay 0, and would only be flat charts.
+_OF_SAMPLING = {
+    *("steps_sampled", "steps_per_s", "episodes", "rows_earned", "training_rounds"),
+    *("priorities_refused", "waited_for_workers", "waited_for_learner"),
 }
 
 
@@ -64,7 +69,9 @@ def _point(fields: Report, axis: Axis, when: float, of_evaluation: bool) -> Poin
     numbers = {
         tag_of(field): float(value)
         for field, value in fields.items()
-        if isinstance(value, int | float) and is_of_evaluations(field) == of_evaluation
+        if isinstance(value, int | float)
+        and is_of_evaluations(field) == of_evaluation
+        and not (axis is UPDATES and field in _OF_SAMPLING)
     }
     returns = fields.get("evaluation_returns", [])
     return Point(

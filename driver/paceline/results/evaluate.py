@@ -188,7 +188,7 @@ def _with_overrides(saved: Settings, overrides: dict[str, Any], faults: list[str
         if key in _FLAGS:
             faults.append(fault(key, overrides.pop(key), f"use {_FLAGS[key]}"))
         elif aliases.get(key, key).partition(".")[0] in flat:
-            taken = ", ".join(_TAKEN + _PLACES)
+            taken = ", ".join([*filter(flat.__contains__, _TAKEN), *_PLACES])
             problem = f"has no effect on a saved policy; evaluate takes {taken}"
             faults.append(fault(key, overrides.pop(key), problem))
     for key in ("env_config", "env_options"):  # what is typed now wins over the run's overlay

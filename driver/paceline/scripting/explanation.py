@@ -17,7 +17,8 @@ class Explanation(dict[str, Any]):
     """What `plan` returns: the dict of `paceline plan --json`, which prints as plain words.
 
     Its keys include `steps_per_round`, `updates_per_step`, `total_updates`, `replay_bytes` and
-    `env_form`, which is `plain` or `vector`.
+    `env_form`, which is `plain` or `vector`. For an offline run they are `dataset_steps`,
+    `dataset_episodes`, `total_updates` and `replay_bytes`.
 
     Attributes:
         paragraphs: What `paceline plan` prints.

@@ -79,6 +79,7 @@ class Pacer:
         self._lag_updates: int | None = None
         self._weights_taken = False
         self._counting = True
+        self._driver_due_at = math.inf
         self._end_reason = ""
         self._ended: Future[None] = Future()
 
@@ -120,12 +121,16 @@ class Pacer:
         """
 
         def unfetched() -> int:
+            if self._is_suspended:
+                return 0
             in_hand = fetched - self._ledger.updates
             return self._ledger.updates_due(in_hand + most) - in_hand
 
         with self._due:
-            self._due.wait_for(lambda: self._end_reason or unfetched() > 0)
-            updates = 0 if self._end_reason else unfetched()
+            # Once for each wake-up, since a second look might find the run suspended.
+            while (updates := unfetched()) <= 0 and not self._end_reason:
+                self._due.wait()
+            updates = 0 if self._end_reason else updates
             return DueUpdates(updates, list(self._stats.shard_rows), self._ledger.steps_sampled)
 
     # For the training thread
@@ -212,6 +217,16 @@ class Pacer:
 
     # For the driver
 
+    def expect_driver_within(self, seconds: float) -> None:
+        """The run stands still once that time has passed without another call."""
+        with self._transaction():
+            self._driver_due_at = time.monotonic() + seconds
+            self._due.notify_all()
+
+    @property
+    def driver_is_late(self) -> bool:
+        return time.monotonic() > self._driver_due_at
+
     def halt(self) -> None:
         with self._transaction():
             self._end("halted")
@@ -297,9 +312,14 @@ class Pacer:
                 self._end(self._ledger.end_reason)
             self._answer_requests()
 
+    @property
+    def _is_suspended(self) -> bool:
+        """Withholding permits stops only a learner whose updates have to be earned."""
+        return self._ledger.terms.intensity is None and self.driver_is_late
+
     def _book_time(self) -> None:
         now = time.monotonic()
-        if not self._end_reason:
+        if not (self._end_reason or self._is_suspended):
             self._ledger.elapse(now - self._booked_until)
         self._booked_until = now
 

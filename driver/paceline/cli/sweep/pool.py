@@ -119,5 +119,7 @@ def _ending(trial: Trial) -> str:
         return f"failed; see {trial.log}" if trial.unfinished == "failed" else trial.unfinished
     mean = (summary := trial.summary)["episode_return_mean"]
     reached = "" if mean is None else f", with a return of {mean:,.2f}"
+    if mean is None and (best := summary["best_return_mean"]) is not None:
+        reached = f", with a best greedy return of {best:,.2f}"
     untrained = "" if summary["updates"] else ", but made no update"
     return f"finished in {summary['wall_s']:,.0f} s{reached}{untrained}"
