@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.groups import PrioritySettings
+from paceline_core.settings.offline_groups import OFFLINE_KEYS, ONLINE_KEYS
 
 _ALIASES = {
     "num_rollout_workers": "num_workers",
@@ -162,7 +163,11 @@ def aliases_of(algorithm: str) -> dict[str, str]:
 
 def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     """What to tell someone who gave `key`, when the algorithm takes only the `known` ones."""
-    on_policy = ALGORITHMS[algorithm].on_policy
+    on_policy, offline = ALGORITHMS[algorithm].on_policy, ALGORITHMS[algorithm].offline
+    if offline and (own := _FOREIGN_KEYS.get(key, key)) in ONLINE_KEYS.keys() - known:
+        return f"not a setting of {algorithm}, which trains from a dataset; {ONLINE_KEYS[own]}"
+    if key in OFFLINE_KEYS:
+        return f"an offline setting, which {algorithm} would ignore; {OFFLINE_KEYS[key]}"
     if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"

@@ -113,24 +113,23 @@ OFFLINE_GROUPS: dict[str, type[groups.Group]] = {
     "report": TimedReports,
 }
 
-_NO_STEPS = "it takes no steps of its own"
 # What to say of each setting that an offline algorithm lacks, and the other way round.
 ONLINE_KEYS = {
-    "total_steps": f"{_NO_STEPS}; use total_updates",
-    "evaluation_interval_steps": f"{_NO_STEPS}; use evaluation_interval_updates",
-    "min_sample_timesteps_per_iteration": f"{_NO_STEPS}; use min_time_s_per_iteration",
-    "training_intensity": f"{_NO_STEPS} to earn updates; use total_updates",
+    "total_steps": "use total_updates",
+    "evaluation_interval_steps": "use evaluation_interval_updates",
+    "min_sample_timesteps_per_iteration": "use min_time_s_per_iteration",
+    "training_intensity": "no step earns an update, so use total_updates",
     "num_steps_sampled_before_learning_starts": "it has no warm-up, and trains from the start",
     **dict.fromkeys(
         ["max_lead_steps", "num_envs_per_worker", "rollout_fragment_length", "batch_mode"],
         "no worker runs",
     ),
-    "stop_return": "it plays no training episodes; raise paceline.Stop in on_evaluation",
-    "metrics_num_episodes_for_smoothing": "it plays no training episodes; see evaluation_episodes",
+    "stop_return": "it plays no training episodes, so raise paceline.Stop in on_evaluation",
+    "metrics_num_episodes_for_smoothing": "it plays no training episodes to smooth",
     "replay_capacity": "replay holds the whole dataset",
     "checkpoint_replay": "the run directory always keeps the dataset, so that the run can resume",
     "demonstrations": "give the steps as dataset",
-    "record_transitions": f"{_NO_STEPS} to record",
+    "record_transitions": "it takes no steps to record",
     "evaluation_env_config": "its env only evaluates, so use env_config",
     "evaluation_env_options": "its env only evaluates, so use env_options",
     **dict.fromkeys(

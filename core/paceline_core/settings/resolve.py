@@ -14,7 +14,6 @@ from paceline_core.settings.entries import with_whole_mappings
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
-from paceline_core.settings.offline_groups import OFFLINE_KEYS, ONLINE_KEYS
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
@@ -147,7 +146,7 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     known = _fields(algorithm)
     for key, value in values.items():
         if key not in known:
-            why = _why_of_others(key, algorithm) or why_unknown(str(key), algorithm, known)
+            why = why_unknown(str(key), algorithm, known)
             faults.append(fault(given[key].typed_as, value, why))
 
     # A setting that has no effect goes back to its default, and is a fault unless it was at that.
@@ -203,15 +202,6 @@ def _base_of(name: str) -> object:
     if not hasattr(found, "base_algorithm"):
         raise InputError(fault("algorithm", name, "must subclass one of paceline.algorithms"))
     return found.base_algorithm
-
-
-def _why_of_others(key: str, algorithm: str) -> str | None:
-    """For a key that the algorithm lacks: if only online ones have it, or only offline ones."""
-    if ALGORITHMS[algorithm].offline:
-        advice = ONLINE_KEYS.get(key)
-        return advice and f"not a setting of {algorithm}, which trains from a dataset; {advice}"
-    advice = OFFLINE_KEYS.get(key)
-    return advice and f"an offline setting, which {algorithm} would ignore; {advice}"
 
 
 def _likeliest_algorithm(values: Mapping[str, Any]) -> str:

@@ -89,7 +89,7 @@ class ProgressBar:
         parts = [f"{steps:,}/{total:,} {units}" if total else f"{steps:,} {units}"]
         if report["episode_return_mean"] is not None:
             parts.append(f"return {report['episode_return_mean']:,.2f}")
-        elif report["evaluation_return_mean"] is not None:
+        elif report.get("evaluation_return_mean") is not None:
             parts.append(f"greedy return {report['evaluation_return_mean']:,.2f}")
         text = " | ".join([*parts, self._estimate.after(report, total)])
         if not total:

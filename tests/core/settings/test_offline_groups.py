@@ -26,6 +26,7 @@ def test_every_setting_of_only_one_side_has_its_advice():
     [
         ({"algorithm": "iql"}, "dataset: missing"),
         (IQL | {"total_steps": 5}, "total_steps=5: not a setting of iql.*use total_updates"),
+        (IQL | {"n_timesteps": 5}, "n_timesteps=5: .*use total_updates"),
         (IQL | {"learning_starts": 5}, "learning_starts=5: .*no warm-up"),
         (IQL | {"num_workers": 2}, "num_workers=2: .*no workers"),
         (IQL | {"prioritized_replay": True}, "prioritized_replay=.*as often as the dataset"),

@@ -81,7 +81,8 @@ def test_without_next_obs_no_step_leads_into_another_episode(load):
 )
 def test_the_action_space_is_inferred_and_said(load, changes, wanted):
     dataset = load(changes)
-    assert dataset.spaces == Spaces.of(spaces.Box(-np.inf, np.inf, (1,)), wanted)
+    assert dataset.spaces.declared_alike(Spaces.of(spaces.Box(-np.inf, np.inf, (1,)), wanted))
+    assert dataset.spaces.actions_inferred == (not changes.keys() & {"action_low", "num_actions"})
     assert f"action is {dataset.spaces.action_leaf}" in dataset.notes[0]
     given = (STEPS | changes)["action"].astype(wanted.dtype).ravel()
     np.testing.assert_array_equal(dataset.take().steps["action"].ravel(), given)

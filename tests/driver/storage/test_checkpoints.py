@@ -31,7 +31,14 @@ CARTPOLE = {"env": "CartPole-v1"}
 
 # What a checkpoint leaves out, and why nothing is lost by that.
 LEFT_OUT = {
-    *("open_permits", "queue", "_permitted", "_generations", "_asked", "_settling"),  # of workers
+    *(
+        "open_permits",
+        "queue",
+        "_permitted",
+        "_generations",
+        "_has_begun",
+        "_settling",
+    ),  # of workers
     "_unfinished",  # the returns of their episodes
     *("shard", "shard_rows", "shard_fragments", "waiting_steps"),  # follow the shards that it gets
     *("_round_fetched", "_kl_coeff"),  # the next update sets them
