@@ -18,7 +18,7 @@ from paceline.runtime.supervisor import Supervisor
 from paceline.storage.checkpoints import Checkpoints
 from paceline.storage.config import settings_from
 from paceline_core.settings.algorithms import ALGORITHMS
-from running import ON_POLICY, read_reports, slow, tiny, wait_for
+from running import OFFLINE, ON_POLICY, read_reports, record, slow, tiny, tiny_offline, wait_for
 from toy_envs import Counter
 
 # Another value for each setting that changes what is learned. A switch needs none: it is flipped.
@@ -69,6 +69,10 @@ CHANGES = {
     "vf_clip_param": 0.001,
     "vtrace_clip_rho_threshold": 2,
     "vtrace_clip_pg_rho_threshold": 0.5,
+    "expectile": 0.95,
+    "beta": 0.5,
+    "max_advantage_weight": 1,
+    "q_weight": 0.1,
 }
 # What must be turned on first, if the algorithm has it.
 NEEDS = {
@@ -91,13 +95,15 @@ TESTED_ELSEWHERE = {
     # What is trained on, and what the run starts from.
     *("algorithm", "env", "env_config", "env_options", "info_keys", "image_channels"),
     *("init_from", "demonstrations", "seed", "encoder_config", "algorithm_config", "env_wrappers"),
-    *("hindsight", "hindsight_ratio"),
+    *("hindsight", "hindsight_ratio", "dataset"),
     # Pace, layout and the end.
     *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
     *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),
     *("num_workers", "num_envs_per_worker", "num_replay_shards"),
     *("total_steps", "stop_return", "max_time_s", "metrics_num_episodes_for_smoothing"),
+    "total_updates",
     # What the run reports.
+    "evaluation_interval_updates",
     *("evaluation_interval_steps", "evaluation_episodes", "evaluation_max_episode_steps"),
     *("evaluation_env_config", "evaluation_env_options", "record_transitions", "callbacks"),
     *("name", "tensorboard", "trackers", "metrics_host", "metrics_port"),
@@ -118,11 +124,15 @@ CASES = [
     *[slow("apex_ddpg", BOX), slow("a2c", BOX), slow("appo", BOX), slow("impala", BOX)],
     slow("flash_sac", BOX),
     slow("pqn", DISCRETE),
+    *[slow("iql", BOX), slow("iql", DISCRETE), slow("td3_bc", BOX), slow("bc", BOX)],
 ]
 
 
-def lockstep(algorithm, env):
+def lockstep(algorithm, env, scratch=None):
     """With one worker and no lead, a seed repeats a run exactly."""
+    if algorithm in OFFLINE:
+        own = {"reproducible": True, "lr": 0.1, "observation_filter": "NoFilter"}
+        return tiny_offline(algorithm, record(scratch / "dataset", env), **own)
     settings = tiny(algorithm, env=env, max_lead_steps=0, num_replay_shards=1, lr=0.01)
     settings |= {"min_sample_timesteps_per_iteration": 1000}  # since reports take time
     if algorithm in ON_POLICY:
@@ -148,8 +158,8 @@ def test_every_algorithm_has_a_case():
 
 
 @pytest.mark.parametrize(("algorithm", "env"), CASES)
-def test_every_setting_changes_the_policy(weights, algorithm, env):
-    base = lockstep(algorithm, env)
+def test_every_setting_changes_the_policy(tmp_path, weights, algorithm, env):
+    base = lockstep(algorithm, env, tmp_path)
     accepted, usual = settings_from(base).flat(), weights(base)
     assert weights(base) == usual
     valued = {key for key, value in accepted.items() if not isinstance(value, bool)}
@@ -168,7 +178,7 @@ def test_every_setting_changes_the_policy(weights, algorithm, env):
 def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, algorithm, env):
     def resumed(source, **changes):
         copy = shutil.copytree(source, tmp_path / f"copy{len(built)}")
-        paceline.resume(copy, changes, total_steps=2 * base["total_steps"])
+        paceline.resume(copy, changes, **{total: 2 * base[total]})
         return weights_of(built[-1])
 
     def has_effect(key):
@@ -178,7 +188,8 @@ def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, a
         other = not accepted[key] if isinstance(accepted[key], bool) else CHANGES[key]
         return resumed(run, **{key: other}) != (resumed(run) if needs else usual)
 
-    base = lockstep(algorithm, env)
+    base = lockstep(algorithm, env, tmp_path)
+    total = "total_updates" if algorithm in OFFLINE else "total_steps"
     accepted, first = settings_from(base).flat(), paceline.train(base, tmp_path / "first").path
     usual = resumed(first)
     assert resumed(first) == usual

@@ -14,11 +14,11 @@ import paceline
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.trainer import SkipCounter
-from running import ACTOR_CRITICS, saved_weights, slow, tiny
+from running import ACTOR_CRITICS, OFFLINE, saved_weights, slow, tiny, tiny_on
 from space_envs import EVERY_ACTION, leaves_in, sampler
 
-CONTINUOUS = ["sac", "flash_sac", "td3", "ddpg", "apex_ddpg", *ACTOR_CRITICS]
-DISCRETE = ["sac", "dqn", "apex_dqn", "pqn", *ACTOR_CRITICS]
+CONTINUOUS = ["sac", "flash_sac", "td3", "ddpg", "apex_ddpg", *ACTOR_CRITICS, *OFFLINE]
+DISCRETE = ["sac", "dqn", "apex_dqn", "pqn", *ACTOR_CRITICS, "iql", "bc"]
 WHOLE = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
@@ -132,7 +132,7 @@ def test_every_algorithm_has_a_case():
 @pytest.mark.parametrize("kind", ACTIONS)
 def test_an_algorithm_that_cannot_take_an_action_space_says_why(tmp_path, kind):
     action, takers, reason = ACTIONS[kind]
-    refusers = sorted(ALGORITHMS.keys() - takers)
+    refusers = sorted(ALGORITHMS.keys() - takers - {*OFFLINE})  # test_offline.py has theirs
     assert refusers
     for algorithm in refusers:
         config = tiny(algorithm, env=sampler(Discrete(2), action, []))
@@ -146,11 +146,12 @@ def test_an_algorithm_that_cannot_take_an_action_space_says_why(tmp_path, kind):
 )
 def test_each_algorithm_trains_on_the_spaces_that_it_takes(tmp_path, kind, algorithm):
     action = ACTIONS[kind][0]
-    config = tiny(algorithm, env=sampler(EVERY_OBSERVATION, action, []), frame_stack=2)
-    config |= {"observation_filter": "MeanStdFilter", "total_steps": 16}
-    summary = paceline.train(config, tmp_path).summary
+    config = tiny_on(algorithm, tmp_path, sampler(EVERY_OBSERVATION, action, []), frame_stack=2)
+    config |= {"observation_filter": "MeanStdFilter"}
+    config |= {} if algorithm in OFFLINE else {"total_steps": 16}
+    summary = paceline.train(config, run := tmp_path / "run").summary
     assert (summary["updates"] > 0, summary["updates_skipped"], summary["restarts"]) == (True, 0, 0)
-    assert action.contains(paceline.load_policy(tmp_path).act(EVERY_OBSERVATION.sample()))
+    assert action.contains(paceline.load_policy(run).act(EVERY_OBSERVATION.sample()))
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,13 @@ def tiny(algorithm, **others):
     return {**base, "algorithm": algorithm, "num_workers": 0, "total_steps": 24, **others}
 
 
+def tiny_on(algorithm, scratch, env, **others):
+    """A tiny run of any algorithm. An offline one trains on a recording of `env`, in `scratch`."""
+    if algorithm in OFFLINE:
+        return tiny_offline(algorithm, record(scratch / "dataset", env), env=env, **others)
+    return tiny(algorithm, env=env, **others)
+
+
 def slow(*values, id=None):
     """A case of `parametrize` that is left to `make test-all`."""
     return pytest.param(*values, marks=pytest.mark.slow, id=id)

@@ -63,6 +63,11 @@ class Td3BcSettings(OfflineSettings, TwinDelayedSettings):
             return "it needs continuous actions, and these are Discrete; use iql or bc"
         return why
 
+    def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
+        # The filter is on by default, which must not be a fault where there are only images.
+        spec = super().policy_spec(spaces, prioritized)
+        return spec.model_copy(update={"filtered": bool(spec.filtered_leaves)})
+
 
 class BcSettings(OfflineSettings):
     # It reads no rewards.

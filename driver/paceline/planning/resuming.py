@@ -18,7 +18,7 @@ _FIXED_BECAUSE = {
     "it shapes the stored networks": (
         "algorithm base_algorithm hidden_sizes critic_hidden_sizes activation layer_norm encoder "
         "encoder_config frame_stack observation_filter recurrent recurrent_size vf_share_layers "
-        "twin_q dueling num_quantiles num_atoms worker_side_prioritization"
+        "twin_q dueling num_quantiles num_atoms worker_side_prioritization squash_actions"
     ),
     "it shapes the stored steps": "n_step hindsight record_transitions",
     "it shapes the stored priorities": (

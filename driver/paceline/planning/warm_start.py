@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors.numpy
+
+from paceline.planning.heads import why_head_differs, with_head
 from paceline.planning.initial_replay import InitialReplay, read_demonstrations
 from paceline.planning.own_code import build_on_cpu
 from paceline.planning.plan import Plan
@@ -18,8 +21,9 @@ from paceline_core.spaces.codec import MASK
 from paceline_core.user_code import has_moved
 
 _RETURN_SCALE = "return_scale"
+_OF_THE_HEAD = ("dueling", "num_quantiles")
 _SETTINGS = (
-    *("hidden_sizes", "activation", "layer_norm", "dueling", "num_quantiles"),
+    *("hidden_sizes", "activation", "layer_norm"),
     *("encoder", "encoder_config", "frame_stack", "recurrent", "recurrent_size"),
 )
 
@@ -28,7 +32,7 @@ _SETTINGS = (
 class Networks:
     """What `init_from` takes from an earlier run."""
 
-    policy: bytes
+    policy: bytes  # its weights, with the head of this run
     others: State  # the earlier algorithm's state; empty where there is a policy alone
     lacking: list[str]  # the networks that this run has to start anew
     sets_alpha: bool  # whether `initial_alpha` takes the place of a saved temperature
@@ -80,8 +84,8 @@ def _saved_state(source: Path) -> tuple[Path, State]:
 
 def _fitting_networks(policy: Path, others: State, plan: Plan) -> Networks:
     """Loads them into this run's algorithm once, to find which fit and which are missing."""
-    from paceline_core.policy.weights import dump_policy, read_policy, read_spec
-    from paceline_learner.training.saving import inherit, networks_among
+    from paceline_core.policy.weights import read_policy, read_spec
+    from paceline_learner.training.saving import as_arrays, inherit, networks_among
 
     training = plan.settings.training
     moved = has_moved(read_spec(policy).encoder, training.encoder)
@@ -94,7 +98,9 @@ def _fitting_networks(policy: Path, others: State, plan: Plan) -> Networks:
         and training.initial_alpha != type(training)().initial_alpha
     ):
         sets_alpha = others.pop("log_alpha", None) is not None
-    data, algorithm = dump_policy(earlier), build_on_cpu(plan, plan.settings.algorithm_class)
+    weights = with_head(as_arrays(earlier.state_dict()), earlier.spec, plan.policy_spec)
+    data = safetensors.numpy.save(weights)
+    algorithm = build_on_cpu(plan, plan.settings.algorithm_class)
     others = networks_among(others, algorithm)
     if "critics" not in others:  # whose units it gives; new ones may be for other rewards
         others.pop(_RETURN_SCALE, None)
@@ -108,15 +114,15 @@ def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
         spaces = spaces.given({MASK: None})
     if change := wanted.spaces.why_incompatible(spaces):
         yield f"its env has other spaces: {change}"
-    if earlier.head != wanted.head:
-        yield f"its algorithm has a {earlier.head} head, and this one a {wanted.head} one"
-        return
     if earlier.residual != wanted.residual:
         yield "only one of the two is flash_sac, whose networks have residual blocks"
         return
+    if why := why_head_differs(earlier.head, wanted.head):
+        yield why
+        return
     if earlier.filtered != wanted.filtered:
         yield f"it has observation_filter={'MeanStdFilter' if earlier.filtered else 'NoFilter'}"
-    for key in _SETTINGS:
+    for key in _SETTINGS + (_OF_THE_HEAD if earlier.head == wanted.head else ()):
         if (value := getattr(earlier, key)) != getattr(wanted, key):
             yield f"it has {key}={json.dumps(value)}"
     for name, image in earlier.images.items():

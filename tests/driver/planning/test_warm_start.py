@@ -101,7 +101,7 @@ def test_networks_that_do_not_fit_are_refused_by_name(command, tmp_path):
         ({"hidden_sizes": [9], "frame_stack": 2}, r"hidden_sizes=\[8\]; it has frame_stack=1"),
         ({"observation_filter": None}, "it has observation_filter=MeanStdFilter"),
         ({"activation": "elu", "layer_norm": True}, 'activation="relu"; it has layer_norm=false'),
-        ({"algorithm": "td3"}, "squashed_gaussian head"),
+        ({"algorithm": "flash_sac"}, "only one of the two is flash_sac"),
         ({"env": "MountainCarContinuous-v0"}, "other spaces"),
         ({"init_from": "nowhere"}, "no such run"),
         ({"init_from": "notes.txt"}, "not a readable Paceline policy"),

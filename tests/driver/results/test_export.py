@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import paceline
 from paceline.results import onnx_graph as graph
 from paceline_core.settings.algorithms import ALGORITHMS
-from running import SUPPORT, slow, tiny
+from running import SUPPORT, slow, tiny, tiny_on
 from space_envs import EVERY_ACTION, sampler
 
 OUT = "--out=policy.onnx"
@@ -87,6 +87,9 @@ CASES = {
     ),
     "appo": (FILTERED | {"env": "Pendulum-v1", "recurrent": "lstm", "activation": "elu"}, ["obs"]),
     "pqn": ({"env": "space_envs:Doors", "recurrent": "gru"}, ["obs", "action_mask"]),
+    "iql": ({"env": "space_envs:Doors", "frame_stack": 2}, ["obs", "action_mask"]),
+    "td3_bc": (showing(EVERYTHING, LOPSIDED), EVERY_INPUT),
+    "bc": ({"env": "Pendulum-v1", "encoder": Encoder, "squash_actions": False}, ["obs"]),
 }
 QUICK = ("apex_dqn", "appo")  # between them: a Dict, a mask, frames, a filter and memory
 
@@ -119,7 +122,7 @@ def test_every_algorithm_has_a_case():
 @pytest.mark.parametrize("algorithm", [a if a in QUICK else slow(a) for a in CASES])
 def test_onnxruntime_alone_acts_as_the_policy(command, algorithm):
     settings, names = CASES[algorithm]
-    paceline.train(tiny(algorithm, hidden_sizes=[32], lr=1e-6, **settings), "run")
+    paceline.train(tiny_on(algorithm, Path(), hidden_sizes=[32], lr=1e-6, **settings), "run")
     code, out, err = command("export", "run", "--out", "out/policy.onnx")
     assert (code, err) == (0, ""), err
     assert [path.name for path in Path("out").iterdir()] == ["policy.onnx"]

@@ -64,6 +64,7 @@ CASES = {
     "appo": ("appo", VECTOR, AXES, TARGETS | {"clip_param": FALLING}),
     "pqn": ("pqn", MASKED, CHOICE, {}),
     "pqn-whole": ("pqn", MASKED, CHOICE, {}),
+    "iql-masked": ("iql", MASKED, CHOICE, NETWORKS | {"grad_clip": 0.1}),
 }
 
 
