@@ -10,7 +10,7 @@ PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpp
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run help test test-all test-containers pytest pytest-all tools lint format protos docs
-.PHONY: install-check bench bench-gpu intensity learning hindsight long recovery chaos fuzz compiled
+.PHONY: install-check bench bench-gpu intensity learning hindsight long loading recovery chaos fuzz compiled
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -89,10 +89,13 @@ hindsight: .venv/.installed .venv-robotics/.installed  ## The same for the prese
 long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less, and all take days
 	$(BIN)/python benchmarks/long_presets.py $(if $(PRESETS),--presets $(PRESETS)) $(if $(STEPS),--steps $(STEPS))
 
+loading: .venv/.installed  ## The memory and CPU time of loading datasets of 1 and 10 million steps
+	$(BIN)/python benchmarks/loading.py
+
 recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and learning across a resume
 	$(BIN)/python benchmarks/recovery.py
 
-chaos: .venv/.installed  ## Kill and freeze roles and drivers, 102 times; SEED chooses which and when
+chaos: .venv/.installed  ## Kill and freeze roles and drivers, 136 times; SEED chooses which and when
 	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
 
 compiled: .venv/.installed  ## Compile every algorithm's update, and compare it with the eager one

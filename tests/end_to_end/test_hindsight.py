@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import paceline
+from goal_envs import GoalCounter
 from paceline.storage.config import settings_from
 from paceline_learner.off_policy import loop
 from running import read_reports, saved_weights, slow, tiny, train_in_threads
@@ -125,6 +126,15 @@ def test_what_does_not_suit_hindsight_is_refused_by_name(changes, message):
         paceline.plan(with_goals() | changes)
 
 
+def test_demonstrations_must_show_the_goal_that_an_episode_ends_in(tmp_path):
+    arrays = {f"obs/{key}": np.zeros((2, 3)) for key in GoalCounter.observation_space}
+    arrays |= {"action": [[0], [0]], "reward": [0, 0], "terminated": [0, 1], "truncated": [0, 0]}
+    np.savez(path := tmp_path / "shown.npz", **arrays)
+    paceline.plan(with_goals(demonstrations=[path], hindsight=False))
+    with pytest.raises(paceline.InputError, match="hindsight needs its next_obs"):
+        paceline.plan(with_goals(demonstrations=[path]))
+
+
 @pytest.mark.parametrize(("switch", "n_step"), [(True, 1), ("yes", 1), ("false", 3), (False, 3)])
 def test_ape_x_looks_one_step_ahead_under_hindsight(switch, n_step):
     assert settings_from(with_goals("apex_ddpg", hindsight=switch)).replay.n_step == n_step
@@ -132,7 +142,5 @@ def test_ape_x_looks_one_step_ahead_under_hindsight(switch, n_step):
 
 @pytest.mark.slow
 def test_in_processes_the_learner_builds_an_env_that_only_the_script_knows(tmp_path):
-    from goal_envs import GoalCounter
-
     settings = with_goals(num_workers=1) | {"env": lambda: GoalCounter()}
     assert paceline.train(settings, tmp_path).summary["updates"] == 32

@@ -40,11 +40,14 @@ WARMUP = 50
 OFF_POLICY = {"train_batch_size": ROWS, "learning_starts": WARMUP, "replay_capacity": 300}
 ON_POLICY = {"train_batch_size": 70, "minibatch_size": ROWS}
 EVALUATED = {"evaluation_interval_steps": 300, "evaluation_episodes": 2}
+MAZE = {"env": "gymnasium_robotics:PointMaze_UMaze-v3", "env_config": {"max_episode_steps": 30}}
 CASES = {
     "apex_dqn": OFF_POLICY | {"algorithm": "apex_dqn"},
     "impala": ON_POLICY | {"algorithm": "impala"},
     "sac": OFF_POLICY | EVALUATED | {"algorithm": "sac", "reproducible": True},
     "ppo": ON_POLICY | {"algorithm": "ppo", "batch_mode": "complete_episodes"},
+    "r2d2": OFF_POLICY | {"algorithm": "apex_dqn", "recurrent": "lstm", "max_seq_len": 8},
+    "hindsight": OFF_POLICY | MAZE | {"algorithm": "sac", "hindsight": True},
     "dqn on ray": OFF_POLICY | {"algorithm": "dqn", "launcher": "ray"},
     "appo on ray": ON_POLICY | {"algorithm": "appo", "launcher": "ray"},
 }
@@ -123,6 +126,8 @@ class Chaos:
 
     def check(self):
         summary, steps = read_json(self.run / "summary.json"), paceline.read_transitions(self.run)
+        if "hindsight" in self.settings:
+            steps |= {key: steps[key]["observation"] for key in ("obs", "next_obs")}
         earning = len(steps["t"]) - self.settings.get("learning_starts", 0)
         assert len(steps["t"]) == summary["steps_sampled"]
         assert summary["updates"] == Fraction(7, 3) * earning // ROWS

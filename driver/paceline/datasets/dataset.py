@@ -45,13 +45,17 @@ class Dataset:
 
 
 def open_dataset(
-    name: str, spaces: Spaces | None = None, key: str = "dataset", room: int | None = None
+    name: str,
+    spaces: Spaces | None = None,
+    key: str = "dataset",
+    room: int | None = None,
+    hindsight: bool = False,
 ) -> Dataset:
     """Reads a recorded run, an .npz file or `minari:ID`. Raises `InputError` about setting `key`.
 
     `spaces` are the env's, which the data must fit. `room` is the most steps that it may have.
     """
-    return Dataset(key, name, Request(spaces, room))
+    return Dataset(key, name, Request(spaces, room, reads_last_obs=hindsight))
 
 
 def _reader_of(name: str) -> Callable[[Request], Episodes]:

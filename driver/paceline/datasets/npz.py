@@ -95,6 +95,8 @@ def read_npz(path: Path, request: Request) -> Episodes:
             spaces, note = infer_spaces(arrays.labels, arrays.peek, rows)
             notes.append(note)
         steps = _checked(arrays, _layout(arrays, spaces), spaces, rows)
+    if request.reads_last_obs and steps[_TERMINATED].any() and not _has_next(steps, spaces):
+        raise InputError(f"hindsight needs its {NEXT + OBS}, for the goals that episodes end in")
     known = {*steps, *_NEVER_USED, *DECLARATIONS}
     if unused := [label for name, label in arrays.labels.items() if name not in known]:
         notes.append(f"These arrays are not used: {_listed(unused)}.")

@@ -13,6 +13,7 @@ class Request:
 
     spaces: Spaces | None = None  # the env's, if there is one
     room: int | None = None  # the most steps that replay can take
+    reads_last_obs: bool = False  # whether even a terminated episode's must be the true one
     on_progress: OnProgress = lambda _: None
 
     def admit(self, steps: int) -> None:

@@ -14,9 +14,10 @@ from paceline_core.data.wire import encode_fragment
 
 def read_demonstrations(plan: Plan) -> list[Dataset]:
     """Raises `InputError` if one does not fit the env, or what is left of replay."""
-    sources, room = [], plan.settings.replay.replay_capacity
-    for name in plan.settings.replay.demonstrations:
-        sources.append(open_dataset(name, plan.spaces, "demonstrations", room))
+    replay = plan.settings.replay
+    sources, room = [], replay.replay_capacity
+    for name in replay.demonstrations:
+        sources.append(open_dataset(name, plan.spaces, "demonstrations", room, replay.hindsight))
         room -= sources[-1].num_steps
     return sources
 
