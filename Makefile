@@ -10,7 +10,7 @@ PEERS := $(patsubst %,.venv-%/.installed,sb3 sbx rllib sample-factory reverb cpp
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run help test test-all test-containers pytest pytest-all tools lint format protos docs
-.PHONY: install-check bench bench-gpu intensity learning hindsight long loading recovery chaos fuzz compiled
+.PHONY: install-check bench bench-gpu intensity learning hindsight offline long loading recovery chaos fuzz compiled
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -85,6 +85,9 @@ learning: .venv/.installed  ## Train the short presets on three seeds, and write
 
 hindsight: .venv/.installed .venv-robotics/.installed  ## The same for the presets with goals
 	PYTHONPATH="$(CURDIR)/.venv-robotics" $(BIN)/python benchmarks/hindsight.py
+
+offline: .venv/.installed  ## The same for the examples that train from a recording
+	$(BIN)/python benchmarks/offline.py
 
 long: .venv/.installed  ## Train the Atari and MuJoCo presets; PRESETS and STEPS choose less, and all take days
 	$(BIN)/python benchmarks/long_presets.py $(if $(PRESETS),--presets $(PRESETS)) $(if $(STEPS),--steps $(STEPS))

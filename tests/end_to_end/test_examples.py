@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from pathlib import Path
 
 import gymnasium
 import nbformat
@@ -44,6 +45,18 @@ def test_an_example_runs_once(tmp_path, name):
     label, low, high = PRINTED[name]
     assert low <= float(run_example(name, tmp_path)[label].strip("[]")) <= high
     assert len(list(tmp_path.glob("runs/*"))) == 1
+
+
+@pytest.mark.slow
+def test_the_offline_examples_train_on_what_the_first_records(command):
+    """`make offline` runs them at full length."""
+    configs = {path.stem: str(path) for path in ROOT.glob("examples/offline/*")}
+    recording = [configs.pop("record"), "total_steps=400", "learning_starts=390"]
+    assert command("train", *recording, "--out", "runs/pendulum-data")[0] == 0
+    assert configs.keys() == {"iql", "td3_bc", "bc"}
+    for name, config in configs.items():
+        assert command("train", config, "total_updates=4", "num_workers=0", "--out", name)[0] == 0
+        assert read_json(Path(name, "summary.json"))["replay_size"] == 400
 
 
 @pytest.mark.slow
