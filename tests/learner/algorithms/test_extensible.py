@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import paceline
-from paceline.algorithms import Dqn, Impala, Ppo, Pqn, Sac, Td3
+from paceline.algorithms import Bc, Dqn, Impala, Iql, Ppo, Pqn, Sac, Td3, Td3Bc
 from pretend_gpu import pretend_gpu
-from running import contents, saved_state, saved_weights, tiny
+from running import contents, saved_state, saved_weights, slow, tiny, tiny_on
 
 HOOKS = {
     Sac: "actor_loss",
@@ -22,8 +22,9 @@ HOOKS = {
 }
 
 
-def with_head(base):
+def with_head(base, hook=None):
     """Its head learns to give `goal` for any observation. A fixed layer adds to what it sees."""
+    hook = hook or HOOKS[base]
 
     def build(self, *arguments):
         base.__init__(self, *arguments)
@@ -37,9 +38,9 @@ def with_head(base):
         self.log("guess", guess)
         self.log("rows", len(self.outputs(self.batch.obs)))
         error = (guess - self.config["goal"]).square().mean()
-        return getattr(base, HOOKS[base])(self, *arguments) + error
+        return getattr(base, hook)(self, *arguments) + error
 
-    return type("Mine", (base,), {"__init__": build, HOOKS[base]: loss})
+    return type("Mine", (base,), {"__init__": build, hook: loss})
 
 
 def settings(base, **others):
@@ -59,6 +60,24 @@ def test_a_loss_sees_the_batch_trains_its_own_layers_and_logs(tmp_path, base):
     assert summary["custom_rows"] == summary["steps_trained"] / summary["updates"]
     assert own_layers(tmp_path)["own_shift"] > 0.3
     assert not any("own" in name for name in saved_weights(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("base", "hook"),
+    [
+        (Iql, "value_loss"),
+        slow(Iql, "actor_loss"),
+        slow(Td3Bc, "critic_loss"),
+        slow(Td3Bc, "bc_loss"),
+        slow(Bc, "bc_loss"),
+    ],
+)
+def test_an_offline_loss_does_so_too(tmp_path, base, hook):
+    config = tiny_on(base.base_algorithm, tmp_path, "toy_envs:Counter", lr=0.1, total_updates=120)
+    config |= {"algorithm": with_head(base, hook), "algorithm_config": {"goal": 3}}
+    result = paceline.train(config | {"reproducible": True}, tmp_path / "run")
+    assert result.summary["custom_guess"] == pytest.approx(3, abs=0.3)
+    assert own_layers(result.path)["own_shift"] > 0.3
 
 
 def test_a_term_from_the_batch_reaches_the_policy(tmp_path):
