@@ -106,6 +106,8 @@ _FOREIGN_NAMES = {
     "info_keys": ["info_keywords"],
     "metrics_num_episodes_for_smoothing": ["stats_window_size"],
     "tensorboard": ["tensorboard_log"],
+    "q_weight": ["alpha"],
+    "beta": ["temperature", "weight_temp"],
 }
 _FOREIGN_KEYS = {name: own for own, names in _FOREIGN_NAMES.items() for name in names}
 _FOREIGN_ON_POLICY_KEYS = _FOREIGN_KEYS | {
