@@ -118,7 +118,7 @@ def test_no_cue_is_remembered_without_memory(tmp_path):
     assert score(tmp_path, "ppo", "Cue", 4608, episodes=200, **wide_rounds(3)) < 0.65
 
 
-@pytest.mark.parametrize("algorithm", ["flash_sac"])
+@pytest.mark.parametrize("algorithm", ["flash_sac", "iql", "td3_bc", "bc"])
 def test_memory_is_refused_by_name_where_it_is_not_trained(tmp_path, algorithm):
     with pytest.raises(paceline.InputError, match=f"recurrent='lstm'.*{algorithm}"):
         paceline.train(
@@ -152,6 +152,7 @@ def test_no_motion_is_learned_from_one_frame(tmp_path):
     ("algorithm", "own"),
     [
         ("sac", {"n_step": 2}),
+        slow("dqn", {"recurrent": "lstm", "max_seq_len": 4, "burn_in": 1}),
         slow("appo", {"recurrent": "lstm"}),
         slow("pqn", {"recurrent": "gru"}),
     ],

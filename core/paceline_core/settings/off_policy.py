@@ -20,7 +20,7 @@ _USE_ON_POLICY = "use ppo, a2c, appo or impala"
 class SequenceSettings(MemorySettings):
     """The base for those that draw sequences from replay when the policy has memory."""
 
-    burn_in: Whole = 10
+    burn_in: Annotated[Whole, Field(le=10_000)] = 10
     """The steps before a sequence that the memory runs through, with no loss and no gradient, since
     the state that the worker stored came from older weights."""
 

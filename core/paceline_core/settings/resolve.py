@@ -14,6 +14,7 @@ from paceline_core.settings.entries import with_whole_mappings
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
+from paceline_core.settings.off_policy import SequenceSettings
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
@@ -310,6 +311,12 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     if replay and replay.hindsight and (memory := getattr(training, "recurrent", None)):
         problem = "cannot be with hindsight, as stored memory is of another goal; use frame_stack"
         yield fault("recurrent", memory, problem)
+    if isinstance(training, SequenceSettings) and training.recurrent and pacing:
+        # The default gives way to a smaller batch, and config.yaml repeats it.
+        usual, rows = SequenceSettings.model_fields["max_seq_len"].default, pacing.update_rows
+        if rows < training.max_seq_len != usual:
+            problem = f"is more than train_batch_size={rows}, which counts steps and not sequences"
+            yield fault("max_seq_len", training.max_seq_len, problem)
     if pacing and pacing.update_rows > pacing.train_batch_size:
         problem = f"is more than train_batch_size={pacing.train_batch_size}; lower it, or use auto"
         yield fault("minibatch_size", pacing.minibatch_size, problem)

@@ -177,7 +177,8 @@ class MemorySettings(AlgorithmSettings):
     """A further base, for algorithms that can train a recurrent policy."""
 
     recurrent: Annotated[Recurrent | None, ANY_CASE] = None
-    """Gives the policy memory, `lstm` or `gru`, which lasts until the episode ends."""
+    """Gives the policy memory, `lstm` or `gru`, which lasts until the episode ends. Under dqn it
+    raises the defaults of `train_batch_size` and `training_intensity`."""
 
     recurrent_size: Annotated[Count, Field(le=65_536)] = 64
     """The units of the `recurrent` layer."""

@@ -207,6 +207,7 @@ def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
     settings, rollout, spec = plan.settings, plan.settings.rollout, plan.policy_spec
     what = "set of weights" + ", with the critics," * bool(spec.critics)
     what += f" with num_quantiles={spec.num_quantiles}" * (spec.num_quantiles > 1)
+    what += f" with recurrent_size={spec.recurrent_size}" * bool(spec.recurrent)
     yield "hidden_sizes", list(spec.hidden_sizes), what, spec.weight_bytes
     if not settings.on_policy:  # a round travels as its fragments
         rows = settings.pacing.train_batch_size

@@ -129,6 +129,8 @@ def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
         ({"clip_param": 0.2}, "clip_param=0.2: not a setting of sac"),
         ({"num_sgd_iter": 3}, "num_sgd_iter=3: an on-policy setting"),
         ({"sgd_minibatch_size": 3}, "sgd_minibatch_size=3: .*did you mean train_batch_size"),
+        ({"recurrent": "gru", "max_seq_len": 300}, "max_seq_len=300: is more than train_batch"),
+        ({"burn_in": 4}, "burn_in=4: has no effect without recurrent"),
         ({"framework": "tf2"}, "framework='tf2'"),
         ({"algorithm": "sack"}, "algorithm='sack': .*choose from: sac"),
         ({"algorithm": None}, "algorithm: missing"),
