@@ -16,6 +16,7 @@ nav:
       - your-own-env.md
       - algorithms.md
       - goals.md
+      - memory.md
       - training-intensity.md
       - results.md
       - data.md
