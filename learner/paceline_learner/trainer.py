@@ -231,7 +231,8 @@ class Trainer:
 
     def restore(self, state: State, evaluated: int) -> None:
         restored(self._algorithm, state["algorithm"])
-        self.snapshots.restore(state["snapshots"], evaluated)
+        trained = state["latest"][0] if state["latest"] else 0
+        self.snapshots.restore(state["snapshots"], evaluated, trained)
         if "skips" in state:  # the first release did not save them
             self.skips.restore(state["skips"])
         if state["latest"]:
@@ -358,9 +359,12 @@ class Snapshots:
     def state(self) -> State:
         return {"last_step": self._last_step, "made": self._made}
 
-    def restore(self, state: State, evaluated: int) -> None:
-        """Snapshots that still waited for their evaluation are lost, and count as skipped."""
-        self._last_step, self._made = state["last_step"], state["made"]
+    def restore(self, state: State, evaluated: int, trained: int) -> None:
+        """Snapshots that still waited for their evaluation are lost, and count as skipped.
+
+        `trained` is the step of the last update. A new interval can make no copy from before it.
+        """
+        self._last_step, self._made = max(state["last_step"], trained - 1), state["made"]
         self.skipped = self._made - evaluated
 
     def _put(self, snapshot: Snapshot) -> None:

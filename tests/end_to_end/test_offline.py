@@ -1,11 +1,13 @@
 """Whole runs that train from a dataset."""
 
 import csv
+import json
 import os
 import signal
 import time
 import urllib.request
 
+import gymnasium
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -24,6 +26,7 @@ from running import (
     as_arguments,
     read_json,
     read_reports,
+    record,
     saved_state,
     saved_weights,
     slow,
@@ -191,6 +194,31 @@ def test_without_an_env_the_policy_is_kept_and_evaluate_asks_for_one(command, ob
     narrower = {"gymnasium.wrappers:RescaleAction": {"min_action": -0.5, "max_action": 0.5}}
     with pytest.raises(paceline.InputError, match="action was Box"):
         paceline.evaluate(run, env="Pendulum-v1", env_wrappers=[narrower], **short)
+
+
+def test_an_env_that_is_given_later_evaluates_no_policy_under_an_earlier_number(tmp_path):
+    save_dataset(tmp_path / "a.npz")
+    run = paceline.train(tiny_offline("bc", tmp_path / "a.npz"), tmp_path / "run").path
+    paceline.resume(run, EVALUATED, total_updates=17)
+    lines = (run / "evaluations.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [15, 17]
+
+
+@pytest.mark.parametrize("source", ["a.npz", "recorded"])
+def test_a_dataset_without_masks_is_evaluated_under_those_of_its_env(tmp_path, source):
+    def unmasked():
+        env = gymnasium.make("Taxi-v4")
+        reset, step = env.reset, env.step
+        env.reset = lambda **given: (reset(**given)[0], {})
+        env.step = lambda action: (*step(action)[:4], {})
+        return env
+
+    steps = paceline.read_transitions(record(tmp_path / "recorded", unmasked))
+    np.savez(tmp_path / "a.npz", **steps)
+    settings = tiny_offline("iql", tmp_path / source, **EVALUATED | {"env": "Taxi-v4"})
+    assert "takes every action as allowed" in str(paceline.plan(settings))
+    run = paceline.train(settings | {"evaluation_max_episode_steps": 50}, tmp_path / "run").path
+    assert paceline.evaluate(run, episodes=3)["return_mean"] == -50  # a forbidden action costs 10
 
 
 def test_the_plan_tells_of_the_dataset_and_refuses_what_does_not_fit_it():

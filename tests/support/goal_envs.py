@@ -1,5 +1,7 @@
 """Envs that follow gymnasium-robotics' contract for goals, well or badly."""
 
+import abc
+
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
@@ -82,6 +84,18 @@ class PaysAsTold(GoalCounter):
         return self.pay * (achieved_goal == desired_goal).all(axis=-1)
 
 
+class CostlyActions(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward - float(action @ action), *rest
+
+
+class LeftAbstract(GoalCounter):
+    @abc.abstractmethod
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
 def vector_of_goal_counters(num_envs):
     return gymnasium.vector.SyncVectorEnv([GoalCounter] * num_envs)
 
@@ -91,6 +105,8 @@ def broken(how):
     env = GoalCounter()
     if how == "scaled":
         return gymnasium.wrappers.TransformReward(env, lambda pay: pay / 10)
+    if how == "costly actions":
+        return CostlyActions(env)
     if how == "other shape":
         space = Dict({**env.observation_space, "desired_goal": Box(-1, 1, (2,))})
         shorter = {"desired_goal": np.zeros(2, np.float32)}

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from paceline_actors.envs.batch import PlainEnvs
-from paceline_actors.envs.layers import Env, method_of
+from paceline_actors.envs.layers import Env, NativeEnv, method_of
 from paceline_actors.envs.source import EnvSource, describe_failure
 from paceline_actors.envs.vector import vector_or_self
 from paceline_core.data.fragment import finite_mask
 from paceline_core.errors import RunError
 from paceline_core.roles.heartbeat import Heartbeat
-from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.codec import ACTION, MASK, Spaces
 from paceline_core.spaces.columns import Array, Columns, take
 from paceline_core.spaces.goals import Goals
+from paceline_core.spaces.leaves import Box, Discrete
 
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 _SIGNATURE = "(achieved_goal, desired_goal, info)"
@@ -30,20 +31,20 @@ class EnvGoalRules:
     def __init__(self, env: Env, source: EnvSource, spaces: Spaces) -> None:
         self._env, self._source, goals = env, source, Goals.of(spaces.observation)
         inner = vector_or_self(env)
-        if (reward := method_of(inner, _REWARD)) is None:
+        if (reward := _implemented(inner, _REWARD)) is None:
             raise RunError(
                 f"it has no {_REWARD}; add the method {_REWARD}{_SIGNATURE}, which gives the "
                 f"reward that step would, and {_TERMINATED}{_SIGNATURE} if a goal ends an episode"
             )
-        terminated = method_of(inner, _TERMINATED)
         self.reward = _Rule(_REWARD, reward, goals)
-        self._terminated = terminated and _Rule(_TERMINATED, terminated, goals)
         first = spaces.observation.arrays(source.reset(env, seed=0)[0])
         self._at_goal = {
             name: first[achieved][None].copy()
             for desired, achieved in goals.stand_ins.items()
             for name in (desired, achieved)
         }
+        terminated = _implemented(inner, _TERMINATED)
+        self._terminated = terminated and _Rule(_TERMINATED, terminated, goals)
 
     def terminated(self, goals: Columns) -> Array:
         rows = len(next(iter(goals.values())))
@@ -67,15 +68,15 @@ class EnvGoalRules:
 def check_goal_contract(env: Env, source: EnvSource, spaces: Spaces) -> None:
     """Takes a few steps, and raises unless the env's rules for goals agree with them."""
     rules, envs = EnvGoalRules(env, source, spaces), PlainEnvs([env], source, spaces, Heartbeat())
-    obs = envs.reset([0])
+    obs, rng = envs.reset([0]), np.random.default_rng(0)
     for _ in range(_STEPS_TRIED):
-        step = envs.step(spaces.some_action(obs))
+        step = envs.step(_any_action(spaces, obs, rng))
         obs, reached = step.obs, step.final_obs if step.between_episodes[0] else step.obs
         if not _agree(computed := rules.reward(reached), step.reward):
             raise RunError(
                 f"its step gives a reward of {step.reward[0]:g} where {_REWARD} gives "
-                f"{computed[0]:g}; they must agree with an empty info, so no wrapper may change "
-                "the rewards or the goals"
+                f"{computed[0]:g}; they must agree with an empty info, so the reward may depend "
+                "on nothing but the goals, and no wrapper may change either"
             )
         if rules.terminated(reached)[0] and not step.terminated[0]:
             raise RunError(f"its step goes on where {_TERMINATED} says that the episode has ended")
@@ -119,8 +120,8 @@ class _Rule:
             given = [method(achieved, desired, {}) for achieved, desired in self._goals.each(goals)]
         except Exception as error:
             raise RunError(
-                f"{self._name}{_SIGNATURE} fails: {describe_failure(error)}. Its info is empty, "
-                "since a step's own would describe another goal; put what it needs into the goals"
+                f"{self._name}{_SIGNATURE} must take a single pair of goals and an empty info, "
+                f"and fails with {describe_failure(error)}"
             ) from error
         try:
             answers = np.array(given, np.float64).reshape(rows)
@@ -129,6 +130,22 @@ class _Rule:
         if not (finite := finite_mask(answers)).all():
             raise RunError(f"{self._name} gives {given[finite.argmin()]!r}, and must give a number")
         return answers
+
+
+def _implemented(env: Env | NativeEnv, name: str) -> Callable[..., Any] | None:
+    """A subclass of gymnasium-robotics' `GoalEnv` can be built with its methods left abstract."""
+    method = method_of(env, name)
+    return None if getattr(method, "__isabstractmethod__", False) else method
+
+
+def _any_action(spaces: Spaces, obs: Columns, rng: np.random.Generator) -> Columns:
+    """A random one, which shows any cost of acting, if an off-policy algorithm takes the space."""
+    leaf = spaces.action.leaves.get(ACTION)
+    if isinstance(leaf, Discrete):
+        return {ACTION: leaf.uniform(rng, 1, obs.get(MASK))}
+    if isinstance(leaf, Box) and np.isfinite(leaf.bounds()).all():
+        return {ACTION: leaf.uniform(rng, 1)}
+    return spaces.some_action(obs)
 
 
 def _copied(goals: Columns) -> Columns:

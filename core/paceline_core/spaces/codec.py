@@ -341,7 +341,8 @@ def observation_columns(
     if spaces.mask_source is None:
         if MASK in info and spaces.can_be_masked:
             raise BadValueError(
-                f"this info has an {MASK}, so that of every reset must have one too"
+                f"this info has an {MASK}, so that of every reset must have one too; and a policy "
+                "that is trained from a dataset without masks needs this env from the run's start"
             )
         return columns
     given = (obs if spaces.mask_source == "obs" else info).get(MASK)

@@ -41,7 +41,9 @@ class Dataset:
 
     def _read(self) -> Episodes:
         with progress_bar(f"Reading the {self._key}") as show:
-            return self._reader(replace(self._request, on_progress=show))
+            episodes = self._reader(replace(self._request, on_progress=show))
+        spaces = self._request.spaces
+        return episodes.allowing_all(spaces) if spaces and spaces != episodes.spaces else episodes
 
 
 def open_dataset(
@@ -55,7 +57,8 @@ def open_dataset(
 
     `spaces` are the env's, which the data must fit. `room` is the most steps that it may have.
     """
-    return Dataset(key, name, Request(spaces, room, reads_last_obs=hindsight))
+    # Off-policy targets take the best allowed action, while offline ones look only at those taken.
+    return Dataset(key, name, Request(spaces, room, hindsight, needs_masks=key != "dataset"))
 
 
 def _reader_of(name: str) -> Callable[[Request], Episodes]:

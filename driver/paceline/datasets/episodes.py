@@ -1,14 +1,15 @@
 """The one form that every dataset is read into, and how it is cut into fragments."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Self
 
 import numpy as np
 
 from paceline_core.data.fragment import REWARD, Ending, Experience, Schema, Slices
 from paceline_core.data.moments import Moments
-from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.codec import MASK, Spaces
 from paceline_core.spaces.columns import Array, Columns, allocate, row_bytes
 
 _FRAGMENT_BYTES = 4 << 20
@@ -30,6 +31,15 @@ class Episodes:
     @property
     def num_steps(self) -> int:
         return len(self.steps[REWARD])
+
+    def allowing_all(self, spaces: Spaces) -> Self:
+        """These episodes, which have no masks, for the spaces of an env that gives them."""
+        steps, finals = (
+            columns | {MASK: np.broadcast_to(True, (rows, spaces.action.options))}
+            for columns, rows in ((self.steps, self.num_steps), (self.finals, len(self.length)))
+        )
+        notes = [*self.notes, f"It has no {MASK}, so training takes every action as allowed."]
+        return replace(self, spaces=spaces, steps=steps, finals=finals, notes=notes)
 
     def moments(self, leaves: Collection[str]) -> Moments:
         """Those of the observations that steps were taken from, with these leaves side by side."""

@@ -10,6 +10,7 @@ from paceline_core.data.fragment import NEXT, finite_mask
 from paceline_core.errors import InputError
 from paceline_core.spaces.codec import ACTION, MASK, OBS, Spaces
 from paceline_core.spaces.columns import Array
+from paceline_core.spaces.leaves import Discrete
 
 _LOW, _HIGH, _COUNT = DECLARATIONS = ("action_low", "action_high", "num_actions")
 _MOST_OPTIONS = 1 << 16
@@ -43,6 +44,8 @@ def infer_spaces(labels: Mapping[str, str], read: Read, rows: int) -> tuple[Spac
     note = "Its spaces are inferred from its values: " + ", ".join(
         f"{n} is {leaf}" for n, leaf in leaves.items()
     )
+    if any(isinstance(leaf, Discrete) for leaf in found.observation.leaves.values()):
+        note += ". If the env has more Discrete observations than these, give it to this run"
     if declared:
         return found, f"{note}."
     arrays = f"arrays {_LOW} and {_HIGH}" if found.action.axes else f"array {_COUNT}"

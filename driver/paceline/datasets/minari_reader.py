@@ -42,7 +42,11 @@ def read_minari(dataset_id: str, request: Request) -> Episodes:
     request.admit(total := dataset.total_steps)
     episodes = _episodes_of(dataset)
     infos = (first := next(episodes)).infos or {}
-    declared = Spaces.of(dataset.observation_space, dataset.action_space).given(infos)
+    try:
+        declared = Spaces.of(dataset.observation_space, dataset.action_space).given(infos)
+    except InputError as error:  # whose advice is for an env
+        problem = str(error).partition(";")[0]
+        raise InputError(f"{problem}; save the parts to train on as an .npz file") from error
     spaces = request.spaces_given(
         declared.model_copy(update={"marks_lost_lives": LIFE_LOST in infos})
     )

@@ -24,8 +24,12 @@ _ALIASES = {
     "rewards": REWARD,
     "terminals": _TERMINATED,
     "terminations": _TERMINATED,
+    "terminateds": _TERMINATED,
     "timeouts": _TRUNCATED,
     "truncations": _TRUNCATED,
+    "truncateds": _TRUNCATED,
+    "new_obs": NEXT + OBS,
+    "eps_id": _EPISODE,
 }
 _OPTIONAL = {_TRUNCATED: "bool", _EPISODE: "int64", _T: "int64"}
 _NEVER_USED = ("worker", "unroll_id")  # which `read_transitions` gives
@@ -87,13 +91,15 @@ def read_npz(path: Path, request: Request) -> Episodes:
     ):
         arrays, notes = _Arrays(archive), list[str]()
         roots = {name.partition("/")[0] for name in arrays.labels}
-        arrays.require(
-            [*(name for name in (OBS, ACTION) if name not in roots), REWARD, _TERMINATED]
-        )
+        needed = [*(name for name in (OBS, ACTION) if name not in roots), REWARD, _TERMINATED]
+        has_dones = _TERMINATED not in roots and roots & {"done", "dones"}
+        arrays.require(needed, ", which is dones but for the time limits" * bool(has_dones))
         request.admit(rows := len(np.atleast_1d(arrays.peek(REWARD))))
         if not (spaces := request.spaces):
             spaces, note = infer_spaces(arrays.labels, arrays.peek, rows)
             notes.append(note)
+        elif MASK not in arrays.labels:
+            spaces = request.without_masks(spaces)
         steps = _checked(arrays, _layout(arrays, spaces), spaces, rows)
     if request.reads_last_obs and steps[_TERMINATED].any() and not _has_next(steps, spaces):
         raise InputError(f"hindsight needs its {NEXT + OBS}, for the goals that episodes end in")
@@ -118,7 +124,8 @@ def _layout(arrays: _Arrays, spaces: Spaces) -> Layout:
     if any(name.partition("/")[0] == NEXT + OBS for name in given):
         layout |= {NEXT + name: kind for name, kind in observations.items()}
     elif not layout.keys() & _OPTIONAL.keys():
-        arrays.require([NEXT + OBS, _TRUNCATED], ", one of which must show where episodes end")
+        advice = ", one of which must show where episodes end, even if no row is truncated"
+        arrays.require([NEXT + OBS, _TRUNCATED], advice)
     arrays.require(layout)
     return layout
 
@@ -141,6 +148,14 @@ def _checked(arrays: _Arrays, layout: Layout, spaces: Spaces, rows: int) -> Colu
 
 def _sort(steps: Columns) -> None:
     order = np.lexsort([steps[name] for name in (_T, _EPISODE) if name in steps])
+    if _T in steps:
+        is_repeat = (np.diff(steps[_EPISODE][order]) == 0) & (np.diff(steps[_T][order]) == 0)
+        if is_repeat.any():  # as where two logs are joined, whose steps would then be mixed
+            first, second = order[is_repeat.argmax() :][:2]
+            raise InputError(
+                f"rows {first} and {second} have the same {_EPISODE} and {_T}; give each episode "
+                f"an id of its own, or leave {_EPISODE} out"
+            )
     if (order[1:] < order[:-1]).any():
         _keep(steps, order)
 

@@ -14,6 +14,7 @@ class Request:
     spaces: Spaces | None = None  # the env's, if there is one
     room: int | None = None  # the most steps that replay can take
     reads_last_obs: bool = False  # whether even a terminated episode's must be the true one
+    needs_masks: bool = True  # if the env gives them in its info
     on_progress: OnProgress = lambda _: None
 
     def admit(self, steps: int) -> None:
@@ -26,6 +27,14 @@ class Request:
 
     def spaces_given(self, declared: Spaces) -> Spaces:
         """The spaces to read into, for a source that declares its own."""
-        if self.spaces and (change := self.spaces.why_incompatible(declared)):
+        if self.spaces is None:
+            return declared
+        wanted = self.spaces if declared.mask_source else self.without_masks(self.spaces)
+        if change := wanted.why_incompatible(declared):
             raise InputError(f"its env has other spaces: {change}")
-        return self.spaces or declared
+        return wanted
+
+    def without_masks(self, spaces: Spaces) -> Spaces:
+        """The spaces to read into, for a source that has no masks."""
+        is_excused = spaces.mask_source == "info" and not self.needs_masks
+        return spaces.model_copy(update={"mask_source": None}) if is_excused else spaces

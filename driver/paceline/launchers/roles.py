@@ -130,8 +130,8 @@ def _goal_env(plan: Plan) -> EnvGoalRules | None:
         return None
     plan.packed_code.unpack("env")
     source = EnvSource(plan.settings.env)
-    after_the_evaluator = plan.settings.rollout.worker_count + 1
-    return EnvGoalRules(source.make(after_the_evaluator), source, plan.spaces)
+    index = plan.settings.rollout.worker_count + 2  # after the evaluator's, and a probe's
+    return EnvGoalRules(source.make(index), source, plan.spaces)
 
 
 def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:

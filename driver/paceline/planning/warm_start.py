@@ -114,6 +114,11 @@ def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
         spaces = spaces.given({MASK: None})
     if change := wanted.spaces.why_incompatible(spaces):
         yield f"its env has other spaces: {change}"
+        if spaces.actions_inferred or wanted.spaces.actions_inferred:
+            yield (
+                "those of an .npz file were inferred from its values, so train on it with an env, "
+                "or add action_low and action_high, or num_actions, to it"
+            )
     if earlier.residual != wanted.residual:
         yield "only one of the two is flash_sac, whose networks have residual blocks"
         return

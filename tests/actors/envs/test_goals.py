@@ -26,7 +26,7 @@ def random_goals(rows, size=3):
 
 
 @pytest.mark.parametrize(
-    "env", ["GoalCounter", "RowsOnly", "WrongInBatches", "vector_of_goal_counters"]
+    "env", ["GoalCounter", "RowsOnly", "LeftAbstract", "WrongInBatches", "vector_of_goal_counters"]
 )
 def test_rewards_are_those_of_single_rows_whatever_a_batch_would_give(env):
     rules = rules_of(f"goal_envs:{env}")
