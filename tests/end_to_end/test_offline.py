@@ -1,7 +1,6 @@
 """Whole runs that train from a dataset."""
 
 import csv
-import json
 import os
 import signal
 import time
@@ -200,8 +199,7 @@ def test_an_env_that_is_given_later_evaluates_no_policy_under_an_earlier_number(
     save_dataset(tmp_path / "a.npz")
     run = paceline.train(tiny_offline("bc", tmp_path / "a.npz"), tmp_path / "run").path
     paceline.resume(run, EVALUATED, total_updates=17)
-    lines = (run / "evaluations.jsonl").read_text().splitlines()
-    assert [json.loads(line)["step"] for line in lines] == [15, 17]
+    assert evaluated_at(run) == [15, 17]
 
 
 @pytest.mark.parametrize("source", ["a.npz", "recorded"])
