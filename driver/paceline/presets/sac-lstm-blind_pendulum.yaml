@@ -13,7 +13,6 @@ burn_in: 4
 hidden_sizes: [64, 64]
 lr: [[0, 3e-3], [30000, 3e-3], [60000, 3e-4]]
 gamma: 0.98
-n_step: 3
 tau: 0.02
 metrics_num_episodes_for_smoothing: 10
 evaluation_interval_steps: 6000
