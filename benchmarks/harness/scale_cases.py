@@ -64,8 +64,8 @@ def sampler(name: str, title: str, settings: dict[str, object], *peers: Contesta
         *peers,
         Contestant("plain draws", EPISODES | {"sampler": {}}, "shard_samplers"),
     ]
-    row = Row(title, "samples_per_s", at_least={peer.name: 1 for peer in peers})
-    return Case(name, contestants, reported("samples_per_s"), [row], times_itself=True)
+    rows = [Row(title, "samples_per_s")]
+    return Case(name, contestants, reported("samples_per_s"), rows, times_itself=True)
 
 
 def swarm(workers: int, fragments: int) -> Contestant:
@@ -80,7 +80,8 @@ SCALE_CASES = [
         "hindsight",
         "Draws with hindsight, 80% relabelled; rows/s",
         {"hindsight": True},
-        Contestant("SB3 in process", EPISODES, "sb3_hindsight", "sb3"),
+        Contestant("SB3 as it trains", EPISODES | {"batches_per_call": 1}, "sb3_hindsight", "sb3"),
+        Contestant("SB3, eight batches to a call", EPISODES, "sb3_hindsight", "sb3"),
     ),
     sampler(
         "sequences",

@@ -1,5 +1,7 @@
 """Finds a shard's rows by their episode, and by their step in it."""
 
+import itertools
+
 import numpy as np
 
 from paceline_core.spaces.columns import Array, Columns, allocate, put, row_bytes, take
@@ -44,10 +46,12 @@ class EpisodeIndex:
         """
         self._list_new_rows()
         keys, rows = self._keys[: self._size], self._rows
-        ranks = np.array([self._ranks.get(each, -1) for each in episode_id.tolist()], np.int64)
-        first_keys = ranks << _STEP_BITS | step
-        first = keys.searchsorted(first_keys)
-        stop = keys.searchsorted(first_keys | _LAST_STEP if steps is None else first_keys + steps)
+        ranks = map(self._ranks.get, episode_id.tolist(), itertools.repeat(-1))
+        first_keys = np.fromiter(ranks, np.int64, len(step)) << _STEP_BITS | step
+        stop_keys = first_keys | _LAST_STEP if steps is None else first_keys + steps
+        order, (first, stop) = first_keys.argsort(), np.empty((2, len(step)), np.int64)
+        # In order, since each search then finds most of its way in the cache.
+        first[order], stop[order] = keys.searchsorted([first_keys[order], stop_keys[order]])
         oldest = self._rows_added - self._capacity
         for each in np.flatnonzero((first < stop) & (rows.take(first, mode="clip") < oldest)):
             first[each] += rows[first[each] : stop[each]].searchsorted(oldest)
