@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from paceline_core.data.fragment import BEGINS, MEMORY
 from paceline_core.data.moments import Moments
+from paceline_core.errors import RunError
 from paceline_core.policy.encoders import BuiltInEncoder, UserEncoder
 from paceline_core.policy.networks import Memory, constant
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
@@ -62,6 +63,8 @@ class Features(nn.Module):
         if PLACE in obs:
             unrolled = self._unroll_lanes(obs) if self._unrolled is None else self._unrolled
             return unrolled.index_select(0, obs[PLACE])
+        if self.memory and MEMORY not in obs:
+            raise RunError("a policy with memory needs a batch's whole obs, with all its keys")
         encoded = self.encoder.forward(self._as_floats(obs))
         return self.memory.unroll(encoded, obs[MEMORY], obs[BEGINS]) if self.memory else encoded
 

@@ -185,7 +185,8 @@ class MemorySettings(AlgorithmSettings):
 
     max_seq_len: Count = 20
     """The most steps that a gradient flows back through memory. Each sequence starts from the
-    worker's state."""
+    worker's state. Off-policy it may be `train_batch_size` at most, and the default gives way to a
+    smaller one."""
 
     def _common_spec(self, spaces: Spaces, **own: Any) -> PolicySpec:
         if self.recurrent:

@@ -43,9 +43,11 @@ class _Arrays:
         self._file = file
         self._kept: Columns = {}
         self.labels: dict[str, str] = {}  # what the file calls each
+        roots = {label.partition("/")[0] for label in file.files}
+        aliases = {alias: own for alias, own in _ALIASES.items() if own not in roots}
         for label in file.files:
             root, slash, part = label.partition("/")
-            name = _ALIASES.get(root, root) + slash + part
+            name = aliases.get(root, root) + slash + part
             if self.labels.setdefault(name, label) != label:
                 raise InputError(f"it has both {self.labels[name]} and {label}; keep one")
 
@@ -149,13 +151,10 @@ def _checked(arrays: _Arrays, layout: Layout, spaces: Spaces, rows: int) -> Colu
 def _sort(steps: Columns) -> None:
     order = np.lexsort([steps[name] for name in (_T, _EPISODE) if name in steps])
     if _T in steps:
+        # Two logs that are joined may share ids, and sorting by step would mix their episodes.
         is_repeat = (np.diff(steps[_EPISODE][order]) == 0) & (np.diff(steps[_T][order]) == 0)
-        if is_repeat.any():  # as where two logs are joined, whose steps would then be mixed
-            first, second = order[is_repeat.argmax() :][:2]
-            raise InputError(
-                f"rows {first} and {second} have the same {_EPISODE} and {_T}; give each episode "
-                f"an id of its own, or leave {_EPISODE} out"
-            )
+        if is_repeat.any():
+            order = steps[_EPISODE].argsort(kind="stable")
     if (order[1:] < order[:-1]).any():
         _keep(steps, order)
 

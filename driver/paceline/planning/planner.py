@@ -19,6 +19,7 @@ from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import row_bytes
 from paceline_core.spaces.images import IMAGE_FEATURES
 from paceline_core.user_code import cannot_be_imported
+from paceline_replay.client.sequences import SequenceSampler
 from paceline_replay.client.shards import PRIORITY_LAYOUT
 
 Check = Callable[[Settings, Plan | None], list[str]]  # the plan is None if the env is at fault
@@ -211,10 +212,14 @@ def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
     yield "hidden_sizes", list(spec.hidden_sizes), what, spec.weight_bytes
     if not settings.on_policy:  # a round travels as its fragments
         rows = settings.pacing.train_batch_size
-        length, burn_in = settings.sequences or (1, 0)
-        steps = -(-rows // length) * (burn_in + length)
-        size = steps * row_bytes({**settings.drawn_layout(plan.spaces), **PRIORITY_LAYOUT})
-        yield "train_batch_size", rows, "batch", size
+        what, layout = "batch", settings.drawn_layout(plan.spaces)
+        size = rows * row_bytes({**layout, **PRIORITY_LAYOUT})
+        if settings.sequences:
+            (length, burn_in), n_step = settings.sequences, settings.replay.n_step
+            sampler = SequenceSampler(spec.stored_schema, length, burn_in, n_step, spec.frame_stack)
+            what += f" with max_seq_len={length}, burn_in={burn_in} and n_step={n_step}"
+            size = -(-rows // length) * sampler.bytes_per_draw
+        yield "train_batch_size", rows, what, size
 
     if settings.saves_replay and settings.priorities.prioritized_replay:
         what = "shard's priorities, on their way to a checkpoint,"

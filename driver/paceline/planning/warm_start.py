@@ -128,6 +128,8 @@ def _differences(earlier: PolicySpec, plan: Plan) -> Iterator[str]:
     if earlier.filtered != wanted.filtered:
         yield f"it has observation_filter={'MeanStdFilter' if earlier.filtered else 'NoFilter'}"
     for key in _SETTINGS + (_OF_THE_HEAD if earlier.head == wanted.head else ()):
+        if key == "recurrent_size" and not earlier.recurrent:
+            continue
         if (value := getattr(earlier, key)) != getattr(wanted, key):
             yield f"it has {key}={json.dumps(value)}"
     for name, image in earlier.images.items():

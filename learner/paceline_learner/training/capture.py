@@ -26,6 +26,7 @@ Flat = Callable[[list[Tensor]], list[Tensor]]
 
 _LISTS = tuple, list
 _WARM_UP_CALLS = 3  # in which libraries allocate and tune, as no graph may
+_MOST_OPERATIONS = 5000  # more would take many minutes and gigabytes to build
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output: "reads a tensor's value",
     torch.Tag.dynamic_output_shape: "gives a shape that depends on values",
@@ -116,6 +117,10 @@ class Recording(Tracer):
         arguments = self._as_json(args), {key: self._as_json(v) for key, v in kwargs.items()}
         self._calls.append([str(op), *arguments, [self._number(each) for each in _leaves(result)]])
 
+    @property
+    def operations(self) -> int:
+        return len(self._calls)
+
     def finished(self, result: Any) -> "Recording":
         outputs = [self._as_json(each) for each in _leaves(result)]
         sources = [
@@ -124,6 +129,12 @@ class Recording(Tracer):
         ]
         if len({each.untyped_storage().data_ptr() for each in self.state}) < len(self.state):
             self.obstacle = self.obstacle or "two of its tensors share memory"
+        if self.operations > _MOST_OPERATIONS:
+            self.obstacle = self.obstacle or (
+                f"its update has {self.operations:,} operations, and a build takes "
+                f"{_MOST_OPERATIONS:,} at most; memory adds some for each step of burn_in, and a "
+                "GRU for each of max_seq_len"
+            )
         self.program = json.dumps({"sources": sources, "calls": self._calls, "outputs": outputs})
         self.result, self._inputs = result, []
         return self

@@ -26,6 +26,7 @@ from paceline_learner.training.capture import Captured
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
 
 _BUILD_IN_BENCHMARKS = 150_000  # a build takes about this many times the benchmark in `_pays`
+_USUAL_OPERATIONS = 1000  # a longer update's build takes longer in proportion
 _MOST_EAGER_IN_A_ROW = 2  # for a run to count as compiled, such as those of a short last round
 
 
@@ -147,7 +148,10 @@ class Compiler:
         if self._build_s is None:  # a build is mostly Python, so it follows Python's speed here
             benchmark = timeit.repeat(lambda: sorted(map(str, range(1000))), number=1, repeat=10)
             self._build_s = _BUILD_IN_BENCHMARKS * min(benchmark)
-        return seconds_left > self._build_s
+        largest = max(
+            each.recording.operations if each.recording else 0 for each in self._functions
+        )
+        return seconds_left > self._build_s * max(1, largest / _USUAL_OPERATIONS)
 
     def _begin_build(self, functions: list[Captured[Any]]) -> None:
         if self._obstacle:

@@ -49,6 +49,18 @@ def test_d4rls_names_and_columns_of_one_number_are_read_as_ours(load):
     assert "These arrays are not used: infos/qpos." in dataset.notes
 
 
+def test_our_own_name_wins_over_another_librarys(load):
+    dataset = load({"rewards": -ROWS})
+    assert outline(dataset)[0] == [*ROWS]
+    assert "These arrays are not used: rewards." in dataset.notes
+
+
+@pytest.mark.parametrize("changes", [{}, {"next_obs": None}])
+def test_joined_logs_that_share_their_ids_are_not_mixed(load, changes):
+    ids = {"episode_id": 0 * ROWS, "t": np.array([0, 1, 0, 1, 2, 0, 1])}
+    assert outline(load(changes | ids)) == outline(load(changes))
+
+
 def test_without_truncated_episodes_end_where_the_observations_break_off(load):
     dataset = load({"truncated": None})
     assert outline(dataset) == [[*ROWS], [2, 13, 22], [2, 3, 2], [1, 0, 0]]
@@ -126,8 +138,7 @@ def test_nested_observations_and_masks_are_inferred(load):
         ({"action": np.eye(7, dtype=int)}, "one-hot ones as their indices"),
         ({"action": np.array([*"abcdefg"])}, "action is <U1 .* must be numbers"),
         ({"obs": np.zeros((8, 1))}, "must be numbers with 7 rows"),
-        ({"episode_id": 0 * ROWS, "t": ROWS % 4}, "rows 0 and 4 have the same episode_id and t"),
-        ({"rewards": ROWS}, "both reward and rewards"),
+        ({"truncated": None, "timeouts": ROWS, "truncations": ROWS}, "both timeouts and trunc"),
         ({"terminated": None, "dones": ROWS}, "terminated, which is dones but .*obs, .*dones"),
         ({"next_obs": None, "truncated": None}, "must show where episodes end"),
         ({"next_obs": None, "truncated": ROWS >= 0, "terminated": ROWS < 0}, "no step of it"),

@@ -239,6 +239,7 @@ def test_an_update_that_is_not_finite_changes_no_weight_and_no_moment(case):
         (lambda x: x * x.sum().item(), "reads a tensor's value"),
         (lambda x: x.nonzero(), "shape that depends on values"),
         (lambda x: x + torch.randn(3), "draws random numbers"),
+        (lambda x: sum([x] * 5001), "has 5,001 operations"),
     ],
 )
 def test_a_recording_names_what_cannot_be_repeated(function, obstacle):

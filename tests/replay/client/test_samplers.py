@@ -17,7 +17,7 @@ from paceline_core.data.fragment import Fragment, Schema
 from paceline_core.data.stacks import drawn_layout
 from paceline_core.data.wire import encode_columns, encode_fragment
 from paceline_core.settings.env import EnvSettings
-from paceline_core.spaces.columns import concatenate, take
+from paceline_core.spaces.columns import ColumnType, concatenate, take
 from paceline_core.spaces.goals import Goals
 from paceline_protos.v1.replay_pb2 import LookUpRequest
 from paceline_replay.client import refill
@@ -183,10 +183,11 @@ def test_a_row_that_is_overwritten_before_its_future_is_looked_up_keeps_the_goal
 # Sequences
 
 
-def with_memory(experience):
+def with_memory(experience, lost_at=()):
     """The memory before a step is its observation plus 100."""
     obs = experience.observations["obs"][experience.slices.observation_rows()]
-    return replace(experience, steps=experience.steps | {"memory": obs + 100})
+    added = {"memory": obs + 100} | ({"life_lost": np.isin(obs[:, 2], lost_at)} if lost_at else {})
+    return replace(experience, steps=experience.steps | added)
 
 
 def slow_sequences(anchor, held, sampler):
@@ -203,7 +204,7 @@ def slow_sequences(anchor, held, sampler):
     return burn_in, own, run(0, sampler.length - len(own))
 
 
-def assert_as_the_reference(row, anchor, held, lengths, sampler):
+def assert_as_the_reference(row, anchor, held, lengths, sampler, lost_at=()):
     (env, episode, t), frames = anchor, sampler.frame_stack
     burn_in, own, start = slow_sequences(anchor, held, sampler)
     end = episode_length(lengths, env, episode)
@@ -211,8 +212,11 @@ def assert_as_the_reference(row, anchor, held, lengths, sampler):
     def stacks(steps):
         return [stack(env, episode, step, frames) for step in steps]
 
+    def window_end(step):
+        return min(end, step + sampler.n_step, *(at + 1 for at in lost_at if at >= step))
+
     def covered(steps):
-        return list(range(steps[0], min(end, steps[-1] + sampler.n_step) + 1)) if steps else []
+        return list(range(steps[0], window_end(steps[-1]) + 1)) if steps else []
 
     assert row["burn_in_steps"] == len(burn_in)
     assert row["burn_in_obs"][: len(burn_in)].tolist() == stacks(burn_in)
@@ -225,12 +229,12 @@ def assert_as_the_reference(row, anchor, held, lengths, sampler):
     again = [(step, len(covered(own)) + step) for step in start] or places
     trained = itertools.islice(itertools.chain(places, itertools.cycle(again)), sampler.length)
     for index, (step, cell) in enumerate(trained):
-        steps = min(sampler.n_step, end - step)
+        steps = window_end(step) - step
         assert (row["cell"][index], row["next_cell"][index]) == (cell, cell + steps)
         assert row["action"][index] == pytest.approx(action_for(np.array([env, episode, step])))
         reward = sum(GAMMA**k * (step + k + 1) / 10 for k in range(steps))
         assert row["reward"][index] == pytest.approx(reward)
-        terminated = step + steps == end and episode % 2 == 0
+        terminated = (step + steps == end and episode % 2 == 0) or step + steps - 1 in lost_at
         assert row["discount"][index] == (0 if terminated else GAMMA**steps)
 
 
@@ -242,10 +246,17 @@ def test_drawn_sequences_equal_a_slow_reference(envs, length, lengths, frames, d
     replay = Replay(MEMORY_SCHEMA, NStep(n_step, GAMMA, frames), Stretches, data.draw(CAPACITIES))
     experiences = collect(envs=envs, length=length, context=n_step + frames - 2, lengths=lengths)
 
-    for _ in replay.stages(map(with_memory, experiences), data):
+    lost_at = data.draw(st.lists(st.integers(0, 9), max_size=2))
+    if lost_at:  # which only the log holds
+        lives = {"life_lost": ColumnType("bool")}
+        replay.schema = replace(MEMORY_SCHEMA, steps=MEMORY_SCHEMA.steps | lives)
+
+    for _ in replay.stages((with_memory(each, lost_at) for each in experiences), data):
         held, rows = replay.held("obs"), sampler.sample(replay.draw_all, replay.look_up)
         for index in range(0, len(held), 1 + len(held) // 40):
-            assert_as_the_reference(take(rows, index), held[index], set(held), lengths, sampler)
+            assert_as_the_reference(
+                take(rows, index), held[index], set(held), lengths, sampler, lost_at
+            )
 
 
 @pytest.mark.parametrize(("length", "shards"), [(1, 3), (4, 2), (28, 1)])
