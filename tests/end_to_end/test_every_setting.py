@@ -86,7 +86,7 @@ NEEDS = {
     "target_network_update_freq": {"clip_param": 0.4},
     "recurrent_size": {"recurrent": "lstm"},
     "max_seq_len": {"recurrent": "lstm"},
-    "burn_in": {"recurrent": "lstm"},
+    "burn_in": {"recurrent": "lstm", "lr": 0.01},  # at which an actor does not saturate
     "vf_loss_coeff": {"vf_share_layers": True},
     "kl_target": {"kl_coeff": 0.2},
 }

@@ -62,6 +62,7 @@ def train(tmp_path, request):
         counts = tmp_path / "optimisers"
         counts.mkdir()
         variables = probe(counts)
+        settings = {**settings, "compile": False}  # a build in the cache would step unseen
         if where == "cluster":
             address, variables, counts = request.getfixturevalue("cluster")
             settings = {**settings, "ray_address": address}

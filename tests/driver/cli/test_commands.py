@@ -118,6 +118,7 @@ def test_no_control_character_reaches_the_terminal(command, caplog, monkeypatch)
 def test_presets_are_listed_and_all_valid(command):
     names = [line.split()[0] for line in command("presets")[1].splitlines()]
     assert "sac-pendulum" in names
+    names.remove("sac-hindsight-fetchreach")  # `make hindsight` has the MuJoCo that it needs
     if sys.version_info >= (3, 14):  # the dev extra leaves Box2D out there
         names.remove("ppo-lunarlander")
     assert all(command("plan", name)[0] == 0 for name in names)

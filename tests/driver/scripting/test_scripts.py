@@ -43,7 +43,8 @@ def test_a_signal_ends_the_scripts_own_work_and_makes_a_checkpoint(
         with paceline.start(settings, "run") as run:
             {TRAINS}
             print("busy", flush=True)
-            time.sleep(999)
+            while True:  # one long sleep would miss a signal that comes just as it begins
+                time.sleep(0.1)
     """
     with script(tmp_path, body, settings) as driver:
         driver.wait_for(lambda: "busy" in driver.stdout)
