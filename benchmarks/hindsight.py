@@ -3,7 +3,6 @@
 Writes their rows into docs/, and exits with status 1 if a seed misses its target.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -11,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from long_presets import paceline
-from results_page import write_row
+from results_page import USUAL_SEEDS, seeds_parser, write_row
 
-USUAL_SEEDS = [0, 1, 2]
 EPISODES = 200
 
 
@@ -45,11 +43,7 @@ def trial(task: Task, seed: int) -> tuple[int, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--seeds", type=int, nargs="+", default=USUAL_SEEDS, help="others write nothing"
-    )
-    seeds, missed = parser.parse_args().seeds, []
+    seeds, missed = seeds_parser(__doc__).parse_args().seeds, []
     for task in TASKS:
         steps, shares = zip(*(trial(task, seed) for seed in seeds), strict=True)
         missed += [f"Missed: {task} has {share:.1%}" for share in shares if not task.is_met(share)]

@@ -5,7 +5,6 @@ curves if it has a published score. A whole family also redraws its overview. Ex
 if any seed misses its preset's target, or if a control does too well.
 """
 
-import argparse
 import statistics
 import sys
 import tempfile
@@ -15,11 +14,10 @@ from functools import cache
 from pathlib import Path
 
 from long_presets import judged, long_presets, paceline
-from results_page import Panel, Point, draw_curves, write_row
+from results_page import USUAL_SEEDS, Panel, Point, draw_curves, seeds_parser, write_row
 
 from paceline.storage.config import presets, settings_from
 
-USUAL_SEEDS = [0, 1, 2]
 # By the end of a preset's name.
 TARGETS = {
     "off-policy": {
@@ -171,10 +169,7 @@ def report_family(family: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--seeds", type=int, nargs="+", default=USUAL_SEEDS, help="others write nothing"
-    )
+    parser = seeds_parser(__doc__)
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--families", nargs="+", choices=TARGETS, default=list(TARGETS))
     chosen.add_argument("--presets", nargs="+", choices=short_presets())

@@ -4,7 +4,6 @@ Scores each run's final policy, since choosing the best takes an env, which offl
 Writes the rows into docs/, and exits with status 1 if a seed misses its target.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -12,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 from long_presets import paceline
-from results_page import write_row
+from results_page import USUAL_SEEDS, seeds_parser, write_row
 
 from paceline import read_transitions
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "offline"
-USUAL_SEEDS = [0, 1, 2]
 EPISODES = 30
 TARGET = -250
 CONTROL, CEILING = "bc", -500  # cloning must stay below this, or the data would be too good
@@ -52,11 +50,7 @@ def trial(algorithm: str, dataset: str, seed: int) -> tuple[int, np.ndarray]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--seeds", type=int, nargs="+", default=USUAL_SEEDS, help="others write nothing"
-    )
-    seeds, missed = parser.parse_args().seeds, []
+    seeds, missed = seeds_parser(__doc__).parse_args().seeds, []
     with tempfile.TemporaryDirectory() as dataset:
         paceline("train", EXAMPLES / "record.yaml", "--out", dataset)
         print(*(rows := recording_rows(dataset)), sep="\n", flush=True)

@@ -1,5 +1,6 @@
 """Writes table rows and learning curves into docs/benchmarks.md and its images."""
 
+import argparse
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
+USUAL_SEEDS = [0, 1, 2]  # those that the page reports
 
 Point = tuple[float, float]  # env steps, and the return there
 
@@ -20,6 +22,14 @@ class Panel(NamedTuple):
     curves: Mapping[int, Sequence[Point]]  # by seed
     target: float | None = None
     published: Sequence[Point] = ()
+
+
+def seeds_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=USUAL_SEEDS, help="others write nothing"
+    )
+    return parser
 
 
 def write_row(heading: str, row: str, key_cells: int = 1) -> None:

@@ -153,8 +153,8 @@ class Checkpoints:
             if not (best := self.path / _BEST / POLICY_FILE).exists():
                 why = (
                     "a run keeps one only with evaluation_interval_steps, or offline with an env, "
+                    "once it has evaluated"
                 )
-                why += "once it has evaluated"
                 raise InputError(f"{self.path.parent}: no best policy; {why}")
             return Path(str(best))
         if not (path := Path(checkpoint).expanduser()).exists():

@@ -92,7 +92,7 @@ class Store:
 
     def transitions(self, places: Array) -> Columns:
         """The n-step transitions in these places of the row ring, each below `len(self)`."""
-        rows = {name: self._rows[name].take(places) for name in _ROW_LAYOUT if name != "origin"}
+        rows = self._windows(places)
         first, length = rows["slot"] % self._slots, rows["length"]
         last = (first + length) % self._slots
         drawn = {name: self._columns[name].take(first, axis=0) for name in self._schema.steps}
@@ -125,7 +125,7 @@ class Store:
 
     def sequence_steps(self, places: Array, later: Array) -> Columns:
         """Each row's action and return, with the observation `later` steps into its window."""
-        rows = {name: self._rows[name].take(places) for name in _ROW_LAYOUT if name != "origin"}
+        rows = self._windows(places)
         first, length = rows["slot"] % self._slots, rows["length"]
         stacks = slots = first + later
         if (frames := self.horizon.frame_stack) > 1:
@@ -147,6 +147,9 @@ class Store:
     def origins(self, places: Array) -> Array:
         origins: Array = self._rows["origin"][places]
         return origins
+
+    def _windows(self, places: Array) -> Columns:
+        return {name: self._rows[name].take(places) for name in _ROW_LAYOUT if name != "origin"}
 
     def _add_rows(self, windows: Windows, shift: int, first_origin: int) -> None:
         rows = {
