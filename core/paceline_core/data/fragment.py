@@ -8,7 +8,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from paceline_core.spaces.codec import ACTION, Spaces
-from paceline_core.spaces.columns import Array, Columns, ColumnType, Layout, row_bytes
+from paceline_core.spaces.columns import (
+    Array,
+    Columns,
+    ColumnType,
+    Layout,
+    places_within,
+    row_bytes,
+)
 from paceline_core.spaces.leaves import Discrete
 
 REWARD = "reward"
@@ -82,9 +89,7 @@ class Slices:
 
     def places(self) -> Array:
         """For each of the slices' own steps, how many of them come before it in its slice."""
-        firsts = np.repeat(np.cumsum(self.length) - self.length, self.length)
-        places: Array = np.arange(len(firsts)) - firsts
-        return places
+        return places_within(self.length)
 
     def own_steps(self) -> Array:
         """For each row of the step columns, True unless it is context."""

@@ -1,5 +1,6 @@
 """The mean and variance of many vectors, gathered piece by piece."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,6 +22,12 @@ class Moments:
     def of(cls, rows: Array) -> Self:
         """`rows` is [N, F] of any dtype, with N at least 1."""
         return cls(len(rows), rows.mean(0, np.float64), rows.var(0, np.float64))
+
+    @classmethod
+    def of_leaves(cls, leaves: Iterable[Array]) -> Self:
+        """Those of the leaves of N observations, [N, ...] each, side by side."""
+        parts = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+        return cls.of(np.concatenate(parts, axis=1, dtype=np.float64))
 
     @classmethod
     def from_bytes(cls, count: int, data: bytes) -> Self:

@@ -46,13 +46,21 @@ def stacked_without_context(experience: Experience, frames: int) -> Experience:
     )
 
 
+def stacked_layout(observations: Layout, frames: int) -> Layout:
+    """The columns of a stack of these observations."""
+    axis = (frames,) if frames > 1 else ()
+    return {
+        name: kind if name == MASK else ColumnType(kind.dtype, axis + kind.shape)
+        for name, kind in observations.items()
+    }
+
+
 def drawn_layout(schema: Schema, frames: int, n_step: int) -> Layout:
     """The columns of the rows that are drawn from replay."""
-    layout = dict(schema.transitions)
+    layout = {**schema.transitions, **stacked_layout(schema.observations, frames)}
     if frames == 1:
         return layout
     for name, kind in schema.observations.items():
         if name != MASK:
-            layout[name] = ColumnType(kind.dtype, (frames, *kind.shape))
             layout[NEXT + name] = ColumnType(kind.dtype, (min(frames, n_step), *kind.shape))
     return layout | {NEW_FRAMES: ColumnType("int64")}

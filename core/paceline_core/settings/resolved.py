@@ -23,7 +23,7 @@ from paceline_core.settings.on_policy import OnPolicySettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
 from paceline_core.spaces.codec import Spaces
-from paceline_core.spaces.columns import Layout
+from paceline_core.spaces.columns import Layout, equal_shares
 from paceline_core.spaces.images import channels_of
 
 _ENV_TIMEOUT_S = 120.0
@@ -133,9 +133,7 @@ class Settings:
     @property
     def shard_capacities(self) -> list[int]:
         """The most steps that each may hold. Offline there is no limit."""
-        shards = self.shards.num_replay_shards
-        share, spare = divmod(self.replay.replay_capacity, shards)
-        return [share + (shard < spare) for shard in range(shards)]
+        return equal_shares(self.replay.replay_capacity, self.shards.num_replay_shards)
 
     @property
     def context_steps(self) -> int:

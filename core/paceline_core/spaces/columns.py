@@ -50,3 +50,15 @@ def put(columns: Columns, rows: Any, values: Mapping[str, Any]) -> None:
     """Copies `values` into `rows` of the columns that they name."""
     for name, value in values.items():
         columns[name][rows] = value
+
+
+def places_within(counts: Array) -> Array:
+    """Where each row is in its stretch, for stretches this long: [2, 1] -> [0, 1, 0]."""
+    firsts = np.repeat(np.cumsum(counts) - counts, counts)
+    places: Array = np.arange(len(firsts)) - firsts
+    return places
+
+
+def equal_shares(rows: int, shards: int) -> list[int]:
+    """The first shards get any spare."""
+    return [rows // shards + (shard < rows % shards) for shard in range(shards)]

@@ -43,13 +43,13 @@ class Episodes:
 
     def moments(self, leaves: Collection[str]) -> Moments:
         """Those of the observations that steps were taken from, with these leaves side by side."""
-        columns = [self.steps[name].reshape(self.num_steps, -1) for name in leaves]
-        rows = max(1, _FRAGMENT_BYTES // (8 * sum(each.shape[1] for each in columns)))
+        columns = [self.steps[name] for name in leaves]
+        rows = max(1, _FRAGMENT_BYTES // (8 * sum(each[0].size for each in columns)))
         blocks = (
-            np.concatenate([each[start : start + rows] for each in columns], 1, dtype=np.float64)
+            [each[start : start + rows] for each in columns]
             for start in range(0, self.num_steps, rows)
         )
-        return reduce(Moments.merged, map(Moments.of, blocks))
+        return reduce(Moments.merged, map(Moments.of_leaves, blocks))
 
     def cut(self, schema: Schema, context: int, first_id: int) -> Iterator[Experience]:
         """What a worker would have sent. Episode ids count down from `first_id`.

@@ -17,8 +17,8 @@ from paceline_core.policy.spec import PolicySpec
 from paceline_core.roles.callbacks import ON_EPISODE_END
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import Spaces
+from paceline_core.spaces.columns import equal_shares
 from paceline_core.spaces.goals import Goals
-from paceline_replay.client.refill import equal_shares
 from paceline_replay.server.episodes import INDEX_BYTES_PER_ROW
 from paceline_replay.server.priorities import PRIORITY_BYTES_PER_ROW
 from paceline_replay.server.store import NStep, expected_bytes, expected_slots

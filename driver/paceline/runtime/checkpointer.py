@@ -28,9 +28,9 @@ from paceline_core.data.state import REPLAY_FILE, pack, unpack
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
+from paceline_core.spaces.columns import equal_shares
 from paceline_replay.client.refill import (
     Inventory,
-    equal_shares,
     first_requests,
     fragments_needed,
     refill_requests,

@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline_core.data.state import State, pack, unpack
 from paceline_core.rpc.transport import PIECE_BYTES
-from paceline_core.spaces.columns import Array
+from paceline_core.spaces.columns import Array, equal_shares
 from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
 
 # A row's origin is its fragment's number times this, plus its place among that fragment's rows.
@@ -85,11 +85,6 @@ def first_requests(
     Each shard gets its share of the rows, at the priority of a run's first.
     """
     return _in_rounds(_first_pieces(fragments, list(shares), prioritized))
-
-
-def equal_shares(rows: int, shards: int) -> list[int]:
-    """The first shards get any spare, as their capacities do."""
-    return [rows // shards + (shard < rows % shards) for shard in range(shards)]
 
 
 def _saved_pieces(

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline_core.data.fragment import DISCOUNT, MEMORY, REWARD, Schema
+from paceline_core.data.stacks import stacked_layout
 from paceline_core.data.wire import decode_columns, decode_table
-from paceline_core.spaces.codec import ACTION, MASK
+from paceline_core.spaces.codec import ACTION
 from paceline_core.spaces.columns import (
     Array,
     Columns,
@@ -144,11 +145,7 @@ class SequenceSampler:
 
     @property
     def _observations(self) -> Layout:
-        frames = (self.frame_stack,) * (self.frame_stack > 1)
-        return {
-            name: kind if name == MASK else ColumnType(kind.dtype, frames + kind.shape)
-            for name, kind in self.schema.observations.items()
-        }
+        return stacked_layout(self.schema.observations, self.frame_stack)
 
     @property
     def _steps(self) -> Layout:

@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline_core.data.fragment import MEMORY, Slices
 from paceline_core.data.wire import decode_table, encode_columns
-from paceline_core.spaces.columns import Array, Columns
+from paceline_core.spaces.columns import Array, Columns, places_within
 from paceline_protos.v1.replay_pb2 import LookUpRequest, LookUpResponse
 from paceline_replay.client.samplers import EPISODE_ID, STEP, STEP_NAME, STEPS
 from paceline_replay.client.sequences import LENGTH, OFFSET, QUESTION, STRETCH
@@ -112,5 +112,4 @@ class Stretches(_Indexed):
 
 def _spread(counts: Array) -> tuple[Array, Array]:
     """For counts [2, 1], the owners [0, 0, 1] and the places within each, [0, 1, 0]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    return np.repeat(np.arange(len(counts)), counts), places_within(counts)

@@ -6,7 +6,7 @@ counts it.
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -238,12 +238,8 @@ def _moments(experience: Experience, config: ShardConfig) -> bytes:
     """The moments of the observations that counted steps were taken from, each once."""
     slices = experience.slices
     rows = slices.observation_rows()[slices.own_steps()]
-
-    def moments_of(leaves: Iterable[str]) -> Moments:
-        parts = [experience.observations[name][rows].reshape(len(rows), -1) for name in leaves]
-        return Moments.of(np.concatenate(parts, axis=1, dtype=np.float64))
-
-    moments = moments_of(config.filtered)
+    moments = Moments.of_leaves(experience.observations[name][rows] for name in config.filtered)
     if config.stand_ins:  # an env may always desire one goal, while hindsight shows many
-        moments = moments.merged(moments_of(config.stand_ins.get(n, n) for n in config.filtered))
+        shown = (experience.observations[config.stand_ins.get(n, n)] for n in config.filtered)
+        moments = moments.merged(Moments.of_leaves(leaf[rows] for leaf in shown))
     return moments.to_bytes()

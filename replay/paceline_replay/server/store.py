@@ -106,9 +106,7 @@ class Store:
         for name in self._schema.observations:
             slots = (first, last) if name == MASK else stacks
             drawn[name], drawn[NEXT + name] = (self._columns[name].take(s, axis=0) for s in slots)
-        drawn[REWARD] = self.horizon.reward(self._columns[REWARD], first, length)
-        drawn[DISCOUNT] = self.horizon.discount(length, rows["terminated"])
-        return drawn
+        return drawn | self._returns(rows, first)
 
     def following(self, places: Array, leaves: Sequence[str]) -> Columns:
         """These leaves of the observation after each row's first step."""
@@ -126,7 +124,7 @@ class Store:
     def sequence_steps(self, places: Array, later: Array) -> Columns:
         """Each row's action and return, with the observation `later` steps into its window."""
         rows = self._windows(places)
-        first, length = rows["slot"] % self._slots, rows["length"]
+        first = rows["slot"] % self._slots
         stacks = slots = first + later
         if (frames := self.horizon.frame_stack) > 1:
             stacks = stack_rows(slots, first - rows["earlier"], frames)
@@ -135,9 +133,7 @@ class Store:
             for name in self._schema.observations
         }
         found[ACTION] = self._columns[ACTION].take(first, axis=0)
-        found[REWARD] = self.horizon.reward(self._columns[REWARD], first, length)
-        found[DISCOUNT] = self.horizon.discount(length, rows["terminated"])
-        return found
+        return found | self._returns(rows, first)
 
     @property
     def places(self) -> Array:
@@ -150,6 +146,13 @@ class Store:
 
     def _windows(self, places: Array) -> Columns:
         return {name: self._rows[name].take(places) for name in _ROW_LAYOUT if name != "origin"}
+
+    def _returns(self, rows: Columns, first: Array) -> Columns:
+        """The reward and the discount of these windows, which start in the slots `first`."""
+        return {
+            REWARD: self.horizon.reward(self._columns[REWARD], first, rows["length"]),
+            DISCOUNT: self.horizon.discount(rows["length"], rows["terminated"]),
+        }
 
     def _add_rows(self, windows: Windows, shift: int, first_origin: int) -> None:
         rows = {

@@ -19,8 +19,8 @@ from paceline.storage.fragment_log import LogReader
 from paceline_core.data.fragment import Fragment, Schema
 from paceline_core.data.transitions import episodes_ended_in, step_columns
 from paceline_core.spaces.codec import Spaces
-from paceline_core.spaces.columns import concatenate
-from paceline_replay.client.refill import equal_shares, first_requests
+from paceline_core.spaces.columns import concatenate, equal_shares
+from paceline_replay.client.refill import first_requests
 from running import tiny
 
 SPACES = Spaces.of(spaces.Box(0, 99, (2,)), spaces.Discrete(9))
