@@ -19,6 +19,7 @@ Defaults are in parentheses. `paceline settings ALGORITHM` prints the settings o
 """
 TITLES = {
     "env": "The algorithm and the env",
+    "agents": "Several agents",
     "stop": "Stopping",
     "pacing": "Training intensity",
     "rollout": "Workers",

@@ -29,8 +29,9 @@ from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.env import EnvSettings
-from paceline_core.settings.groups import MAX_WORKERS, RolloutSettings
+from paceline_core.settings.groups import MAX_WORKERS
+from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.agents import Agents
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
 from paceline_core.spaces.columns import Columns
 from paceline_core.spaces.leaves import Box, Discrete
@@ -50,14 +51,14 @@ class Worker:
     def __init__(
         self,
         identity: WorkerId,
-        env: EnvSettings,
-        rollout: RolloutSettings,
+        settings: Settings,
         callbacks: Sequence[str],
         spaces: Spaces,
-        seed: int,
+        agents: Agents | None,
         credentials: Credentials,
         heartbeat: Heartbeat,
     ) -> None:
+        env, rollout, seed = settings.env, settings.rollout, settings.compute.seed
         self._heartbeat = heartbeat
         self._identity = identity
         self._rollout = rollout
@@ -109,20 +110,21 @@ class Worker:
         identity, watched = self._identity, self._heartbeat.watched
         callbacks = watched(Callbacks, self._callbacks)
         joined = learner.join(identity)
-        policy = Policy(PolicySpec.model_validate_json(joined.policy_spec))
+        policy = Policy(PolicySpec.model_validate_json(joined.policy_specs[0]))
         collector = self._collector(policy.spec, joined.context_steps)
         actor = Actor(policy)
         history = History(policy.spec, self._rollout.num_envs_per_worker)
 
-        version, options = 0, ""
-        while not (permit := learner.acquire_permit(identity, version)).training_ended:
-            if permit.weights_version != version:
-                actor.load(permit.weights)
-                version = permit.weights_version
+        permit, options = None, ""
+        while not (permit := learner.acquire_permit(identity, permit)).training_ended:
+            (acting,) = permit.policies
+            if weights := acting.weights:
+                actor.load(weights)
+            version = acting.weights_version
             if permit.env_options != options:
                 self._source.options = json.loads(options := permit.env_options)
 
-            act = self._exploring_policy(actor, permit.exploration)
+            act = self._exploring_policy(actor, acting.exploration)
             choose = partial(watched, history.choose, act)
             if (experience := collector.collect(choose, self._stopped.is_set)) is None:
                 return

@@ -91,8 +91,8 @@ def _work(
     with contextlib.closing(ReplayWriter(peers.shards, CREDENTIALS, learner.close)) as replay:
         learner.join(identity)
         together.wait(rpc.DEADLINE_S)
-        version = 0
-        while not (permit := learner.acquire_permit(identity, version)).training_ended:
-            version = 0 if always_stale else permit.weights_version
-            place = identity.index, permit.unroll_id, permit.serial, permit.weights_version
+        last = None
+        while not (permit := learner.acquire_permit(identity, last)).training_ended:
+            last, version = None if always_stale else permit, permit.policies[0].weights_version
+            place = identity.index, permit.unroll_id, permit.serial, version
             replay.send(Fragment(*place, experience))

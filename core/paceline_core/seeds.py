@@ -26,6 +26,8 @@ class Stream(IntEnum):
     SELECTION = 6  # the episodes that choose the best policy, so that `evaluate` plays fresh ones
     MINIBATCHES = 7
     GLOBALS = 8
+    POLICIES = 9  # of a multi-agent run, each of which draws its own streams from that
+    OPPONENTS = 10
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

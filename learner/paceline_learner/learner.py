@@ -1,49 +1,51 @@
-"""The learner role: serve the ledger, and run the updates that it allows."""
+"""The learner role: serve the ledgers, and run the updates that they allow."""
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from paceline_core.data.moments import Moments
-from paceline_core.data.returns import ReturnSizes
-from paceline_core.data.state import LEARNER_FILE, POLICY_FILE, REPLAY_FILE, pack, unpack
+from paceline_core.data.state import (
+    LEARNER_FILE,
+    POLICY_FILE,
+    REPLAY_FILE,
+    join_states,
+    pack,
+    split_states,
+    unpack,
+)
 from paceline_core.errors import DivergedError, RunError
+from paceline_core.policy.files import join_policies
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.transport import Credentials
-from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolved import Settings, with_live_values
+from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.codec import Spaces
-from paceline_learner.algorithms import build_algorithm, convolve_in_bf16
-from paceline_learner.algorithms.protocol import RoundAlgorithm
-from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.off_policy.sampling import GoalEnv
-from paceline_learner.on_policy.loop import RoundLoop
-from paceline_learner.pacing.ledger import Ledger, Terms
-from paceline_learner.pacing.offline import OfflineLedger
 from paceline_learner.pacing.pacer import Pacer, running_future
-from paceline_learner.pacing.stats import Stats
+from paceline_learner.pacing.totals import total_status
+from paceline_learner.policy_learner import PolicyLearner, Shared
 from paceline_learner.service import LearnerService, Server, WorkerConfig, exploration_for
-from paceline_learner.trainer import Snapshot, Trainer
-from paceline_learner.training.capture import captured_in
-from paceline_learner.training.compiler import Compiler
+from paceline_learner.snapshots import Pool, Snapshot, Snapshots
+from paceline_learner.trainer import UpdateLock
 from paceline_learner.training.devices import choose_device, prepare
-from paceline_learner.training.threads import Threads
 from paceline_protos.v1.learner_pb2 import JoinResponse, Status
 from paceline_replay.client.shards import Shards
 
 
 class Learner:
-    """Wires the algorithm, its loop, the pacer and the service together, and saves their state."""
+    """Wires the policies, the pacer and the service together, and saves their state."""
 
     def __init__(
         self,
         settings: Settings,
-        spaces: Spaces,
+        policies: Mapping[str, Spaces],
         cores: int,
         host: str,
         credentials: Credentials,
@@ -56,163 +58,158 @@ class Learner:
         self._notices: list[str] = []
         self._device = device = choose_device(settings.compute.device, self._notices.append)
         prepare(device)
-        threads = Threads(settings, cores, device)
-        seed = derive_seed(settings.compute.seed, Stream.LEARNER)
-        spec = settings.policy_spec(spaces)
-        algorithm = build_algorithm(settings.training, spec, device, seed, settings.algorithm_class)
-        if settings.compute.bf16_convolutions:
-            convolve_in_bf16(algorithm)
-        self._compiler = Compiler(
-            captured_in(algorithm), settings, spec, device, self._notices.append
-        )
-        stats = _stats(settings, goal_env)
-        ledger = (OfflineLedger if settings.dataset else Ledger)(_terms(settings))
-        self._trainer = trainer = Trainer(
-            algorithm, self._compiler, threads, stats, settings, heartbeat
-        )
-        self._pacer = pacer = Pacer(ledger, stats, trainer.publish, settings.stop.stop_return)
-        trainer.pacer = pacer
-        self._loop = (
-            RoundLoop(algorithm, trainer, pacer, settings, device)
-            if isinstance(algorithm, RoundAlgorithm)
-            else ReplayLoop(algorithm, trainer, pacer, lambda: self._settings, device, goal_env)
-        )
+        self._names = list(policies)
+        self._agents = [len(spaces.agents) for spaces in policies.values()]
+        self._lock = lock = UpdateLock(heartbeat)
+        self._snapshots = Snapshots(settings.evaluation_interval)
+        agents, notify = sum(self._agents), self._notices.append
+        shared = Shared(device, cores, agents, lock, self._snapshot_before, notify, goal_env, [])
+        self._policies = each = [
+            PolicyLearner(settings, number, spaces, shared)
+            for number, spaces in enumerate(policies.values())
+        ]
+        self._pacer = pacer = Pacer([policy.account for policy in each], settings.stop.stop_return)
+        for policy in each:
+            policy.connect(pacer)
+        self._pool = Pool(settings.agents, self._dump)
         self._credentials = credentials
-        self._saves_replay = settings.saves_replay
-        self._shards: Future[Shards] = Future()  # the driver's call may overtake `run`
+        self._shards: Future[list[Shards]] = Future()  # the driver's call may overtake `run`
         self._final_policy: Future[bytes] = running_future()
         self._stopped = threading.Event()
+        specs = [policy.algorithm.policy.spec_json for policy in each]
         self._worker_config = worker_config = WorkerConfig(
-            JoinResponse(
-                policy_spec=algorithm.policy.spec_json, context_steps=settings.context_steps
-            ),
-            lambda permit: exploration_for(self._settings, permit),
+            JoinResponse(policy_specs=specs, context_steps=settings.context_steps),
+            lambda number, permit: exploration_for(each[number].settings, permit),
+            self._pool.newer_than,
             json.dumps(settings.env.env_options),
         )
         service = LearnerService(
-            pacer, worker_config, self._status, trainer.snapshots, self._final_policy, self
+            pacer, worker_config, self._status, self._snapshots, self._final_policy, self
         )
         self._server = Server(service, host, credentials)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
-        self._shards.set_result(shards := Shards(peers.shards, self._credentials, self._meters))
+        """Each further policy waits for its batches on a thread of its own."""
+        numbers, (first, *others) = range(len(self._policies)), self._policies
+        shards = [Shards(peers.shards, self._credentials, self._meters, at) for at in numbers]
+        self._shards.set_result(shards)
         try:
-            self._loop.run(shards)
-            with self._trainer.updating():
-                self._trainer.collect_results(wait=True)
-                self._trainer.skips.check_whole_run()
+            with ThreadPoolExecutor(len(shards), "policy", prepare, (self._device,)) as threads:
+                ends = threads.map(PolicyLearner.train, others, shards[1:])
+                first.train(shards[0])
+                list(ends)
         finally:
             # Also when a shard is lost: what was learned until then is still worth having.
-            self._pacer.halt()
-            self._compiler.close()
+            for policy in self._policies:
+                policy.compiler.close()
             self._hand_over_policy()
         self._stopped.wait()
 
     def stop(self) -> None:
         self._pacer.halt()
-        self._trainer.is_stopped = True
+        self._lock.is_stopped = True
         self._stopped.set()
 
     def close(self) -> None:
-        self._trainer.snapshots.close(final=None)
-        if not self._shards.cancel():
-            self._shards.result().close()
+        self._snapshots.close(final=None)
+        for shards in () if self._shards.cancel() else self._shards.result():
+            shards.close()
         self._server.close()
         if self._goal_env:
             self._goal_env.close()
 
     def change(self, values: Mapping[str, Any]) -> int | None:
         settings = with_live_values(self._settings, values)
-        if (step := self._pacer.change(_terms(settings))) is not None:
+        terms = [policy.terms(settings) for policy in self._policies]
+        if (step := self._pacer.change(terms)) is not None:
             self._settings = settings
             self._worker_config.env_options = json.dumps(settings.env.env_options)
+            for policy in self._policies:
+                policy.follow(settings)
         return step
 
     def policy(self) -> bytes:
-        with self._trainer.paused():
-            return self._trainer.dump()
+        with self._paused():
+            return self._dump()
 
     def checkpoint(self) -> tuple[Status, dict[str, bytes]]:
         """Makes a checkpoint's files, for the driver to write. Training waits only for the copy."""
-        shards = self._shards.result()
-        with self._trainer.paused(), self._pacer.paused() as pacing:
-            state = {
-                "books": pacing.state,
-                "trainee": self._trainer.state(),
-                "loop": self._loop.state(shards, pacing),
-            }
-            files = {POLICY_FILE: self._trainer.dump()}
-            inventories = shards.inventories(pacing.rows_counted) if self._saves_replay else None
-            status = self._with_training_figures(pacing.status)
-        if inventories:
-            files[REPLAY_FILE] = pack({"shards": inventories})
-        return status, files | {LEARNER_FILE: pack(state)}
+        shards, states, replay = self._shards.result(), {}, {}
+        with self._paused(), self._pacer.paused() as pacing:
+            each = zip(self._names, self._policies, shards, pacing, strict=True)
+            for name, policy, own_shards, own in each:
+                states[name] = policy.state(own_shards, own)
+                if self._settings.saves_replay:
+                    replay[name] = {"shards": own_shards.inventories(own.rows_counted)}
+            copies = {"snapshots": self._snapshots.state(), "pool": self._pool.state()}
+            files = {POLICY_FILE: self._dump()}
+            status = self._described([own.status for own in pacing])
+        if replay:
+            files[REPLAY_FILE] = pack(join_states(replay))
+        return status, files | {LEARNER_FILE: pack(join_states(states) | copies)}
 
     def restore(self, data: bytes, shard_rows: Sequence[int], evaluations: int) -> None:
-        state = unpack(data)
-        self._trainer.restore(state["trainee"], evaluations)
-        self._loop.restore(state["loop"])
-        self._pacer.restore(state["books"], shard_rows)
+        states = list(split_states(state := unpack(data)).values())
+        for policy, own in zip(self._policies, states, strict=True):
+            policy.restore(own)
+        trained = max(policy.trainer.last_step for policy in self._policies)
+        self._snapshots.restore(state["snapshots"], evaluations, trained)
+        self._pool.restore(state.get("pool"))
+        self._pacer.restore([own["books"] for own in states], self._by_policy(shard_rows))
 
     def take_warm_start(self, data: bytes, shard_rows: Sequence[int]) -> None:
-        state = unpack(data)
-        moments = state["policy"] and self._trainer.warm_start(state["policy"], state["others"])
-        if of_dataset := Moments.from_state(state["moments"]):
-            moments = moments.merged(of_dataset) if moments else of_dataset
-        self._trainer.count_earlier_returns(ReturnSizes.from_state(state["returns"]))
-        self._pacer.take_warm_start(state["fragments"], shard_rows, moments)
+        states, rows = split_states(unpack(data)).values(), self._by_policy(shard_rows)
+        for policy, state, own_rows in zip(self._policies, states, rows, strict=True):
+            policy.take_warm_start(state, own_rows)
+        self._pool.restore(None)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        def collect_results() -> None:
+            for policy in self._policies:
+                policy.trainer.collect_results(wait=True)
+
+        with self._lock.paused(collect_results):
+            yield
+
+    def _by_policy(self, shard_rows: Sequence[int]) -> list[list[int]]:
+        return [own.tolist() for own in np.split(np.array(shard_rows), len(self._policies))]
+
+    def _dump(self) -> bytes:
+        files = (policy.trainer.dump() for policy in self._policies)
+        return join_policies(dict(zip(self._names, files, strict=True)))
+
+    def _snapshot_before(self, step: int) -> None:
+        self._snapshots.before_update(step, self._dump)
+        self._pool.before_update(step)
 
     def _hand_over_policy(self) -> None:
-        if isinstance(failure := self._trainer.failure, DivergedError):
+        if isinstance(failure := self._lock.failure, DivergedError):
             self._final_policy.set_exception(failure)
             return
         try:
-            policy = self._trainer.dump()
+            policy = self._dump()
         except Exception as error:
             self._final_policy.set_exception(RunError(str(error)))
             raise
-        final = Snapshot(step=self._pacer.position, policy=policy)
-        self._trainer.snapshots.close(final)
+        self._snapshots.close(Snapshot(step=self._pacer.position, policy=policy))
         self._final_policy.set_result(policy)
 
     def _status(self) -> Status:
-        status = self._with_training_figures(self._pacer.status())
-        status.notices.extend(self._notices)
+        statuses = self._pacer.statuses()
+        notices = [*self._notices, *(notice for own in statuses for notice in own.notices)]
+        status = self._described(statuses)
+        status.notices[:] = dict.fromkeys(notices)
         return status
 
-    def _with_training_figures(self, status: Status) -> Status:
-        status.evaluations_skipped = self._trainer.snapshots.skipped
-        status.updates_not_finite = self._trainer.skips.total
-        status.losses.update(self._trainer.figures())
-        if exploration := self._settings.training.exploration:
-            status.losses[exploration.key] = exploration.level.at(status.steps_sampled)
-        self._loop.describe(status)
-        status.device, status.compiled = str(self._device), self._compiler.compiled
+    def _described(self, statuses: Sequence[Status]) -> Status:
+        """The run's status, from the pacer's of each policy."""
+        steps = sum(own.steps_sampled for own in statuses)
+        each = zip(self._policies, statuses, strict=True)
+        named = dict(zip(self._names, [p.describe(own, steps) for p, own in each], strict=True))
+        status = named[UNNAMED] if UNNAMED in named else total_status(named, self._agents)
+        status.evaluations_skipped, status.device = self._snapshots.skipped, str(self._device)
         if self._device.type == "cuda":
             status.gpu_memory_bytes = torch.cuda.memory_reserved(self._device)
         return status
-
-
-def _terms(settings: Settings) -> Terms:
-    intensity = settings.intensity
-    return Terms(
-        intensity=int(intensity) if intensity and intensity.denominator == 1 else intensity,
-        batch_rows=settings.pacing.update_rows,
-        fragment_steps=settings.rollout.steps_per_fragment,
-        warmup_steps=settings.pacing.warmup_steps,
-        lead_steps=settings.lead_steps,
-        total_steps=settings.stop.total_steps,
-        round_steps=settings.pacing.train_batch_size if settings.on_policy else None,
-        workers_in_turn=settings.rollout.worker_count if settings.compute.reproducible else None,
-        total_updates=settings.total if settings.dataset else None,
-    )
-
-
-def _stats(settings: Settings, goal_env: GoalEnv | None) -> Stats:
-    window = settings.stop.metrics_num_episodes_for_smoothing
-    workers, capacities = settings.rollout.worker_count, settings.shard_capacities
-    discounted = settings.training.running_returns()
-    if discounted and goal_env:
-        discounted.largest_expected = abs(goal_env.return_at_goal(settings.training.gamma))
-    return Stats(workers, capacities, window, settings.env.info_keys, discounted)

@@ -16,7 +16,7 @@ from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolved import Settings
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.trainer import Snapshots
+from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
@@ -34,7 +34,8 @@ class WorkerConfig:
     """All that workers are told of the algorithm, and of the settings that may change."""
 
     welcome: pb.JoinResponse
-    exploration: Callable[[Permit], pb.Exploration]
+    exploration: Callable[[int, Permit], pb.Exploration]  # given a policy's number
+    opponents: Callable[[int], tuple[int, Sequence[bytes]]] = lambda _: (0, ())  # as `Pool` gives
     env_options: str = "{}"
 
 
@@ -169,18 +170,25 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             grant = await _result(self._pacer.request_permit(worker.index, worker.generation))
         except ReplacedError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        if grant is None:
+        if not grant:
             return pb.AcquirePermitResponse(training_ended=True)
-        permit, weights = grant
-        held = weights.version == request.weights_version
-        return pb.AcquirePermitResponse(
+        config, held, permit = self._worker_config, request.weights_versions, grant[0][0]
+        opponents_made, new_opponents = config.opponents(request.opponents_made)
+        response = pb.AcquirePermitResponse(
             serial=permit.serial,
             unroll_id=permit.unroll_id,
-            exploration=self._worker_config.exploration(permit),
-            weights_version=weights.version,
-            weights=b"" if held else await _result(weights.data),
-            env_options=self._worker_config.env_options,
+            env_options=config.env_options,
+            opponents_made=opponents_made,
+            new_opponents=new_opponents,
         )
+        for number, (own, weights) in enumerate(grant):
+            is_held = held and held[number] == weights.version
+            response.policies.add(
+                exploration=config.exploration(number, own),
+                weights_version=weights.version,
+                weights=b"" if is_held else await _result(weights.data),
+            )
+        return response
 
     async def _verdict(self, request: pb.SettleRequest) -> pb.SettleResponse:
         if not (verdict := self._pacer.settle(request)).done():

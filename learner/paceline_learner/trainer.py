@@ -23,21 +23,17 @@ from paceline_core.roles.custom_numbers import PREFIX
 from paceline_core.roles.heartbeat import Heartbeat, Meter
 from paceline_core.settings.resolved import Settings
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm, Update
-from paceline_learner.pacing.pacer import Pacer, running_future
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.devices import HostCopy, is_asynchronous
 from paceline_learner.training.return_scale import ReturnScale
 from paceline_learner.training.saving import inherit, parts_of, restored, state_of
 from paceline_learner.training.threads import Threads
-from paceline_protos.v1.learner_pb2 import TakeSnapshotResponse
-
-Snapshot = TakeSnapshotResponse
 
 _WINDOW = 1000  # the latest updates, among which skips are counted
 _SKIPS_TO_FAIL = 100  # the fewest skips that fail a run while it goes on
 _FINAL_SKIPS_TO_FAIL = 10
-_MOST_WAITING = 4  # snapshots
 _GIVE_UP_CHECK_S = 1.0
 _MOST_PENDING = 8  # updates on a GPU, which also keeps the reported count close to the true one
 _KEPT, _STOPPED = "_kept", "_stopped"  # flags that travel with an update's figures
@@ -51,10 +47,57 @@ class _Pending(NamedTuple):
     on_stop: Callable[[], None] | None = None
 
 
-class Trainer:
-    """Guards the algorithm's state between threads, and follows up each update."""
+class UpdateLock:
+    """Guards the algorithms' state between threads. One policy is updated at a time."""
 
-    pacer: Pacer  # set later, since a pacer needs `publish` for its first weights
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
+        self.failure: BaseException | None = None
+        self.is_stopped = False
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Lets a training thread change its algorithm. After an error here, nothing is saved."""
+        # With one lock, this thread would take it again before any other woke up.
+        with self._next_in_line:
+            self._lock.acquire()
+        try:
+            self.heartbeat.enter_update()
+            if self.failure is not None:  # found by another thread
+                raise self.failure
+            yield
+        except BaseException as error:
+            self.failure = error
+            raise
+        finally:
+            self.heartbeat.leave_update()
+            self._lock.release()
+
+    @contextmanager
+    def paused(self, first: Callable[[], None]) -> Iterator[None]:
+        """Lets another thread read the algorithms. `first` is watched for hangs as an update is."""
+        with self._next_in_line:
+            # Behind an update that hangs, this thread would keep the user's process from exiting.
+            while not self._lock.acquire(timeout=_GIVE_UP_CHECK_S):
+                if self.is_stopped:
+                    raise RunError("the learner was stopped")
+        try:
+            if self.failure is not None:
+                raise RunError(f"training has failed: {self.failure}")
+            self.heartbeat.enter_update()
+            first()
+            self.heartbeat.leave_update()
+            yield
+        finally:
+            self.heartbeat.leave_update()
+            self._lock.release()
+
+
+class Trainer:
+    """Follows up each update of one policy."""
+
+    pacer: PolicyPacer  # set later, since a pacer needs `publish` for its first weights
 
     def __init__(
         self,
@@ -63,11 +106,10 @@ class Trainer:
         threads: Threads,
         stats: Stats,
         settings: Settings,
-        heartbeat: Heartbeat,
+        lock: UpdateLock,
+        snapshot_before: Callable[[int], None],
     ) -> None:
-        self.snapshots = Snapshots(settings.evaluation_interval)
-        self.failure: BaseException | None = None
-        self.is_stopped = False
+        self.updating = lock.updating
         self.skips = SkipCounter()
         self.gpu_lock = compiler.gpu_lock
         self._algorithm = algorithm
@@ -75,8 +117,10 @@ class Trainer:
         self._compiler = compiler
         self._threads = threads
         self._stats = stats
-        self._heartbeat = heartbeat
-        self._meters = heartbeat.meters
+        self._lock = lock
+        self._snapshot_before = snapshot_before
+        self._heartbeat = lock.heartbeat
+        self._meters = lock.heartbeat.meters
         self._schedules = settings.training.update_schedules
         self._unset = {key for key, value in settings.training if value is None}  # as by a resume
         self._max_time_s = settings.stop.max_time_s or math.inf
@@ -88,44 +132,6 @@ class Trainer:
         self._is_restored = False  # whether those figures are a checkpoint's
         self._pending: deque[_Pending] = deque()
         self._serialiser = ThreadPoolExecutor(1, "weights")
-        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
-
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Lets the training thread change the algorithm. After an error here, nothing is saved."""
-        # With one lock, this thread would take it again before any other woke up.
-        with self._next_in_line:
-            self._lock.acquire()
-        try:
-            self._heartbeat.enter_update()
-            if self.failure is not None:  # found by another thread
-                raise self.failure
-            yield
-        except BaseException as error:
-            self.failure = error
-            raise
-        finally:
-            self._heartbeat.leave_update()
-            self._lock.release()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Lets another thread read the algorithm: waits for this update, and holds up the next."""
-        with self._next_in_line:
-            # Behind an update that hangs, this thread would keep the user's process from exiting.
-            while not self._lock.acquire(timeout=_GIVE_UP_CHECK_S):
-                if self.is_stopped:
-                    raise RunError("the learner was stopped")
-        try:
-            if self.failure is not None:
-                raise RunError(f"training has failed: {self.failure}")
-            self._heartbeat.enter_update()
-            self.collect_results(wait=True)
-            self._heartbeat.leave_update()
-            yield
-        finally:
-            self._heartbeat.leave_update()
-            self._lock.release()
 
     def record_update(
         self, update: Update, step: int, seconds: float, on_stop: Callable[[], None] | None = None
@@ -188,19 +194,19 @@ class Trainer:
                     arrays = {name: tensor.numpy() for name, tensor in arriving.wait().items()}
                 weights.set_result(dump_weights(self._policy, arrays))
             except Exception as error:
-                self.failure = error
+                self._lock.failure = error
                 weights.set_exception(error)
                 raise
 
         if is_asynchronous(self._device):
             dumping = self._serialiser.submit(dump)
-            dumping.add_done_callback(lambda _: self.pacer.halt() if self.failure else None)
+            dumping.add_done_callback(lambda _: self.pacer.halt() if self._lock.failure else None)
         else:
             dump()
 
     def snapshot_before(self, step: int) -> None:
         """Call this before training on anything that `step` has earned."""
-        self.snapshots.before_update(step, self.dump)
+        self._snapshot_before(step)
 
     def refresh_statistics(self) -> None:
         """Gives the observation filter and any reward scale those of all steps counted so far."""
@@ -213,6 +219,11 @@ class Trainer:
             self._scale.adopt(sizes)
             self._sizes = sizes
 
+    @property
+    def last_step(self) -> int:
+        """That of the latest update that was kept."""
+        return self._latest[0] if self._latest else 0
+
     def figures(self) -> dict[str, float]:
         """The losses and schedules as of the latest collected result. Never waits for a device."""
         if self._latest is None:
@@ -224,15 +235,12 @@ class Trainer:
     def state(self) -> State:
         return {
             "algorithm": state_of(self._algorithm),
-            "snapshots": self.snapshots.state(),
             "latest": self._latest and (self._latest[0], self.figures()),
             "skips": self.skips.state(),
         }
 
-    def restore(self, state: State, evaluated: int) -> None:
+    def restore(self, state: State) -> None:
         restored(self._algorithm, state["algorithm"])
-        trained = state["latest"][0] if state["latest"] else 0
-        self.snapshots.restore(state["snapshots"], evaluated, trained)
         if "skips" in state:  # the first release did not save them
             self.skips.restore(state["skips"])
         if state["latest"]:
@@ -257,7 +265,7 @@ class Trainer:
         try:
             self.skips.note_not_finite()
         except DivergedError as error:
-            self.failure = error  # also where it is a checkpoint that collects the result
+            self._lock.failure = error  # also where it is a checkpoint that collects the result
             raise
 
     def _await_build(self, build: Future[int]) -> None:
@@ -321,61 +329,3 @@ def _refuse_if_mostly_skipped(skipped: int, tried: int, enough: int) -> None:
             f"{skipped:,} of the last {tried:,} updates were skipped, since their loss or gradient "
             "was not finite; look for huge observations or rewards"
         )
-
-
-class Snapshots:
-    """A queue of copies of the policy for evaluation. When full, it drops the oldest."""
-
-    def __init__(self, interval: int | None) -> None:
-        self.skipped = 0
-        self._interval = interval
-        self._last_step = 0
-        self._made = 0
-        self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
-        self._takers: deque[Future[Snapshot]] = deque()
-        self._closed = False
-        self._lock = threading.Lock()
-
-    def before_update(self, step: int, dump_policy: Callable[[], bytes]) -> None:
-        """Keeps the policy once it has had all updates up to another multiple of the interval."""
-        if self._interval and (done := (step - 1) - (step - 1) % self._interval) > self._last_step:
-            self._put(Snapshot(step=done, policy=dump_policy()))
-
-    def close(self, final: Snapshot | None) -> None:
-        if self._interval and final is not None:
-            self._put(final)
-        with self._lock:
-            self._closed = True
-            self._hand_out()
-
-    def take(self) -> Future[Snapshot]:
-        """The oldest that waits, or the next to come. After the last, one with no policy."""
-        taker: Future[Snapshot] = running_future()
-        with self._lock:
-            self._takers.append(taker)
-            self._hand_out()
-        return taker
-
-    def state(self) -> State:
-        return {"last_step": self._last_step, "made": self._made}
-
-    def restore(self, state: State, evaluated: int, trained: int) -> None:
-        """Snapshots that still waited for their evaluation are lost, and count as skipped.
-
-        `trained` is the step of the last update. A new interval can make no copy from before it.
-        """
-        self._last_step, self._made = max(state["last_step"], trained - 1), state["made"]
-        self.skipped = self._made - evaluated
-
-    def _put(self, snapshot: Snapshot) -> None:
-        self._made += 1
-        self._last_step = snapshot.step
-        with self._lock:
-            self.skipped += len(self._waiting) == _MOST_WAITING
-            self._waiting.append(snapshot)
-            self._hand_out()
-
-    def _hand_out(self) -> None:
-        while self._takers and (self._waiting or self._closed):
-            snapshot = self._waiting.popleft() if self._waiting else Snapshot()
-            self._takers.popleft().set_result(snapshot)

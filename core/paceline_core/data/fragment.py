@@ -34,6 +34,8 @@ SAMPLE = "sample"
 # The state of a recurrent policy before a step; and in a batch, the rows that start from theirs.
 MEMORY = "memory"
 BEGINS = "begins"
+# Beside each observation, the whole of a multi-agent env as a central critic sees it.
+STATE = "state"
 
 DEMONSTRATION_SERIAL = 0  # those of permits count from 1
 
@@ -117,7 +119,7 @@ class Experience:
 
 @dataclass(frozen=True)
 class Fragment:
-    """What one worker collected under one permit."""
+    """What one worker collected under one permit; or of several policies, one's part of that."""
 
     worker: int
     unroll_id: int
@@ -127,6 +129,9 @@ class Fragment:
     # For each of `info_keys`, its value at the end of each episode here that gave one.
     episode_info: Mapping[str, Sequence[float]] = field(default_factory=dict)
     custom: Mapping[str, float] = field(default_factory=dict)  # what on_sample_end returned
+    policy: int = 0  # its number
+    agents: Sequence[str] = ()  # in a multi-agent run, the one whose life each slice is of
+    outcomes: Sequence[int] = ()  # of its games against the pool: 1 won, 0 drawn, -1 lost
 
 
 @dataclass(frozen=True)
@@ -149,6 +154,8 @@ class Schema:
         observations = spaces.observation_layout
         if spaces.marks_lost_lives:
             steps[LIFE_LOST] = ColumnType("bool")
+        if spaces.state_size:
+            observations[STATE] = ColumnType("float32", (spaces.state_size,))
         if with_values:
             observations[VALUE] = steps[ACTION_VALUE] = ColumnType("float32")
         if with_behaviour:

@@ -1,12 +1,14 @@
 """Saved state as safetensors bytes: JSON, with arrays, bytes and fractions among its values."""
 
 import json
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.columns import Columns
 
 State = dict[str, Any]
@@ -17,6 +19,15 @@ LEARNER_FILE = "learner.safetensors"
 REPLAY_FILE = "replay.safetensors"
 
 _TREE = "tree"
+
+
+def join_states(by_policy: Mapping[str, State]) -> State:
+    """One state from those of each policy. A single-agent run's stands for itself."""
+    return by_policy[UNNAMED] if UNNAMED in by_policy else {"policies": list(by_policy.items())}
+
+
+def split_states(state: State) -> dict[str, State]:
+    return dict(state.get("policies") or {UNNAMED: state})
 
 
 def pack(state: State) -> bytes:

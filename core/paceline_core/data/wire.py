@@ -33,7 +33,30 @@ def encode_fragment(fragment: Fragment) -> pb.Fragment:
         steps=encode_columns(fragment.experience.steps),
         episode_info=encode_info(fragment.episode_info),
         custom=fragment.custom,
+        policy=fragment.policy,
+        agents=fragment.agents,
+        outcomes=fragment.outcomes,
     )
+
+
+def encode_parts(parts: Sequence[Fragment]) -> pb.Fragment:
+    """One message of the policies' parts of a fragment. A single part stands for itself."""
+    messages = list(map(encode_fragment, parts))
+    return pb.Fragment(parts=messages) if len(messages) > 1 else messages[0]
+
+
+def parts_of(message: pb.Fragment) -> Sequence[pb.Fragment]:
+    return message.parts or [message]
+
+
+def decode_parts(message: pb.Fragment, schemas: Sequence[Schema]) -> list[Fragment]:
+    """`schemas` has one for each policy."""
+    parts = parts_of(message)
+    if (policies := [part.policy for part in parts]) != sorted(set(policies)):
+        raise MalformedError(f"its parts are not of one policy each, in order: {policies}")
+    if policies[-1] >= len(schemas):
+        raise MalformedError(f"there is no policy {policies[-1]}")
+    return [decode_fragment(part, schemas[part.policy]) for part in parts]
 
 
 def encode_info(info: Mapping[str, Sequence[float]]) -> list[pb.EpisodeInfo]:
@@ -62,6 +85,8 @@ def decode_fragment(message: pb.Fragment, schema: Schema) -> Fragment:
         decode_columns(message.observations, schema.observations, steps + len(slices.length)),
         decode_columns(message.steps, schema.steps, steps),
     )
+    if len(message.agents) not in (0, len(slices.length)):
+        raise MalformedError(f"{len(slices.length)} slices name {len(message.agents)} agents")
     info = {each.key: list(each.values) for each in message.episode_info}
     return Fragment(
         message.worker,
@@ -71,6 +96,9 @@ def decode_fragment(message: pb.Fragment, schema: Schema) -> Fragment:
         experience,
         info,
         dict(message.custom),
+        message.policy,
+        tuple(message.agents),
+        tuple(message.outcomes),
     )
 
 

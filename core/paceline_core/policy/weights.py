@@ -9,13 +9,13 @@ import safetensors
 import safetensors.numpy
 import torch
 
-from paceline_core.errors import DivergedError, InputError, as_fault_of
+from paceline_core.errors import DivergedError, InputError, as_fault_of, fault
+from paceline_core.policy.files import policy_file, spec_json_of, split_policies
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, PolicySpec
+from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.columns import Columns
 from paceline_core.user_code import find, search
-
-_POLICY_FORMAT = "1"
 
 
 def dump_policy(policy: Policy) -> bytes:
@@ -27,8 +27,7 @@ def dump_weights(policy: Policy, arrays: Columns) -> bytes:
     refuse_diverged(policy, arrays)
     # safetensors would take the bytes of any other order for this one.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {"paceline_policy_format": _POLICY_FORMAT, "spec": policy.spec_json}
-    return safetensors.numpy.save(arrays, metadata)
+    return policy_file(arrays, policy.spec_json)
 
 
 def refuse_diverged(module: torch.nn.Module, arrays: Columns) -> None:
@@ -44,29 +43,53 @@ def load_weights(policy: Policy, data: bytes) -> None:
     policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
-def read_policy(path: Path, encoder: str | None = None) -> Policy:
-    """The policy in a file that holds the bytes of `dump_policy`.
+def read_policy(path: Path, encoder: str | None = None, name: str | None = None) -> Policy:
+    """The policy in a file. Of several, `name` is that of one, or of an agent that it serves.
 
     If it has an encoder of the user's, `encoder` may say where that is now.
     """
-    if (spec := read_spec(path)).encoder not in BUILT_IN_ENCODERS:
+    return _built(path, *_chosen(path, name), encoder)
+
+
+def read_policies(path: Path, encoder: str | None = None) -> dict[str, Policy]:
+    """As `read_policy`, but all of them by name."""
+    return {name: _built(path, *stored, encoder) for name, stored in _stored(path).items()}
+
+
+def read_spec(path: Path, name: str | None = None) -> PolicySpec:
+    return _chosen(path, name)[0]
+
+
+def _stored(path: Path) -> dict[str, tuple[PolicySpec, bytes]]:
+    with _reading(path):
+        files = split_policies(path.read_bytes()).items()
+        return {n: (PolicySpec.model_validate_json(spec_json_of(data)), data) for n, data in files}
+
+
+def _chosen(path: Path, name: str | None) -> tuple[PolicySpec, bytes]:
+    stored = _stored(path)
+    if name is None and len(stored) == 1:
+        return next(iter(stored.values()))
+    by_agent = {agent: each for each in stored.values() for agent in each[0].spaces.agents}
+    if name and (found := stored.get(name) or by_agent.get(name)):
+        return found
+    if UNNAMED in stored:
+        raise InputError(fault("policy", name, "has no effect, since the run has one agent"))
+    choices = f"choose from: {', '.join(stored)}"
+    if name is None:
+        raise InputError(f"policy: missing, and the run has several; {choices}")
+    raise InputError(fault("policy", name, f"no such policy; {choices}"))
+
+
+def _built(path: Path, spec: PolicySpec, data: bytes, encoder: str | None) -> Policy:
+    if spec.encoder not in BUILT_IN_ENCODERS:
         spec = spec.model_copy(update={"encoder": encoder or spec.encoder})
         with as_fault_of("encoder", spec.encoder, "cannot be imported"):
             search(spec.encoder)
             find(spec.encoder)
     with _reading(path):
-        load_weights(policy := Policy(spec), path.read_bytes())
+        load_weights(policy := Policy(spec), data)
     return policy
-
-
-def read_spec(path: Path) -> PolicySpec:
-    with _reading(path):
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-        version = metadata.get("paceline_policy_format")
-        if version != _POLICY_FORMAT:
-            raise ValueError(f"its format is {version}, and this Paceline reads {_POLICY_FORMAT}")
-        return PolicySpec.model_validate_json(metadata.get("spec", ""))
 
 
 @contextlib.contextmanager

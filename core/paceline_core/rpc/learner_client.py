@@ -26,12 +26,17 @@ class LearnerClient:
     def join(self, worker: pb.WorkerId) -> pb.JoinResponse:
         return self._stub.Join(pb.JoinRequest(worker=worker), self._deadline_s, self._metadata)
 
-    def acquire_permit(self, worker: pb.WorkerId, weights_version: int) -> pb.AcquirePermitResponse:
-        """Waits until the permit is given or `close` is called.
+    def acquire_permit(
+        self, worker: pb.WorkerId, last: pb.AcquirePermitResponse | None = None
+    ) -> pb.AcquirePermitResponse:
+        """Waits until the permit is given or `close` is called. It omits what came with the `last`.
 
         A deadline could pass just as the permit is given, which would leave it open for ever.
         """
-        request = pb.AcquirePermitRequest(worker=worker, weights_version=weights_version)
+        request = pb.AcquirePermitRequest(worker=worker)
+        if last is not None:
+            request.weights_versions.extend(each.weights_version for each in last.policies)
+            request.opponents_made = last.opponents_made
         return self._acquire_permit(request)
 
     def settle(self, receipt: pb.SettleRequest) -> pb.SettleResponse:

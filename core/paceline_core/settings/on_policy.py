@@ -82,6 +82,10 @@ class ActorCriticSettings(OnPolicySettings, CriticSettings):
     vf_share_layers: bool = False
     """The value function shares the policy's hidden layers."""
 
+    central_critic: bool = False
+    """For a PettingZoo env, the value function also reads the env's `state()`, or else all agents'
+    observations, as in MAPPO. The policy still reads only its own."""
+
     log_std_init: Annotated[Real, Field(ge=-10, le=10)] = _LOG_STD_INIT
     """The first value of the learned log standard deviation of Box actions, with each bounded axis
     scaled to [-1, 1]."""

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError, as_fault_of, as_given, fault
+from paceline_core.settings.agents import SELF_PLAY_DEFAULTS, AgentSettings
 from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
 from paceline_core.settings.entries import with_whole_mappings
 from paceline_core.settings.env import EnvSettings
@@ -42,6 +43,10 @@ _PRIORITIZED = _needs("prioritized_replay", "without prioritized_replay=true")
 _CONDITIONS = {
     **dict.fromkeys(["recurrent_size", "max_seq_len", "burn_in"], _needs("recurrent")),
     "hindsight_ratio": _needs("hindsight", "without hindsight=true"),
+    **dict.fromkeys(
+        [key for key in AgentSettings.model_fields if key.startswith("self_play_")],
+        _needs("self_play", "without self_play=true"),
+    ),
     "max_lead_steps": _Condition(
         ("training_intensity",), lambda chosen: chosen != "free", "under training_intensity=free"
     ),
@@ -240,7 +245,9 @@ def _build(
     of_env = ATARI_DEFAULTS if is_atari(values.get("env")) else {}
     of_memory = ALGORITHMS[algorithm].with_memory if values.get("recurrent") else {}
     of_goals = {"n_step": 1} if _is_true(values.get("hindsight")) else {}
-    values = {**ALGORITHMS[algorithm].defaults, **of_env, **of_memory, **of_goals, **values}
+    of_games = SELF_PLAY_DEFAULTS if _is_true(values.get("self_play")) else {}
+    defaults = {**ALGORITHMS[algorithm].defaults, **of_env, **of_memory, **of_goals, **of_games}
+    values = {**defaults, **values}
     groups, errors = {}, []
     for name, group in groups_of(algorithm).items():
         try:

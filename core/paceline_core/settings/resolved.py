@@ -9,7 +9,9 @@ from typing import Any
 from paceline_core.data.fragment import Schema
 from paceline_core.data.stacks import drawn_layout
 from paceline_core.policy.spec import PolicySpec
+from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings import groups
+from paceline_core.settings.agents import AgentSettings
 from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.axis import STEPS, UPDATES, Axis
 from paceline_core.settings.env import EnvSettings
@@ -44,6 +46,7 @@ class Settings:
 
     algorithm: str  # a built-in one, whose settings these are
     env: EnvSettings
+    agents: AgentSettings = field(default_factory=AgentSettings)  # which no offline one takes
     stop: groups.StopSettings
     pacing: groups.ReplayPacing | groups.RoundPacing
     rollout: groups.RolloutSettings
@@ -181,6 +184,20 @@ class Settings:
         options = self.env.env_options | self.evaluation.evaluation_env_options
         return self.env.model_copy(update={"env_config": config, "env_options": options})
 
+    def of_policy(self, number: int, spaces: Spaces) -> "Settings":
+        """As one policy of the run sees them: each of its agents is like an env of its own."""
+        if not spaces.agents:
+            return self
+        envs = self.rollout.num_envs_per_worker * len(spaces.agents)
+        seed = derive_seed(self.compute.seed, Stream.POLICIES, number)
+        return replace(
+            self,
+            rollout=self.rollout.model_copy(update={"num_envs_per_worker": envs}),
+            compute=self.compute.model_copy(update={"seed": seed}),
+            # `natural` would differ between policies.
+            pacing=self.pacing.model_copy(update={"training_intensity": self.intensity or "free"}),
+        )
+
     def policy_spec(self, spaces: Spaces) -> PolicySpec:
         spec = self.training.policy_spec(spaces, self.priorities.prioritized_replay)
         channels = channels_of(spaces.observation.leaves, self.env.image_channels)
@@ -210,7 +227,7 @@ def groups_of(algorithm: str) -> dict[str, type[groups.Group]]:
     taken |= {"pacing": pacing, "training": variant.settings}
     if variant.offline:
         taken |= OFFLINE_GROUPS
-        del taken["priorities"]
+        del taken["priorities"], taken["agents"]
         if "gamma" not in variant.settings.model_fields:
             taken["replay"] = DatasetWithoutRewards
     return taken

@@ -97,13 +97,15 @@ class SpaceCodec(PlainData):
 
 
 class Spaces(PlainData):
-    """What one env observes and accepts."""
+    """What one env, or each agent of one policy, observes and accepts."""
 
     observation: SpaceCodec
     action: SpaceCodec
     mask_source: Literal["obs", "info"] | None = None  # where it says which actions are allowed
     marks_lost_lives: bool = False  # whether each of its steps says if it cost a life
     actions_inferred: bool = False  # from a dataset, so that its env may take more
+    agents: tuple[str, ...] = ()  # in a multi-agent env, those that have these spaces
+    state_size: int = 0  # the numbers of the global state that a central critic reads
 
     @classmethod
     def of(cls, observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Self:

@@ -22,7 +22,7 @@ from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue, Outbox
 from paceline_replay.server.samplers import Futures, Sampler, Steps, Stretches
-from paceline_replay.server.shard import Shard, ShardConfig
+from paceline_replay.server.shard import Holding, Shard
 from paceline_replay.server.store import Store
 
 _LEAST_GRACE_S = 5.0
@@ -112,7 +112,7 @@ def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
         seed_globals(seed)
     learner = Learner(
         settings,
-        spec.plan.spaces,
+        {name: own.spaces for name, own in spec.plan.policies.items()},
         len(usable_cores()),
         host,
         spec.credentials,
@@ -144,14 +144,16 @@ def _shard(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
         steps = ages * settings.shards.num_replay_shards
         meters.observe_all(Meter.SAMPLE_AGE, str(spec.index), steps)
 
-    holder = (
-        FragmentQueue(note_ages) if settings.on_policy else _buffer(plan, spec.index, note_ages)
-    )
+    holdings = [_holding(own, spec.index, note_ages) for own in plan.policies.values()]
     outbox = Outbox(whole=settings.logs_fragments) if plan.feeds_driver else None
-    policy = plan.policy_spec
+    return Shard(spec.index, holdings, host, spec.credentials, outbox, meters)
+
+
+def _holding(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Holding:
+    settings, policy = plan.settings, plan.policy_spec
+    storage = FragmentQueue(note_ages) if settings.on_policy else _buffer(plan, shard, note_ages)
     filtered, rewards = tuple(policy.filtered_leaves), bool(settings.training.running_returns())
-    config = ShardConfig(policy.fragment_schema, filtered, outbox, meters, rewards, plan.stand_ins)
-    return Shard(spec.index, config, holder, host, spec.credentials)
+    return Holding(storage, policy.fragment_schema, filtered, rewards, plan.stand_ins)
 
 
 def _buffer(plan: Plan, shard: int, note_ages: Callable[[Array], None]) -> Buffer:
@@ -177,11 +179,10 @@ def _worker(spec: RoleSpec, _host: str, heartbeat: Heartbeat) -> Role:
     _act_on_one_thread(settings)
     return Worker(
         WorkerId(index=spec.index, generation=spec.generation),
-        settings.env,
-        settings.rollout,
+        settings,
         spec.plan.callbacks_with(ON_SAMPLE_END),
         spec.plan.spaces,
-        settings.compute.seed,
+        spec.plan.agents,
         spec.credentials,
         heartbeat,
     )

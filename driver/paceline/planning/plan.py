@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -16,6 +16,7 @@ from paceline_core.errors import fault
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.roles.callbacks import ON_EPISODE_END
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.agents import UNNAMED, Agents
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import equal_shares
 from paceline_core.spaces.goals import Goals
@@ -29,13 +30,30 @@ class Plan:
     """A run's settings, with what was learnt from its env, its dataset and its callbacks."""
 
     settings: Settings
-    spaces: Spaces
+    spaces: Spaces  # with several policies, only the first one's
     hooks: Mapping[str, frozenset[str]]  # by the name of each callback
     env: EnvProperties
     packed_code: PackedCode = field(default_factory=PackedCode)
     dataset: Dataset | None = None  # of an offline run that has no checkpoint yet
     dataset_steps: int = 0
     dataset_episodes: int = 0
+    agents: Agents | None = None  # of a multi-agent run as a whole
+    policy: str = UNNAMED  # the one that it is for, if it is among a multi-agent run's `policies`
+
+    @property
+    def policies(self) -> dict[str, "Plan"]:
+        """By name, a plan for each policy, which is that of a single-agent run."""
+        if self.agents is None:
+            return {self.policy: self}
+        of_policy = self.settings.of_policy
+        return {
+            name: replace(self, settings=of_policy(at, own), spaces=own, agents=None, policy=name)
+            for at, (name, own) in enumerate(self.agents.policies.items())
+        }
+
+    @property
+    def policy_specs(self) -> dict[str, PolicySpec]:
+        return {name: own.policy_spec for name, own in self.policies.items()}
 
     @property
     def origin_of_spaces(self) -> str:

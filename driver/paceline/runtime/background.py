@@ -16,7 +16,7 @@ from paceline.runtime.evaluations import EvaluationResults, Evaluations
 from paceline.storage.fragment_log import LogWriter
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.transitions import episodes_ended_in
-from paceline_core.data.wire import decode_slices
+from paceline_core.data.wire import decode_slices, parts_of
 from paceline_core.errors import RunError
 from paceline_core.roles.callbacks import ON_EPISODE_END, ON_EVALUATION, ON_REPORT
 from paceline_core.roles.role import Peers
@@ -52,7 +52,7 @@ class BackgroundTasks:
             if plan.feeds_driver:
                 log = None
                 if settings.logs_fragments:
-                    log = LogWriter(directory.fragments, plan.policy_spec, fragments)
+                    log = LogWriter(directory.fragments, plan.policy_specs, fragments)
                 callbacks = self.callbacks if plan.callbacks_with(ON_EPISODE_END) else None
                 self._consumer = _FragmentConsumer(
                     peers.shards, credentials, log, callbacks, fragments
@@ -155,7 +155,7 @@ class _FragmentConsumer:
         if self._log is not None:
             self._log.append(data)
         if self._callbacks is not None:
-            message = fragment_pb2.Fragment.FromString(data)
-            for episode in episodes_ended_in(decode_slices(message.slices), message.worker):
-                self._callbacks.submit(ON_EPISODE_END, episode)
+            for part in parts_of(fragment_pb2.Fragment.FromString(data)):
+                for episode in episodes_ended_in(decode_slices(part.slices), part.worker):
+                    self._callbacks.submit(ON_EPISODE_END, episode)
         self._passed_on += 1

@@ -11,6 +11,7 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict
+from itertools import chain
 
 from google.protobuf.json_format import MessageToDict
 
@@ -24,15 +25,15 @@ from paceline.storage.checkpoints import BEST_FILE, CheckpointInfo
 from paceline.storage.fragment_log import LogWriter, drop_before, read_numbered
 from paceline.storage.rewind import ResumePoint
 from paceline.storage.run_directory import RunDirectory
-from paceline_core.data.state import REPLAY_FILE, pack, unpack
+from paceline_core.data.state import REPLAY_FILE, State, join_states, pack
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
 from paceline_core.spaces.columns import equal_shares
 from paceline_replay.client.refill import (
-    Inventory,
     first_requests,
     fragments_needed,
+    read_inventories,
     refill_requests,
 )
 from paceline_replay.client.shards import Shards
@@ -47,7 +48,8 @@ class Checkpointer:
         self, peers: Peers, credentials: Credentials, directory: RunDirectory, plan: Plan
     ) -> None:
         self._learner = LearnerClient(peers.learner, credentials)
-        self._shards = Shards(peers.shards, credentials)
+        numbers = range(len(plan.policies))
+        self._shards = [Shards(peers.shards, credentials, policy=number) for number in numbers]
         self._directory = directory
         self._plan, self._settings = plan, plan.settings
         self._thread = ThreadPoolExecutor(1, "checkpoints")
@@ -69,7 +71,8 @@ class Checkpointer:
     def close(self) -> None:
         """Cancels the calls under way. A checkpoint that is being written is completed."""
         self._learner.close()
-        self._shards.close()
+        for shards in self._shards:
+            shards.close()
         self._thread.shutdown(cancel_futures=True)
 
     def _save(self, background: BackgroundTasks, failures: Failures, progress: Progress) -> None:
@@ -79,8 +82,7 @@ class Checkpointer:
         status.restarts, wall_s = failures.restarts, progress.wall_s
         needed = range(0)
         if REPLAY_FILE in files:  # which lists replay's rows; their data is in the fragment log
-            saved = unpack(b"".join(files[REPLAY_FILE]))["shards"]
-            needed = fragments_needed(list(map(Inventory.from_bytes, saved)))
+            needed = fragments_needed([*chain(*read_inventories(b"".join(files[REPLAY_FILE])))])
         if results.best_policy:
             files = files | {BEST_FILE: [results.best_policy]}
         info = CheckpointInfo(
@@ -91,6 +93,7 @@ class Checkpointer:
             scores=results.scores,
             oldest_fragment=needed.start if needed else status.fragments + 1,
             dataset_episodes=self._plan.dataset_episodes,
+            agents=self._plan.agents.model_dump_json() if self._plan.agents else None,
         )
         # All that the checkpoint refers to must be on disk before it is.
         background.sync_log(status.fragments)
@@ -103,26 +106,37 @@ class Checkpointer:
 
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
-        log = read_numbered(self._directory.fragments, fragments_needed(inventories))
-        for requests in refill_requests(inventories, log):
-            self._shards.refill(requests)
-        rows = [len(each.origins) for each in inventories] or [0] * len(self._shards)
+        for shards, own in zip(self._shards, inventories, strict=False):
+            log = read_numbered(self._directory.fragments, fragments_needed(own))
+            for requests in refill_requests(own, log):
+                shards.refill(requests)
+        rows = [len(each.origins) for each in chain(*inventories)]
+        rows = rows or [0] * sum(map(len, self._shards))
         self._learner.restore(checkpoint.learner_state, rows, checkpoint.info.scores.evaluations)
 
     def _warm_start(self) -> None:
         """Gives the learner the networks of `init_from`, and the shards any initial replay."""
-        warm_start = read_warm_start(self._plan)
+        states, rows = {}, list[int]()
+        for (name, plan), shards in zip(self._plan.policies.items(), self._shards, strict=True):
+            states[name], own_rows = self._warm_start_of(plan, shards)
+            rows += own_rows
+        self._learner.give_warm_start(pack(join_states(states)), rows)
+
+    def _warm_start_of(self, plan: Plan, shards: Shards) -> tuple[State, list[int]]:
+        """What one policy starts with, and its rows in each shard."""
+        warm_start = read_warm_start(plan)
         networks, replay = warm_start.networks, warm_start.replay
         if networks:
             lacking = " and ".join(networks.lacking)
             but = lacking and f", but for the {lacking}, which it lacks or which would not fit"
             source = self._settings.origin.init_from
-            logger.warning("Starting from the networks of %s%s.", source, but)
+            starting = f"Starting {plan.policy}".strip()
+            logger.warning("%s from the networks of %s%s.", starting, source, but)
             if networks.sets_alpha:
                 logger.warning("Its temperature is not taken, since initial_alpha is set.")
-        rows = equal_shares(replay.rows, len(self._shards))
+        rows = equal_shares(replay.rows, len(shards))
         if replay.rows:
-            self._fill(replay, rows)
+            self._fill(shards, replay, rows)
         state = {
             "fragments": replay.fragments_made,
             "policy": networks and networks.policy,
@@ -130,9 +144,9 @@ class Checkpointer:
             "returns": replay.returns and asdict(replay.returns),
             "moments": replay.moments and asdict(replay.moments),
         }
-        self._learner.give_warm_start(pack(state), rows)
+        return state, rows
 
-    def _fill(self, replay: InitialReplay, rows: list[int]) -> None:
+    def _fill(self, shards: Shards, replay: InitialReplay, rows: list[int]) -> None:
         """Streams its fragments to the log and the shards, which end up with that many rows."""
         for source in replay.sources:
             for note in source.notes:
@@ -140,7 +154,7 @@ class Checkpointer:
         prioritized = self._settings.priorities.prioritized_replay
         with contextlib.closing(self._logged(replay)) as fragments:
             for requests in first_requests(fragments, rows, prioritized):
-                self._shards.refill(requests)
+                shards.refill(requests)
         if not self._plan.dataset:
             logger.warning("Replay starts with %s demonstrated steps.", f"{replay.rows:,}")
 
@@ -148,7 +162,7 @@ class Checkpointer:
         if not self._settings.logs_fragments:
             yield from replay.fragments()
             return
-        log = LogWriter(self._directory.fragments, self._plan.policy_spec)
+        log = LogWriter(self._directory.fragments, self._plan.policy_specs)
         with contextlib.closing(log):
             for fragment, rows in replay.fragments():
                 log.append(fragment)

@@ -47,6 +47,7 @@ class CheckpointInfo(PlainData):
     scores: EvaluationScores
     oldest_fragment: int  # of those in the log, the first that it needs
     dataset_episodes: int = 0  # offline, for the size of the shards
+    agents: str | None = None  # of a multi-agent run; JSON of its own, as `spaces` is
 
     @property
     def status(self) -> Status:
@@ -64,8 +65,9 @@ class Checkpoint:
     @property
     def learner_state(self) -> bytes:
         state = unpack(self.files[LEARNER_FILE])
-        # The first release had this count only in the status.
-        state["books"]["ledger"].setdefault("steps_trained", self.info.status.steps_trained)
+        if "snapshots" not in state:  # as the first release has it
+            state["snapshots"] = state["trainee"].pop("snapshots")
+            state["books"]["ledger"].setdefault("steps_trained", self.info.status.steps_trained)
         return pack(state)
 
 

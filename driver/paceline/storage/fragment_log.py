@@ -9,7 +9,7 @@ import itertools
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Literal
 
 from google.protobuf.message import DecodeError
@@ -17,9 +17,10 @@ from google.protobuf.message import DecodeError
 from paceline.storage.files import sync, truncate
 from paceline.system.directory import AnyPath
 from paceline_core.data.fragment import Fragment, Schema
-from paceline_core.data.wire import decode_fragment
+from paceline_core.data.wire import decode_parts
 from paceline_core.errors import InputError
 from paceline_core.policy.spec import PolicySpec
+from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import PlainData
 from paceline_protos.v1 import fragment_pb2
@@ -37,15 +38,27 @@ class _Header(PlainData):
     with_values: bool
     with_behaviour: bool
     memory_size: int
+    policies: dict[str, Spaces] | None = None  # of a multi-agent run, where `spaces` is the first
+
+    @property
+    def schemas(self) -> list[Schema]:
+        columns = self.with_values, self.with_behaviour, self.memory_size
+        return [Schema.of(spaces, *columns) for spaces in self.by_policy.values()]
+
+    @property
+    def by_policy(self) -> dict[str, Spaces]:
+        return self.policies or {UNNAMED: self.spaces}
 
 
 class LogWriter:
     """Appends to a log that already holds that many `fragments`, in a new segment."""
 
-    def __init__(self, directory: AnyPath, spec: PolicySpec, fragments: int = 0) -> None:
+    def __init__(
+        self, directory: AnyPath, specs: Mapping[str, PolicySpec], fragments: int = 0
+    ) -> None:
         directory.mkdir(exist_ok=True)
         self._directory = directory
-        self._spec = spec
+        self._specs = specs
         self._fragments = self._synced = fragments
         self._begin_segment()
 
@@ -73,12 +86,17 @@ class LogWriter:
     def _begin_segment(self) -> None:
         self._segment_start, self._segment_bytes = self._fragments, _SEGMENT_BYTES
         self._file = (self._directory / f"{self._fragments:012}.log").open("xb")
+        spec, spaces = (
+            next(iter(self._specs.values())),
+            {n: s.spaces for n, s in self._specs.items()},
+        )
         header = _Header(
             first_fragment=self._fragments,
-            spaces=self._spec.spaces,
-            with_values=self._spec.estimates_values,
-            with_behaviour=self._spec.records_behaviour,
-            memory_size=self._spec.memory_size,
+            spaces=spec.spaces,
+            with_values=spec.estimates_values,
+            with_behaviour=spec.records_behaviour,
+            memory_size=spec.memory_size,
+            policies=None if UNNAMED in spaces else spaces,
         )
         self._write(header.model_dump_json().encode())
 
@@ -96,13 +114,13 @@ class LogReader:
         if not self._segments:
             raise InputError(f"{directory}: the fragment log is missing")
         with _opened(self._segments[0]) as records:
-            self.spaces = _Header.model_validate_json(next(records, b"")).spaces
+            self.policies = _Header.model_validate_json(next(records, b"")).by_policy
 
     def __iter__(self) -> Iterator[Fragment]:
         return self.read(lambda _: None)
 
     def read(self, on_progress: Callable[[float], None]) -> Iterator[Fragment]:
-        """`on_progress` is given the share of the log that has been read."""
+        """Each policy's part of each. `on_progress` is given the share that has been read."""
         count, done, size = 0, 0, sum(path.stat().st_size for path in self._segments)
         for path in self._segments:
             with _opened(path) as records:
@@ -111,11 +129,9 @@ class LogReader:
                 header = _Header.model_validate_json(first)
                 if header.first_fragment != count:
                     raise ValueError(f"it follows {count} fragments, not {header.first_fragment}")
-                schema = Schema.of(
-                    self.spaces, header.with_values, header.with_behaviour, header.memory_size
-                )
+                schemas = header.schemas
                 for record in records:
-                    yield decode_fragment(fragment_pb2.Fragment.FromString(record), schema)
+                    yield from decode_parts(fragment_pb2.Fragment.FromString(record), schemas)
                     count, done = count + 1, done + _FRAME.size + len(record)
                     on_progress(min(1, done / size))
 

@@ -67,7 +67,7 @@ class Recording:
             raise InputError(f"{directory.path}: not recorded; train with record_transitions=true")
         self._summary = directory.read_summary()  # first, so that the log is at least as new
         self._path, self._log = directory.fragments, LogReader(directory.fragments)
-        self.spaces = self._log.spaces
+        self.spaces = next(iter(self._log.policies.values()))
 
     def fragments(
         self, on_progress: Callable[[float], None] = lambda _: None

@@ -3,6 +3,7 @@
 import collections
 import logging
 from dataclasses import dataclass
+from itertools import chain
 
 from paceline.storage.checkpoints import (
     BEST_FILE,
@@ -14,11 +15,11 @@ from paceline.storage.checkpoints import (
 from paceline.storage.fragment_log import last_segment_of, read_numbered, truncate_log
 from paceline.storage.reports import Report, position_of
 from paceline.storage.run_directory import RunDirectory
-from paceline_core.data.state import REPLAY_FILE, unpack
+from paceline_core.data.state import REPLAY_FILE
 from paceline_core.errors import InputError
 from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status
-from paceline_replay.client.refill import Inventory, deal, fragments_needed
+from paceline_replay.client.refill import Inventory, deal, fragments_needed, read_inventories
 
 logger = logging.getLogger("paceline")
 
@@ -28,7 +29,7 @@ class ResumePoint:
     """The checkpoint that a run resumes from, and the rows that each of its shards gets."""
 
     checkpoint: Checkpoint
-    inventories: list[Inventory]  # one for each shard that it has now; none if replay starts empty
+    inventories: list[list[Inventory]]  # by policy and present shard; none if replay starts empty
 
 
 def find_resume_point(directory: RunDirectory, settings: Settings) -> ResumePoint | None:
@@ -85,9 +86,9 @@ def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings
     if recorded := settings.observers.record_transitions:
         needed.append(last_segment_of(directory.fragments, checkpoint.info.status.fragments))
     if settings.saves_replay and REPLAY_FILE in checkpoint.files:
-        saved = map(Inventory.from_bytes, unpack(checkpoint.files[REPLAY_FILE])["shards"])
-        inventories = deal(list(saved), settings.shard_capacities)
-        needed.append(fragments_needed(inventories))
+        saved = read_inventories(checkpoint.files[REPLAY_FILE])
+        inventories = [deal(own, settings.shard_capacities) for own in saved]
+        needed.append(fragments_needed([*chain(*inventories)]))
     try:
         for numbers in needed:
             collections.deque(read_numbered(directory.fragments, numbers), maxlen=0)

@@ -25,7 +25,8 @@ from paceline_learner.algorithms.protocol import Algorithm, Update
 from paceline_learner.off_policy.priorities import PriorityFeedback
 from paceline_learner.off_policy.sampling import GoalEnv, sampler_for
 from paceline_learner.off_policy.sequences import make_sequence_batches
-from paceline_learner.pacing.pacer import DueUpdates, Pacer, PacerState
+from paceline_learner.pacing.pacer import PacerState
+from paceline_learner.pacing.policy_pacer import DueUpdates, PolicyPacer
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Batch
 from paceline_learner.training.devices import to_device
@@ -48,7 +49,7 @@ class ReplayLoop:
         self,
         algorithm: Algorithm,
         trainer: Trainer,
-        pacer: Pacer,
+        pacer: PolicyPacer,
         settings: Callable[[], Settings],
         device: torch.device,
         goal_env: GoalEnv | None = None,
@@ -120,11 +121,11 @@ class ReplayLoop:
         settings = self._settings()
         return settings.priorities.beta(settings.stop.total_steps).at(steps)
 
-    def describe(self, status: Status) -> None:
+    def describe(self, status: Status, run_steps: int) -> None:
         """Adds to `status` what only this loop knows, such as the settings that follow sampling."""
         status.priorities_refused = self._feedback.reader.refused if self._feedback else 0
         if self._settings().priorities.prioritized_replay:
-            status.losses["prioritized_replay_beta"] = self._beta(status.steps_sampled)
+            status.losses["prioritized_replay_beta"] = self._beta(run_steps)
 
     def state(self, shards: Shards, pacing: PacerState) -> State:
         """For a checkpoint. Only the on-policy loop needs the arguments."""
@@ -135,7 +136,7 @@ class ReplayLoop:
 
 
 def train_on_prefetched(
-    pacer: Pacer,
+    pacer: PolicyPacer,
     fetch: Callable[[DueUpdates, Sequence[Update]], list[Batch]],
     per_fetch: int,
     train: Callable[[Batch], Update | None],

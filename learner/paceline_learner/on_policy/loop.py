@@ -19,7 +19,8 @@ from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 from paceline_learner.algorithms.protocol import RoundAlgorithm
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
-from paceline_learner.pacing.pacer import Pacer, PacerState
+from paceline_learner.pacing.pacer import PacerState
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.rounds import Queued, Round, serials_by_shard
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
@@ -49,7 +50,7 @@ class RoundLoop:
         self,
         algorithm: RoundAlgorithm,
         trainer: Trainer,
-        pacer: Pacer,
+        pacer: PolicyPacer,
         settings: Settings,
         device: torch.device,
     ) -> None:
@@ -96,7 +97,7 @@ class RoundLoop:
                 trainer.refresh_statistics()
                 pacer.finish_round()
 
-    def describe(self, status: Status) -> None:
+    def describe(self, status: Status, run_steps: int) -> None:
         """Adds to `status` what only this loop knows."""
         if self._lag is not None:
             status.policy_lag.CopyFrom(self._lag)

@@ -10,6 +10,7 @@ and it can always go on until then. docs/architecture.md gives the rules and the
 """
 
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Terms:
     round_steps: int | None = None  # on-policy, the fewest steps in a training round
     workers_in_turn: int | None = None  # how many, if no order may depend on timing
     total_updates: int | None = None  # for an `OfflineLedger`
+    fragment_steps_of_others: int = 0  # what a permit reserves for the run's other policies
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Permit:
     serial: int
     worker: int
     unroll_id: int
-    first_step: int  # the steps that were counted or permitted before it
+    first_step: int  # the run's steps that were counted or permitted before it
     warming_up: bool
     round: int  # the training rounds that had finished before it
 
@@ -82,6 +84,7 @@ class Ledger:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.steps_sampled = 0
+        self.steps_of_others = 0  # of the run's other policies, which count toward its total
         self.earned: Exact = 0
         self.credit: Exact = 0  # rows earned and not yet spent; on-policy, of rounds that began
         self.rounds = Rounds(terms.round_steps, terms.lead_steps) if terms.round_steps else None
@@ -152,7 +155,7 @@ class Ledger:
             return False
         # Credit cannot be spent before a row can be drawn, so holding sampling back would deadlock.
         starved = self._reserved_steps < self._rows_missing and self.credit >= terms.batch_rows
-        if self._reaches_total(self.steps_sampled + self._reserved_steps):
+        if self.total_is_permitted:
             return starved and not self.open_permits
         if starved:
             return True
@@ -164,18 +167,20 @@ class Ledger:
         ahead = self._reserved_steps - terms.lead_steps - warmup_missing
         return self.credit + terms.intensity * ahead < terms.batch_rows
 
-    def grant(self) -> Permit | None:
-        """A permit for the worker that has waited longest, or whose turn it is, if any may be."""
-        if not (self.queue and self.may_permit):
-            return None
+    @property
+    def total_is_permitted(self) -> bool:
+        return self._reaches_total(self._run_steps_permitted)
+
+    def give(self) -> Permit | None:
+        """A permit for the worker that has waited longest, or whose turn it is, if that waits."""
         worker = self.queue[0]
         if workers := self.terms.workers_in_turn:
             if (worker := self._next_in_turn) not in self.queue:
                 return None
             self._turn = (worker + 1) % workers
         self.queue.remove(worker)
-        first_step = self.steps_sampled + self._reserved_steps
-        warming_up = first_step < self.terms.warmup_steps
+        first_step = self._run_steps_permitted
+        warming_up = self.steps_sampled + self._reserved_steps < self.terms.warmup_steps
         self._last_serial += 1
         unroll_id, rounds = self._permitted[worker], self.rounds.finished if self.rounds else 0
         permit = Permit(self._last_serial, worker, unroll_id, first_step, warming_up, rounds)
@@ -183,31 +188,34 @@ class Ledger:
         self.open_permits[permit.serial] = permit
         return permit
 
-    def settle(self, receipt: Receipt) -> Verdict:
-        """Counts a fragment's real steps, and closes its whole permit."""
-        permit = self.open_permits.get(receipt.serial)
+    def verdict(self, serial: int, may_permit: Callable[[], bool]) -> Verdict:
+        """Whether to `count` this permit's fragment now."""
+        permit = self.open_permits.get(serial)
         if permit is None:
             return Verdict.REFUSED
         if permit.unroll_id != self._counted[permit.worker]:
             return Verdict.EARLY
         in_turn = self.terms.workers_in_turn
-        if in_turn and (permit.serial != next(iter(self.open_permits)) or self.may_permit):
+        if in_turn and (permit.serial != next(iter(self.open_permits)) or may_permit()):
             return Verdict.EARLY
-        del self.open_permits[receipt.serial]
+        return Verdict.COUNTED
+
+    def count(self, receipt: Receipt) -> None:
+        """Counts a fragment's real steps, and closes its whole permit."""
+        permit = self.open_permits.pop(receipt.serial)
         self._settling = bool(self.open_permits)
         self._counted[permit.worker] += 1
         before = self.steps_past_warmup
         self.steps_sampled += receipt.steps
         rows = (self.terms.intensity or 0) * (self.steps_past_warmup - before)
         self.earned += rows
-        if self.rounds:
-            self.rounds.add(Queued(permit.serial, receipt.shard, receipt.steps, rows, permit.round))
-        else:
+        if not self.rounds:
             self.credit += rows
             self._recent.mark(self.waits)
-        last_rows = receipt.rows and self._reaches_total(self.steps_sampled)
+        elif receipt.steps:
+            self.rounds.add(Queued(permit.serial, receipt.shard, receipt.steps, rows, permit.round))
+        last_rows = receipt.rows and self._reaches_total(self.run_steps)
         self._rows_missing = 0 if last_rows else max(0, self._rows_missing - receipt.rows)
-        return Verdict.COUNTED
 
     # Training
 
@@ -217,8 +225,12 @@ class Ledger:
             return 0
         if self.terms.intensity is None:
             warm = self.steps_sampled >= self.terms.warmup_steps
-            return most if warm and not self._reaches_total(self.steps_sampled) else 0
+            return most if warm and not self._reaches_total(self.run_steps) else 0
         return min(most, self._updates_owed)
+
+    @property
+    def has_work(self) -> bool:
+        return self._in_round or bool(self.updates_due(1))
 
     @property
     def earning_step(self) -> int:
@@ -282,7 +294,15 @@ class Ledger:
     @property
     def position(self) -> int:
         """How far the run is, in what its total and its schedules count."""
-        return self.steps_sampled
+        return self.run_steps
+
+    @property
+    def run_steps(self) -> int:
+        return self.steps_sampled + self.steps_of_others
+
+    def in_run_steps(self, step: int) -> int:
+        """Where the run was at one of this policy's steps, going by its share so far."""
+        return step + step * self.steps_of_others // (self.steps_sampled or 1)
 
     @property
     def end_reason(self) -> str:
@@ -306,7 +326,9 @@ class Ledger:
         terms = self.terms
         if terms.total_steps is None or terms.intensity is None:
             return None
-        steps = max(0, terms.total_steps - max(self.steps_sampled, terms.warmup_steps))
+        share = terms.fragment_steps / (terms.fragment_steps + terms.fragment_steps_of_others)
+        last = self.steps_sampled + share * (terms.total_steps - self.run_steps)
+        steps = max(0, last - max(self.steps_sampled, terms.warmup_steps))
         return (float(self.unspent_rows) + float(terms.intensity) * steps) / terms.batch_rows
 
     @property
@@ -334,19 +356,27 @@ class Ledger:
         """None under `free`, where no side is held back."""
         return None if self.terms.intensity is None else self.recent_waits.bottleneck
 
-    def elapse(self, seconds: float) -> None:
-        """Books time that was spent in the present state. Call it before each change."""
+    def elapse(self, seconds: float, others: Sequence["Ledger"] = ()) -> None:
+        """Books time that was spent in the present state, of it and of the other policies' ledgers.
+
+        Call it before each change.
+        """
         if not self._has_begun:
             return  # still starting up
-        in_round = self._in_round
-        if self._updating or self._round_fetched:
+        updating = due = owed = False
+        for each in (self, *others):
+            in_round = each._in_round
+            updating = updating or each._updating or each._round_fetched
+            due = updating or due or in_round or bool(each.updates_due(1))
+            owed = owed or in_round or bool(each._updates_owed)
+        if updating:
             self.waits.learner_updating_s += seconds
-        elif in_round or self.updates_due(1):
+        elif due:
             self.waits.learner_for_replay_s += seconds
         else:
             self.waits.learner_for_workers_s += seconds
         # With no update due, a queued worker waits for other workers and not for the learner.
-        if self.queue and (in_round or self._updates_owed):
+        if self.queue and owed:
             self.waits.workers_for_learner_s += seconds * len(self.queue) / self.workers
 
     # Checkpoints
@@ -421,7 +451,7 @@ class Ledger:
     @property
     def _next_may_take_turn(self) -> bool:
         """Permits go out, then all are settled in order, then all that is due is trained."""
-        if self._settling or self._in_round or self.updates_due(1):
+        if self._settling or self.has_work:
             return False
         return self._next_in_turn not in (each.worker for each in self.open_permits.values())
 
@@ -430,8 +460,13 @@ class Ledger:
         return len(self.open_permits) * self.terms.fragment_steps
 
     @property
+    def _run_steps_permitted(self) -> int:
+        of_others = len(self.open_permits) * self.terms.fragment_steps_of_others
+        return self.run_steps + self._reserved_steps + of_others
+
+    @property
     def _all_sampled(self) -> bool:
-        return self._reaches_total(self.steps_sampled) and not self.open_permits
+        return self._reaches_total(self.run_steps) and not self.open_permits
 
     def _reaches_total(self, steps: int) -> bool:
         return self.terms.total_steps is not None and steps >= self.terms.total_steps

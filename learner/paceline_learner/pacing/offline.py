@@ -4,6 +4,8 @@ It keeps `updates <= total_updates`, with equality once it has finished. Only a 
 lowered, below the updates that have been made or begun, can break that.
 """
 
+from collections.abc import Sequence
+
 from paceline_learner.pacing.ledger import Ledger
 
 
@@ -46,6 +48,6 @@ class OfflineLedger(Ledger):
             return None
         return "replay" if waits.learner_for_replay_s > waits.learner_updating_s else "learner"
 
-    def elapse(self, seconds: float) -> None:
-        super().elapse(seconds)
+    def elapse(self, seconds: float, others: Sequence[Ledger] = ()) -> None:
+        super().elapse(seconds, others)
         self._recent.mark(self.waits)

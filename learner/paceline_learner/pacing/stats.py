@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -28,7 +28,10 @@ class Stats:
         window: int,
         info_keys: Sequence[str] = (),
         discounted: RunningReturns | None = None,
+        agents: int = 1,
+        self_play: bool = False,
     ) -> None:
+        self.agents = agents
         self.worker_steps = [0] * workers
         self.shard_rows = [0] * len(shard_capacities)  # since the shards started
         self.shard_fragments = [0] * len(shard_capacities)  # likewise, but for refilled ones
@@ -42,6 +45,7 @@ class Stats:
         self._lengths: deque[float] = deque(maxlen=window)
         self._info = {key: deque[float](maxlen=window) for key in info_keys}
         self.custom = RecentMeans(window)  # not saved, since a resume may have other callbacks
+        self._outcomes = deque[int](maxlen=window) if self_play else None
 
     def add(self, worker: int, receipt: pb.SettleRequest) -> None:
         self.worker_steps[worker] += receipt.steps
@@ -56,6 +60,8 @@ class Stats:
             if info.key in self._info:
                 self._info[info.key].extend(info.values)
         self.custom.add(receipt.custom)
+        if self._outcomes is not None:
+            self._outcomes.extend(receipt.outcomes)
         if data := receipt.observation_moments:
             new = Moments.from_bytes(receipt.steps, data)
             self.moments = new if self.moments is None else self.moments.merged(new)
@@ -84,10 +90,15 @@ class Stats:
         means = {key: _mean(values) for key, values in self._info.items()}
         return {key: math.nan if mean is None else mean for key, mean in means.items()}
 
-    def reached(self, stop_return: float) -> bool:
-        """Only a full window counts, or one lucky episode could end the run."""
-        mean = self.return_mean if len(self._returns) == self._returns.maxlen else None
-        return mean is not None and mean >= stop_return
+    @property
+    def has_full_window(self) -> bool:
+        return len(self._returns) == self._returns.maxlen
+
+    @property
+    def against_pool(self) -> pb.Outcomes | None:
+        if (games := self._outcomes) is None:
+            return None
+        return pb.Outcomes(wins=games.count(1), draws=games.count(0), losses=games.count(-1))
 
     def state(self) -> State:
         sizes = self.discounted.sizes if self.discounted else None
@@ -101,6 +112,7 @@ class Stats:
             "lengths": np.array(self._lengths, np.int64),
             "info": [(key, np.array(values, np.float64)) for key, values in self._info.items()],
             "replay_size": sum(self.shard_sizes),
+            "outcomes": list(self._outcomes or ()),
         }
 
     def restore(self, state: State, shard_rows: Sequence[int]) -> None:
@@ -114,9 +126,21 @@ class Stats:
             self.discounted.sizes = ReturnSizes.from_state(state.get("return_sizes"))
         self._returns.extend(state["returns"].tolist())
         self._lengths.extend(state["lengths"].tolist())
+        if self._outcomes is not None:
+            self._outcomes.extend(state["outcomes"])
         for key, values in state["info"]:
             if key in self._info:
                 self._info[key].extend(values.tolist())
+
+
+def reached(policies: Iterable[Stats], stop_return: float) -> bool:
+    """By the mean over agents. Only full windows count, or one lucky episode could end the run."""
+    total = 0.0
+    for stats in policies:
+        if (mean := stats.return_mean) is None or not stats.has_full_window:
+            return False
+        total += stats.agents * (mean - stop_return)
+    return total >= 0
 
 
 def _mean(values: deque[float]) -> float | None:
@@ -156,6 +180,7 @@ def status_of(ledger: Ledger, stats: Stats, end_reason: str) -> pb.Status:
         episode_length_mean=stats.length_mean,
         info_means=stats.info_means,
         custom_means=stats.custom.means(),
+        against_pool=stats.against_pool,
         notices=[_TOO_MANY_KEYS] if stats.custom.has_overflowed else [],
         reward_sum=stats.reward_sum,
         worker_steps=stats.worker_steps,

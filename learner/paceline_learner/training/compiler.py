@@ -44,7 +44,10 @@ class Compiler:
         spec: PolicySpec,
         device: torch.device,
         notify: Callable[[str], None],
+        peers: Sequence["Compiler"] = (),
     ) -> None:
+        """`peers` are those of all policies. One builds at a time, and may serve the others."""
+        self._peers = peers
         self._eager_in_a_row = math.inf
         self._fast_calls = 0
         self._functions = functions
@@ -63,9 +66,8 @@ class Compiler:
         self._active = self._required or unasked
         self._graphs = self._required and device.type == "cuda"
         # Other threads hold this while they use the GPU, which none may do during a capture.
-        self.gpu_lock: AbstractContextManager[Any] = (
-            threading.Lock() if self._graphs else nullcontext()
-        )
+        own_lock = threading.Lock() if self._graphs else nullcontext()
+        self.gpu_lock: AbstractContextManager[Any] = peers[0].gpu_lock if peers else own_lock
         if self._active and not self._obstacle:
             for function in functions:
                 if self._graphs:
@@ -110,7 +112,7 @@ class Compiler:
                 self._recipes[function] = self._recipe_for(function.recording.program)
                 if problem := self._load(function):
                     self._notify(f"The learner has removed a compiled update, since {problem}.")
-        if self._build is None:
+        if not any(each.is_building for each in (self, *self._peers)):
             missing = [each for each in self._recipes if not each.is_fast]
             if (missing or self._obstacle) and (self._required or self._pays(seconds_left)):
                 self._begin_build(missing)
@@ -156,6 +158,11 @@ class Compiler:
     def _begin_build(self, functions: list[Captured[Any]]) -> None:
         if self._obstacle:
             raise _CannotCompileError(self._obstacle)
+        if len(self._peers) > 1:
+            for function in functions:
+                self._load(function)
+            if not (functions := [each for each in functions if not each.is_fast]):
+                return
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if shutil.which(compiler) is None:  # the one that torch will call
             raise _CannotCompileError(f"it finds no C++ compiler; install {compiler}, or set CXX")

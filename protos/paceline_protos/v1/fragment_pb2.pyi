@@ -78,6 +78,7 @@ class Fragment(google.protobuf.message.Message):
 
     A slice with C steps of context and L steps of its own has C + L rows in each step column and
     C + L + 1 rows in each observation column. Slices follow one another in every column.
+    If the steps are of several policies, it has nothing but `parts`.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -107,6 +108,10 @@ class Fragment(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     EPISODE_INFO_FIELD_NUMBER: builtins.int
     CUSTOM_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    AGENTS_FIELD_NUMBER: builtins.int
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     worker: builtins.int
     """The index of the worker that made it."""
     unroll_id: builtins.int
@@ -115,6 +120,8 @@ class Fragment(google.protobuf.message.Message):
     """The permit's serial."""
     weights_version: builtins.int
     """The version of the weights that the worker held."""
+    policy: builtins.int
+    """The number of the policy whose steps these are."""
     @property
     def slices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Column]:
         """One row per slice: episode_id, first_step, length, context, ending and episode_return."""
@@ -135,6 +142,18 @@ class Fragment(google.protobuf.message.Message):
     def custom(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The numbers that the user's on_sample_end returned for it."""
 
+    @property
+    def agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In a multi-agent run, the agent of each slice."""
+
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The policy's games against the self-play pool that have ended: 1 won, 0 drawn, -1 lost."""
+
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fragment]:
+        """One for each policy that has steps, in order."""
+
     def __init__(
         self,
         *,
@@ -147,7 +166,11 @@ class Fragment(google.protobuf.message.Message):
         steps: collections.abc.Iterable[global___Column] | None = ...,
         episode_info: collections.abc.Iterable[global___EpisodeInfo] | None = ...,
         custom: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        policy: builtins.int = ...,
+        agents: collections.abc.Iterable[builtins.str] | None = ...,
+        outcomes: collections.abc.Iterable[builtins.int] | None = ...,
+        parts: collections.abc.Iterable[global___Fragment] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "observations", b"observations", "serial", b"serial", "slices", b"slices", "steps", b"steps", "unroll_id", b"unroll_id", "weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agents", b"agents", "custom", b"custom", "episode_info", b"episode_info", "observations", b"observations", "outcomes", b"outcomes", "parts", b"parts", "policy", b"policy", "serial", b"serial", "slices", b"slices", "steps", b"steps", "unroll_id", b"unroll_id", "weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
 
 global___Fragment = Fragment

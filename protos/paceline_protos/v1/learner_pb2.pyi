@@ -64,19 +64,21 @@ class JoinResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    POLICY_SPEC_FIELD_NUMBER: builtins.int
+    POLICY_SPECS_FIELD_NUMBER: builtins.int
     CONTEXT_STEPS_FIELD_NUMBER: builtins.int
-    policy_spec: builtins.str
-    """The policy to build, as JSON."""
     context_steps: builtins.int
     """How many earlier steps of its episode each slice repeats."""
+    @property
+    def policy_specs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The policies to build, as JSON."""
+
     def __init__(
         self,
         *,
-        policy_spec: builtins.str = ...,
+        policy_specs: collections.abc.Iterable[builtins.str] | None = ...,
         context_steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_steps", b"context_steps", "policy_spec", b"policy_spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_steps", b"context_steps", "policy_specs", b"policy_specs"]) -> None: ...
 
 global___JoinResponse = JoinResponse
 
@@ -87,21 +89,27 @@ class AcquirePermitRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKER_FIELD_NUMBER: builtins.int
-    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
-    weights_version: builtins.int
-    """The version of the weights that it holds; 0 for none."""
+    WEIGHTS_VERSIONS_FIELD_NUMBER: builtins.int
+    OPPONENTS_MADE_FIELD_NUMBER: builtins.int
+    opponents_made: builtins.int
+    """As in its last permit."""
     @property
     def worker(self) -> global___WorkerId:
         """Who asks."""
+
+    @property
+    def weights_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The version of each policy's weights that it holds. Empty at first."""
 
     def __init__(
         self,
         *,
         worker: global___WorkerId | None = ...,
-        weights_version: builtins.int = ...,
+        weights_versions: collections.abc.Iterable[builtins.int] | None = ...,
+        opponents_made: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["weights_version", b"weights_version", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["opponents_made", b"opponents_made", "weights_versions", b"weights_versions", "worker", b"worker"]) -> None: ...
 
 global___AcquirePermitRequest = AcquirePermitRequest
 
@@ -136,30 +144,18 @@ class Exploration(google.protobuf.message.Message):
 global___Exploration = Exploration
 
 @typing.final
-class AcquirePermitResponse(google.protobuf.message.Message):
-    """A permit for one fragment."""
+class Acting(google.protobuf.message.Message):
+    """How one policy acts during one fragment."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SERIAL_FIELD_NUMBER: builtins.int
-    UNROLL_ID_FIELD_NUMBER: builtins.int
     EXPLORATION_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
-    TRAINING_ENDED_FIELD_NUMBER: builtins.int
-    ENV_OPTIONS_FIELD_NUMBER: builtins.int
-    serial: builtins.int
-    """Names this permit, and no other in the run."""
-    unroll_id: builtins.int
-    """The fragment's place among the worker's fragments: 0, 1, 2, ..."""
     weights_version: builtins.int
     """The version of the weights to act with."""
     weights: builtins.bytes
     """Those weights, as safetensors. Empty if the worker already holds them."""
-    training_ended: builtins.bool
-    """True, with no other field set, if training has ended and there will be no more permits."""
-    env_options: builtins.str
-    """What envs are reset with from now on, as a JSON object."""
     @property
     def exploration(self) -> global___Exploration:
         """How to choose actions."""
@@ -167,22 +163,64 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        serial: builtins.int = ...,
-        unroll_id: builtins.int = ...,
         exploration: global___Exploration | None = ...,
         weights_version: builtins.int = ...,
         weights: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["exploration", b"exploration"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exploration", b"exploration", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
+
+global___Acting = Acting
+
+@typing.final
+class AcquirePermitResponse(google.protobuf.message.Message):
+    """A permit for one fragment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: builtins.int
+    UNROLL_ID_FIELD_NUMBER: builtins.int
+    POLICIES_FIELD_NUMBER: builtins.int
+    OPPONENTS_MADE_FIELD_NUMBER: builtins.int
+    NEW_OPPONENTS_FIELD_NUMBER: builtins.int
+    TRAINING_ENDED_FIELD_NUMBER: builtins.int
+    ENV_OPTIONS_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    """Names this permit, and no other in the run."""
+    unroll_id: builtins.int
+    """The fragment's place among the worker's fragments: 0, 1, 2, ..."""
+    opponents_made: builtins.int
+    """How many snapshots have entered the self-play pool so far."""
+    training_ended: builtins.bool
+    """True, with no other field set, if training has ended and there will be no more permits."""
+    env_options: builtins.str
+    """What envs are reset with from now on, as a JSON object."""
+    @property
+    def policies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Acting]:
+        """One for each policy."""
+
+    @property
+    def new_opponents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Those in the pool that the worker lacks, oldest first, each as a file of all policies."""
+
+    def __init__(
+        self,
+        *,
+        serial: builtins.int = ...,
+        unroll_id: builtins.int = ...,
+        policies: collections.abc.Iterable[global___Acting] | None = ...,
+        opponents_made: builtins.int = ...,
+        new_opponents: collections.abc.Iterable[builtins.bytes] | None = ...,
         training_ended: builtins.bool = ...,
         env_options: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exploration", b"exploration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["env_options", b"env_options", "exploration", b"exploration", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["env_options", b"env_options", "new_opponents", b"new_opponents", "opponents_made", b"opponents_made", "policies", b"policies", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id"]) -> None: ...
 
 global___AcquirePermitResponse = AcquirePermitResponse
 
 @typing.final
 class SettleRequest(google.protobuf.message.Message):
-    """A shard's receipt for a fragment."""
+    """A shard's receipt for a fragment. If that has parts, it has only `serial`, `shard` and `parts`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -213,6 +251,9 @@ class SettleRequest(google.protobuf.message.Message):
     EPISODE_INFO_FIELD_NUMBER: builtins.int
     CUSTOM_FIELD_NUMBER: builtins.int
     REWARDS_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """The serial of the fragment's permit."""
     shard: builtins.int
@@ -227,6 +268,8 @@ class SettleRequest(google.protobuf.message.Message):
     """The mean and then the variance of the steps' flattened observations, as little-endian float64.
     Empty unless the run has an observation filter.
     """
+    policy: builtins.int
+    """As in the fragment."""
     @property
     def episode_returns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The return of each episode that ended in it."""
@@ -247,6 +290,14 @@ class SettleRequest(google.protobuf.message.Message):
     def rewards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SliceRewards]:
         """One for each slice, in order. Empty unless the algorithm scales rewards by the returns so far."""
 
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in the fragment."""
+
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SettleRequest]:
+        """The receipt for each part of the fragment."""
+
     def __init__(
         self,
         *,
@@ -261,8 +312,11 @@ class SettleRequest(google.protobuf.message.Message):
         episode_info: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.EpisodeInfo] | None = ...,
         custom: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         rewards: collections.abc.Iterable[global___SliceRewards] | None = ...,
+        policy: builtins.int = ...,
+        outcomes: collections.abc.Iterable[builtins.int] | None = ...,
+        parts: collections.abc.Iterable[global___SettleRequest] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "reward_sum", b"reward_sum", "rewards", b"rewards", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["custom", b"custom", "episode_info", b"episode_info", "episode_lengths", b"episode_lengths", "episode_returns", b"episode_returns", "observation_moments", b"observation_moments", "outcomes", b"outcomes", "parts", b"parts", "policy", b"policy", "reward_sum", b"reward_sum", "rewards", b"rewards", "rows", b"rows", "serial", b"serial", "shard", b"shard", "steps", b"steps"]) -> None: ...
 
 global___SettleRequest = SettleRequest
 
@@ -377,6 +431,32 @@ class PolicyLag(google.protobuf.message.Message):
 global___PolicyLag = PolicyLag
 
 @typing.final
+class Outcomes(google.protobuf.message.Message):
+    """How the latest games against the self-play pool have ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WINS_FIELD_NUMBER: builtins.int
+    DRAWS_FIELD_NUMBER: builtins.int
+    LOSSES_FIELD_NUMBER: builtins.int
+    wins: builtins.int
+    """Games won."""
+    draws: builtins.int
+    """Games drawn."""
+    losses: builtins.int
+    """Games lost."""
+    def __init__(
+        self,
+        *,
+        wins: builtins.int = ...,
+        draws: builtins.int = ...,
+        losses: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draws", b"draws", "losses", b"losses", "wins", b"wins"]) -> None: ...
+
+global___Outcomes = Outcomes
+
+@typing.final
 class Status(google.protobuf.message.Message):
     """The run's numbers, all from one instant."""
 
@@ -467,6 +547,9 @@ class Status(google.protobuf.message.Message):
     CUSTOM_MEANS_FIELD_NUMBER: builtins.int
     OFFLINE_FIELD_NUMBER: builtins.int
     TOTAL_UPDATES_FIELD_NUMBER: builtins.int
+    POLICIES_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    AGAINST_POOL_FIELD_NUMBER: builtins.int
     end_reason: builtins.str
     """Why training ended: "total_steps", "total_updates", "stop_return" or "halted". Empty while it
     goes on.
@@ -527,6 +610,8 @@ class Status(google.protobuf.message.Message):
     """Whether the run trains from a dataset. Its position is then `updates`, not `steps_sampled`."""
     total_updates: builtins.int
     """The updates at which such a run ends. Unset if there is no such limit."""
+    policy: builtins.str
+    """In those, the policy's name."""
     @property
     def worker_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Env steps counted, by worker."""
@@ -562,6 +647,14 @@ class Status(google.protobuf.message.Message):
     @property
     def custom_means(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """For each key that on_sample_end has returned, its mean over the latest fragments that gave it."""
+
+    @property
+    def policies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Status]:
+        """In a multi-agent run, the numbers of each policy. Those above are then their sums or means."""
+
+    @property
+    def against_pool(self) -> global___Outcomes:
+        """Set under self-play alone."""
 
     def __init__(
         self,
@@ -603,9 +696,12 @@ class Status(google.protobuf.message.Message):
         custom_means: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         offline: builtins.bool = ...,
         total_updates: builtins.int | None = ...,
+        policies: collections.abc.Iterable[global___Status] | None = ...,
+        policy: builtins.str = ...,
+        against_pool: global___Outcomes | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_total_updates", b"_total_updates", "_training_intensity", b"_training_intensity", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "total_updates", b"total_updates", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_total_updates", b"_total_updates", "_training_intensity", b"_training_intensity", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "custom_means", b"custom_means", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "offline", b"offline", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "total_updates", b"total_updates", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_total_updates", b"_total_updates", "_training_intensity", b"_training_intensity", "against_pool", b"against_pool", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "gpu_memory_bytes", b"gpu_memory_bytes", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "recent_waits", b"recent_waits", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "total_updates", b"total_updates", "training_intensity", b"training_intensity", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_episode_length_mean", b"_episode_length_mean", "_episode_return_mean", b"_episode_return_mean", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_policy_lag_bound", b"_policy_lag_bound", "_policy_lag_updates", b"_policy_lag_updates", "_target_intensity", b"_target_intensity", "_total_steps", b"_total_steps", "_total_updates", b"_total_updates", "_training_intensity", b"_training_intensity", "against_pool", b"against_pool", "bottleneck", b"bottleneck", "compiled", b"compiled", "credit_rows", b"credit_rows", "custom_means", b"custom_means", "device", b"device", "end_reason", b"end_reason", "episode_length_mean", b"episode_length_mean", "episode_return_mean", b"episode_return_mean", "episodes", b"episodes", "evaluations_skipped", b"evaluations_skipped", "fragments", b"fragments", "gpu_memory_bytes", b"gpu_memory_bytes", "info_means", b"info_means", "losses", b"losses", "notices", b"notices", "offline", b"offline", "policies", b"policies", "policy", b"policy", "policy_lag", b"policy_lag", "policy_lag_bound", b"policy_lag_bound", "policy_lag_updates", b"policy_lag_updates", "priorities_refused", b"priorities_refused", "recent_waits", b"recent_waits", "restarts", b"restarts", "reward_sum", b"reward_sum", "rows_earned", b"rows_earned", "shard_sizes", b"shard_sizes", "steps_sampled", b"steps_sampled", "steps_trained", b"steps_trained", "target_intensity", b"target_intensity", "total_steps", b"total_steps", "total_updates", b"total_updates", "training_intensity", b"training_intensity", "training_rounds", b"training_rounds", "updates", b"updates", "updates_not_finite", b"updates_not_finite", "updates_skipped", b"updates_skipped", "waits", b"waits", "worker_steps", b"worker_steps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_episode_length_mean", b"_episode_length_mean"]) -> typing.Literal["episode_length_mean"] | None: ...
     @typing.overload
@@ -893,7 +989,7 @@ class RestoreRequest(google.protobuf.message.Message):
     """
     @property
     def shard_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The rows that each shard has been refilled with."""
+        """The rows that each shard has been refilled with, for one policy after another."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from paceline_protos.v1 import fragment_pb2 as paceline__protos_dot_v1_dot_fragment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpaceline_protos/v1/replay.proto\x12\x0bpaceline.v1\x1a!paceline_protos/v1/fragment.proto\"8\n\rInsertRequest\x12\'\n\x08\x66ragment\x18\x01 \x01(\x0b\x32\x15.paceline.v1.Fragment\"\x1e\n\x0eInsertResponse\x12\x0c\n\x04\x62usy\x18\x01 \x01(\x08\"r\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\x12#\n\x06\x65rrors\x18\x03 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x18\n\x10highest_priority\x18\x04 \x01(\x01\"Q\n\x0fPrioritySummary\x12\x0c\n\x04mass\x18\x01 \x01(\x01\x12\x0e\n\x06lowest\x18\x02 \x01(\x01\x12\x0f\n\x07highest\x18\x03 \x01(\x01\x12\x0f\n\x07refused\x18\x04 \x01(\x04\"h\n\x0eSampleResponse\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x30\n\npriorities\x18\x02 \x01(\x0b\x32\x1c.paceline.v1.PrioritySummary\"M\n\rLookUpRequest\x12&\n\tquestions\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\"Z\n\x0eLookUpResponse\x12$\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\"\n\x05\x66ound\x18\x02 \x03(\x0b\x32\x13.paceline.v1.Column\"\x1e\n\x0bTakeRequest\x12\x0f\n\x07serials\x18\x01 \x03(\x04\"8\n\x0cTakeResponse\x12(\n\tfragments\x18\x01 \x03(\x0b\x32\x15.paceline.v1.Fragment\"(\n\x10InventoryRequest\x12\x14\n\x0crows_counted\x18\x01 \x01(\x04\"&\n\x11InventoryResponse\x12\x11\n\tinventory\x18\x01 \x01(\x0c\"J\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\x12\x11\n\tfirst_row\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\"W\n\rRefillRequest\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.paceline.v1.Piece\x12\x12\n\npriorities\x18\x02 \x01(\x0c\x12\x0e\n\x06\x65xtras\x18\x03 \x01(\x0c\"\x10\n\x0eRefillResponse\"\x0e\n\x0c\x44rainRequest\"3\n\x0f\x43ountedFragment\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\"@\n\rDrainResponse\x12/\n\tfragments\x18\x01 \x03(\x0b\x32\x1c.paceline.v1.CountedFragment2\xf4\x03\n\rReplayService\x12\x45\n\x06Insert\x12\x1a.paceline.v1.InsertRequest\x1a\x1b.paceline.v1.InsertResponse(\x01\x30\x01\x12\x45\n\x06Sample\x12\x1a.paceline.v1.SampleRequest\x1a\x1b.paceline.v1.SampleResponse(\x01\x30\x01\x12\x45\n\x06LookUp\x12\x1a.paceline.v1.LookUpRequest\x1a\x1b.paceline.v1.LookUpResponse(\x01\x30\x01\x12?\n\x04Take\x12\x18.paceline.v1.TakeRequest\x1a\x19.paceline.v1.TakeResponse(\x01\x30\x01\x12J\n\tInventory\x12\x1d.paceline.v1.InventoryRequest\x1a\x1e.paceline.v1.InventoryResponse\x12\x41\n\x06Refill\x12\x1a.paceline.v1.RefillRequest\x1a\x1b.paceline.v1.RefillResponse\x12>\n\x05\x44rain\x12\x19.paceline.v1.DrainRequest\x1a\x1a.paceline.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fpaceline_protos/v1/replay.proto\x12\x0bpaceline.v1\x1a!paceline_protos/v1/fragment.proto\"8\n\rInsertRequest\x12\'\n\x08\x66ragment\x18\x01 \x01(\x0b\x32\x15.paceline.v1.Fragment\"\x1e\n\x0eInsertResponse\x12\x0c\n\x04\x62usy\x18\x01 \x01(\x08\"\x82\x01\n\rSampleRequest\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\x12#\n\x06\x65rrors\x18\x03 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x18\n\x10highest_priority\x18\x04 \x01(\x01\x12\x0e\n\x06policy\x18\x05 \x01(\r\"Q\n\x0fPrioritySummary\x12\x0c\n\x04mass\x18\x01 \x01(\x01\x12\x0e\n\x06lowest\x18\x02 \x01(\x01\x12\x0f\n\x07highest\x18\x03 \x01(\x01\x12\x0f\n\x07refused\x18\x04 \x01(\x04\"h\n\x0eSampleResponse\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x30\n\npriorities\x18\x02 \x01(\x0b\x32\x1c.paceline.v1.PrioritySummary\"]\n\rLookUpRequest\x12&\n\tquestions\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\x14\n\x0crows_counted\x18\x02 \x01(\x04\x12\x0e\n\x06policy\x18\x03 \x01(\r\"Z\n\x0eLookUpResponse\x12$\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x13.paceline.v1.Column\x12\"\n\x05\x66ound\x18\x02 \x03(\x0b\x32\x13.paceline.v1.Column\".\n\x0bTakeRequest\x12\x0f\n\x07serials\x18\x01 \x03(\x04\x12\x0e\n\x06policy\x18\x02 \x01(\r\"8\n\x0cTakeResponse\x12(\n\tfragments\x18\x01 \x03(\x0b\x32\x15.paceline.v1.Fragment\"8\n\x10InventoryRequest\x12\x14\n\x0crows_counted\x18\x01 \x01(\x04\x12\x0e\n\x06policy\x18\x02 \x01(\r\"&\n\x11InventoryResponse\x12\x11\n\tinventory\x18\x01 \x01(\x0c\"J\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\x12\x11\n\tfirst_row\x18\x03 \x01(\x04\x12\x0c\n\x04rows\x18\x04 \x01(\x04\"g\n\rRefillRequest\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.paceline.v1.Piece\x12\x12\n\npriorities\x18\x02 \x01(\x0c\x12\x0e\n\x06\x65xtras\x18\x03 \x01(\x0c\x12\x0e\n\x06policy\x18\x04 \x01(\r\"\x10\n\x0eRefillResponse\"\x0e\n\x0c\x44rainRequest\"3\n\x0f\x43ountedFragment\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08\x66ragment\x18\x02 \x01(\x0c\"@\n\rDrainResponse\x12/\n\tfragments\x18\x01 \x03(\x0b\x32\x1c.paceline.v1.CountedFragment2\xf4\x03\n\rReplayService\x12\x45\n\x06Insert\x12\x1a.paceline.v1.InsertRequest\x1a\x1b.paceline.v1.InsertResponse(\x01\x30\x01\x12\x45\n\x06Sample\x12\x1a.paceline.v1.SampleRequest\x1a\x1b.paceline.v1.SampleResponse(\x01\x30\x01\x12\x45\n\x06LookUp\x12\x1a.paceline.v1.LookUpRequest\x1a\x1b.paceline.v1.LookUpResponse(\x01\x30\x01\x12?\n\x04Take\x12\x18.paceline.v1.TakeRequest\x1a\x19.paceline.v1.TakeResponse(\x01\x30\x01\x12J\n\tInventory\x12\x1d.paceline.v1.InventoryRequest\x1a\x1e.paceline.v1.InventoryResponse\x12\x41\n\x06Refill\x12\x1a.paceline.v1.RefillRequest\x1a\x1b.paceline.v1.RefillResponse\x12>\n\x05\x44rain\x12\x19.paceline.v1.DrainRequest\x1a\x1a.paceline.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,36 +26,36 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_INSERTREQUEST']._serialized_end=139
   _globals['_INSERTRESPONSE']._serialized_start=141
   _globals['_INSERTRESPONSE']._serialized_end=171
-  _globals['_SAMPLEREQUEST']._serialized_start=173
-  _globals['_SAMPLEREQUEST']._serialized_end=287
-  _globals['_PRIORITYSUMMARY']._serialized_start=289
-  _globals['_PRIORITYSUMMARY']._serialized_end=370
-  _globals['_SAMPLERESPONSE']._serialized_start=372
-  _globals['_SAMPLERESPONSE']._serialized_end=476
-  _globals['_LOOKUPREQUEST']._serialized_start=478
-  _globals['_LOOKUPREQUEST']._serialized_end=555
-  _globals['_LOOKUPRESPONSE']._serialized_start=557
-  _globals['_LOOKUPRESPONSE']._serialized_end=647
-  _globals['_TAKEREQUEST']._serialized_start=649
-  _globals['_TAKEREQUEST']._serialized_end=679
-  _globals['_TAKERESPONSE']._serialized_start=681
-  _globals['_TAKERESPONSE']._serialized_end=737
-  _globals['_INVENTORYREQUEST']._serialized_start=739
-  _globals['_INVENTORYREQUEST']._serialized_end=779
-  _globals['_INVENTORYRESPONSE']._serialized_start=781
-  _globals['_INVENTORYRESPONSE']._serialized_end=819
-  _globals['_PIECE']._serialized_start=821
-  _globals['_PIECE']._serialized_end=895
-  _globals['_REFILLREQUEST']._serialized_start=897
-  _globals['_REFILLREQUEST']._serialized_end=984
-  _globals['_REFILLRESPONSE']._serialized_start=986
-  _globals['_REFILLRESPONSE']._serialized_end=1002
-  _globals['_DRAINREQUEST']._serialized_start=1004
-  _globals['_DRAINREQUEST']._serialized_end=1018
-  _globals['_COUNTEDFRAGMENT']._serialized_start=1020
-  _globals['_COUNTEDFRAGMENT']._serialized_end=1071
-  _globals['_DRAINRESPONSE']._serialized_start=1073
-  _globals['_DRAINRESPONSE']._serialized_end=1137
-  _globals['_REPLAYSERVICE']._serialized_start=1140
-  _globals['_REPLAYSERVICE']._serialized_end=1640
+  _globals['_SAMPLEREQUEST']._serialized_start=174
+  _globals['_SAMPLEREQUEST']._serialized_end=304
+  _globals['_PRIORITYSUMMARY']._serialized_start=306
+  _globals['_PRIORITYSUMMARY']._serialized_end=387
+  _globals['_SAMPLERESPONSE']._serialized_start=389
+  _globals['_SAMPLERESPONSE']._serialized_end=493
+  _globals['_LOOKUPREQUEST']._serialized_start=495
+  _globals['_LOOKUPREQUEST']._serialized_end=588
+  _globals['_LOOKUPRESPONSE']._serialized_start=590
+  _globals['_LOOKUPRESPONSE']._serialized_end=680
+  _globals['_TAKEREQUEST']._serialized_start=682
+  _globals['_TAKEREQUEST']._serialized_end=728
+  _globals['_TAKERESPONSE']._serialized_start=730
+  _globals['_TAKERESPONSE']._serialized_end=786
+  _globals['_INVENTORYREQUEST']._serialized_start=788
+  _globals['_INVENTORYREQUEST']._serialized_end=844
+  _globals['_INVENTORYRESPONSE']._serialized_start=846
+  _globals['_INVENTORYRESPONSE']._serialized_end=884
+  _globals['_PIECE']._serialized_start=886
+  _globals['_PIECE']._serialized_end=960
+  _globals['_REFILLREQUEST']._serialized_start=962
+  _globals['_REFILLREQUEST']._serialized_end=1065
+  _globals['_REFILLRESPONSE']._serialized_start=1067
+  _globals['_REFILLRESPONSE']._serialized_end=1083
+  _globals['_DRAINREQUEST']._serialized_start=1085
+  _globals['_DRAINREQUEST']._serialized_end=1099
+  _globals['_COUNTEDFRAGMENT']._serialized_start=1101
+  _globals['_COUNTEDFRAGMENT']._serialized_end=1152
+  _globals['_DRAINRESPONSE']._serialized_start=1154
+  _globals['_DRAINRESPONSE']._serialized_end=1218
+  _globals['_REPLAYSERVICE']._serialized_start=1221
+  _globals['_REPLAYSERVICE']._serialized_end=1721
 # @@protoc_insertion_point(module_scope)

@@ -64,6 +64,7 @@ class SampleRequest(google.protobuf.message.Message):
     ROWS_COUNTED_FIELD_NUMBER: builtins.int
     ERRORS_FIELD_NUMBER: builtins.int
     HIGHEST_PRIORITY_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
     rows: builtins.int
     """How many rows to draw."""
     rows_counted: builtins.int
@@ -72,6 +73,8 @@ class SampleRequest(google.protobuf.message.Message):
     """
     highest_priority: builtins.float
     """The highest priority that any shard has reported."""
+    policy: builtins.int
+    """The number of the policy whose steps are meant."""
     @property
     def errors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
         """New errors of rows that were drawn earlier, to apply before this draw: row_id and error."""
@@ -83,8 +86,9 @@ class SampleRequest(google.protobuf.message.Message):
         rows_counted: builtins.int = ...,
         errors: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
         highest_priority: builtins.float = ...,
+        policy: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["errors", b"errors", "highest_priority", b"highest_priority", "rows", b"rows", "rows_counted", b"rows_counted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "highest_priority", b"highest_priority", "policy", b"policy", "rows", b"rows", "rows_counted", b"rows_counted"]) -> None: ...
 
 global___SampleRequest = SampleRequest
 
@@ -156,8 +160,11 @@ class LookUpRequest(google.protobuf.message.Message):
 
     QUESTIONS_FIELD_NUMBER: builtins.int
     ROWS_COUNTED_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
     rows_counted: builtins.int
     """As in SampleRequest."""
+    policy: builtins.int
+    """The number of the policy whose steps are meant."""
     @property
     def questions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[paceline_protos.v1.fragment_pb2.Column]:
         """One row for each: episode_id and t, and for sequences how many steps from there on."""
@@ -167,8 +174,9 @@ class LookUpRequest(google.protobuf.message.Message):
         *,
         questions: collections.abc.Iterable[paceline_protos.v1.fragment_pb2.Column] | None = ...,
         rows_counted: builtins.int = ...,
+        policy: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["questions", b"questions", "rows_counted", b"rows_counted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "questions", b"questions", "rows_counted", b"rows_counted"]) -> None: ...
 
 global___LookUpRequest = LookUpRequest
 
@@ -209,6 +217,9 @@ class TakeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SERIALS_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    policy: builtins.int
+    """The number of the policy whose steps are meant."""
     @property
     def serials(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Their serials. The call can overtake the verdict on a receipt, so the shard waits for them."""
@@ -217,8 +228,9 @@ class TakeRequest(google.protobuf.message.Message):
         self,
         *,
         serials: collections.abc.Iterable[builtins.int] | None = ...,
+        policy: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["serials", b"serials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "serials", b"serials"]) -> None: ...
 
 global___TakeRequest = TakeRequest
 
@@ -249,14 +261,18 @@ class InventoryRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ROWS_COUNTED_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
     rows_counted: builtins.int
     """As in SampleRequest."""
+    policy: builtins.int
+    """The number of the policy whose steps are meant."""
     def __init__(
         self,
         *,
         rows_counted: builtins.int = ...,
+        policy: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["rows_counted", b"rows_counted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "rows_counted", b"rows_counted"]) -> None: ...
 
 global___InventoryRequest = InventoryRequest
 
@@ -317,10 +333,13 @@ class RefillRequest(google.protobuf.message.Message):
     PIECES_FIELD_NUMBER: builtins.int
     PRIORITIES_FIELD_NUMBER: builtins.int
     EXTRAS_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
     priorities: builtins.bytes
     """The priority of each, as little-endian float64. Empty in uniform replay."""
     extras: builtins.bytes
     """What the inventory holds besides rows. In the first call alone."""
+    policy: builtins.int
+    """The number of the policy whose steps are meant."""
     @property
     def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]:
         """The rows."""
@@ -331,8 +350,9 @@ class RefillRequest(google.protobuf.message.Message):
         pieces: collections.abc.Iterable[global___Piece] | None = ...,
         priorities: builtins.bytes = ...,
         extras: builtins.bytes = ...,
+        policy: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["extras", b"extras", "pieces", b"pieces", "priorities", b"priorities"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["extras", b"extras", "pieces", b"pieces", "policy", b"policy", "priorities", b"priorities"]) -> None: ...
 
 global___RefillRequest = RefillRequest
 
@@ -371,7 +391,7 @@ class CountedFragment(google.protobuf.message.Message):
     number: builtins.int
     """Its place among all that the ledger has counted, from 1."""
     fragment: builtins.bytes
-    """The Fragment, serialised. It has the slice table alone, unless the run keeps a fragment log."""
+    """The Fragment, serialised. It lacks its steps, unless the run keeps a fragment log."""
     def __init__(
         self,
         *,

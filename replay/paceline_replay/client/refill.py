@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from paceline_core.data.state import State, pack, unpack
+from paceline_core.data.state import State, pack, split_states, unpack
 from paceline_core.rpc.transport import PIECE_BYTES
 from paceline_core.spaces.columns import Array, equal_shares
 from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
@@ -41,6 +41,12 @@ class Inventory:
         gaps = np.ones(lengths.sum(), np.int64)
         gaps[np.cumsum(lengths) - lengths] = firsts - np.append(0, firsts + lengths - 1)[:-1]
         return cls(np.cumsum(gaps, out=gaps), state["priorities"], state["extras"])
+
+
+def read_inventories(replay_file: bytes) -> list[list[Inventory]]:
+    """Those of a checkpoint, by policy and shard."""
+    states = split_states(unpack(replay_file)).values()
+    return [list(map(Inventory.from_bytes, state["shards"])) for state in states]
 
 
 def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventory]:

@@ -15,7 +15,7 @@ import grpc
 import numpy as np
 
 from paceline_core.data.fragment import WEIGHT, Fragment, Schema
-from paceline_core.data.wire import decode_columns, decode_fragment, encode_columns, encode_fragment
+from paceline_core.data.wire import decode_columns, decode_fragment, encode_columns, encode_parts
 from paceline_core.roles.heartbeat import Meter, Meters
 from paceline_core.rpc.transport import Connection, Credentials, StreamedCall
 from paceline_core.spaces.columns import Array, Columns, ColumnType, Layout, concatenate, take
@@ -55,12 +55,15 @@ class ReplayWriter:
         self._on_error = on_error
         self._on_delivery = on_delivery
 
-    def send(self, fragment: Fragment) -> None:
-        """Waits until the previous fragment is acknowledged, then starts to send this one."""
+    def send(self, *parts: Fragment) -> None:
+        """Waits until the previous fragment is acknowledged, then starts to send this one.
+
+        It has a part for each policy that has steps, in their order.
+        """
         self.flush()
         # Each worker visits the shards in turn, so they fill evenly whatever the workers' speeds.
-        shard = self._shards[(fragment.worker + fragment.unroll_id) % len(self._shards)]
-        self._sending = self._sender.submit(self._deliver, shard, fragment)
+        shard = self._shards[(parts[0].worker + parts[0].unroll_id) % len(self._shards)]
+        self._sending = self._sender.submit(self._deliver, shard, parts)
         self._sending.add_done_callback(self._report_failure)
 
     def flush(self) -> None:
@@ -73,8 +76,8 @@ class ReplayWriter:
             shard.close()
         self._sender.shutdown(wait=False)
 
-    def _deliver(self, shard: ShardClient, fragment: Fragment) -> None:
-        shard.insert(fragment)
+    def _deliver(self, shard: ShardClient, parts: Sequence[Fragment]) -> None:
+        shard.insert(*parts)
         self._on_delivery()
 
     def _report_failure(self, sent: Future[None]) -> None:
@@ -83,11 +86,12 @@ class ReplayWriter:
 
 
 class ShardClient:
-    """A connection to one shard. It times its calls for `/metrics`."""
+    """A connection to one shard, which reads one policy's steps. It times calls for `/metrics`."""
 
     def __init__(
-        self, address: str, credentials: Credentials, meters: Meters | None = None
+        self, address: str, credentials: Credentials, meters: Meters | None = None, policy: int = 0
     ) -> None:
+        self._policy = policy
         self._connection = connection = Connection(address, credentials)
         self._stub = ReplayServiceStub(connection.channel)
         self._options = connection.deadline_s, connection.metadata
@@ -97,17 +101,19 @@ class ShardClient:
         self._look_up = StreamedCall(self._stub.LookUp, connection, connection.deadline_s)
         self._take = StreamedCall(self._stub.Take, connection, connection.deadline_s)
 
-    def insert(self, fragment: Fragment) -> None:
+    def insert(self, *parts: Fragment) -> None:
         with self._timing("Insert"):
-            request = pb.InsertRequest(fragment=encode_fragment(fragment))
-            while self._insert(request, fragment.experience.nbytes).busy:
+            request = pb.InsertRequest(fragment=encode_parts(parts))
+            while self._insert(request, sum(part.experience.nbytes for part in parts)).busy:
                 pass  # no need to sleep, since a busy shard has waited before it answers
 
     def sample(self, request: SampleRequest) -> SampleResponse:
+        request.policy = self._policy
         with self._timing("Sample"):
             return self._sample(request)
 
     def look_up(self, request: pb.LookUpRequest) -> pb.LookUpResponse:
+        request.policy = self._policy
         with self._timing("LookUp"):
             return self._look_up(request)
 
@@ -115,15 +121,16 @@ class ShardClient:
         taken: list[fragment_pb2.Fragment] = []
         with self._timing("Take"):
             while missing := serials[len(taken) :]:
-                taken += self._take(pb.TakeRequest(serials=missing)).fragments
+                taken += self._take(pb.TakeRequest(serials=missing, policy=self._policy)).fragments
         return taken
 
     def inventory(self, rows_counted: int) -> bytes:
-        request = pb.InventoryRequest(rows_counted=rows_counted)
+        request = pb.InventoryRequest(rows_counted=rows_counted, policy=self._policy)
         with self._timing("Inventory"):
             return self._stub.Inventory(request, *self._options).inventory
 
     def refill(self, request: RefillRequest) -> None:
+        request.policy = self._policy
         self._stub.Refill(request, *self._options)
 
     def begin_drain(self) -> grpc.Future[pb.DrainResponse]:
@@ -134,12 +141,16 @@ class ShardClient:
 
 
 class Shards:
-    """Calls several shards in parallel. Requests and responses are keyed by shard index."""
+    """Calls several shards in parallel, for one policy. Requests and responses are by shard."""
 
     def __init__(
-        self, addresses: Sequence[str], credentials: Credentials, meters: Meters | None = None
+        self,
+        addresses: Sequence[str],
+        credentials: Credentials,
+        meters: Meters | None = None,
+        policy: int = 0,
     ) -> None:
-        self._clients = [ShardClient(address, credentials, meters) for address in addresses]
+        self._clients = [ShardClient(address, credentials, meters, policy) for address in addresses]
         self._callers = ThreadPoolExecutor(min(len(addresses), 16), "replay-reader")
 
     def __len__(self) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline_core.data.fragment import Fragment
+from paceline_core.data.wire import parts_of
 from paceline_core.spaces.columns import Array
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import CountedFragment, TakeResponse
@@ -83,7 +84,7 @@ class Outbox:
 
     def put(self, number: int, fragment: fragment_pb2.Fragment) -> None:
         if not self._whole:
-            fragment = fragment_pb2.Fragment(worker=fragment.worker, slices=fragment.slices)
+            fragment = fragment_pb2.Fragment(parts=map(_slices_alone, parts_of(fragment)))
         data = fragment.SerializeToString()
         with self._changed:
             self._waiting.append((number, data))
@@ -105,3 +106,9 @@ class Outbox:
             self._bytes -= size
             self._changed.notify_all()
         return taken
+
+
+def _slices_alone(part: fragment_pb2.Fragment) -> fragment_pb2.Fragment:
+    return fragment_pb2.Fragment(
+        worker=part.worker, policy=part.policy, agents=part.agents, slices=part.slices
+    )

@@ -6,7 +6,7 @@ counts it.
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ from grpc import ServicerContext as Context
 from paceline_core.data.fragment import REWARD, Experience, Fragment, Schema, find_not_finite
 from paceline_core.data.moments import Moments
 from paceline_core.data.returns import by_slice
-from paceline_core.data.wire import MalformedError, decode_fragment, encode_info
+from paceline_core.data.wire import MalformedError, decode_parts, encode_info, parts_of
 from paceline_core.roles.heartbeat import Meter, Meters
 from paceline_core.roles.role import Peers
 from paceline_core.rpc import transport as rpc
@@ -34,16 +34,16 @@ from paceline_replay.server.queues import FragmentQueue, Outbox
 _WAIT_S = 0.2
 # An open stream holds a thread. Further workers open one for every fragment, which costs more.
 _MOST_OPEN_INSERT_STREAMS = 256
+_STREAMS_PER_POLICY = 2
 
 
 @dataclass(frozen=True)
-class ShardConfig:
-    """The columns that a shard expects, and what it does with fragments besides storing them."""
+class Holding:
+    """What a shard holds of one policy: the columns that it expects, and what receipts carry."""
 
+    storage: Buffer | FragmentQueue
     schema: Schema
     filtered: tuple[str, ...] = ()  # the leaves whose statistics receipts carry
-    outbox: Outbox | None = None
-    meters: Meters = field(default_factory=Meters)
     reports_rewards: bool = False  # whether receipts carry every reward
     stand_ins: Mapping[str, str] = field(default_factory=dict)  # under hindsight, as in `Goals`
 
@@ -54,14 +54,18 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def __init__(
         self,
         index: int,
-        config: ShardConfig,
-        storage: Buffer | FragmentQueue,
+        holdings: Sequence[Holding],
         host: str,
         credentials: Credentials,
+        outbox: Outbox | None = None,
+        meters: Meters | None = None,
     ) -> None:
+        """`holdings` has one for each policy."""
         self._index = index
-        self._config = config
-        self._storage = storage
+        self._holdings = holdings
+        self._schemas = [holding.schema for holding in holdings]
+        self._outbox = outbox
+        self._meters = meters or Meters()
         self._credentials = credentials
         self._fragments_stored = 0
         self._changed = threading.Condition()
@@ -70,7 +74,8 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._finished = threading.Event()  # stopped, or failed
         self._learner: Future[LearnerClient] = Future()  # a fragment may arrive before `run`
         self._free_stream_slots = threading.Semaphore(_MOST_OPEN_INSERT_STREAMS)
-        self._server = rpc.Server(host, credentials, self._register, _MOST_OPEN_INSERT_STREAMS)
+        streams = _MOST_OPEN_INSERT_STREAMS + _STREAMS_PER_POLICY * len(holdings)
+        self._server = rpc.Server(host, credentials, self._register, streams)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
@@ -103,25 +108,28 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             self._free_stream_slots.release()
 
     def _insert(self, request: pb.InsertRequest, context: Context) -> pb.InsertResponse:
-        config = self._config
-        if config.outbox and not config.outbox.wait_for_room(_WAIT_S):
+        if self._outbox and not self._outbox.wait_for_room(_WAIT_S):
             return pb.InsertResponse(busy=True)
         try:
-            fragment = decode_fragment(request.fragment, config.schema)
-            if not_finite := find_not_finite(fragment.experience):
-                raise MalformedError(not_finite[0])
+            parts = decode_parts(request.fragment, self._schemas)
+            for part in parts:
+                if not_finite := find_not_finite(part.experience):
+                    raise MalformedError(not_finite[0])
         except MalformedError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed fragment: {error}")
-        receipt = self._receipt(fragment)
+        receipt, *more = receipts = list(map(self._receipt, parts))
+        if more:
+            receipt = SettleRequest(serial=receipt.serial, shard=self._index, parts=receipts)
         learner = self._learner.result(rpc.DEADLINE_S)
         try:
-            with config.meters.timing(Meter.RPC_S, "Settle"):
+            with self._meters.timing(Meter.RPC_S, "Settle"):
                 verdict = learner.settle(receipt)
             if verdict.number:  # the ledger has counted it
-                self._store(fragment, request.fragment, verdict, context)
-                config.meters.observe(Meter.STORED_STEPS, str(self._index), receipt.steps)
-                if config.outbox:
-                    config.outbox.put(verdict.number, request.fragment)
+                self._store(parts, request.fragment, verdict, context)
+                steps = sum(each.steps for each in receipts)
+                self._meters.observe(Meter.STORED_STEPS, str(self._index), steps)
+                if self._outbox:
+                    self._outbox.put(verdict.number, request.fragment)
         except Exception as error:
             # The ledger may have counted what is not stored, and only a restart mends that.
             self._failure = self._failure or error
@@ -133,28 +141,30 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def _receipt(self, fragment: Fragment) -> SettleRequest:
         """What the learner needs to know of a fragment, for its ledger, reports and filter."""
-        experience, config = fragment.experience, self._config
+        experience, holding = fragment.experience, self._holdings[fragment.policy]
         slices = experience.slices
         ended = np.flatnonzero(slices.ending)
         reward = experience.steps[REWARD][slices.own_steps()]
-        rewards = by_slice(reward, slices) if config.reports_rewards else ()
+        rewards = by_slice(reward, slices) if holding.reports_rewards else ()
         return SettleRequest(
             serial=fragment.serial,
             shard=self._index,
             steps=experience.num_steps,
-            rows=self._storage.rows_in(fragment),
+            rows=holding.storage.rows_in(fragment),
             reward_sum=reward.sum(),
             episode_returns=slices.episode_return[ended].tolist(),
             episode_lengths=(slices.first_step + slices.length)[ended].tolist(),
-            observation_moments=_moments(experience, config) if config.filtered else b"",
+            observation_moments=_moments(experience, holding) if holding.filtered else b"",
             episode_info=encode_info(fragment.episode_info),
             custom=fragment.custom,
             rewards=[SliceRewards(**each._asdict()) for each in rewards],
+            policy=fragment.policy,
+            outcomes=fragment.outcomes,
         )
 
     def _store(
         self,
-        fragment: Fragment,
+        parts: Sequence[Fragment],
         message: FragmentMessage,
         verdict: SettleResponse,
         context: Context,
@@ -162,10 +172,11 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         """Stores fragments in the order in which the ledger counted them."""
         with self._changed:
             self._wait_until(lambda: self._fragments_stored == verdict.place, context)
-            if isinstance(self._storage, FragmentQueue):
-                self._storage.add(fragment, message)
-            else:
-                self._storage.add(fragment, verdict.number)
+            for part, own_message in zip(parts, parts_of(message), strict=True):
+                if isinstance(storage := self._holdings[part.policy].storage, FragmentQueue):
+                    storage.add(part, own_message)
+                else:
+                    storage.add(part, verdict.number)
             self._fragments_stored += 1
             self._changed.notify_all()
 
@@ -176,7 +187,8 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def _sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
         with self._changed:
-            return self._buffer_with_rows(max(1, request.rows_counted), context).sample(request)
+            rows = max(1, request.rows_counted)
+            return self._buffer(request.policy, rows, context).sample(request)
 
     def LookUp(
         self, requests: Iterator[pb.LookUpRequest], context: Context
@@ -185,7 +197,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def _look_up(self, request: pb.LookUpRequest, context: Context) -> pb.LookUpResponse:
         with self._changed:
-            return self._buffer_with_rows(request.rows_counted, context).look_up(request)
+            return self._buffer(request.policy, request.rows_counted, context).look_up(request)
 
     def Take(
         self, requests: Iterator[pb.TakeRequest], context: Context
@@ -193,7 +205,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         return map(self._take, requests, itertools.repeat(context))
 
     def _take(self, request: pb.TakeRequest, context: Context) -> pb.TakeResponse:
-        if not isinstance(queue := self._storage, FragmentQueue):
+        if not isinstance(queue := self._holdings[request.policy].storage, FragmentQueue):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard is a replay buffer")
         with self._changed:
             self._wait_until(lambda: queue.holds(request.serials), context)
@@ -201,21 +213,20 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
 
     def Inventory(self, request: pb.InventoryRequest, context: Context) -> pb.InventoryResponse:
         with self._changed:
-            inventory = self._buffer_with_rows(request.rows_counted, context).inventory()
+            inventory = self._buffer(request.policy, request.rows_counted, context).inventory()
         return pb.InventoryResponse(inventory=inventory.to_bytes())
 
     def Refill(self, request: pb.RefillRequest, context: Context) -> pb.RefillResponse:
         with self._changed:
-            self._buffer_with_rows(0, context).refill(request, self._config.schema)
+            self._buffer(request.policy, 0, context).refill(request, self._schemas[request.policy])
         return pb.RefillResponse()
 
     def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
-        outbox = self._config.outbox
-        return pb.DrainResponse(fragments=outbox.take(_WAIT_S) if outbox else [])
+        return pb.DrainResponse(fragments=self._outbox.take(_WAIT_S) if self._outbox else [])
 
-    def _buffer_with_rows(self, rows_counted: int, context: Context) -> Buffer:
-        """The replay buffer, once it has been given that many rows."""
-        if not isinstance(buffer := self._storage, Buffer):
+    def _buffer(self, policy: int, rows_counted: int, context: Context) -> Buffer:
+        """The policy's replay buffer, once it has been given that many rows."""
+        if not isinstance(buffer := self._holdings[policy].storage, Buffer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard is a queue")
         self._wait_until(lambda: buffer.store.rows_added >= rows_counted, context)
         return buffer
@@ -234,12 +245,12 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         return str(pb.DESCRIPTOR.services_by_name["ReplayService"].full_name)
 
 
-def _moments(experience: Experience, config: ShardConfig) -> bytes:
+def _moments(experience: Experience, holding: Holding) -> bytes:
     """The moments of the observations that counted steps were taken from, each once."""
     slices = experience.slices
     rows = slices.observation_rows()[slices.own_steps()]
-    moments = Moments.of_leaves(experience.observations[name][rows] for name in config.filtered)
-    if config.stand_ins:  # an env may always desire one goal, while hindsight shows many
-        shown = (experience.observations[config.stand_ins.get(n, n)] for n in config.filtered)
+    moments = Moments.of_leaves(experience.observations[name][rows] for name in holding.filtered)
+    if holding.stand_ins:  # an env may always desire one goal, while hindsight shows many
+        shown = (experience.observations[holding.stand_ins.get(n, n)] for n in holding.filtered)
         moments = moments.merged(Moments.of_leaves(leaf[rows] for leaf in shown))
     return moments.to_bytes()
