@@ -150,6 +150,17 @@ class MeanStdFilter(nn.Module):
         self.mean.copy_(torch.tensor(moments.mean), non_blocking=True)
         self.std.copy_(torch.from_numpy(np.sqrt(moments.variance)), non_blocking=True)
 
+    def add(self, rows: Tensor) -> None:
+        """Takes float64 [N, size] into its statistics. Unlike `adopt`, it waits for no device."""
+        ours = self.count.double() / (self.count + len(rows))
+        variance, mean = torch.var_mean(rows, dim=0, correction=0)
+        spread = (
+            torch.lerp(variance, self.std**2, ours) + ours * (1 - ours) * (mean - self.mean) ** 2
+        )
+        self.count += len(rows)
+        self.mean.lerp_(mean, 1 - ours)
+        self.std.copy_(spread.sqrt())
+
     def moments(self) -> Moments | None:
         """The statistics that it last adopted, if any."""
         mean, std = (each.cpu().numpy().copy() for each in (self.mean, self.std))

@@ -5,18 +5,49 @@ from typing import ClassVar
 import torch
 from torch import Generator, Tensor, nn
 
+from paceline_core.data.fragment import STATE
 from paceline_core.policy.actions import masked
 from paceline_core.policy.distributions import distribution_of
-from paceline_core.policy.networks import GaussianMlp, Mlp
+from paceline_core.policy.features import MeanStdFilter
+from paceline_core.policy.networks import GaussianMlp, Mlp, rows_of
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.on_policy import ActorCriticSettings
 from paceline_learner.algorithms.protocol import Update
+from paceline_learner.training.batches import Trajectories
 from paceline_learner.training.optimiser import Optimiser, Schedules
 from paceline_learner.training.round_networks import Obs, RoundNetworks
 
 # So that the first policy is close to the same in every state, and favours no action.
 _LAST_LAYER_SCALE = 0.01
+
+
+class Critic(Mlp):
+    """A value network. A central one also reads the global state (MAPPO, arXiv:2103.01955)."""
+
+    def __init__(
+        self, spec: PolicySpec, features: int, shares_layers: bool, init: Generator
+    ) -> None:
+        """It starts from `features`, or if it `shares_layers` from the policy's last hidden one."""
+        state = spec.spaces.state_size
+        own = spec.hidden_sizes[-1] if shares_layers else features
+        # The state meets none of the policy's layers, so it needs the critic's own.
+        layers = () if shares_layers and not state else spec.critic_layers
+        super().__init__([own + state, *layers, 1], init, **spec.mlp_options)
+        self._is_central = bool(state)
+        self.filter = MeanStdFilter(state) if state and spec.filtered else None
+
+    def value(self, own: Tensor, obs: Obs) -> Tensor:
+        """`own` [B, inputs] is what the policy made of `obs`. Returns [B]."""
+        if self._is_central:
+            state = self.filter.forward(obs[STATE].double()) if self.filter else obs[STATE]
+            own = torch.cat([own, state], dim=1)
+        return self.forward(own).squeeze(1)
+
+    def follow(self, trajectories: Trajectories) -> None:
+        """Adds a finished round's states to the filter's statistics."""
+        if self.filter:
+            self.filter.add(rows_of(trajectories.obs[STATE], trajectories.acted_on).double())
 
 
 class ActorCritic(RoundNetworks):
@@ -41,9 +72,8 @@ class ActorCritic(RoundNetworks):
         if isinstance(self.actor, GaussianMlp):
             nn.init.constant_(self.actor.log_std, settings.log_std_init)
 
-        own = [self.policy.features.size, *spec.critic_layers]
-        sizes = [*(spec.hidden_sizes[-1:] if settings.vf_share_layers else own), 1]
-        self.critic = Mlp(sizes, init, **spec.mlp_options).to(device)
+        features = self.policy.features.size
+        self.critic = Critic(spec, features, settings.vf_share_layers, init).to(device)
         self._settings = settings
         networks = nn.ModuleList([self.actor, self.critic, self.policy.features])
         self.schedules = Schedules(settings, device)
@@ -58,8 +88,8 @@ class ActorCritic(RoundNetworks):
         """Raw observations [B, ...] -> their distributions [B, outputs] and values [B]."""
         features = self.policy.features(obs)
         hidden = self.actor.hidden(features)
-        value = self.critic(hidden if self._settings.vf_share_layers else features)
-        return masked(self.actor.output(hidden), obs), value.squeeze(1)
+        value = self.critic.value(hidden if self._settings.vf_share_layers else features, obs)
+        return masked(self.actor.output(hidden), obs), value
 
     def outputs(self, obs: Obs) -> tuple[Tensor]:
         """The distributions alone."""
@@ -69,7 +99,7 @@ class ActorCritic(RoundNetworks):
         """The values alone."""
         features = self.policy.features(obs)
         hidden = self.actor.hidden(features) if self._settings.vf_share_layers else features
-        return (self.critic(hidden).squeeze(1),)
+        return (self.critic.value(hidden, obs),)
 
     def minimise(
         self, policy_loss: Tensor, vf_loss: Tensor, out: Tensor, allowed: Tensor | None = None

@@ -100,6 +100,7 @@ class Impala(Extensible[Rows]):
         return self.networks.minimise(policy_loss, vf_loss, out)
 
     def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
+        self.networks.critic.follow(trajectories)
         period = step // self._settings.target_network_update_freq
         if self.target_actor and self.target_features and period != self._period:
             self._period = period

@@ -104,6 +104,7 @@ class Ppo(Extensible[Rows]):
     @torch.no_grad()
     def finish_round(self, trajectories: Trajectories, step: int) -> Figures:
         self._stopped.zero_()
+        self.networks.critic.follow(trajectories)
         figures = self._diagnostics.take()
         if not self.kl_coeff and self._updates_to_kl > 0:
             return figures

@@ -30,7 +30,8 @@ class RoundNetworks(ABC):
     def evaluate(self, obs: Obs, network: Network) -> list[Tensor]:
         """What `network` gives for a whole round, a piece at a time."""
         spec = self.policy.spec
-        rows = max(1, _MOST_FEATURES // (spec.frame_stack * spec.spaces.observation.size))
+        numbers = spec.frame_stack * spec.spaces.observation.size + spec.spaces.state_size
+        rows = max(1, _MOST_FEATURES // numbers)
         columns = zip(*map(network, _pieces(obs, rows)), strict=True)
         return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in columns]
 

@@ -47,8 +47,9 @@ CASES = {
 }
 
 
-def make(case, discrete, device="cpu", **changes):
+def make(case, discrete, device="cpu", central=False, **changes):
     spaces = Spaces.of(Box(-5, 5, (3,)), Discrete(4) if discrete else Box(0, 10, (2,)))
+    spaces = spaces.model_copy(update={"state_size": 2 * central})
     settings = resolve(BASE, CASES[case], changes)
     spec, device = settings.policy_spec(spaces), torch.device(device)
     algorithm = build_algorithm(settings.training, spec, device, seed=0)
@@ -56,7 +57,7 @@ def make(case, discrete, device="cpu", **changes):
     return algorithm
 
 
-def random_round(seed, discrete, device="cpu"):
+def random_round(seed, discrete, device="cpu", central=False):
     """Its behaviour is unlike the learner's policy, so that every clip is met on both sides."""
     torch.manual_seed(seed)
     behaviour = 0.6 * torch.randn(sum(LENGTHS), 4) - 0.3
@@ -67,6 +68,9 @@ def random_round(seed, discrete, device="cpu"):
         "sample": torch_distribution(behaviour, discrete).sample(),
     }
     experience = as_experience(LENGTHS, ENDINGS, **{k: v.numpy() for k, v in columns.items()})
+    if central:  # and unlike in each round, so that stale statistics would show
+        columns["state"] = (1 + seed / 300) * torch.randn(len(columns["obs"]), 2) + seed / 200
+        experience.observations["state"] = columns["state"].numpy()
     scale, device = RewardScale(1, GAMMA), torch.device(device)
     return make_trajectories([experience], GAMMA, scale, False, device), columns
 
@@ -81,20 +85,32 @@ class Slow:
         self.target = copy.deepcopy(self.actor)
         self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
         self.adam = torch.optim.Adam(self.parameters, lr=0.02)
+        self.states = []  # those that earlier rounds acted in
 
     def policy(self, obs, actor=None):
         actor = actor or self.actor
-        out = actor(obs)
+        out = actor(obs[:, :3])
         if not self.discrete:
             out = torch.hstack([out, actor.log_std.repeat(len(obs), 1)])
         return torch_distribution(out, self.discrete)
 
     def value(self, obs):
-        return self.critic(self.actor[:-1](obs) if self.case == "a2c" else obs)[:, 0]
+        """Any state follows the three numbers of the observation."""
+        own = self.actor[:-1](obs[:, :3]) if self.case == "a2c" else obs[:, :3]
+        return self.critic(torch.hstack([own, obs[:, 3:]]))[:, 0]
+
+    def standardised(self, state):
+        seen = np.array(self.states or [[-1, -1], [1, 1]])
+        return torch.tensor((state.numpy() - seen.mean(0)) / seen.std(0)).clamp(-10, 10).float()
 
     @torch.no_grad()
-    def begin(self, obs, reward, behaviour, sample):
-        slices = ((obs - 1) / 2).split([length + 1 for length in LENGTHS])
+    def begin(self, obs, reward, behaviour, sample, state=None):
+        obs, rows = (obs - 1) / 2, [length + 1 for length in LENGTHS]
+        if state is not None:
+            obs = torch.hstack([obs, self.standardised(state)])
+            self.state = torch.cat([each[:-1] for each in state.split(rows)])
+            self.states += self.state.tolist()
+        slices = obs.split(rows)
         self.obs, self.sample = torch.cat([each[:-1] for each in slices]), sample
         self.behaviour = torch_distribution(behaviour, self.discrete)
         self.mu, self.old_value = self.behaviour.log_prob(sample).exp(), self.value(self.obs)
@@ -172,25 +188,26 @@ def assert_same(figures, slow_figures):
     assert {k: v.item() for k, v in figures.items()} == pytest.approx(slow_figures, abs=2e-4)
 
 
-@pytest.mark.parametrize("discrete", [True, False])
+@pytest.mark.parametrize(("discrete", "central"), [(True, False), (False, False), (True, True)])
 @pytest.mark.parametrize("case", CASES)
-def test_rounds_equal_a_slow_reference(case, discrete, monkeypatch):
+def test_rounds_equal_a_slow_reference(case, discrete, central, monkeypatch):
     monkeypatch.setattr("paceline_learner.training.round_networks._MOST_FEATURES", 7 * 3)
     monkeypatch.setattr("paceline_learner.algorithms.ppo._UPDATES_BETWEEN_KLS", 1)
-    algorithm = make(case, discrete)
+    algorithm = make(case, discrete, central=central)
     slow = Slow(algorithm, case, discrete)
     for end in (300, 600, 900, 950):
-        trajectories, columns = random_round(end, discrete)
+        trajectories, columns = random_round(end, discrete, central=central)
         rows = algorithm.targets(trajectories)
         slow.begin(**columns)
         for step, index in enumerate(torch.randint(sum(LENGTHS), (3, 10)), start=end - 2):
             assert_same(algorithm.update(rows.take(index), step).figures, slow.update(index, step))
         assert_same(algorithm.finish_round(trajectories, end), slow.finish(end))
-    trajectories, columns = random_round(0, discrete)  # and one that is all a single update
+    trajectories, columns = random_round(0, discrete, central=central)  # all in a single update
     slow.begin(**columns)
     whole = algorithm.bootstrapped(trajectories)
     assert_same(algorithm.update(whole, 960).figures, slow.update(slice(None), 960))
-    out, values = algorithm.networks({"obs": 2 * slow.obs + 1})
+    state = {"state": slow.state} if central else {}
+    out, values = algorithm.networks({"obs": 2 * slow.obs[:, :3] + 1} | state)
     assert kl_divergence(slow.policy(slow.obs), torch_distribution(out, discrete)).max() < 1e-5
     torch.testing.assert_close(values, slow.value(slow.obs), atol=1e-3, rtol=0)
 
@@ -221,12 +238,13 @@ def test_an_update_past_kl_stop_changes_no_weight():
         assert torch.equal(algorithm.policy.network.weights[0], before) == skipped
 
 
-@pytest.mark.parametrize("discrete", [True, False])
+@pytest.mark.parametrize(("discrete", "central"), [(True, False), (False, True)])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_round_stays_on_the_learners_device(case, discrete, device):
+def test_a_round_stays_on_the_learners_device(case, discrete, central, device):
     """With another default, any tensor that is not put beside the data makes the round fail."""
-    algorithm, (trajectories, _) = make(case, discrete, device), random_round(0, discrete, device)
+    algorithm = make(case, discrete, device, central)
+    trajectories, _ = random_round(0, discrete, device, central)
     with torch.device("meta"):
         rows = algorithm.targets(trajectories)
         figures = algorithm.update(rows, 600).figures | algorithm.finish_round(trajectories, 600)

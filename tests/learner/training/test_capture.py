@@ -29,7 +29,7 @@ from paceline_learner.training.saving import restored, state_of
 from running import least
 
 CPU = torch.device("cpu")
-ROWS, UPDATES = 16, 60
+ROWS, UPDATES, STATE_SIZE = 16, 60, 5
 NOT_FINITE = {20: torch.nan, 21: torch.inf}  # by update, a reward in its batch
 SAVED_AT, RESTORED_AT = 30, 45
 
@@ -57,6 +57,7 @@ CASES = {
     "ppo": ("ppo", VECTOR, AXES, {"clip_param": FALLING, "kl_stop": 0.7, "vf_clip_param": 0.1}),
     "a2c-whole": ("a2c", MIXED, MultiDiscrete([2, 3]), {"entropy_coeff": FALLING}),
     "ppo-mixed": ("ppo", MASKED, CHOICE_AND_AXES, {}),
+    "ppo-central": ("ppo", VECTOR, AXES, {"central_critic": True}),
     "impala": ("impala", MASKED, CHOICE, {"entropy_coeff": FALLING, "vf_share_layers": True}),
     "impala-whole": ("impala", VECTOR, Discrete(2), {}),
     "ppo-networks": ("ppo", VECTOR, AXES, NETWORKS | {"activation": "silu"}),
@@ -122,6 +123,8 @@ def batch_for(case, update):
         0 * action if space is MASKED else torch.randn(ROWS, 2) / 2 if actions is AXES else action
     )
     obs, last = observations(space, ROWS + 2), steps % 8 == 7
+    if "central_critic" in own:
+        obs["state"] = torch.randn(ROWS + 2, STATE_SIZE) + update / 10
     if space is MASKED:
         behaviour = behaviour.where(obs["action_mask"][steps + steps // 8], -1e30)
     if is_mixed:
@@ -139,7 +142,8 @@ def build(case, seed=0):
     base = least(name, hidden_sizes=[8, 8], compile=True)
     base |= {"observation_filter": "MeanStdFilter", "lr": [[0, 0.003], [UPDATES, 0.0001]]}
     settings = resolve(base, own)
-    spec = settings.policy_spec(Spaces.of(space, actions))
+    state = {"state_size": STATE_SIZE} if "central_critic" in own else {}
+    spec = settings.policy_spec(Spaces.of(space, actions).model_copy(update=state))
     return build_algorithm(settings.training, spec, CPU, seed), settings, spec
 
 
@@ -217,7 +221,7 @@ def assert_alike(one, other):
         assert one == other
 
 
-@pytest.mark.parametrize("case", ALGORITHMS)
+@pytest.mark.parametrize("case", [*ALGORITHMS, "ppo-central"])
 def test_saved_names_all_that_later_updates_depend_on(case):
     np.testing.assert_equal(train(case, updates=13, moved_at=9)[1], train(case, updates=13)[1])
 
