@@ -157,7 +157,7 @@ class MeanStdFilter(nn.Module):
         spread = (
             torch.lerp(variance, self.std**2, ours) + ours * (1 - ours) * (mean - self.mean) ** 2
         )
-        self.count += len(rows)
+        self.count.add_(len(rows))
         self.mean.lerp_(mean, 1 - ours)
         self.std.copy_(spread.sqrt())
 
