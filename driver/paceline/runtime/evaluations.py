@@ -86,10 +86,10 @@ class Evaluations:
             played.returns, played.lengths, played.episodes_capped, infos, keys
         )
         score, best = (step, line["return_mean"]), self.results.best_policy
-        scores = self.results.scores.after(*score)
+        scores = self.results.scores.after(result := {"step": step, **line})
         if (scores.best_step, scores.best_return_mean) == score:
             self._directory.checkpoints.write_best_policy(best := policy)
-        self._directory.append_evaluation(result := {"step": step, **line})
+        self._directory.append_evaluation(result)
         self.results = EvaluationResults(scores, best)
         self._on_result(json.loads(as_json(result)))  # just as the file has it
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from paceline_core.roles.custom_numbers import PREFIX
@@ -12,6 +12,11 @@ from paceline_core.settings.resolved import Settings
 from paceline_protos.v1.learner_pb2 import Status, Waits
 
 Report = dict[str, Any]
+
+BY_POLICY = "by_policy"
+# Under self-play: the fixed opponents that evaluation plays, and its rates against them.
+FIXED_OPPONENTS = ("random", "scripted")
+_EVALUATED_RATES = [f"{end}_rate_{name}" for name in FIXED_OPPONENTS for end in ("win", "loss")]
 
 NO_EPISODE_YET = (
     "No episode has ended yet, and under batch_mode=complete_episodes no step counts until its "
@@ -37,12 +42,20 @@ class EvaluationScores:
     evaluation_return_mean: float | None = None
     best_step: int | None = None
     best_return_mean: float | None = None
+    of_agents: dict[str, Any] = field(default_factory=dict)  # the latest, as fields of a report
 
-    def after(self, step: int, return_mean: float) -> "EvaluationScores":
-        """A tie goes to the later policy, which has had more training."""
+    def after(self, line: Mapping[str, Any]) -> "EvaluationScores":
+        """Takes a line of evaluations.jsonl. A tie goes to the later, more trained policy."""
+        step, return_mean = line["step"], line["return_mean"]
         beaten = self.best_return_mean is None or return_mean >= self.best_return_mean
         best = (step, return_mean) if beaten else (self.best_step, self.best_return_mean)
-        return EvaluationScores(self.evaluations + 1, step, return_mean, *best)
+        of_agents = {name: line[name] for name in _EVALUATED_RATES if name in line}
+        if policies := line.get(BY_POLICY):
+            of_agents[BY_POLICY] = {
+                name: {"evaluation_return_mean": own["return_mean"]}
+                for name, own in policies.items()
+            }
+        return EvaluationScores(self.evaluations + 1, step, return_mean, *best, of_agents)
 
 
 class Reporter:
@@ -89,7 +102,7 @@ class Reporter:
             "training_rounds": status.training_rounds,
             **policy_lag(status),
             "priorities_refused": status.priorities_refused,
-            **asdict(scores),
+            **{name: value for name, value in asdict(scores).items() if name != "of_agents"},
             "evaluations_skipped": status.evaluations_skipped,
             "restarts": status.restarts,
             "device": status.device or None,
@@ -197,7 +210,7 @@ class EvaluationPoints:
 
     def of(self, line: Mapping[str, Any], axis: Axis) -> Report:
         """The line's fields with the prefix `evaluation_`, and the best return so far."""
-        self.scores = scores = self.scores.after(line["step"], line["return_mean"])
+        self.scores = scores = self.scores.after(line)
         low, high = line.get("return_ci95") or (None, None)
         fields = {**line, "return_ci95_low": low, "return_ci95_high": high}
         return {

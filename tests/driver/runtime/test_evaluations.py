@@ -70,9 +70,10 @@ def test_snapshots_fall_on_multiples_and_only_the_newest_wait():
 
 
 def test_of_equal_scores_the_later_is_best():
-    assert EvaluationScores().after(1, -5).after(2, -3).after(3, -3).after(
-        4, -4
-    ) == EvaluationScores(4, 4, -4, 3, -3)
+    scores = EvaluationScores()
+    for step, mean in enumerate([-5, -3, -3, -4], 1):
+        scores = scores.after({"step": step, "return_mean": mean})
+    assert scores == EvaluationScores(4, 4, -4, 3, -3)
 
 
 def test_the_best_policy_is_kept_and_evaluation_changes_nothing_in_training(tmp_path):
