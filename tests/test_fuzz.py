@@ -87,7 +87,7 @@ def test_a_shard_stores_all_of_a_damaged_fragment_or_refuses_it(shard, data):
     else:
         with contextlib.suppress(DecodeError):  # gRPC refuses those before the shard sees them
             message = fragment_pb2.Fragment.FromString(data.draw(damage(sound.SerializeToString())))
-    message.serial = sound.serial = served.learner.acquire_permit(WORKER, 0).serial
+    message.serial = sound.serial = served.learner.acquire_permit(WORKER).serial
 
     def insert(fragment):
         client._insert(InsertRequest(fragment=fragment))

@@ -20,6 +20,7 @@ from paceline.runtime.progress import Progress
 from paceline.storage.run_directory import RunDirectory
 from paceline_learner.algorithms.offline.iql import Iql
 from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from running import (
     DEADLINE_S,
     as_arguments,
@@ -265,17 +266,17 @@ def test_a_live_run_is_steered_by_updates(tmp_path):
 def test_the_learner_stands_still_while_the_driver_is_stopped(monkeypatch, spy):
     take, held = Progress.take, []
     pacers = spy(Pacer, "expect_driver_within", lambda _, pacer, __: pacer)
-    fetches = spy(Pacer, "wait_for_updates")
+    fetches = spy(PolicyPacer, "wait_for_updates")
 
     def stands_still_once(progress, status):
         if status.updates and not held:
             wait_for(lambda: pacers[0].driver_is_late)
             before = len(fetches)
-            wait_for(lambda: pacers[0].updates >= sum(due.updates for due in fetches[:before]))
+            wait_for(lambda: pacers[0].position >= sum(due.updates for due in fetches[:before]))
             time.sleep(0.2)  # in which a learner that was not held back would fetch again
             assert len(fetches) <= before + 1  # one may have been on its way
             held.append(sum(due.updates for due in fetches))
-            assert pacers[0].updates <= held[0]
+            assert pacers[0].position <= held[0]
         take(progress, status)
         progress.wall_s += 1000 * bool(held and status.updates > held[0])
 

@@ -134,8 +134,8 @@ def test_impalas_lag_reaches_its_bound_with_a_very_slow_worker_and_never_passes_
     pacers, slow_began = spy(Pacer, "__init__", lambda _, pacer, *rest: pacer), threading.Event()
 
     def all_wait_for_it():
-        with pacers[0]._due:
-            ledger = pacers[0]._ledger
+        with pacers[0].due:
+            ledger = pacers[0].ledgers.first
             others = any(permit.worker != 2 for permit in ledger.open_permits.values())
             return not (others or ledger.may_permit or ledger.round_is_due or ledger.rounds.current)
 

@@ -10,17 +10,18 @@ from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import LOOPBACK, Credentials
 from paceline_learner.pacing.ledger import Ledger, Terms
-from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.pacer import Account, Pacer
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import LearnerService, Server, WorkerConfig
-from paceline_learner.trainer import Snapshots
+from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.client.shards import ReplayWriter, Shards
 from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.queues import FragmentQueue
 from paceline_replay.server.samplers import Steps
-from paceline_replay.server.shard import Shard, ShardConfig
+from paceline_replay.server.shard import Holding, Shard
 from paceline_replay.server.store import NStep, Store
 
 CREDENTIALS = Credentials("the token")
@@ -35,6 +36,7 @@ class Served:
     ledger: Ledger
     stats: Stats
     pacer: Pacer
+    training: PolicyPacer
     stores: list[Store]
     peers: Peers
     learner: LearnerClient
@@ -57,20 +59,24 @@ def serving(
     """With `alpha`, replay is prioritized. `sent` is the fragments' schema, if it has values."""
     with contextlib.ExitStack() as stack:
         ledger, stats = Ledger(terms), Stats(workers, capacities or [1], window=10)
-        pacer = Pacer(ledger, stats, lambda data: data.set_result(dump_weights()), stop_return=None)
-        config = WorkerConfig(JoinResponse(), lambda permit: Exploration(uniform=permit.warming_up))
-        service = LearnerService(pacer, config, pacer.status, Snapshots(None), Future(), None)
+        account = Account(ledger, stats, lambda data: data.set_result(dump_weights()))
+        pacer = Pacer([account], stop_return=None)
+        config = WorkerConfig(JoinResponse(), lambda _, p: Exploration(uniform=p.warming_up))
+        service = LearnerService(
+            pacer, config, lambda: pacer.statuses()[0], Snapshots(None), Future(), None
+        )
         server = Server(service, LOOPBACK, CREDENTIALS)
         stack.callback(server.close)
         stack.callback(pacer.halt)
         stores, shards = [Store(schema, size, size, horizon) for size in capacities], []
         for index, store in enumerate(stores):
             priorities = None if alpha is None else Priorities(store.capacity, alpha, EPS)
-            shard_config = ShardConfig(sent or schema, outbox=outbox())
             holder = (
                 FragmentQueue() if terms.round_steps else Buffer(sampler(store), priorities, index)
             )
-            shards.append(Shard(index, shard_config, holder, LOOPBACK, CREDENTIALS))
+            shards.append(
+                Shard(index, [Holding(holder, sent or schema)], LOOPBACK, CREDENTIALS, outbox())
+            )
         peers = Peers(server.address, tuple(shard.address for shard in shards))
         for shard in shards:
             thread = threading.Thread(target=shard.run, args=[peers])
@@ -83,11 +89,13 @@ def serving(
         clients = shards and stack.enter_context(
             contextlib.closing(Shards(peers.shards, CREDENTIALS))
         )
-        yield Served(ledger, stats, pacer, stores, peers, learner, clients)
+        yield Served(
+            ledger, stats, pacer, PolicyPacer(pacer, account), stores, peers, learner, clients
+        )
 
 
 def permitted(served, experience, worker=WORKER):
-    permit = served.learner.acquire_permit(worker, 0)
+    permit = served.learner.acquire_permit(worker)
     return Fragment(worker.index, permit.unroll_id, permit.serial, 1, experience)
 
 

@@ -16,7 +16,7 @@ from paceline_actors.evaluator import EpisodeRunner
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.env import EnvSettings
-from paceline_learner.trainer import Snapshot, Snapshots
+from paceline_learner.snapshots import Snapshot, Snapshots
 from running import TINY, read_json, start_training, wait_for
 
 EVALUATED = TINY | {"num_workers": 0, "evaluation_interval_steps": 25, "evaluation_episodes": 3}

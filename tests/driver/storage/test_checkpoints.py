@@ -17,7 +17,7 @@ from paceline.storage.rewind import find_resume_point
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.interrupts import Interrupts
 from paceline_learner.learner import Learner
-from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Schedules
 from paceline_learner.training.saving import restored
@@ -55,16 +55,16 @@ pytestmark = pytest.mark.usefixtures("threads")
 def interrupt_at(monkeypatch):
     def arrange(update):
         """The next run is interrupted just after that update, whatever the timing."""
-        interrupts, finish = [Interrupts()], Pacer.finish_update
+        interrupts, finish = [Interrupts()], PolicyPacer.finish_update
         first = interrupts[0]
 
         def finish_and_wait(pacer, *arguments, **keywords):
             finish(pacer, *arguments, **keywords)
             if pacer.updates == update and not first.first:
                 first.first = signal.SIGWINCH  # which is harmless when it takes its course
-                wait_for(lambda: pacer.status().end_reason)
+                wait_for(lambda: pacer._pacer.end_reason)
 
-        monkeypatch.setattr(Pacer, "finish_update", finish_and_wait)
+        monkeypatch.setattr(PolicyPacer, "finish_update", finish_and_wait)
         monkeypatch.setattr(
             "paceline.runtime.starting.caught_interrupts",
             lambda: nullcontext(interrupts.pop() if interrupts else Interrupts()),
@@ -102,14 +102,15 @@ def fields(value, path=""):
 
 
 def everything(learner):
-    pacer, loop = learner._pacer, learner._loop
+    (policy,) = learner._policies
+    account, loop = policy.account, policy.loop
     of_rounds = ("_work", "_in_hand", "_lag")
     found = {
         "algorithm": loop._algorithm,
-        "ledger": pacer._ledger,
-        "stats": vars(pacer._stats),
-        "version": pacer.weights_version,
-        "figures": learner._trainer.figures(),
+        "ledger": account.ledger,
+        "stats": vars(account.stats),
+        "version": account.weights.version,
+        "figures": policy.trainer.figures(),
         "random": loop._rng,
         "scale": hasattr(loop, "_scale") and loop._scale.state(),
         **{name: getattr(loop, name, None) for name in of_rounds},
@@ -137,15 +138,15 @@ def replay_of(buffer):
     ids=lambda settings: settings["algorithm"],
 )
 def test_what_is_loaded_equals_what_was_saved(tmp_path, monkeypatch, spy, interrupt_at, settings):
-    wait_for_updates = Pacer.wait_for_updates
+    wait_for_updates = PolicyPacer.wait_for_updates
 
     def up_to_27(pacer, fetched, most):
         if fetched == 27:
-            wait_for(lambda: pacer.status().end_reason)
+            wait_for(lambda: pacer._pacer.end_reason)
         return wait_for_updates(pacer, fetched, min(most, 27 - fetched))
 
     # With no call for batches ahead of their turn, nothing moves once the run is interrupted.
-    monkeypatch.setattr(Pacer, "wait_for_updates", up_to_27)
+    monkeypatch.setattr(PolicyPacer, "wait_for_updates", up_to_27)
     saved = spy(Learner, "checkpoint", lambda _, learner: everything(learner))
     loaded = spy(Learner, "restore", lambda _, learner, *rest: everything(learner))
     buffers = spy(Buffer, "__init__", lambda _, buffer, *given: (given[2], buffer))
@@ -158,7 +159,7 @@ def test_what_is_loaded_equals_what_was_saved(tmp_path, monkeypatch, spy, interr
     assert paceline.train(settings, tmp_path).summary["updates"] == 27
     note_replay()
     spy(Learner, "restore", note_replay)
-    monkeypatch.setattr(Pacer, "wait_for_updates", wait_for_updates)
+    monkeypatch.setattr(PolicyPacer, "wait_for_updates", wait_for_updates)
     steps = read_json(tmp_path / "summary.json")["steps_sampled"]
     assert paceline.resume(tmp_path, total_steps=steps + 9).summary["status"] == "finished"
 

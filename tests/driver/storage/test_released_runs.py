@@ -41,7 +41,7 @@ def test_its_status_reports_and_best_policy_open(command):
 
 def test_the_learner_takes_all_of_its_state(stored, spy):
     before = saved_state(stored)["trainee"]["algorithm"]
-    restored = spy(Learner, "restore", lambda _, learner, *__: learner._trainer.state())
+    restored = spy(Learner, "restore", lambda _, learner, *__: learner._policies[0].trainer.state())
     paceline.resume(stored, total_steps=52)
     after = unpack(pack(restored[0]))["algorithm"]
     np.testing.assert_equal({key: after[key] for key in before}, before)

@@ -6,6 +6,7 @@ from fractions import Fraction
 import pytest
 
 from paceline_learner.pacing.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.pacing.ledgers import Ledgers
 from paceline_learner.pacing.waits import Waits
 
 
@@ -16,14 +17,20 @@ def make(workers=1, intensity=1, batch_rows=1, fragment_steps=1, **terms):
     return ledger
 
 
+def grant(ledger):
+    return next(iter(Ledgers([ledger]).grant()), None)
+
+
 def request(ledger, worker=0, generation=0):
     ledger.ask(worker, generation)
-    return ledger.grant()
+    return grant(ledger)
 
 
 def deliver(ledger, permit, steps=None, rows=None):
     steps = ledger.terms.fragment_steps if steps is None else steps
-    return ledger.settle(Receipt(permit.serial, steps, steps if rows is None else rows))
+    return Ledgers([ledger]).settle(
+        [Receipt(permit.serial, steps, steps if rows is None else rows)]
+    )
 
 
 def train(ledger):
@@ -70,10 +77,10 @@ def test_lockstep_holds_sampling_until_the_credit_is_spent():
     deliver(ledger, request(ledger))
     assert request(ledger) is None
     for _ in range(3):
-        assert ledger.grant() is None
+        assert grant(ledger) is None
         assert ledger.begin_update()
         ledger.finish_update()
-    assert ledger.grant()
+    assert grant(ledger)
 
 
 def test_the_lead_bounds_how_far_sampling_runs_ahead():
@@ -87,7 +94,7 @@ def test_permits_go_first_come_first_served():
     ledger, order = make(workers=3), []
     for worker in (2, 0, 1):
         ledger.ask(worker, 0)
-    while permit := ledger.grant():
+    while permit := grant(ledger):
         order.append(permit.worker)
         deliver(ledger, permit)
         train(ledger)
@@ -141,7 +148,7 @@ def test_a_replaced_worker_is_fenced_off_and_its_permits_return():
     assert request(ledger) is None
     ledger.join(0, 1)
 
-    assert ledger.grant() is None  # its queued request went with it
+    assert grant(ledger) is None  # its queued request went with it
     for stale_call in (ledger.ask, ledger.join):
         with pytest.raises(ReplacedError):
             stale_call(0, 0)
@@ -214,7 +221,7 @@ def test_permits_go_on_until_a_round_is_full_though_an_update_is_earned():
     deliver(ledger, request(ledger))
     assert request(ledger) is None
     assert train_round(ledger) == ([1, 2], 2)
-    assert ledger.grant().round == 1
+    assert grant(ledger).round == 1
 
 
 def test_a_round_takes_whole_fragments_and_the_last_may_be_short():
@@ -264,8 +271,8 @@ def test_all_workers_refill_a_replay_that_was_lost():
         ledger.join(worker, 0)
         ledger.ask(worker, 0)
     ledger.await_rows(45)
-    ledger.settle(Receipt(ledger.grant().serial, steps=10, rows=10))
-    assert len(list(iter(ledger.grant, None))) == 4
+    Ledgers([ledger]).settle([Receipt(grant(ledger).serial, steps=10, rows=10)])
+    assert len(list(iter(lambda: grant(ledger), None))) == 4
 
 
 def test_the_bottleneck_is_that_of_late_and_begins_anew_with_a_change():
@@ -274,9 +281,9 @@ def test_the_bottleneck_is_that_of_late_and_begins_anew_with_a_change():
 
     def cycle(sampling_s, training_s):
         ledger.ask(0, 0)
-        permit = ledger.grant()
+        permit = grant(ledger)
         ledger.elapse(sampling_s)
-        ledger.settle(Receipt(permit.serial, 1, 1))
+        Ledgers([ledger]).settle([Receipt(permit.serial, 1, 1)])
         ledger.ask(0, 0)
         ledger.begin_update()
         ledger.elapse(training_s)

@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 
 from paceline_core.data.state import pack, unpack
 from paceline_learner.pacing.ledger import Ledger, Receipt, ReplacedError, Terms, Verdict
+from paceline_learner.pacing.ledgers import Ledgers
 from running import slow
 
 INTENSITIES = [None, *map(Fraction, ["0.01", "0.3", "1", "7/3", "12.5", "1000"])]
@@ -79,7 +80,7 @@ class Run(RuleBasedStateMachine):
 
     @rule()
     def grant(self):
-        if (permit := self.ledger.grant()) is None:
+        if (permit := next(iter(Ledgers([self.ledger]).grant()), None)) is None:
             return
         turns = [*range(self.turn, self.wanted), *range(self.turn)] if self.in_turn else self.asking
         assert permit.worker == next(worker for worker in turns if worker not in self.absent)
@@ -123,7 +124,7 @@ class Run(RuleBasedStateMachine):
             self.sizes
         ]
         rows = max(0, min(steps, self.age[permit.worker] + steps - self.undrawable))
-        verdict = self.ledger.settle(Receipt(permit.serial, steps, rows))
+        verdict = Ledgers([self.ledger]).settle([Receipt(permit.serial, steps, rows)])
         if next(held for held in self.held if held.worker == permit.worker) is not permit:
             assert verdict is Verdict.EARLY
             return
@@ -150,7 +151,7 @@ class Run(RuleBasedStateMachine):
     @rule(pick=PICK)
     def deliver_again_or_too_late(self, pick):
         serial = self.void[pick % len(self.void)].serial
-        assert self.ledger.settle(Receipt(serial, 5, 5)) is Verdict.REFUSED
+        assert Ledgers([self.ledger]).settle([Receipt(serial, 5, 5)]) is Verdict.REFUSED
 
     @rule(pick=PICK)
     def replace_worker(self, pick):
@@ -290,7 +291,8 @@ class OnPolicyRun(Run):
         self.versions[len(self.serials) + 1] = self.version
 
     def note_counted(self, permit, steps):
-        self.waiting[permit.serial] = steps
+        if steps:  # a policy that has no part in a fragment has nothing to wait for
+            self.waiting[permit.serial] = steps
         self.worth[permit.serial] = self.terms.intensity * steps
 
     @rule()

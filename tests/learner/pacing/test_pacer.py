@@ -14,7 +14,8 @@ from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Connection
 from paceline_learner.off_policy.loop import train_on_prefetched
 from paceline_learner.pacing.ledger import Ledger, Terms
-from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.pacer import Account, Pacer
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
 from paceline_learner.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
@@ -41,14 +42,15 @@ def test_weights_are_fresh_serialised_once_and_sent_only_to_those_who_lack_them(
     with serving(terms(5, warmup_steps=1), dump_weights=lambda: b"%d" % next(dumps)) as served:
         learner = served.learner
         learner.join(WORKER)
-        first = learner.acquire_permit(WORKER, 0)
+        first = learner.acquire_permit(WORKER)
         learner.settle(receipt(first))
-        second = learner.acquire_permit(WORKER, first.weights_version)
+        second = learner.acquire_permit(WORKER, first)
         learner.settle(receipt(second))
         for _ in range(5):
-            update(served.pacer)
-        third = learner.acquire_permit(WORKER, second.weights_version)
-    assert [(p.unroll_id, p.weights, p.exploration.uniform) for p in (first, second, third)] == [
+            update(served.training)
+        third = learner.acquire_permit(WORKER, second)
+    given = [(permit.unroll_id, *permit.policies) for permit in (first, second, third)]
+    assert [(unroll, own.weights, own.exploration.uniform) for unroll, own in given] == [
         (0, b"1", True),
         (1, b"", False),
         (2, b"2", False),
@@ -65,8 +67,8 @@ def test_calls_are_answered_while_weights_are_serialised():
     with serving(terms(), dump_weights=dump) as served:
         learners.append(served.learner)
         served.learner.join(WORKER)
-        served.learner.settle(receipt(served.learner.acquire_permit(WORKER, 0)))
-        update(served.pacer)
+        served.learner.settle(receipt(served.learner.acquire_permit(WORKER)))
+        update(served.training)
     assert statuses == [1]
 
 
@@ -80,7 +82,7 @@ def test_the_learner_keeps_no_copy_of_the_weights_that_it_sent_to_a_worker(monke
     monkeypatch.setattr(LearnerService, "_permit", watched)
     with serving(terms()) as served:
         served.learner.join(WORKER)
-        assert served.learner.acquire_permit(WORKER, 0).weights == b"weights"
+        assert served.learner.acquire_permit(WORKER).policies[0].weights == b"weights"
         only_listed = [pb.AcquirePermitResponse()]
         wait_for(lambda: sys.getrefcount(sent[0]) == sys.getrefcount(only_listed[0]))
 
@@ -91,7 +93,7 @@ def test_a_learner_that_closes_before_its_workers_prints_no_traceback(capfd):
             client = LearnerClient(served.peers.learner, CREDENTIALS)
             clients.callback(client.close)
             client.join(worker := pb.WorkerId(index=index))
-            client.acquire_permit(worker, 0)
+            client.acquire_permit(worker)
     assert "Traceback" not in capfd.readouterr().err
 
 
@@ -115,7 +117,7 @@ def test_a_waiting_worker_holds_no_thread():
 def test_an_early_receipt_waits_for_its_turn():
     with serving(terms(lead_steps=5)) as served:
         served.learner.join(WORKER)
-        permits = [served.learner.acquire_permit(WORKER, 0) for _ in range(3)]
+        permits = [served.learner.acquire_permit(WORKER) for _ in range(3)]
         early = [served.pacer.settle(receipt(permit)) for permit in permits[:0:-1]]
         assert not any(verdict.done() for verdict in early)
         assert served.learner.settle(receipt(permits[0])).number == 1
@@ -125,20 +127,20 @@ def test_an_early_receipt_waits_for_its_turn():
 def test_a_replaced_worker_is_refused_while_it_waits():
     with serving(terms()) as served, ThreadPoolExecutor() as pool:
         served.learner.join(WORKER)
-        served.learner.acquire_permit(WORKER, 0)
-        waiting = pool.submit(served.learner.acquire_permit, WORKER, 0)
+        served.learner.acquire_permit(WORKER)
+        waiting = pool.submit(served.learner.acquire_permit, WORKER)
         wait_for(lambda: served.ledger.queue)
         served.learner.join(successor := pb.WorkerId(index=0, generation=1))
         with pytest.raises(grpc.RpcError, match="FAILED_PRECONDITION"):
             waiting.result()
-        assert served.learner.acquire_permit(successor, 0).unroll_id == 0
+        assert served.learner.acquire_permit(successor).unroll_id == 0
 
 
 @pytest.mark.parametrize(("per_call", "calls"), [(32, [32, 32, 32, 4]), (1, [1] * 100)])
 def test_prefetch_is_bounded_draws_only_what_is_earned_and_returns_errors(per_call, calls):
     with serving(terms(100, total_steps=1)) as served:
         served.learner.join(WORKER)
-        served.learner.settle(receipt(served.learner.acquire_permit(WORKER, 0)))
+        served.learner.settle(receipt(served.learner.acquire_permit(WORKER)))
         fetched, returned, numbers = [], [], itertools.count()
 
         def fetch(due, errors):
@@ -149,9 +151,11 @@ def test_prefetch_is_bounded_draws_only_what_is_earned_and_returns_errors(per_ca
             assert sum(fetched) - served.ledger.updates <= 2 * per_call
             return list(itertools.islice(numbers, due.updates))
 
-        train_on_prefetched(served.pacer, fetch, per_call, lambda n: update(served.pacer) or n)
+        train_on_prefetched(
+            served.training, fetch, per_call, lambda n: update(served.training) or n
+        )
         assert fetched == calls
-        assert served.pacer.status().end_reason == "total_steps"
+        assert served.pacer.end_reason == "total_steps"
 
 
 @pytest.mark.parametrize(
@@ -163,17 +167,19 @@ def test_the_time_left_is_guessed_where_a_run_may_end_at_any_time(
 ):
     ledger = Ledger(Terms(Fraction(4), 8, 1, warmup_steps=100, total_steps=total_steps))
     ledger.waits.learner_updating_s = 2
-    pacer = Pacer(ledger, Stats(1, [1], 1), lambda _: None, stop_return)
+    account = Account(ledger, Stats(1, [1], 1), lambda _: None)
+    pacer = PolicyPacer(Pacer([account], stop_return), account)
     assert pacer.training_left_s(0.5, max_time_s) == left_s
 
 
 def test_the_rush_of_many_workers_at_the_start_is_soon_forgotten():
     ledger = Ledger(Terms(Fraction(4), 8, 1))
-    pacer, found = Pacer(ledger, Stats(256, [1], 1), lambda _: None, None), []
+    account = Account(ledger, Stats(256, [1], 1), lambda _: None)
+    training, found = PolicyPacer(pacer := Pacer([account], None), account), []
     for worker in range(256):
         pacer.join(worker, 0)
     for second in range(6):
         ledger.waits.learner_updating_s += 1
         ledger.waits.workers_for_learner_s += second >= 2
-        found.append(pacer.busy_workers())
+        found.append(training.busy_workers())
     assert (found[:2], found[3:]) == ([256, 256], [0, 0, 0])

@@ -14,7 +14,7 @@ from paceline.algorithms import Ppo
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
-from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured
 from paceline_learner.training.compiler import Compiler
@@ -73,7 +73,7 @@ def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(
 
     heartbeats = spy(Heartbeat, "enter_update", lambda _, heartbeat: heartbeat)
     timed = spy(
-        Pacer,
+        PolicyPacer,
         "wait_unless_ended",
         lambda *_: bool(heartbeats) and heartbeats[0].updating_thread == threading.get_ident(),
     )

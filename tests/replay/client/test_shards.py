@@ -155,7 +155,7 @@ def test_large_messages_arrive_intact():
             served, permitted(served, dataclasses.replace(experience, observations={"obs": frames}))
         )
         rows = draw(served, 32, [8], schema)  # 67 MB
-        assert served.learner.acquire_permit(WORKER, 0).weights == weights
+        assert served.learner.acquire_permit(WORKER).policies[0].weights == weights
     step = np.rint(rows["reward"] * 10).astype(int)
     assert np.array_equal(rows["obs"], frames[step - 1])
     assert np.array_equal(rows["next_obs"], frames[step])

@@ -32,12 +32,12 @@ def test_a_round_gets_its_fragments_whole_and_once(monkeypatch, message_bytes, c
         experiences = collect(length=4)
         sent = [permitted(served, next(experiences)) for _ in range(6)]
         send(served, *sent)
-        assert served.pacer.status().shard_sizes == [12, 12]
+        assert served.pacer.statuses()[0].shard_sizes == [12, 12]
 
-        serials = serials_by_shard(served.pacer.wait_for_round().fragments)
+        serials = serials_by_shard(served.training.wait_for_round().fragments)
         taken = served.shards.take(serials, COUNTER_SCHEMA)
         assert list(map(encode_fragment, taken)) == list(map(encode_fragment, sent[:5]))
-        assert (len(takes), served.pacer.status().shard_sizes) == (calls, [0, 4])
+        assert (len(takes), served.pacer.statuses()[0].shard_sizes) == (calls, [0, 4])
 
         send(served, sent[0], dataclasses.replace(sent[0], serial=99))  # neither is counted
         monkeypatch.setattr(rpc, "DEADLINE_S", 0.01)
@@ -63,10 +63,10 @@ def test_a_round_that_waits_for_a_worker_begins_once_that_is_replaced():
     with ThreadPoolExecutor() as pool, serving(terms, COUNTER_SCHEMA, [1], workers=2) as served:
         for worker in (WORKER, stuck := WorkerId(index=1)):
             served.learner.join(worker)
-        served.learner.acquire_permit(stuck, 0)
+        served.learner.acquire_permit(stuck)
         send(served, permitted(served, next(collect())))
-        waiting = pool.submit(served.pacer.wait_for_round)
-        wait_for(lambda: served.pacer._due._waiters)
+        waiting = pool.submit(served.training.wait_for_round)
+        wait_for(lambda: served.pacer.due._waiters)
         served.learner.join(WorkerId(index=1, generation=1))
         assert serials_by_shard(waiting.result(60).fragments) == {0: [2]}
 
