@@ -1,9 +1,10 @@
-"""Makes the gymnasium envs that the `env` setting names."""
+"""Makes the gymnasium or PettingZoo envs that the `env` setting names."""
 
 import copy
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
@@ -11,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from paceline_actors.envs import atari
+from paceline_actors.envs.games import Game, game_of, is_pettingzoo
 from paceline_actors.envs.layers import LONGEST_EPISODE, Env, NativeEnv
 from paceline_actors.envs.vector import (
     STEP_RULE,
@@ -86,16 +88,7 @@ class EnvSource:
 
         A vector env may be given a list of seeds, or be told which envs `only` to reset.
         """
-        given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
-        if only is not None:
-            given["options"] = MaskedOptions(given.get("options", {}), only)
-        self._seed_globals(seed[-1] if isinstance(seed, list) else seed)
-        try:
-            result: Any = env.reset(**given) if seed is None else env.reset(seed=seed, **given)
-        except Exception as error:
-            if not self.options:
-                raise
-            raise OptionsError(self.options, error) from error
+        result = self._call_reset(env, seed, only)
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
         if not (is_pair and isinstance(result[1], _INFO_TYPES)):  # an obs may be a pair itself
             raise RunError(f"{RESET_RULE}, and it returns {result!r:.80}")
@@ -103,10 +96,30 @@ class EnvSource:
         return result[0], info or {}
 
     def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
+        """One env of one agent."""
+        if isinstance(env := self.make_any(worker_index, env_index), Game):
+            env.close()
+            raise InputError("it gives a PettingZoo env, where one of a single agent is needed")
+        return env
+
+    def make_game(self, worker_index: int = 0, env_index: int = 0) -> Game:
+        if not isinstance(game := self.make_any(worker_index, env_index), Game):
+            game.close()
+            raise InputError("it gives an env of a single agent, where a PettingZoo one is needed")
+        return game
+
+    def make_any(self, worker_index: int = 0, env_index: int = 0) -> Env | Game:
         """One env. If there is only a vector form, that is made for one and acts as plain."""
         if self.is_vector_only and (vector := self.make_native(1, worker_index, env_index)):
             return OneEnv(vector)
-        return self._wrappers.around(self._make_plain(worker_index, env_index))
+        env = self._wrappers.around(self._make_plain(worker_index, env_index))
+        if not is_pettingzoo(env):
+            return env
+        with ExitStack() as unless_it_fits:
+            unless_it_fits.callback(env.close)
+            game = game_of(env, self._call_reset)
+            unless_it_fits.pop_all()
+        return game
 
     def make_native(
         self, count: int, worker_index: int = 0, env_index: int = 0
@@ -128,7 +141,20 @@ class EnvSource:
         guard_its_envs(env)
         return self._wrappers.around(env)
 
+    def _call_reset(self, env: Any, seed: Any, only: Array | None = None) -> Any:
+        given: dict[str, Any] = {"options": copy.deepcopy(self.options)} if self.options else {}
+        if only is not None:
+            given["options"] = MaskedOptions(given.get("options", {}), only)
+        self._seed_globals(seed[-1] if isinstance(seed, list) else seed)
+        try:
+            return env.reset(**given) if seed is None else env.reset(seed=seed, **given)
+        except Exception as error:
+            if not self.options:
+                raise
+            raise OptionsError(self.options, error) from error
+
     def _make_plain(self, worker_index: int, env_index: int) -> Env:
+        """Or a PettingZoo env, whose types are not imported."""
         assert self._factory is not None
         self._seed_globals(self._seed, env_index)
         config = copy.deepcopy(self._config)  # envs may keep, and change, what they are given
@@ -137,15 +163,16 @@ class EnvSource:
                 return atari.make_game(spec.id, config)
             config = arguments_for(self._factory, config, worker_index, env_index, spec.kwargs)
             return gymnasium.make(spec.id, **{"disable_env_checker": True, **config})
-        env = self._factory(**arguments_for(self._factory, config, worker_index, env_index))
+        env: Env = self._factory(**arguments_for(self._factory, config, worker_index, env_index))
         if isinstance(env, VectorEnv):
             env.close()
             way = "leave that out of env_config" if _COUNT in config else "declare that argument"
             raise InputError(f"it gives a vector env, so Paceline must set its num_envs; {way}")
-        if not isinstance(env, gymnasium.Env):
+        if not (isinstance(env, gymnasium.Env) or is_pettingzoo(env)):
             old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
             advice = f"; subclass that in place of gym.Env: {RESET_RULE}, and {STEP_RULE}" * old
-            raise InputError(f"it gives a {type(env).__name__}, not a gymnasium.Env{advice}")
+            wanted = "a gymnasium.Env" + " or a PettingZoo env" * (not old)
+            raise InputError(f"it gives a {type(env).__name__}, not {wanted}{advice}")
         return env
 
     def _make_vector(self, count: int, worker_index: int, env_index: int) -> NativeEnv | None:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import gymnasium
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from paceline_actors.envs.games import is_pettingzoo
 from paceline_core.errors import InputError, fault, where_raised
 from paceline_core.settings.env import WrapperEntry, wrapper_parts
 from paceline_core.spaces.codec import OBS, SpaceCodec
@@ -23,6 +25,12 @@ _FOR_MANY = (
     "it wraps a single env, and this is a vector env; name one of gymnasium.wrappers.vector, or "
     "wrap each env inside your factory"
 )
+_FOR_GYMNASIUM = (
+    "it wraps a gymnasium env, and this is a PettingZoo one; see pettingzoo.utils.wrappers, or "
+    "SuperSuit"
+)
+_FOR_PARALLEL = "it wraps a parallel env, and this one is turn-based (AEC)"
+_FOR_TURNS = "it wraps a turn-based (AEC) env, and this one is parallel"
 
 
 class WrapperError(InputError):
@@ -44,21 +52,17 @@ class Wrappers:
 
     def around(self, env: E) -> E:
         """The env inside all of them. It is closed if one fails."""
-        is_vector = isinstance(env, VectorEnv)
-        kind, other = (
-            (VectorEnv, gymnasium.Wrapper) if is_vector else (gymnasium.Env, VectorWrapper)
-        )
+        kind = _kind_of(env)
         with ExitStack() as unless_all_fit:
             unless_all_fit.callback(_close_quietly, env)
             for name, wrapper, keywords in self._wrappers:
                 with _blaming(name, "cannot wrap the env"):
-                    if inspect.isclass(wrapper) and issubclass(wrapper, other):
-                        raise InputError(_FOR_MANY if is_vector else _FOR_ONE)
+                    if inspect.isclass(wrapper) and (problem := _misfit(wrapper, env)):
+                        raise InputError(problem)
                     wrapped: Any = wrapper(env, **copy.deepcopy(keywords))
-                    if not isinstance(wrapped, kind):
-                        found = type(wrapped).__name__
-                        raise InputError(f"it gives a {found}, not a gymnasium {kind.__name__}")
-                env = wrapped  # type: ignore[assignment]
+                    if _kind_of(wrapped) != kind:
+                        raise InputError(f"it gives a {type(wrapped).__name__}, not a {kind}")
+                env = wrapped
             unless_all_fit.pop_all()
         return env
 
@@ -80,6 +84,27 @@ def how_to_drop_parts(space: gymnasium.Space[Any], is_vector: bool) -> str | Non
         setting = f"'env_wrappers=[{{{wrapper}: {{filter_keys: [{keys}]}}}}]'"
     parts = " and ".join(f"{OBS}/{key} (a {type(space[key]).__name__})" for key in dropped)
     return f"a policy cannot read its {parts}; to drop that, give {setting}"
+
+
+def _kind_of(env: object) -> str | None:
+    for kind in VectorEnv, gymnasium.Env:
+        if isinstance(env, kind):
+            return f"gymnasium {kind.__name__}"
+    return "PettingZoo env" if is_pettingzoo(env) else None
+
+
+def _misfit(wrapper: type, env: object) -> str | None:
+    """Why a class of wrappers is not for this kind of env."""
+    if not is_pettingzoo(env):
+        if isinstance(env, VectorEnv):
+            return _FOR_MANY if issubclass(wrapper, gymnasium.Wrapper) else None
+        return _FOR_ONE if issubclass(wrapper, VectorWrapper) else None
+    if issubclass(wrapper, gymnasium.Wrapper | VectorWrapper):
+        return _FOR_GYMNASIUM
+    zoo = sys.modules["pettingzoo"]
+    if isinstance(env, zoo.AECEnv):
+        return _FOR_PARALLEL if issubclass(wrapper, zoo.utils.BaseParallelWrapper) else None
+    return _FOR_TURNS if issubclass(wrapper, zoo.utils.BaseWrapper) else None
 
 
 def _is_readable(space: gymnasium.Space[Any]) -> bool:
