@@ -95,9 +95,10 @@ class ActorCriticSettings(OnPolicySettings, CriticSettings):
         return super().update_schedules | {"entropy_coeff": self.entropy_coeff}
 
     def why_incompatible(self, spaces: Spaces) -> str | None:
-        if spaces.action.axes:
-            return spaces.why_untrainable
-        if self.log_std_init != _LOG_STD_INIT:
+        return spaces.why_untrainable
+
+    def why_unused(self, spaces: Spaces) -> str | None:
+        if not spaces.action.axes and self.log_std_init != _LOG_STD_INIT:
             return f"log_std_init={self.log_std_init:g} has no effect on its Discrete actions"
         return None
 

@@ -16,7 +16,7 @@ from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.off_policy import SequenceSettings
-from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
+from paceline_core.settings.on_policy import ActorCriticSettings, OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find
@@ -33,6 +33,7 @@ class _Condition(NamedTuple):
     holds: Callable[..., bool]  # given the switches' values
     otherwise: str  # follows "has no effect" in the message
     may_change: bool = False  # whether a run may change the switches as it goes on
+    counts_envs: bool = False  # so that it also holds if a policy has several agents
 
 
 def _needs(switch: str, otherwise: str = "") -> _Condition:
@@ -60,6 +61,7 @@ _CONDITIONS = {
         lambda workers, envs: max(workers, envs) > 1,
         "with one worker that has one env",
         may_change=True,
+        counts_envs=True,
     ),
     "log_std_init": _Condition(
         ("init_from",), lambda source: not source, "with init_from, whose policy has its own"
@@ -159,18 +161,26 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     chosen = _chosen(groups)
     conditions = _OFFLINE_CONDITIONS if ALGORITHMS[algorithm].offline else _CONDITIONS
     ineffective = list(_ineffective(conditions, chosen, given))
-    values = {key: value for key, value in values.items() if key not in ineffective}
-    groups, _ = _build(algorithm, values)
+    defaults = _chosen(_build(algorithm, {k: values[k] for k in values.keys() - ineffective})[0])
+    unless_shared = list[str]()
     for key in ineffective:
-        is_default = chosen[key] in (_chosen(groups)[key], known[key].default)
+        is_default = chosen[key] in (defaults[key], known[key].default)
         if not is_default and not _is_overruled(key, conditions[key].switches, given):
-            why = f"has no effect {conditions[key].otherwise}"
-            faults.append(fault(key, given[key].value, why))
+            line = fault(key, given[key].value, f"has no effect {conditions[key].otherwise}")
+            (unless_shared if conditions[key].counts_envs else faults).append(line)
+        if not conditions[key].counts_envs:
+            del values[key]
+    groups, _ = _build(algorithm, values)
 
     faults += _conflicts(groups)
     if named and not own_class and (config := chosen.get("algorithm_config")):
         faults.append(fault("algorithm_config", config, _NEEDS_OWN_CLASS))
-    settings = partial(Settings, algorithm=algorithm, algorithm_class=own_class)
+    settings = partial(
+        Settings,
+        algorithm=algorithm,
+        algorithm_class=own_class,
+        faults_unless_shared=tuple(unless_shared),
+    )
     if faults:
         faulty = {str(detail["loc"][0]) for error in errors for detail in error.errors()}
         sound, errors = _build(algorithm, {k: v for k, v in values.items() if k not in faulty})
@@ -270,7 +280,7 @@ def _ineffective(
 ) -> Iterator[str]:
     """The given keys whose conditions do not hold."""
     chosen = {"critic_hidden_sizes": None, **chosen}  # as where there is no critic
-    for key, (switches, holds, _, may_change) in conditions.items():
+    for key, (switches, holds, _, may_change, _) in conditions.items():
         if key not in given or not chosen.keys() >= {key, *switches}:
             continue
         # One that may take effect later is kept, as when config.yaml, with every switch, is read.
@@ -324,6 +334,17 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
         if rows < training.max_seq_len != usual:
             problem = f"is more than train_batch_size={rows}, which counts steps and not sequences"
             yield fault("max_seq_len", training.max_seq_len, problem)
+    central = isinstance(training, ActorCriticSettings) and training.central_critic
+    if central and training and training.vf_share_layers:
+        problem = "cannot be with vf_share_layers, since the policy must not read the state"
+        yield fault("central_critic", True, problem)
+    agents, stop = map(groups.get, ("agents", "stop"))
+    if agents and agents.self_play and stop and stop.stop_return is not None:
+        problem = (
+            "a mean return says nothing under self_play; to stop at a rate of wins, raise "
+            "paceline.Stop from a callback's on_evaluation"
+        )
+        yield fault("stop_return", stop.stop_return, problem)
     if pacing and pacing.update_rows > pacing.train_batch_size:
         problem = f"is more than train_batch_size={pacing.train_batch_size}; lower it, or use auto"
         yield fault("minibatch_size", pacing.minibatch_size, problem)

@@ -21,7 +21,7 @@ from paceline_core.settings.offline_groups import (
     DatasetSettings,
     DatasetWithoutRewards,
 )
-from paceline_core.settings.on_policy import OnPolicySettings
+from paceline_core.settings.on_policy import ActorCriticSettings, OnPolicySettings
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
 from paceline_core.spaces.codec import Spaces
@@ -65,6 +65,8 @@ class Settings:
     launch: groups.LaunchSettings
     report: groups.ReportSettings
     algorithm_class: str | None = None  # the user's `module:Class`, which trains in its place
+    # Faults that hold only if no policy has several agents, which takes an env to tell.
+    faults_unless_shared: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def on_policy(self) -> bool:
@@ -152,6 +154,10 @@ class Settings:
         return None
 
     @property
+    def has_central_critic(self) -> bool:
+        return isinstance(self.training, ActorCriticSettings) and self.training.central_critic
+
+    @property
     def saves_replay(self) -> bool:
         return self.replay.checkpoint_replay and not self.on_policy
 
@@ -220,7 +226,7 @@ def groups_of(algorithm: str) -> dict[str, type[groups.Group]]:
     """The groups that an algorithm takes, by their attribute of `Settings`."""
     variant = ALGORITHMS[algorithm]
     taken: dict[str, Any] = {each.name: each.type for each in fields(Settings)}
-    del taken["algorithm"], taken["algorithm_class"]
+    del taken["algorithm"], taken["algorithm_class"], taken["faults_unless_shared"]
     if variant.on_policy:
         del taken["replay"], taken["priorities"]
     pacing = groups.RoundPacing if variant.on_policy else groups.ReplayPacing

@@ -152,6 +152,10 @@ class AlgorithmSettings(Group):
         """Why the algorithm cannot train an env with these spaces, or None if it can."""
         raise NotImplementedError
 
+    def why_unused(self, spaces: Spaces) -> str | None:
+        """Which setting has no effect with these spaces, if one has none."""
+        return None
+
     def policy_spec(self, spaces: Spaces, prioritized: bool) -> PolicySpec:
         """The policy that workers act with. Call `_common_spec` with the algorithm's head."""
         raise NotImplementedError

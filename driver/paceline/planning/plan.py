@@ -1,7 +1,7 @@
 """What settings mean for a given env, worked out before any role starts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from paceline.datasets.dataset import Dataset
+from paceline.planning.agents import listed
 from paceline.planning.packed_code import PackedCode
 from paceline.planning.probing import EnvProperties, VectorForm
 from paceline.system.machine import memory_bytes
@@ -54,6 +55,22 @@ class Plan:
     @property
     def policy_specs(self) -> dict[str, PolicySpec]:
         return {name: own.policy_spec for name, own in self.policies.items()}
+
+    def faults_of_each(self, check: Callable[["Plan"], Iterable[str]]) -> Iterator[str]:
+        """The faults that `check` finds with any policy. Of several, each line says with which."""
+        found: dict[str, list[str]] = {}
+        for name, own in (policies := self.policies).items():
+            for line in check(own):
+                found.setdefault(line, []).append(name)
+        for line, names in found.items():
+            first, newline, rest = line.partition("\n")
+            whose = f" (for {listed(names, 'policy')})" * (len(policies) > 1)
+            yield first + whose + newline + rest
+
+    def faults_of_all(self, check: Callable[["Plan"], Iterable[str]]) -> list[str]:
+        """For settings that have no effect: those that `check` finds fault with for all policies."""
+        each = [{line.partition("=")[0]: line for line in check(p)} for p in self.policies.values()]
+        return [line for key, line in each[0].items() if all(key in own for own in each)]
 
     @property
     def origin_of_spaces(self) -> str:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from paceline.datasets.dataset import open_dataset
+from paceline.planning.agents import agents_of, unsuited_to_agents, unsuited_to_one_agent
 from paceline.planning.code_location import preserving_cwd
 from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
@@ -13,6 +15,7 @@ from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import FLAT
 from paceline_core.roles.callbacks import ON_EPISODE_END, ON_SAMPLE_END, hooks_of
 from paceline_core.rpc.transport import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from paceline_core.settings.groups import RolloutSettings
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import Spaces
@@ -67,14 +70,19 @@ def make_plan(
     count = min(2, settings.rollout.num_envs_per_worker)
     probe = replace(probe_for(settings), steps=steps, count=count)
     try:
-        for_training = replace(probe, hindsight=settings.replay.hindsight)
+        for_training = replace(
+            probe, hindsight=settings.replay.hindsight, state=settings.has_central_critic
+        )
         env = for_training.properties_of(settings.env) if settings.env.env else None
         plan = _first_plan(settings, hooks, env, run)
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     faults += [
-        *_oversized_parts(plan),
-        *_incompatibilities(plan),
+        *(unsuited_to_agents if plan.agents else unsuited_to_one_agent)(settings),
+        *_oversized(plan),
+        *plan.faults_of_each(_incompatibilities),
+        *plan.faults_of_all(_unused_settings),
+        *_conflicts(plan),
         *evaluation_faults(plan, probe),
     ]
     try:
@@ -97,7 +105,9 @@ def _first_plan(
 ) -> Plan:
     """Finds the spaces. A dataset is read only if the run has no checkpoint that holds it."""
     dataset, steps, episodes = None, 0, 0
-    if settings.dataset is None:
+    if agents := agents_of(settings, env.cast if env else None):
+        spaces = next(iter(agents.policies.values()))
+    elif settings.dataset is None:
         assert env is not None
         spaces = env.spaces
     elif saved := run and run.checkpoints.newest_info():
@@ -115,6 +125,7 @@ def _first_plan(
         dataset=dataset,
         dataset_steps=steps,
         dataset_episodes=episodes,
+        agents=agents,
     )
 
 
@@ -128,8 +139,9 @@ def evaluation_faults(plan: Plan, probe: Probe) -> list[str]:
         return []
     try:
         facts = probe.properties_of(env, "evaluation_env_options")
-        if change := facts.why_incompatible(plan.spaces):
-            raise InputError(f"it changes the env's spaces: {change}")
+        if change := facts.why_incompatible(plan.agents or plan.spaces):
+            what = "agents or spaces" if plan.agents else "spaces"
+            raise InputError(f"it changes the env's {what}: {change}")
         if facts.spaces.marks_lost_lives and not plan.spaces.marks_lost_lives:
             raise InputError("terminal_on_life_loss has no effect, as evaluation plays whole games")
     except InputError as error:
@@ -158,10 +170,23 @@ def _callback_hooks(settings: Settings) -> tuple[dict[str, frozenset[str]], list
 
 
 def _incompatibilities(plan: Plan) -> Iterator[str]:
+    if reason := plan.settings.training.why_incompatible(plan.spaces):
+        yield _algorithm_fault(plan, reason)
+
+
+def _algorithm_fault(plan: Plan, reason: str) -> str:
+    name = plan.settings.algorithm_class or plan.settings.algorithm
+    return fault("algorithm", name, f"{plan.origin_of_spaces}: {reason}")
+
+
+def _unused_settings(plan: Plan) -> Iterator[str]:
+    """Those that have no effect on this one policy."""
     settings, spaces = plan.settings, plan.spaces
     env, training = plan.origin_of_spaces, settings.training
-    if reason := training.why_incompatible(spaces):
-        yield fault("algorithm", settings.algorithm_class or settings.algorithm, f"{env}: {reason}")
+    if len(spaces.agents) < 2:
+        yield from settings.faults_unless_shared
+    if reason := training.why_unused(spaces):
+        yield _algorithm_fault(plan, reason)
     spec = settings.policy_spec(spaces)
     if spec.filtered and not spec.filtered_leaves:
         how = "images are scaled by their bounds" if spec.images else "Discrete ones are one-hot"
@@ -173,6 +198,10 @@ def _incompatibilities(plan: Plan) -> Iterator[str]:
     if settings.compute.bf16_convolutions and not (spec.encoder in IMAGE_FEATURES and spec.images):
         problem = "has no effect unless a built-in encoder reads images"
         yield fault("bf16_convolutions", True, problem)
+
+
+def _conflicts(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
     if 0 < plan.dataset_steps < (shards := settings.shards.num_replay_shards):
         problem = f"is more than the dataset's {plan.dataset_steps:,} steps"
         yield fault("num_replay_shards", shards, problem)
@@ -180,8 +209,24 @@ def _incompatibilities(plan: Plan) -> Iterator[str]:
         yield fault("compile", True, f"cannot be, since {obstacle}; use auto")
 
 
-def _oversized_parts(plan: Plan) -> Iterator[str]:
-    for key, value, what, size in _largest_messages(plan):
+def _oversized(plan: Plan) -> Iterator[str]:
+    agents = len(plan.agents.policy_of) if plan.agents else 1
+    check = partial(_oversized_parts, rollout=plan.settings.rollout, agents=agents)
+    yield from (alone := list(plan.faults_of_each(check)))
+    if alone or not plan.agents:
+        return
+    size, chosen = sum(spec.weight_bytes for spec in plan.policy_specs.values()), plan.settings.agents
+    pool = chosen.self_play_pool_size * chosen.self_play  # which a new worker gets with a permit
+    if problem := too_large("set of all policies' weights", size * (1 + bool(pool))):
+        yield fault("hidden_sizes", list(plan.policy_spec.hidden_sizes), problem)
+    elif problem := too_large("pool of snapshots", size * (1 + pool)):
+        most = MAX_PAYLOAD_BYTES // size - 1
+        yield fault("self_play_pool_size", pool, f"{problem}; use {most:,} or fewer")
+
+
+def _oversized_parts(plan: Plan, rollout: RolloutSettings, agents: int) -> Iterator[str]:
+    """`rollout` and `agents` are the whole run's, since one policy may fill a fragment alone."""
+    for key, value, what, size in _largest_messages(plan, rollout, agents):
         if problem := too_large(what, size):
             yield fault(key, value, problem)
     if layers := plan.policy_spec.critic_hidden_sizes:  # held to the limit that a policy is
@@ -203,9 +248,11 @@ def _oversized_parts(plan: Plan) -> Iterator[str]:
         yield fault("num_quantiles", quantiles, problem)
 
 
-def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
+def _largest_messages(
+    plan: Plan, rollout: RolloutSettings, agents: int
+) -> Iterator[tuple[str, object, str, int]]:
     """For each kind: the setting that decides its size, that setting's value, its name, bytes."""
-    settings, rollout, spec = plan.settings, plan.settings.rollout, plan.policy_spec
+    settings, spec = plan.settings, plan.policy_spec
     what = "set of weights" + ", with the critics," * bool(spec.critics)
     what += f" with num_quantiles={spec.num_quantiles}" * (spec.num_quantiles > 1)
     what += f" with recurrent_size={spec.recurrent_size}" * bool(spec.recurrent)
@@ -228,11 +275,12 @@ def _largest_messages(plan: Plan) -> Iterator[tuple[str, object, str, int]]:
     if not rollout.worker_count:
         return
 
-    steps, envs = rollout.steps_per_fragment, rollout.num_envs_per_worker
+    steps, envs = rollout.steps_per_fragment * agents, rollout.num_envs_per_worker
     # At worst every step ends an episode, and so brings a slice of its own.
-    size = spec.fragment_schema.experience_bytes(steps + envs * settings.context_steps, steps)
+    context = envs * agents * settings.context_steps
+    size = spec.fragment_schema.experience_bytes(steps + context, steps)
     reach = {"n_step": settings.replay.n_step, "frame_stack": settings.training.frame_stack}
-    what = f"fragment of num_envs_per_worker={envs} envs"
+    what = f"fragment of num_envs_per_worker={envs} envs" + f" of {agents} agents" * (agents > 1)
     what += "".join(f" with {key}={value}" for key, value in reach.items() if value > 1)
     yield "rollout_fragment_length", rollout.rollout_fragment_length, what, size
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,21 +14,26 @@ import gymnasium
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from paceline.planning.agents import Cast
 from paceline.planning.packed_code import PackedCode, pack_code
 from paceline.system.isolation import run_isolated
 from paceline_actors.envs.batch import EnvBatch, NativeEnvs, PlainEnvs, open_envs
+from paceline_actors.envs.games import Game, Turn
 from paceline_actors.envs.goals import check_goal_contract
 from paceline_actors.envs.layers import Env, mask_method_of, normalisers_of, spaces_of
 from paceline_actors.envs.source import EnvSource, OptionsError, describe_failure
 from paceline_actors.envs.vector import declared_mode, vector_or_self
 from paceline_actors.envs.wrapping import WrapperError
-from paceline_core.errors import InputError, RunError, fault
+from paceline_core.errors import BadValueError, InputError, RunError, fault
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.settings.env import EnvSettings
+from paceline_core.spaces.agents import Agents
 from paceline_core.spaces.codec import MASK, Spaces, observation_columns
 from paceline_core.spaces.columns import concatenate, take
 
 logger = logging.getLogger("paceline")
+
+_MOST_STEPS_TO_MEET_AGENTS = 200
 
 
 class VectorForm(NamedTuple):
@@ -40,15 +45,20 @@ class VectorForm(NamedTuple):
 class EnvProperties:
     """What a probe has found out about an env."""
 
-    spaces: Spaces
+    spaces: Spaces  # of a PettingZoo env, only the first agent's
     is_vector_only: bool  # whether a single env is a vector env of one
     has_native_form: bool  # whether it has a vector form of its own
     masks_by_method: bool
     normalisers: dict[str, str]  # by what they scale, the wrappers that keep running statistics
     vector_form: VectorForm | None  # that workers can step; only a probe that steps looks for one
+    cast: Cast | None = None  # of a PettingZoo env
 
-    def why_incompatible(self, earlier: Spaces) -> str | None:
-        """Why the env does not suit a policy for those spaces, which need not ask for masks."""
+    def why_incompatible(self, earlier: Spaces | Agents) -> str | None:
+        """Why the env does not suit the policies for those, which need not ask for masks."""
+        if isinstance(earlier, Agents):
+            return self.cast.why_incompatible(earlier) if self.cast else "it has only one agent"
+        if self.cast:
+            return "it is a PettingZoo env"
         unasked = self.masks_by_method and not earlier.mask_source
         return (
             self.spaces.declared_difference(earlier)
@@ -67,6 +77,7 @@ class Probe:
     steps: bool = False  # whether it is reset and stepped, which a worker would soon do anyway
     count: int = 1  # of envs, in a vector form that is stepped
     hindsight: bool = False  # whether it must follow the contract for goals
+    state: bool = False  # whether a PettingZoo env's `state()` is wanted
 
     def properties_of(self, env: EnvSettings, options_key: str = "env_options") -> EnvProperties:
         """Raises `InputError` for whatever is wrong with the env."""
@@ -94,7 +105,12 @@ class Probe:
     def _tried(self, env: EnvSettings, options_key: str) -> EnvProperties:
         with blaming_env(env, "cannot be built"):
             source = EnvSource(env)
-            made = source.make(self.worker_index)
+            made = source.make_any(self.worker_index)
+        if isinstance(made, Game):
+            with closing_env(made, quietly=not self.steps):
+                cast = self._cast_of(made, env, options_key)
+            first = next(iter(cast.spaces.values()))
+            return EnvProperties(first, False, False, False, {}, None, cast)
         with closing_env(made, quietly=not self.steps):
             inner = vector_or_self(made)
             with blaming_env(env, "cannot be built"):
@@ -117,6 +133,31 @@ class Probe:
                 form = self._vector_form(source, spaces)
         forms = source.is_vector_only, source.has_native_form
         return EnvProperties(spaces, *forms, by_method, normalisers, form)
+
+    def _cast_of(self, game: Game, env: EnvSettings, options_key: str) -> Cast:
+        """Plays on until each agent that could have a mask in its info has shown one info."""
+        with blaming_env(env, "cannot be built"):
+            spaces = {agent: game.spaces_of(agent) for agent in game.agents}
+        unmet = {a for a, own in spaces.items() if own.can_be_masked and not own.mask_source}
+        in_info = dict[str, bool]()  # by agent
+        with blaming_env(env, "its reset fails", options_key):
+            turns = game.reset(seed=0)
+        with blaming_env(env, "its state() fails"):
+            state = game.state() if self.state else None
+        with blaming_env(env, "its first steps fail"):
+            for step in range(_MOST_STEPS_TO_MEET_AGENTS):
+                acting = [turn for turn in turns if not (turn.terminated or turn.truncated)]
+                for turn in (turn for turn in acting if turn.agent in unmet):
+                    unmet.remove(turn.agent)
+                    in_info[turn.agent] = MASK in turn.info
+                    spaces[turn.agent] = spaces[turn.agent].given(turn.info)
+                actions = {turn.agent: _some_action(spaces[turn.agent], turn) for turn in acting}
+                if game.over or not (unmet or (self.steps and not step)):
+                    break
+                turns = game.step(actions)
+        for agent in unmet:
+            spaces[agent] = _like_those_met(spaces[agent], spaces, in_info)
+        return Cast(spaces, game.turn_based, None if state is None else state.size)
 
     def _vector_form(self, source: EnvSource, spaces: Spaces) -> VectorForm | None:
         """Opens and steps the envs as a worker would."""
@@ -178,6 +219,23 @@ def _with_masks(
             return declared.given({MASK: None}), True
         observation_columns(spaces, obs, info)  # to refuse a bad one
     return spaces, False
+
+
+def _some_action(spaces: Spaces, turn: Turn) -> Any:
+    """It also refuses a bad observation or mask."""
+    try:
+        obs = observation_columns(spaces, turn.obs, turn.info)
+    except BadValueError as error:
+        raise BadValueError(f"for {turn.agent}, {error}") from error
+    (action,) = spaces.each_action(spaces.some_action({n: c[None] for n, c in obs.items()}))
+    return action
+
+
+def _like_those_met(own: Spaces, all_: Mapping[str, Spaces], in_info: Mapping[str, bool]) -> Spaces:
+    """An agent that never acted has masks if those with its spaces do, or else if all others do."""
+    alike = [masked for agent, masked in in_info.items() if all_[agent].declared_alike(own)]
+    evidence = alike or list(in_info.values())
+    return own.given({MASK: None}) if evidence and all(evidence) else own
 
 
 def _check_goals(made: Env, source: EnvSource, spaces: Spaces, env: EnvSettings) -> None:
