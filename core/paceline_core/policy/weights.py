@@ -60,6 +60,10 @@ def read_spec(path: Path, name: str | None = None) -> PolicySpec:
     return _chosen(path, name)[0]
 
 
+def read_specs(path: Path) -> dict[str, PolicySpec]:
+    return {name: spec for name, (spec, _) in _stored(path).items()}
+
+
 def _stored(path: Path) -> dict[str, tuple[PolicySpec, bytes]]:
     with _reading(path):
         files = split_policies(path.read_bytes()).items()

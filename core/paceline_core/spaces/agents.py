@@ -19,3 +19,11 @@ class Agents(PlainData):
     def policy_of(self) -> dict[str, str]:
         """By agent."""
         return {agent: name for name, own in self.policies.items() for agent in own.agents}
+
+    @property
+    def critic_reads(self) -> str | None:
+        """In words, what a central critic reads beside an agent's own observation."""
+        if not (size := next(iter(self.policies.values())).state_size):
+            return None
+        source = "the env's state()" if self.has_state else "all agents' observations"
+        return f"{source}, {size:,} number{'s' * (size > 1)}"

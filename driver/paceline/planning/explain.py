@@ -1,29 +1,32 @@
 """A plan in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 
 from rich.filesize import decimal
 
+from paceline.planning.agents import listed
 from paceline.planning.plan import Plan
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
+from paceline_core.settings.agents import RANDOM
 from paceline_core.settings.algorithms import is_atari
+from paceline_core.spaces.agents import Agents
+from paceline_core.spaces.codec import SpaceCodec
 from paceline_core.spaces.leaves import MultiDiscrete
 
 
 def explain_plan(plan: Plan) -> Iterator[str]:
     """The paragraphs that `paceline plan` prints."""
     settings = plan.settings
+    if plan.agents:
+        yield from _explain_agents(plan, plan.agents)
     yield from _explain_dataset(plan) if settings.dataset else _explain_sampling(plan)
-    if seen := " ".join(_explain_inputs(plan)):
-        yield seen
+    yield from _for_policies(plan, lambda own: filter(None, [" ".join(_explain_inputs(own))]))
     yield _explain_end(plan)
     if untrained := plan.why_no_update:
         yield untrained
     if interval := settings.evaluation_interval:
-        episodes = _count(settings.evaluation.evaluation_episodes, "greedy episode")
-        every = _count(interval, settings.axis.unit)
-        yield f"Every {every} the policy plays {episodes}, and the best is kept."
+        yield f"Every {_count(interval, settings.axis.unit)} {_explain_evaluation(plan)}."
     shards, size = _count(settings.shards.num_replay_shards, "shard"), decimal(plan.replay_bytes)
     if settings.on_policy:
         yield f"Steps wait in {shards} until they are trained on: about {size} at a time."
@@ -31,7 +34,56 @@ def explain_plan(plan: Plan) -> Iterator[str]:
         yield f"Replay holds the whole dataset in {shards}: {size}."
     else:
         kept = _count(settings.replay.replay_capacity, "step")
+        kept += " of each policy" * (len(plan.policies) > 1)
         yield f"Replay keeps the last {kept} in {shards}: {size} when full."
+
+
+def _for_policies(plan: Plan, explain: Callable[[Plan], Iterable[str]]) -> Iterator[str]:
+    """Each paragraph once. Of several policies, it says which it is for."""
+    policies = plan.policies
+    for line, names in plan.lines_of_policies(explain).items():
+        whose = "Each policy" if len(names) == len(policies) else listed(names, "Policy")
+        yield f"{whose}: {line}" if len(policies) > 1 else line
+
+
+def _explain_agents(plan: Plan, agents: Agents) -> Iterator[str]:
+    how = "take turns" if agents.turn_based else "act at once"
+    yield (
+        f"The env has {_count(plan.agent_count, 'agent')}, which {how}. A step is one agent's "
+        "action, and each agent's life is an episode of its own."
+    )
+    for name, spaces in agents.policies.items():
+        yield (
+            f"Policy {name} acts for {listed(spaces.agents)}. It sees "
+            f"{_described(spaces.observation)}, and takes {_described(spaces.action)}."
+        )
+    if state := agents.critic_reads:
+        yield f"The critic also reads {state}; a policy reads only its agent's observation."
+    if teams := agents.teams:
+        own = plan.settings.agents
+        sides = listed([listed(team) if len(team) < 2 else f"({listed(team)})" for team in teams])
+        yield (
+            f"The sides of self-play are {sides}. In {1 - own.self_play_latest_ratio:.0%} of games "
+            "one side, drawn at random, trains against a snapshot, whose steps do not count; in "
+            f"any others, all sides train. The pool keeps {_count(own.self_play_pool_size, 'snapshot')}"
+            f", and gains one every {_count(own.self_play_interval_steps, 'step')}."
+        )
+
+
+def _described(codec: SpaceCodec) -> str:
+    if codec.nesting is None:
+        return f"a {next(iter(codec.leaves.values()))}"
+    return listed([f"{name} as a {leaf}" for name, leaf in codec.leaves.items()])
+
+
+def _explain_evaluation(plan: Plan) -> str:
+    count, own = plan.settings.evaluation.evaluation_episodes, plan.settings.agents
+    who = "the policies play" if len(plan.policies) > 1 else "the policy plays"
+    played = _count(count, "greedy game" if plan.agents else "greedy episode")
+    if own.self_play:
+        opponent = "a random player" if own.self_play_opponent == RANDOM else own.self_play_opponent
+        played += f" against {opponent}, from each side in turn"
+    return f"{who} {played}, and the best is kept"
 
 
 def _explain_dataset(plan: Plan) -> Iterator[str]:
@@ -51,15 +103,17 @@ def _explain_dataset(plan: Plan) -> Iterator[str]:
 def _explain_sampling(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     rollout, pacing = settings.rollout, settings.pacing
+    per_round = "per round" + " and agent" * bool(plan.agents)
     natural = (
-        f" One update of {_count(pacing.update_rows, 'row')} per round would be the natural "
+        f" One update of {_count(pacing.update_rows, 'row')} {per_round} would be the natural "
         f"intensity, {_number(settings.natural_intensity)}."
     )
+    agents = f"{_count(plan.agent_count, 'agent')} x " * bool(plan.agents)
     yield (
         f"A round is {_count(rollout.worker_count, 'worker')} x "
-        f"{_count(rollout.num_envs_per_worker, 'env')} x "
+        f"{_count(rollout.num_envs_per_worker, 'env')} x {agents}"
         f"{_count(rollout.rollout_fragment_length, 'step')} = "
-        f"{_count(rollout.steps_per_round, 'step')}.{'' if settings.on_policy else natural}"
+        f"{_count(plan.steps_per_round, 'step')}.{'' if settings.on_policy else natural}"
     )
     yield _explain_form(plan)
     if rollout.whole_episodes:
@@ -70,10 +124,33 @@ def _explain_sampling(plan: Plan) -> Iterator[str]:
         yield f"Replay starts with the steps of {', '.join(sources)}, which earn no updates."
     if warmup := pacing.warmup_steps:
         actions = "that policy's" if settings.origin.init_from else "random"
-        yield f"Warm-up is {_count(warmup, 'step')} of {actions} actions, which earn no updates."
-    yield from _explain_training_rounds(plan) if settings.on_policy else [_explain_ratio(plan)]
+        actions += " actions" + " for each policy" * (len(plan.policies) > 1)
+        yield f"Warm-up is {_count(warmup, 'step')} of {actions}, which earn no updates."
+    if plan.agents:
+        yield from _explain_shares(plan, plan.agents)
+    explain = _explain_training_rounds if settings.on_policy else _explain_ratio
+    yield from _for_policies(plan, explain)
     if settings.sequences:
         yield _explain_sequences(pacing.update_rows, *settings.sequences)
+
+
+def _explain_shares(plan: Plan, agents: Agents) -> Iterator[str]:
+    if len(agents.policies) == 1:
+        yield "The intensity is held against the steps of all agents, since they share a policy."
+        return
+    yield (
+        "The intensity is held for each policy, against its own agents' steps. The figures below "
+        "are exact if all agents act equally often; where they take turns or leave, a policy's "
+        "steps are about that many."
+    )
+
+    def share(own: Plan) -> Iterator[str]:
+        steps, updates = own.total_steps_sampled, own.total_updates
+        total = f", and about {steps:,} in all" if steps else ""
+        total += f", for {_count(updates, 'update')}" if updates else ""
+        yield f"It gets about {_count(own.steps_per_round, 'step')} of a round{total}."
+
+    yield from _for_policies(plan, share)
 
 
 def _explain_form(plan: Plan) -> str:
@@ -81,6 +158,8 @@ def _explain_form(plan: Plan) -> str:
     count, wrappers = rollout.num_envs_per_worker, env.code_names[1:]
     if form := plan.vector_form:
         stepped = f"a vector env of {count:,}: {form.kind}, with {form.autoreset} autoreset"
+    elif plan.agents:
+        stepped = _count(count, f"{'AEC' if plan.agents.turn_based else 'parallel'} PettingZoo env")
     elif plan.env.is_vector_only:
         cause = "must pause" if rollout.whole_episodes else "must be reset with env_options"
         stepped = f"{_count(count, 'vector env')} of one, since each env {cause}"
@@ -126,13 +205,14 @@ def _explain_inputs(plan: Plan) -> Iterator[str]:
         yield f"The loss clips rewards to ±{clip:g}; reports keep the env's own."
 
 
-def _explain_ratio(plan: Plan) -> str:
+def _explain_ratio(plan: Plan) -> Iterator[str]:
     intensity = plan.settings.intensity
     per_step, per_round = plan.updates_per_step, plan.updates_per_round
     if intensity is None or per_step is None or per_round is None:
-        return "The intensity is free: neither side waits for the other, and it is only measured."
+        yield "The intensity is free: neither side waits for the other, and it is only measured."
+        return
     lead = plan.settings.lead_steps
-    return (
+    yield (
         f"At intensity {_number(intensity)}, a round earns {_count(per_round, 'update')}, "
         f"which is {_number(per_step)} per step.{_carried(per_round)} "
         + (f"Sampling may run {_count(lead, 'step')} ahead." if lead else "It runs in lockstep.")
@@ -185,7 +265,8 @@ def _explain_end(plan: Plan) -> str:
     if plan.total_steps_sampled is not None:
         updates = plan.total_updates
         trained = "" if updates is None else f" and {_count(updates, 'update')}"
-        ends.append(f"after {_count(plan.total_steps_sampled, 'step')}{trained}")
+        about = "about " * bool(plan.agents)  # whose agents may take turns, or leave
+        ends.append(f"after {about}{_count(plan.total_steps_sampled, 'step')}{trained}")
     elif plan.total_updates:
         ends.append(f"after {_count(plan.total_updates, 'update')}")
     if stop.stop_return is not None:

@@ -16,7 +16,7 @@ def read_demonstrations(plan: Plan) -> list[Dataset]:
     """Raises `InputError` if one does not fit the env, or what is left of replay."""
     replay = plan.settings.replay
     sources, room = [], replay.replay_capacity
-    for name in replay.demonstrations:
+    for name in () if plan.spaces.agents else replay.demonstrations:  # the planner refuses those
         sources.append(open_dataset(name, plan.spaces, "demonstrations", room, replay.hindsight))
         room -= sources[-1].num_steps
     return sources

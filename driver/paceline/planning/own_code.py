@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from paceline.planning.plan import Plan
 from paceline.planning.planner import too_large
 from paceline.storage.checkpoints import Checkpoint
-from paceline_core.data.state import LEARNER_FILE, unpack
+from paceline_core.data.state import LEARNER_FILE, split_states, unpack
 from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
 
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 def build_faults(plan: Plan | None) -> list[str]:
     """Why the user's encoder or algorithm cannot be built. Without either, torch is not loaded."""
-    if plan is None or plan.settings.training.why_incompatible(plan.spaces):
+    return list(plan.faults_of_each(_build_faults)) if plan else []
+
+
+def _build_faults(plan: Plan) -> list[str]:
+    if plan.settings.training.why_incompatible(plan.spaces):
         return []
     encoder, algorithm = plan.policy_spec.encoder, plan.settings.algorithm_class
     try:
@@ -53,9 +57,10 @@ def refuse_unfit_checkpoint(plan: Plan, checkpoint: Checkpoint) -> None:
         return
     from paceline_learner.training.saving import restored
 
-    state = unpack(checkpoint.files[LEARNER_FILE])["trainee"]["algorithm"]
+    states = split_states(unpack(checkpoint.files[LEARNER_FILE]))
     with as_fault_of("algorithm", name, "as it is built now, it does not fit the checkpoint"):
-        restored(build_on_cpu(plan, name), state)
+        for policy, own in plan.policies.items():
+            restored(build_on_cpu(own, name), states[policy]["trainee"]["algorithm"])
 
 
 def encoder_learns(plan: Plan) -> bool:

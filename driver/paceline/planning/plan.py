@@ -25,6 +25,9 @@ from paceline_replay.server.episodes import INDEX_BYTES_PER_ROW
 from paceline_replay.server.priorities import PRIORITY_BYTES_PER_ROW
 from paceline_replay.server.store import NStep, expected_bytes, expected_slots
 
+_OF_THE_RUN = ("natural_intensity", "env_form")
+_OF_EACH_POLICY = ("max_lead_steps", "steps_per_training_round", "policy_lag_bound")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -40,31 +43,47 @@ class Plan:
     dataset_episodes: int = 0
     agents: Agents | None = None  # of a multi-agent run as a whole
     policy: str = UNNAMED  # the one that it is for, if it is among a multi-agent run's `policies`
+    share: Fraction = Fraction(1)  # then also the share of all agents that are that policy's
 
     @property
     def policies(self) -> dict[str, "Plan"]:
         """By name, a plan for each policy, which is that of a single-agent run."""
         if self.agents is None:
             return {self.policy: self}
-        of_policy = self.settings.of_policy
         return {
-            name: replace(self, settings=of_policy(at, own), spaces=own, agents=None, policy=name)
+            name: replace(
+                self,
+                settings=self.settings.of_policy(at, own),
+                spaces=own,
+                agents=None,
+                policy=name,
+                share=Fraction(len(own.agents), self.agent_count),
+            )
             for at, (name, own) in enumerate(self.agents.policies.items())
         }
+
+    @property
+    def agent_count(self) -> int:
+        """How many possible agents it covers in each env."""
+        return len(self.agents.policy_of) if self.agents else 1
 
     @property
     def policy_specs(self) -> dict[str, PolicySpec]:
         return {name: own.policy_spec for name, own in self.policies.items()}
 
+    def lines_of_policies(self, say: Callable[["Plan"], Iterable[str]]) -> dict[str, list[str]]:
+        """Each line that is said of any policy, with the names of those that it is said of."""
+        found: dict[str, list[str]] = {}
+        for name, own in self.policies.items():
+            for line in say(own):
+                found.setdefault(line, []).append(name)
+        return found
+
     def faults_of_each(self, check: Callable[["Plan"], Iterable[str]]) -> Iterator[str]:
         """The faults that `check` finds with any policy. Of several, each line says with which."""
-        found: dict[str, list[str]] = {}
-        for name, own in (policies := self.policies).items():
-            for line in check(own):
-                found.setdefault(line, []).append(name)
-        for line, names in found.items():
+        for line, names in self.lines_of_policies(check).items():
             first, newline, rest = line.partition("\n")
-            whose = f" (for {listed(names, 'policy')})" * (len(policies) > 1)
+            whose = f" (for {listed(names, 'policy')})" * (len(self.policies) > 1)
             yield first + whose + newline + rest
 
     def faults_of_all(self, check: Callable[["Plan"], Iterable[str]]) -> list[str]:
@@ -96,6 +115,10 @@ class Plan:
         return self.settings.policy_spec(self.spaces)
 
     @property
+    def steps_per_round(self) -> int:
+        return self.settings.rollout.steps_per_round * self.agent_count
+
+    @property
     def updates_per_step(self) -> Fraction | None:
         intensity = self.settings.intensity
         return intensity and intensity / self.settings.pacing.update_rows
@@ -103,13 +126,14 @@ class Plan:
     @property
     def updates_per_round(self) -> Fraction | None:
         per_step = self.updates_per_step
-        return per_step and per_step * self.settings.rollout.steps_per_round
+        return per_step and per_step * self.steps_per_round
 
     @property
     def total_steps_sampled(self) -> int | None:
-        """`total_steps`, rounded up to whole fragments."""
-        total = self.settings.stop.total_steps
-        return total and self.settings.rollout.in_fragments(total)
+        """`total_steps`, or a policy's share of it, rounded up to whole fragments."""
+        total, agents = self.settings.stop.total_steps, self.agent_count
+        each = total and self.settings.rollout.in_fragments(math.ceil(total * self.share / agents))
+        return each and each * agents
 
     @property
     def total_updates(self) -> int | None:
@@ -118,11 +142,15 @@ class Plan:
         sampled, per_step = self.total_steps_sampled, self.updates_per_step
         if sampled is None or per_step is None:
             return None
+        if self.agents:
+            return sum(own.total_updates or 0 for own in self.policies.values())
         return math.floor(per_step * max(0, sampled - self.settings.pacing.warmup_steps))
 
     @property
     def why_no_update(self) -> str | None:
         """A sentence, if `total_steps` ends the run before its first update."""
+        if self.agents:  # the policy with the fewest agents is the last to have one
+            return min(self.policies.values(), key=lambda own: own.share).why_no_update
         settings, sampled = self.settings, self.total_steps_sampled
         warmup, per_step = settings.pacing.warmup_steps, self.updates_per_step
         # Under `free`, updates fall between the fragment that ends warm-up and the last one.
@@ -142,9 +170,11 @@ class Plan:
             cause = "a free intensity trains only while sampling goes on"
             other = "give training_intensity a number"
         unless = "Unless its episodes run past total_steps, the"
+        whose = f" of policy {self.policy}, which has about {sampled:,} steps" * (self.share < 1)
         return (
-            f"{unless if settings.rollout.whole_episodes else 'The'} run will make no update, "
-            f"since {cause}; raise total_steps to {needed:,} or more, or {other}."
+            f"{unless if settings.rollout.whole_episodes else 'The'} run will make no update"
+            f"{whose}, since {cause}; raise total_steps to {math.ceil(needed / self.share):,} or "
+            f"more, or {other}."
         )
 
     @property
@@ -163,6 +193,8 @@ class Plan:
     @property
     def replay_bytes(self) -> int:
         settings = self.settings
+        if self.agents:
+            return sum(own.replay_bytes for own in self.policies.values())
         if settings.on_policy:
             steps = self.most_untrained_steps
             slices = steps // settings.rollout.rollout_fragment_length
@@ -195,8 +227,8 @@ class Plan:
         if self.settings.dataset:
             names = ("dataset_steps", "dataset_episodes", "total_updates", "replay_bytes")
             return {name: getattr(self, name) for name in names}
-        figures = {
-            "steps_per_round": self.settings.rollout.steps_per_round,
+        figures: dict[str, Any] = {
+            "steps_per_round": self.steps_per_round,
             "natural_intensity": self.settings.natural_intensity,
             "training_intensity": self.settings.intensity,
             "updates_per_round": self.updates_per_round,
@@ -209,7 +241,23 @@ class Plan:
             "replay_bytes": self.replay_bytes,
             "env_form": "vector" if self.vector_form else "plain",
         }
-        return {name: _as_json(value) for name, value in figures.items()}
+        figures = {name: _as_json(value) for name, value in figures.items()}
+        return figures | self._figures_of_agents(self.agents) if self.agents else figures
+
+    def _figures_of_agents(self, agents: Agents) -> dict[str, Any]:
+        """What holds for each policy is also at the top level, unless they differ in it."""
+        by_policy = {
+            name: {"agents": list(own.spaces.agents)}
+            | {key: value for key, value in own.figures().items() if key not in _OF_THE_RUN}
+            for name, own in self.policies.items()
+        }
+        values = {key: {own[key] for own in by_policy.values()} for key in _OF_EACH_POLICY}
+        return {key: each.pop() if len(each) == 1 else None for key, each in values.items()} | {
+            "env_form": "aec" if agents.turn_based else "parallel",
+            "state_size": self.spaces.state_size or None,
+            "teams": list(map(list, agents.teams)) or None,
+            "by_policy": by_policy,
+        }
 
 
 def _as_json(value: Any) -> Any:

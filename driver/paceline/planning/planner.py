@@ -210,8 +210,7 @@ def _conflicts(plan: Plan) -> Iterator[str]:
 
 
 def _oversized(plan: Plan) -> Iterator[str]:
-    agents = len(plan.agents.policy_of) if plan.agents else 1
-    check = partial(_oversized_parts, rollout=plan.settings.rollout, agents=agents)
+    check = partial(_oversized_parts, rollout=plan.settings.rollout, agents=plan.agent_count)
     yield from (alone := list(plan.faults_of_each(check)))
     if alone or not plan.agents:
         return

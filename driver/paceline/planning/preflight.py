@@ -18,8 +18,13 @@ def new_run_faults(plan: Plan | None) -> list[str]:
     """The faults that do not depend on the machine."""
     if plan is None:
         return []
-    unused = [*_unused_by_a2c(plan), *_unused_vf_loss_coeff(plan), *_misplaced_channels(plan)]
-    return [*unused, *_unsaved_statistics(plan), *own_code_faults(plan), *warm_start_faults(plan)]
+    return [
+        *_unused_settings(plan),
+        *_misplaced_channels(plan),
+        *_unsaved_statistics(plan),
+        *plan.faults_of_each(own_code_faults),
+        *plan.faults_of_each(warm_start_faults),
+    ]
 
 
 def unused_changes(saved: Settings, plan: Plan | None) -> list[str]:
@@ -28,8 +33,12 @@ def unused_changes(saved: Settings, plan: Plan | None) -> list[str]:
         return []
     before, after = saved.flat(), plan.settings.flat()
     changed = tuple(f"{key}=" for key in after if after[key] != before.get(key))
-    unused = [*_unused_by_a2c(plan), *_unused_vf_loss_coeff(plan), *unused_algorithm_config(plan)]
+    unused = _unused_settings(plan) + plan.faults_of_all(unused_algorithm_config)
     return [line for line in unused if line.startswith(changed)]
+
+
+def _unused_settings(plan: Plan) -> list[str]:
+    return plan.faults_of_all(_unused_by_a2c) + plan.faults_of_all(_unused_vf_loss_coeff)
 
 
 def _unsaved_statistics(plan: Plan) -> Iterator[str]:
@@ -69,17 +78,17 @@ def _unused_vf_loss_coeff(plan: Plan) -> Iterator[str]:
 
 
 def _misplaced_channels(plan: Plan) -> Iterator[str]:
-    chosen, spec = plan.settings.env.image_channels, plan.policy_spec
-    if chosen == "auto":
+    if (chosen := plan.settings.env.image_channels) == "auto":
         return
-    if not spec.image_channels:
+    specs = plan.policy_specs.values()
+    if not (images := {name: spec for spec in specs for name in spec.image_channels}):
         problems = [f"has no effect, since {plan.origin_of_spaces} shows no image with channels"]
-    elif spec.encoder == FLAT:
+    elif all(spec.encoder == FLAT for spec in specs):
         problems = ["has no effect under encoder=flat"]
     else:
-        named, images = chosen if isinstance(chosen, dict) else {}, spec.image_channels
+        named = chosen if isinstance(chosen, dict) else {}
         problems = [f"{n} is not among {', '.join(images)}" for n in named if n not in images]
-        for name in (name for name in images if name not in spec.images):
-            shape = plan.spaces.observation.leaves[name].shape
+        for name in (name for name, spec in images.items() if name not in spec.images):
+            shape = images[name].spaces.observation.leaves[name].shape
             problems.append(f"leaves {name}, of shape {shape}, a side of under {LEAST_SIDE}")
     yield from (fault("image_channels", chosen, problem) for problem in problems)

@@ -18,13 +18,15 @@ _FIXED_BECAUSE = {
     "it shapes the stored networks": (
         "algorithm base_algorithm hidden_sizes critic_hidden_sizes activation layer_norm encoder "
         "encoder_config frame_stack observation_filter recurrent recurrent_size vf_share_layers "
-        "twin_q dueling num_quantiles num_atoms worker_side_prioritization squash_actions"
+        "twin_q dueling num_quantiles num_atoms worker_side_prioritization squash_actions "
+        "policies central_critic"
     ),
+    "the stored steps, pool and best score depend on it": "self_play self_play_teams",
     "it shapes the stored steps": "n_step hindsight record_transitions",
     "it shapes the stored priorities": (
         "prioritized_replay prioritized_replay_alpha prioritized_replay_eps"
     ),
-    "the stored best score was measured with it": "evaluation_env_config",
+    "the stored best score was measured with it": "evaluation_env_config self_play_opponent",
     "it acts only at the run's start": (
         "seed init_from demonstrations dataset log_std_init initial_alpha "
         "num_steps_sampled_before_learning_starts"

@@ -1,19 +1,20 @@
 """What a run has before its first step: an earlier run's networks, and demonstrations."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.numpy
 
+from paceline.planning.agents import listed
 from paceline.planning.heads import why_head_differs, with_head
 from paceline.planning.initial_replay import InitialReplay, read_demonstrations
 from paceline.planning.own_code import build_on_cpu
 from paceline.planning.plan import Plan
 from paceline.storage.checkpoints import holds_only_policy, read_checkpoint
 from paceline.storage.run_directory import RunDirectory
-from paceline_core.data.state import LEARNER_FILE, State, unpack
+from paceline_core.data.state import LEARNER_FILE, State, split_states, unpack
 from paceline_core.errors import InputError, as_fault_of
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.off_policy import SacSettings
@@ -50,6 +51,7 @@ def read_warm_start(plan: Plan) -> WarmStart:
 
 
 def warm_start_faults(plan: Plan) -> list[str]:
+    """Those of one policy."""
     if plan.settings.training.why_incompatible(plan.spaces):
         return []
     faults: list[str] = []
@@ -68,8 +70,8 @@ def _read_networks(plan: Plan) -> Networks | None:
         return _fitting_networks(*_saved_state(Path(source).expanduser()), plan)
 
 
-def _saved_state(source: Path) -> tuple[Path, State]:
-    """The policy's file and the algorithm's state, of a run, a checkpoint or a policy alone."""
+def _saved_state(source: Path) -> tuple[Path, dict[str, State]]:
+    """The policies' file and each algorithm's state, of a run, a checkpoint or a policy alone."""
     if not source.exists():
         raise InputError("no such run directory, checkpoint or policy file")
     if source.suffix == ".onnx":
@@ -79,17 +81,35 @@ def _saved_state(source: Path) -> tuple[Path, State]:
     if source.is_file() or holds_only_policy(policy.parent):
         return policy, {}
     saved = unpack(read_checkpoint(policy.parent).files[LEARNER_FILE])
-    return policy, saved["trainee"]["algorithm"]
+    return policy, {name: own["trainee"]["algorithm"] for name, own in split_states(saved).items()}
 
 
-def _fitting_networks(policy: Path, others: State, plan: Plan) -> Networks:
+def _predecessor(earlier: Mapping[str, PolicySpec], plan: Plan) -> str:
+    """The earlier policy of this one's name; or else that of all its agents, or the only one."""
+    agents = set(plan.spaces.agents)
+    serving = [n for n, spec in earlier.items() if agents and agents <= set(spec.spaces.agents)]
+    if plan.policy in earlier:
+        return plan.policy
+    if len(found := serving or list(earlier)) == 1:
+        return found[0]
+    has = f"it has {listed(earlier, 'policy')}"
+    if not agents:
+        raise InputError(f"{has}, and a single-agent run can start only from a run with one")
+    raise InputError(
+        f"{has}, and none has this one's name or all of its agents; give policies the same groups, "
+        "or the name of the one to start from"
+    )
+
+
+def _fitting_networks(policy: Path, states: Mapping[str, State], plan: Plan) -> Networks:
     """Loads them into this run's algorithm once, to find which fit and which are missing."""
-    from paceline_core.policy.weights import read_policy, read_spec
+    from paceline_core.policy.weights import read_policy, read_specs
     from paceline_learner.training.saving import as_arrays, inherit, networks_among
 
     training = plan.settings.training
-    moved = has_moved(read_spec(policy).encoder, training.encoder)
-    earlier = read_policy(policy, training.encoder if moved else None)
+    name = _predecessor(specs := read_specs(policy), plan)
+    others, moved = states.get(name, {}), has_moved(specs[name].encoder, training.encoder)
+    earlier = read_policy(policy, training.encoder if moved else None, name or None)
     if differences := list(_differences(earlier.spec, plan)):
         raise InputError(f"its policy does not fit this run: {'; '.join(differences)}")
     sets_alpha = False

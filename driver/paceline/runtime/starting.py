@@ -38,6 +38,7 @@ from paceline.system.forks import (
 from paceline.system.interrupts import Interrupts, caught_interrupts
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.resolved import Settings, live_values
+from paceline_core.spaces.agents import Agents
 from paceline_core.spaces.codec import Spaces
 
 logger = logging.getLogger("paceline")
@@ -174,16 +175,31 @@ def _planned(
 
 
 def _plan_for_checkpoint(info: CheckpointInfo, plan: Plan) -> Plan:
-    """The plan, with the spaces that the run began with, whatever the env's bounds are now."""
+    """The plan, with the spaces that the run began with, whatever the env's bounds are now.
+
+    Its policies keep their order too, whichever the settings name them in.
+    """
     spaces = Spaces.model_validate_json(info.spaces)
-    if change := plan.env.why_incompatible(spaces):
-        problem = f"its spaces are not those of the run: {change}"
+    agents = Agents.model_validate_json(info.agents) if info.agents else None
+    if change := plan.env.why_incompatible(agents or spaces) or _regrouping(agents, plan.agents):
+        problem = f"its {'agents or ' * bool(agents)}spaces are not those of the run: {change}"
         raise InputError(fault("env", plan.settings.env.env, problem))
     if idle := zero_lr_fault(plan.settings, position_of(info.status)):
         raise InputError(idle)
     if plan.env.masks_by_method and not spaces.mask_source:
         logger.warning("This run began without the env's action_masks(); a new one obeys them.")
-    return replace(plan, spaces=spaces)
+    return replace(plan, spaces=spaces, agents=agents)
+
+
+def _regrouping(saved: Agents | None, wanted: Agents | None) -> str | None:
+    """What has changed though each agent still fits its policy."""
+    if not (saved and wanted):
+        return None
+    if wanted.policy_of != saved.policy_of:
+        return "they would have other policies"
+    if (read := wanted.critic_reads) != saved.critic_reads:
+        return f"the critic read {saved.critic_reads}, and would now read {read}"
+    return None
 
 
 def _leave_finished(directory: RunDirectory, wanted: Settings) -> None:

@@ -18,7 +18,8 @@ class Explanation(dict[str, Any]):
 
     Its keys include `steps_per_round`, `updates_per_step`, `total_updates`, `replay_bytes` and
     `env_form`, which is `plain` or `vector`. For an offline run they are `dataset_steps`,
-    `dataset_episodes`, `total_updates` and `replay_bytes`.
+    `dataset_episodes`, `total_updates` and `replay_bytes`. For a PettingZoo env, `env_form` is
+    `parallel` or `aec`, and `by_policy` has each policy's `agents` and figures.
 
     Attributes:
         paragraphs: What `paceline plan` prints.
