@@ -1,11 +1,12 @@
 """Fragments as users see them: one row for each env step, and one entry for each episode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from paceline_core.data.fragment import NEXT, Ending, Fragment, Schema, Slices
+from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.codec import ACTION, OBS, Spaces
 from paceline_core.spaces.columns import Columns, ColumnType, Layout
 
@@ -16,7 +17,8 @@ def step_layout(spaces: Spaces) -> Layout:
     """The columns of `step_columns`."""
     flags = dict.fromkeys(_FLAGS, ColumnType("bool"))
     places = dict.fromkeys(["episode_id", "t", "worker", "unroll_id"], ColumnType("int64"))
-    return {**Schema.of(spaces).steps_with_observations, **flags, **places}
+    agent = {"agent": ColumnType(np.array(spaces.agents).dtype.str)} if spaces.agents else {}
+    return {**Schema.of(spaces).steps_with_observations, **flags, **places, **agent}
 
 
 def steps_of(fragment: Fragment, spaces: Spaces) -> dict[str, Any]:
@@ -41,15 +43,17 @@ def step_columns(fragment: Fragment, spaces: Spaces) -> Columns:
     acted_on = slices.observation_rows()[own]
     ends = np.cumsum(slices.length)
 
-    steps = {}
-    for name in spaces.observation_layout:
+    steps, schema = {}, Schema.of(spaces)
+    for name in schema.observations:
         steps[name] = experience.observations[name][acted_on]
         steps[NEXT + name] = experience.observations[name][acted_on + 1]
-    for name in Schema.of(spaces).steps:
+    for name in schema.steps:
         steps[name] = experience.steps[name][own]
     for name, flag in _FLAGS.items():
         steps[name] = np.zeros(count, bool)
         steps[name][ends - 1] = slices.ended_by(flag)
+    if fragment.agents:
+        steps["agent"] = np.repeat(list(fragment.agents), slices.length)
     return steps | {
         "episode_id": np.repeat(slices.episode_id, slices.length),
         "t": np.repeat(slices.first_step, slices.length) + slices.places(),
@@ -58,7 +62,10 @@ def step_columns(fragment: Fragment, spaces: Spaces) -> Columns:
     }
 
 
-def episodes_ended_in(slices: Slices, worker: int) -> Iterator[dict[str, Any]]:
+def episodes_ended_in(
+    slices: Slices, worker: int, agents: Sequence[str] = (), policy: str = UNNAMED
+) -> Iterator[dict[str, Any]]:
+    """In a multi-agent run, `agents` has a name for each slice."""
     for index in np.flatnonzero(slices.ending):
         ending = Ending(int(slices.ending[index]))
         yield {
@@ -67,4 +74,5 @@ def episodes_ended_in(slices: Slices, worker: int) -> Iterator[dict[str, Any]]:
             "return": float(slices.episode_return[index]),
             "length": int(slices.first_step[index] + slices.length[index]),
             **{name: flag in ending for name, flag in _FLAGS.items()},
+            **({"agent": agents[index], "policy": policy} if agents else {}),
         }

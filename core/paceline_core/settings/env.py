@@ -1,6 +1,7 @@
 """The settings that say which env to make, and how."""
 
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Annotated, Any
 
 import gymnasium
@@ -58,8 +59,8 @@ def _read_wrapper(entry: Any, place: int) -> WrapperEntry:
 
 class EnvSettings(Group):
     env: Text
-    """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`. The module may be in the current
-    directory. From Python, also a class or a function."""
+    """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`, which may make a PettingZoo env.
+    The module may be in the current directory. From Python, also a class or a function."""
 
     env_config: Keywords = {}
     """Keyword arguments for the env. An env that takes a `config` gets them as one dict."""
@@ -96,8 +97,11 @@ class EnvSettings(Group):
     @field_validator("env", mode="before")
     @classmethod
     def _as_name(cls, value: Any) -> Any:
-        if isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
+        is_pettingzoos = any(k.__module__.startswith("pettingzoo.") for k in type(value).__mro__)
+        if is_pettingzoos or isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise ValueError("each worker makes its own envs, so give a function that makes one")
+        if isinstance(value, ModuleType):
+            raise ValueError("is a module; give its function that makes an env, as parallel_env")
         return read_code(value)
 
     @field_validator("info_keys")

@@ -106,6 +106,8 @@ _FOREIGN_NAMES = {
     "info_keys": ["info_keywords"],
     "metrics_num_episodes_for_smoothing": ["stats_window_size"],
     "tensorboard": ["tensorboard_log"],
+    "central_critic": ["centralized_critic", "centralised_critic", "use_centralized_V"],
+    "policies": ["share_policy", "parameter_sharing"],
     "q_weight": ["alpha"],
     "beta": ["temperature", "weight_temp"],
 }
@@ -134,6 +136,7 @@ _CAVEATS = {
     "num_atoms": "That makes it QR-DQN, which needs no v_min and v_max, and not C51",
     "n_sampled_goal": "For k goals it is k / (k + 1)",
     "goal_selection_strategy": "It is true or false, and the strategy is always future",
+    **dict.fromkeys(["share_policy", "parameter_sharing"], "It is shared, separate, or groups"),
     "target_kl": "Multiply by 1.5",
     "evaluation_interval": "It counts env steps, not iterations",
     "eval_freq": "It counts the steps of all envs, so multiply by n_envs",
@@ -153,6 +156,15 @@ _FIXED_IN_SAC = _FIXED | {
     "twin_q": "SAC always has two critics",
     "ent_coef": "SAC always learns its temperature, starting from initial_alpha",
     "target_update_interval": "SAC moves its targets after every update, by tau",
+}
+# For RLlib's multi-agent keys.
+OF_AGENTS = {
+    **dict.fromkeys(
+        ["multiagent", "multi_agent", "policy_mapping_fn"],
+        "name a PettingZoo env, and set policies to shared, separate, or like {red: [red_*]}",
+    ),
+    "policies_to_train": "every policy is trained; self_play=true plays against frozen snapshots",
+    "count_steps_by": "a step is always one agent's action",
 }
 _OF_MEMORY = ("recurrent", "recurrent_size", "max_seq_len", "burn_in")
 _WITHOUT_CRITIC = {"critic_hidden_sizes": "hidden_sizes", "critic_lr": "lr"}
@@ -174,6 +186,8 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
     if advice := (_FIXED_IN_SAC if algorithm in ("sac", "flash_sac") else _FIXED).get(key):
+        return f"not a setting of {algorithm}; {advice}"
+    if advice := OF_AGENTS.get(key.partition(".")[0]):
         return f"not a setting of {algorithm}; {advice}"
     if key in _OF_MEMORY:
         return f"{algorithm} cannot train a policy with memory; give it a frame_stack instead"

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
 
 from paceline_core.settings import groups
+from paceline_core.settings.agents import AgentSettings
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.values import Count, PathText, Text, Whole
 
@@ -141,6 +142,9 @@ ONLINE_KEYS = {
         "it imitates the dataset's actions, which pursued the dataset's goals",
     ),
     "n_step": "it reads no rewards",
+    **dict.fromkeys(
+        [*AgentSettings.model_fields, "central_critic"], "it trains one policy, and plays no games"
+    ),
 }
 OFFLINE_KEYS = {
     "dataset": "to start from recorded steps use demonstrations, or train iql, td3_bc or bc",

@@ -202,6 +202,8 @@ def algorithm_named(name: object, base: object = None) -> str:
         raise InputError(f"algorithm: missing; {choices}")
     if str(name).lower() in ("qrdqn", "qr_dqn", "qr-dqn"):
         choices = "QR-DQN is dqn or apex_dqn with a num_quantiles above 1"
+    if str(name).lower() in ("mappo", "ippo"):
+        choices = "IPPO is ppo on a PettingZoo env, and MAPPO is that with central_critic=true"
     raise InputError(fault("algorithm", name, f"no such algorithm; {choices}"))
 
 

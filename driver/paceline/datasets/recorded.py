@@ -12,18 +12,20 @@ from paceline_core.data.fragment import Schema
 from paceline_core.spaces.columns import Array, allocate
 
 _PLACES = ("episode_id", "first_step", "length", "ending")
+_WAY = "a dataset has one set, so make an .npz file from read_transitions, with policy as one of"
 
 
 def read_recording(directory: RunDirectory, request: Request) -> Episodes:
     """Its episodes, by id. The log is read once to find where each slice goes, and then again.
 
-    The shards have checked every value already.
+    The shards have checked every value already. Of a multi-agent run, each life is an episode.
     """
-    recording = Recording(directory)
-    spaces = request.spaces_given(recording.spaces)
+    recording = Recording(directory, None, _WAY)
+    declared = recording.spaces.model_copy(update={"agents": (), "state_size": 0})
+    spaces = request.spaces_given(declared)
     slices = _slice_table(recording, request)
-    recording.require_whole(total := int(slices["length"].sum()))
-    request.admit(total)
+    recording.require_whole()
+    request.admit(total := int(slices["length"].sum()))
     first_rows, closes, length, ending = _arranged(slices)
     del slices
 
@@ -43,7 +45,8 @@ def read_recording(directory: RunDirectory, request: Request) -> Episodes:
             finals[name][closes[here][last]] = experience.observations[name][closing[last]]
         for name in schema.steps.keys() & experience.steps.keys():
             steps[name][rows] = experience.steps[name][own]
-    return Episodes(spaces, steps, finals, length, ending)
+    notes = ["Each agent's life is an episode of its own."] if recording.spaces.agents else []
+    return Episodes(spaces, steps, finals, length, ending, notes)
 
 
 def _slice_table(recording: Recording, request: Request) -> dict[str, Array]:

@@ -65,8 +65,9 @@ def _explain_agents(plan: Plan, agents: Agents) -> Iterator[str]:
         yield (
             f"The sides of self-play are {sides}. In {1 - own.self_play_latest_ratio:.0%} of games "
             "one side, drawn at random, trains against a snapshot, whose steps do not count; in "
-            f"any others, all sides train. The pool keeps {_count(own.self_play_pool_size, 'snapshot')}"
-            f", and gains one every {_count(own.self_play_interval_steps, 'step')}."
+            "any others, all sides train. The pool keeps "
+            f"{_count(own.self_play_pool_size, 'snapshot')}, "
+            f"and gains one every {_count(own.self_play_interval_steps, 'step')}."
         )
 
 

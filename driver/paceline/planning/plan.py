@@ -87,7 +87,7 @@ class Plan:
             yield first + whose + newline + rest
 
     def faults_of_all(self, check: Callable[["Plan"], Iterable[str]]) -> list[str]:
-        """For settings that have no effect: those that `check` finds fault with for all policies."""
+        """For settings that have no effect: those that `check` faults for every policy."""
         each = [{line.partition("=")[0]: line for line in check(p)} for p in self.policies.values()]
         return [line for key, line in each[0].items() if all(key in own for own in each)]
 

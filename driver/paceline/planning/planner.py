@@ -214,7 +214,10 @@ def _oversized(plan: Plan) -> Iterator[str]:
     yield from (alone := list(plan.faults_of_each(check)))
     if alone or not plan.agents:
         return
-    size, chosen = sum(spec.weight_bytes for spec in plan.policy_specs.values()), plan.settings.agents
+    size, chosen = (
+        sum(spec.weight_bytes for spec in plan.policy_specs.values()),
+        plan.settings.agents,
+    )
     pool = chosen.self_play_pool_size * chosen.self_play  # which a new worker gets with a permit
     if problem := too_large("set of all policies' weights", size * (1 + bool(pool))):
         yield fault("hidden_sizes", list(plan.policy_spec.hidden_sizes), problem)

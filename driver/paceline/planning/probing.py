@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from paceline.planning.agents import Cast
 from paceline.planning.packed_code import PackedCode, pack_code
 from paceline.system.isolation import run_isolated
 from paceline_actors.envs.batch import EnvBatch, NativeEnvs, PlainEnvs, open_envs
-from paceline_actors.envs.games import Game, Turn
+from paceline_actors.envs.games import Game, Turn, of_agent
 from paceline_actors.envs.goals import check_goal_contract
 from paceline_actors.envs.layers import Env, mask_method_of, normalisers_of, spaces_of
 from paceline_actors.envs.source import EnvSource, OptionsError, describe_failure
@@ -34,6 +35,7 @@ from paceline_core.spaces.columns import concatenate, take
 logger = logging.getLogger("paceline")
 
 _MOST_STEPS_TO_MEET_AGENTS = 200
+_PETTINGZOO_MODULE = re.compile(r"((?:[\w.]+\.|mpe2:|pettingzoo[\w.]*:)\w+_v\d+)(\.\w*env)?")
 
 
 class VectorForm(NamedTuple):
@@ -103,7 +105,7 @@ class Probe:
         return self._tried(env, options_key)
 
     def _tried(self, env: EnvSettings, options_key: str) -> EnvProperties:
-        with blaming_env(env, "cannot be built"):
+        with blaming_env(env, "cannot be built"), _advising_on_pettingzoo(env.env):
             source = EnvSource(env)
             made = source.make_any(self.worker_index)
         if isinstance(made, Game):
@@ -146,7 +148,7 @@ class Probe:
             state = game.state() if self.state else None
         with blaming_env(env, "its first steps fail"):
             for step in range(_MOST_STEPS_TO_MEET_AGENTS):
-                acting = [turn for turn in turns if not (turn.terminated or turn.truncated)]
+                acting = [turn for turn in turns if not turn.ended]
                 for turn in (turn for turn in acting if turn.agent in unmet):
                     unmet.remove(turn.agent)
                     in_info[turn.agent] = MASK in turn.info
@@ -194,6 +196,26 @@ def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options"
 
 
 @contextlib.contextmanager
+def _advising_on_pettingzoo(name: str) -> Iterator[None]:
+    """Rewords a failure that comes from a missing extra, or from naming a module alone."""
+    try:
+        yield
+    except Exception as error:
+        missing = [e.name for e in (error, error.__cause__) if isinstance(e, ModuleNotFoundError)]
+        if {"pettingzoo", "mpe2"}.intersection(missing):
+            raise InputError(
+                "PettingZoo is an extra: pip install 'paceline[pettingzoo]'"
+            ) from error
+        if parts := _PETTINGZOO_MODULE.fullmatch(name):
+            module = parts[1].replace(":", ".")
+            raise InputError(
+                f"name a PettingZoo env by its function: {module}:parallel_env, or {module}:env "
+                "if its agents take turns"
+            ) from error
+        raise
+
+
+@contextlib.contextmanager
 def closing_env(envs: Any, quietly: bool = False) -> Iterator[None]:
     """Only warns if `close` raises, as training does. It often raises for an env never reset."""
     try:
@@ -226,7 +248,7 @@ def _some_action(spaces: Spaces, turn: Turn) -> Any:
     try:
         obs = observation_columns(spaces, turn.obs, turn.info)
     except BadValueError as error:
-        raise BadValueError(f"for {turn.agent}, {error}") from error
+        raise BadValueError(of_agent(turn.agent, error)) from error
     (action,) = spaces.each_action(spaces.some_action({n: c[None] for n, c in obs.items()}))
     return action
 

@@ -55,7 +55,7 @@ class BackgroundTasks:
                     log = LogWriter(directory.fragments, plan.policy_specs, fragments)
                 callbacks = self.callbacks if plan.callbacks_with(ON_EPISODE_END) else None
                 self._consumer = _FragmentConsumer(
-                    peers.shards, credentials, log, callbacks, fragments
+                    peers.shards, credentials, log, callbacks, list(plan.policies), fragments
                 )
                 stack.callback(self._consumer.close)
             if settings.evaluation_interval:
@@ -114,11 +114,13 @@ class _FragmentConsumer:
         credentials: Credentials,
         log: LogWriter | None,
         callbacks: CallbackThread | None,
+        policies: Sequence[str],
         fragments: int,
     ) -> None:
         self._feed = OutboxReader(shards, credentials, fragments)
         self._log = log
         self._callbacks = callbacks
+        self._policies = policies
         self._passed_on = fragments
         self.waits_for_callbacks = True
         self._closed = threading.Event()
@@ -156,6 +158,7 @@ class _FragmentConsumer:
             self._log.append(data)
         if self._callbacks is not None:
             for part in parts_of(fragment_pb2.Fragment.FromString(data)):
-                for episode in episodes_ended_in(decode_slices(part.slices), part.worker):
+                slices, policy = decode_slices(part.slices), self._policies[part.policy]
+                for episode in episodes_ended_in(slices, part.worker, part.agents, policy):
                     self._callbacks.submit(ON_EPISODE_END, episode)
         self._passed_on += 1

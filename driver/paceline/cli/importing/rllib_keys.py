@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from paceline_core.settings.hints import OF_AGENTS
+
 RUNS = {name: name for name in ("ppo", "a2c", "impala", "appo", "dqn", "sac", "ddpg", "td3")} | {
     "apex": "apex_dqn",
     "apex_dqn": "apex_dqn",
@@ -221,6 +223,8 @@ SAME = {
 }
 _RESOURCES = "under launcher: ray, see worker_resources"
 REASONS = {
+    **OF_AGENTS,
+    "policies": OF_AGENTS["multiagent"],
     **dict.fromkeys(
         [f"{REPLAY}.{name}" for name in ("alpha", "beta", "eps")],
         "replay is not prioritized",
