@@ -66,7 +66,7 @@ def episodes_ended_in(
     slices: Slices, worker: int, agents: Sequence[str] = (), policy: str = UNNAMED
 ) -> Iterator[dict[str, Any]]:
     """In a multi-agent run, `agents` has a name for each slice."""
-    for index in np.flatnonzero(slices.ending):
+    for index in np.flatnonzero(slices.ending).tolist():
         ending = Ending(int(slices.ending[index]))
         yield {
             "episode_id": int(slices.episode_id[index]),

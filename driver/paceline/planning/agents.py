@@ -1,14 +1,14 @@
 """Deals a PettingZoo env's agents out to policies and teams, as the settings say."""
 
 import glob
+import json
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-import yaml
-
+from paceline.storage.config_text import read_value
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.agents import SHARED
 from paceline_core.settings.resolved import Settings
@@ -65,8 +65,8 @@ def agents_of(settings: Settings, cast: Cast | None) -> Agents | None:
         teams, more = _teams(chosen.self_play_teams, groups, cast)
         faults += more
     state_size = cast.critic_inputs if settings.has_central_critic else 0
-    if state_size and (problem := _why_no_central_critic(cast)):
-        faults.append(fault("central_critic", True, problem))
+    if state_size and (why := _why_no_central_critic(cast)):
+        faults.append(fault("central_critic", True, why))
     if faults:
         raise InputError(*faults, *unsuited_to_agents(settings))
     policies = {
@@ -165,9 +165,11 @@ def _way_to_group(cast: Cast) -> str:
             groups[name] = [pattern]
         else:
             groups[kind[0]] = kind
-    text = yaml.safe_dump(groups, default_flow_style=True, sort_keys=False, width=float("inf"))
+    text = json.dumps(groups, ensure_ascii=False)
+    if read_value("policies", unquoted := text.replace('"', "")) == (groups, []):
+        text = unquoted
     separate = "policies=separate, or " * (len(cast.spaces) <= MAX_POLICIES)
-    return f"use {separate}policies={shlex.quote(text.strip())}"
+    return f"use {separate}policies={shlex.quote(text)}"
 
 
 def _teams(chosen: Sequence[list[str]], policies: Groups, cast: Cast) -> tuple[Groups, list[str]]:
