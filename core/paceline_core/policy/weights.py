@@ -1,7 +1,7 @@
 """A policy as safetensors bytes: what the learner sends to workers, and what a run stores."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -72,14 +72,19 @@ def _stored(path: Path) -> dict[str, tuple[PolicySpec, bytes]]:
 
 def _chosen(path: Path, name: str | None) -> tuple[PolicySpec, bytes]:
     stored = _stored(path)
-    if name is None and len(stored) == 1:
-        return next(iter(stored.values()))
-    by_agent = {agent: each for each in stored.values() for agent in each[0].spaces.agents}
-    if name and (found := stored.get(name) or by_agent.get(name)):
-        return found
-    if UNNAMED in stored:
+    return stored[chosen_policy({own: spec for own, (spec, _) in stored.items()}, name)]
+
+
+def chosen_policy(specs: Mapping[str, PolicySpec], name: str | None) -> str:
+    """The policy that has this name, or else serves an agent that has. Raises `InputError`."""
+    if name is None and len(specs) == 1:
+        return next(iter(specs))
+    by_agent = {agent: own for own, spec in specs.items() for agent in spec.spaces.agents}
+    if name and (name in specs or name in by_agent):
+        return name if name in specs else by_agent[name]
+    if UNNAMED in specs:
         raise InputError(fault("policy", name, "has no effect, since the run has one agent"))
-    choices = f"choose from: {', '.join(stored)}"
+    choices = f"choose from: {', '.join(specs)}"
     if name is None:
         raise InputError(f"policy: missing, and the run has several; {choices}")
     raise InputError(fault("policy", name, f"no such policy; {choices}"))

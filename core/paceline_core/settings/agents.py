@@ -10,6 +10,7 @@ from paceline_core.settings.values import Count, Real, is_code_name, read_code, 
 from paceline_core.spaces.agents import MAX_POLICIES
 
 SHARED = "shared"  # also the name of that one policy
+OPPONENT = "self_play_opponent"
 RANDOM = "random"
 # A mean return says nothing under self-play, so such a run evaluates unless it is told not to.
 SELF_PLAY_DEFAULTS = {"evaluation_interval_steps": 20_000, "evaluation_episodes": 100}

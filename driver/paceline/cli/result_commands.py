@@ -32,13 +32,22 @@ def evaluate(
     seed: Annotated[int, typer.Option(min=0, help="Chooses the episodes, and any draws.")] = 0,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Draw the actions.")] = False,
     checkpoint: Checkpoint = "latest",
+    opponent: Annotated[
+        str | None,
+        typer.Option(
+            help="For a game: random, module:function, or another run or checkpoint. "
+            "Default: the run's self_play_opponent."
+        ),
+    ] = None,
     video: Annotated[Path | None, typer.Option(help="Film them, into an .mp4 or .gif.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, greedily unless told to draw."""
     typed = parse_overrides(arguments or [])
     with stdout_reserved():
-        result = evaluate_run(run, checkpoint, episodes, seed, not stochastic, video, *typed)
+        result = evaluate_run(
+            run, checkpoint, episodes, seed, not stochastic, video, *typed, opponent
+        )
     lines = [*describe_score(result), *([f"Wrote {video}"] if video else [])]
     say(json.dumps(result) if as_json else "\n".join(lines))
 
@@ -51,13 +60,16 @@ def export(
         list[str] | None, key_values("encoder or code_dir, if yours has moved.")
     ] = None,
     checkpoint: Checkpoint = "latest",
+    policy: Annotated[
+        str | None, typer.Option(help="Of a multi-agent run: a policy's name, or an agent's.")
+    ] = None,
     distribution: Annotated[
         bool, typer.Option("--distribution", help="Also output the distribution's parameters.")
     ] = False,
 ) -> None:
     """Write a policy as one ONNX file, from raw observation to env-ready action."""
     typed = parse_overrides(arguments or [])
-    say("\n".join(export_run(run, checkpoint, out, distribution, *typed)))
+    say("\n".join(export_run(run, checkpoint, out, distribution, *typed, policy)))
 
 
 @app.command()
@@ -99,7 +111,10 @@ def plot(
     ] = None,
     y: Annotated[
         str | None,
-        typer.Option(help="Default: episode_return_mean; offline, evaluation_return_mean."),
+        typer.Option(
+            help="Default: episode_return_mean; under self-play, the rate of wins; offline, "
+            "evaluation_return_mean."
+        ),
     ] = None,
 ) -> None:
     """Draw learning curves. The seeds of one setting become a band."""

@@ -9,12 +9,16 @@ from paceline.planning.plan import Plan, memory_shortage
 from paceline.system.machine import usable_cores
 from paceline_actors.envs.goals import EnvGoalRules
 from paceline_actors.envs.source import EnvSource
+from paceline_actors.evaluation.games import GameRunner
+from paceline_actors.evaluation.players import scripted_opponents
+from paceline_actors.evaluation.runner import Runner
 from paceline_core.errors import RunError
 from paceline_core.roles.callbacks import ON_SAMPLE_END
 from paceline_core.roles.heartbeat import Heartbeat, Meter
 from paceline_core.roles.role import Role
 from paceline_core.rpc.transport import Credentials
 from paceline_core.seeds import Stream, derive_seed, seed_globals
+from paceline_core.settings.agents import OPPONENT
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 from paceline_protos.v1.learner_pb2 import WorkerId
@@ -33,7 +37,7 @@ _CODE_OF = {
     "learner": ("algorithm", "encoder"),
     "shard": (),
     "worker": ("env", "encoder", "callbacks"),
-    "evaluator": ("env", "encoder"),
+    "evaluator": ("env", "encoder", OPPONENT),
 }
 
 
@@ -189,21 +193,27 @@ def _worker(spec: RoleSpec, _host: str, heartbeat: Heartbeat) -> Role:
 
 
 def _evaluator(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
-    from paceline_actors.evaluator import EpisodeRunner, Evaluator
+    from paceline_actors.evaluator import Evaluator
 
-    settings, evaluation = spec.plan.settings, spec.plan.settings.evaluation
+    settings = spec.plan.settings
     _act_on_one_thread(settings)
-    episodes = range(evaluation.evaluation_episodes)
+    episodes = range(settings.evaluation.evaluation_episodes)
     seeds = [derive_seed(settings.compute.seed, Stream.SELECTION, index) for index in episodes]
-    runner = EpisodeRunner(
-        EnvSource(settings.evaluation_env, _seed_for_globals(spec, Stream.SELECTION)),
-        spec.plan.spaces,
-        count=min(len(seeds), settings.rollout.num_envs_per_worker),
-        worker_index=settings.rollout.worker_count,  # envs may choose a port or a file by it
-        cap=evaluation.evaluation_max_episode_steps,
-        heartbeat=heartbeat,
-    )
-    return Evaluator(runner, spec.plan.policy_spec, seeds, host, spec.credentials, heartbeat)
+    runner = _runner(spec, min(len(seeds), settings.rollout.num_envs_per_worker), heartbeat)
+    return Evaluator(runner, spec.plan.policy_specs, seeds, host, spec.credentials, heartbeat)
+
+
+def _runner(spec: RoleSpec, count: int, heartbeat: Heartbeat) -> Runner:
+    from paceline_actors.evaluation.episodes import EpisodeRunner
+
+    settings, agents = spec.plan.settings, spec.plan.agents
+    source = EnvSource(settings.evaluation_env, _seed_for_globals(spec, Stream.SELECTION))
+    index = settings.rollout.worker_count  # envs may choose a port or a file by it
+    cap = settings.evaluation.evaluation_max_episode_steps
+    if agents is None:
+        return EpisodeRunner(source, spec.plan.spaces, count, index, cap, heartbeat)
+    opponents = scripted_opponents(OPPONENT, settings.agents.self_play_opponent, agents)
+    return GameRunner(source, agents, count, index, cap, heartbeat, opponents)
 
 
 def _seed_for_globals(spec: RoleSpec, stream: Stream) -> int | None:

@@ -17,6 +17,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline.system.forks import close_prestarted_fork_server
 from paceline_core.checksums import SCRIPT
 from paceline_core.errors import InputError, as_fault_of, fault
+from paceline_core.settings.agents import OPPONENT
 from paceline_core.settings.env import read_wrappers, wrapper_parts
 from paceline_core.settings.values import read_list
 from paceline_core.user_code import VALUES_CHANGED, has_changed, recall, remember, search
@@ -31,8 +32,9 @@ logger = logging.getLogger("paceline")
 
 def _code_names(config: Mapping[str, Any]) -> list[str]:
     """Each `module:Name` in these settings."""
-    callbacks = [name for name in read_list(config.get("callbacks")) if isinstance(name, str)]
-    return [*(name for _, name in _own_names(config)), *(name for name in callbacks if ":" in name)]
+    others = [*read_list(config.get("callbacks")), config.get(OPPONENT)]
+    names = [name for name in others if isinstance(name, str) and ":" in name]
+    return [*(name for _, name in _own_names(config)), *names]
 
 
 def save_code_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:

@@ -44,6 +44,7 @@ def pack_for_roles(settings: Settings, worker_callbacks: Iterable[str]) -> Packe
         encoder=[settings.training.encoder],
         algorithm=[settings.algorithm_class or ""],
         callbacks=worker_callbacks,
+        self_play_opponent=[settings.agents.self_play_opponent],
     )
 
 

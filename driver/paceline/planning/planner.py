@@ -7,6 +7,7 @@ from functools import partial
 from paceline.datasets.dataset import open_dataset
 from paceline.planning.agents import agents_of, unsuited_to_agents, unsuited_to_one_agent
 from paceline.planning.code_location import preserving_cwd
+from paceline.planning.opponent import opponent_faults
 from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
 from paceline.planning.probing import EnvProperties, Probe
@@ -91,6 +92,7 @@ def make_plan(
         )
     except InputError as error:
         faults += error.faults
+    faults = faults or opponent_faults(plan, probe)
     faults += check(settings, plan)
     if faults:
         raise InputError(*faults)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from paceline.planning.agents import listed
 from paceline.planning.code_location import CODE_DIR
 from paceline.results.inference import saved_policy
 from paceline.storage.files import output_file
@@ -21,6 +22,7 @@ def export(
     out: PathLike,
     *,
     checkpoint: PathLike = "latest",
+    policy: str | int | None = None,
     distribution: bool = False,
     encoder: Any = None,
     code_dir: PathLike | None = None,
@@ -31,6 +33,7 @@ def export(
         run: The run directory.
         out: The `.onnx` file to write. It is written only if it acts as the policy does.
         checkpoint: `latest`, `best`, or the path of a checkpoint.
+        policy: In a multi-agent run with several policies, the name of one, or of an agent.
         distribution: Adds the parameters of the action's distribution as outputs; for DQN, the
             action values.
         encoder: Your own encoder, as a class or `module:Class`, if it has been renamed.
@@ -45,7 +48,8 @@ def export(
         RunError: If torch cannot export the policy, or the file would act differently.
     """
     path = Path(os.path.expanduser(out))  # noqa: PTH111  (which raises for an unknown user)
-    export_run(run, checkpoint, path, distribution, {"encoder": encoder, CODE_DIR: code_dir})
+    places = {"encoder": encoder, CODE_DIR: code_dir}
+    export_run(run, checkpoint, path, distribution, places, name=policy)
     return path
 
 
@@ -56,6 +60,7 @@ def export_run(
     distribution: bool,
     overrides: Mapping[str, Any],
     faults: Sequence[str] = (),
+    name: object = None,
 ) -> list[str]:
     """The work of `export`. Returns lines that describe the file.
 
@@ -69,7 +74,7 @@ def export_run(
     if faults or unused:
         raise InputError(*faults, *unused)
     with output_file(out, [".onnx"]) as partial:
-        policy = saved_policy(run, checkpoint, overrides)
+        policy = saved_policy(run, checkpoint, overrides, name)
 
         from paceline.results.onnx_check import check_against
         from paceline.results.onnx_graph import signature_of, to_onnx
@@ -78,10 +83,12 @@ def export_run(
         partial.write_bytes(data := to_onnx(policy, signature))
         checked = check_against(policy, signature, data)
     lines = [f"Wrote {out}. It acts as the policy on {checked} observations."]
-    for name, leaf in policy.spec.spaces.action.leaves.items():
-        lines.append(f"Its {name} is a member of {leaf}.")
+    if agents := policy.spec.spaces.agents:
+        lines.append(f"It is the policy of {listed(agents)}.")
+    for part, leaf in policy.spec.spaces.action.leaves.items():
+        lines.append(f"Its {part} is a member of {leaf}.")
     for side, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
-        for name, kind in tensors.items():
+        for part, kind in tensors.items():
             shape = ", ".join(map(str, ["batch", *kind.shape]))
-            lines.append(f"{side}  {name}: {kind.dtype} [{shape}]")
+            lines.append(f"{side}  {part}: {kind.dtype} [{shape}]")
     return [*lines, _STATE_HELP] if signature.state else lines

@@ -1,7 +1,8 @@
 """Using the policy that a run saved. Torch is imported only when one is loaded."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code
 from paceline.results.observations import many_observations, one_observation
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import PathLike, RunDirectory
-from paceline_actors.envs.layers import Env
+from paceline_actors.envs.games import Game
 from paceline_actors.envs.source import EnvSource
 from paceline_core.data.state import POLICY_FILE
 from paceline_core.errors import InputError, fault
@@ -141,6 +142,7 @@ def load_policy(
     run: PathLike,
     checkpoint: PathLike = "latest",
     *,
+    policy: str | int | None = None,
     encoder: Any = None,
     code_dir: PathLike | None = None,
 ) -> TrainedPolicy:
@@ -150,6 +152,8 @@ def load_policy(
         run: A run directory, a checkpoint's directory, or a `policy.safetensors` file.
         checkpoint: `latest`, `best` (which needs evaluation during training), or the path of a
             checkpoint.
+        policy: In a multi-agent run, the name of a policy, or of an agent that it serves. It may
+            be left out if there is only one. With memory or frame stacks, load one for each agent.
         encoder: Your own encoder, as a class or `module:Class`, if it has been renamed.
         code_dir: The directory of your encoder's module, if that has moved.
 
@@ -159,12 +163,13 @@ def load_policy(
     Raises:
         InputError: If there is no such policy, it is damaged, or its encoder cannot be imported.
     """
-    return TrainedPolicy(saved_policy(run, checkpoint, {"encoder": encoder, CODE_DIR: code_dir}))
+    places = {"encoder": encoder, CODE_DIR: code_dir}
+    return TrainedPolicy(saved_policy(run, checkpoint, places, policy))
 
 
 def make_env(
     run: PathLike, *, env: Any = None, env_wrappers: Any = None, code_dir: PathLike | None = None
-) -> Env:
+) -> Any:
     """Builds one env as the run's evaluations have it, with its wrappers and Atari preprocessing.
 
     Args:
@@ -175,7 +180,8 @@ def make_env(
 
     Returns:
         A gymnasium env, built with `env_config` and `evaluation_env_config`, and not yet reset.
-        A vector env is built for one, and acts as a plain env.
+        A vector env is built for one, and acts as a plain env. For a multi-agent run, it is the
+        PettingZoo env.
 
     Raises:
         InputError: If `run` is not a run directory, or the env cannot be found.
@@ -185,11 +191,38 @@ def make_env(
     given = {key: value for key, value in named.items() if value is not None}
     with using_code_of(directory, dict(saved.env), given | {CODE_DIR: code_dir}):
         source = EnvSource(settings_from(saved.flat(), given).evaluation_env)
-        return source.make()
+        return made.env if isinstance(made := source.make_any(), Game) else made
 
 
-def saved_policy(run: PathLike, checkpoint: PathLike, overrides: Mapping[str, Any]) -> "Policy":
+def saved_policy(
+    run: PathLike, checkpoint: PathLike, overrides: Mapping[str, Any], name: object = None
+) -> "Policy":
     """The torch module behind `load_policy`. `overrides` may hold `encoder` and `code_dir`."""
+    with _policy_file(run, checkpoint, overrides) as (path, encoder):
+        from paceline_core.policy.weights import read_policy
+
+        policy = read_policy(path, encoder, None if name is None else str(name))
+    _refuse_unused_encoder(overrides, [policy])
+    return policy
+
+
+def saved_policies(
+    run: PathLike, checkpoint: PathLike, overrides: Mapping[str, Any]
+) -> dict[str, "Policy"]:
+    """As `saved_policy`, but all of them by name."""
+    with _policy_file(run, checkpoint, overrides) as (path, encoder):
+        from paceline_core.policy.weights import read_policies
+
+        policies = read_policies(path, encoder)
+    _refuse_unused_encoder(overrides, policies.values())
+    return policies
+
+
+@contextlib.contextmanager
+def _policy_file(
+    run: PathLike, checkpoint: PathLike, overrides: Mapping[str, Any]
+) -> Iterator[tuple[Path, str | None]]:
+    """The file, and the name of any encoder of the user's, which can be imported meanwhile."""
     directory = RunDirectory(run)
     if checkpoint == "latest" and _is_policy(directory.path):
         checkpoint = directory.path
@@ -201,15 +234,16 @@ def saved_policy(run: PathLike, checkpoint: PathLike, overrides: Mapping[str, An
     if given is not None and not is_code_name(given):
         raise InputError(fault("encoder", given, "must say where your own is, as module:Class"))
     encoder = given or (stored if is_code_name(stored) else None)
-    from paceline_core.policy.weights import read_policy
-
     place = {CODE_DIR: overrides.get(CODE_DIR)}
     with preserving_cwd(), using_code_of(home or directory, {"encoder": encoder}, place):
-        policy = read_policy(path, encoder)
-    if given and policy.spec.encoder != given:
+        yield path, encoder
+
+
+def _refuse_unused_encoder(overrides: Mapping[str, Any], policies: Iterable["Policy"]) -> None:
+    given = read_code(overrides.get("encoder"))
+    if given and all(policy.spec.encoder != given for policy in policies):
         problem = "has no effect, since the policy has none of yours"
         raise InputError(fault("encoder", given, problem))
-    return policy
 
 
 def _is_policy(path: Path) -> bool:

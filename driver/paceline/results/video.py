@@ -5,7 +5,7 @@ import ctypes.util
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from paceline.storage.files import output_file
 from paceline.system.machine import require
+from paceline_actors.envs.games import Game, Turn
 from paceline_actors.envs.layers import Env
 from paceline_actors.envs.source import EnvSource
 from paceline_core.errors import InputError, RunError
@@ -82,21 +83,26 @@ class VideoWriter:
 
 
 class VideoEnvSource(EnvSource):
-    """Makes envs that render each step into a video."""
+    """Makes envs that render each step of their first `episodes` into a video."""
 
-    def __init__(self, settings: EnvSettings, seed: int, writer: VideoWriter) -> None:
+    def __init__(
+        self, settings: EnvSettings, seed: int, writer: VideoWriter, episodes: int
+    ) -> None:
         super().__init__(settings, seed)
         config = settings.env_config | {"render_mode": "rgb_array"}
         self._rendering = EnvSource(settings.model_copy(update={"env_config": config}), seed)
         self._writer = writer
+        self._episodes = episodes
 
-    def make(self, worker_index: int = 0, env_index: int = 0) -> Env:
+    def make_any(self, worker_index: int = 0, env_index: int = 0) -> Env | Game:
         try:
-            env = self._rendering.make(worker_index, env_index)
+            env = self._rendering.make_any(worker_index, env_index)
         except TypeError:  # it takes no render_mode, and may draw without one
-            env = super().make(worker_index, env_index)
+            env = super().make_any(worker_index, env_index)
         if "mujoco" in sys.modules:
             _render_mujoco_offscreen()
+        if isinstance(env, Game):
+            return _FilmedGame(env, self._writer, self._episodes)
         return _RecordFrames(env, self._writer)
 
 
@@ -119,19 +125,41 @@ class _RecordFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(**arguments)
         if "seed" in arguments:  # the others follow an episode's end, and are never played
-            self._add_frame()
+            _film(self.env, self._writer)
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._add_frame()
+        _film(self.env, self._writer)
         return result
 
-    def _add_frame(self) -> None:
-        try:
-            frame = self.env.render()
-        except NotImplementedError:
-            frame = None
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise InputError(f"--video: {error}") from error
-        self._writer.add(frame, self.metadata.get("render_fps") or _USUAL_FPS)
+
+class _FilmedGame(Game):
+    """Games after the first `games` are against a further opponent, and are left out."""
+
+    def __init__(self, game: Game, writer: VideoWriter, games: int) -> None:
+        vars(self).update(vars(game))
+        self._game, self._writer, self._games_left = game, writer, games
+
+    def reset(self, seed: int | None = None) -> list[Turn]:
+        self._games_left -= 1
+        return self._filmed(self._game.reset(seed))
+
+    def step(self, actions: Mapping[str, Any]) -> list[Turn]:
+        return self._filmed(self._game.step(actions))
+
+    def _filmed(self, turns: list[Turn]) -> list[Turn]:
+        self.over = self._game.over
+        if self._games_left >= 0:
+            _film(self.env, self._writer)
+        return turns
+
+
+def _film(env: Any, writer: VideoWriter) -> None:
+    try:
+        frame = env.render()
+    except NotImplementedError:
+        frame = None
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise InputError(f"--video: {error}") from error
+    writer.add(frame, getattr(env, "metadata", {}).get("render_fps") or _USUAL_FPS)

@@ -65,7 +65,7 @@ class BackgroundTasks:
                     credentials,
                     directory,
                     self._results,
-                    settings,
+                    plan,
                     partial(self.callbacks.submit, ON_EVALUATION),
                 )
                 stack.callback(self._evaluations.close)

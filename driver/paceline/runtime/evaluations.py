@@ -14,14 +14,15 @@ from typing import Any
 import grpc
 import numpy as np
 
+from paceline.planning.plan import Plan
 from paceline.storage.files import as_json
 from paceline.storage.reports import EvaluationScores
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import RunError
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Connection, Credentials
-from paceline_core.settings.resolved import Settings
-from paceline_protos.v1.evaluator_pb2 import EvaluateRequest, EvaluateResponse
+from paceline_core.spaces.agents import Agents
+from paceline_protos.v1.evaluator_pb2 import Episode, EvaluateRequest, EvaluateResponse
 from paceline_protos.v1.evaluator_pb2_grpc import EvaluatorServiceStub
 
 _POLL_S = 0.2
@@ -47,7 +48,7 @@ class Evaluations:
         credentials: Credentials,
         directory: RunDirectory,
         results: EvaluationResults,
-        settings: Settings,
+        plan: Plan,
         on_result: Callable[[Mapping[str, Any]], object],
     ) -> None:
         """`evaluator` gives the evaluator's present address, or None while it is being replaced."""
@@ -55,7 +56,8 @@ class Evaluations:
         self._learner = LearnerClient(learner, credentials)
         self._evaluator = evaluator
         self._credentials = credentials
-        self._settings = settings
+        self._settings = plan.settings
+        self._agents = plan.agents
         self._on_result = on_result
         self._failing_since: dict[str, float] = {}  # by address
         self._directory = directory
@@ -81,10 +83,7 @@ class Evaluations:
         return True
 
     def _record(self, step: int, policy: bytes, played: EvaluateResponse) -> None:
-        infos, keys = [info.values for info in played.infos], self._settings.env.info_keys
-        line = describe_episodes(
-            played.returns, played.lengths, played.episodes_capped, infos, keys
-        )
+        line = describe_episodes(played.episodes, self._settings.env.info_keys, self._agents)
         score, best = (step, line["return_mean"]), self.results.best_policy
         scores = self.results.scores.after(result := {"step": step, **line})
         if (scores.best_step, scores.best_return_mean) == score:
@@ -117,23 +116,57 @@ class Evaluations:
 
 
 def describe_episodes(
-    returns: Sequence[float],
-    lengths: Sequence[int],
-    capped: int,
-    infos: Sequence[Mapping[str, float]],
-    info_keys: Sequence[str],
+    episodes: Sequence[Episode], info_keys: Sequence[str], agents: Agents | None
 ) -> dict[str, Any]:
-    """What `evaluate --json` prints, and a line of evaluations.jsonl holds."""
-    given = {key: [info[key] for info in infos if key in info] for key in info_keys}
-    return {
-        "returns": list(returns),
-        "return_mean": statistics.mean(returns),
-        "return_std": statistics.pstdev(returns),
-        "return_ci95": confidence_interval(returns),
-        "length_mean": statistics.fmean(lengths),
-        "episodes_capped": capped,
+    """What `evaluate --json` prints, and a line of evaluations.jsonl holds.
+
+    Of several opponents, the first is the one that all but the rates are measured against.
+    """
+    main = [each for each in episodes if each.opponent == episodes[0].opponent]
+    returns = [each.total_reward for each in main]
+    given = {key: [each.info[key] for each in main if key in each.info] for key in info_keys}
+    line = {
+        "returns": returns,
+        **_statistics(returns, [each.length for each in main]),
+        "episodes_capped": sum(each.capped for each in main),
         **{f"info_{key}_mean": statistics.mean(own) if own else None for key, own in given.items()},
     }
+    if agents:
+        line["by_policy"] = {name: _of_policy(name, main) for name in agents.policies}
+    if agents and agents.teams:
+        kinds, by_seat = [*dict.fromkeys(each.opponent for each in episodes)], {}
+        for seat, team in enumerate(agents.teams):
+            own = [each for each in episodes if each.seat == seat]
+            by_seat[",".join(team)] = {"games": len(own) // len(kinds), **_rates(own, kinds)}
+        line |= _rates(episodes, kinds) | {"by_seat": by_seat}
+    return line
+
+
+def _of_policy(name: str, episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Over the games in which it had an agent."""
+    own = [each.by_policy[name] for each in episodes if name in each.by_policy]
+    returns, lengths = [each.total_reward for each in own], [each.length for each in own]
+    return {"games": len(own), **_statistics(returns, lengths)}
+
+
+def _statistics(returns: Sequence[float], lengths: Sequence[float]) -> dict[str, Any]:
+    interval = confidence_interval(returns)
+    return {
+        "return_mean": statistics.mean(returns) if returns else None,
+        "return_std": statistics.pstdev(returns) if returns else None,
+        "return_ci95": interval and [*interval],
+        "length_mean": statistics.fmean(lengths) if lengths else None,
+    }
+
+
+def _rates(episodes: Sequence[Episode], kinds: Sequence[str]) -> dict[str, float | None]:
+    rates = {}
+    for kind in kinds:
+        outcomes = [each.outcome for each in episodes if each.opponent == kind]
+        for name, counted in [("win", 1), ("loss", -1)]:
+            rate = outcomes.count(counted) / len(outcomes) if outcomes else None
+            rates[f"{name}_rate_{kind}"] = rate
+    return rates
 
 
 def confidence_interval(values: Sequence[float]) -> tuple[float, float] | None:

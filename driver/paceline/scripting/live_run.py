@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +16,7 @@ from paceline.scripting.progress_bar import ProgressBar
 from paceline.scripting.report_queue import ReportQueue
 from paceline.system.run_thread import POLL_S, RunThread
 from paceline_core.errors import InputError
+from paceline_core.policy.files import split_policies
 from paceline_core.policy.spec import PolicySpec
 
 logger = logging.getLogger("paceline")
@@ -93,21 +95,24 @@ class LiveRun:
         self.wait()
         raise StopIteration
 
-    def policy(self) -> TrainedPolicy:
+    def policy(self, policy: str | int | None = None) -> TrainedPolicy:
         """A copy of the policy, with the weights as they are now; after the end, the final ones.
 
         Training pauses only while the learner copies them.
+
+        Args:
+            policy: In a multi-agent run with several policies, the name of one, or of an agent.
         """
         while run := self._run:
             has_ended = self._thread.ended.is_set()
             if weights := run.current_policy():
-                return _policy_of(run.plan.policy_spec, weights)
+                return _policy_of(run.plan.policy_specs, weights, policy)
             if has_ended:
                 break
             self._thread.ended.wait(POLL_S)  # the roles are restarting
         if not self._in_callback:  # which would take the run's error from the script
             self._join()
-        return load_policy(self.path)
+        return load_policy(self.path, policy=policy)
 
     def set(self, **settings: Any) -> None:
         """Changes settings as `paceline set` does, all or none, and waits until they are in force.
@@ -185,9 +190,10 @@ class LiveRun:
             self._summary = prepared.summary
 
 
-def _policy_of(spec: PolicySpec, weights: bytes) -> TrainedPolicy:
+def _policy_of(specs: Mapping[str, PolicySpec], weights: bytes, wanted: object) -> TrainedPolicy:
     from paceline_core.policy.policy import Policy
-    from paceline_core.policy.weights import load_weights
+    from paceline_core.policy.weights import chosen_policy, load_weights
 
-    load_weights(policy := Policy(spec), weights)
+    name = chosen_policy(specs, None if wanted is None else str(wanted))
+    load_weights(policy := Policy(specs[name]), split_policies(weights)[name])
     return TrainedPolicy(policy)

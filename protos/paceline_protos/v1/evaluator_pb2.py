@@ -14,23 +14,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"paceline_protos/v1/evaluator.proto\x12\x0bpaceline.v1\"!\n\x0f\x45valuateRequest\x12\x0e\n\x06policy\x18\x01 \x01(\x0c\"s\n\x10\x45valuateResponse\x12\x0f\n\x07returns\x18\x01 \x03(\x01\x12\x0f\n\x07lengths\x18\x02 \x03(\x04\x12\x17\n\x0f\x65pisodes_capped\x18\x03 \x01(\x04\x12$\n\x05infos\x18\x04 \x03(\x0b\x32\x15.paceline.v1.LastInfo\"l\n\x08LastInfo\x12\x31\n\x06values\x18\x01 \x03(\x0b\x32!.paceline.v1.LastInfo.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32[\n\x10\x45valuatorService\x12G\n\x08\x45valuate\x12\x1c.paceline.v1.EvaluateRequest\x1a\x1d.paceline.v1.EvaluateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"paceline_protos/v1/evaluator.proto\x12\x0bpaceline.v1\"!\n\x0f\x45valuateRequest\x12\x0e\n\x06policy\x18\x01 \x01(\x0c\"@\n\x10\x45valuateResponse\x12&\n\x08\x65pisodes\x18\x05 \x03(\x0b\x32\x14.paceline.v1.EpisodeJ\x04\x08\x01\x10\x05\"\xdb\x02\n\x07\x45pisode\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x14\n\x0ctotal_reward\x18\x02 \x01(\x01\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x0e\n\x06\x63\x61pped\x18\x04 \x01(\x08\x12,\n\x04info\x18\x05 \x03(\x0b\x32\x1e.paceline.v1.Episode.InfoEntry\x12\x35\n\tby_policy\x18\x06 \x03(\x0b\x32\".paceline.v1.Episode.ByPolicyEntry\x12\x10\n\x08opponent\x18\x07 \x01(\t\x12\x0c\n\x04seat\x18\x08 \x01(\r\x12\x0f\n\x07outcome\x18\t \x01(\x11\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1aI\n\rByPolicyEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.paceline.v1.PolicyShare:\x02\x38\x01\"3\n\x0bPolicyShare\x12\x14\n\x0ctotal_reward\x18\x01 \x01(\x01\x12\x0e\n\x06length\x18\x02 \x01(\x01\x32[\n\x10\x45valuatorService\x12G\n\x08\x45valuate\x12\x1c.paceline.v1.EvaluateRequest\x1a\x1d.paceline.v1.EvaluateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'paceline_protos.v1.evaluator_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_LASTINFO_VALUESENTRY']._options = None
-  _globals['_LASTINFO_VALUESENTRY']._serialized_options = b'8\001'
+  _globals['_EPISODE_INFOENTRY']._options = None
+  _globals['_EPISODE_INFOENTRY']._serialized_options = b'8\001'
+  _globals['_EPISODE_BYPOLICYENTRY']._options = None
+  _globals['_EPISODE_BYPOLICYENTRY']._serialized_options = b'8\001'
   _globals['_EVALUATEREQUEST']._serialized_start=51
   _globals['_EVALUATEREQUEST']._serialized_end=84
   _globals['_EVALUATERESPONSE']._serialized_start=86
-  _globals['_EVALUATERESPONSE']._serialized_end=201
-  _globals['_LASTINFO']._serialized_start=203
-  _globals['_LASTINFO']._serialized_end=311
-  _globals['_LASTINFO_VALUESENTRY']._serialized_start=266
-  _globals['_LASTINFO_VALUESENTRY']._serialized_end=311
-  _globals['_EVALUATORSERVICE']._serialized_start=313
-  _globals['_EVALUATORSERVICE']._serialized_end=404
+  _globals['_EVALUATERESPONSE']._serialized_end=150
+  _globals['_EPISODE']._serialized_start=153
+  _globals['_EPISODE']._serialized_end=500
+  _globals['_EPISODE_INFOENTRY']._serialized_start=382
+  _globals['_EPISODE_INFOENTRY']._serialized_end=425
+  _globals['_EPISODE_BYPOLICYENTRY']._serialized_start=427
+  _globals['_EPISODE_BYPOLICYENTRY']._serialized_end=500
+  _globals['_POLICYSHARE']._serialized_start=502
+  _globals['_POLICYSHARE']._serialized_end=553
+  _globals['_EVALUATORSERVICE']._serialized_start=555
+  _globals['_EVALUATORSERVICE']._serialized_end=646
 # @@protoc_insertion_point(module_scope)

@@ -36,44 +36,30 @@ class EvaluateResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RETURNS_FIELD_NUMBER: builtins.int
-    LENGTHS_FIELD_NUMBER: builtins.int
-    EPISODES_CAPPED_FIELD_NUMBER: builtins.int
-    INFOS_FIELD_NUMBER: builtins.int
-    episodes_capped: builtins.int
-    """How many were ended by the step cap, and not by the env."""
+    EPISODES_FIELD_NUMBER: builtins.int
     @property
-    def returns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """The return of each."""
-
-    @property
-    def lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The length of each."""
-
-    @property
-    def infos(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LastInfo]:
-        """The last info of each."""
+    def episodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Episode]:
+        """In the order of their seeds; under self-play, for one opponent after the other."""
 
     def __init__(
         self,
         *,
-        returns: collections.abc.Iterable[builtins.float] | None = ...,
-        lengths: collections.abc.Iterable[builtins.int] | None = ...,
-        episodes_capped: builtins.int = ...,
-        infos: collections.abc.Iterable[global___LastInfo] | None = ...,
+        episodes: collections.abc.Iterable[global___Episode] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episodes_capped", b"episodes_capped", "infos", b"infos", "lengths", b"lengths", "returns", b"returns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episodes", b"episodes"]) -> None: ...
 
 global___EvaluateResponse = EvaluateResponse
 
 @typing.final
-class LastInfo(google.protobuf.message.Message):
-    """An episode's last info."""
+class Episode(google.protobuf.message.Message):
+    """One episode. In a multi-agent env that is a whole game, and only the agents of the run's own
+    policies are counted.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class ValuesEntry(google.protobuf.message.Message):
+    class InfoEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -88,16 +74,90 @@ class LastInfo(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    VALUES_FIELD_NUMBER: builtins.int
+    @typing.final
+    class ByPolicyEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___PolicyShare: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___PolicyShare | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SEED_FIELD_NUMBER: builtins.int
+    TOTAL_REWARD_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    CAPPED_FIELD_NUMBER: builtins.int
+    INFO_FIELD_NUMBER: builtins.int
+    BY_POLICY_FIELD_NUMBER: builtins.int
+    OPPONENT_FIELD_NUMBER: builtins.int
+    SEAT_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    seed: builtins.int
+    """That of the env's reset."""
+    total_reward: builtins.float
+    """The return. In a game, the mean over its agents."""
+    length: builtins.int
+    """The env's steps."""
+    capped: builtins.bool
+    """Whether the step cap ended it, and not the env."""
+    opponent: builtins.str
+    """The kind of fixed opponent that plays all teams but one, if there is any."""
+    seat: builtins.int
+    """The number of that one team."""
+    outcome: builtins.int
+    """For that team: 1 if it won, 0 for a draw, and -1 if it lost."""
     @property
-    def values(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """Those of the run's `info_keys` that it has."""
+    def info(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Those of the run's `info_keys` that its last info has. In a game, the mean over its agents."""
+
+    @property
+    def by_policy(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___PolicyShare]:
+        """For each policy that had an agent in the game."""
 
     def __init__(
         self,
         *,
-        values: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        seed: builtins.int = ...,
+        total_reward: builtins.float = ...,
+        length: builtins.int = ...,
+        capped: builtins.bool = ...,
+        info: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        by_policy: collections.abc.Mapping[builtins.str, global___PolicyShare] | None = ...,
+        opponent: builtins.str = ...,
+        seat: builtins.int = ...,
+        outcome: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_policy", b"by_policy", "capped", b"capped", "info", b"info", "length", b"length", "opponent", b"opponent", "outcome", b"outcome", "seat", b"seat", "seed", b"seed", "total_reward", b"total_reward"]) -> None: ...
 
-global___LastInfo = LastInfo
+global___Episode = Episode
+
+@typing.final
+class PolicyShare(google.protobuf.message.Message):
+    """The means over one policy's agents in a game."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTAL_REWARD_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    total_reward: builtins.float
+    """Of their returns."""
+    length: builtins.float
+    """Of their numbers of actions."""
+    def __init__(
+        self,
+        *,
+        total_reward: builtins.float = ...,
+        length: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["length", b"length", "total_reward", b"total_reward"]) -> None: ...
+
+global___PolicyShare = PolicyShare

@@ -12,7 +12,7 @@ from collecting import spaces_for
 from paceline.results.evaluate import evaluate_run
 from paceline.storage.reports import EvaluationScores
 from paceline_actors.envs.source import EnvSource
-from paceline_actors.evaluator import EpisodeRunner
+from paceline_actors.evaluation.episodes import EpisodeRunner
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.env import EnvSettings
@@ -32,7 +32,8 @@ def play(env, seeds, envs=1, cap=None, **config):
         PolicySpec(spaces=spaces_for(f"toy_envs:{env}", **config), hidden_sizes=(), head="q_values")
     )
     with contextlib.closing(EpisodeRunner(source, policy.spec.spaces, envs, 0, cap)) as runner:
-        return runner.play(policy, seeds)
+        runner.play({"": policy}, episodes := runner.schedule(seeds))
+    return episodes
 
 
 def test_episodes_are_chosen_before_they_start_and_all_run_to_their_end():

@@ -1,0 +1,1 @@
+"""Whole episodes and games, played outside the ledger and replay."""
