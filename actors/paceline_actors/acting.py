@@ -1,6 +1,7 @@
-"""Runs a policy for workers and evaluation, which call it often on batches of one size."""
+"""Runs a policy for workers and evaluation, which call it often on small batches."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import safetensors.numpy
@@ -11,7 +12,10 @@ from paceline_core.policy.distributions import draw
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.tracing import TracedInNumpy
 from paceline_core.policy.weights import load_weights
+from paceline_core.spaces.codec import ACTION, MASK
 from paceline_core.spaces.columns import Array, Columns, put
+from paceline_core.spaces.leaves import Box, Discrete
+from paceline_protos.v1.learner_pb2 import Exploration
 
 
 class Actor:
@@ -19,6 +23,7 @@ class Actor:
 
     def __init__(self, policy: Policy) -> None:
         plain = not policy.features.learns  # an encoder is large, or may be the user's
+        self.spec = policy.spec
         self.has_memory = bool(policy.spec.recurrent)
         self._policy = policy
         self._heads = policy.actions.heads
@@ -41,10 +46,36 @@ class Actor:
         drawn = {SAMPLE: draw(self._heads, chosen, levels, rng)}
         return self._to_env(drawn) | chosen | (drawn if BEHAVIOUR in chosen else {})
 
+    def exploring(
+        self, levels: Array | None, rng: np.random.Generator
+    ) -> Callable[[Columns], Columns]:
+        """`explore` at these levels; or without any, uniform actions."""
+        if levels is None:
+            return partial(self._uniform, rng=rng)
+        return partial(self.explore, levels=levels, rng=rng)
+
+    def _uniform(self, obs: Columns, rng: np.random.Generator) -> Columns:
+        # The memory follows the episode, for replay and for when the warm-up ends.
+        memory = self.act(obs) if self.has_memory else {}
+        action, count = self.spec.spaces.action_leaf, len(next(iter(obs.values())))
+        if isinstance(action, Discrete):
+            return memory | {ACTION: action.uniform(rng, count, obs.get(MASK))}
+        assert isinstance(action, Box), "the algorithms that warm up take no other"
+        return memory | {ACTION: action.uniform(rng, count)}
+
     def _head_inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         out, memory = self._policy.outputs(obs)
         behaviour = {BEHAVIOUR: out} if self._policy.spec.records_behaviour else {}
         return self._policy.actions.by_head(out) | behaviour | memory
+
+
+def levels_of(exploration: Exploration, count: int) -> Array | None:
+    """A worker's rungs of the ladder of epsilons or noises. None during a uniform warm-up."""
+    if exploration.uniform:
+        return None
+    exponents = np.linspace(exploration.first_exponent, exploration.last_exponent, count)
+    levels: Array = (exploration.level**exponents).astype(np.float32)
+    return levels
 
 
 class NoiseHold:

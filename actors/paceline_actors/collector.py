@@ -76,18 +76,19 @@ class WholeEpisodeCollector:
                 pieces.append(piece := self._buffer.cut())
                 steps += piece.num_steps
                 episodes += int(np.count_nonzero(piece.slices.ending))
-                self._check_size(steps, episodes)
+                refuse_oversized(self._schema.experience_bytes(steps, episodes))
             if done:
                 return _join_episodes(pieces)
         return None
 
-    def _check_size(self, steps: int, episodes: int) -> None:
-        if self._schema.experience_bytes(steps, episodes) > MAX_PAYLOAD_BYTES:
-            raise RunError(
-                "under batch_mode=complete_episodes, a fragment has outgrown the "
-                f"{MAX_MESSAGE_BYTES >> 20:,} MiB that a message holds; use truncate_episodes, "
-                "a lower num_envs_per_worker, or a time limit on the env"
-            )
+
+def refuse_oversized(nbytes: int) -> None:
+    if nbytes > MAX_PAYLOAD_BYTES:
+        raise RunError(
+            "under batch_mode=complete_episodes, a fragment has outgrown the "
+            f"{MAX_MESSAGE_BYTES >> 20:,} MiB that a message holds; use truncate_episodes, "
+            "a lower num_envs_per_worker, or a time limit on the env"
+        )
 
 
 def _step(
@@ -100,14 +101,18 @@ def _step(
         refuse_not_finite(buffer.cut())
         raise EnvError(f"obs is not finite at step 0 of episode {buffer.next_episode_id}")
     actions = choose(obs, buffer.first)
+    refuse_diverged_actions(actions, obs)
+    buffer.record_actions(actions)
+    buffer.record_result(result := envs.step(actions, paused))
+    return result
+
+
+def refuse_diverged_actions(actions: Columns, obs: Columns) -> None:
     if not all(map(is_finite, actions.values())):
         largest = max(float(np.abs(each).max(initial=0)) for each in obs.values())
         if largest > _HUGE_OBS:
             raise EnvError(f"an obs of {largest:g} overflows in the policy")
         raise DivergedError("the policy's actions are no longer finite")
-    buffer.record_actions(actions)
-    buffer.record_result(result := envs.step(actions, paused))
-    return result
 
 
 class RolloutBuffer:

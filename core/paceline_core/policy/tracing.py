@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_core.spaces.columns import Array, Columns
+from paceline_core.spaces.columns import Array, Columns, take
 from paceline_core.torch_internals import Tracer, op_name
 
 Function = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -22,7 +22,8 @@ class TracedInNumpy(Tracer):
     """Runs a function of tensors as numpy calls on fixed buffers: a third of the cost, if small.
 
     The function must do the same at every call. It may read weights that change only in place.
-    torch runs it instead for columns of another size, or if an operation is not in `_STEPS`.
+    It must treat each row by itself, since a batch of another size than the first is padded.
+    torch runs it instead if an operation is not in `_STEPS`.
     """
 
     def __init__(self, function: Function, usable: bool = True) -> None:
@@ -32,15 +33,15 @@ class TracedInNumpy(Tracer):
         self._inputs: Columns = {}
         self._outputs: Columns = {}
         self._steps: list[Step] = []
+        self._by_size: dict[int, TracedInNumpy] = {}  # by their rows, a power of two
 
     def __call__(self, columns: Columns) -> Columns:
         if self.usable and not self._inputs:
-            self._inputs = {name: column.copy() for name, column in columns.items()}
-            with self:
-                outputs = self._in_torch(self._inputs)
-            self._outputs = {name: _array(tensor) for name, tensor in outputs.items()}
-        if not (self.usable and self._take(columns)):
+            self._record({name: column.copy() for name, column in columns.items()})
+        if not self.usable:
             return {name: _array(each) for name, each in self._in_torch(columns).items()}
+        if not self._take(columns):
+            return self._padded(columns)
         if self._steps:
             _run(self._steps)
         return {name: buffer.copy() for name, buffer in self._outputs.items()}
@@ -53,6 +54,26 @@ class TracedInNumpy(Tracer):
             self._steps += _STEPS[name](_array(result), *map(_array, args))
         else:
             self.usable = False
+
+    def _record(self, inputs: Columns) -> None:
+        self._inputs = inputs
+        with self:
+            outputs = self._in_torch(inputs)
+        self._outputs = {name: _array(tensor) for name, tensor in outputs.items()}
+
+    def _padded(self, columns: Columns) -> Columns:
+        """Agents come and go, so batches have many sizes. A few traces serve them all."""
+        rows = len(next(iter(columns.values())))
+        size = 1 << (rows - 1).bit_length()
+        if (other := self._by_size.get(size)) is None:
+            other = self._by_size[size] = TracedInNumpy(self._function)
+            other._record(take(columns, np.arange(size) % rows))
+        if not other.usable:
+            return other(columns)
+        for name, buffer in other._inputs.items():
+            buffer[:rows] = columns[name]
+        _run(other._steps)
+        return {name: buffer[:rows].copy() for name, buffer in other._outputs.items()}
 
     def _take(self, columns: Columns) -> bool:
         for name, buffer in self._inputs.items():

@@ -1,0 +1,1 @@
+"""How workers collect from envs of several agents."""
