@@ -98,7 +98,7 @@ loading: .venv/.installed  ## The memory and CPU time of loading datasets of 1 a
 recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and learning across a resume
 	$(BIN)/python benchmarks/recovery.py
 
-chaos: .venv/.installed  ## Kill and freeze roles and drivers, 136 times; SEED chooses which and when
+chaos: .venv/.installed  ## Kill and freeze roles and drivers, 170 times; SEED chooses which and when
 	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
 
 compiled: .venv/.installed  ## Compile every algorithm's update, and compare it with the eager one

@@ -66,7 +66,7 @@ def _envs_tried_here(request, monkeypatch):
 @pytest.fixture
 def built(monkeypatch):
     """The algorithms that learners in this process build."""
-    from paceline_learner import learner
+    from paceline_learner import policy_learner as learner
 
     algorithms, build = [], learner.build_algorithm
     monkeypatch.setattr(

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 import paceline
+from paceline_core.data.state import split_states
 from running import Process, as_arguments, read_json, read_reports, saved_state, wait_for
 
 COMMON = {
@@ -41,6 +42,14 @@ OFF_POLICY = {"train_batch_size": ROWS, "learning_starts": WARMUP, "replay_capac
 ON_POLICY = {"train_batch_size": 70, "minibatch_size": ROWS}
 EVALUATED = {"evaluation_interval_steps": 300, "evaluation_episodes": 2}
 MAZE = {"env": "gymnasium_robotics:PointMaze_UMaze-v3", "env_config": {"max_episode_steps": 30}}
+AGENTS = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "policies": "separate"}
+GAME = {
+    "env": "mpe2.simple_tag_v4:env",
+    "policies": {"hunters": ["adversary_*"], "prey": ["agent_*"]},
+    "self_play": True,
+    "self_play_interval_steps": 200,
+    "self_play_pool_size": 3,
+}
 CASES = {
     "apex_dqn": OFF_POLICY | {"algorithm": "apex_dqn"},
     "impala": ON_POLICY | {"algorithm": "impala"},
@@ -48,6 +57,8 @@ CASES = {
     "ppo": ON_POLICY | {"algorithm": "ppo", "batch_mode": "complete_episodes"},
     "r2d2": OFF_POLICY | {"algorithm": "apex_dqn", "recurrent": "lstm", "max_seq_len": 8},
     "hindsight": OFF_POLICY | MAZE | {"algorithm": "sac", "hindsight": True},
+    "separate policies": OFF_POLICY | EVALUATED | AGENTS | {"algorithm": "dqn", "n_step": 3},
+    "self-play": ON_POLICY | EVALUATED | GAME | {"algorithm": "appo", "central_critic": True},
     "dqn on ray": OFF_POLICY | {"algorithm": "dqn", "launcher": "ray"},
     "appo on ray": ON_POLICY | {"algorithm": "appo", "launcher": "ray"},
 }
@@ -125,33 +136,51 @@ class Chaos:
             self.start()
 
     def check(self):
-        summary, steps = read_json(self.run / "summary.json"), paceline.read_transitions(self.run)
+        summary, state = read_json(self.run / "summary.json"), saved_state(self.run)
+        by_policy = summary.get("by_policy") or {"": summary}
+        parts = [
+            self.check_policy(name, by_policy[name], own)
+            for name, own in split_states(state).items()
+        ]
+        for field in ("steps_sampled", "updates"):
+            assert summary[field] == sum(own[field] for own in by_policy.values())
+
+        for worker in np.unique(np.concatenate([steps["worker"] for steps in parts])):
+            own = [steps["unroll_id"][steps["worker"] == worker] for steps in parts]
+            assert all((np.diff(unroll_ids) >= 0).all() for unroll_ids in own)
+            unroll_ids = np.unique(np.concatenate(own))
+            assert unroll_ids.tolist() == list(range(len(unroll_ids)))
+        for field in ("steps_sampled", "updates", "wall_s"):
+            series = [report[field] for report in read_reports(self.run)]
+            assert series == sorted(series), field
+        if interval := self.settings.get("self_play_interval_steps"):
+            assert 3 == len(set(state["pool"]["kept"])) < state["pool"]["made"]
+            assert summary["steps_sampled"] - state["pool"]["last_step"] < 2 * interval
+        return summary
+
+    def check_policy(self, name, summary, state):
+        """Gives its steps."""
+        steps = paceline.read_transitions(self.run, name or None)
         if "hindsight" in self.settings:
             steps |= {key: steps[key]["observation"] for key in ("obs", "next_obs")}
         earning = len(steps["t"]) - self.settings.get("learning_starts", 0)
         assert len(steps["t"]) == summary["steps_sampled"]
         assert summary["updates"] == Fraction(7, 3) * earning // ROWS
-        assert set(adam_steps(saved_state(self.run))) == {summary["updates"]}
+        assert set(adam_steps(state)) == {summary["updates"]}
 
-        for worker in np.unique(steps["worker"]):
-            unroll_ids = steps["unroll_id"][steps["worker"] == worker]
-            assert set(np.diff(unroll_ids, prepend=-1)[1:]) <= {0, 1}
-            assert unroll_ids[0] == 0
         for episode in np.unique(steps["episode_id"]):
             own = steps["episode_id"] == episode
             assert steps["t"][own].tolist() == list(range(own.sum()))
             assert np.array_equal(steps["obs"][own][1:], steps["next_obs"][own][:-1])
-        assert len(np.unique(steps["obs"], axis=0)) == len(steps["t"])
+        if not name:  # an agent may well see the same twice
+            assert len(np.unique(steps["obs"], axis=0)) == len(steps["t"])
         assert summary["episodes"] == (steps["terminated"] | steps["truncated"]).sum()
 
-        for field in ("steps_sampled", "updates", "wall_s"):
-            series = [report[field] for report in read_reports(self.run)]
-            assert series == sorted(series), field
         # Under n-step returns, an episode that a fault has cut short lacks its last rows.
         lost = 2 * (len(np.unique(steps["episode_id"])) - summary["episodes"])
         capacity = self.settings.get("replay_capacity", 0)
         assert min(capacity, len(steps["t"]) - lost) <= summary["replay_size"] <= capacity
-        return summary
+        return steps
 
 
 def adam_steps(tree):
