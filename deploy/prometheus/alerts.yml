@@ -9,9 +9,14 @@ groups:
           summary: No step was sampled and no update made for five minutes.
 
       # Against the rows earned, which allow for warm-up and for a change of intensity. Over only a
-      # few updates, rounding alone would be off by this much.
+      # few updates, rounding alone would be off by this much. Each policy is checked alone, since a
+      # sum could hide one; `or` adds the run's own series where no policy's fires.
       - alert: PacelineRatioOffTarget
         expr: >-
+          abs(1 - increase(paceline_policy_steps_trained_total[15m])
+          / (increase(paceline_policy_rows_earned_total[15m])
+          > ignoring (policy) group_left () 20 * paceline_batch_rows)) > 0.2
+          or ignoring (policy)
           abs(1 - increase(paceline_steps_trained_total[15m])
           / (increase(paceline_rows_earned_total[15m]) > 20 * paceline_batch_rows)) > 0.2
         for: 10m
@@ -40,6 +45,9 @@ groups:
       # Not paceline_updates_skipped_total, which also counts what kl_stop leaves out on purpose.
       - alert: PacelineUpdatesSkipped
         expr: >-
+          (increase(paceline_policy_updates_not_finite_total[15m]) >= 10)
+          / increase(paceline_policy_updates_total[15m]) > 0.05
+          or ignoring (policy)
           (increase(paceline_updates_not_finite_total[15m]) >= 10)
           / increase(paceline_updates_total[15m]) > 0.05
         for: 5m

@@ -45,6 +45,32 @@ tests:
           - exp_labels: {instance: ahead, severity: warning}
             exp_annotations: *ratio
 
+  - name: one policy's ratio off target
+    interval: 1m
+    input_series:
+      - {series: 'paceline_batch_rows{instance="hidden"}', values: 10x40}
+      - {series: 'paceline_policy_steps_trained_total{instance="hidden",policy="big"}', values: 0+9000x40}
+      - {series: 'paceline_policy_rows_earned_total{instance="hidden",policy="big"}', values: 0+9000x40}
+      - {series: 'paceline_policy_steps_trained_total{instance="hidden",policy="small"}', values: 0+0x40}
+      - {series: 'paceline_policy_rows_earned_total{instance="hidden",policy="small"}', values: 0+1000x40}
+      - {series: 'paceline_policy_steps_trained_total{instance="hidden",policy="rare"}', values: 0+0x40}
+      - {series: 'paceline_policy_rows_earned_total{instance="hidden",policy="rare"}', values: 0+10x40}
+      - {series: 'paceline_steps_trained_total{instance="hidden"}', values: 0+9000x40}
+      - {series: 'paceline_rows_earned_total{instance="hidden"}', values: 0+10010x40}
+      - {series: 'paceline_batch_rows{instance="one"}', values: 10x40}
+      - {series: 'paceline_policy_steps_trained_total{instance="one",policy="shared"}', values: 0+700x40}
+      - {series: 'paceline_policy_rows_earned_total{instance="one",policy="shared"}', values: 0+1000x40}
+      - {series: 'paceline_steps_trained_total{instance="one"}', values: 0+700x40}
+      - {series: 'paceline_rows_earned_total{instance="one"}', values: 0+1000x40}
+    alert_rule_test:
+      - alertname: PacelineRatioOffTarget
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {instance: hidden, policy: small, severity: warning}
+            exp_annotations: *ratio
+          - exp_labels: {instance: one, policy: shared, severity: warning}
+            exp_annotations: *ratio
+
   - name: a restart loop
     interval: 1m
     input_series:
@@ -98,13 +124,19 @@ tests:
       - {series: 'paceline_updates_not_finite_total{instance="kl_stop"}', values: 0x20}
       - {series: 'paceline_updates_total{instance="often"}', values: 0+1000x20}
       - {series: 'paceline_updates_not_finite_total{instance="often"}', values: 0+200x20}
+      - {series: 'paceline_updates_total{instance="hidden"}', values: 0+10000x20}
+      - {series: 'paceline_updates_not_finite_total{instance="hidden"}', values: 0+200x20}
+      - {series: 'paceline_policy_updates_total{instance="hidden",policy="small"}', values: 0+1000x20}
+      - {series: 'paceline_policy_updates_not_finite_total{instance="hidden",policy="small"}', values: 0+200x20}
     alert_rule_test:
       - alertname: PacelineUpdatesSkipped
         eval_time: 15m
         exp_alerts:
           - exp_labels: {instance: often, severity: warning}
-            exp_annotations:
+            exp_annotations: &skipped
               summary: Over one update in twenty is skipped, since its loss or gradient is not finite.
+          - exp_labels: {instance: hidden, policy: small, severity: warning}
+            exp_annotations: *skipped
 
   - name: a driver that is gone
     interval: 1m

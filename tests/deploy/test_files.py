@@ -11,15 +11,16 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from paceline.metrics.server import MetricsServer
+from metric_names import metric_names
 from paceline.planning.planner import make_plan
 from paceline.storage.config import settings_from_arguments
-from paceline_core.settings.resolve import resolve
 from programs import run_program
-from running import ROOT, TINY
+from running import ROOT
 
 DEPLOY = ROOT / "deploy"
-PANELS = json.loads((DEPLOY / "grafana/dashboards/paceline.json").read_text())["panels"]
+DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/paceline.json").read_text())
+# A row that starts folded holds its panels.
+PANELS = [each for panel in DASHBOARD["panels"] for each in (panel, *panel.get("panels", ()))]
 
 
 def read_yaml(path):
@@ -99,9 +100,7 @@ def test_promtool_passes_the_configuration_and_the_alerts():
 
 
 def test_the_dashboard_and_the_alerts_name_metrics_that_exist():
-    (server := MetricsServer(resolve(TINY))).close()
-    suffixes = {"counter": "_total", "histogram": "_bucket"}
-    names = {family.name + suffixes.get(family.type, "") for family in server.collect()}
+    names = metric_names(counter="_total", histogram="_bucket")
     used = json.dumps(PANELS) + (DEPLOY / "prometheus/alerts.yml").read_text()
     assert set(re.findall(r"paceline_\w+\b(?!\()", used)) - names == set()
 

@@ -6,13 +6,13 @@ import runpy
 import pytest
 
 import paceline
+from metric_names import metric_names
 from paceline import algorithms
-from paceline.metrics.server import MetricsServer
+from paceline.planning.planner import make_plan
 from paceline.storage.config import presets
-from paceline.storage.reports import EvaluationScores, Reporter
+from paceline.storage.reports import EvaluationScores, Reporter, status_at_start
 from paceline_core.settings.resolve import resolve
-from paceline_protos.v1.learner_pb2 import Status
-from running import ROOT, TINY
+from running import ROOT, tiny
 
 DOCS = ROOT / "docs"
 
@@ -22,16 +22,18 @@ def named_in(page, pattern):
 
 
 def test_every_metric_is_documented():
-    server = MetricsServer(resolve(TINY))
-    server.close()
-    suffixes = {"counter": "_total", "info": "_info", "gauge": "", "histogram": ""}
-    names = {family.name + suffixes[family.type] for family in server.collect()}
+    names = metric_names(counter="_total", info="_info")
     assert names == named_in("metrics.md", r"`(paceline_\w+)")
 
 
 def test_every_report_field_is_documented():
-    report = Reporter(resolve(TINY).report).report(Status(), EvaluationScores(), 1)
-    assert set(report) - named_in("run-directory.md", r"`(\w+)`") == set()
+    game = {"env": "agent_envs:Nim", "self_play_opponent": "agent_envs:best_nim_move"}
+    plan = make_plan(resolve(tiny("dqn", self_play=True, **game)))
+    status = status_at_start(plan.settings, plan.agents)
+    report = Reporter(plan.settings, plan.agents).report(status, EvaluationScores(), 1)
+    assert {*report, *report["by_policy"]["shared"]} - named_in(
+        "run-directory.md", r"`(\w+)`"
+    ) == set()
 
 
 def test_every_public_name_is_documented():

@@ -14,7 +14,7 @@ import typer
 
 from paceline.cli import config_commands, result_commands
 from paceline.cli.arguments import Arguments, AsJson, RunPath, TakesSettings, key_values, say
-from paceline.cli.display import Display, PlainConsole, why_finished
+from paceline.cli.display import Display, PlainConsole, rows_of_agents, why_finished
 from paceline.cli.status import describe_status, read_status
 from paceline.cli.sweep.sweep import sweep as run_sweep
 from paceline.runtime.starting import Prepared, prepare, prepared_resume
@@ -154,6 +154,8 @@ def _watch(prepared: Prepared) -> None:
             display.say(f"Carry on: paceline resume {path}")
         raise typer.Exit(128 + interrupt)
     display.say(f"Finished: {why_finished(summary)}.")
+    for label, value in rows_of_agents(summary).items():
+        display.say(f"  {label}: {value}")
     offline = axis_of(summary) is UPDATES
     if not (summary["episodes"] or offline):
         display.say("No episode has ended. If the env's never do, give it a time limit.")

@@ -1,11 +1,18 @@
 """`paceline status`: how a run is doing, and what would make it faster."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from paceline.cli.display import report_rows, why_finished
 from paceline.storage.changes import describe_change
-from paceline.storage.reports import NO_EPISODE_YET, axis_of, report_at_start, why_untrained
+from paceline.storage.reports import (
+    BY_POLICY,
+    NO_EPISODE_YET,
+    axis_of,
+    report_at_start,
+    why_untrained,
+)
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_core.errors import InputError
 from paceline_core.settings.axis import STEPS
@@ -99,7 +106,14 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     elif settings.intensity is None:
         yield "Under training_intensity=free, neither side waits for the other."
     else:
-        yield from _bottleneck_advice(status, settings)
+        # The policy with most agents is the first to hold the workers back.
+        agents = max((own["agents"] for own in status.get(BY_POLICY, {}).values()), default=1)
+        yield from _bottleneck_advice(status, _with_agents_as_envs(settings, agents))
+
+
+def _with_agents_as_envs(settings: Settings, agents: int) -> Settings:
+    envs = {"num_envs_per_worker": agents * settings.rollout.num_envs_per_worker}
+    return replace(settings, rollout=settings.rollout.model_copy(update=envs))
 
 
 def _bottleneck_advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
@@ -122,8 +136,8 @@ def _bottleneck_advice(status: dict[str, Any], settings: Settings) -> Iterator[s
 
 
 def _worker_advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
-    rollout = settings.rollout
-    if status["steps_sampled"] <= settings.pacing.warmup_steps:
+    rollout, policies = settings.rollout, status.get(BY_POLICY, {}).values() or [status]
+    if all(own["steps_sampled"] <= settings.pacing.warmup_steps for own in policies):
         yield "The run is in its warm-up, when the learner has nothing to do."
         return
     yield f"The workers {'limit' if status['status'] == 'running' else 'limited'} this run."

@@ -4,7 +4,8 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from prometheus_client import Metric, ProcessCollector
@@ -19,20 +20,25 @@ from prometheus_client.utils import floatToGoString
 from paceline.launchers.protocol import Beat
 from paceline.launchers.roles import RoleSpec
 from paceline.storage.reports import (
+    OPPONENTS,
+    POOL,
     EvaluationScores,
     custom_numbers,
+    figures,
     optional,
     policy_lag,
+    rates_against_pool,
+    settings_by_policy,
     status_at_start,
 )
-from paceline_core.roles.custom_numbers import PREFIX
 from paceline_core.roles.heartbeat import BOUNDS, Meter, Readings, blank_reading
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.agents import Agents
 from paceline_core.spaces.columns import Array
 from paceline_protos.v1.learner_pb2 import Status
 
 # One number, or numbers by label value (a tuple for several labels). None gives no sample.
-Values = float | Mapping[Any, float] | None
+Values = float | Mapping[Any, float | None] | None
 
 _STATUS_COUNTERS = {
     "steps_sampled": "Env steps counted by the ledger.",
@@ -59,6 +65,13 @@ _LAGS = {
     "policy_lag_max": "The furthest behind that any step was when it was trained on.",
     "policy_lag_bound": "The furthest behind that a step may be.",
 }
+_CREDIT = "Rows earned and not yet trained on."
+_FIGURES = "The algorithm's losses and other figures at its latest update."
+_CUSTOM = "The numbers that callbacks and losses add."
+_INFO = "Each of info_keys, over the latest episodes."
+_GREEDY = "The mean greedy return in the {} evaluation."
+_OF_THE_RUN_ALONE = ("evaluations_skipped", "gpu_memory_bytes")
+_POLICY_COUNTERS = [name for name in _STATUS_COUNTERS if name not in _OF_THE_RUN_ALONE]
 _SIDES = ("workers", "replay", "learner")
 
 _Counts = dict[tuple[Any, ...], float]  # by the counter's name, and then its labels' values
@@ -71,11 +84,12 @@ class TrainingMetrics:
     checkpoint, which `rate()` would read as a leap.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, agents: Agents | None = None) -> None:
         self.settings = settings
+        self._agents = agents
         self.of_callbacks: dict[str, float] = {}  # the numbers of those in the driver
         self._restarts = 0
-        self._shown = status_at_start(settings), EvaluationScores()
+        self._shown = status_at_start(settings, agents), EvaluationScores()
         self._last = self._counts = _counts_of(*self._shown)
         self._started_at = self._progressed_at = time.time()
         self._checkpointed_at: float | None = None
@@ -100,11 +114,10 @@ class TrainingMetrics:
         self._checkpointed_at = time.time()
 
     def collect(self) -> Iterator[Metric]:
-        yield from _of_settings(self.settings, self._shown[0])
-        yield from _of_status(*self._shown)
-        custom = custom_numbers(self._shown[0]) | self.of_callbacks
-        known = {key: value for key, value in sorted(custom.items()) if math.isfinite(value)}
-        yield gauge("custom_value", "The numbers that callbacks and losses add.", known, "key")
+        status, scores = self._shown
+        yield from _of_settings(self.settings, self._agents, status)
+        yield from _of_status(status, scores)
+        yield gauge("custom_value", _CUSTOM, _custom(status, self.of_callbacks), "key")
         counts = self._counts
         for name, meaning in _STATUS_COUNTERS.items():
             yield counter(name, meaning, counts[name,])
@@ -114,6 +127,10 @@ class TrainingMetrics:
         waits = {key[1:]: count for key, count in counts.items() if key[0] == "wait_seconds"}
         meaning = "Time that one side waited for another; for workers, the mean over them."
         yield counter("wait_seconds", meaning, waits, "role", "waiting_for")
+        if status.policies:
+            yield from _of_policies(status.policies, scores, counts)
+        if status.HasField("against_pool"):
+            yield from _of_self_play(status, scores)
         yield counter("restarts", "Failures that the run has recovered from.", self._restarts)
         for name, event, moment in (
             ("start", "this driver started", self._started_at),
@@ -126,6 +143,11 @@ class TrainingMetrics:
 def _counts_of(status: Status, scores: EvaluationScores) -> _Counts:
     return {
         **{(name,): getattr(status, name) for name in _STATUS_COUNTERS},
+        **{
+            (name, own.policy): getattr(own, name)
+            for own in status.policies
+            for name in _POLICY_COUNTERS
+        },
         ("evaluations",): scores.evaluations,
         **{("worker_steps", index): steps for index, steps in enumerate(status.worker_steps)},
         ("wait_seconds", "learner", "workers"): status.waits.learner_for_workers_s,
@@ -134,7 +156,7 @@ def _counts_of(status: Status, scores: EvaluationScores) -> _Counts:
     }
 
 
-def _of_settings(settings: Settings, status: Status) -> Iterator[Metric]:
+def _of_settings(settings: Settings, agents: Agents | None, status: Status) -> Iterator[Metric]:
     name, env = settings.report.name or "", settings.env.env
     info = {"name": name, "algorithm": settings.algorithm_class or settings.algorithm, "env": env}
     info |= {"dataset": settings.dataset} if settings.dataset else {}
@@ -145,19 +167,24 @@ def _of_settings(settings: Settings, status: Status) -> Iterator[Metric]:
     yield gauge("batch_rows", "Rows in one update.", settings.pacing.update_rows)
     interval_s = settings.recovery.checkpoint_interval_s
     yield gauge("checkpoint_interval_seconds", "The setting checkpoint_interval_s.", interval_s)
-    held = settings.pacing.train_batch_size + settings.lead_steps
-    shards = settings.shards.num_replay_shards
-    capacities = [held] * shards if settings.on_policy else settings.shard_capacities
+    policies = settings_by_policy(settings, agents).values() or [settings]
+    capacities = list(map(sum, zip(*map(_shard_capacities, policies), strict=True)))
     if settings.dataset:  # which replay holds whole
         capacities = list(status.shard_sizes)
     meaning = "The steps that each shard can hold; on-policy, the most that wait in all."
     yield gauge("replay_capacity_steps", meaning, dict(enumerate(capacities)), "shard")
 
 
+def _shard_capacities(settings: Settings) -> list[int]:
+    held = settings.pacing.train_batch_size + settings.lead_steps
+    shards = settings.shards.num_replay_shards
+    return [held] * shards if settings.on_policy else settings.shard_capacities
+
+
 def _of_status(status: Status, scores: EvaluationScores) -> Iterator[Metric]:
     yield gauge("progress_steps", "Env steps in the run's history.", status.steps_sampled)
     yield gauge("progress_updates", "Updates in the run's history.", status.updates)
-    yield gauge("credit_rows", "Rows earned and not yet trained on.", status.credit_rows)
+    yield gauge("credit_rows", _CREDIT, status.credit_rows)
     for name, meaning in _OPTIONAL_GAUGES.items():
         yield gauge(name, meaning, optional(status, name))
     for name, rounds in policy_lag(status).items():
@@ -166,14 +193,63 @@ def _of_status(status: Status, scores: EvaluationScores) -> Iterator[Metric]:
     yield gauge("bottleneck", "1 for the side that has limited the run lately.", sides, "side")
     sizes = dict(enumerate(status.shard_sizes))
     yield gauge("replay_steps", "Steps in replay, by shard.", sizes, "shard")
-    meaning = "The algorithm's losses and other figures at its latest update."
-    own = {name: v for name, v in sorted(status.losses.items()) if not name.startswith(PREFIX)}
-    yield gauge("algorithm_value", meaning, own, "name")
-    known = {key: mean for key, mean in sorted(status.info_means.items()) if not math.isnan(mean)}
-    yield gauge("episode_info_mean", "Each of info_keys, over the latest episodes.", known, "key")
-    meaning = "The mean greedy return in the {} evaluation."
-    yield gauge("evaluation_return_mean", meaning.format("latest"), scores.evaluation_return_mean)
-    yield gauge("best_return_mean", meaning.format("best"), scores.best_return_mean)
+    yield gauge("algorithm_value", _FIGURES, figures(status), "name")
+    yield gauge("episode_info_mean", _INFO, _info_means(status), "key")
+    yield gauge("evaluation_return_mean", _GREEDY.format("latest"), scores.evaluation_return_mean)
+    yield gauge("best_return_mean", _GREEDY.format("best"), scores.best_return_mean)
+
+
+def _of_policies(
+    policies: Sequence[Status], scores: EvaluationScores, counts: _Counts
+) -> Iterator[Metric]:
+    """These are families of their own, so that a sum over one of the run's counts nothing twice."""
+
+    def each(name: str, meaning: str, read: Callable[[Status], Values], *label: str) -> Metric:
+        values = {
+            (own.policy, key) if label else own.policy: value
+            for own in policies
+            for key, value in _by_key(read(own))
+        }
+        return gauge(f"policy_{name}", meaning, values, "policy", *label)
+
+    for name in _POLICY_COUNTERS:
+        totals = {own.policy: counts.get((name, own.policy), 0) for own in policies}
+        yield counter(f"policy_{name}", _STATUS_COUNTERS[name], totals, "policy")
+    for name, meaning in _OPTIONAL_GAUGES.items():
+        if name not in _OF_THE_RUN_ALONE:
+            yield each(name, meaning, partial(optional, field=name))
+    for name, meaning in _LAGS.items():
+        rounds = {own.policy: policy_lag(own)[name] for own in policies}
+        yield gauge(f"policy_{name}_rounds", meaning, rounds, "policy")
+    yield each("credit_rows", _CREDIT, lambda own: own.credit_rows)
+    yield each("replay_steps", "Steps in replay, in all shards.", lambda own: sum(own.shard_sizes))
+    yield each("algorithm_value", _FIGURES, figures, "name")
+    yield each("custom_value", _CUSTOM, lambda own: _custom(own, {}), "key")
+    yield each("episode_info_mean", _INFO, _info_means, "key")
+    meaning = _GREEDY.format("latest")
+    yield each("evaluation_return_mean", meaning, lambda own: scores.return_of(own.policy))
+
+
+def _of_self_play(status: Status, scores: EvaluationScores) -> Iterator[Metric]:
+    rates = scores.of_agents | rates_against_pool(status)
+    for name, verb in (("win_rate", "won"), ("loss_rate", "lost")):
+        meaning = f"The share of the latest games against an opponent that were {verb}."
+        by_opponent = {opponent: rates.get(f"{name}_{opponent}") for opponent in OPPONENTS}
+        yield gauge(name, meaning, by_opponent, "opponent")
+        by_policy = {
+            (own.policy, POOL): rates_against_pool(own).get(f"{name}_{POOL}")
+            for own in status.policies
+        }
+        yield gauge(f"policy_{name}", meaning, by_policy, "policy", "opponent")
+
+
+def _custom(status: Status, of_callbacks: Mapping[str, float]) -> dict[str, float]:
+    custom = custom_numbers(status) | dict(of_callbacks)
+    return {key: value for key, value in sorted(custom.items()) if math.isfinite(value)}
+
+
+def _info_means(status: Status) -> dict[str, float]:
+    return {key: mean for key, mean in sorted(status.info_means.items()) if not math.isnan(mean)}
 
 
 class RoleMetrics:
@@ -252,7 +328,11 @@ def histogram(
 
 
 def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> Metric:
-    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+    for key, value in _by_key(values):
         if value is not None:
             family.add_metric(list(map(str, key if isinstance(key, tuple) else [key])), value)
     return family
+
+
+def _by_key(values: Values) -> list[tuple[Any, float | None]]:
+    return list(values.items()) if isinstance(values, Mapping) else [((), values)]

@@ -5,8 +5,15 @@ import re
 import time
 from collections.abc import Iterator
 from typing import TypedDict
+from urllib.parse import quote
 
-from paceline.storage.reports import EvaluationPoints, Report, axis_of, is_of_evaluations
+from paceline.storage.reports import (
+    EvaluationPoints,
+    Report,
+    axis_of,
+    is_of_evaluations,
+    several_policies,
+)
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.printable import printable
 from paceline_core.settings.axis import UPDATES, Axis
@@ -15,8 +22,8 @@ from paceline_core.settings.axis import UPDATES, Axis
 _GROUPS = {
     "custom": r"custom_",
     "info": r"info_",
-    "evaluation": r"evaluation|best_",
-    "rollout": r"episode|step_reward_|steps_sampled|total_steps",
+    "evaluation": r"evaluation|best_|(win|loss)_rate_(random|scripted)$",
+    "rollout": r"episode|step_reward_|steps_sampled|total_steps|(win|loss)_rate_pool$",
     "pacing": r"\w+_intensity|steps_trained|rows_earned|replay_size|policy_lag_|waited_for_",
     "system": r"wall_s|\w+_per_s|restarts|compiled",
 }
@@ -40,6 +47,12 @@ class Point(TypedDict):
 def tag_of(field: str) -> str:
     group = next((name for name, begins in _GROUPS.items() if re.match(begins, field)), "train")
     return f"{group}/{printable(field)}"
+
+
+def tag_of_policy(name: str, field: str) -> str:
+    """A name must stay one part of the path, since MLflow's file store makes a folder of each."""
+    part = re.sub(r"[%/\t\n]", lambda found: quote(found[0], safe=""), name)
+    return f"policies/{printable(part)}/{printable(field)}"
 
 
 class PointReader:
@@ -66,13 +79,16 @@ class PointReader:
 
 def _point(fields: Report, axis: Axis, when: float, of_evaluation: bool) -> Point:
     """A tag comes from the reports or from the evaluations, so that its steps never fall."""
-    numbers = {
-        tag_of(field): float(value)
-        for field, value in fields.items()
-        if isinstance(value, int | float)
-        and is_of_evaluations(field) == of_evaluation
-        and not (axis is UPDATES and field in _OF_SAMPLING)
-    }
+
+    def shown(own: Report) -> Iterator[tuple[str, float]]:
+        for field, value in own.items():
+            wanted = isinstance(value, int | float) and is_of_evaluations(field) == of_evaluation
+            if wanted and field != "agents" and not (axis is UPDATES and field in _OF_SAMPLING):
+                yield field, float(value)
+
+    numbers = {tag_of(field): value for field, value in shown(fields)}
+    for name, own in several_policies(fields).items():
+        numbers |= {tag_of_policy(name, field): value for field, value in shown(own)}
     returns = fields.get("evaluation_returns", [])
     return Point(
         step=fields[axis.field], axis=axis.field, time=when, numbers=numbers, returns=returns

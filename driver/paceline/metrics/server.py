@@ -16,6 +16,7 @@ from paceline.system.interrupts import current_interrupts
 from paceline_core.errors import InputError
 from paceline_core.rpc.transport import join_address
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.agents import Agents
 
 _HEADER = "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS"  # which no browser or script sends
 _LONGEST_INTERVAL_S = 60.0
@@ -26,8 +27,8 @@ _POLL_S = 0.02
 class MetricsServer:
     """Serves what its parts were last shown, so a scrape never reaches a role."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.training = TrainingMetrics(settings)
+    def __init__(self, settings: Settings, agents: Agents | None = None) -> None:
+        self.training = TrainingMetrics(settings, agents)
         self.roles = RoleMetrics(settings.shards.num_replay_shards)
         report, registry = settings.report, CollectorRegistry()
         registry.register(self)

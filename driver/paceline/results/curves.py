@@ -4,23 +4,37 @@ import difflib
 import io
 import json
 import logging
+import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from paceline.storage.changes import as_typed
 from paceline.storage.files import output_file
-from paceline.storage.reports import EvaluationPoints, Report, axis_of, is_of_evaluations
+from paceline.storage.reports import (
+    BY_POLICY,
+    OPPONENTS,
+    POOL,
+    EvaluationPoints,
+    Report,
+    axis_of,
+    field_of_policy,
+    is_of_evaluations,
+    is_of_self_play,
+    opponents_played,
+    several_policies,
+)
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.machine import require
-from paceline.system.printable import printable
+from paceline.system.printable import on_one_line, printable
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.axis import UPDATES
 from paceline_core.settings.groups import ReportSettings, TlsSettings
@@ -31,6 +45,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STEPS, RETURN, GREEDY = "steps_sampled", "episode_return_mean", "evaluation_return_mean"
+OF_ALL = "all."  # before a field: the run's own number, and not that of each policy
 # Runs that differ in nothing else repeat one experiment.
 INCIDENTAL = {"seed", *ReportSettings.model_fields, *TlsSettings.model_fields}
 
@@ -48,6 +63,8 @@ _TITLES = {
     "wall_s": "Seconds of training",
     RETURN: "Mean return of the latest training episodes",
     GREEDY: "Mean greedy return",
+    **{f"win_rate_{name}": f"Share of games won vs {name}" for name in OPPONENTS},
+    **{f"loss_rate_{name}": f"Share of games lost vs {name}" for name in OPPONENTS},
 }
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "paceline"}
 _DASHES = ("-", "--", ":", "-.")  # for when the colours have run out
@@ -73,6 +90,28 @@ class Curve:
         return np.array([grid, values.min(axis=0), values.mean(axis=0), values.max(axis=0)])
 
 
+class _Number(NamedTuple):
+    """A field of the run's, or of one policy's."""
+
+    field: str
+    policy: str | None = None
+
+    @classmethod
+    def named(cls, text: str, policies: Iterable[str]) -> "_Number":
+        for name in sorted(policies, key=len, reverse=True):  # a name may hold a dot
+            if text.startswith(prefix := field_of_policy(name, "")):
+                return cls(text.removeprefix(prefix), name)
+        return cls(text.removeprefix(OF_ALL))
+
+    def within(self, line: Mapping[str, Any]) -> float:
+        """NaN if it has none."""
+        fields = line if self.policy is None else line.get(BY_POLICY, {}).get(self.policy, {})
+        return value if isinstance(value := fields.get(self.field), int | float) else math.nan
+
+
+_Table = dict[_Number, Array]  # with a value for each line of a file
+
+
 def plot(
     runs: PathLike | Iterable[PathLike],
     out: PathLike,
@@ -83,7 +122,7 @@ def plot(
     """Draws learning curves, as `paceline plot` does. It needs the `plot` extra.
 
     Runs that differ only in their seed become a mean, with a band from the lowest to the highest.
-    A run that has no point yet is left out, with a warning.
+    A run that has no point yet is left out, with a warning. Each of several policies gets a curve.
 
     Args:
         runs: A run directory or a directory of runs, or a list of them. Runs may be live.
@@ -92,6 +131,8 @@ def plot(
             run is offline.
         y: Likewise, or a number of the evaluations, such as `evaluation_return_mean`. By default
             `episode_return_mean`. If a run is offline, that greedy return, or without one a loss.
+            Under self-play, the rate of wins. `by_policy.NAME.FIELD` is one policy's number alone,
+            and `all.FIELD` is that of the run as a whole.
 
     Returns:
         The file's absolute path.
@@ -115,6 +156,10 @@ def plot(
 def usual_fields(runs: Iterable[RunDirectory]) -> tuple[str, str]:
     """The x and y that show how these runs learn. An offline run has no steps and no episodes."""
     last = [run.read_reports().last() for run in runs]
+    if any(last) and all(map(is_of_self_play, filter(None, last))):
+        played = list(filter(None, map(opponents_played, last))) or [[POOL]]
+        common = (name for name in played[0] if all(name in own for own in played))
+        return STEPS, f"win_rate_{next(common, POOL)}"
     if not (offline := [report for report in last if axis_of(report) is UPDATES]):
         return STEPS, RETURN
     if any(report["evaluations"] for report in offline):
@@ -142,22 +187,28 @@ def _runs_in(directory: RunDirectory, depth: int) -> list[RunDirectory]:
 def read_curves(
     runs: Sequence[RunDirectory], x: str, y: str, incidental: Collection[str] = INCIDENTAL
 ) -> tuple[list[Curve], list[Path]]:
-    """A curve for each setting; and the runs that have no point yet."""
-    groups: defaultdict[str, list[tuple[RunDirectory, Array]]] = defaultdict(list)
+    """A curve for each setting and policy; and the runs that have no point yet."""
+    groups: defaultdict[str, dict[RunDirectory, dict[str | None, Array]]] = defaultdict(dict)
     empty = []
     for run in runs:
-        if (points := _points(run, x, y)).size:
+        if series := _series(run, x, y):
             flat = run.read_settings().flat()
             flat["callbacks"] = list(map(without_instance, flat["callbacks"]))
             flat = {key: value for key, value in flat.items() if key not in incidental}
-            groups[json.dumps(_comparable(flat))].append((run, points))
+            groups[json.dumps(_comparable(flat))][run] = series
         else:
             empty.append(run.path)
     if not groups:
-        raise InputError(*_why_empty(_fields(runs), {"x": x, "y": y}))
-    labels = _labels([json.loads(key) for key in groups], [own[0][0] for own in groups.values()])
-    lines = ([points for _, points in own] for own in groups.values())
-    return sorted(map(Curve, labels, lines), key=_numbers_in_order), empty
+        policies = {name for run in runs for name in run.read_reports().last().get(BY_POLICY, {})}
+        chosen = {"x": _Number.named(x, policies).field, "y": _Number.named(y, policies).field}
+        raise InputError(*_why_empty(_fields(runs), chosen))
+    labels = _labels(list(map(json.loads, groups)), [next(iter(own)) for own in groups.values()])
+    curves = []
+    for label, own in zip(labels, groups.values(), strict=True):
+        for policy in dict.fromkeys(chain(*own.values())):
+            whole = label if policy is None else f"{label}: {on_one_line(policy)}"
+            curves.append(Curve(whole, [each[policy] for each in own.values() if policy in each]))
+    return sorted(curves, key=_numbers_in_order), empty
 
 
 def _numbers_in_order(curve: Curve) -> list[Any]:
@@ -171,17 +222,38 @@ def _comparable(value: Any) -> Any:
     return {str(key): _comparable(value[key]) for key in sorted(value, key=str)}
 
 
-def _points(run: RunDirectory, x: str, y: str) -> Array:
-    if not (is_of_evaluations(x) or is_of_evaluations(y)):
-        return _pairs(run.read_reports(), x, y)
-    evaluations, position = _evaluations(run), axis_of(run.read_reports().last()).field
-    if all(is_of_evaluations(field) or field == position for field in (x, y)):
-        return _pairs(evaluations, x, y)
+def _series(run: RunDirectory, x: str, y: str) -> dict[str | None, Array]:
+    """The points of each policy that has some; or failing that, the run's under None."""
+    last = run.read_reports().last()
+    position = _Number(axis_of(last).field)
+    along, up = (_Number.named(text, last.get(BY_POLICY, {})) for text in (x, y))
+    each = [_Number(y, name) for name in several_policies(last) if up.field == y]
+    numbers = [position, along, up, *each]
+    reports = cache(lambda: _table(run.read_reports(), numbers))
+    evaluations = cache(lambda: _table(_evaluations(run), numbers))
+    for wanted in (each, [up]):
+        series = {n.policy: _points(reports, evaluations, position, along, n) for n in wanted}
+        if series := {policy: points for policy, points in series.items() if points.size}:
+            return series
+    return {}
+
+
+def _points(
+    reports: Callable[[], _Table],
+    evaluations: Callable[[], _Table],
+    position: _Number,
+    x: _Number,
+    y: _Number,
+) -> Array:
+    if not (is_of_evaluations(x.field) or is_of_evaluations(y.field)):
+        return _pairs(reports(), x, y)
+    if all(is_of_evaluations(number.field) or number == position for number in (x, y)):
+        return _pairs(evaluations(), x, y)
     # A field of the reports is taken at each evaluation's step.
-    own, other = (x, y) if is_of_evaluations(x) else (y, x)
-    steps, values = _pairs(evaluations, position, own)
-    known = _pairs(run.read_reports(), position, other)
-    if other in _RISING:
+    own, other = (x, y) if is_of_evaluations(x.field) else (y, x)
+    steps, values = _pairs(evaluations(), position, own)
+    known = _pairs(reports(), position, other)
+    if other.field in _RISING:
         known = np.hstack([np.zeros((2, 1)), known])
     if not known.size:
         return known
@@ -194,11 +266,16 @@ def _evaluations(run: RunDirectory) -> Iterator[Report]:
     return (points.of(line, axis) for line in run.read_evaluations())
 
 
-def _pairs(lines: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
-    """[2, points], sorted by x. No line is kept in memory, since a long run has millions."""
-    pairs = ((each.get(x), each.get(y)) for each in lines)
-    numbers = (pair for pair in pairs if all(isinstance(each, int | float) for each in pair))
-    return _by_x(np.fromiter(numbers, np.dtype((float, 2))).T)
+def _table(lines: Iterable[Mapping[str, Any]], numbers: Sequence[_Number]) -> _Table:
+    """No line is kept in memory, since a long run has millions."""
+    rows = ([number.within(line) for number in numbers] for line in lines)
+    return dict(zip(numbers, np.fromiter(rows, np.dtype((float, len(numbers)))).T, strict=True))
+
+
+def _pairs(table: _Table, x: _Number, y: _Number) -> Array:
+    """[2, points], sorted by x."""
+    points = np.array([table[x], table[y]])
+    return _by_x(points[:, ~np.isnan(points).any(axis=0)])
 
 
 def _by_x(points: Array) -> Array:
@@ -207,7 +284,8 @@ def _by_x(points: Array) -> Array:
 
 def _fields(runs: Iterable[RunDirectory]) -> set[str]:
     lines = (line for run in runs for line in chain(run.read_reports(), _evaluations(run)))
-    return {k for line in lines for k, v in line.items() if not isinstance(v, str | list)}
+    parts = (part for line in lines for part in (line, *line.get(BY_POLICY, {}).values()))
+    return {k for part in parts for k, v in part.items() if not isinstance(v, str | list | dict)}
 
 
 def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:
@@ -262,6 +340,7 @@ def draw(curves: Sequence[Curve], x: str, y: str) -> "Figure":
     for text, curve, count in zip(legend.get_texts(), curves, counts, strict=True):
         # Afterwards, since a leading _ would hide a label.
         text.set_text(printable(curve.label) + count)
+    x, y = x.removeprefix(OF_ALL), y.removeprefix(OF_ALL)
     axes.set(xlabel=_TITLES.get(x, printable(x)), ylabel=_TITLES.get(y, printable(y)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.spines[["top", "right"]].set_visible(False)

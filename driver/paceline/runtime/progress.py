@@ -21,6 +21,7 @@ from paceline.storage.reports import (
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.roles.callbacks import ON_REPORT
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.agents import Agents
 from paceline_protos.v1.learner_pb2 import Status
 
 _TICK_S = 0.1
@@ -41,19 +42,21 @@ class Progress:
         background: BackgroundTasks,
         failures: Failures,
         show: Callable[[Report], None],
+        agents: Agents | None = None,
     ) -> None:
-        self.status = status_at_start(settings)
+        self.status = status_at_start(settings, agents)
         self.wall_s = 0.0  # as of that status
         self.sinks = Sinks(directory)
         self.report: Report = {}  # the latest
         self._is_pending = False
         self._settings = settings
+        self._agents = agents
         self._directory = directory
         self._metrics = metrics
         self._background = background
         self._failures = failures
         self._show = show
-        self._reporter = Reporter(settings.report)
+        self._reporter = Reporter(settings, agents)
         self._clock: Clock | None = None
         self._pauses_seen = (0, 0)  # by the status before last, and by the last
         self._noticed: set[str] = set()  # by any learner of the run
@@ -61,7 +64,7 @@ class Progress:
     def go_back_to(self, status: Status | None, wall_s: float) -> None:
         """Goes back to a checkpoint's numbers, or to the start."""
         self.wall_s = max(self.wall_s, wall_s)
-        status = status or status_at_start(self._settings)
+        status = status or status_at_start(self._settings, self._agents)
         self._metrics.go_back_to(status, self._background.results.scores)
         self.take(status)
         self.status.end_reason = ""

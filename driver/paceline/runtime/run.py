@@ -64,7 +64,7 @@ class Run:
         )
         self.callbacks = background.callbacks
         self._progress = progress = Progress(
-            settings, directory, metrics.training, background, failures, self._show
+            settings, directory, metrics.training, background, failures, self._show, plan.agents
         )
         self._state = RunState(
             control, directory, progress, background, failures, interrupts, self.has_begun

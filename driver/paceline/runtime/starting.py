@@ -81,7 +81,8 @@ def prepare(read: Callable[[int | None], Settings], out: PathLike | None, resume
     with contextlib.ExitStack() as stack:
         plan, fork_server = _planned(lambda: read(None), faults_before_start, stack)
         with caught_interrupts() as interrupts:
-            metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
+            metrics = MetricsServer(plan.settings, plan.agents)
+            stack.callback(metrics.close)
             directory = stack.enter_context(RunDirectory.created(out, plan.settings))
             directory.write_command(live_values(plan.settings))
             save_code_location(directory, plan.settings.flat())
@@ -139,7 +140,8 @@ def _continue(
         if resume_point:
             refuse_unfit_checkpoint(plan, resume_point.checkpoint)
         with caught_interrupts() as interrupts:
-            metrics = stack.enter_context(contextlib.closing(MetricsServer(plan.settings)))
+            metrics = MetricsServer(plan.settings, plan.agents)
+            stack.callback(metrics.close)
             run = Run(plan, directory, metrics, interrupts)
             try:
                 run.go_back_to(resume_point)

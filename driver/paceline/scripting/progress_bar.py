@@ -3,14 +3,20 @@
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from paceline.storage.reports import Report, axis_of
+from paceline.storage.reports import (
+    Report,
+    axis_of,
+    is_of_self_play,
+    opponents_played,
+    several_policies,
+)
 
 _WIDTH, _LEAST_WIDTH = 20, 5
 _REPORTS_FOR_AN_ESTIMATE = 30  # one alone may lie within a training round
@@ -86,11 +92,7 @@ class ProgressBar:
     def _describe(self, report: Report) -> str:
         axis = axis_of(report)
         steps, total, units = report[axis.field], report[axis.total_key], f"{axis.unit}s"
-        parts = [f"{steps:,}/{total:,} {units}" if total else f"{steps:,} {units}"]
-        if report["episode_return_mean"] is not None:
-            parts.append(f"return {report['episode_return_mean']:,.2f}")
-        elif report.get("evaluation_return_mean") is not None:
-            parts.append(f"greedy return {report['evaluation_return_mean']:,.2f}")
+        parts = [f"{steps:,}/{total:,} {units}" if total else f"{steps:,} {units}", *_score(report)]
         text = " | ".join([*parts, self._estimate.after(report, total)])
         if not total:
             return text
@@ -100,6 +102,26 @@ class ProgressBar:
         self._width = max(_LEAST_WIDTH, min(self._width, self._columns - len(f"{percent}  {text}")))
         bar = (full * (self._width * steps // total)).ljust(self._width, empty)
         return f"{percent} {bar} {text}"
+
+
+def main_win_rate(report: Report) -> str | None:
+    """Against the opponent that says most, of those that it has played."""
+    for opponent in opponents_played(report):
+        return f"wins {report[f'win_rate_{opponent}']:.1%} vs {opponent}"
+    return None
+
+
+def _score(report: Report) -> Iterator[str]:
+    """Nothing while there is none yet."""
+    if is_of_self_play(report):
+        yield from filter(None, [main_win_rate(report)])
+    elif (mean := report["episode_return_mean"]) is not None:
+        means = [own["episode_return_mean"] for own in several_policies(report).values()]
+        known = [each for each in means if each is not None]
+        span = f" (policies {min(known):,.2f} to {max(known):,.2f})" if known else ""
+        yield f"return {mean:,.2f}{span}"
+    elif report.get("evaluation_return_mean") is not None:
+        yield f"greedy return {report['evaluation_return_mean']:,.2f}"
 
 
 def _in_notebook(first: str) -> Callable[[str], object]:

@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def on_one_line(text: str) -> str:
+    """As `printable`, for a name in a row or a label, which a tab or a newline would break."""
+    return printable(text).replace("\t", "\\t").replace("\n", "\\n")
+
+
 @contextlib.contextmanager
 def printable_logs() -> Iterator[None]:
     """Escapes log messages. It filters the logger, since an env's module may add a handler."""

@@ -15,7 +15,7 @@ def shown(terminal):
     console = PlainConsole(
         file=screen, force_terminal=terminal, force_interactive=terminal, _environ={}
     )
-    display, reporter = Display(console), Reporter(settings.report)
+    display, reporter = Display(console), Reporter(settings)
     display.begin(make_plan(settings), "runs/a", "http://127.0.0.1:1/metrics")
     for second, mean in enumerate([None, -9.0, -1.0], start=1):
         status = Status(steps_sampled=500 * second, episode_return_mean=mean, total_steps=2000)
@@ -55,5 +55,5 @@ def test_a_log_file_gets_a_plain_line_for_each_report():
 
 def test_a_report_holds_null_and_never_nan():
     status = Status(losses={"critic_loss": float("nan"), "actor_loss": float("inf")})
-    report = Reporter(resolve(TINY).report).report(status, EvaluationScores(), 0.0)
+    report = Reporter(resolve(TINY)).report(status, EvaluationScores(), 0.0)
     assert report["critic_loss"] is report["actor_loss"] is report["steps_per_s"] is None

@@ -40,7 +40,7 @@ def values(families):
     [(TINY, "Sample"), slow(TINY_ROUNDS, "Take")],
 )
 def test_what_roles_measure_adds_up_to_the_run(tmp_path, threads, spy, settings, fetch):
-    servers, found = spy(MetricsServer, "__init__", lambda _, server, settings: server), {}
+    servers, found = spy(MetricsServer, "__init__", lambda _, server, *rest: server), {}
 
     def all_have_been_heard(*_):
         """At the end, while the roles are still up."""

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from paceline.cli.sweep.trials import Trial
+from paceline.scripting.progress_bar import main_win_rate
 from paceline.storage.config_text import to_yaml
+from paceline.storage.reports import is_of_self_play
 from paceline.system.interrupts import caught_interrupts
 from paceline.system.machine import memory_bytes, usable_cores
 
@@ -121,5 +123,7 @@ def _ending(trial: Trial) -> str:
     reached = "" if mean is None else f", with a return of {mean:,.2f}"
     if mean is None and (best := summary["best_return_mean"]) is not None:
         reached = f", with a best greedy return of {best:,.2f}"
+    if is_of_self_play(summary):
+        reached = f", and {wins}" if (wins := main_win_rate(summary)) else ""
     untrained = "" if summary["updates"] else ", but made no update"
     return f"finished in {summary['wall_s']:,.0f} s{reached}{untrained}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from paceline.cli.display import PlainConsole
+from paceline.cli.display import MOST_POLICIES_SHOWN, PlainConsole, short_names
 from paceline.cli.sweep.pool import default_parallel, run_all
 from paceline.cli.sweep.trials import (
     MAY_CHANGE,
@@ -19,8 +19,14 @@ from paceline.cli.sweep.trials import (
     plan_trials,
     read_grid,
 )
-from paceline.results.curves import RETURN, picture, read_curves, usual_fields
-from paceline.storage.reports import Report
+from paceline.results.curves import OF_ALL, RETURN, picture, read_curves, usual_fields
+from paceline.storage.reports import (
+    OPPONENTS,
+    Report,
+    field_of_policy,
+    is_of_self_play,
+    several_policies,
+)
 from paceline.system.forks import prestarted_fork_server
 from paceline.system.machine import require
 from paceline_core.errors import InputError, RunError
@@ -38,6 +44,12 @@ _COLUMNS = {
 }
 _FIELDS = ("status", "stopped_by", *_COLUMNS, "evaluation_return_mean")
 _OWN = ("info_", "custom_")  # how the fields of `info_keys`, callbacks and own losses begin
+_RATES = {
+    f"{end}_rate_{opponent}": (f"{title} vs {opponent}", ".1%")
+    for opponent in OPPONENTS
+    for end, title in (("win", "wins"), ("loss", "losses"))
+}
+_OF_A_POLICY = ("steps_sampled", "updates", RETURN, "evaluation_return_mean", *_RATES)
 
 
 def sweep(
@@ -86,6 +98,8 @@ def _plot(trials: Sequence[Trial], home: SweepDirectory, console: PlainConsole) 
     x, field = usual_fields(runs)
     if field == RETURN and all(run.read_summary().get(RETURN) is None for run in runs):
         field = "step_reward_mean"
+    if any(several_policies(run.read_summary()) for run in runs):
+        field = OF_ALL + field  # it is the settings that are compared
     try:
         curves, _ = read_curves(runs, x, field, incidental)
         home.write(_PLOT, picture(curves, x, field, "png"))
@@ -97,8 +111,10 @@ def _plot(trials: Sequence[Trial], home: SweepDirectory, console: PlainConsole) 
 def results_csv(trials: Sequence[Trial]) -> bytes:
     """A row for each run."""
     writer = csv.writer(text := io.StringIO())
-    summaries = [trial.summary for trial in trials]
-    fields = [*_FIELDS, *_own_fields(summaries)]
+    summaries = [trial.summary | _of_policies(trial.summary) for trial in trials]
+    rates = [field for field in _RATES if any(field in summary for summary in summaries)]
+    of_policies = dict.fromkeys(field for summary in summaries for field in _of_policies(summary))
+    fields = [*_FIELDS, *rates, *_own_fields(summaries), *of_policies]
     writer.writerow(["run", *trials[0].point, *fields])
     for trial, summary in zip(trials, summaries, strict=True):
         values = map(as_text, trial.point.values())
@@ -111,9 +127,10 @@ def results_table(trials: Sequence[Trial]) -> Table:
     keys = [key for key in trials[0].point if key != "seed"]
     groups: defaultdict[tuple[str, ...], list[Report]] = defaultdict(list)
     for trial in trials:
-        groups[tuple(as_text(trial.point[key]) for key in keys)].append(trial.summary)
+        groups[tuple(as_text(trial.point[key]) for key in keys)].append(_compared(trial.summary))
     every = [summary for summaries in groups.values() for summary in summaries]
-    columns = _COLUMNS | {field: (field, ",.4g") for field in _own_fields(every)}
+    columns = _COLUMNS | _RATES | _policy_columns(every)
+    columns |= {field: (field, ",.4g") for field in _own_fields(every)}
     columns = {f: how for f, how in columns.items() if any(s.get(f) is not None for s in every)}
     for count in (_SKIPPED, "steps_sampled"):  # an offline run takes no steps
         if not any(summary.get(count) for summary in every):
@@ -128,6 +145,30 @@ def results_table(trials: Sequence[Trial]) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     return table
+
+
+def _compared(summary: Report) -> Report:
+    """Under self-play, a training return says nothing of how good a policy is."""
+    return summary | ({RETURN: None} if is_of_self_play(summary) else _of_policies(summary))
+
+
+def _of_policies(summary: Report) -> Report:
+    return {
+        field_of_policy(name, field): value
+        for name, own in several_policies(summary).items()
+        for field, value in own.items()
+        if field in _OF_A_POLICY or field.startswith(_OWN)
+    }
+
+
+def _policy_columns(summaries: Sequence[Report]) -> dict[str, tuple[str, str]]:
+    """Each policy's return, unless there are too many."""
+    names = list(dict.fromkeys(name for each in summaries for name in several_policies(each)))
+    return {
+        field_of_policy(name, RETURN): (f"return of {short}", ",.2f")
+        for name, short in zip(names, short_names(names), strict=True)
+        if len(names) <= MOST_POLICIES_SHOWN
+    }
 
 
 def _own_fields(summaries: Sequence[Report]) -> list[str]:
