@@ -27,7 +27,11 @@ _LARGEST_NUMBER = 2**63
 
 def hyperparameters(settings: Settings) -> Hyperparameters:
     """Entries of mappings get dotted names, such as `env_config.g`, and lists become text."""
-    shown = {key: _cleaned(value) for key, value in settings.flat().items() if key not in _LEFT_OUT}
+    shown = {
+        key: value if key == "policies" else _cleaned(value)  # which holds only names of agents
+        for key, value in settings.flat().items()
+        if key not in _LEFT_OUT
+    }
     return dict(_flattened(shown))
 
 

@@ -79,6 +79,7 @@ class Curve:
 
     label: str
     runs: list[Array]  # each [2, points]: rising x, and y
+    of_agents: bool = False  # then a step is one agent's action
 
     def band(self) -> Array:
         """[4, points]: x, and the lowest, mean and highest y. Only where every run has a value."""
@@ -205,9 +206,11 @@ def read_curves(
     labels = _labels(list(map(json.loads, groups)), [next(iter(own)) for own in groups.values()])
     curves = []
     for label, own in zip(labels, groups.values(), strict=True):
+        of_agents = BY_POLICY in next(iter(own)).read_reports().last()
         for policy in dict.fromkeys(chain(*own.values())):
             whole = label if policy is None else f"{label}: {on_one_line(policy)}"
-            curves.append(Curve(whole, [each[policy] for each in own.values() if policy in each]))
+            seeds = [each[policy] for each in own.values() if policy in each]
+            curves.append(Curve(whole, seeds, of_agents))
     return sorted(curves, key=_numbers_in_order), empty
 
 
@@ -341,7 +344,8 @@ def draw(curves: Sequence[Curve], x: str, y: str) -> "Figure":
         # Afterwards, since a leading _ would hide a label.
         text.set_text(printable(curve.label) + count)
     x, y = x.removeprefix(OF_ALL), y.removeprefix(OF_ALL)
-    axes.set(xlabel=_TITLES.get(x, printable(x)), ylabel=_TITLES.get(y, printable(y)))
+    titles = _TITLES | ({STEPS: "Agent steps"} if all(each.of_agents for each in curves) else {})
+    axes.set(xlabel=titles.get(x, printable(x)), ylabel=titles.get(y, printable(y)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -28,7 +28,7 @@ from paceline.storage.reports import (
 from paceline.storage.run_directory import RunDirectory
 from paceline_learner.pacing.totals import total_status
 from paceline_protos.v1.learner_pb2 import Outcomes, Status
-from running import as_arguments, read_reports, tiny
+from running import SUPPORT, as_arguments, read_reports, tiny
 from tracked import mlflow_runs, wandb_runs
 
 RED, BLUE = '../red "team"\n*', "$blue$.\x1b[2J\\é"
@@ -261,7 +261,7 @@ def test_the_trackers_have_each_policys_curves(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store := str(tmp_path / "store"))
     # In MLflow's files, the second's folder must not take the place of a curve of the first.
-    agents = dict(zip(["a", "a/updates", "..", RED, BLUE], "vwxyz", strict=True))
+    agents = dict(zip(["a", "a/updates", "..", RED, BLUE], ["v*", *"wxyz"], strict=True))
     settings = {"policies": agents, "env_config": {"names": list("vwxyz")}}
     result = paceline.train(TEAMS | settings | {"trackers": ["wandb", "mlflow"]}, "run")
     (wandb,), (mlflow,) = wandb_runs(tmp_path).values(), mlflow_runs(store).values()
@@ -269,6 +269,7 @@ def test_the_trackers_have_each_policys_curves(tmp_path, monkeypatch):
         curves = [points for tag, points in tracked.curves.items() if "q_loss" in tag]
         assert sorted(curves) == sorted(curve(result, name, "q_loss") for name in agents)
         assert tracked.curves["policies/a/updates"] == curve(result, "a", "updates")
+        assert tracked.settings["policies.a"] == '["v*"]'
 
 
 def test_a_plot_has_a_curve_for_each_policy(teams, tmp_path):
@@ -291,7 +292,8 @@ def test_a_plot_has_a_curve_for_each_policy(teams, tmp_path):
             (r["steps_sampled"], r[y.removeprefix("all.")]) for r in read_reports(result.path)
         ]
         assert drawn(y) == [wanted]
-    (axes,) = draw(read_curves(runs, *usual_fields(runs))[0], "x", "y").axes
+    (axes,) = draw(read_curves(runs, *usual_fields(runs))[0], "steps_sampled", "y").axes
+    assert axes.get_xlabel() == "Agent steps"
     labels = [text.get_text().partition(": ")[2] for text in axes.get_legend().get_texts()]
     assert labels == ["$blue$.\\x1b[2J\\é", '../red "team"\\n*']
     with pytest.raises(paceline.InputError, match="did you mean q_loss"):
@@ -307,7 +309,8 @@ def test_a_plot_of_self_play_shows_the_rate_of_wins_at_each_evaluation(game):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [TEAMS, GAME], ids=["teams", "game"])
-def test_a_sweep_compares_policies_or_rates_of_wins(command, tmp_path, settings):
+def test_a_sweep_compares_policies_or_rates_of_wins(command, tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
     code, out, err = command("sweep", *as_arguments(settings), "--grid", "lr=0.01", "--out=s")
     assert (code, "Curves: " in out) == (0, True), err
     with (tmp_path / "s/results.csv").open(newline="") as file:

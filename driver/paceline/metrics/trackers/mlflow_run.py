@@ -43,7 +43,7 @@ class MlflowRun:
 
     def configure(self, settings: "Hyperparameters") -> None:
         """A parameter cannot change, so a later value becomes the tag `changed.KEY`."""
-        texts = {_as_key(key): str(value) for key, value in settings.items()}
+        texts = {_as_key(_beside(key, settings)): str(value) for key, value in settings.items()}
         new = {key: text for key, text in texts.items() if key not in self._params}
         self._params |= new
         changed = {
@@ -97,6 +97,11 @@ def _create_database(path: Path) -> None:
         mlflow.MlflowClient(f"{_SQLITE}{directory}/new.db").search_experiments()
         with contextlib.suppress(OSError):  # another run was first, or there are no hard links
             path.hardlink_to(f"{directory}/new.db")
+
+
+def _beside(name: str, others: "Hyperparameters") -> str:
+    """The file store cannot hold both `a` and `a/b`, as the names of two policies may be."""
+    return name.replace("/", "%2F") if any(name.startswith(f"{o}/") for o in others) else name
 
 
 def _as_key(name: str) -> str:
