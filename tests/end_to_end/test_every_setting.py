@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import cast_envs
 import paceline
 from paceline.metrics.server import MetricsServer
 from paceline.planning.resuming import FIXED
@@ -18,7 +19,17 @@ from paceline.runtime.supervisor import Supervisor
 from paceline.storage.checkpoints import Checkpoints
 from paceline.storage.config import settings_from
 from paceline_core.settings.algorithms import ALGORITHMS
-from running import OFFLINE, ON_POLICY, read_reports, record, slow, tiny, tiny_offline, wait_for
+from running import (
+    OFFLINE,
+    ON_POLICY,
+    read_reports,
+    record,
+    saved_weights,
+    slow,
+    tiny,
+    tiny_offline,
+    wait_for,
+)
 from toy_envs import Counter
 
 # Another value for each setting that changes what is learned. A switch needs none: it is flipped.
@@ -74,6 +85,17 @@ CHANGES = {
     "max_advantage_weight": 1,
     "q_weight": 0.1,
 }
+# Those that need several agents: another value for each, and what must be turned on first.
+SELF_PLAY = {"self_play": True, "self_play_interval_steps": 12, "evaluation_episodes": 3}
+OF_AGENTS = {
+    "policies": ({"red": "red_*", "blue": "blue_*"}, {}),
+    "central_critic": (True, {}),
+    "self_play": (True, {}),
+    "self_play_interval_steps": (1000, SELF_PLAY),
+    "self_play_pool_size": (1, SELF_PLAY),
+    "self_play_latest_ratio": (0, SELF_PLAY),
+    "self_play_teams": (["red_*", "blue_*"], SELF_PLAY),
+}
 # What must be turned on first, if the algorithm has it.
 NEEDS = {
     "prioritized_replay_alpha": {"prioritized_replay": True},
@@ -95,7 +117,7 @@ TESTED_ELSEWHERE = {
     # What is trained on, and what the run starts from.
     *("algorithm", "env", "env_config", "env_options", "info_keys", "image_channels"),
     *("init_from", "demonstrations", "seed", "encoder_config", "algorithm_config", "env_wrappers"),
-    *("hindsight", "hindsight_ratio", "dataset"),
+    *("hindsight", "hindsight_ratio", "dataset", "self_play_opponent", *OF_AGENTS),
     # Pace, layout and the end.
     *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
     *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),
@@ -196,6 +218,33 @@ def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, a
     keys = accepted.keys() - TESTED_ELSEWHERE - FIXED.keys()
     keys -= {"clip_param"} if algorithm == "impala" else set()  # which needs a target network
     assert [key for key in sorted(keys) if not has_effect(key)] == []
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["ppo", *map(slow, ["a2c", "appo", "impala", "pqn", "dqn", "apex_dqn", "sac"])]
+)
+def test_every_setting_for_agents_changes_the_policies(tmp_path, algorithm):
+    def weights(changes):
+        run = paceline.train(base | changes, tmp_path / str(next(runs))).path
+        return [array.tolist() for _, array in sorted(saved_weights(run).items())]
+
+    base, runs = lockstep(algorithm, cast_envs.ENV) | {"total_steps": 120}, itertools.count()
+    plain, in_self_play = weights({}), weights(SELF_PLAY)
+    assert (weights({}), weights(SELF_PLAY)) == (plain, in_self_play)
+    for key in sorted(OF_AGENTS.keys() & settings_from(base).flat().keys()):
+        value, needs = OF_AGENTS[key]
+        assert weights(needs | {key: value}) != (in_self_play if needs else plain), key
+
+
+@pytest.mark.slow
+def test_self_play_opponent_is_whom_evaluation_plays(tmp_path):
+    def mean_return(action):
+        own = SELF_PLAY | {"self_play_opponent": lambda obs: action}
+        run = paceline.train(lockstep("ppo", cast_envs.ENV) | own, tmp_path / str(action))
+        return run.summary["evaluation_return_mean"]
+
+    # In each of three steps, two of three agents bid 2 more.
+    assert mean_return(0) - mean_return(2) == pytest.approx(3 * 2 / 3 * 2)
 
 
 def test_clip_rewards_changes_nothing_if_no_reward_is_over_it(weights):

@@ -1,4 +1,4 @@
-"""A parallel PettingZoo env whose agents and spaces a test chooses."""
+"""A parallel PettingZoo env whose config lists its agents, and those with unusual spaces."""
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -11,7 +11,7 @@ EDITS = {}
 
 
 class Troupe(ParallelEnv):
-    """An agent sees its number and the time, and earns its action. Lists hold agents' names."""
+    """An agent sees its number and the time, and earns what its action is above the mean one."""
 
     metadata = {"name": "troupe"}  # noqa: RUF012
 
@@ -43,7 +43,8 @@ class Troupe(ParallelEnv):
     def step(self, actions):
         self._time += 1
         self.agents = agents = self._present()
-        rewards = {agent: float(np.sum(actions.get(agent, 0))) for agent in agents}
+        bids = {agent: float(np.sum(action)) for agent, action in actions.items()}
+        rewards = {agent: bids.get(agent, 0) - np.mean([*bids.values()]) for agent in agents}
         ended = dict.fromkeys(agents, self._time == self._config["length"])
         result = self._observations(), rewards, ended, dict.fromkeys(agents, False), self._infos()
         self.agents = [agent for agent in agents if not ended[agent]]

@@ -142,9 +142,7 @@ ONLINE_KEYS = {
         "it imitates the dataset's actions, which pursued the dataset's goals",
     ),
     "n_step": "it reads no rewards",
-    **dict.fromkeys(
-        [*AgentSettings.model_fields, "central_critic"], "it trains one policy, and plays no games"
-    ),
+    **dict.fromkeys(AgentSettings.model_fields, "it trains one policy, and plays no games"),
 }
 OFFLINE_KEYS = {
     "dataset": "to start from recorded steps use demonstrations, or train iql, td3_bc or bc",

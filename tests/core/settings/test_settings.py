@@ -183,7 +183,6 @@ def test_a_later_source_may_turn_off_what_an_earlier_one_tuned():
         ({"prioritized_replay_alpha": 0.5}, "prioritized_replay_alpha=0.5: has no effect without"),
         ({"evaluation_episodes": 3}, "evaluation_episodes=3: has no effect without"),
         ({"algorithm": "ddpg", "target_noise_clip": 1}, "target_noise_clip=1: has no effect"),
-        ({"algorithm": "dqn", "exploration_spread": 7}, "exploration_spread=7: has no effect"),
         ({"algorithm": "dqn", "worker_side_prioritization": True}, "prioritization=True: has no"),
         ({"lambda": 0.9}, "lambda=0.9: not a setting of sac, .* only of ppo, a2c, impala, appo"),
         (PPO | {"replay_capacity": 9}, "replay_capacity=9: an off-policy .*train_batch_size"),

@@ -173,6 +173,10 @@ MANY = {"names": [f"a{number}" for number in range(101)]}
             {"algorithm": "dqn", "policies": "separate", "exploration_spread": 2},
             ["^exploration_spread.*no effect"],
         ),
+        (
+            {"algorithm": "dqn", "env": "CartPole-v1", "exploration_spread": 2, "lr": -1},
+            ["^lr", "^exploration_spread=2: has no effect with one worker that has one env"],
+        ),
         ({"evaluation_env_config": {"names": ["red_0"]}}, ["it lacks agents red_1 and blue_0"]),
         ({"evaluation_env_config": {"wide": BLUE}}, ["for blue_0, obs was"]),
         (
