@@ -149,7 +149,7 @@ def _explain_shares(plan: Plan, agents: Agents) -> Iterator[str]:
         steps, updates = own.total_steps_sampled, own.total_updates
         total = f", and about {steps:,} in all" if steps else ""
         total += f", for {_count(updates, 'update')}" if updates else ""
-        yield f"It gets about {_count(own.steps_per_round, 'step')} of a round{total}."
+        yield f"Its share is about {_count(own.steps_per_round, 'step')} of a round{total}."
 
     yield from _for_policies(plan, share)
 

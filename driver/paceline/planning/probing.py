@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -197,22 +198,33 @@ def blaming_env(env: EnvSettings, failure: str, options_key: str = "env_options"
 
 @contextlib.contextmanager
 def _advising_on_pettingzoo(name: str) -> Iterator[None]:
-    """Rewords a failure that comes from a missing extra, or from naming a module alone."""
+    """Rewords a failure that comes from a missing module, or from naming a module alone."""
     try:
         yield
     except Exception as error:
-        missing = [e.name for e in (error, error.__cause__) if isinstance(e, ModuleNotFoundError)]
-        if {"pettingzoo", "mpe2"}.intersection(missing):
-            raise InputError(
-                "PettingZoo is an extra: pip install 'paceline[pettingzoo]'"
-            ) from error
-        if parts := _PETTINGZOO_MODULE.fullmatch(name):
-            module = parts[1].replace(":", ".")
-            raise InputError(
-                f"name a PettingZoo env by its function: {module}:parallel_env, or {module}:env "
-                "if its agents take turns"
-            ) from error
+        causes = (error, error.__cause__)
+        missing = next((e.name for e in causes if isinstance(e, ModuleNotFoundError)), None)
+        if advice := _pettingzoo_advice(name, missing or ""):
+            raise InputError(advice) from error
         raise
+
+
+def _pettingzoo_advice(name: str, missing: str) -> str | None:
+    """`missing` is the module that could not be found, if any."""
+    if missing in ("pettingzoo", "mpe2"):
+        return "PettingZoo is an extra: pip install 'paceline[pettingzoo]'"
+    if versioned := re.fullmatch(r"(.+)\.(\w+_v)\d+", missing):
+        package, stem = versioned.groups()
+        modules = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []))
+        if other := max((each.name for each in modules if each.name.startswith(stem)), default=""):
+            return f"cannot import {missing}; the version that is installed is {package}.{other}"
+    if parts := _PETTINGZOO_MODULE.fullmatch(name):
+        module = parts[1].replace(":", ".")
+        return (
+            f"name a PettingZoo env by its function: {module}:parallel_env, or {module}:env if its "
+            "agents take turns"
+        )
+    return None
 
 
 @contextlib.contextmanager
