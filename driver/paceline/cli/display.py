@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from paceline.planning.explain import summarise_agents
 from paceline.planning.plan import Plan
 from paceline.runtime.control import BY_CALLBACK, BY_USER
 from paceline.scripting.progress_bar import Estimate, as_clock
@@ -75,6 +76,8 @@ class Display:
         self._rollout = None if plan.agents else settings.rollout
         name = f"{settings.report.name}: " if settings.report.name else ""
         self.say(f"{name}{settings.title}")
+        if plan.agents:
+            self.say(summarise_agents(plan.agents))
         self.say(f"Run directory: {path}\nMetrics: {metrics_url}")
         if self._console.is_interactive:
             self._live.start(refresh=True)

@@ -38,6 +38,12 @@ def explain_plan(plan: Plan) -> Iterator[str]:
         yield f"Replay keeps the last {kept} in {shards}: {size} when full."
 
 
+def summarise_agents(agents: Agents) -> str:
+    """The line with which a multi-agent run starts."""
+    each = [f"{name} ({_count(len(own.agents), 'agent')})" for name, own in agents.policies.items()]
+    return f"Training {listed(each, 'policy')}. A step is one agent's action."
+
+
 def _for_policies(plan: Plan, explain: Callable[[Plan], Iterable[str]]) -> Iterator[str]:
     """Each paragraph once. Of several policies, it says which it is for."""
     policies = plan.policies

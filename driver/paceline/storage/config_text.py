@@ -45,6 +45,8 @@ _ADVICE = {  # by what the line of an error holds
     _IPV6.pattern: "put an IPv6 address in quotes",
     r"^ *\t": "indent with spaces",
     _NO_BREAK: _USE_PLAIN_SPACES,
+    r"[\s\[,]\*": 'put text that begins with * in quotes, as in "*_0"',
+    r"\w:\[": "put a space after the colon",
 }
 _YAML_IN_PLACE_OF_TEXT = re.compile(r"""null|Null|NULL|~|"[^"]*"|'[^']*'""")
 

@@ -200,6 +200,14 @@ def test_every_fault_is_named_at_once(settings, patterns):
         assert re.search(pattern, line), line
 
 
+@pytest.mark.parametrize(
+    ("text", "advice"), [("{a: *_0}", "in quotes"), ("{a: [*]}", "in quotes"), ("{a:[b]}", "space")]
+)
+def test_groups_that_are_not_yaml_get_advice(text, advice):
+    _, (line,) = parse_overrides([f"policies={text}"])
+    assert advice in line
+
+
 def test_an_offline_algorithm_takes_no_pettingzoo_env():
     with pytest.raises(paceline.InputError, match="is a PettingZoo env, and bc"):
         paceline.plan({"algorithm": "bc", "dataset": "a.npz", "env": ENV, "num_workers": 0})

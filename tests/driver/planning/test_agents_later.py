@@ -79,6 +79,14 @@ def test_as_a_dataset_each_life_is_an_episode(grouped, tmp_path):
     paceline.plan(BASE | {"init_from": str(cloned), "policies": "separate"})
 
 
+@pytest.mark.slow
+def test_a_recording_becomes_a_minari_dataset(grouped, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    paceline.export_minari(grouped, "troupe-v0")
+    exported, recorded = (open_dataset(name).take() for name in ("minari:troupe-v0", str(grouped)))
+    np.testing.assert_equal((exported.steps, exported.length), (recorded.steps, recorded.length))
+
+
 def test_callbacks_are_told_the_agent(tmp_path):
     watcher = Watcher()
     own = {"policies": GROUPS, "callbacks": [watcher], "record_transitions": False}
@@ -115,6 +123,17 @@ def test_a_resume_refuses_other_agents(grouped, monkeypatch, changes, edits, wor
     with pytest.raises(paceline.InputError, match=words):
         paceline.resume(grouped, changes, total_steps=48)
     assert contents(grouped) == before
+
+
+@pytest.mark.slow
+def test_a_shared_policy_starts_separate_ones(tmp_path):
+    source = paceline.train(BASE, tmp_path).path
+    plan = make_plan(settings_from(BASE | {"policies": "separate", "init_from": str(source)}))
+    saved = safetensors.numpy.load(policies_of(source)["shared"])
+    for own in plan.policies.values():
+        networks = read_warm_start(own).networks
+        np.testing.assert_equal(safetensors.numpy.load(networks.policy), saved)
+        assert not networks.lacking
 
 
 def test_a_live_run_takes_changes():

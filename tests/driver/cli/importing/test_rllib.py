@@ -136,6 +136,7 @@ def test_a_grid_gives_its_first_value(rllib):
         ("DQN", "num_atoms: 51", "stands in for C51"),
         ("PPO", "model: {fcnet_activation: linear}", "'linear': it has no equal here, and relu"),
         ("SAC", "n_step: [2, 5]", "n_step=[2, 5]"),
+        ("PPO", "multiagent: {policies: [a]}", "left out; name a PettingZoo env, and set policies"),
     ],
 )
 def test_what_differs_is_listed(rllib, algorithm, keys, named):
