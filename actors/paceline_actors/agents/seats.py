@@ -7,14 +7,14 @@ import numpy as np
 
 from paceline_actors.acting import Actor
 from paceline_actors.agents.lives import Life, TurnTable
+from paceline_actors.agents.observations import ObservationWriter
 from paceline_actors.collector import refuse_diverged_actions
 from paceline_actors.envs.games import Turn, of_agent
 from paceline_actors.envs.infos import EpisodeInfo
 from paceline_actors.rollouts import Part, acted_schema
 from paceline_core.data.fragment import NotFinite, find_not_finite, finite_mask, is_finite
-from paceline_core.errors import BadValueError, EnvError
+from paceline_core.errors import EnvError
 from paceline_core.policy.history import History
-from paceline_core.spaces.codec import MASK, OBS, observation_columns
 from paceline_core.spaces.columns import Array, Columns, put, take
 
 
@@ -35,8 +35,7 @@ class Seats:
         self._history = History(actor.spec, self.count)
         self._episode_info = EpisodeInfo(info_keys)
         self._shown = [*spaces.observation_layout]
-        self._choices = spaces.observation.choices
-        self._is_one_array = self._shown == [OBS] and not self._choices
+        self._writer = ObservationWriter(spaces)
 
     @property
     def nbytes(self) -> int:
@@ -44,19 +43,11 @@ class Seats:
         return self._schema.experience_bytes(self.table.closed_steps, len(self.table.lives))
 
     def show(self, life: Life, turn: Turn) -> None:
-        """Records a turn. This can cost more than a small env does, so it avoids calls."""
-        row, obs = self.table.add(life, turn), turn.obs
-        column = self.table.obs[OBS] if self._is_one_array else None
-        if (
-            column is not None
-            and type(obs) is np.ndarray
-            and obs.dtype is column.dtype
-            and obs.shape == column.shape[1:]
-            and MASK not in turn.info
-        ):
-            column[row] = obs  # the usual case, which needs no further check
-        else:
-            put(self.table.obs, row, self._columns(life, turn))
+        row, columns = self.table.add(life, turn), self.table.obs
+        if turn.obs is not None:
+            self._writer.write(columns, row, turn)
+        elif life.trained:  # it has terminated, so any obs will do
+            put(columns, row, take(columns, life.rows[-2]))
         if life.ending and life.trained:
             self._episode_info.note(turn.info)
 
@@ -83,19 +74,6 @@ class Seats:
             raise EnvError(of_agent(agents[place], found[0]))
         outcomes, self.outcomes = self.outcomes, []
         return Part(experience, self._episode_info.take(), self.number, agents, outcomes)
-
-    def _columns(self, life: Life, turn: Turn) -> Columns:
-        """Nothing is learnt from a terminated agent's last obs or mask, so it needs neither."""
-        if turn.obs is None:
-            return take(self.table.obs, life.rows[-2:][0])
-        info = {} if turn.terminated else turn.info
-        try:
-            columns = observation_columns(self.spaces, turn.obs, info, final=turn.ended)
-            for name in self._choices:
-                self.spaces.observation.check_choice(name, columns[name])
-        except BadValueError as error:
-            raise BadValueError(of_agent(life.agent, error)) from None
-        return columns
 
 
 def _refuse_not_finite(obs: Columns, lives: Sequence[Life]) -> None:

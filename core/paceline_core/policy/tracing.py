@@ -64,7 +64,7 @@ class TracedInNumpy(Tracer):
     def _padded(self, columns: Columns) -> Columns:
         """Agents come and go, so batches have many sizes. A few traces serve them all."""
         rows = len(next(iter(columns.values())))
-        size = 1 << (rows - 1).bit_length()
+        size = 1 << max(3, (rows - 1).bit_length())
         if (other := self._by_size.get(size)) is None:
             other = self._by_size[size] = TracedInNumpy(self._function)
             other._record(take(columns, np.arange(size) % rows))
