@@ -12,17 +12,16 @@ from pettingzoo import ParallelEnv
 from pettingzoo.classic.tictactoe import tictactoe
 
 import paceline
-from agent_envs import Lives, Nim, lives_in_turns
+from agent_envs import ContinuousCues, Lives, Nim, lives_in_turns
 from paceline_actors.agents.self_play import Matchmaker
 from paceline_core.policy.files import split_policies
 from paceline_core.policy.weights import dump_policy
 from paceline_core.seeds import Stream, derive_seed
-from paceline_learner import learner
 from paceline_learner.snapshots import Pool
 from playing import Playing, assert_as_plain_loop, nim_player
-from running import read_reports, slow, tiny
+from running import read_reports, saved_weights, slow, tiny
 
-BOTH_KINDS = pytest.mark.parametrize("env", [Lives, lives_in_turns])
+BOTH_KINDS = pytest.mark.parametrize("env", [Lives, slow(lives_in_turns)])
 GAMMA = 0.8
 
 
@@ -49,6 +48,10 @@ def lives_in(steps, agent, column):
         (Lives, {}, {"algorithm": "dqn", "n_step": 3, "policies": "separate", "total_steps": 72}),
         (lives_in_turns, {"masks": True}, {"frame_stack": 2}),
         slow(simple_spread_v4.env, {"max_cycles": 3}, {"central_critic": True}),
+        slow(ContinuousCues, {}, {"algorithm": "sac", "policies": "separate"}),
+        slow(lives_in_turns, {}, {"algorithm": "apex_dqn", "n_step": 3, "frame_stack": 2}),
+        slow(lives_in_turns, {}, {"algorithm": "dqn", "recurrent": "gru", "total_steps": 400}),
+        slow(Lives, {}, {"algorithm": "impala", "batch_mode": "complete_episodes"}),
         slow(tictactoe.env, {}, {"algorithm": "dqn", "num_workers": 1}),
     ],
 )
@@ -114,11 +117,14 @@ def test_an_agent_that_returns_under_its_id_begins_a_new_episode(tmp_path, env):
     assert lives_in(steps, "a", "t")[:2] == [[0], [0, 1]]
 
 
-@BOTH_KINDS
-def test_a_newcomer_that_ends_before_it_acts_leaves_no_rows(tmp_path, env):
-    steps = record(tmp_path, env, env_config={"lives": {"a": [[2, 2]], "b": [[0, 4]]}})
-    assert set(steps["agent"]) == {"b"}
-    assert read_reports(tmp_path)[-1]["episodes"] == steps["truncated"].sum()
+@pytest.mark.parametrize(
+    ("env", "config", "acting"),
+    [(Lives, {"lives": {"a": [[2, 2]], "b": [[0, 4]]}}, "b"), (Nim, {"stones": 1}, "first")],
+)
+def test_a_newcomer_that_ends_before_it_acts_leaves_no_rows(tmp_path, env, config, acting):
+    steps = record(tmp_path, env, env_config=config)
+    assert set(steps["agent"]) == {acting}
+    assert read_reports(tmp_path)[-1]["episodes"] == len(lives_in(steps, acting, "t"))
 
 
 class NoMaskForTheDead(Lives):
@@ -206,22 +212,30 @@ def test_a_masked_logit_adds_nothing_to_the_entropy(tmp_path):
     assert read_reports(tmp_path)[-1]["entropy"] == pytest.approx(np.log(2), abs=0.01)
 
 
-def test_a_snapshot_stays_as_it_was_while_the_policy_trains(tmp_path, spy):
-    made = spy(learner, "build_algorithm", lambda built, *_: (built, dump_policy(built.policy)))
-    pools = spy(Pool, "newer_than", lambda _, pool, *__: pool)
+def test_a_snapshot_stays_as_it_was_while_the_policy_trains(tmp_path, spy, built):
+    pools = spy(Pool, "__init__", lambda _, pool, *__: (pool, dump_policy(built[0].policy)))
     matchmakers = spy(Matchmaker, "add", lambda _, matchmaker, *__: matchmaker)
     settings = {"env": Nim, "self_play": True, "self_play_latest_ratio": 0, "lr": 0.01}
     paceline.train(tiny("ppo", evaluation_interval_steps=None, **settings), tmp_path)
 
-    ((algorithm, untrained),) = made
-    assert dump_policy(algorithm.policy) != untrained
-    (kept,), (played,) = pools[-1].newer_than(0)[1], matchmakers[-1]._pool
+    ((pool, untrained),) = pools
+    assert weights_in(dump_policy(built[0].policy)) != weights_in(untrained)
+    (kept,), (played,) = pool.newer_than(0)[1], matchmakers[-1]._pool
     for file in split_policies(kept)["shared"], dump_policy(played.actors[0]._policy):
         assert weights_in(file) == weights_in(untrained)
 
 
 def weights_in(file):
     return {name: array.tolist() for name, array in safetensors.numpy.load(file).items()}
+
+
+@pytest.mark.slow
+def test_self_play_is_reproducible(tmp_path):
+    settings = {"self_play": True, "self_play_interval_steps": 40, "total_steps": 200}
+    settings |= {"reproducible": True, "num_envs_per_worker": 2, "evaluation_interval_steps": None}
+    first, second = (record(tmp_path / name, Nim, **settings) for name in "ab")
+    np.testing.assert_equal(first, second)
+    np.testing.assert_equal(saved_weights(tmp_path / "a"), saved_weights(tmp_path / "b"))
 
 
 class Logged(Nim):

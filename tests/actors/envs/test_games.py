@@ -106,8 +106,8 @@ def test_an_env_that_goes_on_listing_its_dead_plays_alike():
 
 
 def test_a_last_obs_is_not_written_over_by_the_next_turn():
-    game = make(Nim, env_config={"stones": 1})
-    game.env.observe = lambda agent, own=np.zeros(1): np.add(own, 1, out=own)
+    game, own = make(Nim, env_config={"stones": 1}), np.zeros(1)
+    game.env.observe = lambda agent: np.add(own, 1, out=own)
     assert [turn.obs[0] for turn in play(game)[-1]] == [2, 3]
 
 
@@ -143,6 +143,7 @@ def test_a_team_is_judged_by_its_mean_against_the_best_other(own, result):
 def test_a_gymnasium_env_does_not_import_pettingzoo():
     code = (
         "import sys, paceline_actors.worker as w, paceline_core.settings.env as s;"
-        "w.EnvSource(s.EnvSettings(env='CartPole-v1')).make(); assert 'pettingzoo' not in sys.modules"
+        "w.EnvSource(s.EnvSettings(env='CartPole-v1')).make();"
+        "assert 'pettingzoo' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
