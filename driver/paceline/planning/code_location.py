@@ -23,7 +23,7 @@ from paceline_core.settings.values import read_list
 from paceline_core.user_code import VALUES_CHANGED, has_changed, recall, remember, search
 
 CODE_DIR = "code_dir"  # given beside settings, by any command that opens a run
-MOVABLE = ("env", "encoder", "algorithm")
+MOVABLE = ("env", "encoder", "algorithm", OPPONENT)
 _FILE = ".code.json"
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -32,9 +32,8 @@ logger = logging.getLogger("paceline")
 
 def _code_names(config: Mapping[str, Any]) -> list[str]:
     """Each `module:Name` in these settings."""
-    others = [*read_list(config.get("callbacks")), config.get(OPPONENT)]
-    names = [name for name in others if isinstance(name, str) and ":" in name]
-    return [*(name for _, name in _own_names(config)), *names]
+    callbacks = [name for name in read_list(config.get("callbacks")) if isinstance(name, str)]
+    return [*(name for _, name in _own_names(config)), *(name for name in callbacks if ":" in name)]
 
 
 def save_code_location(directory: RunDirectory, config: Mapping[str, Any]) -> None:
@@ -159,7 +158,7 @@ def _root_here(module: str) -> Path | None:
 
 
 def _own_names(config: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each `module:Name` that shapes the policy, after the key that it is under."""
+    """Each `module:Name` that shapes the policy or its scores, after the key that it is under."""
     names = [(key, config.get(key)) for key in MOVABLE]
     with contextlib.suppress(ValueError):  # which reading the settings will report
         wrappers = read_wrappers(config.get("env_wrappers"))

@@ -133,7 +133,8 @@ def evaluate_run(
         stack.enter_context(_one_thread())
         stack.enter_context(preserved_generators())  # which are seeded for the env
         stack.enter_context(preserving_cwd())
-        code = dict(env) | {OPPONENT: rival and rival.code_name}
+        is_own = rival and rival.name == settings.agents.self_play_opponent
+        code = dict(env) | {OPPONENT: settings.agents.self_play_opponent if is_own else None}
         stack.enter_context(using_code_of(directory, code, {CODE_DIR: places[CODE_DIR]}))
         with blaming_env(env, "cannot be built"):
             source = VideoEnvSource(env, seed, writer, episodes) if writer else EnvSource(env, seed)

@@ -49,10 +49,6 @@ class Opponent:
             raise InputError(fault(_KEY, given, f"must be {wanted}"))
         return cls(_KEY, name)
 
-    @property
-    def code_name(self) -> str | None:
-        return self.name if self.policies is None else None
-
     def players(self, agents: Agents, draws: bool) -> dict[str, Players]:
         """By kind, as `GameRunner` takes them."""
         if self.policies is not None:
