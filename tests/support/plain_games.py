@@ -8,7 +8,7 @@ import paceline
 
 
 def play(env, seed, players):
-    """Each agent's rewards. A player is called with (obs, info, whether its life has just begun)."""
+    """Each agent's rewards. A player takes (obs, info, whether its life has just begun)."""
     rewards, alive = defaultdict(list), set()
 
     def act(agent, obs, info):

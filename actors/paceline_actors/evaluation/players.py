@@ -170,7 +170,8 @@ def _anywhere_in(leaf: Box, rng: np.random.Generator) -> Any:
     """Uniform between bounds. An axis that lacks one gets a standard normal, within the other."""
     low, high = leaf.bounds()
     bounded = np.isfinite(low) & np.isfinite(high)
-    uniform = rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), leaf.size)
+    share = rng.random(leaf.size)  # `uniform` overflows between the widest bounds
+    uniform = (1 - share) * np.where(bounded, low, 0) + share * np.where(bounded, high, 0)
     return np.where(bounded, uniform, np.clip(rng.standard_normal(leaf.size), low, high))
 
 

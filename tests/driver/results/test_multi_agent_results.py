@@ -90,7 +90,11 @@ def rates(kind, returns):
 @pytest.fixture(scope="module")
 def duel(tmp_path_factory):
     """Self-play with a policy for each seat, which remembers its own turns."""
-    settings = {"env": Dealt, "self_play": True, "self_play_opponent": OPPONENT, }
+    settings = {
+        "env": Dealt,
+        "self_play": True,
+        "self_play_opponent": OPPONENT,
+    }
     settings |= {"policies": "separate", "frame_stack": 2, "num_envs_per_worker": 3}
     settings |= {"evaluation_interval_steps": 24, "evaluation_episodes": 11, "total_steps": 120}
     return paceline.train(tiny("ppo", **settings), tmp_path_factory.mktemp("duel")).path
@@ -228,6 +232,21 @@ def test_a_bad_opponent_is_named_before_the_run_starts(tmp_path, opponent, words
     assert not (tmp_path / "run").exists()
 
 
+def test_an_opponent_that_fails_later_fails_the_run_by_name(tmp_path):
+    def tiring(obs, moves=[]):  # noqa: B006
+        moves.append(obs)
+        return 0 if len(moves) < 20 else 7
+
+    settings = tiny("ppo", env=Nim, self_play=True, self_play_opponent=tiring)
+    with pytest.raises(paceline.RunError, match=r"self_play_opponent='.*tiring.*chose 7"):
+        paceline.train(settings, tmp_path)
+
+
+def test_a_loaded_policy_can_be_the_scripted_opponent(team):
+    score = paceline.evaluate(team, opponent=paceline.load_policy(team).act)
+    assert score["returns"] == paceline.evaluate(team, opponent=team)["returns"]
+
+
 def test_evaluate_says_what_is_wrong_with_an_opponent(duel, team, run, command):
     for arguments, status, words in [
         ([duel, "--opponent=runs/none"], 2, "must be random, your function as module:function, or"),
@@ -315,7 +334,8 @@ def test_a_policy_is_chosen_by_its_name_or_an_agents(run, command):
 @pytest.mark.parametrize(
     ("env", "settings", "inputs"),
     [
-        (partial(Dealt, mask_in_info=True), {"recurrent": "gru"}, "obs action_mask state_in"),
+        (partial(Dealt, mask_in_info=True), {}, "obs action_mask"),
+        slow(Dealt, {"recurrent": "gru"}, "action_mask observation state_in"),
         slow(Dealt, {"frame_stack": 2}, "action_mask observation state_in"),
         slow(CuesWithState, {"observation_filter": "MeanStdFilter"}, "obs"),
     ],
