@@ -63,6 +63,21 @@ def test_a_recording_is_what_a_plain_loop_gives(tmp_path, env, config, others):
     assert_as_plain_loop([steps], env(**config), derive_seed(0, Stream.ENVS, 0, 0, 0))
 
 
+SAMPLED = []
+
+
+class Sampled:
+    def on_sample_end(self, steps):
+        SAMPLED.append(steps)
+
+
+def test_a_callback_is_given_each_policys_part_as_a_plain_loop_gives_it(tmp_path):
+    SAMPLED.clear()
+    paceline.train(tiny("dqn", env=Lives, policies="separate", callbacks=[Sampled]), tmp_path)
+    assert all(len(set(steps["agent"])) == 1 for steps in SAMPLED)
+    assert_as_plain_loop(SAMPLED, Lives())
+
+
 def test_the_winner_gets_its_reward_though_the_loser_steps_out_first(tmp_path):
     steps = record(tmp_path, Nim, env_config={"stones": 2})
     for agent in "first", "second":

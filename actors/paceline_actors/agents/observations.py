@@ -56,7 +56,7 @@ class ObservationWriter:
         if not (type(mask) is np.ndarray and mask.shape == self._mask_shape):
             return False
         columns[MASK][row] = allowed = mask > 0
-        return np.count_nonzero(allowed) > 0 or turn.ended
+        return bool(np.count_nonzero(allowed)) or turn.ended
 
 
 def _boxes_of(spaces: Spaces) -> list[_Box]:
