@@ -17,6 +17,7 @@ nav:
       - algorithms.md
       - goals.md
       - memory.md
+      - multi-agent.md
       - training-intensity.md
       - results.md
       - data.md

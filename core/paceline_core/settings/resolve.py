@@ -16,7 +16,7 @@ from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.off_policy import SequenceSettings
-from paceline_core.settings.on_policy import ActorCriticSettings, OnPolicySettings, VtraceSettings
+from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find
@@ -336,10 +336,6 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
         if rows < training.max_seq_len != usual:
             problem = f"is more than train_batch_size={rows}, which counts steps and not sequences"
             yield fault("max_seq_len", training.max_seq_len, problem)
-    central = isinstance(training, ActorCriticSettings) and training.central_critic
-    if central and training and training.vf_share_layers:
-        problem = "cannot be with vf_share_layers, since the policy must not read the state"
-        yield fault("central_critic", True, problem)
     agents, stop = map(groups.get, ("agents", "stop"))
     if agents and agents.self_play and stop and stop.stop_return is not None:
         problem = (

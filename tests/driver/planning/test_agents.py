@@ -147,7 +147,6 @@ MANY = {"names": [f"a{number}" for number in range(101)]}
                 for key in ("policies", "self_play", "central_critic")
             ],
         ),
-        ({"central_critic": True, "vf_share_layers": True}, ["cannot be with vf_share_layers"]),
         ({"algorithm": "pqn", "central_critic": True}, ["only of .*ppo"]),
         ({"algorithm": "dqn", "central_critic": True}, ["only of .*ppo"]),
         ({"central_critic": True, "cast": {"state": 65_537}}, ["65,537 numbers.*small state"]),
