@@ -293,7 +293,7 @@ def test_metrics_are_served_at_the_given_host_and_port(tmp_path, spy):
         except OSError:
             pytest.skip(f"needs {host} to be a loopback address")
         _, port = probe.getsockname()
-    servers = spy(MetricsServer, "__init__", lambda _, server, settings: server)
+    servers = spy(MetricsServer, "__init__", lambda _, server, *rest: server)
     scrapes = spy(Supervisor, "connect", scrape)
     paceline.train(tiny("sac", metrics_host=host, metrics_port=port), tmp_path)
     ((text, address),) = scrapes
