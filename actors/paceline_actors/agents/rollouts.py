@@ -179,4 +179,5 @@ def _state_of(game: Game, agents: Agents) -> GlobalState | None:
         return None
     if agents.has_state:
         return OwnState(game, size)
-    return JoinedObservations({each: policies[policy_of[each]].observation for each in game.agents})
+    # By name, since a saved critic outlives the order that the env or the groups give them in.
+    return JoinedObservations({a: policies[policy_of[a]].observation for a in sorted(policy_of)})

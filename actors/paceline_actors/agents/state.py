@@ -51,7 +51,7 @@ class JoinedObservations:
     """The latest observation of each agent, with choices one-hot; and zeros for the absent."""
 
     def __init__(self, codecs: Mapping[str, SpaceCodec]) -> None:
-        """`codecs` is by agent, in the game's order."""
+        """`codecs` is by agent, in the order to join them in."""
         ends = np.cumsum([codec.size for codec in codecs.values()])
         self._state = np.zeros(ends[-1], np.float32)
         self._by_agent = dict(zip(codecs, np.split(self._state, ends[:-1]), strict=True))

@@ -117,6 +117,8 @@ class _ParallelGame(Game):
                 self._acting[own] = None
             info, reward = infos.get(own), rewards.get(own, 0.0)
             turns.append(_turn(name, obs, info, reward, terminated, truncated))
+        if self._acting and (terminations.get("__all__") or truncations.get("__all__")):
+            raise EnvError("__all__ is RLlib's; a PettingZoo env ends each agent by its own flag")
         self.over = not self._acting
         return turns
 

@@ -37,6 +37,7 @@ logger = logging.getLogger("paceline")
 
 _MOST_STEPS_TO_MEET_AGENTS = 200
 _PETTINGZOO_MODULE = re.compile(r"((?:[\w.]+\.|mpe2:|pettingzoo[\w.]*:)\w+_v\d+)(\.\w*env)?")
+_PETTINGZOO_ID = re.compile(r"([a-z]+/)?[a-z_]+_v\d+")  # gymnasium's have a hyphen there
 
 
 class VectorForm(NamedTuple):
@@ -117,6 +118,7 @@ class Probe:
         with closing_env(made, quietly=not self.steps):
             inner = vector_or_self(made)
             with blaming_env(env, "cannot be built"):
+                _refuse_rllibs(made)
                 spaces, normalisers = spaces_of(inner), normalisers_of(inner)
             spaces = spaces.model_copy(update={"marks_lost_lives": source.marks_lost_lives})
             by_method = False
@@ -147,6 +149,9 @@ class Probe:
             turns = game.reset(seed=0)
         with blaming_env(env, "its state() fails"):
             state = game.state() if self.state else None
+            if state is not None and state.dtype.kind not in "biuf":
+                wanted = "for central_critic, its state() must give an array of numbers"
+                raise InputError(f"{wanted}, and it gives {state.tolist()!r:.80}")
         with blaming_env(env, "its first steps fail"):
             for step in range(_MOST_STEPS_TO_MEET_AGENTS):
                 acting = [turn for turn in turns if not turn.ended]
@@ -224,7 +229,25 @@ def _pettingzoo_advice(name: str, missing: str) -> str | None:
             f"name a PettingZoo env by its function: {module}:parallel_env, or {module}:env if its "
             "agents take turns"
         )
+    if _PETTINGZOO_ID.fullmatch(name) and name not in gymnasium.registry:
+        if "/" in name:
+            config = f"{{env_type: aec, id: {name}}}"
+            return f"for an id of PettingZoo's, give env=pettingzoo:make env_config='{config}'"
+        return (
+            "no such gymnasium id; name a PettingZoo env by its module and function, as in "
+            "mpe2.simple_spread_v4:parallel_env"
+        )
     return None
+
+
+def _refuse_rllibs(env: Env) -> None:
+    """RLlib's multi-agent envs pass for gymnasium ones, until their dicts break something."""
+    kinds = type(env.unwrapped).__mro__
+    if any(k.__name__ == "MultiAgentEnv" and k.__module__.startswith("ray.") for k in kinds):
+        raise InputError(
+            "it is RLlib's MultiAgentEnv; name the PettingZoo env that it wraps, or subclass "
+            "pettingzoo.ParallelEnv or AECEnv in its place"
+        )
 
 
 @contextlib.contextmanager

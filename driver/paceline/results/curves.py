@@ -200,9 +200,7 @@ def read_curves(
         else:
             empty.append(run.path)
     if not groups:
-        policies = {name for run in runs for name in run.read_reports().last().get(BY_POLICY, {})}
-        chosen = {"x": _Number.named(x, policies).field, "y": _Number.named(y, policies).field}
-        raise InputError(*_why_empty(_fields(runs), chosen))
+        raise InputError(*_why_empty(runs, {"x": x, "y": y}))
     labels = _labels(list(map(json.loads, groups)), [next(iter(own)) for own in groups.values()])
     curves = []
     for label, own in zip(labels, groups.values(), strict=True):
@@ -291,9 +289,15 @@ def _fields(runs: Iterable[RunDirectory]) -> set[str]:
     return {k for part in parts for k, v in part.items() if not isinstance(v, str | list | dict)}
 
 
-def _why_empty(fields: set[str], chosen: Mapping[str, str]) -> Iterator[str]:
-    unknown = {axis: field for axis, field in chosen.items() if fields and field not in fields}
+def _why_empty(runs: Sequence[RunDirectory], chosen: Mapping[str, str]) -> Iterator[str]:
+    policies = {name for run in runs for name in run.read_reports().last().get(BY_POLICY, {})}
+    fields = _fields(runs)
+    named = {axis: _Number.named(text, policies).field for axis, text in chosen.items()}
+    unknown = {axis: field for axis, field in named.items() if fields and field not in fields}
     for axis, field in unknown.items():
+        if policies and field.startswith(f"{BY_POLICY}."):
+            yield fault(axis, field, f"no such policy; choose from: {', '.join(sorted(policies))}")
+            continue
         wanted = _ELSEWHERE.get(field.rpartition("/")[2], field[:200])
         near = difflib.get_close_matches(wanted, fields, 1)
         advice = f"did you mean {near[0]}?" if near else f"they have {', '.join(sorted(fields))}"

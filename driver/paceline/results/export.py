@@ -70,7 +70,11 @@ def export_run(
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing onnxruntime reports its use
     RunDirectory(run).read_config()
     problem = f"has no effect on a saved policy; export takes {' and '.join(_TAKEN)}"
-    unused = [fault(key, value, problem) for key, value in overrides.items() if key not in _TAKEN]
+    unused = [
+        fault(key, value, f"use --{key}" if key in ("policy", "checkpoint") else problem)
+        for key, value in overrides.items()
+        if key not in _TAKEN
+    ]
     if faults or unused:
         raise InputError(*faults, *unused)
     with output_file(out, [".onnx"]) as partial:

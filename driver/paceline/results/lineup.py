@@ -81,7 +81,8 @@ def agents_in_env(
     env = settings.evaluation_env
     cast = Probe(apart=False, worker_index=worker_index).properties_of(env).cast
     chosen = settings.agents.model_copy(update={"self_play": has_opponent})
-    if (agents := agents_of(replace(settings, agents=chosen), cast)) is None:
+    acting = settings.training.model_copy(update={"central_critic": False})  # no critic plays
+    if (agents := agents_of(replace(settings, agents=chosen, training=acting), cast)) is None:
         raise InputError(fault("env", env.env, "has one agent, and the run's had several"))
     for name, own in agents.policies.items():
         if name not in policies:

@@ -130,7 +130,7 @@ class Checkpointer:
             lacking = " and ".join(networks.lacking)
             but = lacking and f", but for the {lacking}, which it lacks or which would not fit"
             source = self._settings.origin.init_from
-            starting = f"Starting {plan.policy}".strip()
+            starting = f"Starting policy {plan.policy}" if plan.policy else "Starting"
             logger.warning("%s from the networks of %s%s.", starting, source, but)
             if networks.sets_alpha:
                 logger.warning("Its temperature is not taken, since initial_alpha is set.")

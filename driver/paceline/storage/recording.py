@@ -15,7 +15,7 @@ from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import allocate, put
 
 
-def read_transitions(run: PathLike, policy: str | None = None) -> dict[str, Any]:
+def read_transitions(run: PathLike, policy: str | int | None = None) -> dict[str, Any]:
     """Reads every step of a run that was trained with `record_transitions=true`.
 
     All steps are loaded into memory, as the envs produced them. A live or killed run gives its
@@ -38,7 +38,8 @@ def read_transitions(run: PathLike, policy: str | None = None) -> dict[str, Any]
         InputError: If `run` is not a run directory, or its recording is missing or damaged, or
             `policy` is wrong or missing.
     """
-    recording = Recording(RunDirectory(run), policy, "give policy as one of")
+    name = None if policy is None else str(policy)  # an agent's id may be a number
+    recording = Recording(RunDirectory(run), name, "give policy as one of")
     # Reading twice takes half the memory of joining the pieces.
     counts = [fragment.experience.num_steps for fragment in recording.fragments()]
     recording.require_whole()

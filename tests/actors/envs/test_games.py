@@ -111,11 +111,18 @@ def test_a_last_obs_is_not_written_over_by_the_next_turn():
     assert [turn.obs[0] for turn in play(game)[-1]] == [2, 3]
 
 
+def ends_as_in_rllib(env, actions):
+    assert not hasattr(env, "ended"), "it was stepped after its end"
+    env.ended = True
+    return dict.fromkeys(actions, 0), {}, {"__all__": True}, {}, {}
+
+
 @pytest.mark.parametrize(
     ("env", "method", "change", "problem"),
     [
         (Cues, "reset", lambda self, **_: {}, "reset must return two dicts"),
         (Cues, "step", lambda self, _: ({},) * 4, "step must return five dicts"),
+        (Cues, "step", ends_as_in_rllib, "__all__ is RLlib's"),
         (Nim, "_was_dead_step", lambda self, _: None, r"'.*': it has ended, so step\(None\)"),
         (Nim, "_was_dead_step", lambda self, _: self.agents.clear(), "left without a last turn"),
     ],

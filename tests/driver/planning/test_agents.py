@@ -6,6 +6,7 @@ import shlex
 import sys
 
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from mpe2 import simple_spread_v4
 
 import cast_envs
@@ -17,6 +18,20 @@ from running import tiny
 
 GROUPS = {"red": ["red_*"], "blue": ["blue_0"]}
 BLUE = ["blue_0"]
+OF_RLLIB = type("MultiAgentEnv", (CartPoleEnv,), {"__module__": "ray.rllib.env.multi_agent_env"})
+
+
+class OfRllib(OF_RLLIB):
+    pass
+
+
+class MultiAgentEnv(CartPoleEnv):
+    """A user's, in which one policy moves all agents."""
+
+
+class DictState(cast_envs.Troupe):
+    def state(self):
+        return {"positions": [1, 2]}
 
 
 def config(algorithm="ppo", cast=None, **others):
@@ -188,6 +203,11 @@ MANY = {"names": [f"a{number}" for number in range(101)]}
         ({"env": "mpe2:simple_spread_v4"}, ["mpe2.simple_spread_v4:parallel_env"]),
         ({"env": "mpe2.simple_spread_v4.env"}, ["mpe2.simple_spread_v4:env"]),
         ({"env": "mpe2.simple_spread_v3:env"}, ["that is installed is mpe2.simple_spread_v4$"]),
+        ({"env": "simple_spread_v4"}, ["PettingZoo.*mpe2.simple_spread_v4:parallel_env"]),
+        ({"env": "classic/rps_v2"}, ["env=pettingzoo:make.*id: classic/rps_v2}"]),
+        ({"env": "CartPole_v1"}, ["Did you mean: `CartPole`"]),
+        ({"env": OfRllib}, ["RLlib's MultiAgentEnv.*pettingzoo.ParallelEnv"]),
+        ({"env": DictState, "central_critic": True}, [r"state\(\) must give an array of numbers"]),
         ({"env": simple_spread_v4}, ["is a module.*parallel_env"]),
         ({"env": cast_envs.Troupe()}, ["give a function that makes one"]),
     ],
@@ -210,6 +230,10 @@ def test_groups_that_are_not_yaml_get_advice(text, advice):
 def test_an_offline_algorithm_takes_no_pettingzoo_env():
     with pytest.raises(paceline.InputError, match="is a PettingZoo env, and bc"):
         paceline.plan({"algorithm": "bc", "dataset": "a.npz", "env": ENV, "num_workers": 0})
+
+
+def test_a_class_is_not_taken_for_rllibs_by_its_name():
+    assert agents_in(env=MultiAgentEnv) is None
 
 
 def test_a_missing_module_names_the_extra(monkeypatch):

@@ -69,6 +69,31 @@ def test_policies_with_other_spaces_are_read_one_at_a_time(unequal):
         open_dataset(str(unequal))
 
 
+def test_a_policy_is_read_by_the_number_that_is_its_agents_id(tmp_path):
+    paceline.train(BASE | {"policies": "separate", "env_config": {"names": [0, 1]}}, tmp_path)
+    assert set(paceline.read_transitions(tmp_path, policy=1)["agent"]) == {"1"}
+
+
+def test_a_joined_state_keeps_its_order_if_the_env_changes_its_own(tmp_path, monkeypatch):
+    own = {"policies": "separate", "central_critic": True, "env_config": {"wide": ["blue_0"]}}
+    paceline.train(BASE | own, tmp_path)
+    monkeypatch.setattr(cast_envs, "EDITS", {"names": TEAMS[::-1]})
+    paceline.resume(tmp_path, total_steps=48)
+    steps = paceline.read_transitions(tmp_path, policy="blue_0")
+    assert steps["state"][:, :3].tolist() == steps["obs"].tolist()
+
+
+def test_evaluation_asks_nothing_of_a_central_critic(tmp_path):
+    alone = {"names": ["a"], "state": 2}
+    paceline.train(BASE | {"central_critic": True, "env_config": alone}, tmp_path)
+    assert paceline.evaluate(tmp_path, episodes=1)["length_mean"] == 3
+
+
+def test_export_names_its_flag_for_a_policy(grouped, command):
+    code, _, error = command("export", str(grouped), "policy=red", "--out=a.onnx")
+    assert (code, "policy='red': use --policy" in error) == (2, True)
+
+
 def test_as_a_dataset_each_life_is_an_episode(grouped, tmp_path):
     episodes = open_dataset(str(grouped)).take()
     assert sorted(episodes.length) == [2] * 3 + [3] * 6

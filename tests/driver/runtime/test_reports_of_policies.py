@@ -296,8 +296,13 @@ def test_a_plot_has_a_curve_for_each_policy(teams, tmp_path):
     assert axes.get_xlabel() == "Agent steps"
     labels = [text.get_text().partition(": ")[2] for text in axes.get_legend().get_texts()]
     assert labels == ["$blue$.\\x1b[2J\\é", '../red "team"\\n*']
-    with pytest.raises(paceline.InputError, match="did you mean q_loss"):
-        paceline.plot(result.path, tmp_path / "a.png", y="q_los")
+    for y, advice in [
+        ("q_los", "did you mean q_loss"),
+        ("by_policy.green.updates", "no such policy; choose from: .*blue"),
+        (f"by_policy.{BLUE}.wall_s", r"no report has both steps_sampled and by_policy\..*wall_s"),
+    ]:
+        with pytest.raises(paceline.InputError, match=advice):
+            paceline.plot(result.path, tmp_path / "a.png", y=y)
 
 
 def test_a_plot_of_self_play_shows_the_rate_of_wins_at_each_evaluation(game):
