@@ -77,9 +77,6 @@ class Game(ABC):
             return None
         return None if state is None else np.asarray(state)
 
-    def render(self) -> Any:
-        return self.env.render()
-
     def close(self) -> None:
         self.env.close()
 

@@ -11,7 +11,7 @@ from paceline_actors.envs.games import Turn
 from paceline_actors.envs.source import describe_failure
 from paceline_core.errors import BadValueError, InputError, RunError, as_fault_of, fault
 from paceline_core.policy.history import History
-from paceline_core.settings.agents import RANDOM
+from paceline_core.settings.agents import RANDOM, SCRIPTED
 from paceline_core.spaces.agents import Agents
 from paceline_core.spaces.codec import MASK, Spaces, observation_columns
 from paceline_core.spaces.columns import Columns, allocate, put
@@ -20,8 +20,6 @@ from paceline_core.user_code import find
 
 if TYPE_CHECKING:
     from paceline_core.policy.policy import Policy
-
-SCRIPTED = "scripted"
 
 _OFFERED = ("agent", "info", "rng", "env")  # to a scripted player that declares them
 _BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY

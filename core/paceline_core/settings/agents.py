@@ -11,7 +11,7 @@ from paceline_core.spaces.agents import MAX_POLICIES
 
 SHARED = "shared"  # also the name of that one policy
 OPPONENT = "self_play_opponent"
-RANDOM = "random"
+RANDOM, SCRIPTED = "random", "scripted"  # the kinds of fixed opponent
 # A mean return says nothing under self-play, so such a run evaluates unless it is told not to.
 SELF_PLAY_DEFAULTS = {"evaluation_interval_steps": 20_000, "evaluation_episodes": 100}
 

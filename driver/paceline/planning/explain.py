@@ -45,9 +45,9 @@ def summarise_agents(agents: Agents) -> str:
 
 
 def _for_policies(plan: Plan, explain: Callable[[Plan], Iterable[str]]) -> Iterator[str]:
-    """Each paragraph once. Of several policies, it says which it is for."""
-    policies = plan.policies
-    for line, names in plan.lines_of_policies(explain).items():
+    """Each paragraph once. Of several policies, it says which it is for; common ones come last."""
+    policies, lines = plan.policies, plan.lines_of_policies(explain)
+    for line, names in sorted(lines.items(), key=lambda each: len(each[1]) == len(policies)):
         whose = "Each policy" if len(names) == len(policies) else listed(names, "Policy")
         yield f"{whose}: {line}" if len(policies) > 1 else line
 

@@ -37,7 +37,7 @@ logger = logging.getLogger("paceline")
 
 _MOST_STEPS_TO_MEET_AGENTS = 200
 _PETTINGZOO_MODULE = re.compile(r"((?:[\w.]+\.|mpe2:|pettingzoo[\w.]*:)\w+_v\d+)(\.\w*env)?")
-_PETTINGZOO_ID = re.compile(r"([a-z]+/)?[a-z_]+_v\d+")  # gymnasium's have a hyphen there
+_PETTINGZOO_ID = re.compile(r"(\w+/)?[a-z_]+_v\d+")  # gymnasium's have a hyphen there
 
 
 class VectorForm(NamedTuple):
@@ -230,7 +230,7 @@ def _pettingzoo_advice(name: str, missing: str) -> str | None:
             "agents take turns"
         )
     if _PETTINGZOO_ID.fullmatch(name) and name not in gymnasium.registry:
-        if "/" in name:
+        if name.startswith(("atari/", "butterfly/", "classic/", "sisl/")):  # it registers no others
             config = f"{{env_type: aec, id: {name}}}"
             return f"for an id of PettingZoo's, give env=pettingzoo:make env_config='{config}'"
         return (

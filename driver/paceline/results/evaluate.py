@@ -18,11 +18,10 @@ from paceline.storage.config import settings_from
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_actors.envs.source import EnvSource, OptionsError
 from paceline_actors.evaluation.games import GameRunner
-from paceline_actors.evaluation.players import SCRIPTED
 from paceline_actors.evaluation.runner import Runner
 from paceline_core.errors import InputError, RunError, cause_of, fault
 from paceline_core.seeds import Stream, derive_seed, preserved_generators
-from paceline_core.settings.agents import OPPONENT, RANDOM
+from paceline_core.settings.agents import OPPONENT, RANDOM, SCRIPTED
 from paceline_core.settings.entries import path_of
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import Settings

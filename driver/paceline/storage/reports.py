@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from paceline_core.roles.custom_numbers import PREFIX
-from paceline_core.settings.agents import RANDOM
+from paceline_core.settings.agents import RANDOM, SCRIPTED
 from paceline_core.settings.axis import STEPS, UPDATES, Axis
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.agents import Agents
@@ -16,7 +16,7 @@ Report = dict[str, Any]
 
 BY_POLICY = "by_policy"
 # Under self-play, training plays the pool, and evaluation plays the others.
-POOL, SCRIPTED = "pool", "scripted"
+POOL = "pool"
 OPPONENTS = (SCRIPTED, RANDOM, POOL)  # from the one whose games say most
 _EVALUATED_RATES = (
     "win_rate_random",

@@ -205,6 +205,7 @@ MANY = {"names": [f"a{number}" for number in range(101)]}
         ({"env": "mpe2.simple_spread_v3:env"}, ["that is installed is mpe2.simple_spread_v4$"]),
         ({"env": "simple_spread_v4"}, ["PettingZoo.*mpe2.simple_spread_v4:parallel_env"]),
         ({"env": "classic/rps_v2"}, ["env=pettingzoo:make.*id: classic/rps_v2}"]),
+        ({"env": "mpe2/simple_v3"}, ["by its module and function"]),
         ({"env": "CartPole_v1"}, ["Did you mean: `CartPole`"]),
         ({"env": OfRllib}, ["RLlib's MultiAgentEnv.*pettingzoo.ParallelEnv"]),
         ({"env": DictState, "central_critic": True}, [r"state\(\) must give an array of numbers"]),
@@ -283,6 +284,7 @@ def test_plan_explains_the_agents():
         "against a random player",
     ]:
         assert words in text
+    assert text.index("Policy blue: A training round") < text.index("Each policy: Sampling waits")
 
 
 def test_plan_says_which_policy_would_have_no_update():
