@@ -16,6 +16,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from paceline_core.data.state import State
+from paceline_learner.pacing.parts import Part, Parts
 from paceline_learner.pacing.rounds import Exact, Queued, Round, Rounds
 from paceline_learner.pacing.waits import WAITS_KEYS, RecentWaits, Waits
 
@@ -95,6 +96,7 @@ class Ledger:
         self.open_permits: dict[int, Permit] = {}  # by serial
         self.queue: deque[int] = deque()  # workers that wait for a permit, first come first
         self._earlier: list[_Period] = []  # the last, and those whose updates are still owed
+        self._parts = Parts()
         self._recent = RecentWaits(self.waits)
         self._generations: dict[int, int] = {}
         self._absent: set[int] = set()  # dismissed, and not yet succeeded
@@ -200,13 +202,17 @@ class Ledger:
             return Verdict.EARLY
         return Verdict.COUNTED
 
-    def count(self, receipt: Receipt) -> None:
+    def count(self, receipt: Receipt, steps_of_others: int = 0) -> None:
         """Counts a fragment's real steps, and closes its whole permit."""
         permit = self.open_permits.pop(receipt.serial)
         self._settling = bool(self.open_permits)
         self._counted[permit.worker] += 1
         before = self.steps_past_warmup
         self.steps_sampled += receipt.steps
+        self.steps_of_others += steps_of_others
+        if receipt.steps and self.terms.fragment_steps_of_others:
+            whole = receipt.steps + steps_of_others
+            self._parts.held.append(Part(self.steps_sampled, self.run_steps, receipt.steps, whole))
         rows = (self.terms.intensity or 0) * (self.steps_past_warmup - before)
         self.earned += rows
         if not self.rounds:
@@ -248,6 +254,8 @@ class Ledger:
     def begin_update(self) -> bool:
         """Starts an update, if one is due."""
         self._updating = self.updates_due(1) == 1
+        if self._updating and self._parts.held:
+            self._parts.forget_before(self.earning_step)
         return self._updating
 
     def finish_update(self, skipped: bool = False) -> None:
@@ -301,8 +309,8 @@ class Ledger:
         return self.steps_sampled + self.steps_of_others
 
     def in_run_steps(self, step: int) -> int:
-        """Where the run was at one of this policy's steps, going by its share so far."""
-        return step + step * self.steps_of_others // (self.steps_sampled or 1)
+        """Where the run was at one of this policy's steps, from the last update's on."""
+        return self._parts.in_run_steps(step)
 
     @property
     def end_reason(self) -> str:
@@ -396,6 +404,7 @@ class Ledger:
             "turn": self._turn,
             "waits": dict(zip(WAITS_KEYS, astuple(self.waits), strict=True)),
             "rounds": self.rounds and self.rounds.state(),
+            "parts": list(self._parts.held),
             "stretches": [*self._earlier, self._present_period] if self.terms.intensity else [],
         }
 
@@ -412,6 +421,7 @@ class Ledger:
         self._turn = state["turn"] % (self.terms.workers_in_turn or 1)
         self.waits = Waits(*(state["waits"][key] for key in WAITS_KEYS))
         self._recent = RecentWaits(self.waits)
+        self._parts = Parts(state.get("parts", ()))
         self._earlier = [_Period(*saved) for saved in state["stretches"]]
         if self._earlier and self._earlier[-1].intensity == self.terms.intensity:
             self._earlier.pop()  # it goes on

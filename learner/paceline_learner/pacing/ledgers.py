@@ -53,8 +53,7 @@ class Ledgers:
         if verdict is Verdict.COUNTED:
             steps = sum(receipt.steps for receipt in receipts)
             for ledger, receipt in zip(self.each, receipts, strict=True):
-                ledger.steps_of_others += steps - receipt.steps
-                ledger.count(receipt)
+                ledger.count(receipt, steps - receipt.steps)
         return verdict
 
     @property

@@ -41,6 +41,7 @@ class Run:
         self.is_exact = rng.random() < 0.3
         self.steps, self.updates, self.updating = Counter(), Counter(), set()
         self.rounds, self.permitted_in, self.generation = Counter(), {}, 0
+        self.run_steps = [[] for _ in sizes]  # at each of a policy's own steps
         self.start()
 
     def start(self, states=None):
@@ -83,6 +84,9 @@ class Run:
         )
         if verdict is Verdict.COUNTED:
             self.held.remove(permit)
+            before, whole = self.steps.total(), sum(steps)
+            for run_steps, own in zip(self.run_steps, steps, strict=True):
+                run_steps += [before + math.ceil(whole * (at + 1) / own) for at in range(own)]
             self.steps.update(dict(enumerate(steps)))
         return verdict is Verdict.COUNTED
 
@@ -95,11 +99,14 @@ class Run:
         elif ledger.begin_update():
             self.updating.add(policy)
             assert (self.updates[policy] + 1) * ledger.terms.batch_rows <= self.earned(policy)
-            assert ledger.in_run_steps(ledger.earning_step) <= self.steps.total()
+            step = ledger.earning_step
+            assert ledger.in_run_steps(step) == self.run_steps[policy][step - 1]
         elif ledger.rounds and ledger.rounds.current:
             ledger.finish_round()
             self.rounds[policy] += 1
         elif begun := ledger.begin_round():
+            last = begun.last_step
+            assert ledger.in_run_steps(last) == self.run_steps[policy][last - 1]
             bound = math.ceil(ledger.terms.lead_steps / ledger.terms.round_steps)
             for fragment in begun.fragments:
                 assert fragment.steps  # no shard holds a part without any
