@@ -1,5 +1,6 @@
 """Whole fragments that wait in a shard: for an on-policy learner, or for the driver."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -42,6 +43,8 @@ class FragmentQueue:
 
     def add(self, fragment: Fragment, message: fragment_pb2.Fragment) -> None:
         """Keeps the message that the fragment came in, so that it is not encoded again."""
+        if fragment.agents:  # a part would keep its whole fragment in memory
+            message = copy.deepcopy(message)
         self._steps_added += (steps := self.rows_in(fragment))
         size = fragment.experience.nbytes
         self._waiting[fragment.serial] = _Waiting(message, size, steps, self._steps_added)

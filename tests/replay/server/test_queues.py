@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import grpc
+import psutil
 import pytest
 
 from collecting import COUNTER_SCHEMA, collect
-from paceline_core.data.wire import encode_fragment
+from paceline_core.data.fragment import Fragment
+from paceline_core.data.wire import encode_fragment, encode_parts, parts_of
 from paceline_core.rpc import transport as rpc
 from paceline_learner.pacing.ledger import Terms
 from paceline_learner.pacing.rounds import serials_by_shard
@@ -79,3 +81,16 @@ def test_a_queue_and_a_buffer_refuse_each_others_calls():
         served.shards.sample({0: SampleRequest(rows=1)})
     with serving(FREE, COUNTER_SCHEMA, [1]) as served, pytest.raises(grpc.RpcError, match="buffer"):
         served.shards.take({0: [1]}, COUNTER_SCHEMA)
+
+
+def test_a_part_that_waits_does_not_hold_the_other_policies_in_memory():
+    """A policy whose agents rarely act may wait through thousands of fragments."""
+    queue, process = FragmentQueue(), psutil.Process()
+    fragment = Fragment(0, 0, 0, 1, next(collect(length=1)), agents=["rare"])
+    whole = encode_parts([fragment, dataclasses.replace(fragment, policy=1)])
+    whole.parts[1].steps[0].data = bytes(4 << 20)
+    data, before = whole.SerializeToString(), process.memory_info().rss
+    for serial in range(50):
+        parts = parts_of(type(whole).FromString(data))
+        queue.add(dataclasses.replace(fragment, serial=serial), parts[0])
+    assert process.memory_info().rss - before < 100 << 20
