@@ -45,7 +45,9 @@ class Worker:
     ) -> None:
         self._heartbeat = heartbeat
         self._identity = identity
-        self._rollout = settings.rollout
+        # A fragment that may be unlike what was permitted is counted before the next is asked for.
+        lockstep = settings.must_repeat and not settings.compute.reproducible
+        self._awaits_count = settings.rollout.whole_episodes or bool(agents and lockstep)
         self._callbacks = callbacks
         self._credentials = credentials
         place = Place(identity, settings, heartbeat)
@@ -111,8 +113,8 @@ class Worker:
                 )
                 fragments.append(self._completed(fragment, policies[part.policy], callbacks))
             replay.send(*fragments)
-            if self._rollout.whole_episodes:
-                replay.flush()  # it may be far longer than permitted, so the ledger counts it first
+            if self._awaits_count:
+                replay.flush()
 
     def _completed(self, fragment: Fragment, policy: Policy, callbacks: Callbacks) -> Fragment:
         """With what `on_sample_end` makes of it, and with the policy's estimates."""

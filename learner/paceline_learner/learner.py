@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -94,12 +94,13 @@ class Learner:
         numbers, (first, *others) = range(len(self._policies)), self._policies
         shards = [Shards(peers.shards, self._credentials, self._meters, at) for at in numbers]
         self._shards.set_result(shards)
+        ends = list(map(self._train_aside, others, shards[1:]))
         try:
-            with ThreadPoolExecutor(len(shards), "policy", prepare, (self._device,)) as threads:
-                ends = threads.map(PolicyLearner.train, others, shards[1:])
-                first.train(shards[0])
-                list(ends)
+            first.train(shards[0])
+            for end in ends:
+                end.result()
         finally:
+            wait(ends)
             # Also when a shard is lost: what was learned until then is still worth having.
             for policy in self._policies:
                 policy.compiler.close()
@@ -163,6 +164,22 @@ class Learner:
         for policy, state, own_rows in zip(self._policies, states, rows, strict=True):
             policy.take_warm_start(state, own_rows)
         self._pool.restore(None)
+
+    def _train_aside(self, policy: PolicyLearner, shards: Shards) -> Future[None]:
+        """On a daemon, since Python would wait at its exit for an executor's update that hangs."""
+        end: Future[None] = Future()
+
+        def train() -> None:
+            try:
+                prepare(self._device)
+                policy.train(shards)
+            except BaseException as error:
+                end.set_exception(error)
+            else:
+                end.set_result(None)
+
+        threading.Thread(target=train, name="policy", daemon=True).start()
+        return end
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

@@ -77,11 +77,11 @@ class UpdateLock:
     @contextmanager
     def paused(self, first: Callable[[], None]) -> Iterator[None]:
         """Lets another thread read the algorithms. `first` is watched for hangs as an update is."""
-        with self._next_in_line:
-            # Behind an update that hangs, this thread would keep the user's process from exiting.
-            while not self._lock.acquire(timeout=_GIVE_UP_CHECK_S):
-                if self.is_stopped:
-                    raise RunError("the learner was stopped")
+        self._acquire_unless_stopped(self._next_in_line)
+        try:
+            self._acquire_unless_stopped(self._lock)
+        finally:
+            self._next_in_line.release()
         try:
             if self.failure is not None:
                 raise RunError(f"training has failed: {self.failure}")
@@ -92,6 +92,12 @@ class UpdateLock:
         finally:
             self.heartbeat.leave_update()
             self._lock.release()
+
+    def _acquire_unless_stopped(self, lock: threading.Lock) -> None:
+        """Behind an update that hangs, this thread would keep the user's process from exiting."""
+        while not lock.acquire(timeout=_GIVE_UP_CHECK_S):
+            if self.is_stopped:
+                raise RunError("the learner was stopped")
 
 
 class Trainer:

@@ -1,5 +1,6 @@
 """Several policies in one learner: each is paced, saved and restored as a single one is."""
 
+import time
 from fractions import Fraction
 
 import numpy as np
@@ -13,9 +14,11 @@ from paceline_core.errors import RunError
 from paceline_core.policy.files import join_policies, policy_file, split_policies
 from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.learner import Learner
+from paceline_learner.pacing.ledgers import Ledgers
+from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.snapshots import Pool
 from paceline_replay.server.buffer import Buffer
-from running import ON_POLICY, in_threads, saved_state, saved_weights, slow, tiny, train_in_threads
+from running import ON_POLICY, Process, in_threads, saved_state, saved_weights, slow, tiny, train_in_threads
 
 INTENSITY = Fraction(7, 3)
 # In each game, a takes 3 steps in two lives, b takes 6 and c takes 2.
@@ -82,6 +85,20 @@ def test_a_policy_trains_on_its_own_agents_steps_alone(tmp_path, spy):
     assert all(0.8 < step / summary["steps_sampled"] <= 1 for step in last_steps.values())
 
 
+def test_in_lockstep_a_fragment_is_counted_before_the_next_is_permitted(tmp_path, monkeypatch):
+    """Its parts are of any size, so timing would otherwise decide which weights come next."""
+    ask, settle, open_permits = Ledgers.ask, Pacer.settle, []
+
+    def noting(ledgers, *worker):
+        open_permits.append(len(ledgers.first.open_permits))
+        ask(ledgers, *worker)
+
+    monkeypatch.setattr(Ledgers, "ask", noting)
+    monkeypatch.setattr(Pacer, "settle", lambda *given: time.sleep(0.01) or settle(*given))
+    paceline.train(tiny("ppo", **UNEVEN | {"total_steps": 60}, max_lead_steps=0), tmp_path)
+    assert set(open_permits) == {0}
+
+
 def test_a_resume_gives_each_policy_its_own_state_and_rows(tmp_path, spy):
     def rows():
         stores = [buffer.store for buffer in buffers[-3:]]
@@ -140,6 +157,26 @@ def test_a_failure_of_any_policy_ends_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(Dqn, "update", fails_for_c)
     with pytest.raises(RunError, match="the loss of c"):
         paceline.train(tiny("dqn", **UNEVEN | {"total_steps": None}, max_failures=0), tmp_path)
+
+
+_HANGS = """
+import threading
+from paceline_learner.algorithms.dqn import Dqn
+from running import tiny, train_in_threads
+
+Dqn.update = lambda *_: threading.Event().wait()
+settings = {"env": "agent_envs:Cues", "policies": "separate", "num_workers": 1, "max_failures": 0}
+hasty = {"role_timeout_s": 1, "checkpoint_interval_s": 0.2, "total_steps": 1000}
+train_in_threads(tiny("dqn", **settings, **hasty), "run")
+"""
+
+
+@pytest.mark.slow
+def test_a_hung_policy_does_not_keep_the_users_process_from_exiting(tmp_path):
+    """Nor do the other policy and a checkpoint, which wait behind it."""
+    with Process("-c", _HANGS, cwd=tmp_path) as script:
+        assert script.wait() == 1
+        assert "hung in one update" in script.stderr
 
 
 def test_stop_return_is_of_the_mean_over_agents(tmp_path):
