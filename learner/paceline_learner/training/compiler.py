@@ -81,7 +81,7 @@ class Compiler:
 
     @property
     def is_building(self) -> bool:
-        return self._build is not None
+        return self._build is not None and not self._build.ended.done()
 
     def advance(self, seconds_left: float, wait: Wait) -> bool:
         """Follows each update, and returns whether `compiled` has changed.
@@ -112,7 +112,7 @@ class Compiler:
                 self._recipes[function] = self._recipe_for(function.recording.program)
                 if problem := self._load(function):
                     self._notify(f"The learner has removed a compiled update, since {problem}.")
-        if not any(each.is_building for each in (self, *self._peers)):
+        if not (self._build or any(each.is_building for each in self._peers)):
             missing = [each for each in self._recipes if not each.is_fast]
             if (missing or self._obstacle) and (self._required or self._pays(seconds_left)):
                 self._begin_build(missing)

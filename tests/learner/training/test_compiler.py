@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 import threading
+from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -50,16 +52,40 @@ def train_until(monkeypatch, condition, settings, out):
     return paceline.train(settings | goal, out).summary
 
 
-def test_a_built_library_changes_its_state_in_place_and_gives_its_results():
+def adding_policy(given, peers):
+    """Its state, its update, which has been called once, and the compiler of that."""
     total = torch.zeros(3)
     captured = Captured(lambda x: {"twice": 2 * total.add_(x)})
-    settings = resolve(REPEATABLE)
+    settings = resolve(given)
     spec = settings.policy_spec(Spaces.of(Counter.observation_space, Counter.action_space))
-    compiler = Compiler([captured], settings, spec, torch.device("cpu"), notify=pytest.fail)
+    peers.append(Compiler([captured], settings, spec, torch.device("cpu"), pytest.fail, peers))
     captured(torch.ones(3))
-    compiler.advance(0, lambda build: build.result())
-    assert captured(torch.arange(3.0))["twice"].tolist() == [2, 4, 6]
-    assert (total.tolist(), captured.fast_calls) == ([1, 2, 3], 1)
+    return total, captured, peers[-1]
+
+
+def test_a_built_library_changes_each_policys_state_in_place_and_gives_its_results(spy):
+    builds, peers = spy(libraries.Build, "__init__"), []
+    policies = [adding_policy(REPEATABLE, peers) for _ in range(2)]
+    for _, captured, compiler in policies:
+        compiler.advance(0, lambda build: build.result())
+        assert captured(torch.arange(3.0))["twice"].tolist() == [2, 4, 6]
+    for total, captured, _ in policies:
+        assert (total.tolist(), captured.fast_calls) == ([1, 2, 3], 1)
+    assert len(builds) == 1
+
+
+def test_a_policy_waits_for_anothers_build_and_not_for_its_next_update(monkeypatch, long_enough):
+    monkeypatch.setenv("CXX", sys.executable)
+    monkeypatch.setattr(libraries, "Build", build := mock.Mock())
+    build.side_effect = lambda _: mock.Mock(ended=ends[build.call_count - 1])
+    ends, peers = [Future(), Future()], []
+    rare, busy = (adding_policy(SHORT, peers)[2] for _ in range(2))
+    for compiler in (rare, busy):
+        compiler.advance(0, pytest.fail)
+    assert build.call_count == 1
+    ends[0].set_result(0)
+    busy.advance(0, pytest.fail)
+    assert build.call_count == 2
 
 
 @pytest.mark.slow
