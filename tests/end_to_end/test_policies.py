@@ -18,7 +18,16 @@ from paceline_learner.pacing.ledgers import Ledgers
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.snapshots import Pool
 from paceline_replay.server.buffer import Buffer
-from running import ON_POLICY, Process, in_threads, saved_state, saved_weights, slow, tiny, train_in_threads
+from running import (
+    ON_POLICY,
+    Process,
+    in_threads,
+    saved_state,
+    saved_weights,
+    slow,
+    tiny,
+    train_in_threads,
+)
 
 INTENSITY = Fraction(7, 3)
 # In each game, a takes 3 steps in two lives, b takes 6 and c takes 2.
@@ -114,8 +123,11 @@ def test_a_resume_gives_each_policy_its_own_state_and_rows(tmp_path, spy):
         return [state["algorithm"] for state in states], rows()
 
     after = spy(Learner, "restore", held)
+    sent = spy(Buffer, "refill", lambda _, buffer, request, schema: request.pieces)
+    log = sum(path.stat().st_size for path in tmp_path.glob("fragments/*.log"))
     paceline.resume(tmp_path, total_steps=220)
     np.testing.assert_equal(after, [before])
+    assert 0 < sum(len(piece.fragment) for pieces in sent for piece in pieces) < log
 
 
 def test_the_pool_is_bounded_and_comes_back_from_a_checkpoint(tmp_path, spy):

@@ -106,12 +106,14 @@ class Checkpointer:
 
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
-        for shards, own in zip(self._shards, inventories, strict=False):
-            log = read_numbered(self._directory.fragments, fragments_needed(own))
-            for requests in refill_requests(own, log):
-                shards.refill(requests)
-        rows = [len(each.origins) for each in chain(*inventories)]
-        rows = rows or [0] * sum(map(len, self._shards))
+        policies, count = len(self._shards), len(self._shards[0])
+        log = read_numbered(self._directory.fragments, fragments_needed(inventories))
+        for requests in refill_requests(inventories, log, policies):
+            for policy, shards in enumerate(self._shards):
+                shards.refill(
+                    {at % count: r for at, r in requests.items() if at // count == policy}
+                )
+        rows = [len(each.origins) for each in inventories] or [0] * (policies * count)
         self._learner.restore(checkpoint.learner_state, rows, checkpoint.info.scores.evaluations)
 
     def _warm_start(self) -> None:

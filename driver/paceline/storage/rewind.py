@@ -3,7 +3,6 @@
 import collections
 import logging
 from dataclasses import dataclass
-from itertools import chain
 
 from paceline.storage.checkpoints import (
     BEST_FILE,
@@ -29,7 +28,7 @@ class ResumePoint:
     """The checkpoint that a run resumes from, and the rows that each of its shards gets."""
 
     checkpoint: Checkpoint
-    inventories: list[list[Inventory]]  # by policy and present shard; none if replay starts empty
+    inventories: list[Inventory]  # of each present shard, policy by policy; none without replay
 
 
 def find_resume_point(directory: RunDirectory, settings: Settings) -> ResumePoint | None:
@@ -87,8 +86,8 @@ def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings
         needed.append(last_segment_of(directory.fragments, checkpoint.info.status.fragments))
     if settings.saves_replay and REPLAY_FILE in checkpoint.files:
         saved = read_inventories(checkpoint.files[REPLAY_FILE])
-        inventories = [deal(own, settings.shard_capacities) for own in saved]
-        needed.append(fragments_needed([*chain(*inventories)]))
+        inventories = [each for own in saved for each in deal(own, settings.shard_capacities)]
+        needed.append(fragments_needed(inventories))
     try:
         for numbers in needed:
             collections.deque(read_numbered(directory.fragments, numbers), maxlen=0)

@@ -7,8 +7,10 @@ from typing import Self
 import numpy as np
 
 from paceline_core.data.state import State, pack, split_states, unpack
+from paceline_core.data.wire import parts_of
 from paceline_core.rpc.transport import PIECE_BYTES
 from paceline_core.spaces.columns import Array, equal_shares
+from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
 
 # A row's origin is its fragment's number times this, plus its place among that fragment's rows.
@@ -76,11 +78,14 @@ def fragments_needed(inventories: Sequence[Inventory]) -> range:
 
 
 def refill_requests(
-    inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
+    inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]], policies: int = 1
 ) -> Iterator[dict[int, RefillRequest]]:
-    """Rounds of requests, keyed by shard. `log` gives each fragment with its number."""
+    """Rounds of requests, keyed by shard. `log` gives each fragment with its number.
+
+    The shards of several policies are numbered on, for one policy after another.
+    """
     yield {shard: RefillRequest(extras=pack(each.extras)) for shard, each in enumerate(inventories)}
-    yield from _in_rounds(_saved_pieces(inventories, log))
+    yield from _in_rounds(_saved_pieces(inventories, log, policies))
 
 
 def first_requests(
@@ -94,17 +99,23 @@ def first_requests(
 
 
 def _saved_pieces(
-    inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]]
+    inventories: Sequence[Inventory], log: Iterable[tuple[int, bytes]], policies: int
 ) -> Iterator[_Addressed]:
     wanted = [_pieces(each.origins) for each in inventories]
     upcoming, sent = [next(each, None) for each in wanted], [0] * len(inventories)
     for number, fragment in log:
+        parts = _by_policy(fragment) if policies > 1 else {0: fragment}
         for shard, masses in enumerate(each.priorities for each in inventories):
             while (piece := upcoming[shard]) and piece.number == number:
-                piece.fragment = fragment
+                piece.fragment = parts[shard * policies // len(inventories)]
                 first, sent[shard] = sent[shard], sent[shard] + piece.rows
                 yield shard, piece, b"" if masses is None else masses[first : sent[shard]].tobytes()
                 upcoming[shard] = next(wanted[shard], None)
+
+
+def _by_policy(fragment: bytes) -> dict[int, bytes]:
+    parts = parts_of(Fragment.FromString(fragment))
+    return {part.policy: part.SerializeToString() for part in parts}
 
 
 def _first_pieces(

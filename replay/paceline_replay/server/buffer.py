@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline_core.data.fragment import VALUE, Experience, Fragment, Schema
 from paceline_core.data.state import unpack
-from paceline_core.data.wire import decode_fragment, decode_table, encode_columns, parts_of
+from paceline_core.data.wire import decode_fragment, decode_table, encode_columns
 from paceline_core.spaces.columns import Array, Columns, take
 from paceline_protos.v1.fragment_pb2 import Fragment as FragmentMessage
 from paceline_protos.v1.replay_pb2 import (
@@ -82,8 +82,7 @@ class Buffer:
     def refill(self, request: RefillRequest, schema: Schema) -> None:
         """Adds the rows of a checkpoint. `schema` is that of the logged fragments."""
         for piece in request.pieces:
-            parts = parts_of(FragmentMessage.FromString(piece.fragment))
-            (message,) = (part for part in parts if part.policy == request.policy)
+            message = FragmentMessage.FromString(piece.fragment)
             experience = decode_fragment(message, schema).experience
             windows = vars(self.store.horizon.windows(experience))
             own = Windows(**take(windows, slice(piece.first_row, piece.first_row + piece.rows)))
