@@ -86,10 +86,8 @@ class LogWriter:
     def _begin_segment(self) -> None:
         self._segment_start, self._segment_bytes = self._fragments, _SEGMENT_BYTES
         self._file = (self._directory / f"{self._fragments:012}.log").open("xb")
-        spec, spaces = (
-            next(iter(self._specs.values())),
-            {n: s.spaces for n, s in self._specs.items()},
-        )
+        spec = next(iter(self._specs.values()))
+        spaces = {name: own.spaces for name, own in self._specs.items()}
         header = _Header(
             first_fragment=self._fragments,
             spaces=spec.spaces,

@@ -195,8 +195,9 @@ class Pacer:
         weights = [account.dumped() for account in self.accounts]
         with self.transaction():
             self.ledgers.restore([state["ledger"] for state in states])
-            for account, *own in zip(self.accounts, states, shard_rows, weights, strict=True):
-                account.restore(*own)  # type: ignore[arg-type]
+            each = zip(self.accounts, states, shard_rows, weights, strict=True)
+            for account, state, rows, data in each:
+                account.restore(state, rows, data)
 
     def take_warm_start(
         self, account: Account, fragments: int, shard_rows: Sequence[int], moments: Moments | None
