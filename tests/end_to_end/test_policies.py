@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 import paceline
+from agent_envs import Lives
 from chaos import adam_steps
 from paceline_core.data.state import pack, split_states, unpack
 from paceline_core.errors import RunError
@@ -128,6 +129,26 @@ def test_a_resume_gives_each_policy_its_own_state_and_rows(tmp_path, spy):
     paceline.resume(tmp_path, total_steps=220)
     np.testing.assert_equal(after, [before])
     assert 0 < sum(len(piece.fragment) for pieces in sent for piece in pieces) < log
+
+
+def test_the_log_is_trimmed_around_the_rows_of_a_policy_that_has_stopped_acting(
+    tmp_path, monkeypatch, spy
+):
+    living = Lives._living  # c takes part in the first game alone
+    monkeypatch.setattr(
+        Lives, "_living", lambda e: [a for a in living(e) if a != "c" or not e.game]
+    )
+    monkeypatch.setattr("paceline.storage.fragment_log._SEGMENT_BYTES", 10_000)
+    small = {"replay_capacity": 10, "rollout_fragment_length": 1, "training_intensity": 0.1}
+    more = {"record_transitions": False, "total_steps": 600}
+    summary = paceline.train(tiny("dqn", **UNEVEN | small | more), tmp_path).summary
+    firsts = sorted(int(path.stem) for path in tmp_path.glob("fragments/*.log"))
+    assert firsts[0] == 0
+    assert firsts[1] > 150
+
+    sizes = spy(Learner, "restore", lambda _, learner, data, rows, evaluations: list(rows))
+    paceline.resume(tmp_path, total_steps=610)
+    assert sizes == [[10, 10, 2]] == [[own["replay_size"] for own in summary["by_policy"].values()]]
 
 
 def test_the_pool_is_bounded_and_comes_back_from_a_checkpoint(tmp_path, spy):

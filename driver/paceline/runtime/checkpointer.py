@@ -11,7 +11,8 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict
-from itertools import chain
+from functools import partial
+from itertools import chain, pairwise
 
 from google.protobuf.json_format import MessageToDict
 
@@ -22,7 +23,7 @@ from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
 from paceline.storage.checkpoints import BEST_FILE, CheckpointInfo
-from paceline.storage.fragment_log import LogWriter, drop_before, read_numbered
+from paceline.storage.fragment_log import LogWriter, drop_all_but, read_numbered
 from paceline.storage.rewind import ResumePoint
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import REPLAY_FILE, State, join_states, pack
@@ -80,7 +81,7 @@ class Checkpointer:
         results = background.results  # first, so that its policy is no newer than the checkpoint
         status, files = self._learner.checkpoint()
         status.restarts, wall_s = failures.restarts, progress.wall_s
-        needed = range(0)
+        needed: list[range] = []
         if REPLAY_FILE in files:  # which lists replay's rows; their data is in the fragment log
             needed = fragments_needed([*chain(*read_inventories(b"".join(files[REPLAY_FILE])))])
         if results.best_policy:
@@ -91,7 +92,8 @@ class Checkpointer:
             wall_s=wall_s,
             generation=failures.generation,
             scores=results.scores,
-            oldest_fragment=needed.start if needed else status.fragments + 1,
+            oldest_fragment=needed[0].start if needed else status.fragments + 1,
+            gaps=tuple((before.stop, after.start) for before, after in pairwise(needed)),
             dataset_episodes=self._plan.dataset_episodes,
             agents=self._plan.agents.model_dump_json() if self._plan.agents else None,
         )
@@ -100,14 +102,15 @@ class Checkpointer:
         directory.sync_lines()
         directory.checkpoints.write(info, files)
         directory.note_checkpoint()
-        oldest_needed = directory.checkpoints.prune(self._settings.recovery.keep_checkpoints)
+        needed = directory.checkpoints.prune(self._settings.recovery.keep_checkpoints)
         if not self._settings.observers.record_transitions:
-            drop_before(directory.fragments, oldest_needed)
+            drop_all_but(directory.fragments, needed)
 
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
         policies, count = len(self._shards), len(self._shards[0])
-        log = read_numbered(self._directory.fragments, fragments_needed(inventories))
+        read = partial(read_numbered, self._directory.fragments)
+        log = chain.from_iterable(map(read, fragments_needed(inventories)))
         for requests in refill_requests(inventories, log, policies):
             for policy, shards in enumerate(self._shards):
                 shards.refill(

@@ -6,8 +6,10 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +48,19 @@ class CheckpointInfo(PlainData):
     generation: int  # the highest that a worker has had
     scores: EvaluationScores
     oldest_fragment: int  # of those in the log, the first that it needs
+    gaps: tuple[tuple[int, int], ...] = ()  # later ones that it does not, each as start and stop
     dataset_episodes: int = 0  # offline, for the size of the shards
     agents: str | None = None  # of a multi-agent run; JSON of its own, as `spaces` is
 
     @property
     def status(self) -> Status:
         return ParseDict(self.learner_status, Status())
+
+    @property
+    def fragments_needed(self) -> list[range]:
+        """By it, and by any checkpoint that follows it."""
+        edges = [self.oldest_fragment, *chain(*self.gaps), sys.maxsize]
+        return list(map(range, edges[::2], edges[1::2]))
 
 
 @dataclass(frozen=True)
@@ -112,15 +121,15 @@ class Checkpoints:
         finally:
             remove_tree(partial)
 
-    def prune(self, keep: int) -> int:
-        """Removes all but the newest. Returns the oldest fragment that those need."""
+    def prune(self, keep: int) -> list[range]:
+        """Removes all but the newest. Returns the fragments that those need."""
         paths, needs = self.newest_first(), []
         for path in paths[keep:]:
             self._remove(path)
         for path in paths[:keep]:
             with contextlib.suppress(DamagedError):  # it will never be resumed from
-                needs.append(_read_info(path).oldest_fragment)
-        return min(needs, default=0)
+                needs += _read_info(path).fragments_needed
+        return needs or [range(sys.maxsize)]
 
     def mark_unused(self, path: AnyPath) -> None:
         """Renames a checkpoint that is newer than the one that the run resumes from."""

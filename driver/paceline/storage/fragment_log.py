@@ -9,7 +9,7 @@ import itertools
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Literal
 
 from google.protobuf.message import DecodeError
@@ -171,10 +171,10 @@ def truncate_log(directory: AnyPath, fragments: int) -> None:
         return
 
 
-def drop_before(directory: AnyPath, number: int) -> None:
-    """Removes the segments that hold only earlier fragments."""
-    for (_, path), (following, _) in itertools.pairwise(_segments(directory).items()):
-        if following < number:
+def drop_all_but(directory: AnyPath, needed: Sequence[range]) -> None:
+    """Removes the segments that hold none of these fragments. The last always stays."""
+    for (first, path), (following, _) in itertools.pairwise(_segments(directory).items()):
+        if not any(each.start <= following and first + 1 < each.stop for each in needed):
             path.unlink()
 
 

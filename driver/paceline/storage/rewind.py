@@ -87,7 +87,7 @@ def _checked(checkpoint: Checkpoint, directory: RunDirectory, settings: Settings
     if settings.saves_replay and REPLAY_FILE in checkpoint.files:
         saved = read_inventories(checkpoint.files[REPLAY_FILE])
         inventories = [each for own in saved for each in deal(own, settings.shard_capacities)]
-        needed.append(fragments_needed(inventories))
+        needed += fragments_needed(inventories)
     try:
         for numbers in needed:
             collections.deque(read_numbered(directory.fragments, numbers), maxlen=0)

@@ -18,6 +18,7 @@ from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
 ORIGINS_PER_FRAGMENT = 1 << 28
 
 _ROWS_PER_TURN = 1024
+_LEAST_GAP = 100  # fragments between two stretches, so that there are few
 
 _Addressed = tuple[int, Piece, bytes]  # a shard, a piece for it, and the priorities of its rows
 
@@ -68,13 +69,15 @@ def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventor
     return dealt
 
 
-def fragments_needed(inventories: Sequence[Inventory]) -> range:
-    """The numbers from the oldest fragment that has a row here to the newest."""
-    held = [each.origins for each in inventories if len(each.origins)]
-    if not held:
-        return range(0)
-    first, last = min(int(each[0]) for each in held), max(int(each[-1]) for each in held)
-    return range(first // ORIGINS_PER_FRAGMENT, last // ORIGINS_PER_FRAGMENT + 1)
+def fragments_needed(inventories: Sequence[Inventory]) -> list[range]:
+    """Rising stretches of numbers, which hold every fragment that has a row here.
+
+    There is only one, unless a policy holds rows that are far older than the others'.
+    """
+    held = [each.origins[_runs(each.origins)[0]] // ORIGINS_PER_FRAGMENT for each in inventories]
+    numbers = np.unique(np.concatenate([np.zeros(0, np.int64), *held]))
+    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) > _LEAST_GAP) + 1)
+    return [range(int(each[0]), int(each[-1]) + 1) for each in stretches if len(each)]
 
 
 def refill_requests(

@@ -114,7 +114,7 @@ def test_a_slow_evaluator_does_not_hold_training_up(tmp_path, monkeypatch):
     monkeypatch.setattr(
         EpisodeRunner, "play", lambda *given: trained.wait(200) and real_play(*given)
     )
-    monkeypatch.setattr("paceline.runtime.checkpointer.drop_before", lambda *_: trained.set())
+    monkeypatch.setattr("paceline.runtime.checkpointer.drop_all_but", lambda *_: trained.set())
     summary = paceline.train(EVALUATED | {"total_steps": 400}, tmp_path).summary
     assert [each["step"] for each in evaluations(tmp_path)][-4:] == [325, 350, 375, 400]
     assert summary["evaluations"] + summary["evaluations_skipped"] == 16

@@ -54,7 +54,7 @@ def test_the_newest_rows_come_back_with_their_priorities(env, envs, length, leng
     saved = [Inventory.from_bytes(buffer.inventory().to_bytes()) for buffer in old]
     with mock.patch.multiple(refill, _ROWS_PER_TURN=3, PIECE_BYTES=1500):
         dealt = refill.deal(saved, [buffer.store.capacity for buffer in new])
-        needed = [(number, log[number]) for number in refill.fragments_needed(dealt)]
+        needed = [(n, log[n]) for stretch in refill.fragments_needed(dealt) for n in stretch]
         for requests in refill.refill_requests(dealt, needed):
             for shard, request in requests.items():
                 new[shard].refill(request, COUNTER_SCHEMA)
