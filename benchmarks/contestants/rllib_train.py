@@ -5,6 +5,7 @@ Ray reads some of the guard's variables on import, so it is imported only once t
 
 import importlib.util
 import os
+import pkgutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,7 @@ def impala(settings: Settings) -> "AlgorithmConfig":
     network = {"fcnet_hiddens": settings["hidden_sizes"], "fcnet_activation": "relu"}
     return (
         IMPALAConfig()
+        .environment(settings["env"])
         .env_runners(
             num_env_runners=1,
             num_envs_per_env_runner=settings["num_envs_per_worker"],
@@ -68,6 +70,7 @@ def sac(settings: Settings) -> "AlgorithmConfig":
     network = {"fcnet_hiddens": settings["hidden_sizes"], "fcnet_activation": "relu"}
     return (
         SACConfig()
+        .environment(settings["env"])
         .env_runners(num_env_runners=0)
         .training(
             training_intensity=settings["training_intensity"],
@@ -81,18 +84,47 @@ def sac(settings: Settings) -> "AlgorithmConfig":
     )
 
 
+def ppo(settings: Settings) -> "AlgorithmConfig":
+    """With one policy for all agents of a parallel PettingZoo env."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
+    from ray.tune.registry import register_env
+
+    make = pkgutil.resolve_name(settings["env"])
+    register_env("game", lambda _: ParallelPettingZooEnv(make()))
+    network = {"fcnet_hiddens": settings["hidden_sizes"], "fcnet_activation": "relu"}
+    return (
+        PPOConfig()
+        .environment("game", disable_env_checking=True)
+        .multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
+        .env_runners(
+            num_env_runners=settings["num_workers"],
+            num_envs_per_env_runner=settings["num_envs_per_worker"],
+        )
+        .training(
+            num_epochs=settings["training_intensity"],
+            minibatch_size=settings["minibatch_size"],
+            use_kl_loss=bool(settings["kl_coeff"]),
+            kl_coeff=settings["kl_coeff"],
+        )
+        .rl_module(model_config=network | {"vf_share_layers": False})
+    )
+
+
 def train(settings: Settings) -> None:
     import torch
 
     torch.set_num_threads(settings["num_threads"])
     torch.set_flush_denormal(True)  # as Paceline's learner does
     batch, reporter = settings["train_batch_size"], Reporter()
+    # Its batches and its samples count env steps, and all else here counts agents' steps.
+    agents = settings.get("agents", 1)
+    passes = settings["training_intensity"] if settings["algorithm"] == "ppo" else 1
     algorithm = (
-        {"impala": impala, "sac": sac}[settings["algorithm"]](settings)
-        .environment(settings["env"])
+        {"impala": impala, "ppo": ppo, "sac": sac}[settings["algorithm"]](settings)
         .env_runners(rollout_fragment_length=settings["rollout_fragment_length"])
         .learners(num_learners=0)
-        .training(train_batch_size_per_learner=batch)
+        .training(train_batch_size_per_learner=batch // agents)
         .reporting(
             min_time_s_per_iteration=settings["min_time_s_per_iteration"],
             min_sample_timesteps_per_iteration=0,
@@ -102,10 +134,10 @@ def train(settings: Settings) -> None:
     )
     while True:
         result = algorithm.train()
-        learned = result.get("learners", {}).get("default_policy", {})
+        learned = result.get("learners", {}).get("shared" if agents > 1 else "default_policy", {})
         if rows := learned.get("num_module_steps_trained_lifetime"):
-            # Its count of rows takes in those that IMPALA adds only to bootstrap from.
-            steps = min(rows, result["num_env_steps_sampled_lifetime"])
+            # Its count of rows takes in those that it adds only to bootstrap from.
+            steps = min(rows, passes * agents * result["num_env_steps_sampled_lifetime"])
             reporter.report(steps_trained=int(steps), updates=rows / batch)
 
 

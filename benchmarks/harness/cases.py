@@ -42,6 +42,15 @@ PPO = COMMON | {
     "minibatch_size": 64,
     "training_intensity": 10,
 }
+SPREAD = PPO | {
+    "env": "mpe2.simple_spread_v4:parallel_env",
+    "num_workers": 2,
+    "num_envs_per_worker": 16,
+    "rollout_fragment_length": 25,
+    "train_batch_size": 2400,
+    "kl_coeff": 0,
+}
+SPREAD_FACTS = {"agents": 3, "actions": 5}  # for the others; Paceline asks the env
 PENDULUM = SAC | {  # the preset sac-pendulum
     "algorithm": "preset_sac",
     "hidden_sizes": [64, 64],
@@ -50,6 +59,7 @@ PENDULUM = SAC | {  # the preset sac-pendulum
     "gamma": 0.98,
     "tau": 0.02,
 }
+TWO_THREADS = "RLlib, 2 threads"
 WARM = "Paceline, warm cache"
 STRUCTURED = "Reverb, structured writer"
 
@@ -70,12 +80,12 @@ def _registered(settings: Settings) -> str:
     return settings["env"].replace("bench_envs:plain_cartpole", "CartPole-v1")
 
 
-def rllib(settings: Settings) -> Contestant:
-    return Contestant("RLlib", settings | {"num_threads": 1}, "rllib_train", "rllib")
+def rllib(settings: Settings, threads: int = 1, name: str = "RLlib") -> Contestant:
+    return Contestant(name, settings | {"num_threads": threads}, "rllib_train", "rllib")
 
 
-def bare_envs(name: str, form: str) -> Contestant:
-    return Contestant(name, CARTPOLE | {"form": form}, "bare_envs")
+def bare_envs(name: str, form: str, settings: Settings = CARTPOLE) -> Contestant:
+    return Contestant(name, settings | {"form": form}, "bare_envs")
 
 
 def sac(name: str, width: int, target: float, others: list[Contestant]) -> Case:
@@ -154,6 +164,23 @@ _CASES = [
                 "PPO on CartPole, 8 plain envs, 10 epochs; steps/s",
                 "steps_trained_per_s",
                 at_least={"SBX": 2.5},
+            )
+        ],
+    ),
+    Case(
+        "spread",
+        [
+            Contestant("Paceline", SPREAD),
+            rllib(SPREAD | SPREAD_FACTS),
+            rllib(SPREAD | SPREAD_FACTS, 2, TWO_THREADS),
+            bare_envs("bare stepping, one core", "games", SPREAD | SPREAD_FACTS),
+        ],
+        InTurns("steps_trained", per=SPREAD["training_intensity"]),
+        [
+            Row(
+                "PPO on `simple_spread`, one shared policy, 10 epochs; agent steps/s",
+                "steps_trained_per_s",
+                at_least={"RLlib": 5, TWO_THREADS: 5},
             )
         ],
     ),
