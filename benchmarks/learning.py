@@ -37,7 +37,13 @@ TARGETS = {
         "doorkey": 0.9,
         "golf": -3,  # the best there is
     },
+    "multi-agent": {"simple_spread": -18, "speaker_listener": -12},
+    # Shares of the games against a random player, from each seat.
+    "self-play": {"tictactoe": 0.01, "connect_four": 0.95},
 }
+# Games whose target is a share of losses to stay under. That of the others is one of wins to reach.
+JUDGED_BY_LOSSES = {"tictactoe"}
+HEADINGS = {"multi-agent": "Several agents"}  # in docs/benchmarks.md, where not the family's name
 # What is taken from a preset to show that it is needed, and the return that the rest stays under.
 CONTROLS = {
     "apex_dqn-lstm-blind_cartpole": ("recurrent=null", 100),
@@ -50,6 +56,8 @@ PUBLISHED = {
 }
 USUAL_EPISODES = 30
 EPISODES = {"frozenlake": 1000, "doorkey": 100, "golf": 100}
+EPISODES |= dict.fromkeys(TARGETS["multi-agent"], 1000)
+EPISODES |= dict.fromkeys(TARGETS["self-play"], 4000)  # half from each seat
 DROP_LAST_SEEDS = range(5)
 
 
@@ -67,12 +75,20 @@ class Trial:
         return TARGETS[family_of(self.preset)][env_of(self.preset)]
 
     @property
+    def goal(self) -> str:
+        return str(self.target)
+
+    @property
+    def target_return(self) -> float | None:
+        return self.target
+
+    @property
     def missed(self) -> bool:
         return self.played["return_mean"] < self.target
 
     @property
     def score(self) -> str:
-        digits = 2 if abs(self.target) < 10 else 0
+        digits = 2 if abs(self.target) < 10 else 1 if abs(self.target) < 20 else 0
         return f"{self.played['return_mean']:.{digits}f} ± {self.played['return_std']:.{digits}f}"
 
     def __str__(self) -> str:
@@ -83,12 +99,44 @@ class Trial:
         )
 
 
+class SelfPlayTrial(Trial):
+    """Scored by its games against a random player. Every seat must meet the target."""
+
+    target_return = None
+
+    @property
+    def goal(self) -> str:
+        return f"{'loses under' if self._by_losses else 'wins'} {self.target:.0%}"
+
+    @property
+    def missed(self) -> bool:
+        if self._by_losses:
+            return max(self._rates("loss")) >= self.target
+        return min(self._rates("win")) < self.target
+
+    @property
+    def score(self) -> str:
+        rates = self._rates("loss" if self._by_losses else "win")
+        return " / ".join(f"{rate:.2%}" for rate in rates)
+
+    @property
+    def _by_losses(self) -> bool:
+        return env_of(self.preset) in JUDGED_BY_LOSSES
+
+    def _rates(self, outcome: str) -> list[float]:
+        return [seat[f"{outcome}_rate_random"] for seat in self.played["by_seat"].values()]
+
+
 def env_of(preset: str) -> str:
     return preset.rpartition("-")[2]
 
 
 def family_of(preset: str) -> str:
-    return "on-policy" if settings_from(preset).on_policy else "off-policy"
+    if (settings := settings_from(preset)).agents.self_play:
+        return "self-play"
+    if env_of(preset) in TARGETS["multi-agent"]:
+        return "multi-agent"
+    return "on-policy" if settings.on_policy else "off-policy"
 
 
 def short_presets() -> list[str]:
@@ -108,7 +156,8 @@ def run_trial(preset: str, seed: int, *overrides: str) -> Trial:
         paceline("train", preset, f"seed={seed}", *overrides, "--out", out)
         seconds = time.monotonic() - began
         episodes = EPISODES.get(env_of(preset), USUAL_EPISODES)
-        trial = Trial(preset, seed, seconds, *judged(Path(out), seed, episodes))
+        kind = SelfPlayTrial if family_of(preset) == "self-play" else Trial
+        trial = kind(preset, seed, seconds, *judged(Path(out), seed, episodes))
     print(trial, *overrides, flush=True)
     return trial
 
@@ -118,7 +167,7 @@ def preset_row(preset: str) -> str:
     return (
         f"| `{preset}` | {trials[0].summary['total_steps']:,} | "
         f"{', '.join(f'{trial.seconds:.0f}' for trial in trials)} | "
-        f"{', '.join(trial.score for trial in trials)} | {trials[0].target} |"
+        f"{', '.join(trial.score for trial in trials)} | {trials[0].goal} |"
     )
 
 
@@ -149,11 +198,12 @@ def drop_last_row(preset: str, drop: bool) -> str:
 def panel(preset: str) -> Panel:
     trials = [run_trial(preset, seed) for seed in USUAL_SEEDS]
     curves = {trial.seed: trial.curve for trial in trials}
-    return Panel(preset, curves, trials[0].target, PUBLISHED.get(preset, ()))
+    return Panel(preset, curves, trials[0].target_return, PUBLISHED.get(preset, ()))
 
 
 def report_preset(preset: str) -> None:
-    write_row(family_of(preset).capitalize(), preset_row(preset))
+    family = family_of(preset)
+    write_row(HEADINGS.get(family, family.capitalize()), preset_row(preset))
     if preset in CONTROLS:
         write_row("Controls", control_row(preset))
     if preset in PUBLISHED:
@@ -185,7 +235,7 @@ def main() -> None:
     if reporting:
         for family in families:
             report_family(family)
-    missed = [f"Missed {trial.target}: {trial}" for trial in trials if trial.missed]
+    missed = [f"Missed {trial.goal}: {trial}" for trial in trials if trial.missed]
     for trial in controls:
         change, ceiling = CONTROLS[trial.preset]
         if trial.played["return_mean"] >= ceiling:

@@ -71,7 +71,7 @@ def draw_curves(panels: Sequence[Panel], name: str) -> None:
         axes.set_title(panel.title)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     figure.axes[0].legend(lines.values(), lines.keys(), fontsize="small")
-    figure.supxlabel("Thousands of env steps", fontsize="medium")
+    figure.supxlabel("Thousands of steps", fontsize="medium")
     figure.supylabel("Greedy return", fontsize="medium")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "paceline"}):
         figure.savefig(DOCS / "images" / f"{name}-curves.svg", metadata={"Date": None})
