@@ -6,15 +6,17 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
+import paceline
 from collecting import as_experience
 from paceline_core.data.stacks import stacked_without_context
 from paceline_core.policy.weights import dump_policy
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
+from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
 from paceline_learner.training.saving import inherit, networks_among, state_of
-from running import least
+from running import least, tiny
 
 CPU = torch.device("cpu")
 LENGTHS, STEPS, ROWS = [5, 3], 8, 10
@@ -24,6 +26,12 @@ FILTERED = {"observation_filter": "MeanStdFilter"}
 class OwnEncoder(nn.Linear):
     def __init__(self, space):
         super().__init__(3, 6)
+
+
+class OwnLoss(Ppo):
+    def vf_loss(self, value, old_value, target):
+        self.log("state_size", self.batch.obs["state"][0].numel())
+        return super().vf_loss(value, old_value, target) + self.outputs(self.batch.obs).mean()
 
 
 def make(state_size=4, seed=0, **own):
@@ -92,3 +100,12 @@ def test_a_warm_start_takes_a_critic_that_fits_with_its_statistics(state_size, l
     assert inherit(later, dump_policy(earlier.policy), others) == left_new
     if not left_new:
         assert torch.equal(later.networks(made.obs)[1], earlier.networks(made.obs)[1])
+
+
+def test_a_run_with_stacks_memory_and_its_own_loss_counts_each_state_once(tmp_path, built):
+    own = {"env": "agent_envs:CuesWithState", "central_critic": True, "frame_stack": 2}
+    own |= {"recurrent": "gru", "algorithm": f"{__name__}:OwnLoss", "num_workers": 0}
+    paceline.train(tiny("ppo", total_steps=40) | FILTERED | own, tmp_path)
+    summary = paceline.resume(tmp_path, total_steps=80).summary
+    assert summary["custom_state_size"] == 3
+    assert built[-1].networks.critic.filter.count == summary["steps_sampled"] >= 80
