@@ -15,8 +15,9 @@ reward_scale: auto
 gamma: 0.9
 lambda_: 0.8
 lr: [[0, 3e-3], [600000, 3e-4]]
-# Much more keeps the speaker babbling.
-entropy_coeff: 0.03
+# The bonus can hold the speaker at random words, so it falls to 0 until they have a meaning. It
+# then returns, for a speaker that has one word for two landmarks to try the third.
+entropy_coeff: [[0, 0.02], [200000, 0], [300000, 0], [400000, 0.03]]
 kl_coeff: 0
 evaluation_interval_steps: 100000
 evaluation_episodes: 300
