@@ -71,6 +71,7 @@ def test_only_the_attributes_that_are_read_are_part_of_a_name():
     assert named(length=1, steps=5) == named(length=1, steps=9) != named(length=2, steps=5)
 
 
+@pytest.mark.slow
 def test_a_name_is_the_same_in_every_process(tmp_path):
     script = (
         "from paceline_core.user_code import name_of; import numpy, random, time, torch\n"

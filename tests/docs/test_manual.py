@@ -28,7 +28,7 @@ SHORT = ["device=cpu", "evaluation_max_episode_steps=5"]
 READ_THEIR_RUNS = ("tutorial.md", "results.md", "offline.md", "datasets.md")
 SLOW = (
     *("scripting.md", "monitoring.md", "results.md", "tracking.md", "your-own-env.md"),
-    *("offline.md", "datasets.md"),
+    *("offline.md", "datasets.md", "multi-agent.md", "algorithms.md", "goals.md", "data.md"),
 )
 
 

@@ -141,7 +141,7 @@ TESTED_ELSEWHERE = {
 }
 BOX, DISCRETE = "toy_envs:Counter", "CartPole-v1"
 CASES = [
-    *[("sac", BOX), ("apex_dqn", DISCRETE), ("ppo", BOX)],
+    *[("sac", BOX), slow("apex_dqn", DISCRETE), ("ppo", BOX)],
     *[slow("sac", DISCRETE), slow("td3", BOX), slow("ddpg", BOX), slow("dqn", DISCRETE)],
     *[slow("apex_ddpg", BOX), slow("a2c", BOX), slow("appo", BOX), slow("impala", BOX)],
     slow("flash_sac", BOX),
@@ -223,6 +223,7 @@ def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, a
 @pytest.mark.parametrize(
     "algorithm", ["ppo", *map(slow, ["a2c", "appo", "impala", "pqn", "dqn", "apex_dqn", "sac"])]
 )
+@pytest.mark.slow
 def test_every_setting_for_agents_changes_the_policies(tmp_path, algorithm):
     def weights(changes):
         run = paceline.train(base | changes, tmp_path / str(next(runs))).path

@@ -71,6 +71,7 @@ def test_timing_and_checkpoints_change_nothing(tmp_path, monkeypatch, spy, setti
 
 
 @pytest.mark.parametrize("base", [TINY, TINY_ROUNDS | {"algorithm": "appo"}], ids=["sac", "appo"])
+@pytest.mark.slow
 def test_one_worker_in_lockstep_repeats_a_run_too(tmp_path, base):
     settings = base | LAYOUT | {"reproducible": False, "num_workers": 1, "max_lead_steps": 0}
     first, second = (

@@ -100,6 +100,7 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path):
     assert (home / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_failed_run_stops_no_other(command, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
     base = as_arguments(BASE | {"env": "toy_envs:Faulty", "max_failures": 0})

@@ -130,6 +130,7 @@ def test_a_resume_goes_on_in_the_same_tracked_run_also_from_an_earlier_step(
     assert hosts() == []
 
 
+@pytest.mark.slow
 def test_a_hung_tracker_holds_up_neither_training_nor_its_end(silent_server, monkeypatch, caplog):
     monkeypatch.setattr(sinks, "PATIENCE_S", 0)
     settings = tiny("sac", total_steps=None, max_time_s=DEADLINE_S, trackers="mlflow")

@@ -150,6 +150,7 @@ def test_a_broken_evaluation_env_fails_the_run_and_the_policy_is_kept(tmp_path):
     paceline.load_policy(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_wait_for_an_evaluation_and_the_recording_is_whole(tmp_path):
     settings = {
         "env_config": {"step_file": "steps"},

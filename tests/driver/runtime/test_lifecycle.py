@@ -204,6 +204,7 @@ def test_a_killed_shard_is_blamed_and_not_those_who_miss_it(tmp_path):
     assert paceline.load_policy(tmp_path / "run").act([0, 0, 0]).shape == (1,)
 
 
+@pytest.mark.slow
 def test_roles_do_not_outlive_a_killed_driver_not_even_frozen_ones(tmp_path):
     with start_training(faulty("spawn"), tmp_path) as driver:
         live = wait_until_training(driver, tmp_path / "run")

@@ -244,6 +244,7 @@ def test_true_is_refused_before_the_start_where_it_cannot_be(tmp_path, own, why)
 
 
 @pytest.mark.parametrize("ending", [slow("terminate"), "kill"])
+@pytest.mark.slow
 def test_a_build_ends_with_its_run(tmp_path, cache, ending):
     def builders():
         return [each for each in run.family() if libraries.__name__ in each.cmdline()]

@@ -144,6 +144,7 @@ def test_a_stream_of_inserts_that_ends_makes_room_for_another(monkeypatch):
         assert len(served.stores[0]) == 6
 
 
+@pytest.mark.slow
 def test_large_messages_arrive_intact():
     schema = Schema({"obs": ColumnType("uint8", (1 << 20,))}, COUNTER_SCHEMA.steps)
     frames = np.random.default_rng(0).integers(256, size=(9, 1 << 20), dtype=np.uint8)
