@@ -221,7 +221,7 @@ def test_every_setting_that_a_resume_takes_changes_the_policy(tmp_path, built, a
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["ppo", *map(slow, ["a2c", "appo", "impala", "pqn", "dqn", "apex_dqn", "sac"])]
+    "algorithm", ["ppo", "a2c", "appo", "impala", "pqn", "dqn", "apex_dqn", "sac"]
 )
 @pytest.mark.slow
 def test_every_setting_for_agents_changes_the_policies(tmp_path, algorithm):

@@ -243,7 +243,7 @@ def test_true_is_refused_before_the_start_where_it_cannot_be(tmp_path, own, why)
         paceline.train(tiny("ppo", compile=True) | own, tmp_path / "run")
 
 
-@pytest.mark.parametrize("ending", [slow("terminate"), "kill"])
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
 @pytest.mark.slow
 def test_a_build_ends_with_its_run(tmp_path, cache, ending):
     def builders():
