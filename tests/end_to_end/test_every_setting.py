@@ -141,7 +141,7 @@ TESTED_ELSEWHERE = {
 }
 BOX, DISCRETE = "toy_envs:Counter", "CartPole-v1"
 CASES = [
-    *[("sac", BOX), slow("apex_dqn", DISCRETE), ("ppo", BOX)],
+    *[slow("sac", BOX), slow("apex_dqn", DISCRETE), ("ppo", BOX)],
     *[slow("sac", DISCRETE), slow("td3", BOX), slow("ddpg", BOX), slow("dqn", DISCRETE)],
     *[slow("apex_ddpg", BOX), slow("a2c", BOX), slow("appo", BOX), slow("impala", BOX)],
     slow("flash_sac", BOX),

@@ -26,7 +26,7 @@ from paceline_learner.training.batches import Batch, Trajectories
 from paceline_learner.training.capture import Captured, captured_in
 from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.saving import restored, state_of
-from running import least
+from running import least, slow
 
 CPU = torch.device("cpu")
 ROWS, UPDATES, STATE_SIZE = 16, 60, 5
@@ -192,7 +192,7 @@ def compiling(functions, settings, spec):
 
 
 @pytest.mark.parametrize("form", [replaying, pytest.param(compiling, marks=pytest.mark.compiled)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [slow(case) if "-" in case else case for case in CASES])
 def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     if form is replaying:
         monkeypatch.setattr(capture, "CompiledLibrary", Replayed)

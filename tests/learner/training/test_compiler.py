@@ -63,6 +63,7 @@ def adding_policy(given, peers):
     return total, captured, peers[-1]
 
 
+@pytest.mark.compiled
 def test_a_built_library_changes_each_policys_state_in_place_and_gives_its_results(spy):
     builds, peers = spy(libraries.Build, "__init__"), []
     policies = [adding_policy(REPEATABLE, peers) for _ in range(2)]

@@ -24,6 +24,7 @@ from running import (
     read_reports,
     record,
     saved_weights,
+    slow,
     tiny_offline,
 )
 from toy_envs import Counter
@@ -84,7 +85,8 @@ def figures(summary):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "cases"), [(a, cases) for cases in (CASES, PLAIN, RECURRENT) for a in cases]
+    ("algorithm", "cases"),
+    [(a, CASES) for a in CASES] + [slow(a, cases) for cases in (PLAIN, RECURRENT) for a in cases],
 )
 def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path, algorithm, cases):
     on_cpu, weights = train(tmp_path / "cpu", algorithm, cases)
