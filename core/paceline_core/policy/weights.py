@@ -48,16 +48,14 @@ def read_policy(path: Path, encoder: str | None = None, name: str | None = None)
 
     If it has an encoder of the user's, `encoder` may say where that is now.
     """
-    return _built(path, *_chosen(path, name), encoder)
+    stored = _stored(path)
+    chosen = chosen_policy({own: spec for own, (spec, _) in stored.items()}, name)
+    return _built(path, *stored[chosen], encoder)
 
 
 def read_policies(path: Path, encoder: str | None = None) -> dict[str, Policy]:
     """As `read_policy`, but all of them by name."""
     return {name: _built(path, *stored, encoder) for name, stored in _stored(path).items()}
-
-
-def read_spec(path: Path, name: str | None = None) -> PolicySpec:
-    return _chosen(path, name)[0]
 
 
 def read_specs(path: Path) -> dict[str, PolicySpec]:
@@ -68,11 +66,6 @@ def _stored(path: Path) -> dict[str, tuple[PolicySpec, bytes]]:
     with _reading(path):
         files = split_policies(path.read_bytes()).items()
         return {n: (PolicySpec.model_validate_json(spec_json_of(data)), data) for n, data in files}
-
-
-def _chosen(path: Path, name: str | None) -> tuple[PolicySpec, bytes]:
-    stored = _stored(path)
-    return stored[chosen_policy({own: spec for own, (spec, _) in stored.items()}, name)]
 
 
 def chosen_policy(specs: Mapping[str, PolicySpec], name: str | None) -> str:

@@ -294,7 +294,7 @@ def _trained_channels(run: Path) -> dict[str, Any]:
 
 
 def _stored_spec(run: Path) -> PolicySpec | None:
-    """`policy.weights.read_spec` would import torch, which `status` and `plot` do without.
+    """`policy.weights.read_specs` would import torch, which `status` and `plot` do without.
 
     A multi-agent run gives none, since its file has no `spec`. Those came after `image_channels`.
     """
