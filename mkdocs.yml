@@ -27,6 +27,8 @@ nav:
       - tracking.md
       - recovery.md
       - deployment.md
+      - learners.md
+      - simulators.md
       - coming-from.md
   - Reference:
       - commands.md

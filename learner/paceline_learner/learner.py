@@ -22,7 +22,7 @@ from paceline_core.data.state import (
 from paceline_core.errors import DivergedError, RunError
 from paceline_core.policy.files import join_policies
 from paceline_core.roles.heartbeat import Heartbeat
-from paceline_core.roles.role import Peers
+from paceline_core.roles.role import Peers, Role
 from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolved import Settings, with_live_values
 from paceline_core.spaces.agents import UNNAMED
@@ -37,6 +37,19 @@ from paceline_learner.trainer import UpdateLock
 from paceline_learner.training.devices import choose_device, prepare
 from paceline_protos.v1.learner_pb2 import JoinResponse, Status
 from paceline_replay.client.shards import Shards
+
+
+def learner_of_rank(
+    rank: int,
+    settings: Settings,
+    policies: Mapping[str, Spaces],
+    cores: int,
+    host: str,
+    credentials: Credentials,
+    heartbeat: Heartbeat,
+    goal_env: GoalEnv | None = None,
+) -> Role:
+    return Learner(settings, policies, cores, host, credentials, heartbeat, goal_env)
 
 
 class Learner:

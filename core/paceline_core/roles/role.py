@@ -10,6 +10,7 @@ class Peers:
 
     learner: str
     shards: tuple[str, ...]
+    followers: tuple[str, ...] = ()  # the learners after the first, by rank
 
 
 class Role(Protocol):

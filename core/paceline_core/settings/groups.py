@@ -138,6 +138,9 @@ class RolloutSettings(Group):
     num_workers: Annotated[Whole, Field(le=MAX_WORKERS)] = 1
     """Rollout workers. With 0, one worker and all other roles run as threads of one process."""
 
+    max_workers: Auto[Annotated[Count, Field(le=MAX_WORKERS)]] = None
+    """The most workers under `num_workers: auto`."""
+
     num_envs_per_worker: Annotated[Count, Field(le=1_000_000)] = 1
     """Envs that each worker steps together, with one forward pass for all."""
 
@@ -293,6 +296,10 @@ class ComputeSettings(Group):
 
     device: Annotated[Text, ANY_CASE] = "auto"
     """Where the learner trains: `cpu`, `cuda` or `cuda:N`. `auto` uses a GPU if one works."""
+
+    num_learners: Annotated[Count, Field(le=256)] = 1
+    """Learners that share each update, one for each GPU. `train_batch_size` and `minibatch_size`
+    are those of all together."""
 
     compile: Annotated[bool | Literal["auto"], PlainValidator(_read_compile)] = "auto"
     """Compiles each update. `auto` does so in the background, on a CPU, if the run is long enough

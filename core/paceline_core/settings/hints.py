@@ -151,8 +151,7 @@ _ON_POLICY_CAVEATS = _CAVEATS | {
     "n_steps": "Also set train_batch_size to n_steps x n_envs",
 }
 # Other libraries' settings for what Paceline does in only one way.
-_FIXED = {"num_learners": "a run has one learner; multiply train_batch_size by this instead"}
-_FIXED_IN_SAC = _FIXED | {
+_FIXED_IN_SAC = {
     "twin_q": "SAC always has two critics",
     "ent_coef": "SAC always learns its temperature, starting from initial_alpha",
     "target_update_interval": "SAC moves its targets after every update, by tau",
@@ -185,7 +184,7 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
-    if advice := (_FIXED_IN_SAC if algorithm in ("sac", "flash_sac") else _FIXED).get(key):
+    if advice := algorithm in ("sac", "flash_sac") and _FIXED_IN_SAC.get(key):
         return f"not a setting of {algorithm}; {advice}"
     if advice := OF_AGENTS.get(key.partition(".")[0]):
         return f"not a setting of {algorithm}; {advice}"

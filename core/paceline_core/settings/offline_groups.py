@@ -44,6 +44,7 @@ class BatchSize(groups.ReplayPacing):
 
 
 class NoRollouts(groups.RolloutSettings):
+    max_workers: ClassVar[None] = None
     num_envs_per_worker: ClassVar[int] = 1
     rollout_fragment_length: ClassVar[int] = 1024  # about that of a dataset's fragments
     batch_mode: ClassVar[str] = "truncate_episodes"

@@ -58,10 +58,13 @@ _CONDITIONS = {
     "target_noise_clip": _needs("target_noise", "while target_noise is 0"),
     "exploration_spread": _Condition(
         ("num_workers", "num_envs_per_worker"),
-        lambda workers, envs: max(workers, envs) > 1,
+        lambda workers, envs: workers == "auto" or max(workers, envs) > 1,
         "with one worker that has one env",
         may_change=True,
         counts_envs=True,
+    ),
+    "max_workers": _Condition(
+        ("num_workers",), lambda workers: workers == "auto", "without num_workers=auto"
     ),
     "log_std_init": _Condition(
         ("init_from",), lambda source: not source, "with init_from, whose policy has its own"
@@ -356,6 +359,13 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
         yield fault("vtrace_drop_last_ts", True, problem)
     if compute and compute.reproducible and pacing and pacing.training_intensity == "free":
         yield fault("reproducible", True, "cannot be under training_intensity=free; give a number")
+    if compute and compute.num_learners > 1:
+        if rollout and rollout.in_one_process:
+            problem = "each needs a process of its own, so it cannot be with num_workers=0"
+            yield fault("num_learners", compute.num_learners, problem)
+        if pacing and pacing.update_rows < compute.num_learners:
+            problem = f"is more than the {pacing.update_rows} rows of an update, which they share"
+            yield fault("num_learners", compute.num_learners, problem)
     if (tls := groups.get("tls")) and tls.tls_certificate and not tls.tls_key:
         yield fault("tls_certificate", tls.tls_certificate, "needs tls_key too")
     if launch and launch.launcher == "local" and launch.ray_address is not None:

@@ -54,7 +54,8 @@ class RoleSpec:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{self.index}" if self.kind in ("shard", "worker") else self.kind
+        is_numbered = self.index or self.kind in ("shard", "worker")
+        return f"{self.kind}-{self.index}" if is_numbered else self.kind
 
     @property
     def has_envs(self) -> bool:
@@ -81,13 +82,17 @@ class RoleSpec:
         return full_s if in_full else min(full_s, _SHORT_GRACE_S)
 
 
-def role_specs(plan: Plan, credentials: Credentials) -> list[RoleSpec]:
-    """The learner first, then shards, then workers, then the evaluator if there is one."""
+def role_specs(plan: Plan, credentials: Credentials, workers: int | None = None) -> list[RoleSpec]:
+    """Learners, shards, workers and any evaluator. `workers` may be fewer than the plan allows."""
     paths = tuple(str(Path(path).absolute()) for path in sys.path)
-    shards, workers = plan.settings.shards.num_replay_shards, plan.settings.rollout.worker_count
-    evaluates = plan.settings.evaluation_interval is not None
+    settings = plan.settings
     plan = replace(plan, dataset=None)  # whose steps only the driver reads
-    counts = {"learner": 1, "shard": shards, "worker": workers, "evaluator": int(evaluates)}
+    counts = {
+        "learner": settings.compute.num_learners,
+        "shard": settings.shards.num_replay_shards,
+        "worker": settings.rollout.worker_count if workers is None else workers,
+        "evaluator": int(settings.evaluation_interval is not None),
+    }
     return [
         RoleSpec(kind, index, plan, credentials, paths)
         for kind, count in counts.items()
@@ -106,7 +111,7 @@ def build_role(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
 def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     import torch
 
-    from paceline_learner.learner import Learner
+    from paceline_learner.learner import learner_of_rank
 
     settings = spec.plan.settings
     # Adam's moments decay into denormals wherever a unit is idle, and those are slow on a CPU.
@@ -114,7 +119,8 @@ def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     seed = _seed_for_globals(spec, Stream.LEARNER)
     if seed is not None:
         seed_globals(seed)
-    learner = Learner(
+    learner = learner_of_rank(
+        spec.index,
         settings,
         {name: own.spaces for name, own in spec.plan.policies.items()},
         len(usable_cores()),

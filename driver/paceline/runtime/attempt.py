@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
@@ -126,6 +127,8 @@ class Attempt:
             # Between checkpoints, so that none holds a change that the run directory lacks.
             if not saving and (wanted := self._run.control.wanted()):
                 self._change(wanted)
+            if not unanswered and self._run.control.rescale(progress.status, progress.wall_s):
+                self._adopt()
             while workers := self._supervisor.workers_to_dismiss:
                 self._answer(self._learner.begin_dismissal(workers.pop()))
             if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:
@@ -141,7 +144,12 @@ class Attempt:
         outdated = outdated_kinds(control.plan, settings)
         control.accept(settings, changed.position)
         self._run.progress.follow(settings)
-        self._supervisor.adopt(role_specs(control.plan, self._credentials), outdated)
+        self._adopt(outdated)
+
+    def _adopt(self, outdated: Collection[str] = ()) -> None:
+        control = self._run.control
+        specs = role_specs(control.plan, self._credentials, control.workers)
+        self._supervisor.adopt(specs, outdated)
 
     def _ask_status(self, unanswered: int) -> bool:
         """Whether the learner has answered. It is the supervisor that finds a frozen one."""

@@ -21,6 +21,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import Settings, live_values
+from paceline_protos.v1.learner_pb2 import Status
 
 BY_USER, BY_CALLBACK = "user", "callback"  # as a summary's `stopped_by`
 
@@ -63,6 +64,15 @@ class Control:
         self._lock = threading.Lock()
         self._checked: Future[Settings] = Future()
         self._deadline = 0.0
+
+    @property
+    def workers(self) -> int:
+        """How many the run should have now."""
+        return self.plan.settings.rollout.worker_count
+
+    def rescale(self, status: Status, wall_s: float) -> bool:
+        """Whether `workers` has changed with this status."""
+        return False
 
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason

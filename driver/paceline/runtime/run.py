@@ -22,7 +22,8 @@ from paceline.runtime.control import BY_CALLBACK, Control
 from paceline.runtime.evaluations import EvaluationResults
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
-from paceline.runtime.supervisor import RestartNeededError, RoleRegistry, Supervisor
+from paceline.runtime.registry import RoleRegistry
+from paceline.runtime.supervisor import RestartNeededError, Supervisor
 from paceline.storage.checkpoints import BEST_FILE
 from paceline.storage.reports import Report, position_of, why_untrained
 from paceline.storage.rewind import ResumePoint, find_resume_point, rewind
@@ -164,7 +165,7 @@ class Run:
                 self.go_back_to(find_resume_point(self._directory, self.plan.settings))
 
     def _supervisor(self, launcher: Launcher, credentials: Credentials) -> Supervisor:
-        specs = role_specs(self.plan, credentials)
+        specs = role_specs(self.plan, credentials, self.control.workers)
         if self._resume_point is not None:
             specs = [replace(spec, generation=self._failures.next_generation()) for spec in specs]
         return Supervisor(launcher, specs, self._failures, self._interrupts, self._registry)

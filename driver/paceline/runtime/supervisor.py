@@ -9,9 +9,8 @@ from typing import NoReturn
 from paceline.launchers.base import LONGEST_POLL_GAP_S, Launcher
 from paceline.launchers.protocol import Beat, Delivered, Event, Failed, FailureKind, Ready
 from paceline.launchers.roles import RoleSpec
-from paceline.metrics.server import MetricsServer
 from paceline.runtime.failures import HANGS, SERVERS, Failures, RoleState
-from paceline.storage.run_directory import RunDirectory
+from paceline.runtime.registry import RoleRegistry
 from paceline.system.interrupts import Interrupts
 from paceline_core.errors import RunError
 from paceline_core.roles.role import Peers
@@ -39,7 +38,7 @@ class Supervisor:
         specs: Sequence[RoleSpec],
         failures: Failures,
         interrupts: Interrupts,
-        registry: "RoleRegistry",
+        registry: RoleRegistry,
     ) -> None:
         self.diverged = False
         self.workers_to_dismiss: list[WorkerId] = []  # removed or unplaced; the learner must hear
@@ -62,8 +61,8 @@ class Supervisor:
             if self._interrupts.first:
                 return None
             self.watch(_POLL_S)
-        (learner,) = self._addresses("learner")
-        return Peers(learner, self._addresses("shard"))
+        learner, *followers = self._addresses("learner")
+        return Peers(learner, self._addresses("shard"), tuple(followers))
 
     def connect(self, peers: Peers) -> None:
         """Sets the roles to work."""
@@ -108,7 +107,7 @@ class Supervisor:
             "worker" in self._unneeded and self._unplaced()
         ):  # frees their resources for the evaluator
             self._end([role.spec.name for role in self._of_kind("worker")])
-        if self._given_up and not self._of_kind("learner"):  # a thread that hung would never answer
+        if self._given_up and "learner" not in self._roles:  # a thread that hung would never answer
             raise RunError("the learner is lost")
 
     def raise_for(self, *failures: Failed) -> NoReturn:
@@ -204,7 +203,7 @@ class Supervisor:
 
     def _matters(self, role: RoleState, failure: Failed) -> bool:
         if self._given_up:  # a learner that has only lost its shards can still give its policy
-            return role.spec.kind == "learner" and failure.kind is not FailureKind.LOST_PEER
+            return role.spec.name == "learner" and failure.kind is not FailureKind.LOST_PEER
         return role.spec.kind not in self._unneeded or failure.kind <= FailureKind.FATAL
 
     def _replace(self, failure: Failed) -> None:
@@ -236,22 +235,3 @@ class Supervisor:
     def _addresses(self, kind: str) -> tuple[str, ...]:
         servers = [role.ready for role in self._of_kind(kind)]
         return tuple(server.address for server in servers if server and server.address)
-
-
-class RoleRegistry:
-    """Publishes the roles that are up, in run.json and in the metrics."""
-
-    def __init__(self, directory: RunDirectory, metrics: MetricsServer) -> None:
-        self._directory = directory
-        self._metrics = metrics
-
-    def show(self, up: Sequence[tuple[RoleSpec, Ready]]) -> None:
-        self._metrics.roles.show([spec for spec, _ in up])
-        roles = [
-            {"role": spec.kind, "index": spec.index, "host": ready.host, "pid": ready.pid}
-            for spec, ready in up
-        ]
-        self._directory.write_live({"metrics_url": self._metrics.url, "roles": roles})
-
-    def hear(self, beat: Beat) -> None:
-        self._metrics.roles.hear(beat)

@@ -238,7 +238,6 @@ def test_a_wrong_setting_is_named_with_its_value(wrong, message):
         ("dqn", "exploration_fraction", r"epsilon\? .*env steps, not a share"),
         ("sac", "exploration_fraction", "`paceline settings sac` lists them$"),
         ("ppo", "model_config", r"hidden_sizes\?$"),
-        ("impala", "num_learners", "one learner; multiply train_batch_size"),
         ("sac", "twin_q", "SAC always has two critics"),
         ("dqn", "twin_q", "only of td3, ddpg, apex_ddpg"),
         ("sac", "ent_coef", "always learns its temperature.*initial_alpha"),
