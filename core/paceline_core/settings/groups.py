@@ -438,7 +438,7 @@ class LaunchSettings(Group):
     """The Ray resources that each worker and the evaluator reserve, such as `{CPU: 2, sim: 1}`."""
 
     learner_resources: Resources = {}
-    """The learner's Ray resources. By default it reserves a GPU, if there is one to train on."""
+    """Each learner's Ray resources. By default each reserves a GPU, if there are enough for all."""
 
     shard_resources: Resources = {}
     """Each shard's Ray resources, such as `{memory: 8e9}`."""

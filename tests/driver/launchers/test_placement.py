@@ -11,6 +11,7 @@ from paceline.launchers.ray.placement import (
     Request,
     cpu_share,
     explain_shortage,
+    in_groups,
     needs_of,
 )
 from paceline.launchers.requirements import machine_faults
@@ -37,6 +38,12 @@ def specs(**settings):
 def test_only_the_learner_asks_for_a_gpu(device, gpus, held):
     asked = [needs_of(spec, 1, {"GPU": gpus}).get("GPU", 0) for spec in specs(device=device)]
     assert asked == [held, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("gpus", "held"), [(3, 1), (2, 0)])
+def test_all_learners_get_a_gpu_or_none_does(gpus, held):
+    learners = specs(device="auto", num_learners=3)[:3]
+    assert [needs_of(spec, 1, {"GPU": gpus}).get("GPU", 0) for spec in learners] == [held] * 3
 
 
 @pytest.mark.parametrize(("cpus", "share"), [(64, 1), (2, 0.333), (0, 1)])
@@ -112,6 +119,33 @@ def test_room_is_asked_for_kind_by_kind_and_a_lacking_evaluator_steps_aside(monk
     assert asked[2:] == [waiting.name for waiting in reservations.shortages()] == ["evaluator"]
     assert not list(reservations.granted([]))
     assert asked[3:] == ["worker-0", "worker-1"]
+
+
+def test_learners_are_packed_and_a_lost_shard_leaves_its_bundle_to_its_successor(monkeypatch):
+    made, removed, reservations = [], [], PlacementGroups()
+    monkeypatch.setattr("ray.util.remove_placement_group", removed.append)
+    monkeypatch.setattr(
+        "ray.util.placement_group",
+        lambda bundles, strategy: made.append((len(bundles), strategy)) or mock.Mock(),
+    )
+
+    def place(roles):
+        reservations.request([Request(group, {"CPU": 1}) for group in in_groups(roles)])
+        return {
+            spec.name: (where.placement_group, where.placement_group_bundle_index)
+            for _ in roles
+            for spec, _, where in reservations.granted(reservations.waitables)
+        }
+
+    roles = specs(num_learners=2, num_replay_shards=3)[:5]
+    first = place(roles)
+    reservations.release(["shard-1"])
+    assert place([roles[3]]) == {"shard-1": first["shard-1"]}
+    reservations.release(["shard-0", "shard-2"])
+    assert (made, removed) == ([(2, "PACK"), (3, "SPREAD")], [])
+    reservations.release(["shard-1"])
+    assert removed == [first["shard-1"][0]]
+    assert place([roles[3]]) != {"shard-1": first["shard-1"]}
 
 
 def started(*unplaced, too_large=False, timeout_s=999):

@@ -18,6 +18,7 @@ from paceline.launchers.ray.placement import (
     Request,
     Resources,
     cpu_share,
+    in_groups,
     needs_of,
 )
 from paceline.launchers.roles import RoleSpec
@@ -62,17 +63,14 @@ class RayLauncher(Launcher):
         if any(spec.kind == "learner" for spec in specs):
             self._cluster, self._roles = ray.cluster_resources(), len(specs)
             self._cpus = 0 if self._private else cpu_share(len(specs), self._cluster)
-        together: dict[str, list[RoleSpec]] = {}
-        for spec in specs:
-            together.setdefault("shards" if spec.kind == "shard" else spec.name, []).append(spec)
         requests = []
-        for group in together.values():
+        for group in in_groups(specs):
             if needs := needs_of(group[0], self._cpus, self._cluster):
                 requests.append(Request(group, needs))
                 self._own_events += [Waiting(spec.name) for spec in group]
             else:
                 for spec in group:
-                    self._make_actor(spec, needs, "SPREAD")
+                    self._make_actor(spec, needs, "DEFAULT" if spec.kind == "learner" else "SPREAD")
         self._reservations.request(requests)
 
     def _events(self, timeout_s: float) -> list[Event]:

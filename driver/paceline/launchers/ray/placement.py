@@ -20,6 +20,8 @@ Resources = Mapping[str, float]
 
 _SHORTAGE_NOTICE_S = 3.0
 _PLACEMENT_ORDER = {"learner": 0, "shard": 1, "evaluator": 2, "worker": 3}
+# Learners exchange gradients at each update, and shards should share the load on the network.
+_STRATEGY_OF_GROUP = {"learner": "PACK", "shard": "SPREAD"}
 
 
 def cpu_share(roles: int, cluster: Resources) -> float:
@@ -29,13 +31,26 @@ def cpu_share(roles: int, cluster: Resources) -> float:
 
 
 def needs_of(spec: RoleSpec, cpus: float, cluster: Resources) -> dict[str, float]:
-    """The user's resources, laid over `cpus` and the learner's GPU."""
+    """The user's resources, laid over `cpus` and a learner's GPU, which all get or none."""
     settings = spec.plan.settings
-    device = settings.compute.device
-    wants_gpu = device == "cuda" or (device == "auto" and cluster.get("GPU", 0) >= 1)
+    device, has_enough = (
+        settings.compute.device,
+        cluster.get("GPU", 0) >= settings.compute.num_learners,
+    )
+    wants_gpu = device == "cuda" or (device == "auto" and has_enough)
     needs = {"CPU": cpus, "GPU": int(wants_gpu and spec.kind == "learner")}
     needs |= getattr(settings.launch, _key_of(spec))
     return {name: amount for name, amount in needs.items() if amount}
+
+
+def in_groups(specs: Sequence[RoleSpec]) -> list[list[RoleSpec]]:
+    """The roles that are placed together. Others are alone, so each frees its room as it ends."""
+    groups: dict[str, list[RoleSpec]] = {}
+    for spec in specs:
+        groups.setdefault(spec.kind if spec.kind in _STRATEGY_OF_GROUP else spec.name, []).append(
+            spec
+        )
+    return list(groups.values())
 
 
 def explain_shortage(spec: RoleSpec, needs: Resources, nodes: Sequence[Resources]) -> str:
@@ -60,7 +75,7 @@ def _listed(resources: Resources) -> str:
 
 @dataclass(eq=False)
 class Request:
-    """A reservation for roles of one kind, which get different nodes as far as there are any."""
+    """A reservation for roles of one kind."""
 
     specs: list[RoleSpec]
     needs: Resources
@@ -76,14 +91,25 @@ class Request:
 
 
 class PlacementGroups:
-    """Reserves resources for roles, before their actors are made."""
+    """Reserves resources for roles, before their actors are made.
+
+    Ray frees a group only as a whole. So a role that ends before the others of its group leaves its
+    bundle to its successor, and Ray moves that bundle if its node is lost.
+    """
 
     def __init__(self) -> None:
         self._open: list[Request] = []
-        self._groups: dict[str, Any] = {}  # by role
+        self._bundles: dict[str, tuple[Any, int]] = {}  # by role: a group, and an index in it
+        self._vacant: set[str] = set()  # those of them whose role has ended
 
     def request(self, requests: Sequence[Request]) -> None:
-        self._open += requests
+        for request in requests:
+            for spec in (spec for spec in request.specs if spec.name in self._vacant):
+                group, _ = self._bundles[spec.name]
+                self._open.append(Request([spec], request.needs, group.ready(), time.monotonic()))
+            if new := [spec for spec in request.specs if spec.name not in self._vacant]:
+                self._open.append(Request(new, request.needs))
+            self._vacant -= {spec.name for spec in request.specs}
         self._ask()
 
     @property
@@ -94,9 +120,12 @@ class PlacementGroups:
         """The roles whose reservation is among `done`, with the scheduling strategy to use it."""
         for request in [each for each in self._open if each.ready in done]:
             self._open.remove(request)
-            for bundle, spec in enumerate(request.specs):
-                group = self._groups[spec.name]
-                yield spec, request.needs, PlacementGroupSchedulingStrategy(group, bundle)
+            for spec in request.specs:
+                yield (
+                    spec,
+                    request.needs,
+                    PlacementGroupSchedulingStrategy(*self._bundles[spec.name]),
+                )
         self._ask()
 
     def shortages(self) -> Iterator[Waiting]:
@@ -112,9 +141,14 @@ class PlacementGroups:
                     yield Waiting(spec.name, explain_shortage(spec, request.needs, nodes))
 
     def release(self, names: Collection[str]) -> None:
-        self._open = [r for r in self._open if not any(spec.name in names for spec in r.specs)]
-        left = {self._groups.pop(name) for name in names if name in self._groups}
-        for group in left - set(self._groups.values()):
+        for request in self._open:
+            request.specs = [spec for spec in request.specs if spec.name not in names]
+        self._open = [request for request in self._open if request.specs]
+        self._vacant |= self._bundles.keys() & names
+        used = {group for name, (group, _) in self._bundles.items() if name not in self._vacant}
+        freed = [name for name in self._vacant if self._bundles[name][0] not in used]
+        self._vacant.difference_update(freed)
+        for group in {self._bundles.pop(name)[0] for name in freed}:
             ray.util.remove_placement_group(group)
 
     def _ask(self) -> None:
@@ -123,6 +157,7 @@ class PlacementGroups:
         for request in self._open:
             if request.ready is None and request.rank == first:
                 bundles = [dict(request.needs) for _ in request.specs]
-                group = ray.util.placement_group(bundles, strategy="SPREAD")
-                self._groups |= {spec.name: group for spec in request.specs}
+                strategy = _STRATEGY_OF_GROUP.get(request.specs[0].kind, "SPREAD")
+                group = ray.util.placement_group(bundles, strategy=strategy)
+                self._bundles |= {spec.name: (group, at) for at, spec in enumerate(request.specs)}
                 request.ready, request.told_at = group.ready(), time.monotonic()
