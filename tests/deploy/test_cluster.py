@@ -104,6 +104,74 @@ def test_roles_on_three_hosts_train_exactly_and_survive_the_loss_of_one(tmp_path
         a_node_is_lost_and_another_comes(cluster)
 
 
+MARK = b"a marked step!!!"
+MARKED_ENV = f"""
+import gymnasium, numpy
+def make():
+    space = gymnasium.spaces.Box(0, 255, [{len(MARK)}], numpy.uint8)
+    mark = numpy.frombuffer({MARK}, numpy.uint8)
+    env = gymnasium.make("Pendulum-v1")
+    return gymnasium.wrappers.TransformObservation(env, lambda _: mark.copy(), space)
+"""
+# Trains, and tells the test the secrets that it is to look for.
+TELLING_DRIVER = """
+import json, pathlib, sys
+import paceline
+from paceline.runtime import run
+
+def told(token, tls, make=run.Credentials):
+    known = {"token": token, "key": tls and tls.key.splitlines()[2].decode()}
+    pathlib.Path("/project/secrets.json").write_text(json.dumps(known))
+    return make(token, tls)
+
+run.Credentials = told
+settings = json.loads(sys.argv[2])
+if sys.argv[1] == "plain":
+    run.tls_for = lambda _: None
+elif sys.argv[1] == "joined":
+    import ray
+    ray.init(settings.pop("ray_address"), runtime_env=settings.pop("ray_runtime_env"))
+assert paceline.train(settings, f"runs/{sys.argv[1]}").summary["restarts"] == 0
+"""
+# Prints every frame that passes this host's own interface, either way.
+CAPTURE = """
+import socket, sys
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+tap.setsockopt(socket.SOL_SOCKET, 33, 64 << 20)  # SO_RCVBUFFORCE, so that none is dropped
+tap.bind(("eth0", 0))
+print("listening", flush=True)
+while True:
+    sys.stdout.buffer.write(tap.recv(1 << 17))
+    sys.stdout.flush()
+"""
+
+
+def test_a_recording_of_the_network_has_no_secret_of_the_run_and_no_observation(tmp_path):
+    settings = TINY | {"total_steps": 40, "env": "marked_env:make", "launcher": "ray"}
+    settings |= {"ray_address": "head:6379", "ray_runtime_env": {"py_modules": ["marked_env.py"]}}
+    settings |= {"learner_resources": {"brain": 1}, "shard_resources": {"store": 1}}
+    settings |= {"worker_resources": {"only_b": 1}}
+
+    def overheard(how):
+        start = capture.log.stat().st_size
+        head.run("python", "-c", TELLING_DRIVER, how, json.dumps(settings))
+        frames = capture.log.read_bytes()[start:]
+        sought = read_json(cluster.project / "secrets.json") | {"observation": MARK.decode()}
+        sought["Ray's token"] = cluster.variables["RAY_AUTH_TOKEN"]
+        return {name for name, text in sought.items() if text and text.encode() in frames}
+
+    with Site(tmp_path, RESOURCES) as site:
+        cluster = Cluster(site)
+        (cluster.project / "marked_env.py").write_text(MARKED_ENV)
+        for name in ("head", "b"):
+            cluster.add(name)
+            cluster.await_nodes()
+        head, capture = cluster.hosts["head"], cluster.hosts["b"].begin("python", "-c", CAPTURE)
+        capture.wait_for(lambda: capture.log.read_bytes().startswith(b"listening"))
+        assert overheard("plain") == {"token", "observation", "Ray's token"}
+        assert overheard("as usual") == overheard("joined") == {"Ray's token"}
+
+
 COMMON = {"num_workers": 2, "num_replay_shards": 2, "training_intensity": "7/3"}
 COMMON |= {"learner_resources": {"brain": 1}, "min_time_s_per_iteration": 0.2}
 

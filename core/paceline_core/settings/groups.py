@@ -352,7 +352,8 @@ class RecoverySettings(Group):
 
 class TlsSettings(Group):
     tls_certificate: Text | None = None
-    """A PEM file on the driver's machine. With it, all calls between roles are encrypted."""
+    """A PEM file on the driver's machine, with which to encrypt calls between roles. If null, a run
+    on a cluster draws a certificate of its own."""
 
     tls_key: Text | None = None
     """The PEM file of the certificate's private key, without a password."""

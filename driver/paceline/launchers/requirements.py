@@ -1,21 +1,15 @@
 """What a launcher needs of this machine, checked before any role starts."""
 
-import contextlib
 import importlib.util
-import ssl
-from pathlib import Path
 
+from paceline.launchers.certificates import read_tls
 from paceline.launchers.ray.cluster import runtime_env_problems
 from paceline.planning.own_code import build_faults
 from paceline.planning.plan import Plan, memory_shortage
 from paceline.planning.preflight import new_run_faults
 from paceline.system.machine import missing_extra
 from paceline_core.errors import InputError, fault
-from paceline_core.rpc.transport import Tls
-from paceline_core.settings.groups import TlsSettings
 from paceline_core.settings.resolved import Settings
-
-_HANDSHAKE_TURNS = 3
 
 
 def faults_before_start(settings: Settings, plan: Plan | None) -> list[str]:
@@ -54,40 +48,3 @@ def missing_extras(settings: Settings) -> list[str]:
     if settings.report.tensorboard:
         wanted.append(("tensorboard", True, "tensorboard"))
     return [fault(key, value, why) for key, value, extra in wanted if (why := missing_extra(extra))]
-
-
-def read_tls(settings: TlsSettings) -> Tls | None:
-    """Reads the TLS files, if the settings name any, and tries them before a role has to."""
-    if not (settings.tls_certificate and settings.tls_key):
-        return None
-    given = {
-        "tls_certificate": settings.tls_certificate,
-        "tls_key": settings.tls_key,
-        "tls_authority": settings.tls_authority or settings.tls_certificate,
-    }
-    paths = [Path(text).expanduser() for text in given.values()]
-    for key, path in zip(given, paths, strict=True):
-        if not path.is_file():
-            raise InputError(fault(key, given[key], "no such file"))
-    try:
-        _shake_hands(*paths, name=settings.tls_name)
-    except (OSError, ValueError) as error:
-        problem = (
-            "must be a PEM certificate that matches tls_key, that tls_authority signed, and that "
-            f"names {settings.tls_name}, or else set tls_name: {error}"
-        )
-        raise InputError(fault("tls_certificate", settings.tls_certificate, problem)) from error
-    certificate, key_data, authority = (path.read_bytes() for path in paths)
-    return Tls(certificate, key_data, authority, settings.tls_name)
-
-
-def _shake_hands(certificate: Path, key: Path, authority: Path, *, name: str) -> None:
-    """A handshake in memory, whose error gives a reason. gRPC's would not."""
-    serving, calling = map(ssl.SSLContext, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
-    serving.load_cert_chain(certificate, key, password="")
-    calling.load_verify_locations(authority)
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    ends = calling.wrap_bio(back, there, False, name), serving.wrap_bio(there, back, True)
-    for end in ends * _HANDSHAKE_TURNS:
-        with contextlib.suppress(ssl.SSLWantReadError):
-            end.do_handshake()

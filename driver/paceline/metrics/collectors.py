@@ -88,7 +88,8 @@ class TrainingMetrics:
         self.settings = settings
         self._agents = agents
         self.of_callbacks: dict[str, float] = {}  # the numbers of those in the driver
-        self._restarts = 0
+        self.workers_wanted: int | None = None  # if not all that the settings allow
+        self._restarts = self._rebuilds = 0
         self._shown = status_at_start(settings, agents), EvaluationScores()
         self._last = self._counts = _counts_of(*self._shown)
         self._started_at = self._progressed_at = time.time()
@@ -109,6 +110,9 @@ class TrainingMetrics:
 
     def note_recovery(self) -> None:
         self._restarts += 1
+
+    def note_rebuild(self) -> None:
+        self._rebuilds += 1
 
     def note_checkpoint(self) -> None:
         self._checkpointed_at = time.time()
@@ -132,6 +136,12 @@ class TrainingMetrics:
         if status.HasField("against_pool"):
             yield from _of_self_play(status, scores)
         yield counter("restarts", "Failures that the run has recovered from.", self._restarts)
+        meaning = "Lost shards that were rebuilt from the fragment log."
+        yield counter("shard_rebuilds", meaning, self._rebuilds)
+        allowed = self.settings.rollout.worker_count
+        yield gauge("workers_allowed", "num_workers, or under auto max_workers.", allowed)
+        meaning = "num_workers, or the count that auto has chosen."
+        yield gauge("workers_wanted", meaning, self.workers_wanted or allowed)
         for name, event, moment in (
             ("start", "this driver started", self._started_at),
             ("last_progress", "the latest step or update was seen", self._progressed_at),
@@ -163,7 +173,7 @@ def _of_settings(settings: Settings, agents: Agents | None, status: Status) -> I
     yield InfoMetricFamily("paceline_run", "What is being trained.", info)
     yield gauge("goal_steps", "The setting total_steps.", settings.stop.total_steps)
     yield gauge("goal_updates", "The setting total_updates.", optional(status, "total_updates"))
-    yield gauge("workers_wanted", "The setting num_workers.", settings.rollout.worker_count)
+    yield gauge("learners_wanted", "The setting num_learners.", settings.compute.num_learners)
     yield gauge("batch_rows", "Rows in one update.", settings.pacing.update_rows)
     interval_s = settings.recovery.checkpoint_interval_s
     yield gauge("checkpoint_interval_seconds", "The setting checkpoint_interval_s.", interval_s)
@@ -260,7 +270,7 @@ class RoleMetrics:
         keys = [(Meter.UPDATE_S, ""), *((m, str(s)) for m in by_shard for s in range(shards))]
         self._totals: Readings = {key: blank_reading(key[0]) for key in keys}
         self._usage: dict[str, dict[str, float]] = {}  # by role
-        self._workers_up = 0
+        self._up: Sequence[RoleSpec] = ()
         self._driver = ProcessCollector(registry=None)
         self._lock = threading.Lock()
 
@@ -273,11 +283,11 @@ class RoleMetrics:
     def show(self, up: Sequence[RoleSpec]) -> None:
         with self._lock:
             self._usage = {s.name: self._usage[s.name] for s in up if s.name in self._usage}
-            self._workers_up = sum(spec.kind == "worker" for spec in up)
+            self._up = tuple(up)
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            totals, usage = dict(self._totals), dict(self._usage)
+            totals, usage, up = dict(self._totals), dict(self._usage), self._up
         usage["driver"] = {s.name: s.value for f in self._driver.collect() for s in f.samples}
 
         def of_processes(name: str) -> dict[str, float]:
@@ -286,7 +296,11 @@ class RoleMetrics:
         def of(meter: Meter) -> dict[str, Array]:
             return {label: reading for (kind, label), reading in totals.items() if kind is meter}
 
-        yield gauge("workers_up", "Workers that are at work.", self._workers_up)
+        for kind in ("learner", "shard", "worker"):
+            count = sum(spec.kind == kind for spec in up)
+            yield gauge(f"{kind}s_up", f"{kind.capitalize()}s that are at work.", count)
+        encrypted = all(spec.credentials.tls for spec in up) if up else None
+        yield gauge("calls_encrypted", "1 if the calls between roles are under TLS.", encrypted)
         memory = of_processes("process_resident_memory_bytes")
         yield gauge("memory_bytes", "The resident memory of each role's process.", memory, "role")
         cpu = of_processes("process_cpu_seconds_total")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from paceline.launchers.base import Launcher
+from paceline.launchers.certificates import tls_for
 from paceline.launchers.local.launcher import LocalLauncher
 from paceline.launchers.local.threads import ThreadLauncher
-from paceline.launchers.requirements import read_tls
 from paceline.launchers.roles import role_specs
 from paceline.metrics.server import MetricsServer
 from paceline.planning.code_location import remember_code
@@ -56,7 +56,7 @@ class Run:
         self._directory, self._interrupts = directory, interrupts
         self.control = control = Control(plan, directory)
         self._registry = RoleRegistry(directory, metrics)
-        self._tls = read_tls(settings.tls)
+        self._tls = tls_for(settings)
         self._background = background = BackgroundTasks(
             plan, directory, lambda: control.stop(BY_CALLBACK)
         )

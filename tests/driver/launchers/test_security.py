@@ -5,15 +5,23 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import grpc
 import psutil
 import pytest
+from cryptography import x509
+from cryptography.exceptions import InvalidTag
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import paceline
+from paceline.launchers.certificates import draw_tls, tls_for
+from paceline.launchers.ray.sealing import Recipient, seal
 from paceline.runtime.supervisor import Supervisor
 from paceline_core.rpc.learner_client import LearnerClient
-from paceline_core.rpc.transport import Credentials
+from paceline_core.rpc.transport import LOOPBACK, Connection, Credentials, Server
+from paceline_core.settings.resolve import resolve
 from running import ROOT, TINY, contents, tiny
 
 
@@ -23,7 +31,7 @@ def tls(tmp_path_factory):
     if not shutil.which("openssl"):
         pytest.skip("needs the openssl command")
     (command,) = re.findall(
-        r"^openssl (?:.*\\\n)*.*", (ROOT / "docs/recovery.md").read_text(), re.M
+        r"^openssl (?:.*\\\n)*.*", (ROOT / "docs/deployment.md").read_text(), re.M
     )
     made = []
     for name in ("ours", "theirs"):
@@ -84,3 +92,36 @@ def test_a_certificate_that_would_not_work_is_refused_before_the_start(tmp_path,
         with pytest.raises(paceline.InputError, match=f"tls_certificate=.*{cause}"):
             paceline.train(TINY | ours | wrong, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_certificate_is_drawn_only_for_a_cluster_and_only_if_the_user_has_none(tls):
+    cluster = {"ray_address": "head:6379"}
+    for here in ({}, {"num_workers": 0}, {"launcher": "ray"}):
+        assert tls_for(resolve(TINY | here)) is None
+    assert len({tls_for(resolve(TINY | cluster)).key for _ in range(2)}) == 2
+    own = tls_for(resolve(TINY | cluster | tls[0]))
+    assert own.key == Path(tls[0]["tls_key"]).read_bytes()
+
+
+def test_a_drawn_certificate_holds_by_any_clock_and_for_its_own_run_alone():
+    ours, theirs = (Credentials("token", draw_tls("paceline")) for _ in range(2))
+    dates, far = x509.load_pem_x509_certificate(ours.tls.certificate), timedelta(days=50 * 365)
+    assert dates.not_valid_before_utc + far < datetime.now(UTC) < dates.not_valid_after_utc - far
+
+    def check(credentials):
+        with contextlib.closing(Connection(server.address, credentials)) as connection:
+            stub = health_pb2_grpc.HealthStub(connection.channel)
+            return stub.Check(health_pb2.HealthCheckRequest()).status
+
+    with contextlib.closing(Server(LOOPBACK, ours, lambda _: "service")) as server:
+        assert check(ours) == health_pb2.HealthCheckResponse.SERVING
+        with pytest.raises(grpc.RpcError, match="CERTIFICATE_VERIFY_FAILED"):
+            check(theirs)
+
+
+def test_only_its_recipient_can_read_what_is_sealed():
+    recipient = Recipient()
+    sealed = seal(b"the token", recipient.public_key)
+    assert (b"the token" in sealed, recipient.unseal(sealed)) == (False, b"the token")
+    with pytest.raises(InvalidTag):
+        Recipient().unseal(sealed)

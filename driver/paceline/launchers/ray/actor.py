@@ -14,6 +14,7 @@ from multiprocessing.connection import wait
 import ray
 
 from paceline.launchers.base import DROPPED, MOST_LOG_BYTES
+from paceline.launchers.ray.sealing import Recipient
 from paceline.system.forks import Exit, ForkServer
 
 _LONGEST_WAIT_S = 2.0
@@ -27,9 +28,10 @@ Received = tuple[
 class RayHost:
     """Forks one role, and relays messages between it and the `RayLauncher`."""
 
-    def __init__(self, spec: bytes, with_torch: bool, variables: Mapping[str, str]) -> None:
+    def __init__(self, with_torch: bool, variables: Mapping[str, str]) -> None:
         # An env that uses Ray must find this one, and not start another.
         os.environ.update(variables, RAY_ADDRESS=ray.get_runtime_context().gcs_address)
+        self._recipient = Recipient()
         self._output = _Output()
         self._fork_server = ForkServer(ray.util.get_node_ip_address())
         self._role = self._fork_server.fork(self._output.descriptor, with_torch)
@@ -38,9 +40,18 @@ class RayHost:
         self._changed = threading.Condition()
         self._sending = threading.Lock()
         self._killing = threading.Event()
-        self._follower = threading.Thread(target=self._follow, args=[spec], daemon=True)
+        self._follower = threading.Thread(target=self._follow, daemon=True)
         self._sending.acquire()  # until the spec is sent
         self._follower.start()
+
+    def public_key(self) -> bytes:
+        return self._recipient.public_key
+
+    def begin(self, sealed_spec: bytes) -> Received:
+        """Gives the role its spec, which holds the run's secrets. Returns as `receive`, at once."""
+        self._role.send(self._recipient.unseal(sealed_spec))
+        self._sending.release()
+        return self.receive(block=False)
 
     def send(self, message: bytes) -> None:
         with self._sending:
@@ -58,9 +69,7 @@ class RayHost:
         self._follower.join()
         return self.receive()
 
-    def _follow(self, spec: bytes) -> None:
-        self._role.send(spec)
-        self._sending.release()
+    def _follow(self) -> None:
         ending = None
         while not (ending or self._killing.is_set()):
             wait(self._role.waitables, _POLL_S)

@@ -14,6 +14,7 @@ from typing import Any
 from paceline.launchers.base import MOST_LOG_BYTES
 from paceline.launchers.ray.guard import environment, guarded_start, sigterm_kept
 from paceline_core.errors import RunError
+from paceline_core.rpc.transport import LOOPBACK
 from paceline_core.settings.groups import LaunchSettings
 
 _OBJECT_STORE_BYTES = 80 << 20  # next to Ray's minimum; all data goes by gRPC
@@ -46,6 +47,16 @@ def ray_session(settings: LaunchSettings, roles: int, run: Path) -> Iterator[boo
         _check_reachable(address)
         with _only_run_on_ray(), _connection(address=address, runtime_env=runtime_env):
             yield False
+
+
+def stays_on_loopback(settings: LaunchSettings) -> bool:
+    """Whether all roles are sure to be on this machine, and to listen for no other."""
+    if settings.launcher != "ray":
+        return True
+    if settings.ray_address is not None:
+        return False
+    ray = sys.modules.get("ray")
+    return not (ray and ray.is_initialized()) or ray.util.get_node_ip_address() == LOOPBACK
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from paceline.launchers.ray.placement import (
     in_groups,
     needs_of,
 )
+from paceline.launchers.ray.sealing import seal
 from paceline.launchers.roles import RoleSpec
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.forks import Exit
@@ -44,8 +45,8 @@ class RayLauncher(Launcher):
         self._session = contextlib.ExitStack()
         self._reservations = PlacementGroups()
         self._actors: dict[str, Any] = {}
-        self._open_calls: dict[Any, str] = {}  # the open `receive` call to each living actor
-        self._first_calls: dict[str, Any] = {}  # the first such call, until it is answered
+        self._open_calls: dict[Any, str] = {}  # the open call to each living actor
+        self._first_calls: dict[str, Any] = {}  # the call for its key, until it is answered
         self._own_events: list[Event] = []
 
     def connect(self, name: str, peers: Peers) -> None:
@@ -82,8 +83,11 @@ class RayLauncher(Launcher):
         done = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ())
         for call in done & self._open_calls.keys():
             name = self._open_calls.pop(call)
-            self._first_calls.pop(name, None)
             try:
+                if self._first_calls.pop(name, None):
+                    sealed = seal(pickle.dumps(self._specs[name]), ray.get(call))
+                    self._open_calls[self._actors[name].begin.remote(sealed)] = name
+                    continue
                 told, ending = self._receive(name, call)
                 events += told
                 if ending:
@@ -103,8 +107,7 @@ class RayLauncher(Launcher):
         return events
 
     def _stop(self, name: str) -> None:
-        first = self._first_calls.get(name)
-        if name in self._actors and (first is None or ray.wait([first], timeout=0)[0]):
+        if name in self._actors and name not in self._first_calls:
             self._actors[name].send.remote(pickle.dumps(None))
         else:  # it has nothing to close yet
             self._own_events.append(Gone(name))
@@ -143,9 +146,9 @@ class RayLauncher(Launcher):
             scheduling_strategy=strategy,
             max_concurrency=3,
         )
-        host: Any = actor.remote(pickle.dumps(spec), spec.needs_torch, variables)
+        host: Any = actor.remote(spec.needs_torch, variables)
         self._actors[spec.name] = host
-        self._first_calls[spec.name] = call = host.receive.remote(block=False)
+        self._first_calls[spec.name] = call = host.public_key.remote()
         self._open_calls[call] = spec.name
 
     def _receive(self, name: str, call: Any) -> tuple[list[Event], Exit | None]:
