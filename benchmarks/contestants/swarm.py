@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from random_steps import random_steps
 
 from paceline.launchers.local.launcher import LocalLauncher
@@ -33,6 +34,9 @@ class Swarm:
     pids: dict[str, int]  # by role
     learner: LearnerClient
     workers: list[Future[None]]
+
+    def cpu_seconds(self) -> dict[str, float]:
+        return {name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in self.pids.items()}
 
     def status_once(self, wanted: Callable[[Status], object]) -> Status:
         while not wanted(status := self.learner.status()):
@@ -93,6 +97,8 @@ def _work(
         together.wait(rpc.DEADLINE_S)
         last = None
         while not (permit := learner.acquire_permit(identity, last)).training_ended:
-            last, version = None if always_stale else permit, permit.policies[0].weights_version
+            last, version = permit, permit.policies[0].weights_version
+            if always_stale:
+                last.policies[0].weights_version = 0
             place = identity.index, permit.unroll_id, permit.serial, version
             replay.send(Fragment(*place, experience))

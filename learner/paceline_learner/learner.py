@@ -23,6 +23,7 @@ from paceline_core.errors import DivergedError, RunError
 from paceline_core.policy.files import join_policies
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.roles.role import Peers, Role
+from paceline_core.rpc.async_server import AsyncServer
 from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolved import Settings, with_live_values
 from paceline_core.spaces.agents import UNNAMED
@@ -31,7 +32,8 @@ from paceline_learner.off_policy.sampling import GoalEnv
 from paceline_learner.pacing.pacer import Pacer, running_future
 from paceline_learner.pacing.totals import total_status
 from paceline_learner.policy_learner import PolicyLearner, Shared
-from paceline_learner.service import LearnerService, Server, WorkerConfig, exploration_for
+from paceline_learner.relays import WorkerConfig
+from paceline_learner.service import LearnerService, exploration_for
 from paceline_learner.snapshots import Pool, Snapshot, Snapshots
 from paceline_learner.trainer import UpdateLock
 from paceline_learner.training.devices import choose_device, prepare
@@ -99,7 +101,7 @@ class Learner:
         service = LearnerService(
             pacer, worker_config, self._status, self._snapshots, self._final_policy, self
         )
-        self._server = Server(service, host, credentials)
+        self._server = AsyncServer(host, credentials, service.register)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:

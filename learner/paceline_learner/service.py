@@ -2,41 +2,25 @@
 
 import asyncio
 import json
-import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
 import grpc
 
 from paceline_core.errors import RunError
 from paceline_core.rpc import transport as rpc
-from paceline_core.rpc.transport import Credentials
+from paceline_core.rpc.async_server import Context, result_of
 from paceline_core.settings.resolved import Settings
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
+from paceline_learner.relays import EARLY_WAIT_S, Exchanges, Relays, WorkerConfig, ask
 from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
-T = TypeVar("T")
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-
-# A receipt that waits holds a thread of its shard's, which the fragment before it may need.
-_EARLY_WAIT_S = 0.5
 # Ctrl-Z stops the driver alone, and the run's clock with it. It asks for the status far more often.
 _DRIVER_SILENCE_S = 1.5
-
-
-@dataclass
-class WorkerConfig:
-    """All that workers are told of the algorithm, and of the settings that may change."""
-
-    welcome: pb.JoinResponse
-    exploration: Callable[[int, Permit], pb.Exploration]  # given a policy's number
-    opponents: Callable[[int], tuple[int, Sequence[bytes]]] = lambda _: (0, ())  # as `Pool` gives
-    env_options: str = "{}"
 
 
 class DriverCommands(Protocol):
@@ -71,6 +55,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         self._commands = commands
         self._pacer = pacer
         self._worker_config = worker_config
+        self._relays = Relays(pacer, worker_config)
         self._status = status
         self._snapshots = snapshots
         self._final_policy = final_policy
@@ -96,6 +81,19 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
         async for request in requests:
             yield await self._verdict(request)
 
+    async def Relay(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.RelayRequest], context: Context
+    ) -> None:
+        exchanges, address = Exchanges(self._pacer, self._relays), None
+        try:
+            async for request in requests:
+                if address is None:
+                    self._relays.addresses.append(address := request.address)
+                await context.write(await exchanges.answer(request))
+        finally:
+            if address is not None:
+                self._relays.addresses.remove(address)
+
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
@@ -113,7 +111,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def TakeSnapshot(
         self, request: pb.TakeSnapshotRequest, context: Context
     ) -> pb.TakeSnapshotResponse:
-        return await _result(self._snapshots.take())
+        return await result_of(self._snapshots.take())
 
     async def GetPolicy(
         self, request: pb.GetPolicyRequest, context: Context
@@ -127,7 +125,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
         self._pacer.halt()
         try:
-            policy = await _result(self._final_policy)
+            policy = await result_of(self._final_policy)
         except RunError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         return pb.HaltResponse(status=self._status(), policy=policy)
@@ -159,6 +157,10 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             )
         return pb.RestoreResponse()
 
+    def register(self, server: grpc.aio.Server) -> str:
+        learner_pb2_grpc.add_LearnerServiceServicer_to_server(self, server)
+        return str(pb.DESCRIPTOR.services_by_name["LearnerService"].full_name)
+
     async def _permit(
         self, request: pb.AcquirePermitRequest, context: Context
     ) -> pb.AcquirePermitResponse:
@@ -166,76 +168,22 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             self._polled.clear()
             await self._polled.wait()
         try:
-            worker = request.worker
-            grant = await _result(self._pacer.request_permit(worker.index, worker.generation))
+            grant = await result_of(ask(self._pacer, request))
         except ReplacedError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        if not grant:
-            return pb.AcquirePermitResponse(training_ended=True)
-        config, held, permit = self._worker_config, request.weights_versions, grant[0][0]
-        opponents_made, new_opponents = config.opponents(request.opponents_made)
-        response = pb.AcquirePermitResponse(
-            serial=permit.serial,
-            unroll_id=permit.unroll_id,
-            env_options=config.env_options,
-            opponents_made=opponents_made,
-            new_opponents=new_opponents,
-        )
-        for number, (own, weights) in enumerate(grant):
-            is_held = held and held[number] == weights.version
-            response.policies.add(
-                exploration=config.exploration(number, own),
-                weights_version=weights.version,
-                weights=b"" if is_held else await _result(weights.data),
-            )
+        response, held = pb.AcquirePermitResponse(), request.weights_versions
+        self._relays.write_permit(response, grant, request.opponents_made)
+        for number, (_, weights) in enumerate(grant):
+            if not held or held[number] != weights.version:
+                response.policies[number].weights = await result_of(weights.data)
         return response
 
     async def _verdict(self, request: pb.SettleRequest) -> pb.SettleResponse:
-        if not (verdict := self._pacer.settle(request)).done():
-            asyncio.get_running_loop().call_later(_EARLY_WAIT_S, self._pacer.withdraw, verdict)
-        return await _result(verdict)
-
-
-async def _result(future: Future[T]) -> T:
-    # Most are done at once, and wrapping one costs a trip through the event loop.
-    return future.result() if future.done() else await asyncio.wrap_future(future)
-
-
-class Server:
-    """Serves the learner from one event loop on one thread, however many workers wait."""
-
-    def __init__(self, service: LearnerService, host: str, credentials: Credentials) -> None:
-        self._service = service
-        self._closing: Future[None] = Future()
-        bound: Future[str] = Future()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(host, credentials, bound)),
-            name="grpc",
-            daemon=True,
-        )
-        self._thread.start()
-        self.address = bound.result()
-
-    def close(self) -> None:
-        self._closing.set_result(None)
-        self._thread.join()
-
-    async def _serve(self, host: str, credentials: Credentials, bound: Future[str]) -> None:
-        try:
-            server, address = await rpc.serve_async(host, credentials, self._register)
-        except Exception as error:
-            bound.set_exception(error)
-            return
-        bound.set_result(address)
-        await asyncio.wrap_future(self._closing)
-        await server.stop(rpc.CLOSE_GRACE_S)
-        # Calls that were cut off end by themselves; cancelled, each would print a traceback.
-        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(calls, timeout=rpc.CLOSE_GRACE_S)
-
-    def _register(self, server: grpc.aio.Server) -> str:
-        learner_pb2_grpc.add_LearnerServiceServicer_to_server(self._service, server)
-        return str(pb.DESCRIPTOR.services_by_name["LearnerService"].full_name)
+        if not (coming := self._pacer.settle(request)).done():
+            asyncio.get_running_loop().call_later(EARLY_WAIT_S, self._pacer.withdraw, coming)
+        verdict = await result_of(coming)
+        verdict.relay_wanted = self._relays.are_wanted
+        return verdict
 
 
 def exploration_for(run: Settings, permit: Permit) -> pb.Exploration:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 from paceline_core.data.fragment import Fragment
 from paceline_core.roles.role import Peers
+from paceline_core.rpc.async_server import AsyncServer
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import LOOPBACK, Credentials
 from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Account, Pacer
 from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.service import LearnerService, Server, WorkerConfig
+from paceline_learner.relays import WorkerConfig
+from paceline_learner.service import LearnerService
 from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.client.shards import ReplayWriter, Shards
@@ -65,7 +67,7 @@ def serving(
         service = LearnerService(
             pacer, config, lambda: pacer.statuses()[0], Snapshots(None), Future(), None
         )
-        server = Server(service, LOOPBACK, CREDENTIALS)
+        server = AsyncServer(LOOPBACK, CREDENTIALS, service.register)
         stack.callback(server.close)
         stack.callback(pacer.halt)
         stores, shards = [Store(schema, size, size, horizon) for size in capacities], []

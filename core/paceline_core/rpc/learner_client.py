@@ -1,9 +1,11 @@
 """The learner, as workers, shards and the driver call it."""
 
+import contextlib
 import itertools
 import json
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -11,17 +13,30 @@ from paceline_core.rpc.transport import Connection, Credentials, StreamedCall, p
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 
+_RELAY_DEADLINE_S = 30.0  # after which a worker goes on waiting at the learner itself
+
+_PermitCall = StreamedCall[pb.AcquirePermitRequest, pb.AcquirePermitResponse]
+
+
+class _RelayLine(NamedTuple):
+    address: str
+    connection: Connection
+    call: _PermitCall
+
 
 class LearnerClient:
     """A connection to the learner. A `begin_` method returns a future, and does not wait."""
 
     def __init__(self, address: str, credentials: Credentials) -> None:
+        self._credentials = credentials
         self._connection = Connection(address, credentials)
         self._stub = LearnerServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
         self._deadline_s = self._connection.deadline_s
         self._acquire_permit = StreamedCall(self._stub.AcquirePermit, self._connection, None)
         self._settle = StreamedCall(self._stub.Settle, self._connection, self._deadline_s)
+        self._relay: _RelayLine | None = None
+        self._closing, self._is_closed = threading.Lock(), False
 
     def join(self, worker: pb.WorkerId) -> pb.JoinResponse:
         return self._stub.Join(pb.JoinRequest(worker=worker), self._deadline_s, self._metadata)
@@ -29,14 +44,14 @@ class LearnerClient:
     def acquire_permit(
         self, worker: pb.WorkerId, last: pb.AcquirePermitResponse | None = None
     ) -> pb.AcquirePermitResponse:
-        """Waits until the permit is given or `close` is called. It omits what came with the `last`.
-
-        A deadline could pass just as the permit is given, which would leave it open for ever.
-        """
+        """Waits for the permit, or until `close` is called. It omits what came with the `last`."""
         request = pb.AcquirePermitRequest(worker=worker)
         if last is not None:
             request.weights_versions.extend(each.weights_version for each in last.policies)
-            request.opponents_made = last.opponents_made
+            request.opponents_made, request.last_serial = last.opponents_made, last.serial
+            if last.relay:
+                with contextlib.suppress(grpc.RpcError):
+                    return self._through(last.relay)(request)
         return self._acquire_permit(request)
 
     def settle(self, receipt: pb.SettleRequest) -> pb.SettleResponse:
@@ -84,7 +99,24 @@ class LearnerClient:
         self._restore(pb.RestoreRequest(shard_rows=shard_rows, warm_start=True), data)
 
     def close(self) -> None:
-        self._connection.close()
+        with self._closing:
+            self._is_closed = True
+            self._connection.close()
+            if self._relay:
+                self._relay.connection.close()
+
+    def _through(self, address: str) -> _PermitCall:
+        with self._closing:
+            if self._is_closed:
+                return self._acquire_permit
+            if self._relay is None or self._relay.address != address:
+                if self._relay:
+                    self._relay.connection.close()
+                connection = Connection(address, self._credentials)
+                method = LearnerServiceStub(connection.channel).AcquirePermit
+                call = StreamedCall(method, connection, _RELAY_DEADLINE_S)
+                self._relay = _RelayLine(address, connection, call)
+            return self._relay.call
 
     def _restore(self, first: pb.RestoreRequest, data: bytes) -> None:
         rest = (pb.RestoreRequest(data=piece) for piece in pieces(data))

@@ -143,9 +143,12 @@ class Ledger:
         self._settling &= bool(self.open_permits)
         return True
 
+    def serves(self, worker: int, generation: int) -> bool:
+        return self._generations.get(worker) == generation and worker not in self._absent
+
     def ask(self, worker: int, generation: int) -> None:
         """Queues a request for one permit."""
-        if self._generations.get(worker) != generation or worker in self._absent:
+        if not self.serves(worker, generation):
             raise ReplacedError(f"worker {worker} is not at generation {generation}")
         self.queue.append(worker)
         self._has_begun = True
@@ -342,6 +345,15 @@ class Ledger:
     @property
     def workers(self) -> int:
         return len(self._generations) - len(self._absent)
+
+    @property
+    def most_at_work(self) -> int:
+        """About how many workers can hold a permit at once, past warm-up."""
+        terms = self.terms
+        if terms.intensity is None:
+            return self.workers
+        steps = terms.lead_steps + (terms.round_steps or terms.batch_rows // terms.intensity)
+        return min(self.workers, steps // terms.fragment_steps)
 
     @property
     def steps_past_warmup(self) -> int:

@@ -101,6 +101,8 @@ class Pacer:
         self.ended: Future[None] = Future()
         self._booked_until = time.monotonic()
         self._requests: defaultdict[int, deque[Future[Grant]]] = defaultdict(deque)
+        self._given: dict[int, list[Permit]] = {}  # each worker's last
+        self._in_transaction = False
         self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
         self._counting = True
         self._driver_due_at = math.inf
@@ -114,11 +116,24 @@ class Pacer:
                 account.stats.admit(worker)
             self._refuse_requests(worker)
 
-    def request_permit(self, worker: int, generation: int) -> Future[Grant]:
+    def request_permit(
+        self, worker: int, generation: int, last_serial: int | None = None
+    ) -> Future[Grant]:
+        """With the serial of its last permit, a worker may ask again for one that was lost."""
         request: Future[Grant] = running_future()
         with self.transaction():
-            self.ledgers.ask(worker, generation)
-            self._requests[worker].append(request)
+            if last_serial is not None and self.ledgers.first.serves(worker, generation):
+                if waiting := self._requests.get(worker):
+                    return waiting[0]
+                if (given := self._given.get(worker)) and given[0].serial != last_serial:
+                    weights = (account.weights for account in self.accounts)
+                    request.set_result(list(zip(given, weights, strict=True)))
+                    return request
+            try:
+                self.ledgers.ask(worker, generation)
+                self._requests[worker].append(request)
+            except ReplacedError as error:
+                request.set_exception(error)
         return request
 
     def settle(self, receipt: pb.SettleRequest) -> Future[pb.SettleResponse]:
@@ -212,10 +227,20 @@ class Pacer:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Wraps one change: books the time since the last, and then does what the change allows."""
+        """Wraps a change: books the time since the last, and then does what the change allows.
+
+        One within another is a part of it.
+        """
         with self.due:
+            if self._in_transaction:
+                yield
+                return
             self.book_time()
-            yield
+            self._in_transaction = True
+            try:
+                yield
+            finally:
+                self._in_transaction = False
             if self._receipts:
                 self._answer_requests()  # where workers take turns, receipts wait for the last one
                 self._settle_receipts()
@@ -235,6 +260,7 @@ class Pacer:
         self._booked_until = now
 
     def _refuse_requests(self, worker: int) -> None:
+        self._given.pop(worker, None)
         for request in self._requests.pop(worker, ()):
             request.set_exception(ReplacedError(f"worker {worker} was replaced"))
         for each in self.accounts:
@@ -249,6 +275,7 @@ class Pacer:
             return
         while permits := self.ledgers.grant():
             grant = list(map(Account.hand_out, self.accounts, permits))
+            self._given[permits[0].worker] = permits
             self._requests[permits[0].worker].popleft().set_result(grant)
 
     def _settle_receipts(self) -> None:

@@ -91,8 +91,11 @@ class AcquirePermitRequest(google.protobuf.message.Message):
     WORKER_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSIONS_FIELD_NUMBER: builtins.int
     OPPONENTS_MADE_FIELD_NUMBER: builtins.int
+    LAST_SERIAL_FIELD_NUMBER: builtins.int
     opponents_made: builtins.int
     """As in its last permit."""
+    last_serial: builtins.int
+    """The serial of its last permit. If that is not the last it was given, it gets the lost one again."""
     @property
     def worker(self) -> global___WorkerId:
         """Who asks."""
@@ -107,9 +110,11 @@ class AcquirePermitRequest(google.protobuf.message.Message):
         worker: global___WorkerId | None = ...,
         weights_versions: collections.abc.Iterable[builtins.int] | None = ...,
         opponents_made: builtins.int = ...,
+        last_serial: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["opponents_made", b"opponents_made", "weights_versions", b"weights_versions", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_last_serial", b"_last_serial", "last_serial", b"last_serial", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_last_serial", b"_last_serial", "last_serial", b"last_serial", "opponents_made", b"opponents_made", "weights_versions", b"weights_versions", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_last_serial", b"_last_serial"]) -> typing.Literal["last_serial"] | None: ...
 
 global___AcquirePermitRequest = AcquirePermitRequest
 
@@ -185,6 +190,7 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     NEW_OPPONENTS_FIELD_NUMBER: builtins.int
     TRAINING_ENDED_FIELD_NUMBER: builtins.int
     ENV_OPTIONS_FIELD_NUMBER: builtins.int
+    RELAY_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Names this permit, and no other in the run."""
     unroll_id: builtins.int
@@ -195,6 +201,8 @@ class AcquirePermitResponse(google.protobuf.message.Message):
     """True, with no other field set, if training has ended and there will be no more permits."""
     env_options: builtins.str
     """What envs are reset with from now on, as a JSON object."""
+    relay: builtins.str
+    """The address of a relay to ask next time. If it is empty, or fails, the learner is asked."""
     @property
     def policies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Acting]:
         """One for each policy."""
@@ -213,8 +221,9 @@ class AcquirePermitResponse(google.protobuf.message.Message):
         new_opponents: collections.abc.Iterable[builtins.bytes] | None = ...,
         training_ended: builtins.bool = ...,
         env_options: builtins.str = ...,
+        relay: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["env_options", b"env_options", "new_opponents", b"new_opponents", "opponents_made", b"opponents_made", "policies", b"policies", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["env_options", b"env_options", "new_opponents", b"new_opponents", "opponents_made", b"opponents_made", "policies", b"policies", "relay", b"relay", "serial", b"serial", "training_ended", b"training_ended", "unroll_id", b"unroll_id"]) -> None: ...
 
 global___AcquirePermitResponse = AcquirePermitResponse
 
@@ -357,6 +366,7 @@ class SettleResponse(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     PLACE_FIELD_NUMBER: builtins.int
     EARLY_FIELD_NUMBER: builtins.int
+    RELAY_WANTED_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The fragment's place among all that the ledger has counted, from 1; the shard must store it.
     0 if it was not counted, and must be dropped.
@@ -367,16 +377,177 @@ class SettleResponse(google.protobuf.message.Message):
     """
     early: builtins.bool
     """True if there is no verdict yet, because it is not the fragment's turn. Present it again."""
+    relay_wanted: builtins.bool
+    """Whether the shard should call Relay from now on."""
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         place: builtins.int = ...,
         early: builtins.bool = ...,
+        relay_wanted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["early", b"early", "number", b"number", "place", b"place"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["early", b"early", "number", b"number", "place", b"place", "relay_wanted", b"relay_wanted"]) -> None: ...
 
 global___SettleResponse = SettleResponse
+
+@typing.final
+class RelayRequest(google.protobuf.message.Message):
+    """The calls that a shard has gathered since its last exchange, each under a ticket of its choice."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ReceiptsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___SettleRequest: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___SettleRequest | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class RequestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___AcquirePermitRequest: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___AcquirePermitRequest | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    RECEIPTS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    """Where it serves AcquirePermit."""
+    @property
+    def receipts(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___SettleRequest]:
+        """Its own receipts."""
+
+    @property
+    def requests(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___AcquirePermitRequest]:
+        """Workers' requests."""
+
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        receipts: collections.abc.Mapping[builtins.int, global___SettleRequest] | None = ...,
+        requests: collections.abc.Mapping[builtins.int, global___AcquirePermitRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "receipts", b"receipts", "requests", b"requests"]) -> None: ...
+
+global___RelayRequest = RelayRequest
+
+@typing.final
+class RelayResponse(google.protobuf.message.Message):
+    """The answers that are ready, to the calls of this exchange or of earlier ones on the stream."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VerdictsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___SettleResponse: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___SettleResponse | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class PermitsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___AcquirePermitResponse: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___AcquirePermitResponse | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    VERDICTS_FIELD_NUMBER: builtins.int
+    PERMITS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    PAUSE_S_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    pause_s: builtins.float
+    """How long to gather before the next exchange."""
+    wanted: builtins.bool
+    """False if receipts should go by Settle again."""
+    @property
+    def verdicts(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___SettleResponse]:
+        """By ticket."""
+
+    @property
+    def permits(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___AcquirePermitResponse]:
+        """By ticket, without weights. One that is empty was refused."""
+
+    @property
+    def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
+        """The weights that all those permits name, by policy, unless they are the last that were sent."""
+
+    def __init__(
+        self,
+        *,
+        verdicts: collections.abc.Mapping[builtins.int, global___SettleResponse] | None = ...,
+        permits: collections.abc.Mapping[builtins.int, global___AcquirePermitResponse] | None = ...,
+        weights: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+        pause_s: builtins.float = ...,
+        wanted: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pause_s", b"pause_s", "permits", b"permits", "verdicts", b"verdicts", "wanted", b"wanted", "weights", b"weights"]) -> None: ...
+
+global___RelayResponse = RelayResponse
 
 @typing.final
 class Waits(google.protobuf.message.Message):

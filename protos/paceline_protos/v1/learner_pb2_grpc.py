@@ -31,6 +31,11 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.SettleResponse.FromString,
                 )
+        self.Relay = channel.stream_stream(
+                '/paceline.v1.LearnerService/Relay',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.RelayRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.RelayResponse.FromString,
+                )
         self.GetStatus = channel.unary_unary(
                 '/paceline.v1.LearnerService/GetStatus',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.GetStatusRequest.SerializeToString,
@@ -94,6 +99,14 @@ class LearnerServiceServicer(object):
 
     def Settle(self, request_iterator, context):
         """A shard presents the receipt for a fragment, and learns whether to store it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Relay(self, request_iterator, context):
+        """In a run of many workers, a shard makes both of those calls for many at once. It then serves
+        AcquirePermit itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,6 +185,11 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.Settle,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.SettleResponse.SerializeToString,
+            ),
+            'Relay': grpc.stream_stream_rpc_method_handler(
+                    servicer.Relay,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.RelayRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.RelayResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -273,6 +291,23 @@ class LearnerService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.LearnerService/Settle',
             paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.SettleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Relay(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.LearnerService/Relay',
+            paceline__protos_dot_v1_dot_learner__pb2.RelayRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.RelayResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

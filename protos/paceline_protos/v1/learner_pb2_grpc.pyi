@@ -41,6 +41,14 @@ class LearnerServiceStub:
     ]
     """A shard presents the receipt for a fragment, and learns whether to store it."""
 
+    Relay: grpc.StreamStreamMultiCallable[
+        paceline_protos.v1.learner_pb2.RelayRequest,
+        paceline_protos.v1.learner_pb2.RelayResponse,
+    ]
+    """In a run of many workers, a shard makes both of those calls for many at once. It then serves
+    AcquirePermit itself.
+    """
+
     GetStatus: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.GetStatusRequest,
         paceline_protos.v1.learner_pb2.GetStatusResponse,
@@ -111,6 +119,14 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.SettleResponse,
     ]
     """A shard presents the receipt for a fragment, and learns whether to store it."""
+
+    Relay: grpc.aio.StreamStreamMultiCallable[
+        paceline_protos.v1.learner_pb2.RelayRequest,
+        paceline_protos.v1.learner_pb2.RelayResponse,
+    ]
+    """In a run of many workers, a shard makes both of those calls for many at once. It then serves
+    AcquirePermit itself.
+    """
 
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.learner_pb2.GetStatusRequest,
@@ -188,6 +204,16 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.learner_pb2.SettleResponse], collections.abc.AsyncIterator[paceline_protos.v1.learner_pb2.SettleResponse]]:
         """A shard presents the receipt for a fragment, and learns whether to store it."""
+
+    @abc.abstractmethod
+    def Relay(
+        self,
+        request_iterator: _MaybeAsyncIterator[paceline_protos.v1.learner_pb2.RelayRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.learner_pb2.RelayResponse], collections.abc.AsyncIterator[paceline_protos.v1.learner_pb2.RelayResponse]]:
+        """In a run of many workers, a shard makes both of those calls for many at once. It then serves
+        AcquirePermit itself.
+        """
 
     @abc.abstractmethod
     def GetStatus(

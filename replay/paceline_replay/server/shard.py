@@ -21,7 +21,7 @@ from paceline_core.data.wire import MalformedError, decode_parts, encode_info, p
 from paceline_core.roles.heartbeat import Meter, Meters
 from paceline_core.roles.role import Peers
 from paceline_core.rpc import transport as rpc
-from paceline_core.rpc.learner_client import LearnerClient
+from paceline_core.rpc.relay import Relay
 from paceline_core.rpc.transport import Credentials
 from paceline_protos.v1 import replay_pb2 as pb
 from paceline_protos.v1 import replay_pb2_grpc
@@ -62,6 +62,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     ) -> None:
         """`holdings` has one for each policy."""
         self._index = index
+        self._host = host
         self._holdings = holdings
         self._schemas = [holding.schema for holding in holdings]
         self._outbox = outbox
@@ -72,14 +73,14 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._stopped = threading.Event()
         self._failure: Exception | None = None
         self._finished = threading.Event()  # stopped, or failed
-        self._learner: Future[LearnerClient] = Future()  # a fragment may arrive before `run`
+        self._learner: Future[Relay] = Future()  # a fragment may arrive before `run`
         self._free_stream_slots = threading.Semaphore(_MOST_OPEN_INSERT_STREAMS)
         streams = _MOST_OPEN_INSERT_STREAMS + _STREAMS_PER_POLICY * len(holdings)
         self._server = rpc.Server(host, credentials, self._register, streams)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
-        self._learner.set_result(LearnerClient(peers.learner, self._credentials))
+        self._learner.set_result(Relay(peers.learner, self._credentials, self._host))
         self._finished.wait()
         if self._failure and not self._stopped.is_set():
             raise self._failure

@@ -1,0 +1,143 @@
+"""What workers and shards are answered, whether they call the learner or a relay does for them."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from paceline_core.rpc.async_server import result_of
+from paceline_learner.pacing.ledger import Permit, ReplacedError
+from paceline_learner.pacing.pacer import Grant, Pacer
+from paceline_protos.v1 import learner_pb2 as pb
+
+# A receipt that waits holds a thread of its shard's, which the fragment before it may need.
+EARLY_WAIT_S = 0.5
+
+# Between exchanges, a relay pauses for this share of the time that a worker takes for a fragment.
+_PAUSE_SHARE = 0.05
+_LONGEST_PAUSE_S = 0.1
+_FEWEST_WORKERS = 33
+
+
+@dataclass
+class WorkerConfig:
+    """All that workers are told of the algorithm, and of the settings that may change."""
+
+    welcome: pb.JoinResponse
+    exploration: Callable[[int, Permit], pb.Exploration]  # given a policy's number
+    opponents: Callable[[int], tuple[int, Sequence[bytes]]] = lambda _: (0, ())  # as `Pool` gives
+    env_options: str = "{}"
+
+
+class Relays:
+    """The shards that take workers' calls off the learner. Only the service's thread uses this."""
+
+    def __init__(self, pacer: Pacer, config: WorkerConfig) -> None:
+        self.addresses: list[str] = []
+        self._config = config
+        self._ledger = pacer.ledgers.first
+        self._stats = pacer.accounts[0].stats
+        self._counts: deque[tuple[float, int]] = deque(maxlen=64)  # of fragments, with their times
+
+    @property
+    def are_wanted(self) -> bool:
+        """Each of their exchanges must carry a fragment or more, to save anything."""
+        shards = len(self._stats.shard_rows)
+        return self._ledger.most_at_work >= max(_FEWEST_WORKERS, shards / _PAUSE_SHARE)
+
+    def pause_s(self) -> float:
+        """So workers wait little, and an exchange carries as many fragments at any speed."""
+        self._counts.append((time.monotonic(), self._stats.fragments))
+        (then, before), (now, after) = self._counts[0], self._counts[-1]
+        if after == before:
+            return _LONGEST_PAUSE_S
+        fragment_s = self._ledger.most_at_work * (now - then) / (after - before)
+        return min(_PAUSE_SHARE * fragment_s, _LONGEST_PAUSE_S)
+
+    def write_permit(
+        self, response: pb.AcquirePermitResponse, grant: Grant, opponents_held: int
+    ) -> None:
+        """All but the weights themselves."""
+        if not grant:
+            response.training_ended = True
+            return
+        config, permit = self._config, grant[0][0]
+        response.serial, response.unroll_id = permit.serial, permit.unroll_id
+        response.env_options = config.env_options
+        response.opponents_made, new_opponents = config.opponents(opponents_held)
+        response.new_opponents.extend(new_opponents)
+        if self.addresses and self.are_wanted:
+            response.relay = self.addresses[permit.worker % len(self.addresses)]
+        for number, (own, weights) in enumerate(grant):
+            exploration = config.exploration(number, own)
+            response.policies.add(exploration=exploration, weights_version=weights.version)
+
+
+class Exchanges:
+    """The learner's side of one relay's stream. Each exchange answers all that is ready by then."""
+
+    def __init__(self, pacer: Pacer, relays: Relays) -> None:
+        self._pacer = pacer
+        self._relays = relays
+        self._held_back: list[tuple[int, pb.AcquirePermitRequest]] = []
+        # By ticket. Any thread appends to these two.
+        self._verdicts: deque[tuple[int, Future[pb.SettleResponse]]] = deque()
+        self._grants: deque[tuple[tuple[int, int], Future[Grant]]] = deque()
+        self._versions: dict[int, int] = {}  # of the weights that the relay holds, by policy
+
+    async def answer(self, request: pb.RelayRequest) -> pb.RelayResponse:
+        self._held_back += sorted(request.requests.items())
+        with self._pacer.transaction():
+            verdicts = {t: self._pacer.settle(receipt) for t, receipt in request.receipts.items()}
+            if not self._pacer.driver_is_late:
+                self._ask()
+        for ticket, verdict in verdicts.items():
+            verdict.add_done_callback(partial(_note, self._verdicts, ticket))
+            if not verdict.done():
+                asyncio.get_running_loop().call_later(EARLY_WAIT_S, self._pacer.withdraw, verdict)
+
+        response = pb.RelayResponse(wanted=self._relays.are_wanted, pause_s=self._relays.pause_s())
+        for ticket, verdict in _taken(self._verdicts):
+            response.verdicts[ticket].CopyFrom(verdict.result())
+        await self._write_permits(response)
+        return response
+
+    def _ask(self) -> None:
+        requests, self._held_back = self._held_back, []
+        for ticket, request in requests:
+            grant = ask(self._pacer, request)
+            grant.add_done_callback(partial(_note, self._grants, (ticket, request.opponents_made)))
+
+    async def _write_permits(self, response: pb.RelayResponse) -> None:
+        """All get the newest weights that any of them was granted."""
+        granted = []
+        for (ticket, opponents_held), future in _taken(self._grants):
+            permit = response.permits.get_or_create(ticket)
+            if not isinstance(future.exception(), ReplacedError):  # or it stays empty
+                granted.append((permit, future.result(), opponents_held))
+        by_policy = zip(*(grant for _, grant, _ in granted if grant), strict=True)
+        newest = [max((w for _, w in own), key=lambda w: w.version) for own in by_policy]
+        for permit, grant, opponents_held in granted:
+            renewed = [(own, weights) for (own, _), weights in zip(grant, newest, strict=False)]
+            self._relays.write_permit(permit, renewed, opponents_held)
+        for number, weights in enumerate(newest):
+            if self._versions.get(number) != weights.version:
+                self._versions[number] = weights.version
+                response.weights[number] = await result_of(weights.data)
+
+
+def ask(pacer: Pacer, request: pb.AcquirePermitRequest) -> Future[Grant]:
+    last = request.last_serial if request.HasField("last_serial") else None
+    return pacer.request_permit(request.worker.index, request.worker.generation, last)
+
+
+def _note(answered: deque[Any], key: object, future: Future[Any]) -> None:
+    answered.append((key, future))
+
+
+def _taken(answered: deque[Any]) -> list[Any]:
+    return [answered.popleft() for _ in range(len(answered))]
