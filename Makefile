@@ -11,6 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run help test test-all test-containers pytest pytest-all tools lint format protos docs
 .PHONY: install-check bench bench-gpu intensity learning hindsight offline long loading recovery chaos fuzz compiled
+.PHONY: simulators
 
 run: .venv/.installed  ## Train SAC on Pendulum
 	$(BIN)/paceline train sac-pendulum
@@ -60,7 +61,7 @@ protos: .venv-protos/.installed  ## Write the stubs again after a change to a .p
 		--python_out=protos --grpc_python_out=protos \
 		--mypy_out=quiet:protos --mypy_grpc_out=quiet:protos $(PROTOS)
 	cd protos && ../.venv-protos/bin/python -c \
-		"from paceline_protos.v1 import evaluator_pb2_grpc, learner_pb2_grpc, replay_pb2_grpc"
+		"from paceline_protos.v1 import evaluator_pb2_grpc, learner_pb2_grpc, replay_pb2_grpc, simulator_pb2_grpc"
 
 # A peer that cannot be installed stops nothing; the table says that it was not run.
 bench: .venv/.installed  ## Speed beside the peers; takes CASES="sac replay", REPEATS=1, and ALONE=1 for no peers
@@ -98,6 +99,9 @@ loading: .venv/.installed  ## The memory and CPU time of loading datasets of 1 a
 recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and learning across a resume
 	$(BIN)/python benchmarks/recovery.py
 
+simulators: .venv/.installed examples/simulator/node_modules  ## Train the JavaScript cart-pole while simulators are killed, and time a step. Needs node
+	$(BIN)/python benchmarks/simulators.py $(if $(SEEDS),--seeds $(SEEDS))
+
 chaos: .venv/.installed  ## Kill and freeze roles and drivers, 170 times; SEED chooses which and when
 	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
 
@@ -106,6 +110,10 @@ compiled: .venv/.installed  ## Compile every algorithm's update, and compare it 
 
 fuzz: .venv/.installed  ## Damaged fragments and checkpoints, 10,000 of each
 	$(PYTEST) --timeout 0 --hypothesis-profile fuzz -m '' -k test_fuzz.py
+
+examples/simulator/node_modules: examples/simulator/package.json
+	cd examples/simulator && npm install --no-audit --no-fund
+	touch $@
 
 .tools/bin/docker-compose:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge docker-compose

@@ -47,8 +47,16 @@ class Rollouts(Protocol):
     def begin(self, actors: Sequence[Actor], context_steps: int) -> None:
         """Takes an actor for each policy, whose weights the worker keeps up to date."""
 
+    def wants_permit(self, wait_s: float = 0.0) -> bool:
+        """Waits that long at most for there to be anything to collect."""
+        return True
+
     def collect(self, permit: AcquirePermitResponse, stopped: Callable[[], bool]) -> list[Part]:
-        """A part for each policy that has steps; or none, once `stopped`."""
+        """A part for each policy that has steps; or none, as once `stopped`."""
+
+    def finish(self, end_reason: Callable[[], str]) -> None:
+        """There will be no more permits. `end_reason` asks the learner why."""
+        return
 
     def close(self) -> None: ...
 
@@ -79,7 +87,7 @@ class Place:
         return id_range * _EPISODE_IDS_PER_GENERATION
 
 
-class EnvRollouts:
+class EnvRollouts(Rollouts):
     """The `Rollouts` of gymnasium envs."""
 
     def __init__(self, place: Place, source: EnvSource, spaces: Spaces) -> None:

@@ -11,6 +11,8 @@ from paceline_actors.acting import Actor
 from paceline_actors.agents.rollouts import GameRollouts
 from paceline_actors.envs.source import EnvSource
 from paceline_actors.rollouts import EnvRollouts, Place, Rollouts
+from paceline_actors.simulators.rollouts import SimulatorRollouts
+from paceline_actors.simulators.server import Endpoint
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.transitions import steps_of
 from paceline_core.policy.policy import Policy
@@ -27,11 +29,13 @@ from paceline_core.spaces.codec import Spaces
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_replay.client.shards import ReplayWriter
 
+_IDLE_POLL_S = 0.1
+
 
 class Worker:
     """A rollout worker. The learner tells it which policies to build, and how to explore."""
 
-    address = None  # a worker serves no calls
+    address = None  # a worker serves no other role
 
     def __init__(
         self,
@@ -42,7 +46,9 @@ class Worker:
         agents: Agents | None,
         credentials: Credentials,
         heartbeat: Heartbeat,
+        endpoint: Endpoint | None = None,
     ) -> None:
+        """With an `endpoint`, simulators connect to it in place of envs."""
         self._heartbeat = heartbeat
         self._identity = identity
         # A fragment that may be unlike what was permitted is counted before the next is asked for.
@@ -51,10 +57,14 @@ class Worker:
         self._callbacks = callbacks
         self._credentials = credentials
         place = Place(identity, settings, heartbeat)
-        self._source = source = EnvSource(settings.env, place.seed(Stream.GLOBALS))
-        self._rollouts: Rollouts = (
-            GameRollouts(place, source, agents) if agents else EnvRollouts(place, source, spaces)
-        )
+        self._source: EnvSource | None = None
+        if endpoint:
+            self._rollouts: Rollouts = SimulatorRollouts(place, spaces, endpoint)
+        else:
+            self._source = envs = EnvSource(settings.env, place.seed(Stream.GLOBALS))
+            self._rollouts = (
+                GameRollouts(place, envs, agents) if agents else EnvRollouts(place, envs, spaces)
+            )
         self._stopped = threading.Event()
         self._connections: list[LearnerClient | ReplayWriter] = []
 
@@ -96,15 +106,21 @@ class Worker:
         self._rollouts.begin(actors, joined.context_steps)
 
         permit, options = None, ""
-        while not (permit := learner.acquire_permit(identity, permit)).training_ended:
+        while self._await_envs(replay):
+            if (permit := learner.acquire_permit(identity, permit)).training_ended:
+                self._rollouts.finish(lambda: learner.status().end_reason)
+                return
             for actor, acting in zip(actors, permit.policies, strict=True):
                 if weights := acting.weights:
                     actor.load(weights)
-            if permit.env_options != options:
+            if permit.env_options != options and self._source:
                 self._source.options = json.loads(options := permit.env_options)
 
             if not (parts := self._rollouts.collect(permit, self._stopped.is_set)):
-                return
+                if self._stopped.is_set():
+                    return
+                learner.return_permit(permit.serial)
+                continue
             fragments = []
             for part in parts:
                 version = permit.policies[part.policy].weights_version
@@ -115,6 +131,16 @@ class Worker:
             replay.send(*fragments)
             if self._awaits_count:
                 replay.flush()
+
+    def _await_envs(self, replay: ReplayWriter) -> bool:
+        """Waits, with no permit, while no simulator is ready. False once it is stopped."""
+        wait_s = 0.0
+        while not self._rollouts.wants_permit(wait_s):
+            replay.flush()  # the permit of a fragment that was lost would stay open meanwhile
+            if self._stopped.is_set():
+                return False
+            wait_s = _IDLE_POLL_S
+        return True
 
     def _completed(self, fragment: Fragment, policy: Policy, callbacks: Callbacks) -> Fragment:
         """With what `on_sample_end` makes of it, and with the policy's estimates."""

@@ -94,6 +94,12 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
             if address is not None:
                 self._relays.addresses.remove(address)
 
+    async def ReturnPermit(
+        self, request: pb.ReturnPermitRequest, context: Context
+    ) -> pb.ReturnPermitResponse:
+        self._pacer.take_back(request.serial)
+        return pb.ReturnPermitResponse()
+
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:

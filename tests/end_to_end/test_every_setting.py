@@ -118,6 +118,7 @@ TESTED_ELSEWHERE = {
     *("algorithm", "env", "env_config", "env_options", "info_keys", "image_channels"),
     *("init_from", "demonstrations", "seed", "encoder_config", "algorithm_config", "env_wrappers"),
     *("hindsight", "hindsight_ratio", "dataset", "self_play_opponent", *OF_AGENTS),
+    *("external_host", "external_port", "external_tls"),
     # Pace, layout and the end.
     *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
     *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),

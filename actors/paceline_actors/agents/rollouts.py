@@ -14,7 +14,7 @@ from paceline_actors.agents.state import GlobalState, JoinedObservations, OwnSta
 from paceline_actors.collector import refuse_oversized
 from paceline_actors.envs.games import Game, Turn, of_agent, outcome
 from paceline_actors.envs.source import EnvSource
-from paceline_actors.rollouts import Part, Place
+from paceline_actors.rollouts import Part, Place, Rollouts
 from paceline_core.data.fragment import STATE
 from paceline_core.errors import RunError
 from paceline_core.seeds import Stream
@@ -38,7 +38,7 @@ class _Board:
     actions: dict[str, Any] = field(default_factory=dict)  # for its next step
 
 
-class GameRollouts:
+class GameRollouts(Rollouts):
     """The `Rollouts` of PettingZoo envs."""
 
     def __init__(self, place: Place, source: EnvSource, agents: Agents) -> None:

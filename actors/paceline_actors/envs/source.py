@@ -58,6 +58,8 @@ class EnvSource:
 
         It does so before each import, build and seeded reset, since any of those may seed them.
         """
+        if settings.is_external:
+            raise InputError("a run that simulators connect to has no env to build; name one")
         self.options = settings.env_options  # for `reset`; `paceline set` can replace them
         self.info_keys = settings.info_keys
         self._seed = seed

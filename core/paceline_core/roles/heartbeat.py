@@ -24,6 +24,8 @@ class Meter(Enum):
     UPDATE_S = auto()
     SAMPLE_AGE = auto()  # by shard
     STORED_STEPS = auto()  # by shard
+    SIMULATORS = auto()  # by event: connected, dropped, refused, left
+    STALE_STEPS = auto()  # of simulators, which were left out on-policy
 
 
 BOUNDS: dict[Meter, tuple[float, ...]] = {
@@ -31,6 +33,8 @@ BOUNDS: dict[Meter, tuple[float, ...]] = {
     Meter.UPDATE_S: _SECONDS,
     Meter.SAMPLE_AGE: tuple(digit * 10**power for power in range(1, 8) for digit in (1, 3)),
     Meter.STORED_STEPS: (),
+    Meter.SIMULATORS: (),
+    Meter.STALE_STEPS: (),
 }
 
 # A histogram for each meter and label: the count in each bucket of `BOUNDS`, and then the sum.

@@ -57,6 +57,10 @@ class LearnerClient:
     def settle(self, receipt: pb.SettleRequest) -> pb.SettleResponse:
         return self._settle(receipt)
 
+    def return_permit(self, serial: int) -> None:
+        request = pb.ReturnPermitRequest(serial=serial)
+        self._stub.ReturnPermit(request, self._deadline_s, self._metadata)
+
     def take_snapshot(self) -> pb.TakeSnapshotResponse:
         """Waits until a policy is due for evaluation, training has ended, or `close` is called."""
         return self._stub.TakeSnapshot(pb.TakeSnapshotRequest(), None, self._metadata)

@@ -17,7 +17,9 @@ from pydantic import (
 from paceline_core.settings.groups import Group, Keywords
 from paceline_core.settings.values import (
     ANY_CASE,
+    Auto,
     Text,
+    Whole,
     is_code_name,
     read_code,
     read_list,
@@ -26,6 +28,8 @@ from paceline_core.settings.values import (
 from paceline_core.spaces.images import ChannelsSetting
 
 WrapperEntry = str | dict[str, dict[str, Any]]  # a name, alone or with its keywords
+
+EXTERNAL = "external"  # the `env` of a run that simulators connect to
 
 _MOST_WRAPPERS = 100
 
@@ -60,7 +64,8 @@ def _read_wrapper(entry: Any, place: int) -> WrapperEntry:
 class EnvSettings(Group):
     env: Text
     """A gymnasium id, `module:Id-v0` or `module:ClassOrFactory`, which may make a PettingZoo env.
-    The module may be in the current directory. From Python, also a class or a function."""
+    The module may be in the current directory. From Python, also a class or a function. With
+    `external`, simulators connect to the run."""
 
     env_config: Keywords = {}
     """Keyword arguments for the env. An env that takes a `config` gets them as one dict."""
@@ -80,6 +85,21 @@ class EnvSettings(Group):
     """Whether images have their channels `first` or `last`; or that for each, as in `{obs/map:
     last}`. `auto` is last if that axis is the shortest of the three, or if only the other two are
     equal."""
+
+    external_host: Text = "127.0.0.1"
+    """The address on which workers listen for simulators. `0.0.0.0` lets other machines connect."""
+
+    external_port: Annotated[Whole, Field(le=65535)] = 0
+    """The port on which the first worker listens for simulators; each further one has the next. 0
+    takes free ones, which `run.json` names."""
+
+    external_tls: Auto[bool] = None
+    """Encrypts the simulators' streams, with `tls_certificate` or else a certificate that is drawn
+    for the run. `auto` does so with a `tls_certificate`, or if `external_host` is not loopback."""
+
+    @property
+    def is_external(self) -> bool:
+        return self.env == EXTERNAL
 
     @property
     def code_names(self) -> list[str]:
@@ -103,6 +123,11 @@ class EnvSettings(Group):
         if isinstance(value, ModuleType):
             raise ValueError("is a module; give its function that makes an env, as parallel_env")
         return read_code(value)
+
+    @field_validator("external_host", check_fields=False)
+    @classmethod
+    def _bare(cls, host: str) -> str:
+        return host.removeprefix("[").removesuffix("]")
 
     @field_validator("info_keys")
     @classmethod

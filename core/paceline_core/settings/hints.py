@@ -184,7 +184,7 @@ def why_unknown(key: str, algorithm: str, known: Collection[str]) -> str:
     if advice := (_OFF_POLICY_KEYS if on_policy else _ON_POLICY_KEYS).get(key):
         family = "off-policy" if on_policy else "on-policy"
         return f"an {family} setting, which {algorithm} would ignore; {advice}"
-    if advice := algorithm in ("sac", "flash_sac") and _FIXED_IN_SAC.get(key):
+    if algorithm in ("sac", "flash_sac") and (advice := _FIXED_IN_SAC.get(key)):
         return f"not a setting of {algorithm}; {advice}"
     if advice := OF_AGENTS.get(key.partition(".")[0]):
         return f"not a setting of {algorithm}; {advice}"

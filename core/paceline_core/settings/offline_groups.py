@@ -18,6 +18,10 @@ _NO_LIMIT = 1 << 62
 
 
 class OptionalEnv(EnvSettings):
+    external_host: ClassVar[str] = ""
+    external_port: ClassVar[int] = 0
+    external_tls: ClassVar[None] = None
+
     env: Annotated[
         str,  # empty for none
         Field(max_length=1000),
@@ -132,6 +136,7 @@ ONLINE_KEYS = {
     "checkpoint_replay": "the run directory always keeps the dataset, so that the run can resume",
     "demonstrations": "give the steps as dataset",
     "record_transitions": "it takes no steps to record",
+    **dict.fromkeys(["external_host", "external_port", "external_tls"], "no simulator connects"),
     "evaluation_env_config": "its env only evaluates, so use env_config",
     "evaluation_env_options": "its env only evaluates, so use env_options",
     **dict.fromkeys(

@@ -12,8 +12,8 @@ from paceline_core.errors import InputError, as_fault_of, as_given, fault
 from paceline_core.settings.agents import SELF_PLAY_DEFAULTS, AgentSettings
 from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
 from paceline_core.settings.entries import with_whole_mappings
-from paceline_core.settings.env import EnvSettings
-from paceline_core.settings.groups import RAY_KEYS, Group
+from paceline_core.settings.env import EXTERNAL, EnvSettings
+from paceline_core.settings.groups import RAY_KEYS, EvaluationSettings, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
 from paceline_core.settings.off_policy import SequenceSettings
 from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
@@ -95,6 +95,20 @@ _CONDITIONS = {
         RAY_KEYS, _Condition(("launcher",), lambda name: name == "ray", "under launcher=local")
     ),
     "evaluation_episodes": _needs("evaluation_interval_steps"),
+    **dict.fromkeys(
+        ["external_host", "external_port", "external_tls"],
+        _Condition(("env",), lambda env: env == EXTERNAL, "without env=external"),
+    ),
+}
+_EXTERNAL_CONDITIONS = _CONDITIONS | {
+    **dict.fromkeys(
+        ["env_config", "env_wrappers", "env_options"],
+        _Condition(("env",), lambda _: False, "under env=external, where no env is built"),
+    ),
+    **dict.fromkeys(
+        EvaluationSettings.model_fields,
+        _Condition(("env",), lambda _: False, "under env=external, with no env to evaluate in"),
+    ),
 }
 _OFFLINE_CONDITIONS = _CONDITIONS | {
     **dict.fromkeys(
@@ -162,7 +176,8 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
 
     # A setting that has no effect goes back to its default, and is a fault unless it was at that.
     chosen = _chosen(groups)
-    conditions = _OFFLINE_CONDITIONS if ALGORITHMS[algorithm].offline else _CONDITIONS
+    conditions = _EXTERNAL_CONDITIONS if chosen.get("env") == EXTERNAL else _CONDITIONS
+    conditions = _OFFLINE_CONDITIONS if ALGORITHMS[algorithm].offline else conditions
     ineffective = list(_ineffective(conditions, chosen, given))
     defaults = _chosen(_build(algorithm, {k: values[k] for k in values.keys() - ineffective})[0])
     unless_shared = list[str]()
@@ -176,6 +191,8 @@ def resolve(*sources: Mapping[str, Any]) -> Settings:
     groups, _ = _build(algorithm, values)
 
     faults += _conflicts(groups)
+    if chosen.get("env") == EXTERNAL:
+        faults += _unsuited_to_simulators(chosen, ALGORITHMS[algorithm].offline)
     if named and not own_class and (config := chosen.get("algorithm_config")):
         faults.append(fault("algorithm_config", config, _NEEDS_OWN_CLASS))
     settings = partial(
@@ -319,6 +336,21 @@ def _explain(error: ValidationError, given: Mapping[str, _Given]) -> list[str]:
         problem = problem.replace("valid tuple", "list, like [1, 2]")
         lines[key] = fault(given[key].typed_as, given[key].value, problem)
     return list(lines.values())
+
+
+def _unsuited_to_simulators(chosen: Mapping[str, Any], offline: bool) -> Iterator[str]:
+    if offline:
+        yield fault("env", EXTERNAL, "an offline run takes no steps, so no simulator can connect")
+    for key, value, why in [
+        ("hindsight", True, "it needs the env's compute_reward"),
+        ("reproducible", True, "simulators answer in any order"),
+        ("num_workers", "auto", "simulators connect to workers of their own choice"),
+    ]:
+        if chosen.get(key) == value:
+            yield fault(key, value, f"cannot be with env=external, since {why}")
+    workers, port = chosen.get("num_workers"), chosen.get("external_port")
+    if port and isinstance(workers, int) and port + workers > 1 << 16:
+        yield fault("external_port", port, f"leaves no port for each of {workers} workers")
 
 
 def _conflicts(groups: dict[str, Any]) -> Iterator[str]:

@@ -26,6 +26,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline.system.printable import printable_logs
 from paceline_core.errors import InputError, RunError
 from paceline_core.settings.axis import UPDATES
+from paceline_core.settings.env import EXTERNAL
 
 app = typer.Typer(
     help="Actor-learner reinforcement learning at an exact training intensity.",
@@ -160,5 +161,6 @@ def _watch(prepared: Prepared) -> None:
     if not (summary["episodes"] or offline):
         display.say("No episode has ended. If the env's never do, give it a time limit.")
     best = " --checkpoint best" if summary["evaluations"] else ""
-    env = " env=YOUR_ENV" if prepared.run and not prepared.run.plan.settings.env.env else ""
+    lacks_env = prepared.run and prepared.run.plan.settings.env.env in ("", EXTERNAL)
+    env = " env=YOUR_ENV" if lacks_env else ""
     display.say(f"Try it: paceline evaluate {path}{env}{best}")

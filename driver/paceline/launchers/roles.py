@@ -195,6 +195,7 @@ def _worker(spec: RoleSpec, _host: str, heartbeat: Heartbeat) -> Role:
         spec.plan.agents,
         spec.credentials,
         heartbeat,
+        spec.plan.endpoint,
     )
 
 

@@ -21,14 +21,17 @@ def explain_plan(plan: Plan) -> Iterator[str]:
     if plan.agents:
         yield from _explain_agents(plan, plan.agents)
     yield from _explain_dataset(plan) if settings.dataset else _explain_sampling(plan)
-    yield from _for_policies(plan, lambda own: filter(None, [" ".join(_explain_inputs(own))]))
+    if not plan.awaits_spaces:
+        yield from _for_policies(plan, lambda own: filter(None, [" ".join(_explain_inputs(own))]))
     yield _explain_end(plan)
     if untrained := plan.why_no_update:
         yield untrained
     if interval := settings.evaluation_interval:
         yield f"Every {_count(interval, settings.axis.unit)} {_explain_evaluation(plan)}."
     shards, size = _count(settings.shards.num_replay_shards, "shard"), decimal(plan.replay_bytes)
-    if settings.on_policy:
+    if plan.awaits_spaces:
+        yield "The size of replay, and what else depends on the spaces, is checked once they come."
+    elif settings.on_policy:
         yield f"Steps wait in {shards} until they are trained on: about {size} at a time."
     elif settings.dataset:
         yield f"Replay holds the whole dataset in {shards}: {size}."
@@ -163,6 +166,11 @@ def _explain_shares(plan: Plan, agents: Agents) -> Iterator[str]:
 def _explain_form(plan: Plan) -> str:
     env, rollout = plan.settings.env, plan.settings.rollout
     count, wrappers = rollout.num_envs_per_worker, env.code_names[1:]
+    if env.is_external:
+        return (
+            "Simulators connect to the workers, and the first one declares the spaces. A fragment "
+            f"has up to {_count(rollout.steps_per_fragment, 'step')}, from whichever are ready."
+        )
     if form := plan.vector_form:
         stepped = f"a vector env of {count:,}: {form.kind}, with {form.autoreset} autoreset"
     elif plan.agents:

@@ -13,6 +13,7 @@ from paceline.planning.agents import listed
 from paceline.planning.packed_code import PackedCode
 from paceline.planning.probing import EnvProperties, VectorForm
 from paceline.system.machine import memory_bytes
+from paceline_actors.simulators.server import Endpoint
 from paceline_core.errors import fault
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.roles.callbacks import ON_EPISODE_END
@@ -44,6 +45,8 @@ class Plan:
     agents: Agents | None = None  # of a multi-agent run as a whole
     policy: str = UNNAMED  # the one that it is for, if it is among a multi-agent run's `policies`
     share: Fraction = Fraction(1)  # then also the share of all agents that are that policy's
+    awaits_spaces: bool = False  # from the first simulator; `spaces` stands in for them till then
+    endpoint: Endpoint | None = None  # for simulators, once the run has a directory
 
     @property
     def policies(self) -> dict[str, "Plan"]:
@@ -93,6 +96,8 @@ class Plan:
 
     @property
     def origin_of_spaces(self) -> str:
+        if self.settings.env.is_external:
+            return "the simulator"
         return self.settings.env.env or self.settings.dataset or ""
 
     def callbacks_with(self, *hooks: str) -> list[str]:
@@ -193,6 +198,8 @@ class Plan:
     @property
     def replay_bytes(self) -> int:
         settings = self.settings
+        if self.awaits_spaces:
+            return 0
         if self.agents:
             return sum(own.replay_bytes for own in self.policies.values())
         if settings.on_policy:
@@ -241,6 +248,8 @@ class Plan:
             "replay_bytes": self.replay_bytes,
             "env_form": "vector" if self.vector_form else "plain",
         }
+        if self.settings.env.is_external:
+            figures |= {"replay_bytes": self.replay_bytes or None, "env_form": "external"}
         figures = {name: _as_json(value) for name, value in figures.items()}
         return figures | self._figures_of_agents(self.agents) if self.agents else figures
 

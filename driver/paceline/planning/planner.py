@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
+import gymnasium
+
 from paceline.datasets.dataset import open_dataset
 from paceline.planning.agents import agents_of, unsuited_to_agents, unsuited_to_one_agent
 from paceline.planning.code_location import preserving_cwd
@@ -12,6 +14,7 @@ from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
 from paceline.planning.probing import EnvProperties, Probe
 from paceline.storage.run_directory import RunDirectory
+from paceline_actors.simulators.server import MOST_SIMULATORS
 from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import FLAT
 from paceline_core.roles.callbacks import ON_EPISODE_END, ON_SAMPLE_END, hooks_of
@@ -47,7 +50,7 @@ def plan_from(
     try:
         if invalid.rest:
             make_plan(invalid.rest, check, steps, run)
-        elif invalid.env and invalid.env.env:
+        elif invalid.env and invalid.env.env and not invalid.env.is_external:
             with preserving_cwd():
                 is_local = any(map(cannot_be_imported, invalid.env.code_names))
                 Probe(apart=not is_local).properties_of(invalid.env)
@@ -74,15 +77,14 @@ def make_plan(
         for_training = replace(
             probe, hindsight=settings.replay.hindsight, state=settings.has_central_critic
         )
-        env = for_training.properties_of(settings.env) if settings.env.env else None
+        has_env = settings.env.env and not settings.env.is_external
+        env = for_training.properties_of(settings.env) if has_env else None
         plan = _first_plan(settings, hooks, env, run)
     except InputError as error:
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     faults += [
         *(unsuited_to_agents if plan.agents else unsuited_to_one_agent)(settings),
-        *_oversized(plan),
-        *plan.faults_of_each(_incompatibilities),
-        *plan.faults_of_all(_unused_settings),
+        *(settings.faults_unless_shared if plan.awaits_spaces else _faults_with_spaces(plan)),
         *_conflicts(plan),
         *evaluation_faults(plan, probe),
     ]
@@ -93,10 +95,26 @@ def make_plan(
     except InputError as error:
         faults += error.faults
     faults = faults or opponent_faults(plan, probe)
-    faults += check(settings, plan)
+    faults += check(settings, None if plan.awaits_spaces else plan)
     if faults:
         raise InputError(*faults)
     return plan
+
+
+def with_spaces(plan: Plan, spaces: Spaces, check: Check) -> Plan:
+    """Completes a plan that `awaits_spaces`. Raises `InputError` if they do not suit it."""
+    plan = replace(plan, spaces=spaces, env=replace(plan.env, spaces=spaces), awaits_spaces=False)
+    if faults := _faults_with_spaces(plan) or check(plan.settings, plan):
+        raise InputError(*faults)
+    return plan
+
+
+def _faults_with_spaces(plan: Plan) -> list[str]:
+    return [
+        *_oversized(plan),
+        *plan.faults_of_each(_incompatibilities),
+        *plan.faults_of_all(_unused_settings),
+    ]
 
 
 def _first_plan(
@@ -106,15 +124,18 @@ def _first_plan(
     run: RunDirectory | None,
 ) -> Plan:
     """Finds the spaces. A dataset is read only if the run has no checkpoint that holds it."""
-    dataset, steps, episodes = None, 0, 0
+    dataset, steps, episodes, awaits_spaces = None, 0, 0, False
     if agents := agents_of(settings, env.cast if env else None):
         spaces = next(iter(agents.policies.values()))
-    elif settings.dataset is None:
-        assert env is not None
+    elif env and settings.dataset is None:
         spaces = env.spaces
     elif saved := run and run.checkpoints.newest_info():
-        spaces, steps = Spaces.model_validate_json(saved.spaces), sum(saved.status.shard_sizes)
-        episodes = saved.dataset_episodes
+        spaces = Spaces.model_validate_json(saved.spaces)
+        if settings.dataset:
+            steps, episodes = sum(saved.status.shard_sizes), saved.dataset_episodes
+    elif settings.dataset is None:
+        any_space = gymnasium.spaces.Discrete(2)
+        spaces, awaits_spaces = Spaces.of(any_space, any_space), True
     else:
         dataset = open_dataset(settings.dataset, env.spaces if env else None)
         spaces, steps, episodes = dataset.spaces, dataset.num_steps, dataset.num_episodes
@@ -128,6 +149,7 @@ def _first_plan(
         dataset_steps=steps,
         dataset_episodes=episodes,
         agents=agents,
+        awaits_spaces=awaits_spaces,
     )
 
 
@@ -281,7 +303,8 @@ def _largest_messages(
 
     steps, envs = rollout.steps_per_fragment * agents, rollout.num_envs_per_worker
     # At worst every step ends an episode, and so brings a slice of its own.
-    context = envs * agents * settings.context_steps
+    episodes = min(steps, MOST_SIMULATORS) if settings.env.is_external else envs * agents
+    context = episodes * settings.context_steps
     size = spec.fragment_schema.experience_bytes(steps + context, steps)
     reach = {"n_step": settings.replay.n_step, "frame_stack": settings.training.frame_stack}
     what = f"fragment of num_envs_per_worker={envs} envs" + f" of {agents} agents" * (agents > 1)

@@ -114,10 +114,11 @@ def evaluate_run(
     directory, overrides = RunDirectory(run), dict(overrides or {})
     saved, places = directory.read_settings(), {k: overrides.pop(k, None) for k in _PLACES}
     settings = _with_overrides(saved, overrides, [*faults])
-    if not settings.env.env:
+    if not settings.env.env or settings.env.is_external:
+        source_of_steps = "by simulators" if settings.env.env else "from a dataset"
         raise InputError(
-            f"{directory.path}: it was trained from a dataset, with no env; name one to play in, "
-            "as in env=Pendulum-v1"
+            f"{directory.path}: it was trained {source_of_steps}, with no env; name one to play "
+            "in, as in env=Pendulum-v1"
         )
     env = settings.evaluation_env
     worker_index = unused_worker_index(saved) if directory.is_live else 0

@@ -71,6 +71,10 @@ class BackgroundTasks:
                 stack.callback(self._evaluations.close)
             yield
 
+    def follow(self, plan: Plan) -> None:
+        """Takes the plan that has a simulator's spaces. Call it before any attempt."""
+        self._plan = plan
+
     def go_back_to(self, results: EvaluationResults) -> None:
         self._results, self._evaluations = results, None
 

@@ -23,6 +23,7 @@ from paceline.runtime.evaluations import EvaluationResults
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
 from paceline.runtime.registry import RoleRegistry
+from paceline.runtime.simulators import await_spaces
 from paceline.runtime.supervisor import RestartNeededError, Supervisor
 from paceline.storage.checkpoints import BEST_FILE
 from paceline.storage.reports import Report, position_of, why_untrained
@@ -151,6 +152,8 @@ class Run:
     def _train(self) -> str | None:
         """The stop condition that was met, or None if the run was interrupted."""
         with contextlib.closing(self.control), contextlib.closing(self._launcher()) as launcher:
+            if self.plan.awaits_spaces and not self._await_spaces():
+                return self.control.stop_reason
             while True:
                 # A new token each time keeps out any role of the last that could not be ended.
                 credentials = Credentials(secrets.token_hex(32), self._tls)
@@ -169,6 +172,18 @@ class Run:
         if self._resume_point is not None:
             specs = [replace(spec, generation=self._failures.next_generation()) for spec in specs]
         return Supervisor(launcher, specs, self._failures, self._interrupts, self._registry)
+
+    def _await_spaces(self) -> bool:
+        """Completes the plan with those of the first simulator. False if the run ends sooner."""
+
+        def has_ended() -> bool:
+            self._directory.check_in_place()
+            return bool(self._interrupts.first or self.control.stop_reason)
+
+        if plan := await_spaces(self.plan, self._registry, self.has_begun.set, has_ended):
+            self.control.plan = plan
+            self._background.follow(plan)
+        return plan is not None
 
     def _show(self, report: Report) -> None:
         for listener in self.listeners:

@@ -23,6 +23,7 @@ from paceline.planning.preflight import unused_changes
 from paceline.planning.resuming import resumed_settings, zero_lr_fault
 from paceline.runtime.control import BY_CALLBACK, BY_USER
 from paceline.runtime.run import Run
+from paceline.runtime.simulators import endpoint_faults, with_endpoint
 from paceline.storage.changes import RESUME, changes_between, with_live_changes
 from paceline.storage.checkpoints import CheckpointInfo
 from paceline.storage.config import settings_from
@@ -86,7 +87,7 @@ def prepare(read: Callable[[int | None], Settings], out: PathLike | None, resume
             directory = stack.enter_context(RunDirectory.created(out, plan.settings))
             directory.write_command(live_values(plan.settings))
             save_code_location(directory, plan.settings.flat())
-            run = Run(plan, directory, metrics, interrupts)
+            run = Run(with_endpoint(plan, directory), directory, metrics, interrupts)
         return Prepared(directory, run, interrupts, stack.pop_all(), fork_server)
 
 
@@ -142,7 +143,7 @@ def _continue(
         with caught_interrupts() as interrupts:
             metrics = MetricsServer(plan.settings, plan.agents)
             stack.callback(metrics.close)
-            run = Run(plan, directory, metrics, interrupts)
+            run = Run(with_endpoint(plan, directory), directory, metrics, interrupts)
             try:
                 run.go_back_to(resume_point)
                 directory.prepare(plan.settings)
@@ -170,7 +171,9 @@ def _planned(
                 stack.enter_context(prestarted_fork_server())
             return settings
 
-        plan = plan_from(read_ahead, check, run=run)
+        plan = plan_from(
+            read_ahead, lambda new, its: check(new, its) + endpoint_faults(new), run=run
+        )
         if fork_server := take_prestarted_fork_server():
             resources.callback(fork_server.close)
         return plan, fork_server

@@ -16,9 +16,14 @@ from paceline.system.printable import printable
 from paceline_core.errors import InputError
 
 
-def write_atomically(path: AnyPath, data: bytes) -> None:
+def write_atomically(path: AnyPath, data: bytes, private: bool = False) -> None:
+    """A `private` file is the user's alone, from the moment that it exists."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        if private:
+            partial.unlink(missing_ok=True)
+            with located(partial) as (name, directory):
+                os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory))
         write_and_sync(partial, [data])
         rename(partial, path)
     finally:

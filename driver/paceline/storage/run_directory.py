@@ -83,6 +83,11 @@ class RunDirectory:
     def tensorboard(self) -> AnyPath:
         return self.root / "tensorboard"
 
+    @property
+    def simulators(self) -> AnyPath:
+        """The directory of what lets simulators in."""
+        return self.root / "simulators"
+
     @classmethod
     @contextlib.contextmanager
     def created(cls, out: PathLike | None, settings: Settings) -> Iterator[Self]:

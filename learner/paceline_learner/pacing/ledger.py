@@ -193,6 +193,12 @@ class Ledger:
         self.open_permits[permit.serial] = permit
         return permit
 
+    def take_back(self, serial: int) -> None:
+        """Closes a worker's newest permit unused, unless it is void already."""
+        if permit := self.open_permits.pop(serial, None):
+            self._permitted[permit.worker] = permit.unroll_id
+            self._settling &= bool(self.open_permits)
+
     def verdict(self, serial: int, may_permit: Callable[[], bool]) -> Verdict:
         """Whether to `count` this permit's fragment now."""
         permit = self.open_permits.get(serial)

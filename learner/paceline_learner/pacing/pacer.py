@@ -143,6 +143,13 @@ class Pacer:
             self._receipts.append((receipt, verdict))
         return verdict
 
+    def take_back(self, serial: int) -> None:
+        with self.transaction():
+            for account in self.accounts:
+                account.ledger.take_back(serial)
+                account.updates_given.pop(serial, None)
+            self.due.notify_all()  # a round may have been waiting for it
+
     def withdraw(self, verdict: Future[pb.SettleResponse]) -> None:
         """Answers a receipt as early, unless it has been answered."""
         with self.due:

@@ -228,6 +228,36 @@ class AcquirePermitResponse(google.protobuf.message.Message):
 global___AcquirePermitResponse = AcquirePermitResponse
 
 @typing.final
+class ReturnPermitRequest(google.protobuf.message.Message):
+    """A permit that goes back unused. Its `unroll_id` is given again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    """The permit's serial."""
+    def __init__(
+        self,
+        *,
+        serial: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["serial", b"serial"]) -> None: ...
+
+global___ReturnPermitRequest = ReturnPermitRequest
+
+@typing.final
+class ReturnPermitResponse(google.protobuf.message.Message):
+    """The permit is closed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReturnPermitResponse = ReturnPermitResponse
+
+@typing.final
 class SettleRequest(google.protobuf.message.Message):
     """A shard's receipt for a fragment. If that has parts, it has only `serial`, `shard` and `parts`."""
 

@@ -26,6 +26,11 @@ class LearnerServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitResponse.FromString,
                 )
+        self.ReturnPermit = channel.unary_unary(
+                '/paceline.v1.LearnerService/ReturnPermit',
+                request_serializer=paceline__protos_dot_v1_dot_learner__pb2.ReturnPermitRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_learner__pb2.ReturnPermitResponse.FromString,
+                )
         self.Settle = channel.stream_stream(
                 '/paceline.v1.LearnerService/Settle',
                 request_serializer=paceline__protos_dot_v1_dot_learner__pb2.SettleRequest.SerializeToString,
@@ -92,6 +97,13 @@ class LearnerServiceServicer(object):
 
     def AcquirePermit(self, request_iterator, context):
         """A worker asks leave to collect one fragment. Answered when the ledger allows it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReturnPermit(self, request, context):
+        """A worker gives back its newest permit, for which it has no step: its simulators have gone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -180,6 +192,11 @@ def add_LearnerServiceServicer_to_server(servicer, server):
                     servicer.AcquirePermit,
                     request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitResponse.SerializeToString,
+            ),
+            'ReturnPermit': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReturnPermit,
+                    request_deserializer=paceline__protos_dot_v1_dot_learner__pb2.ReturnPermitRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_learner__pb2.ReturnPermitResponse.SerializeToString,
             ),
             'Settle': grpc.stream_stream_rpc_method_handler(
                     servicer.Settle,
@@ -274,6 +291,23 @@ class LearnerService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/paceline.v1.LearnerService/AcquirePermit',
             paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitRequest.SerializeToString,
             paceline__protos_dot_v1_dot_learner__pb2.AcquirePermitResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReturnPermit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.LearnerService/ReturnPermit',
+            paceline__protos_dot_v1_dot_learner__pb2.ReturnPermitRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_learner__pb2.ReturnPermitResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -35,6 +35,12 @@ class LearnerServiceStub:
     ]
     """A worker asks leave to collect one fragment. Answered when the ledger allows it."""
 
+    ReturnPermit: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.ReturnPermitRequest,
+        paceline_protos.v1.learner_pb2.ReturnPermitResponse,
+    ]
+    """A worker gives back its newest permit, for which it has no step: its simulators have gone."""
+
     Settle: grpc.StreamStreamMultiCallable[
         paceline_protos.v1.learner_pb2.SettleRequest,
         paceline_protos.v1.learner_pb2.SettleResponse,
@@ -113,6 +119,12 @@ class LearnerServiceAsyncStub:
         paceline_protos.v1.learner_pb2.AcquirePermitResponse,
     ]
     """A worker asks leave to collect one fragment. Answered when the ledger allows it."""
+
+    ReturnPermit: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.learner_pb2.ReturnPermitRequest,
+        paceline_protos.v1.learner_pb2.ReturnPermitResponse,
+    ]
+    """A worker gives back its newest permit, for which it has no step: its simulators have gone."""
 
     Settle: grpc.aio.StreamStreamMultiCallable[
         paceline_protos.v1.learner_pb2.SettleRequest,
@@ -196,6 +208,14 @@ class LearnerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[paceline_protos.v1.learner_pb2.AcquirePermitResponse], collections.abc.AsyncIterator[paceline_protos.v1.learner_pb2.AcquirePermitResponse]]:
         """A worker asks leave to collect one fragment. Answered when the ledger allows it."""
+
+    @abc.abstractmethod
+    def ReturnPermit(
+        self,
+        request: paceline_protos.v1.learner_pb2.ReturnPermitRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.learner_pb2.ReturnPermitResponse, collections.abc.Awaitable[paceline_protos.v1.learner_pb2.ReturnPermitResponse]]:
+        """A worker gives back its newest permit, for which it has no step: its simulators have gone."""
 
     @abc.abstractmethod
     def Settle(

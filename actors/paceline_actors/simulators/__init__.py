@@ -1,0 +1,1 @@
+"""Simulators that connect to a worker, under `env: external`."""
