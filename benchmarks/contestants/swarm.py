@@ -47,8 +47,7 @@ class Swarm:
 
 
 @contextlib.contextmanager
-def swarming(plan: Plan, always_stale: bool = False) -> Iterator[Swarm]:
-    """Workers that are `always_stale` get the weights with every permit."""
+def swarming(plan: Plan) -> Iterator[Swarm]:
     rollout = plan.settings.rollout
     experience = random_steps(plan, rollout.num_envs_per_worker, rollout.rollout_fragment_length)
     specs = [spec for spec in role_specs(plan, CREDENTIALS) if not spec.has_envs]
@@ -65,7 +64,7 @@ def swarming(plan: Plan, always_stale: bool = False) -> Iterator[Swarm]:
         # Those at work would keep the GIL from the thread that starts the others.
         together = threading.Barrier(rollout.num_workers)
         workers = [
-            threads.submit(_work, WorkerId(index=index), peers, experience, always_stale, together)
+            threads.submit(_work, WorkerId(index=index), peers, experience, together)
             for index in range(rollout.num_workers)
         ]
         pids = {name: each.pid for name, each in ready.items()}
@@ -87,7 +86,6 @@ def _work(
     identity: WorkerId,
     peers: Peers,
     experience: Experience,
-    always_stale: bool,
     together: threading.Barrier,
 ) -> None:
     """A worker's loop, but for stepping envs."""
@@ -98,7 +96,5 @@ def _work(
         last = None
         while not (permit := learner.acquire_permit(identity, last)).training_ended:
             last, version = permit, permit.policies[0].weights_version
-            if always_stale:
-                last.policies[0].weights_version = 0
             place = identity.index, permit.unroll_id, permit.serial, version
             replay.send(Fragment(*place, experience))

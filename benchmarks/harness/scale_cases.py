@@ -44,7 +44,17 @@ SWARM = NOISE | {
     "training_intensity": 4,
     "learning_starts": 256,
 }
-FLOOD = SWARM | {"num_replay_shards": 1, "learning_starts": 10**12}
+# One update, and so new weights, for every 32 fragments. Eight shards could store 3,000 a second.
+CROWD = SWARM | {
+    "num_workers": 1000,
+    "num_replay_shards": 8,
+    "num_envs_per_worker": 1,
+    "training_intensity": "1/4",
+    "hidden_sizes": [64, 64],
+    "num_threads": 1,
+    "compile": True,
+    "total_steps": 32 * 10_000,
+}
 
 
 def sampling(name: str, alpha: float) -> Case:
@@ -117,14 +127,15 @@ SCALE_CASES = [
         ],
     ),
     Case(
-        "calls",
-        [Contestant("Paceline", FLOOD | {"num_workers": 1000}, "call_costs")],
-        reported("learner_us", "weights_us", "shard_us"),
+        "crowd",
+        [Contestant("Paceline", CROWD, "many_workers")],
+        reported("fragments_per_learner_s", "fragments_per_shard_s"),
         [
-            Row("With 1,000 simulated workers, a permit and a receipt; learner µs", "learner_us"),
-            Row("Sending 290 KB of weights; learner µs", "weights_us"),
-            Row("Storing a fragment of 256 steps; shard µs", "shard_us"),
+            Row(
+                "SAC fed by 1,000 simulated workers; fragments per CPU second of the learner",
+                "fragments_per_learner_s",
+            ),
+            Row("The same, per CPU second of a shard", "fragments_per_shard_s"),
         ],
-        times_itself=True,
     ),
 ]
