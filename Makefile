@@ -102,8 +102,8 @@ recovery: .venv/.installed  ## The cost of a checkpoint, memory over time, and l
 simulators: .venv/.installed examples/simulator/node_modules  ## Train the JavaScript cart-pole while simulators are killed, and time a step. Needs node
 	$(BIN)/python benchmarks/simulators.py $(if $(SEEDS),--seeds $(SEEDS))
 
-chaos: .venv/.installed  ## Kill and freeze roles and drivers, 170 times; SEED chooses which and when
-	$(BIN)/python tests/support/chaos.py --seed $(or $(SEED),0)
+chaos: .venv/.installed  ## Kill and freeze roles, simulators and drivers, 1,020 times; SEEDS chooses which and when
+	$(BIN)/python tests/support/chaos.py $(if $(SEEDS),--seeds $(SEEDS))
 
 compiled: .venv/.installed  ## Compile every algorithm's update, and compare it with the eager one
 	$(PYTEST) -m 'compiled and not containers'

@@ -1,4 +1,4 @@
-"""Kills and freezes the roles and the driver of real runs at random, and checks what comes of it.
+"""Kills and freezes the roles, simulators and driver of real runs at random, and checks the result.
 
 The seed chooses the victims and the pauses between them. What each fault lands on is up to timing.
 """
@@ -7,8 +7,13 @@ import argparse
 import contextlib
 import itertools
 import random
+import shutil
+import signal
 import tempfile
 import time
+import traceback
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -17,7 +22,7 @@ import psutil
 
 import paceline
 from paceline_core.data.state import split_states
-from running import Process, as_arguments, read_json, read_reports, saved_state, wait_for
+from running import SUPPORT, Process, as_arguments, read_json, read_reports, saved_state, wait_for
 
 COMMON = {
     "env": "CartPole-v1",
@@ -50,6 +55,7 @@ GAME = {
     "self_play_interval_steps": 200,
     "self_play_pool_size": 3,
 }
+EXTERNAL = {"env": "external"}
 CASES = {
     "apex_dqn": OFF_POLICY | {"algorithm": "apex_dqn"},
     "impala": ON_POLICY | {"algorithm": "impala"},
@@ -59,10 +65,16 @@ CASES = {
     "hindsight": OFF_POLICY | MAZE | {"algorithm": "sac", "hindsight": True},
     "separate policies": OFF_POLICY | EVALUATED | AGENTS | {"algorithm": "dqn", "n_step": 3},
     "self-play": ON_POLICY | EVALUATED | GAME | {"algorithm": "appo", "central_critic": True},
+    "two learners": OFF_POLICY | {"algorithm": "apex_dqn", "num_learners": 2},
+    "two learners, on-policy": ON_POLICY | {"algorithm": "ppo", "num_learners": 2},
+    "simulators": OFF_POLICY | EXTERNAL | {"algorithm": "dqn", "n_step": 3},
+    "simulators, on-policy": ON_POLICY | EXTERNAL | {"algorithm": "appo"},
+    "auto workers": ON_POLICY | {"algorithm": "impala", "num_workers": "auto", "max_workers": 3},
     "dqn on ray": OFF_POLICY | {"algorithm": "dqn", "launcher": "ray"},
     "appo on ray": ON_POLICY | {"algorithm": "appo", "launcher": "ray"},
 }
-FAULTS = list(itertools.product(["kill", "freeze"], ["worker", "shard", "learner", "driver"]))
+SIMULATORS = 3
+POLL_S = 0.1  # since each look goes through all processes of the machine
 
 
 class Chaos:
@@ -71,12 +83,14 @@ class Chaos:
     def __init__(self, settings, directory, rng):
         self.settings, self.directory, self.rng = COMMON | settings, directory, rng
         self.run = directory / "run"
-        self.stack, self.drivers = contextlib.ExitStack(), []
+        self.stack, self.drivers, self.simulators = contextlib.ExitStack(), [], []
 
     def endure(self, faults):
         """The summary, once the run has had these faults, has finished and has been checked."""
         with self.stack:
             self.start()
+            while self.settings["env"] == "external" and len(self.simulators) < SIMULATORS:
+                self.start_simulator()
             for action, victim in faults:
                 if self.rng.random() < 0.75:  # otherwise it is still recovering from the last
                     self.await_new_ground()
@@ -95,24 +109,34 @@ class Chaos:
         process = Process("-m", "paceline", "train", *arguments, cwd=self.directory)
         self.drivers.append(self.stack.enter_context(process))
 
-    def roles(self, kind):
-        """Those that are up and awake. Only processes that this driver started are ever found."""
-        family, found = {each.pid: each for each in self.drivers[-1].family()}, []
+    def start_simulator(self):
+        process = Process(SUPPORT / "simulators.py", "run", "CartPole-v1", cwd=self.directory)
+        self.simulators.append(self.stack.enter_context(process))
+
+    def roles(self):
+        """Those that are up and awake, by kind. Only processes of this driver are ever found."""
+        time.sleep(POLL_S)
+        family, found = {each.pid: each for each in self.drivers[-1].family()}, defaultdict(list)
         with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
-            listed = read_json(self.run / "run.json")["roles"]
-            found = [family.get(role["pid"]) for role in listed if role["role"] == kind]
-            return [each for each in found if each and each.status() != psutil.STATUS_STOPPED]
-        return []
+            for role in read_json(self.run / "run.json")["roles"]:
+                if (each := family.get(role["pid"])) and each.status() != psutil.STATUS_STOPPED:
+                    found[role["role"]].append(each)
+        return found
 
     def await_new_ground(self):
-        """Until the learner, the shards and the workers are all up, and have made an update."""
+        """Until the learners, the shards and the workers are all up, and have made an update."""
+        workers = 1 if self.settings["num_workers"] == "auto" else 2
+        wanted = {"learner": self.settings.get("num_learners", 1), "shard": 2, "worker": workers}
 
         def all_are_up():
-            return [len(self.roles(kind)) for kind in ("learner", "shard", "worker")] == [1, 2, 2]
+            roles = self.roles()
+            return all(len(roles[kind]) >= count for kind, count in wanted.items())
 
         def updated():
+            if not all_are_up():
+                return False
             later = [each for each in read_reports(self.run) if each["wall_s"] > since]
-            return all_are_up() and later and later[-1]["updates"] > later[0]["updates"]
+            return later and later[-1]["updates"] > later[0]["updates"]
 
         self.drivers[-1].wait_for(all_are_up)
         since = max((report["wall_s"] for report in read_reports(self.run)), default=0)
@@ -120,8 +144,14 @@ class Chaos:
 
     def strike(self, action, victim):
         driver = self.drivers[-1]
+        if victim == "simulator":  # a frozen one keeps its stream open, and never wakes up
+            target = self.simulators.pop(self.rng.randrange(SIMULATORS))
+            assert target.popen.poll() is None, target.stderr
+            target.popen.send_signal(signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+            self.start_simulator()
+            return
         if victim != "driver":
-            target = self.rng.choice(driver.wait_for(lambda: self.roles(victim)))
+            target = self.rng.choice(driver.wait_for(lambda: self.roles()[victim]))
             with contextlib.suppress(psutil.NoSuchProcess):
                 target.kill() if action == "kill" else target.suspend()
             return
@@ -168,10 +198,17 @@ class Chaos:
         assert summary["updates"] == Fraction(7, 3) * earning // ROWS
         assert set(adam_steps(state)) == {summary["updates"]}
 
-        for episode in np.unique(steps["episode_id"]):
-            own = steps["episode_id"] == episode
-            assert steps["t"][own].tolist() == list(range(own.sum()))
-            assert np.array_equal(steps["obs"][own][1:], steps["next_obs"][own][:-1])
+        order = np.argsort(steps["episode_id"], kind="stable")
+        before, after = order[:-1], order[1:]
+        goes_on = steps["episode_id"][before] == steps["episode_id"][after]
+        follows = goes_on & (steps["t"][after] == steps["t"][before] + 1)
+        assert np.array_equal(steps["obs"][after[follows]], steps["next_obs"][before[follows]])
+        if self.settings["env"] == "external" and "minibatch_size" in self.settings:
+            # A step is left out if the simulator answers once the weights are too old.
+            assert (steps["t"][after] > steps["t"][before])[goes_on].all()
+        else:
+            assert np.array_equal(follows, goes_on)
+            assert not steps["t"][[order[0], *after[~goes_on]]].any()
         if not name:  # an agent may well see the same twice
             assert len(np.unique(steps["obs"], axis=0)) == len(steps["t"])
         assert summary["episodes"] == (steps["terminated"] | steps["truncated"]).sum()
@@ -189,24 +226,45 @@ def adam_steps(tree):
         yield from [int(value)] if key == "step" else adam_steps(value)
 
 
+def faults_for(settings, count, rng):
+    victims = ["worker", "shard", "learner", "driver"]
+    victims += ["simulator"] * 2 * (settings.get("env") == "external")
+    deck = list(itertools.product(["kill", "freeze"], victims))
+    decks = (rng.sample(deck, len(deck)) for _ in itertools.count())
+    return list(itertools.islice(itertools.chain.from_iterable(decks), count))
+
+
+def endure(case, seed, count):
+    """The victims, or None if the run was not sound. Its directory is then kept."""
+    rng, began = random.Random(f"{seed} {case}"), time.monotonic()
+    faults, directory = faults_for(CASES[case], count, rng), Path(tempfile.mkdtemp(prefix="chaos-"))
+    try:
+        summary = Chaos(CASES[case] | {"seed": seed}, directory, rng).endure(faults)
+    except Exception:
+        print(f"{case}, seed {seed}: FAILED in {directory}", traceback.format_exc(), flush=True)
+        return None
+    shutil.rmtree(directory)
+    counts = ", ".join(f"{summary[key]:,} {key}" for key in ("steps_sampled", "updates"))
+    took = f"{count} faults and {time.monotonic() - began:.0f} s"
+    print(f"{case}, seed {seed}: sound after {took}: {counts}", flush=True)
+    return Counter(victim for _, victim in faults)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=17, help="in each run")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="a run for each")
+    parser.add_argument("--faults", type=int, default=34, help="in each run")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--jobs", type=int, default=3, help="runs at a time")
     arguments = parser.parse_args()
-    for case in arguments.cases:
-        rng, began = random.Random(f"{arguments.seed} {case}"), time.monotonic()
-        decks = (rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
-        faults = list(itertools.islice(itertools.chain.from_iterable(decks), arguments.faults))
-        directory = Path(tempfile.mkdtemp(prefix="chaos-"))
-        print(f"{case}, in {directory}:", *(" ".join(fault) + ";" for fault in faults), flush=True)
-        summary = Chaos(CASES[case] | {"seed": arguments.seed}, directory, rng).endure(faults)
-        counts = ", ".join(f"{summary[key]:,} {key}" for key in ("steps_sampled", "updates"))
-        print(
-            f"  sound after {len(faults)} faults and {time.monotonic() - began:.0f} s: {counts}",
-            flush=True,
-        )
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        runs = itertools.product(arguments.seeds, arguments.cases)
+        runs = [pool.submit(endure, case, seed, arguments.faults) for seed, case in runs]
+    sound = [victims for run in runs if (victims := run.result())]
+    victims = sum(sound, Counter())
+    print(f"{len(sound)} of {len(runs)} runs were sound, after {victims.total():,} faults:", end="")
+    print(",".join(f" {count} of a {victim}" for victim, count in victims.items()))
+    raise SystemExit(len(sound) < len(runs))
 
 
 if __name__ == "__main__":
