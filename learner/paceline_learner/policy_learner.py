@@ -102,6 +102,7 @@ class PolicyLearner:
             fragment_steps=settings.rollout.steps_per_fragment,
             warmup_steps=settings.pacing.warmup_steps,
             lead_steps=settings.lead_steps,
+            lead_steps_per_worker=settings.lead_steps_per_worker,
             total_steps=settings.stop.total_steps,
             round_steps=settings.pacing.train_batch_size if settings.on_policy else None,
             workers_in_turn=in_turn,

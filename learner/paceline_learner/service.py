@@ -20,6 +20,8 @@ from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
 # Ctrl-Z stops the driver alone, and the run's clock with it. It asks for the status far more often.
+_STEPS_ON_A_RUNG = 500  # of each env
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples spread most evenly
 _DRIVER_SILENCE_S = 1.5
 
 
@@ -202,8 +204,14 @@ def exploration_for(run: Settings, permit: Permit) -> pb.Exploration:
     if uniform or exploration is None:
         return pb.Exploration(uniform=uniform)
     envs = rollout.num_envs_per_worker
-    rung = exploration.spread / max(1, rollout.worker_count * envs - 1)
-    first = 1 + rung * permit.worker * envs
+    if rollout.autoscales:
+        # However few are up, they must cover the ladder. So each spans it, at an offset that moves.
+        rung = exploration.spread / envs
+        turn = permit.unroll_id * rollout.rollout_fragment_length // _STEPS_ON_A_RUNG
+        first = 1 + rung * ((permit.worker + turn) * _GOLDEN_RATIO % 1)
+    else:
+        rung = exploration.spread / max(1, rollout.worker_count * envs - 1)
+        first = 1 + rung * permit.worker * envs
     return pb.Exploration(
         level=exploration.level.at(permit.first_step),
         first_exponent=first,

@@ -31,6 +31,7 @@ from paceline_core.settings.values import (
     Text,
     Whole,
     is_code_name,
+    or_auto,
     read_code,
     read_list,
     read_mapping,
@@ -90,7 +91,8 @@ class ReplayPacing(Group):
     """The warm-up: steps of uniformly random actions, which earn no updates."""
 
     max_lead_steps: Auto[Whole] = None
-    """How many steps sampling may run ahead of training. 0 is lockstep. `auto` is two rounds."""
+    """How many steps sampling may run ahead of training. 0 is lockstep. `auto` is two fragments for
+    each worker."""
 
     @property
     def update_rows(self) -> int:
@@ -135,10 +137,13 @@ class RoundPacing(Group):
 
 
 class RolloutSettings(Group):
-    num_workers: Annotated[Whole, Field(le=MAX_WORKERS)] = 1
-    """Rollout workers. With 0, one worker and all other roles run as threads of one process."""
+    num_workers: Annotated[
+        int | Literal["auto"], or_auto(Annotated[Whole, Field(le=MAX_WORKERS)])
+    ] = 1
+    """Rollout workers. `auto` adds them while the learner waits for steps, and releases them while
+    they idle. With 0, one worker and all other roles run as threads of one process."""
 
-    max_workers: Auto[Annotated[Count, Field(le=MAX_WORKERS)]] = None
+    max_workers: Annotated[Count, Field(le=MAX_WORKERS)] = 16
     """The most workers under `num_workers: auto`."""
 
     num_envs_per_worker: Annotated[Count, Field(le=1_000_000)] = 1
@@ -163,8 +168,18 @@ class RolloutSettings(Group):
         return self.num_workers == 0
 
     @property
+    def autoscales(self) -> bool:
+        return self.num_workers == "auto"
+
+    @property
     def worker_count(self) -> int:
-        return max(1, self.num_workers)
+        """The most that the run may have at a time."""
+        return self.max_workers if self.num_workers == "auto" else max(1, self.num_workers)
+
+    @property
+    def first_workers(self) -> int:
+        """How many a new run starts with."""
+        return 1 if self.autoscales else self.worker_count
 
     @property
     def steps_per_fragment(self) -> int:
@@ -172,7 +187,8 @@ class RolloutSettings(Group):
 
     @property
     def steps_per_round(self) -> int:
-        return self.worker_count * self.steps_per_fragment
+        """As the run starts, so that what follows from it is the same for any `max_workers`."""
+        return self.first_workers * self.steps_per_fragment
 
     def in_fragments(self, steps: int) -> int:
         """Rounded up to whole fragments."""

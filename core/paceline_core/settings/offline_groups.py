@@ -48,7 +48,7 @@ class BatchSize(groups.ReplayPacing):
 
 
 class NoRollouts(groups.RolloutSettings):
-    max_workers: ClassVar[None] = None
+    max_workers: ClassVar[int] = 0
     num_envs_per_worker: ClassVar[int] = 1
     rollout_fragment_length: ClassVar[int] = 1024  # about that of a dataset's fragments
     batch_mode: ClassVar[str] = "truncate_episodes"
@@ -57,10 +57,10 @@ class NoRollouts(groups.RolloutSettings):
     """No worker runs in any case. 0 makes the other roles threads of one process, as for a
     debugger."""
 
-    @field_validator("num_workers")
+    @field_validator("num_workers", mode="before")
     @classmethod
-    def _no_worker(cls, workers: int | None) -> int | None:
-        if workers:
+    def _no_worker(cls, workers: Any) -> Any:
+        if workers not in (None, 0, "0"):
             raise ValueError("an offline run takes no steps, so it has no workers; leave this out")
         return workers
 
@@ -127,7 +127,10 @@ ONLINE_KEYS = {
     "training_intensity": "no step earns an update, so use total_updates",
     "num_steps_sampled_before_learning_starts": "it has no warm-up, and trains from the start",
     **dict.fromkeys(
-        ["max_lead_steps", "num_envs_per_worker", "rollout_fragment_length", "batch_mode"],
+        [
+            *("max_workers", "max_lead_steps", "num_envs_per_worker"),
+            *("rollout_fragment_length", "batch_mode"),
+        ],
         "no worker runs",
     ),
     "stop_return": "it plays no training episodes, so raise paceline.Stop in on_evaluation",

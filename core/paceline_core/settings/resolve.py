@@ -353,6 +353,18 @@ def _unsuited_to_simulators(chosen: Mapping[str, Any], offline: bool) -> Iterato
         yield fault("external_port", port, f"leaves no port for each of {workers} workers")
 
 
+def _conflicts_with_auto(groups: dict[str, Any]) -> Iterator[str]:
+    pacing, compute = map(groups.get, ("pacing", "compute"))
+    reasons = {
+        "with reproducible, since timing would decide the count": compute and compute.reproducible,
+        "under training_intensity=free, where the learner never waits for steps": (
+            pacing and pacing.training_intensity == "free"
+        ),
+    }
+    for reason in filter(reasons.get, reasons):
+        yield fault("num_workers", "auto", f"cannot be {reason}; give a number")
+
+
 def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
     """Faults that lie between settings. Groups with faults of their own are absent."""
     replay, shards, pacing, training = map(groups.get, ("replay", "shards", "pacing", "training"))
@@ -391,6 +403,8 @@ def _conflicts(groups: dict[str, Any]) -> Iterator[str]:
         yield fault("vtrace_drop_last_ts", True, problem)
     if compute and compute.reproducible and pacing and pacing.training_intensity == "free":
         yield fault("reproducible", True, "cannot be under training_intensity=free; give a number")
+    if rollout and rollout.autoscales:
+        yield from _conflicts_with_auto(groups)
     if compute and compute.num_learners > 1:
         if rollout and rollout.in_one_process:
             problem = "each needs a process of its own, so it cannot be with num_workers=0"

@@ -34,6 +34,7 @@ _ENV_TIMEOUT_S = 120.0
 LIVE_KEYS = {
     "training_intensity": "pacing",
     "num_workers": "rollout",
+    "max_workers": "rollout",
     "total_steps": "stop",
     "total_updates": "stop",
     "env_options": "env",
@@ -120,9 +121,28 @@ class Settings:
             return chosen
         if isinstance(self.training, OnPolicySettings) and not self.training.allows_policy_lag:
             return 0
+        if each := self.lead_steps_per_worker:
+            return each * self.rollout.worker_count
         # Two rounds let each worker collect one fragment while its last is trained on. On-policy,
         # the next training round should be complete by the end of this one.
         return max(2 * self.rollout.steps_per_round, self.pacing.train_batch_size * self.on_policy)
+
+    @property
+    def lead_steps_per_worker(self) -> int | None:
+        """Set if the lead follows the workers that are up; `lead_steps` is then its bound.
+
+        A lead for all that are allowed would make the steps of a few staler than they need be.
+        On-policy it stays that of one worker, since it sets the policy lag.
+        """
+        follows = self.rollout.autoscales and self.pacing.max_lead_steps is None
+        return 2 * self.rollout.steps_per_fragment if follows and not self.on_policy else None
+
+    @property
+    def useful_workers(self) -> int:
+        """The most that may be up and, on-policy, can all hold a permit at one time."""
+        rollout, steps = self.rollout, self.pacing.train_batch_size + self.lead_steps
+        permits = rollout.in_fragments(steps) // rollout.steps_per_fragment
+        return min(permits, rollout.worker_count) if self.on_policy else rollout.worker_count
 
     @property
     def must_repeat(self) -> bool:

@@ -92,6 +92,18 @@ def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value.lower() == "auto"
 
 
+def or_auto(number: Any) -> PlainValidator:
+    """For a number that may be the word `auto` instead. A union would report a fault for each."""
+    adapter = TypeAdapter[int](number, config={"defer_build": True})
+
+    def read(value: Any) -> int | str:
+        if isinstance(value, str) and value.isalpha() and not _is_auto(value):
+            raise ValueError("must be a number, or auto")
+        return "auto" if _is_auto(value) else adapter.validate_python(value)
+
+    return PlainValidator(read)
+
+
 def _read_path(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("must be a path")

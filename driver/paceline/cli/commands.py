@@ -98,7 +98,7 @@ def set_(
         list[str], typer.Argument(metavar="key=value ...", help="Values are read as YAML.")
     ],
 ) -> None:
-    """Change training_intensity, num_workers, total_steps, total_updates or env_options live."""
+    """Change training_intensity, num_workers, max_workers, the total or env_options live."""
     say("\n".join(ask_driver(RunDirectory(run), arguments)) or "The run already has these values.")
 
 

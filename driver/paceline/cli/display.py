@@ -18,6 +18,7 @@ from paceline.runtime.control import BY_CALLBACK, BY_USER
 from paceline.scripting.progress_bar import Estimate, as_clock
 from paceline.storage.reports import (
     POOL,
+    WORKERS,
     Report,
     axis_of,
     is_of_self_play,
@@ -138,6 +139,8 @@ def report_rows(report: Report, total: int | None) -> dict[str, str]:
             **({} if self_play else {"return": shown("episode_return_mean", ",.2f")}),
             **rows_of_agents(report),
         }
+    if WORKERS in report:
+        rows["workers"] = shown(WORKERS)
     rows["bottleneck"] = shown("bottleneck", "")
     if report["updates_skipped"]:
         rows["updates"] += f", {shown('updates_skipped')} of them skipped"

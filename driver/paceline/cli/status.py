@@ -9,6 +9,7 @@ from paceline.storage.changes import describe_change
 from paceline.storage.reports import (
     BY_POLICY,
     NO_EPISODE_YET,
+    WORKERS,
     axis_of,
     report_at_start,
     why_untrained,
@@ -61,7 +62,8 @@ def describe_status(status: dict[str, Any]) -> Iterator[str]:
     rows["restarts"] = str(status["restarts"])
     if status.get("metrics_url"):
         if axis is STEPS:
-            rows["workers"] = f"{_workers_up(status)} of {max(1, status['num_workers'])} up"
+            rows["workers"] = f"{_workers_up(status)} of {_workers_wanted(status)} up"
+            rows["workers"] += " (auto)" * (status["num_workers"] == "auto")
         rows["metrics"] = status["metrics_url"]
     width = max(10, *map(len, rows))
     yield from (f"{label:{width}} {value}" for label, value in rows.items())
@@ -89,6 +91,11 @@ def _headline(status: dict[str, Any]) -> str:
 
 def _workers_up(status: dict[str, Any]) -> int:
     return sum(role["role"] == "worker" for role in status["roles"])
+
+
+def _workers_wanted(status: dict[str, Any]) -> int:
+    chosen = status["num_workers"]
+    return int(status.get(WORKERS, 1) if chosen == "auto" else max(1, chosen))
 
 
 def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
@@ -142,14 +149,26 @@ def _worker_advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
         return
     yield f"The workers {'limit' if status['status'] == 'running' else 'limited'} this run."
     at_once = rollout.in_fragments(settings.pacing.train_batch_size + settings.lead_steps)
-    if status.get("roles") and _workers_up(status) < rollout.worker_count:
+    steps_per_round = _workers_wanted(status) * rollout.steps_per_fragment
+    if status.get("roles") and _workers_up(status) < _workers_wanted(status):
         yield "Not all of them are up: they are starting, or the cluster needs another node."
-    elif not settings.on_policy and settings.lead_steps < rollout.steps_per_round:
+    elif not settings.on_policy and settings.lead_steps < steps_per_round:
         yield "They cannot all sample while the learner trains. Raise max_lead_steps."
-    elif settings.lag_bound == 0 and at_once <= rollout.steps_per_round:
+    elif rollout.autoscales:
+        yield _autoscaling_advice(_workers_wanted(status), settings)
+    elif settings.lag_bound == 0 and at_once <= steps_per_round:
         yield "A training round has no fragment for another one. Lower rollout_fragment_length"
         yield "or raise train_batch_size, and then raise num_workers."
     else:
         yield "Raise num_workers if there are cores for them, or num_envs_per_worker."
     if settings.lag_bound != 0:
         yield "The learner has time to spare for a higher training_intensity."
+
+
+def _autoscaling_advice(workers: int, settings: Settings) -> str:
+    if workers >= settings.rollout.max_workers:
+        return "Raise max_workers if there are cores for more, or num_envs_per_worker."
+    if workers >= settings.useful_workers:
+        other = "train_batch_size" if settings.lag_bound == 0 else "max_lead_steps"
+        return f"No more can sample at a time. Lower rollout_fragment_length, or raise {other}."
+    return "It adds workers for as long as they help. Add cores, or raise num_envs_per_worker."

@@ -119,8 +119,11 @@ def _explain_sampling(plan: Plan) -> Iterator[str]:
         f"intensity, {_number(settings.natural_intensity)}."
     )
     agents = f"{_count(plan.agent_count, 'agent')} x " * bool(plan.agents)
+    if rollout.autoscales:
+        most = _count(settings.useful_workers, "worker")
+        yield f"The run starts with one worker, and has up to {most} while they make it faster."
     yield (
-        f"A round is {_count(rollout.worker_count, 'worker')} x "
+        f"A round is {_count(rollout.first_workers, 'worker')} x "
         f"{_count(rollout.num_envs_per_worker, 'env')} x {agents}"
         f"{_count(rollout.rollout_fragment_length, 'step')} = "
         f"{_count(plan.steps_per_round, 'step')}.{'' if settings.on_policy else natural}"
@@ -226,11 +229,12 @@ def _explain_ratio(plan: Plan) -> Iterator[str]:
     if intensity is None or per_step is None or per_round is None:
         yield "The intensity is free: neither side waits for the other, and it is only measured."
         return
-    lead = plan.settings.lead_steps
+    each = plan.settings.lead_steps_per_worker
+    lead, ahead = each or plan.settings.lead_steps, "ahead" + " for each worker" * bool(each)
     yield (
         f"At intensity {_number(intensity)}, a round earns {_count(per_round, 'update')}, "
         f"which is {_number(per_step)} per step.{_carried(per_round)} "
-        + (f"Sampling may run {_count(lead, 'step')} ahead." if lead else "It runs in lockstep.")
+        + (f"Sampling may run {_count(lead, 'step')} {ahead}." if lead else "It runs in lockstep.")
     )
 
 

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
@@ -15,8 +15,10 @@ from typing import Any
 from paceline.planning.plan import Plan
 from paceline.planning.planner import evaluation_faults, probe_for
 from paceline.planning.resuming import FIXED, resumed_settings
+from paceline.runtime.autoscaler import Autoscaler
 from paceline.storage.changes import SET, Request, changes_between, describe_change, take_request
 from paceline.storage.config import parse_overrides, settings_from
+from paceline.storage.reports import WORKERS
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import InputError, fault
 from paceline_core.settings.hints import aliases_of
@@ -64,15 +66,20 @@ class Control:
         self._lock = threading.Lock()
         self._checked: Future[Settings] = Future()
         self._deadline = 0.0
+        self._autoscaler = _autoscaler(plan.settings, lambda: _last_workers(directory))
 
     @property
     def workers(self) -> int:
         """How many the run should have now."""
-        return self.plan.settings.rollout.worker_count
+        scaler = self._autoscaler
+        return scaler.workers if scaler else self.plan.settings.rollout.worker_count
 
     def rescale(self, status: Status, wall_s: float) -> bool:
         """Whether `workers` has changed with this status."""
-        return False
+        before = self.workers
+        if self._autoscaler:
+            self._autoscaler.observe(status, wall_s)
+        return self.workers != before
 
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
@@ -120,6 +127,8 @@ class Control:
     def accept(self, settings: Settings, step: int) -> None:
         """Records settings that the learner has taken, on disk, and then tells the user."""
         changes = changes_between(self.plan.settings, settings, step, SET)
+        if changes:  # after which what it has measured may no longer hold
+            self._autoscaler = _autoscaler(settings, lambda: self.workers)
         self.plan = replace(self.plan, settings=settings)
         self._directory.prepare(settings)
         self._directory.append_changes(changes)
@@ -155,6 +164,18 @@ class Control:
                 checked.set_exception(error)
 
         threading.Thread(None, copy_context().run, "control", [check], daemon=True).start()
+
+
+def _autoscaler(settings: Settings, present: Callable[[], int]) -> Autoscaler | None:
+    return Autoscaler(present(), settings.useful_workers) if settings.rollout.autoscales else None
+
+
+def _last_workers(directory: RunDirectory) -> int:
+    """Those that a resumed run had chosen."""
+    with contextlib.suppress(OSError):
+        if isinstance(workers := directory.read_reports().last().get(WORKERS), int):
+            return workers
+    return 1
 
 
 def changed_settings(plan: Plan, changes: Sequence[str] | Mapping[str, Any]) -> Settings:

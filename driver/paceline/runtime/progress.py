@@ -12,6 +12,7 @@ from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.failures import Failures
 from paceline.storage.reports import (
     NO_EPISODE_YET,
+    WORKERS,
     Report,
     Reporter,
     custom_fields,
@@ -43,6 +44,7 @@ class Progress:
         failures: Failures,
         show: Callable[[Report], None],
         agents: Agents | None = None,
+        workers: Callable[[], int] = int,
     ) -> None:
         self.status = status_at_start(settings, agents)
         self.wall_s = 0.0  # as of that status
@@ -56,6 +58,7 @@ class Progress:
         self._background = background
         self._failures = failures
         self._show = show
+        self._workers = workers  # those that the run should have now
         self._reporter = Reporter(settings, agents)
         self._clock: Clock | None = None
         self._pauses_seen = (0, 0)  # by the status before last, and by the last
@@ -88,6 +91,7 @@ class Progress:
     def take(self, status: Status) -> None:
         status.restarts = self._failures.restarts
         self.status = status
+        self._metrics.workers_wanted = self._workers()
         self._metrics.show(status, self._background.results.scores)
         notices = list(status.notices)
         if self._clock is not None:
@@ -129,7 +133,10 @@ class Progress:
     def next_report(self) -> Report:
         self.status.restarts = self._failures.restarts
         scores = self._background.results.scores
-        return self._with_numbers(self._reporter.report(self.status, scores, self.wall_s))
+        report = self._reporter.report(self.status, scores, self.wall_s)
+        if self._settings.rollout.autoscales:
+            report[WORKERS] = self._workers()
+        return self._with_numbers(report)
 
     def _with_numbers(self, report: Report) -> Report:
         self._metrics.of_callbacks = numbers = self._background.callbacks.numbers()

@@ -66,7 +66,14 @@ class Run:
         )
         self.callbacks = background.callbacks
         self._progress = progress = Progress(
-            settings, directory, metrics.training, background, failures, self._show, plan.agents
+            settings,
+            directory,
+            metrics.training,
+            background,
+            failures,
+            self._show,
+            plan.agents,
+            lambda: control.workers,
         )
         self._state = RunState(
             control, directory, progress, background, failures, interrupts, self.has_begun

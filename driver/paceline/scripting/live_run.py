@@ -121,8 +121,8 @@ class LiveRun:
         out, with a warning.
 
         Args:
-            **settings: Any of `training_intensity`, `num_workers`, `total_steps` and `env_options`.
-                For an offline run, `total_updates` and `env_options`.
+            **settings: Any of `training_intensity`, `num_workers`, `max_workers`, `total_steps` and
+                `env_options`. For an offline run, `total_updates` and `env_options`.
 
         Raises:
             InputError: A setting is wrong or cannot change, or the run is known to have ended.

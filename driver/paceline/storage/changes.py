@@ -17,6 +17,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline.system.directory import AnyPath
 from paceline_core.errors import InputError, RunError
 from paceline_core.settings.axis import Axis
+from paceline_core.settings.groups import RolloutSettings
 from paceline_core.settings.resolved import Settings, live_values, with_live_values
 
 Change = dict[str, Any]
@@ -44,7 +45,10 @@ def changes_between(old: Settings, new: Settings, step: int, by: str) -> list[Ch
 def with_live_changes(command: Settings, saved: Settings, last: Mapping[str, Any]) -> Settings:
     """For `train --resume`: a change stays, unless that value differs from the `last` command's."""
     given, held = live_values(command), live_values(saved)
-    return with_live_values(command, {key: held[key] for key in last if given[key] == last[key]})
+    kept = {key: held[key] for key in last if given[key] == last[key]}
+    if (given | kept).get("num_workers") != "auto" and "max_workers" in given:
+        kept["max_workers"] = RolloutSettings().max_workers  # any other would be refused
+    return with_live_values(command, kept)
 
 
 def describe_change(change: Mapping[str, Any], axis: Axis) -> str:

@@ -15,6 +15,7 @@ from paceline_protos.v1.learner_pb2 import Outcomes, Status, Waits
 Report = dict[str, Any]
 
 BY_POLICY = "by_policy"
+WORKERS = "workers"  # those that are wanted, under `num_workers: auto` alone
 # Under self-play, training plays the pool, and evaluation plays the others.
 POOL = "pool"
 OPPONENTS = (SCRIPTED, RANDOM, POOL)  # from the one whose games say most

@@ -35,6 +35,7 @@ class Terms:
     workers_in_turn: int | None = None  # how many, if no order may depend on timing
     total_updates: int | None = None  # for an `OfflineLedger`
     fragment_steps_of_others: int = 0  # what a permit reserves for the run's other policies
+    lead_steps_per_worker: int | None = None  # off-policy, if the lead follows those that are up
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,9 @@ class Ledger:
         if terms.intensity is None:
             return True
         warmup_missing = max(0, terms.warmup_steps - self.steps_sampled)
-        ahead = self._reserved_steps - terms.lead_steps - warmup_missing
+        each = terms.lead_steps_per_worker
+        lead = min(terms.lead_steps, each * self.workers) if each else terms.lead_steps
+        ahead = self._reserved_steps - lead - warmup_missing
         return self.credit + terms.intensity * ahead < terms.batch_rows
 
     @property

@@ -36,7 +36,7 @@ class Threads:
         self._to_try: list[float] = []  # factors on the number of threads
         self._on_trial: int | None = None
         # Their number decides the order of sums, so under `reproducible` no machine may choose it.
-        usual = 1 if compute.reproducible else self._free(settings.rollout.worker_count)
+        usual = 1 if compute.reproducible else self._free(settings.rollout.first_workers)
         self._chosen = compute.num_threads or min(usual, _MOST_AT_FIRST)
         torch.set_num_threads(self._chosen)
 

@@ -32,8 +32,9 @@ def default_parallel(trials: Sequence[Trial]) -> int:
     """How many runs fit at once, with a core for each learner and worker, and memory for replay."""
     cores, most = len(usable_cores()), len(trials)
     for plan in (trial.plan for trial in trials if trial.plan):
-        settings = plan.settings
-        needed = (settings.rollout.num_workers or 0) + (settings.compute.num_threads or 1)
+        settings, rollout = plan.settings, plan.settings.rollout
+        workers = 0 if rollout.in_one_process else rollout.worker_count  # under auto, the most
+        needed = workers + (settings.compute.num_threads or 1)
         most = min(most, cores // needed, memory_bytes() // 2 // max(1, plan.replay_bytes))
     return max(1, most)
 

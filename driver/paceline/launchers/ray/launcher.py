@@ -19,6 +19,7 @@ from paceline.launchers.ray.placement import (
     Resources,
     cpu_share,
     in_groups,
+    is_spare,
     needs_of,
 )
 from paceline.launchers.ray.sealing import seal
@@ -40,7 +41,7 @@ class RayLauncher(Launcher):
         self._settings = settings
         self._private: bool | None = None  # known once it is connected
         self._cluster: Resources = {}  # as of the learner's start
-        self._roles = 0  # likewise
+        self._roles = 0  # likewise, of those that share its CPUs
         self._cpus = 0.0  # for a role whose settings name none
         self._session = contextlib.ExitStack()
         self._reservations = PlacementGroups()
@@ -62,11 +63,15 @@ class RayLauncher(Launcher):
             session = ray_session(self._settings, len(specs), self._directory.path)
             self._private = self._session.enter_context(session)
         if any(spec.kind == "learner" for spec in specs):
-            self._cluster, self._roles = ray.cluster_resources(), len(specs)
-            self._cpus = 0 if self._private else cpu_share(len(specs), self._cluster)
+            self._cluster, self._roles = (
+                ray.cluster_resources(),
+                sum(not is_spare(s) for s in specs),
+            )
+            self._cpus = 0 if self._private else cpu_share(self._roles, self._cluster)
         requests = []
         for group in in_groups(specs):
-            if needs := needs_of(group[0], self._cpus, self._cluster):
+            cpus = 1 if is_spare(group[0]) and not self._private else self._cpus
+            if needs := needs_of(group[0], cpus, self._cluster):
                 requests.append(Request(group, needs))
                 self._own_events += [Waiting(spec.name) for spec in group]
             else:

@@ -30,6 +30,15 @@ def cpu_share(roles: int, cluster: Resources) -> float:
     return math.floor(1000 / math.ceil(roles / cpus)) / 1000 if cpus else 1
 
 
+def is_spare(spec: RoleSpec) -> bool:
+    """Whether it is a worker that `num_workers: auto` has added.
+
+    It asks for a whole CPU. With a share, it would crowd the nodes that there are, and an
+    autoscaler would see no need for more.
+    """
+    return spec.kind == "worker" and spec.index > 0 and spec.plan.settings.rollout.autoscales
+
+
 def needs_of(spec: RoleSpec, cpus: float, cluster: Resources) -> dict[str, float]:
     """The user's resources, laid over `cpus` and a learner's GPU, which all get or none."""
     settings = spec.plan.settings
