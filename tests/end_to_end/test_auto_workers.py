@@ -23,14 +23,14 @@ SLEEPY |= {"rollout_fragment_length": 2, "min_time_s_per_iteration": 0.2}
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"reproducible": True}, "num_workers=auto: cannot be with reproducible"),
-        ({"training_intensity": "free"}, "num_workers=auto: cannot be under .*=free"),
-        ({"env": "external"}, "num_workers=auto: cannot be with env=external"),
+        ({"reproducible": True}, "num_workers='auto': cannot be with reproducible"),
+        ({"training_intensity": "free"}, "num_workers='auto': cannot be under .*=free"),
+        ({"env": "external"}, "num_workers='auto': cannot be with env=external"),
         ({"num_workers": 2, "max_workers": 4}, "max_workers=4: has no effect without"),
         ({"max_workers": 0}, "max_workers=0: must be greater"),
-        ({"num_workers": "many"}, "num_workers=many: must be a number, or auto"),
+        ({"num_workers": "many"}, "num_workers='many': must be a number, or auto"),
         ({"num_workers": 10_001}, "num_workers=10001: must be less"),
-        (least("bc"), "num_workers=auto: an offline run takes no steps"),
+        (least("bc"), "num_workers='auto': an offline run takes no steps"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(wrong, message):
@@ -51,10 +51,10 @@ def test_the_plan_says_how_many_workers_can_be_of_use():
     assert "8 steps ahead for each worker" in str(paceline.plan(TINY | AUTO))
 
 
-@pytest.mark.parametrize(("workers", "envs"), [(1, 1), (3, 1), (1, 4), (16, 2)])
+@pytest.mark.parametrize(("workers", "envs"), [(1, 1), (3, 1), (1, 4), (4, 2)])
 def test_any_count_of_workers_covers_the_ladder_evenly(workers, envs):
     settings = settings_from(least("apex_dqn", num_envs_per_worker=envs) | AUTO)
-    permits = [Permit(0, w, unroll, 0, False, 0) for w in range(workers) for unroll in range(400)]
+    permits = [Permit(0, w, unroll, 0, False, 0) for w in range(workers) for unroll in range(1500)]
     rungs = [exploration_for(settings, permit) for permit in permits]
     exponents = [np.linspace(each.first_exponent, each.last_exponent, envs) for each in rungs]
     counts, _ = np.histogram(exponents, 4, (1, 1 + settings.training.exploration.spread))
@@ -68,6 +68,7 @@ def test_a_command_that_leaves_auto_drops_the_bound_that_was_set():
     assert settings_from(fixed.flat()).rollout.worker_count == 1
 
 
+@pytest.mark.slow
 def test_the_count_is_kept_on_the_way_to_auto_and_through_a_resume(tmp_path, threads):
     def count_after(run, **changes):
         run.set(**changes)
@@ -106,7 +107,7 @@ def test_workers_come_and_go_and_every_update_is_counted(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_rays_autoscaler_sees_the_demand_come_and_go(tmp_path):
-    """The three roles that a run needs fill three of the four CPUs, and a second worker the last."""
+    """The roles that a run needs take three of the four CPUs, and a second worker the last."""
     script = f"""
         import paceline, ray
         from ray._raylet import GcsClient

@@ -21,7 +21,7 @@ _SURE_GAIN = 0.15  # a smaller one may be lost in noise
 _ENOUGH, _PLENTY = 0.1, 0.6  # shares of the promised gain: to keep them, and to go on at once
 # The gaps between these and `_LEAST_GAIN` keep a count from being both too few and too many.
 _SPARE_ON_GROWTH, _SPARE_ON_RELEASE, _STARVED_ON_RELEASE = 1.1, 1.25, 0.04
-_LEAST_RELEASE = 0.15  # of the workers
+_CLEAR_RELEASE, _LEAST_RELEASE = 0.3, 0.15  # of the workers; on two windows, and on all kept
 _IDLE_IN_TURNS = 0.1  # workers that idle this much beside a starved learner take turns with it
 
 _FIRST_PAUSE_S, _PAUSE_FACTOR, _LONGEST_PAUSE = 30.0, 4, 64
@@ -160,15 +160,24 @@ class Autoscaler:
             if trial.had_updates == bool(status.updates) and not self._keeps(trial, best, now_s):
                 self._move_to(trial.workers)
                 return
-        needed = max(window.needed(at_work) for window in both)
-        if all(window.starved < _LEAST_GAIN / 2 for window in both):
-            needed = min(needed, at_work)  # whatever those that are starting or have no room add
-        is_worth_it = needed <= (1 - _LEAST_RELEASE) * self.workers or at_work < self.workers
-        if needed <= at_work and is_worth_it and not self._release.holds(now_s, best.rate):
-            self._move_to(max(1, needed))
+        fewer = self._fewer(both, at_work)
+        if fewer < self.workers and not self._release.holds(now_s, best.rate):
+            self._move_to(fewer)
             self._has_released, self._growth = True, Pause()
         elif at_work == self.workers:
             self._grow(both, bool(status.updates), now_s)
+
+    def _fewer(self, both: Sequence[Window], at_work: int) -> int:
+        """The count that would do, if it is clearly lower. Otherwise the present one."""
+        latest = self._windows.latest
+        for windows, share in [(both, _CLEAR_RELEASE), (latest, _LEAST_RELEASE)]:
+            needed = max(window.needed(at_work) for window in windows)
+            if needed <= (1 - share) * at_work:
+                return needed
+            if len(latest) < _WINDOWS_KEPT:
+                break
+        is_fed = all(window.starved < _LEAST_GAIN / 2 for window in both)
+        return max(1, at_work) if is_fed else self.workers  # without those that have no room yet
 
     def _grow(self, both: Sequence[Window], has_updates: bool, now_s: float) -> None:
         best = _fastest(both)

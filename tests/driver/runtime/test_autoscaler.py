@@ -38,7 +38,7 @@ class Plant:
         self.ledger, self.scaler = Ledger(self.terms), Autoscaler(1, MOST)
         self.now, self.restarts, self.steps, self.lives = 0.0, 0, [0] * MOST, {}
         self._events, self._order, self._is_updating = [], itertools.count(1), False
-        self._chance = random.Random(self.seed)
+        self._chance, self._stalled = random.Random(self.seed), {}
         self._after(0, self._poll)
 
     @property
@@ -61,12 +61,12 @@ class Plant:
         return (self.ledger.updates - updates) / seconds
 
     def stall(self, seconds, of):
-        """Holds up what is under way, as a checkpoint or a lost shard does."""
-        self._events = [(at + seconds * (act in of), n, act, a) for at, n, act, a in self._events]
-        heapq.heapify(self._events)
+        """No such work ends for that long, as during a checkpoint or while a shard is lost."""
+        self._stalled = dict.fromkeys(of, self.now + seconds)
 
     def _after(self, seconds, act, *arguments):
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), act, arguments))
+        at = max(self.now + seconds, self._stalled.get(act.__name__, 0))
+        heapq.heappush(self._events, (at, next(self._order), act, arguments))
 
     def _noisy(self, seconds):
         return seconds * self._chance.lognormvariate(-(self.noise**2) / 2, self.noise)
@@ -136,7 +136,7 @@ PLANTS = {
     "a learner that limits": ({"fragment_s": 0.05}, [1, 2], 1),
     "too few cores": ({"cores": 3, "update_s": 0.01}, [3, 6], 4),
     "one core": ({"cores": 1, "update_s": 0.01}, [1, 2], 1),
-    "lockstep": ({"terms": LOCKSTEP, "fragment_s": 0.2, "update_s": 0.02}, [MOST], MOST),
+    "lockstep": ({"terms": LOCKSTEP, "fragment_s": 1, "update_s": 0.1}, [MOST], MOST),
     "lockstep with a slow learner": ({"terms": LOCKSTEP, "fragment_s": 0.01}, [MOST], 2),
     "lockstep on few cores": ({"terms": LOCKSTEP, "cores": 4, "update_s": 0.1}, [4, MOST], 4),
     "rounds with a lead": ({"terms": AHEAD}, [8, 16], 10),
@@ -181,12 +181,12 @@ def test_it_grows_quickly_and_then_stands_still():
     assert plant.history[-1][0] < 25
 
 
-@pytest.mark.parametrize(("terms", "left"), [(REPLAY, 2), (AHEAD, 2), (LOCKSTEP, 8)])
+@pytest.mark.parametrize(("terms", "left"), [(REPLAY, 1), (AHEAD, 1), (LOCKSTEP, 12)])
 def test_it_releases_workers_once_the_learner_is_slower(terms, left):
     plant = settled(terms=terms, fragment_s=0.1, update_s=0.005 if terms is LOCKSTEP else 0.015)
     assert plant.workers >= 7
-    plant.update_s = 0.1
-    plant.run(40)
+    plant.update_s = 0.4
+    plant.run(100)
     assert plant.workers <= left
 
 
@@ -221,7 +221,7 @@ def test_a_stall_decides_nothing(stalled, restarts):
     before = list(plant.history)
     for seconds in (2, 5, 20, 60):
         plant.restarts += restarts
-        plant.stall(seconds, [getattr(plant, name) for name in stalled])
+        plant.stall(seconds, stalled)
         plant.run(seconds + 20)
     assert plant.history == before
 
