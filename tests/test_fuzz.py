@@ -22,7 +22,7 @@ from paceline_core.data.wire import decode_fragment, encode_fragment
 from paceline_core.errors import InputError
 from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import InsertRequest
-from paceline_replay.client.shards import ShardClient
+from paceline_replay.client.connection import ShardClient
 from paceline_replay.server.store import NStep
 from running import ROOT
 from serving import CREDENTIALS, FREE, WORKER, serving
@@ -90,7 +90,7 @@ def test_a_shard_stores_all_of_a_damaged_fragment_or_refuses_it(shard, data):
     message.serial = sound.serial = served.learner.acquire_permit(WORKER).serial
 
     def insert(fragment):
-        client._insert(InsertRequest(fragment=fragment))
+        client._link.insert(InsertRequest(fragment=fragment))
 
     store, steps = served.stores[0], served.ledger.steps_sampled
     before = store.transitions(store.places)

@@ -1,5 +1,6 @@
 """What the learner, shards, workers and evaluator have in common, so any launcher runs them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,8 +10,11 @@ class Peers:
     """Where a run's servers listen."""
 
     learner: str
-    shards: tuple[str, ...]
+    shards: Sequence[str]  # a role gets `ShardAddresses`, which follow any replacement
     followers: tuple[str, ...] = ()  # the learners after the first, by rank
+    # How long a failed call waits to hear that its shard is being rebuilt. 0 if none will be.
+    patience_s: float = 0.0
+    revision: int = 0  # higher in each later message to a role
 
 
 class Role(Protocol):

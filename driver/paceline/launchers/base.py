@@ -67,7 +67,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def connect(self, name: str, peers: Peers) -> None:
-        """Sets a ready role to work."""
+        """Sets a ready role to work, or tells one at work where the shards are now."""
 
     def poll(self, timeout_s: float) -> list[Event]:
         """What has happened since the last call. Waits up to `timeout_s` for something to."""

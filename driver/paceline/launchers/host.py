@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO
 
 import grpc
@@ -27,6 +28,7 @@ from paceline.launchers.protocol import (
 )
 from paceline.launchers.roles import RoleSpec, build_role
 from paceline_core.errors import DivergedError, EnvError, InputError, RunError, Stop, cause_of
+from paceline_core.roles.addresses import ShardAddresses
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.roles.role import Peers, Role
 
@@ -58,6 +60,7 @@ class RoleHost:
         self._heartbeat = Heartbeat(lambda: send_event(Delivered(spec.name)))
         self._role: Role | None = None
         self._peers: Peers | None = None
+        self._shards = ShardAddresses(())
         self._told = threading.Event()  # to connect, or to stop
         self._stopped = threading.Event()
         self._closing = False
@@ -78,7 +81,9 @@ class RoleHost:
         self._note("stopped")
 
     def connect(self, peers: Peers) -> None:
-        self._peers = peers
+        """Sets the role to work. Later calls only tell it where the shards are now."""
+        self._shards.follow(peers)
+        self._peers = replace(peers, shards=self._shards)
         self._told.set()
 
     def stop(self) -> None:

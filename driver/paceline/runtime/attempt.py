@@ -5,7 +5,8 @@ import math
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import grpc
@@ -82,8 +83,10 @@ class Attempt:
                 if resume_point is None:  # for the fragments and rows that replay starts with
                     run.progress.take(self._answer(self._learner.begin_status()).status)
             fragments, evaluator = run.progress.status.fragments, supervisor.evaluator_address
-            with run.background.connected(self._peers, evaluator, self._credentials, fragments):
-                supervisor.connect(self._peers)
+            peers = replace(self._peers, shards=supervisor.shards)
+            rebuild = partial(self._checkpointer.rebuild, run.background)
+            with run.background.connected(peers, evaluator, self._credentials, fragments):
+                supervisor.connect(self._peers, rebuild if self._checkpointer.can_rebuild else None)
                 self._is_training = True
                 run.has_begun.set()
                 with run.progress.clock_running():

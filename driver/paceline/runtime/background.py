@@ -100,6 +100,10 @@ class BackgroundTasks:
             recording = self._plan.settings.observers.record_transitions
             self._consumer.sync_log(fragments_counted, end_segment=not recording)
 
+    def logged_of(self, shard: int) -> tuple[int, int]:
+        """How many fragments the log has now, and how many that shard gave it in this attempt."""
+        return self._consumer.logged_of(shard) if self._consumer else (0, 0)
+
     def hurry(self) -> None:
         """Stops waiting for the callbacks, so that the log is completed whatever they do."""
         if self._consumer is not None:
@@ -125,7 +129,7 @@ class _FragmentConsumer:
         self._log = log
         self._callbacks = callbacks
         self._policies = policies
-        self._passed_on = fragments
+        self._passed_on = self._counted = fragments
         self.waits_for_callbacks = True
         self._closed = threading.Event()
         self._thread = ThreadPoolExecutor(1, "observers")
@@ -133,6 +137,7 @@ class _FragmentConsumer:
 
     def caught_up(self, fragments_counted: int) -> bool:
         """Whether that many fragments have been passed on. Raises if they never will be."""
+        self._counted = max(self._counted, fragments_counted)
         if self._passed_on < fragments_counted and self._work.done():
             self._work.result()
             raise RunError("the run has ended without its last fragments")
@@ -141,20 +146,28 @@ class _FragmentConsumer:
     def sync_log(self, fragments_counted: int, end_segment: bool) -> None:
         """Waits until the disk has that many, or `close` is called."""
         if self._log is not None:
-            while not self.caught_up(fragments_counted):
-                time.sleep(_POLL_S)
+            self._wait_for(fragments_counted)
             self._log.sync(end_segment)
+
+    def logged_of(self, shard: int) -> tuple[int, int]:
+        fragments, own = self._feed.delivered_by(shard)
+        self._wait_for(fragments)
+        return fragments, own
 
     def close(self) -> None:
         self._closed.set()
         self._thread.shutdown()
         self._feed.close()
 
+    def _wait_for(self, fragments: int) -> None:
+        while not self.caught_up(fragments):
+            time.sleep(_POLL_S)
+
     def _follow(self) -> None:
         with contextlib.closing(self._log) if self._log else contextlib.nullcontext():
             while not self._closed.wait(_POLL_S):
                 if not (self.waits_for_callbacks and self._callbacks and self._callbacks.busy):
-                    for data in self._feed.arrivals():
+                    for data in self._feed.arrivals(self._counted):
                         self._pass_on(data)
 
     def _pass_on(self, data: bytes) -> None:

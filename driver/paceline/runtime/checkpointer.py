@@ -1,4 +1,4 @@
-"""Makes checkpoints, and restores the learner and the shards from them.
+"""Makes checkpoints, restores the learner and the shards from them, and rebuilds a lost shard.
 
 `Attempt` asks for a checkpoint every `checkpoint_interval_s`, and when the run ends.
 `Checkpointer._save` fetches its contents from the learner. `Checkpoints.write`, in
@@ -7,10 +7,11 @@ storage/checkpoints.py, then writes them to `checkpoints/step-N/` in the run dir
 
 import contextlib
 import logging
-from collections.abc import Generator
+import threading
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain, pairwise
 
@@ -31,15 +32,27 @@ from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
 from paceline_core.spaces.columns import equal_shares
+from paceline_protos.v1.replay_pb2 import RebuildRequest
+from paceline_replay.client.connection import ShardClient
 from paceline_replay.client.refill import (
+    Inventory,
     first_requests,
     fragments_needed,
-    read_inventories,
+    listed_inventories,
+    rebuild_requests,
     refill_requests,
 )
 from paceline_replay.client.shards import Shards
 
 logger = logging.getLogger("paceline")
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """What the shards held once that many fragments were counted. The log has all since."""
+
+    fragments: int
+    inventories: Sequence[Sequence[bytes]]  # by policy and shard; none if the shards were empty
 
 
 class Checkpointer:
@@ -54,6 +67,11 @@ class Checkpointer:
         self._directory = directory
         self._plan, self._settings = plan, plan.settings
         self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._credentials = credentials
+        self._rebuilder = ThreadPoolExecutor(1, "rebuilds")  # a checkpoint may be waiting for one
+        self._replacements: dict[int, ShardClient] = {}  # by shard, the latest
+        self._cut = _Cut(0, ())  # the newest
+        self._log_in_use = threading.Lock()  # while it is held, the log keeps what `_cut` needs
 
     def save(
         self, background: BackgroundTasks, failures: Failures, progress: Progress
@@ -69,11 +87,29 @@ class Checkpointer:
             return None
         return self._thread.submit(copy_context().run, self._warm_start)  # for `showing_progress`
 
+    @property
+    def can_rebuild(self) -> bool:
+        """Not without a log of replay, nor where the seed must decide a shard's draws."""
+        settings = self._settings
+        return settings.on_policy or (settings.saves_replay and not settings.must_repeat)
+
+    def rebuild(
+        self, background: BackgroundTasks, shard: int, address: str, patience_s: float
+    ) -> Future[None]:
+        """Begins to give a lost shard's replacement all that the log has of it."""
+        if earlier := self._replacements.get(shard):
+            earlier.close()
+        self._replacements[shard] = client = ShardClient(address, self._credentials)
+        return self._rebuilder.submit(self._rebuild, background, shard, client, patience_s)
+
     def close(self) -> None:
         """Cancels the calls under way. A checkpoint that is being written is completed."""
         self._learner.close()
         for shards in self._shards:
             shards.close()
+        for client in self._replacements.values():
+            client.close()
+        self._rebuilder.shutdown(cancel_futures=True)
         self._thread.shutdown(cancel_futures=True)
 
     def _save(self, background: BackgroundTasks, failures: Failures, progress: Progress) -> None:
@@ -81,9 +117,10 @@ class Checkpointer:
         results = background.results  # first, so that its policy is no newer than the checkpoint
         status, files = self._learner.checkpoint()
         status.restarts, wall_s = failures.restarts, progress.wall_s
-        needed: list[range] = []
+        listed: list[list[bytes]] = []
         if REPLAY_FILE in files:  # which lists replay's rows; their data is in the fragment log
-            needed = fragments_needed([*chain(*read_inventories(b"".join(files[REPLAY_FILE])))])
+            listed = listed_inventories(b"".join(files[REPLAY_FILE]))
+        needed = fragments_needed([*map(Inventory.from_bytes, chain(*listed))])
         if results.best_policy:
             files = files | {BEST_FILE: [results.best_policy]}
         info = CheckpointInfo(
@@ -103,21 +140,56 @@ class Checkpointer:
         directory.checkpoints.write(info, files)
         directory.note_checkpoint()
         needed = directory.checkpoints.prune(self._settings.recovery.keep_checkpoints)
-        if not self._settings.observers.record_transitions:
-            drop_all_but(directory.fragments, needed)
+        with self._log_in_use:
+            self._cut = _Cut(status.fragments, listed)
+            if not self._settings.observers.record_transitions:
+                drop_all_but(directory.fragments, needed)
+
+    def _rebuild(
+        self, background: BackgroundTasks, shard: int, client: ShardClient, patience_s: float
+    ) -> None:
+        """Brings back the rows of the newest cut, and then the fragments that came after it."""
+        if self._settings.on_policy:  # the workers have all that it held
+            client.rebuild(RebuildRequest(patience_s=patience_s))
+            return
+        with self._log_in_use:
+            held = [Inventory.from_bytes(own[shard]) for own in self._cut.inventories]
+            for requests in refill_requests(held, self._fragments_of(held), len(held)):
+                for policy, request in requests.items():
+                    request.policy = policy
+                    client.refill(request)
+            logged, place = background.logged_of(shard)
+            later = read_numbered(
+                self._directory.fragments, range(self._cut.fragments + 1, logged + 1)
+            )
+            overwritten = [each.overwritten for each in held] or [0] * len(self._shards)
+            common = RebuildRequest(
+                rows_overwritten=overwritten, place=place, patience_s=patience_s
+            )
+            for more in rebuild_requests(later, shard, len(self._shards[0]), common):
+                client.rebuild(more)
+
+    def _fragments_of(self, inventories: Sequence[Inventory]) -> Iterator[tuple[int, bytes]]:
+        read = partial(read_numbered, self._directory.fragments)
+        return chain.from_iterable(map(read, fragments_needed(inventories)))
+
+    def _note_start(self, fragments: int) -> None:
+        """Takes the shards as they were set up for the first cut."""
+        if self._settings.saves_replay:
+            listed = [shards.inventories([0] * len(shards)) for shards in self._shards]
+            self._cut = _Cut(fragments, listed)
 
     def _restore(self, resume_point: ResumePoint) -> None:
         checkpoint, inventories = resume_point.checkpoint, resume_point.inventories
         policies, count = len(self._shards), len(self._shards[0])
-        read = partial(read_numbered, self._directory.fragments)
-        log = chain.from_iterable(map(read, fragments_needed(inventories)))
-        for requests in refill_requests(inventories, log, policies):
+        for requests in refill_requests(inventories, self._fragments_of(inventories), policies):
             for policy, shards in enumerate(self._shards):
                 shards.refill(
                     {at % count: r for at, r in requests.items() if at // count == policy}
                 )
         rows = [len(each.origins) for each in inventories] or [0] * (policies * count)
         self._learner.restore(checkpoint.learner_state, rows, checkpoint.info.scores.evaluations)
+        self._note_start(checkpoint.info.status.fragments)
 
     def _warm_start(self) -> None:
         """Gives the learner the networks of `init_from`, and the shards any initial replay."""
@@ -126,6 +198,7 @@ class Checkpointer:
             states[name], own_rows = self._warm_start_of(plan, shards)
             rows += own_rows
         self._learner.give_warm_start(pack(join_states(states)), rows)
+        self._note_start(max(state["fragments"] for state in states.values()))
 
     def _warm_start_of(self, plan: Plan, shards: Shards) -> tuple[State, list[int]]:
         """What one policy starts with, and its rows in each shard."""

@@ -98,14 +98,20 @@ class RoleState:
 class Failures:
     """Counts and logs the failures that a run recovers from, and gives up after too many in a row.
 
-    Failures in a row form a series. Each worker and the evaluator has one under its own name, and
-    the others are `SERVERS` and `HANGS`.
+    Failures in a row form a series. Each role that is replaced alone has one under its own name,
+    and the others are `SERVERS` and `HANGS`.
     """
 
-    def __init__(self, most_in_a_row: int, on_recovery: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        most_in_a_row: int,
+        on_recovery: Callable[[], None],
+        on_rebuild: Callable[[], None] = lambda: None,
+    ) -> None:
         self.restarts = 0
         self.generation = 0
         self._on_recovery = on_recovery
+        self._on_rebuild = on_rebuild
         self._most_in_a_row = most_in_a_row
         self._in_a_row: Counter[str] = Counter()
         self._furthest = 0
@@ -126,6 +132,10 @@ class Failures:
             self._shown.append(kind)
         logger.warning("%s failed, so %s: %s", failure.name, remedy, cause)
 
+    def note_rebuild(self, name: str) -> None:
+        self._on_rebuild()
+        logger.warning("%s is rebuilt.", name)
+
     def end_series(self, series: str) -> None:
         del self._in_a_row[series]
         if series == SERVERS:
@@ -135,7 +145,8 @@ class Failures:
         """Only getting further than before ends the series, or a run could fail for ever."""
         if steps_and_updates > self._furthest:
             self._furthest = steps_and_updates
-            del self._in_a_row[SERVERS]
+            for series in [SERVERS, *(s for s in self._in_a_row if s.startswith("shard-"))]:
+                del self._in_a_row[series]
 
     def next_generation(self) -> int:
         """A new generation gives a worker seeds and episode ids that no other has had."""

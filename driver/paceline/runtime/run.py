@@ -62,7 +62,9 @@ class Run:
             plan, directory, lambda: control.stop(BY_CALLBACK)
         )
         self._failures = failures = Failures(
-            settings.recovery.max_failures, metrics.training.note_recovery
+            settings.recovery.max_failures,
+            metrics.training.note_recovery,
+            metrics.training.note_rebuild,
         )
         self.callbacks = background.callbacks
         self._progress = progress = Progress(

@@ -2,9 +2,12 @@
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import NoReturn
+
+import grpc
 
 from paceline.launchers.base import LONGEST_POLL_GAP_S, Launcher
 from paceline.launchers.protocol import Beat, Delivered, Event, Failed, FailureKind, Ready
@@ -12,22 +15,26 @@ from paceline.launchers.roles import RoleSpec
 from paceline.runtime.failures import HANGS, SERVERS, Failures, RoleState
 from paceline.runtime.registry import RoleRegistry
 from paceline.system.interrupts import Interrupts
-from paceline_core.errors import RunError
+from paceline_core.errors import InputError, RunError
+from paceline_core.roles.addresses import VACANT, ShardAddresses
 from paceline_core.roles.role import Peers
 from paceline_protos.v1.learner_pb2 import WorkerId
 
 _POLL_S = 0.1
+_REBUILD_POLL_S = 0.01
 _CAUSE_DEADLINE_S = 3.0  # to wait for the failure that has made other roles' calls fail
+
+Rebuild = Callable[[int, str, float], Future[None]]  # as `Checkpointer.rebuild`
 
 logger = logging.getLogger("paceline")
 
 
 class RestartNeededError(Exception):
-    """The learner or a shard is lost, so every role must go back to the newest checkpoint."""
+    """A learner is lost, or a shard for good, so every role must go back to the last checkpoint."""
 
 
 class Supervisor:
-    """Watches the roles of one attempt, and replaces a failed worker or evaluator.
+    """Watches the roles of one attempt, and replaces a failed worker, evaluator or shard.
 
     For any other failure it raises `RestartNeededError`, or `RunError` if the run cannot go on.
     """
@@ -42,6 +49,9 @@ class Supervisor:
     ) -> None:
         self.diverged = False
         self.workers_to_dismiss: list[WorkerId] = []  # removed or unplaced; the learner must hear
+        self.shards = ShardAddresses(())  # for the driver's own calls
+        self._rebuild: Rebuild | None = None  # while a lost shard may be replaced alone
+        self._rebuilding: dict[str, Future[None]] = {}  # by name
         self._launcher = launcher
         self._specs = {spec.name: spec for spec in specs}
         self._roles = {spec.name: RoleState(spec) for spec in specs}
@@ -62,14 +72,16 @@ class Supervisor:
                 return None
             self.watch(_POLL_S)
         learner, *followers = self._addresses("learner")
-        return Peers(learner, self._addresses("shard"), tuple(followers))
+        self.shards.follow(peers := Peers(learner, self._addresses("shard"), tuple(followers)))
+        return peers
 
-    def connect(self, peers: Peers) -> None:
-        """Sets the roles to work."""
-        self._peers = peers
-        for name, role in self._roles.items():
-            if role.ready:
-                self._launcher.connect(name, peers)
+    def connect(self, peers: Peers, rebuild: Rebuild | None = None) -> None:
+        """Sets the roles to work. Without `rebuild`, a lost shard restarts the run."""
+        self._rebuild = rebuild
+        if rebuild:  # long enough for a silent shard to be found
+            spec = self._specs["shard-0"]
+            peers = replace(peers, patience_s=spec.timeout_s + 2 * spec.beat_s + _CAUSE_DEADLINE_S)
+        self._announce(peers)
         self._publish_roles()
 
     def evaluator_address(self) -> str | None:
@@ -95,10 +107,14 @@ class Supervisor:
         """The run is ending early, so nothing is mended any more."""
         self._unneeded |= {"worker", "evaluator"}
         self._given_up = True
+        if self._peers and self._rebuild:
+            self._rebuild, self._rebuilding = None, {}
+            self._announce(replace(self._peers, patience_s=0.0))
 
     def watch(self, timeout_s: float) -> None:
         """Waits that long at most for events, and acts on any failure."""
-        failures = self._poll(timeout_s)
+        failures = self._poll(min(timeout_s, _REBUILD_POLL_S) if self._rebuilding else timeout_s)
+        failures += self._finish_rebuilds()
         if any(self._needs_restart(failure) for failure in failures):
             self.raise_for(*failures)
         for failure in {failure.name: failure for failure in reversed(failures)}.values():
@@ -126,7 +142,12 @@ class Supervisor:
         raise RestartNeededError
 
     def _needs_restart(self, failure: Failed) -> bool:
-        return failure.kind is not FailureKind.CRASHED or not self._specs[failure.name].has_envs
+        if failure.kind is not FailureKind.CRASHED:
+            return True
+        spec = self._specs[failure.name]
+        if spec.kind == "shard":
+            return self._rebuild is None or bool(self._interrupts.first)
+        return not spec.has_envs
 
     def _poll(self, timeout_s: float) -> list[Failed]:
         events, now = self._launcher.poll(timeout_s), time.monotonic()
@@ -148,6 +169,8 @@ class Supervisor:
         unplaced = self._unplaced()
         self._unplaced_s = self._unplaced_s + passed_s if unplaced else 0.0
         if unplaced and (failure := unplaced.placement_failure(self._unplaced_s)):
+            if unplaced.spec.kind == "shard" and self._rebuild:  # a restart places workers last
+                failure = replace(failure, kind=FailureKind.LOST_PEER)
             failures.append(failure)
         return failures
 
@@ -185,6 +208,9 @@ class Supervisor:
             logger.warning("%s has room now.", spec.name)
         if isinstance(event, Ready) and self._peers is not None:
             self._launcher.connect(event.name, self._peers)
+            if spec.kind == "shard" and event.address and self._rebuild:
+                patience_s = self._peers.patience_s
+                self._rebuilding[spec.name] = self._rebuild(spec.index, event.address, patience_s)
             self._publish_roles()
         elif isinstance(event, Beat):
             self._registry.hear(event)
@@ -209,9 +235,42 @@ class Supervisor:
     def _replace(self, failure: Failed) -> None:
         if self._interrupts.first:
             return
-        self._failures.count(failure.name, failure, "it is replaced")
-        self._end([failure.name])
-        self._start_fresh([failure.name])
+        is_shard = (spec := self._specs[failure.name]).kind == "shard"
+        self._failures.count(spec.name, failure, "it is rebuilt" if is_shard else "it is replaced")
+        self._end([spec.name])
+        if is_shard:
+            self._rebuilding.pop(spec.name, None)
+            self._move_shard(spec.index, VACANT)
+        self._start_fresh([spec.name])
+
+    def _finish_rebuilds(self) -> list[Failed]:
+        """Sends the roles to each shard that has what the log had of it."""
+        failures = []
+        for name in [name for name, work in self._rebuilding.items() if work.done()]:
+            try:
+                self._rebuilding.pop(name).result()
+            except grpc.RpcError as error:
+                failures.append(Failed(name, f"it failed as it was rebuilt: {error.details()}"))
+            except InputError as error:  # the log is damaged
+                failures.append(Failed(name, str(error), FailureKind.LOST_PEER))
+            else:
+                if (role := self._roles.get(name)) and role.ready and role.ready.address:
+                    self._move_shard(role.spec.index, role.ready.address)
+                    self._failures.note_rebuild(name)
+        return failures
+
+    def _move_shard(self, index: int, address: str) -> None:
+        assert self._peers is not None
+        shards = list(self._peers.shards)
+        shards[index] = address
+        self._announce(replace(self._peers, shards=tuple(shards)))
+
+    def _announce(self, peers: Peers) -> None:
+        self._peers = peers = replace(peers, revision=peers.revision + 1)
+        self.shards.follow(peers)
+        for name, role in self._roles.items():
+            if role.ready:
+                self._launcher.connect(name, peers)
 
     def _start_fresh(self, names: Sequence[str]) -> None:
         specs = [

@@ -104,6 +104,9 @@ class Pacer:
         self._given: dict[int, list[Permit]] = {}  # each worker's last
         self._in_transaction = False
         self._receipts: list[tuple[pb.SettleRequest, Future[pb.SettleResponse]]] = []
+        # A shard may be lost before it passes a verdict on. Its replacement then asks again.
+        self._last_counted: dict[int, int] = {}  # by worker, a serial
+        self._last_verdicts: dict[int, pb.SettleResponse] = {}  # by those serials
         self._counting = True
         self._driver_due_at = math.inf
 
@@ -290,12 +293,20 @@ class Pacer:
         waiting, self._receipts = sorted(self._receipts, key=lambda item: item[0].serial), []
         stats = self.accounts[0].stats  # each counts every fragment
         for receipt, future in waiting:
+            if given := self._last_verdicts.get(receipt.serial):
+                future.set_result(given)
+                continue
+            permit = self.ledgers.first.open_permits.get(receipt.serial)
             verdict = self._count(receipt)
             if verdict is Verdict.EARLY:
                 self._receipts.append((receipt, future))
-            elif verdict is Verdict.COUNTED:
+            elif permit and verdict is Verdict.COUNTED:
                 place = stats.shard_fragments[receipt.shard] - 1
-                future.set_result(pb.SettleResponse(number=stats.fragments, place=place))
+                given = pb.SettleResponse(number=stats.fragments, place=place)
+                self._last_verdicts.pop(self._last_counted.get(permit.worker, 0), None)
+                self._last_counted[permit.worker] = permit.serial
+                self._last_verdicts[permit.serial] = given
+                future.set_result(given)
             else:
                 future.set_result(pb.SettleResponse())
 

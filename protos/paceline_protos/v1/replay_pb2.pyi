@@ -20,6 +20,15 @@ class InsertRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FRAGMENT_FIELD_NUMBER: builtins.int
+    AGAIN_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    again: builtins.bool
+    """True if it was offered to a shard that has been lost, so the run may be waiting for it."""
+    number: builtins.int
+    """As that shard answered, if it did. The learner is then not asked again."""
+    place: builtins.int
+    """Likewise."""
     @property
     def fragment(self) -> paceline_protos.v1.fragment_pb2.Fragment:
         """The fragment."""
@@ -28,29 +37,52 @@ class InsertRequest(google.protobuf.message.Message):
         self,
         *,
         fragment: paceline_protos.v1.fragment_pb2.Fragment | None = ...,
+        again: builtins.bool = ...,
+        number: builtins.int = ...,
+        place: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fragment", b"fragment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fragment", b"fragment"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["again", b"again", "fragment", b"fragment", "number", b"number", "place", b"place"]) -> None: ...
 
 global___InsertRequest = InsertRequest
 
 @typing.final
 class InsertResponse(google.protobuf.message.Message):
-    """The acknowledgement: the fragment is stored, or the learner has refused it."""
+    """The acknowledgement: the fragment is stored, or the learner has refused it. The worker keeps a
+    counted fragment until a later answer, from any shard, shows that it is both logged and taken.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BUSY_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    LOGGED_FIELD_NUMBER: builtins.int
+    TAKEN_FIELD_NUMBER: builtins.int
     busy: builtins.bool
     """True if neither happened, because the driver is behind with draining or it is not the
     fragment's turn. Offer it again.
     """
+    number: builtins.int
+    """As in the learner's verdict."""
+    place: builtins.int
+    """Likewise."""
+    logged: builtins.int
+    """The driver needs no fragment with a number up to this."""
+    @property
+    def taken(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """On-policy, for each policy: the learner has this worker's fragments up to this serial."""
+
     def __init__(
         self,
         *,
         busy: builtins.bool = ...,
+        number: builtins.int = ...,
+        place: builtins.int = ...,
+        logged: builtins.int = ...,
+        taken: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "logged", b"logged", "number", b"number", "place", b"place", "taken", b"taken"]) -> None: ...
 
 global___InsertResponse = InsertResponse
 
@@ -216,21 +248,43 @@ class TakeRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TakenEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SERIALS_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
+    TAKEN_FIELD_NUMBER: builtins.int
     policy: builtins.int
     """The number of the policy whose steps are meant."""
     @property
     def serials(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Their serials. The call can overtake the verdict on a receipt, so the shard waits for them."""
 
+    @property
+    def taken(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """By worker, the last serial that has reached the learner, from any shard."""
+
     def __init__(
         self,
         *,
         serials: collections.abc.Iterable[builtins.int] | None = ...,
         policy: builtins.int = ...,
+        taken: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["policy", b"policy", "serials", b"serials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["policy", b"policy", "serials", b"serials", "taken", b"taken"]) -> None: ...
 
 global___TakeRequest = TakeRequest
 
@@ -369,14 +423,66 @@ class RefillResponse(google.protobuf.message.Message):
 global___RefillResponse = RefillResponse
 
 @typing.final
-class DrainRequest(google.protobuf.message.Message):
-    """A request for counted fragments."""
+class RebuildRequest(google.protobuf.message.Message):
+    """What a replacement needs to go on where the lost shard was. All but `fragments` is in each call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FRAGMENTS_FIELD_NUMBER: builtins.int
+    ROWS_OVERWRITTEN_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    PATIENCE_S_FIELD_NUMBER: builtins.int
+    place: builtins.int
+    """The place of the first fragment that the log lacks. Workers offer it and the later ones again."""
+    patience_s: builtins.float
+    """How long a call waits for those, before it takes them for lost with their worker."""
+    @property
+    def fragments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CountedFragment]:
+        """The next of the lost shard's fragments that the log has after those of the refill."""
+
+    @property
+    def rows_overwritten(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each policy, the rows that the lost shard had overwritten before those of the refill."""
+
+    def __init__(
+        self,
+        *,
+        fragments: collections.abc.Iterable[global___CountedFragment] | None = ...,
+        rows_overwritten: collections.abc.Iterable[builtins.int] | None = ...,
+        place: builtins.int = ...,
+        patience_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fragments", b"fragments", "patience_s", b"patience_s", "place", b"place", "rows_overwritten", b"rows_overwritten"]) -> None: ...
+
+global___RebuildRequest = RebuildRequest
+
+@typing.final
+class RebuildResponse(google.protobuf.message.Message):
+    """The fragments are stored."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+global___RebuildResponse = RebuildResponse
+
+@typing.final
+class DrainRequest(google.protobuf.message.Message):
+    """A request for counted fragments."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOGGED_FIELD_NUMBER: builtins.int
+    logged: builtins.int
+    """The driver has passed on all fragments up to this number."""
+    def __init__(
+        self,
+        *,
+        logged: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logged", b"logged"]) -> None: ...
 
 global___DrainRequest = DrainRequest
 

@@ -46,6 +46,11 @@ class ReplayServiceStub(object):
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.RefillRequest.SerializeToString,
                 response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.RefillResponse.FromString,
                 )
+        self.Rebuild = channel.unary_unary(
+                '/paceline.v1.ReplayService/Rebuild',
+                request_serializer=paceline__protos_dot_v1_dot_replay__pb2.RebuildRequest.SerializeToString,
+                response_deserializer=paceline__protos_dot_v1_dot_replay__pb2.RebuildResponse.FromString,
+                )
         self.Drain = channel.unary_unary(
                 '/paceline.v1.ReplayService/Drain',
                 request_serializer=paceline__protos_dot_v1_dot_replay__pb2.DrainRequest.SerializeToString,
@@ -100,6 +105,13 @@ class ReplayServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rebuild(self, request, context):
+        """The driver tells a lost shard's replacement, after any Refill, what had been counted since.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """The driver takes the fragments that were counted since it last asked.
         """
@@ -139,6 +151,11 @@ def add_ReplayServiceServicer_to_server(servicer, server):
                     servicer.Refill,
                     request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.RefillRequest.FromString,
                     response_serializer=paceline__protos_dot_v1_dot_replay__pb2.RefillResponse.SerializeToString,
+            ),
+            'Rebuild': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rebuild,
+                    request_deserializer=paceline__protos_dot_v1_dot_replay__pb2.RebuildRequest.FromString,
+                    response_serializer=paceline__protos_dot_v1_dot_replay__pb2.RebuildResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -256,6 +273,23 @@ class ReplayService(object):
         return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Refill',
             paceline__protos_dot_v1_dot_replay__pb2.RefillRequest.SerializeToString,
             paceline__protos_dot_v1_dot_replay__pb2.RefillResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Rebuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/paceline.v1.ReplayService/Rebuild',
+            paceline__protos_dot_v1_dot_replay__pb2.RebuildRequest.SerializeToString,
+            paceline__protos_dot_v1_dot_replay__pb2.RebuildResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -59,6 +59,12 @@ class ReplayServiceStub:
     ]
     """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work."""
 
+    Rebuild: grpc.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.RebuildRequest,
+        paceline_protos.v1.replay_pb2.RebuildResponse,
+    ]
+    """The driver tells a lost shard's replacement, after any Refill, what had been counted since."""
+
     Drain: grpc.UnaryUnaryMultiCallable[
         paceline_protos.v1.replay_pb2.DrainRequest,
         paceline_protos.v1.replay_pb2.DrainResponse,
@@ -105,6 +111,12 @@ class ReplayServiceAsyncStub:
         paceline_protos.v1.replay_pb2.RefillResponse,
     ]
     """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work."""
+
+    Rebuild: grpc.aio.UnaryUnaryMultiCallable[
+        paceline_protos.v1.replay_pb2.RebuildRequest,
+        paceline_protos.v1.replay_pb2.RebuildResponse,
+    ]
+    """The driver tells a lost shard's replacement, after any Refill, what had been counted since."""
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         paceline_protos.v1.replay_pb2.DrainRequest,
@@ -164,6 +176,14 @@ class ReplayServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paceline_protos.v1.replay_pb2.RefillResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.RefillResponse]]:
         """The driver brings rows of a checkpoint back, oldest first, before the shard is set to work."""
+
+    @abc.abstractmethod
+    def Rebuild(
+        self,
+        request: paceline_protos.v1.replay_pb2.RebuildRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline_protos.v1.replay_pb2.RebuildResponse, collections.abc.Awaitable[paceline_protos.v1.replay_pb2.RebuildResponse]]:
+        """The driver tells a lost shard's replacement, after any Refill, what had been counted since."""
 
     @abc.abstractmethod
     def Drain(

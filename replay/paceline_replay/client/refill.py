@@ -1,5 +1,6 @@
-"""Which rows the shards hold, and how they come back from the fragment log after a restore."""
+"""Which rows the shards hold, and how they come back from the fragment log when one is set up."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +12,8 @@ from paceline_core.data.wire import parts_of
 from paceline_core.rpc.transport import PIECE_BYTES
 from paceline_core.spaces.columns import Array, equal_shares
 from paceline_protos.v1.fragment_pb2 import Fragment
-from paceline_protos.v1.replay_pb2 import Piece, RefillRequest
+from paceline_protos.v1.replay_pb2 import CountedFragment, Piece, RebuildRequest, RefillRequest
+from paceline_replay.client.connection import shard_of
 
 # A row's origin is its fragment's number times this, plus its place among that fragment's rows.
 # No message holds as many steps.
@@ -30,11 +32,13 @@ class Inventory:
     origins: Array  # int64, rising
     priorities: Array | None  # float64, one for each row
     extras: State  # random state and the like
+    overwritten: int = 0  # the rows that the shard had been given before these
 
     def to_bytes(self) -> bytes:
         starts, lengths = _runs(self.origins)
         rows = {"first_origins": self.origins[starts], "lengths": lengths}
-        return pack({**rows, "priorities": self.priorities, "extras": self.extras})
+        others = {"priorities": self.priorities, "extras": self.extras}
+        return pack({**rows, **others, "overwritten": self.overwritten})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -43,13 +47,18 @@ class Inventory:
         # The sum of the gaps between rows, so that there is only ever one array of that size.
         gaps = np.ones(lengths.sum(), np.int64)
         gaps[np.cumsum(lengths) - lengths] = firsts - np.append(0, firsts + lengths - 1)[:-1]
-        return cls(np.cumsum(gaps, out=gaps), state["priorities"], state["extras"])
+        origins = np.cumsum(gaps, out=gaps)
+        return cls(origins, state["priorities"], state["extras"], state.get("overwritten", 0))
 
 
 def read_inventories(replay_file: bytes) -> list[list[Inventory]]:
     """Those of a checkpoint, by policy and shard."""
-    states = split_states(unpack(replay_file)).values()
-    return [list(map(Inventory.from_bytes, state["shards"])) for state in states]
+    return [list(map(Inventory.from_bytes, own)) for own in listed_inventories(replay_file)]
+
+
+def listed_inventories(replay_file: bytes) -> list[list[bytes]]:
+    """As `read_inventories`, but still packed, which takes far less memory."""
+    return [state["shards"] for state in split_states(unpack(replay_file)).values()]
 
 
 def deal(saved: Sequence[Inventory], capacities: Sequence[int]) -> list[Inventory]:
@@ -99,6 +108,20 @@ def first_requests(
     Each shard gets its share of the rows, at the priority of a run's first.
     """
     return _in_rounds(_first_pieces(fragments, list(shares), prioritized))
+
+
+def rebuild_requests(
+    later: Iterable[tuple[int, bytes]], shard: int, shards: int, common: RebuildRequest
+) -> Iterator[RebuildRequest]:
+    """One or more, which bring that shard's among the `later` fragments of the log."""
+    request, size = copy.deepcopy(common), 0
+    for number, fragment in later:
+        if shard_of(parts_of(Fragment.FromString(fragment))[0], shards) == shard:
+            if (size := size + len(fragment)) > PIECE_BYTES and request.fragments:
+                yield request
+                request, size = copy.deepcopy(common), len(fragment)
+            request.fragments.append(CountedFragment(number=number, fragment=fragment))
+    yield request
 
 
 def _saved_pieces(

@@ -4,25 +4,26 @@ Workers insert fragments through a `ReplayWriter`. The learner draws rows throug
 or a `PrioritizedReader`. The driver follows the counted fragments with a `OutboxReader`.
 """
 
-from __future__ import annotations
-
+import contextlib
+import threading
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar
 
 import grpc
 import numpy as np
 
 from paceline_core.data.fragment import WEIGHT, Fragment, Schema
-from paceline_core.data.wire import decode_columns, decode_fragment, encode_columns, encode_parts
-from paceline_core.roles.heartbeat import Meter, Meters
-from paceline_core.rpc.transport import Connection, Credentials, StreamedCall
+from paceline_core.data.wire import decode_columns, decode_fragment, encode_columns, parts_of
+from paceline_core.roles.addresses import VACANT, ShardAddresses
+from paceline_core.roles.heartbeat import Meters
+from paceline_core.rpc.transport import Credentials
 from paceline_core.spaces.columns import Array, Columns, ColumnType, Layout, concatenate, take
-from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1 import replay_pb2 as pb
 from paceline_protos.v1.replay_pb2 import RefillRequest, SampleRequest, SampleResponse
-from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
+from paceline_replay.client.connection import ShardClient, ShardLostError, shard_of
 
 ROW_ID = "row_id"
 PRIORITY = "priority"
@@ -36,10 +37,48 @@ Response = TypeVar("Response")
 
 # How many standard deviations more than its likely share a shard is asked for.
 _MARGIN_STDS = 3.0
+_LONGEST_GAP_S = 0.1  # between two looks at the outboxes; after more, the driver was standing still
+
+
+class _Copies:
+    """A worker's counted fragments that are otherwise only in a shard's memory. Thread-safe.
+
+    The shards' outboxes bound those that are not logged, and the ledger those that are not taken.
+    """
+
+    def __init__(self) -> None:
+        self._unlogged: deque[pb.InsertRequest] = deque()
+        self._untaken = defaultdict[int, deque[tuple[int, pb.InsertRequest]]](deque)  # by policy
+        self._lock = threading.Lock()
+
+    def note(
+        self, parts: Sequence[Fragment], request: pb.InsertRequest, answer: pb.InsertResponse
+    ) -> None:
+        """Keeps this fragment, and drops the earlier ones that the answer shows to be safe."""
+        with self._lock:
+            if answer.number:
+                request.again, request.number, request.place = True, answer.number, answer.place
+                self._unlogged.append(request)
+                for part in parts if answer.taken else ():
+                    self._untaken[part.policy].append((part.serial, request))
+            while self._unlogged and self._unlogged[0].number <= answer.logged:
+                self._unlogged.popleft()
+            for policy, untaken in self._untaken.items():
+                while untaken and untaken[0][0] <= answer.taken[policy]:
+                    untaken.popleft()
+
+    def in_order(self) -> list[pb.InsertRequest]:
+        with self._lock:
+            untaken = [request for own in self._untaken.values() for _, request in own]
+            held = {request.number: request for request in (*self._unlogged, *untaken)}
+        return [held[number] for number in sorted(held)]
 
 
 class ReplayWriter:
-    """Sends one worker's fragments in the background: one at a time, so they stay in order."""
+    """Sends one worker's fragments in the background: one at a time, so they stay in order.
+
+    It keeps each until it is safe, and gives a rebuilt shard those that the lost one held.
+    """
 
     def __init__(
         self,
@@ -49,11 +88,14 @@ class ReplayWriter:
         on_delivery: Callable[[], None] = lambda: None,
         meters: Meters | None = None,
     ) -> None:
+        self._addresses = ShardAddresses.of(addresses)
         self._shards = [ShardClient(address, credentials, meters) for address in addresses]
+        self._copies = _Copies()
         self._sender = ThreadPoolExecutor(1, "replay-writer")
         self._sending: Future[None] | None = None
         self._on_error = on_error
         self._on_delivery = on_delivery
+        self._addresses.listen(self._follow)
 
     def send(self, *parts: Fragment) -> None:
         """Waits until the previous fragment is acknowledged, then starts to send this one.
@@ -61,8 +103,7 @@ class ReplayWriter:
         It has a part for each policy that has steps, in their order.
         """
         self.flush()
-        # Each worker visits the shards in turn, so they fill evenly whatever the workers' speeds.
-        shard = self._shards[(parts[0].worker + parts[0].unroll_id) % len(self._shards)]
+        shard = shard_of(parts[0], len(self._shards))
         self._sending = self._sender.submit(self._deliver, shard, parts)
         self._sending.add_done_callback(self._report_failure)
 
@@ -76,68 +117,30 @@ class ReplayWriter:
             shard.close()
         self._sender.shutdown(wait=False)
 
-    def _deliver(self, shard: ShardClient, parts: Sequence[Fragment]) -> None:
-        shard.insert(*parts)
+    def _deliver(self, shard: int, parts: Sequence[Fragment]) -> None:
+        client = self._shards[shard]
+        moves = client.moves
+        request, answer = client.insert(*parts)
+        if self._addresses.patience_s:
+            self._copies.note(parts, request, answer)
+            if client.moves != moves:  # the answer may have been the lost shard's last
+                client.offer(request, request.ByteSize())
         self._on_delivery()
+
+    def _follow(self, shard: int, address: str, patience_s: float) -> None:
+        if self._shards[shard].move(address, patience_s) and address != VACANT:
+            # Not on the sender, which may be waiting for something that needs these first.
+            threading.Thread(target=self._offer_copies, args=[shard], daemon=True).start()
+
+    def _offer_copies(self, shard: int) -> None:
+        with contextlib.suppress(grpc.RpcError):  # whoever waits for them reports that
+            for request in self._copies.in_order():
+                if shard_of(parts_of(request.fragment)[0], len(self._shards)) == shard:
+                    self._shards[shard].offer(request, request.ByteSize())
 
     def _report_failure(self, sent: Future[None]) -> None:
         if sent.exception() is not None:
             self._on_error()
-
-
-class ShardClient:
-    """A connection to one shard, which reads one policy's steps. It times calls for `/metrics`."""
-
-    def __init__(
-        self, address: str, credentials: Credentials, meters: Meters | None = None, policy: int = 0
-    ) -> None:
-        self._policy = policy
-        self._connection = connection = Connection(address, credentials)
-        self._stub = ReplayServiceStub(connection.channel)
-        self._options = connection.deadline_s, connection.metadata
-        self._timing = partial((meters or Meters()).timing, Meter.RPC_S)
-        self._insert = StreamedCall(self._stub.Insert, connection, connection.deadline_s)
-        self._sample = StreamedCall(self._stub.Sample, connection, connection.deadline_s)
-        self._look_up = StreamedCall(self._stub.LookUp, connection, connection.deadline_s)
-        self._take = StreamedCall(self._stub.Take, connection, connection.deadline_s)
-
-    def insert(self, *parts: Fragment) -> None:
-        with self._timing("Insert"):
-            request = pb.InsertRequest(fragment=encode_parts(parts))
-            while self._insert(request, sum(part.experience.nbytes for part in parts)).busy:
-                pass  # no need to sleep, since a busy shard has waited before it answers
-
-    def sample(self, request: SampleRequest) -> SampleResponse:
-        request.policy = self._policy
-        with self._timing("Sample"):
-            return self._sample(request)
-
-    def look_up(self, request: pb.LookUpRequest) -> pb.LookUpResponse:
-        request.policy = self._policy
-        with self._timing("LookUp"):
-            return self._look_up(request)
-
-    def take(self, serials: Sequence[int]) -> list[fragment_pb2.Fragment]:
-        taken: list[fragment_pb2.Fragment] = []
-        with self._timing("Take"):
-            while missing := serials[len(taken) :]:
-                taken += self._take(pb.TakeRequest(serials=missing, policy=self._policy)).fragments
-        return taken
-
-    def inventory(self, rows_counted: int) -> bytes:
-        request = pb.InventoryRequest(rows_counted=rows_counted, policy=self._policy)
-        with self._timing("Inventory"):
-            return self._stub.Inventory(request, *self._options).inventory
-
-    def refill(self, request: RefillRequest) -> None:
-        request.policy = self._policy
-        self._stub.Refill(request, *self._options)
-
-    def begin_drain(self) -> grpc.Future[pb.DrainResponse]:
-        return self._stub.Drain.future(pb.DrainRequest(), *self._options)
-
-    def close(self) -> None:
-        self._connection.close()
 
 
 class Shards:
@@ -152,6 +155,9 @@ class Shards:
     ) -> None:
         self._clients = [ShardClient(address, credentials, meters, policy) for address in addresses]
         self._callers = ThreadPoolExecutor(min(len(addresses), 16), "replay-reader")
+        self._policy = policy
+        self._taken: dict[int, int] = {}  # by worker, the last serial
+        ShardAddresses.of(addresses).listen(self._follow)
 
     def __len__(self) -> int:
         return len(self._clients)
@@ -170,21 +176,34 @@ class Shards:
         return list(self._call(ShardClient.look_up, requests).values())
 
     def take(self, serials: Mapping[int, Sequence[int]], schema: Schema) -> list[Fragment]:
-        """Takes these fragments out of the shards' queues. They come in the order of serials."""
-        taken = self._call(ShardClient.take, serials).values()
+        """Takes these fragments out of the shards' queues. They come in the order of serials.
+
+        Each worker's must be taken in their order, and all through one `Shards`.
+        """
+        requests = {
+            shard: pb.TakeRequest(serials=own, taken=self._taken) for shard, own in serials.items()
+        }
+        taken = self._call(ShardClient.take, requests).values()
         fragments = [decode_fragment(message, schema) for own in taken for message in own]
-        return sorted(fragments, key=lambda fragment: fragment.serial)
+        fragments.sort(key=lambda fragment: fragment.serial)
+        self._taken |= {fragment.worker: fragment.serial for fragment in fragments}
+        return fragments
 
     def inventories(self, rows_counted: Sequence[int]) -> list[bytes]:
         return list(self._call(ShardClient.inventory, dict(enumerate(rows_counted))).values())
 
     def refill(self, requests: Mapping[int, RefillRequest]) -> None:
+        for request in requests.values():
+            request.policy = self._policy
         self._call(ShardClient.refill, requests)
 
     def close(self) -> None:
         for client in self._clients:
             client.close()
         self._callers.shutdown(wait=False)
+
+    def _follow(self, shard: int, address: str, patience_s: float) -> None:
+        self._clients[shard].move(address, patience_s)
 
     def _call(
         self, method: Callable[[ShardClient, Request], Response], requests: Mapping[int, Request]
@@ -292,24 +311,80 @@ class OutboxReader:
         self, addresses: Sequence[str], credentials: Credentials, delivered: int = 0
     ) -> None:
         """`delivered` is how many fragments had been counted before the shards started."""
+        self._addresses = ShardAddresses.of(addresses)
         self._shards = [ShardClient(address, credentials) for address in addresses]
-        self._calls = [shard.begin_drain() for shard in self._shards]
-        self._early: dict[int, bytes] = {}  # by number
+        self._calls = [shard.begin_drain(delivered) for shard in self._shards]
+        self._early: dict[int, tuple[int, bytes]] = {}  # by number, each with its shard
         self._delivered = delivered
+        self._places = [0] * len(addresses)  # how many each shard has delivered
+        self._lock = threading.Lock()
+        self._has_lost_one = False
+        self._stalled_s, self._looked_at = 0.0, time.monotonic()
+        self._addresses.listen(self._follow)
 
-    def arrivals(self) -> Iterator[bytes]:
-        """The serialised fragments that are next in order and have arrived. Never waits."""
-        for index, call in enumerate(self._calls):
-            if call.done():
-                self._early |= {each.number: each.fragment for each in call.result().fragments}
-                self._calls[index] = self._shards[index].begin_drain()
-        while self._delivered + 1 in self._early:
-            self._delivered += 1
-            yield self._early.pop(self._delivered)
+    def arrivals(self, counted: int = 0) -> Iterator[bytes]:
+        """The serialised fragments that are next in order and have arrived. Never waits.
+
+        Workers drop their copies of those that earlier calls gave. It raises if the ledger has
+        `counted` fragments that will never come.
+        """
+        with self._lock:
+            failure = self._drain()
+        now = time.monotonic()
+        self._stalled_s += min(now - self._looked_at, _LONGEST_GAP_S)
+        self._looked_at = now
+        while (fragment := self._next()) is not None:
+            self._stalled_s = 0.0
+            yield fragment
+        patience_s, is_vacant = self._addresses.patience_s, VACANT in self._addresses
+        if self._delivered >= counted or (is_vacant and patience_s):
+            self._stalled_s = 0.0
+        elif failure and self._stalled_s > patience_s:
+            raise failure
+        elif is_vacant or (self._has_lost_one and self._stalled_s > patience_s > 0):
+            raise ShardLostError("a counted fragment was lost with both its shard and its worker")
+
+    def delivered_by(self, shard: int) -> tuple[int, int]:
+        """How many fragments have been given in all, and how many of those were that shard's."""
+        with self._lock:
+            return self._delivered, self._places[shard]
 
     def close(self) -> None:
         for shard in self._shards:
             shard.close()
+
+    def _drain(self) -> grpc.RpcError | None:
+        """Gives the error of any shard that has failed, and may yet be replaced."""
+        failure = None
+        for shard, call in enumerate(self._calls):
+            if call is None or not call.done():
+                continue
+            try:
+                fragments = call.result().fragments
+            except grpc.RpcError as error:
+                failure = error
+                continue
+            new = (each for each in fragments if each.number > self._delivered)
+            self._early |= {each.number: (shard, each.fragment) for each in new}
+            self._calls[shard] = self._shards[shard].begin_drain(self._delivered)
+        return failure
+
+    def _next(self) -> bytes | None:
+        with self._lock:
+            if (early := self._early.pop(self._delivered + 1, None)) is None:
+                return None
+            shard, fragment = early
+            self._delivered += 1
+            self._places[shard] += 1
+            return fragment
+
+    def _follow(self, shard: int, address: str, _patience_s: float) -> None:
+        with self._lock:
+            if self._shards[shard].move(address, 0.0):
+                # Logged now, they would be too late for the rebuild, and workers would drop them.
+                self._early = {n: each for n, each in self._early.items() if each[0] != shard}
+                self._calls[shard] = self._shards[shard].begin_drain(0)
+                self._has_lost_one = True
 
 
 def _requests(rows: Sequence[int], rows_counted: Sequence[int]) -> dict[int, SampleRequest]:

@@ -39,6 +39,17 @@ class Buffer:
         self.store = sampler.store
         self._priorities = priorities
         self._rng = np.random.default_rng(seed)
+        self._inherited = 0  # rows that a lost shard had overwritten, and the store never saw
+
+    @property
+    def rows_added(self) -> int:
+        """As the ledger counts them. Row ids count likewise, so they outlast a rebuild."""
+        return self._inherited + self.store.rows_added
+
+    def take_over(self, rows_overwritten: int) -> None:
+        """Stands in for a lost buffer, whose draws since its checkpoint it must not repeat."""
+        self._inherited = rows_overwritten
+        self._rng = np.random.default_rng()
 
     def rows_in(self, fragment: Fragment) -> int:
         _, counts = self.store.horizon.starts(fragment.experience.slices)
@@ -62,9 +73,9 @@ class Buffer:
         priorities.raise_highest(request.highest_priority)
         if request.errors:
             errors = decode_table(request.errors, ERROR_LAYOUT)
-            priorities.update(errors[ROW_ID], errors[ERROR])
+            priorities.update(errors[ROW_ID] - self._inherited, errors[ERROR])
         ids, masses = priorities.draw(request.rows, self._rng)
-        drawn = self._read(ids % store.capacity) | {ROW_ID: ids, PRIORITY: masses}
+        drawn = self._read(ids % store.capacity) | {ROW_ID: ids + self._inherited, PRIORITY: masses}
         return SampleResponse(columns=encode_columns(drawn), priorities=priorities.summary())
 
     def look_up(self, request: LookUpRequest) -> LookUpResponse:
@@ -73,11 +84,12 @@ class Buffer:
     def inventory(self) -> Inventory:
         """What a checkpoint needs to bring these rows back from the fragment log."""
         places, priorities = self.store.places, self._priorities
-        origins, extras = self.store.origins(places), {"random": self._rng.bit_generator.state}
+        origins, overwritten = self.store.origins(places), self.rows_added - len(places)
+        extras = {"random": self._rng.bit_generator.state}
         if priorities is None:
-            return Inventory(origins, None, extras)
+            return Inventory(origins, None, extras, overwritten)
         counts = {"highest": priorities.highest, "refused": priorities.refused}
-        return Inventory(origins, priorities.masses_at(places), extras | counts)
+        return Inventory(origins, priorities.masses_at(places), extras | counts, overwritten)
 
     def refill(self, request: RefillRequest, schema: Schema) -> None:
         """Adds the rows of a checkpoint. `schema` is that of the logged fragments."""

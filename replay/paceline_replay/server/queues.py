@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ class FragmentQueue:
         self._note_ages = note_ages
         self._steps_added = 0
         self._waiting: dict[int, _Waiting] = {}  # by serial
+        self.taken: Mapping[int, int] = {}  # by worker, the last serial that reached the learner
 
     def rows_in(self, fragment: Fragment) -> int:
         return fragment.experience.num_steps
@@ -48,6 +49,15 @@ class FragmentQueue:
         self._steps_added += (steps := self.rows_in(fragment))
         size = fragment.experience.nbytes
         self._waiting[fragment.serial] = _Waiting(message, size, steps, self._steps_added)
+
+    def note_taken(self, taken: Mapping[int, int]) -> None:
+        """Drops what a worker has offered again, though the learner had it from a lost shard."""
+        self.taken = taken
+        self._waiting = {
+            serial: each
+            for serial, each in self._waiting.items()
+            if serial > taken.get(each.message.worker, 0)
+        }
 
     def holds(self, serials: Sequence[int]) -> bool:
         return all(serial in self._waiting for serial in serials)
@@ -73,6 +83,7 @@ class Outbox:
 
     def __init__(self, whole: bool) -> None:
         """Unless `whole`, it passes on only the slice tables, which describe the episodes."""
+        self.logged = 0  # the driver has passed on all fragments up to this number
         self._whole = whole
         self._waiting: deque[tuple[int, bytes]] = deque()
         self._bytes = 0

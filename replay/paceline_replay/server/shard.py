@@ -1,7 +1,8 @@
 """The shard role: a replay buffer, or on-policy a queue of fragments, behind gRPC.
 
 A shard checks each fragment, presents its receipt to the learner, and stores it only if the ledger
-counts it.
+counts it. One that replaces a lost shard gets what the log has from the driver, and the rest from
+the workers.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import cast
 
 import grpc
 import numpy as np
@@ -35,6 +37,7 @@ _WAIT_S = 0.2
 # An open stream holds a thread. Further workers open one for every fragment, which costs more.
 _MOST_OPEN_INSERT_STREAMS = 256
 _STREAMS_PER_POLICY = 2
+_ALL = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,10 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._outbox = outbox
         self._meters = meters or Meters()
         self._credentials = credentials
+        self._queues = [h.storage for h in holdings if isinstance(h.storage, FragmentQueue)]
         self._fragments_stored = 0
+        self._ahead: dict[int, tuple[Sequence[Fragment], int]] = {}  # by place; with their numbers
+        self._patience_s: float | None = None  # once it stands in for a lost shard
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._failure: Exception | None = None
@@ -109,7 +115,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             self._free_stream_slots.release()
 
     def _insert(self, request: pb.InsertRequest, context: Context) -> pb.InsertResponse:
-        if self._outbox and not self._outbox.wait_for_room(_WAIT_S):
+        if self._outbox and not (request.again or self._outbox.wait_for_room(_WAIT_S)):
             return pb.InsertResponse(busy=True)
         try:
             parts = decode_parts(request.fragment, self._schemas)
@@ -123,22 +129,31 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             receipt = SettleRequest(serial=receipt.serial, shard=self._index, parts=receipts)
         learner = self._learner.result(rpc.DEADLINE_S)
         try:
-            with self._meters.timing(Meter.RPC_S, "Settle"):
-                verdict = learner.settle(receipt)
+            if request.number:
+                verdict = SettleResponse(number=request.number, place=request.place)
+            else:
+                with self._meters.timing(Meter.RPC_S, "Settle"):
+                    verdict = learner.settle(receipt)
             if verdict.number:  # the ledger has counted it
-                self._store(parts, request.fragment, verdict, context)
-                steps = sum(each.steps for each in receipts)
-                self._meters.observe(Meter.STORED_STEPS, str(self._index), steps)
+                self._store(parts, request.fragment, verdict)
+                if not request.number:
+                    steps = sum(each.steps for each in receipts)
+                    self._meters.observe(Meter.STORED_STEPS, str(self._index), steps)
                 if self._outbox:
                     self._outbox.put(verdict.number, request.fragment)
         except Exception as error:
-            # The ledger may have counted what is not stored, and only a restart mends that.
+            # The ledger may have counted what is not stored, and only a fresh shard mends that.
             self._failure = self._failure or error
             self._finished.set()
-            if isinstance(error, grpc.RpcError):
-                context.abort(grpc.StatusCode.UNAVAILABLE, "the shard cannot reach the learner")
-            raise
-        return pb.InsertResponse(busy=verdict.early)
+            why = "cannot reach the learner" if isinstance(error, grpc.RpcError) else "has failed"
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"the shard {why}")
+        return pb.InsertResponse(
+            busy=verdict.early,
+            number=verdict.number,
+            place=verdict.place,
+            logged=self._outbox.logged if self._outbox else _ALL,
+            taken=[queue.taken.get(parts[0].worker, 0) for queue in self._queues],
+        )
 
     def _receipt(self, fragment: Fragment) -> SettleRequest:
         """What the learner needs to know of a fragment, for its ledger, reports and filter."""
@@ -164,22 +179,25 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         )
 
     def _store(
-        self,
-        parts: Sequence[Fragment],
-        message: FragmentMessage,
-        verdict: SettleResponse,
-        context: Context,
+        self, parts: Sequence[Fragment], message: FragmentMessage, verdict: SettleResponse
     ) -> None:
-        """Stores fragments in the order in which the ledger counted them."""
+        """A buffer stores fragments in the order in which the ledger counted them, each once."""
         with self._changed:
-            self._wait_until(lambda: self._fragments_stored == verdict.place, context)
-            for part, own_message in zip(parts, parts_of(message), strict=True):
-                if isinstance(storage := self._holdings[part.policy].storage, FragmentQueue):
-                    storage.add(part, own_message)
-                else:
-                    storage.add(part, verdict.number)
-            self._fragments_stored += 1
-            self._changed.notify_all()
+            if self._queues:
+                for part, own_message in zip(parts, parts_of(message), strict=True):
+                    self._queues[part.policy].add(part, own_message)
+                self._changed.notify_all()
+                return
+            if verdict.place >= self._fragments_stored:
+                self._ahead[verdict.place] = parts, verdict.number
+            while self._fragments_stored in self._ahead:
+                in_turn, number = self._ahead.pop(self._fragments_stored)
+                for part in in_turn:
+                    cast(Buffer, self._holdings[part.policy].storage).add(part, number)
+                self._fragments_stored += 1
+                self._changed.notify_all()
+            # Briefly, or those that wait could keep the one before them from getting a thread.
+            self._changed.wait_for(lambda: verdict.place not in self._ahead, _WAIT_S)
 
     def Sample(
         self, requests: Iterator[pb.SampleRequest], context: Context
@@ -209,6 +227,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         if not isinstance(queue := self._holdings[request.policy].storage, FragmentQueue):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard is a replay buffer")
         with self._changed:
+            queue.note_taken(dict(request.taken))
             self._wait_until(lambda: queue.holds(request.serials), context)
             return queue.take(request.serials)
 
@@ -222,24 +241,40 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
             self._buffer(request.policy, 0, context).refill(request, self._schemas[request.policy])
         return pb.RefillResponse()
 
+    def Rebuild(self, request: pb.RebuildRequest, context: Context) -> pb.RebuildResponse:
+        with self._changed:
+            self._fragments_stored, self._patience_s = request.place, request.patience_s
+            for policy, rows in enumerate(request.rows_overwritten):
+                self._buffer(policy, 0, context).take_over(rows)
+            for each in request.fragments:
+                for part in decode_parts(FragmentMessage.FromString(each.fragment), self._schemas):
+                    self._buffer(part.policy, 0, context).add(part, each.number)
+        return pb.RebuildResponse()
+
     def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
-        return pb.DrainResponse(fragments=self._outbox.take(_WAIT_S) if self._outbox else [])
+        if self._outbox is None:
+            return pb.DrainResponse()
+        self._outbox.logged = request.logged
+        return pb.DrainResponse(fragments=self._outbox.take(_WAIT_S))
 
     def _buffer(self, policy: int, rows_counted: int, context: Context) -> Buffer:
         """The policy's replay buffer, once it has been given that many rows."""
         if not isinstance(buffer := self._holdings[policy].storage, Buffer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard is a queue")
-        self._wait_until(lambda: buffer.store.rows_added >= rows_counted, context)
+        self._wait_until(lambda: buffer.rows_added >= rows_counted, context)
         return buffer
 
     def _wait_until(self, condition: Callable[[], bool], context: Context) -> None:
         """Waits for counted fragments to be stored, since another call can overtake a verdict."""
+        most_s = self._patience_s or rpc.DEADLINE_S
         for _ in range(2):  # a suspension may use up the first wait
-            self._changed.wait_for(
-                lambda: condition() or self._stopped.is_set(), rpc.DEADLINE_S / 2
-            )
-        if not condition():
-            context.abort(grpc.StatusCode.UNAVAILABLE, "the shard lacks rows that were counted")
+            self._changed.wait_for(lambda: condition() or self._stopped.is_set(), most_s / 2)
+        if condition():
+            return
+        if self._stopped.is_set():
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the shard has stopped")
+        why = ", and their worker is gone too" if self._patience_s else ""
+        context.abort(grpc.StatusCode.DATA_LOSS, f"the shard lacks rows that were counted{why}")
 
     def _register(self, server: grpc.Server) -> str:
         replay_pb2_grpc.add_ReplayServiceServicer_to_server(self, server)

@@ -26,7 +26,7 @@ from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.training.devices import prepare
 from paceline_learner.training.optimiser import Optimiser
-from paceline_replay.client.shards import ShardClient
+from paceline_replay.client.connection import ShardClient
 from paceline_replay.server.buffer import Buffer
 from running import (
     TINY,
@@ -157,9 +157,11 @@ def test_a_broken_evaluator_is_replaced_and_plays_the_same_policy_again(tmp_path
     )
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Sac, "update"), (Buffer, "add")])
-def test_a_broken_learner_or_shard_restarts_the_run_from_its_checkpoint(
-    tmp_path, monkeypatch, caplog, owner, method
+@pytest.mark.parametrize(
+    ("owner", "method", "more"), [(Sac, "update", {}), (Buffer, "add", {"reproducible": True})]
+)
+def test_a_broken_learner_or_a_shard_that_must_repeat_restarts_the_run_from_its_checkpoint(
+    tmp_path, monkeypatch, caplog, owner, method, more
 ):
     original, broken = getattr(owner, method), threading.Event()
     step = Counter.step
@@ -182,7 +184,7 @@ def test_a_broken_learner_or_shard_restarts_the_run_from_its_checkpoint(
     settings = {"checkpoint_interval_s": 0.01, "record_transitions": True, "total_steps": 400}
     monkeypatch.setattr(Counter, "step", waits_for_the_disk)
     monkeypatch.setattr("paceline.runtime.supervisor._CAUSE_DEADLINE_S", 0.2)
-    result = paceline.train(TINY | settings, "run")
+    result = paceline.train(TINY | settings | more, "run")
     assert ("the run restarts" in caplog.text, "Going on from step" in caplog.text) == (True, True)
     assert (result.summary["restarts"], result.summary["updates"]) == (1, 98)
     assert paceline.read_transitions("run")["unroll_id"].tolist() == [t // 4 for t in range(400)]
@@ -196,7 +198,7 @@ def test_a_worker_whose_call_fails_is_replaced_alone(monkeypatch, caplog):
     def cut_off_once(client, fragment):
         if next(calls) == 5:
             raise grpc.RpcError("the connection was reset")
-        insert(client, fragment)
+        return insert(client, fragment)
 
     monkeypatch.setattr(ShardClient, "insert", cut_off_once)
     summary = paceline.train(TINY | {"total_steps": 48}, "run").summary

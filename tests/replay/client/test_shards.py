@@ -22,7 +22,8 @@ from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import InsertRequest, RefillRequest
 from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
-from paceline_replay.client.shards import OutboxReader, ShardClient, Shards, UniformReader
+from paceline_replay.client.connection import ShardClient
+from paceline_replay.client.shards import OutboxReader, Shards, UniformReader
 from paceline_replay.server import queues, shard
 from running import wait_for
 from serving import CREDENTIALS, FREE, WORKER, permitted, send, serving

@@ -30,7 +30,8 @@ class ThreadLauncher(Launcher):
         self._restoring.enter_context(_process.kept())
 
     def connect(self, name: str, peers: Peers) -> None:
-        self._hosts[name].connect(peers)
+        if host := self._hosts.get(name):
+            host.connect(peers)
 
     def close(self) -> None:
         with self._restoring:
