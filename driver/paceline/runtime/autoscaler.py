@@ -26,6 +26,7 @@ _IDLE_IN_TURNS = 0.1  # workers that idle this much beside a starved learner tak
 
 _FIRST_PAUSE_S, _PAUSE_FACTOR, _LONGEST_PAUSE = 30.0, 4, 64
 _NEW_CONDITIONS = 1.5  # a rate that has changed by this factor ends a pause
+_NEW_INTENSITY = 0.1  # smaller changes, as by a script after each report, do not start it afresh
 
 
 @dataclass(frozen=True)
@@ -145,11 +146,15 @@ class Autoscaler:
         self.workers = min(max(1, workers), most)
         self._most = most
         self._windows = Windows()
+        self._intensity = 0.0  # at which all was measured
         self._trial: _Trial | None = None
         self._has_released = False  # in its last move
         self._growth, self._release = Pause(), Pause()
 
     def observe(self, status: Status, now_s: float) -> None:
+        if not math.isclose(status.target_intensity, self._intensity, rel_tol=_NEW_INTENSITY):
+            self._intensity, self._growth, self._release = status.target_intensity, Pause(), Pause()
+            self._move_to(self.workers)
         if not self._windows.take(status, self.workers) or len(self._windows.latest) < 2:
             return
         both, at_work = list(self._windows.latest)[-2:], len(self._windows.at_work)

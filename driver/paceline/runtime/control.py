@@ -127,7 +127,7 @@ class Control:
     def accept(self, settings: Settings, step: int) -> None:
         """Records settings that the learner has taken, on disk, and then tells the user."""
         changes = changes_between(self.plan.settings, settings, step, SET)
-        if changes:  # after which what it has measured may no longer hold
+        if settings.rollout != self.plan.settings.rollout:
             self._autoscaler = _autoscaler(settings, lambda: self.workers)
         self.plan = replace(self.plan, settings=settings)
         self._directory.prepare(settings)

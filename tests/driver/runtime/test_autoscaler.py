@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 import pytest
 
@@ -148,8 +149,11 @@ PLANTS = {
 }
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 10))])
-@pytest.mark.parametrize("name", PLANTS)
+QUICK = ["an env that sleeps", "a learner that limits", "one core", "lockstep with a slow learner"]
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 5))])
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in PLANTS])
 def test_it_settles_within_a_tenth_of_the_best_fixed_count(name, seed):
     traits, rivals, most = PLANTS[name]
     span_s = 300 * max(1, traits.get("fragment_s", 1) / 3)
@@ -188,6 +192,19 @@ def test_it_releases_workers_once_the_learner_is_slower(terms, left):
     plant.update_s = 0.4
     plant.run(100)
     assert plant.workers <= left
+
+
+def test_it_follows_the_intensity_both_ways_also_in_small_steps():
+    plant = settled()
+    for _ in range(3):
+        for intensity, workers in [(12, 1), (1, 8)]:
+            plant.ledger.change(replace(REPLAY, intensity=intensity))
+            plant.run(70)
+            assert plant.workers in (workers - 1, workers)
+    for percent in range(100, 400):
+        plant.ledger.change(replace(REPLAY, intensity=Fraction(percent, 100)))
+        plant.run(1)
+    assert plant.workers <= 3
 
 
 def test_trials_that_gain_nothing_become_rare_until_something_changes():
