@@ -1,5 +1,6 @@
 """`num_workers: auto` in whole runs, and the settings that would otherwise follow the count."""
 
+import math
 import textwrap
 
 import numpy as np
@@ -69,7 +70,9 @@ def test_a_command_that_leaves_auto_drops_the_bound_that_was_set():
 
 
 @pytest.mark.slow
-def test_the_count_is_kept_on_the_way_to_auto_and_through_a_resume(tmp_path, threads):
+def test_the_count_is_kept_on_the_way_to_auto_and_through_a_resume(tmp_path, threads, monkeypatch):
+    monkeypatch.setattr("paceline.runtime.autoscaler._WINDOW_S", math.inf)  # so it moves no further
+
     def count_after(run, **changes):
         run.set(**changes)
         return next(r for r in run if r["target_intensity"] == changes["training_intensity"])
