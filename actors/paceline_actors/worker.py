@@ -30,6 +30,7 @@ from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_replay.client.shards import ReplayWriter
 
 _IDLE_POLL_S = 0.1
+_SOUND_AFTER_POLLS = 100  # a worker that idles this long is not failing over and over
 
 
 class Worker:
@@ -134,12 +135,13 @@ class Worker:
 
     def _await_envs(self, replay: ReplayWriter) -> bool:
         """Waits, with no permit, while no simulator is ready. False once it is stopped."""
-        wait_s = 0.0
-        while not self._rollouts.wants_permit(wait_s):
+        polls = 0
+        while not self._rollouts.wants_permit(_IDLE_POLL_S if polls else 0):
             replay.flush()  # the permit of a fragment that was lost would stay open meanwhile
             if self._stopped.is_set():
                 return False
-            wait_s = _IDLE_POLL_S
+            if (polls := polls + 1) == _SOUND_AFTER_POLLS:
+                self._heartbeat.delivered()
         return True
 
     def _completed(self, fragment: Fragment, policy: Policy, callbacks: Callbacks) -> Fragment:

@@ -9,7 +9,6 @@ import socket
 import stat
 import subprocess
 import sys
-import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,7 +37,7 @@ from running import (
     tiny,
     wait_for,
 )
-from simulators import HELLO, RawStream, Slow, make
+from simulators import HELLO, RawStream, make
 from space_envs import Doors, leaves_in, sampler
 from toy_envs import Counter
 
@@ -93,7 +92,8 @@ def check_counters(run, summary):
 @pytest.mark.parametrize(
     ("algorithm", "others"),
     [
-        ("ppo", {"recurrent": "gru", "frame_stack": 2}),
+        ("ppo", {}),
+        slow("ppo", {"recurrent": "gru", "frame_stack": 2}),
         ("apex_dqn", {"n_step": 3, "frame_stack": 2, "num_envs_per_worker": 2}),
         *(slow(name, {}) for name in ["a2c", "impala", "appo", "pqn", "dqn", "sac", "flash_sac"]),
         *(slow(name, {}) for name in ["td3", "ddpg", "apex_ddpg"]),
@@ -133,7 +133,7 @@ def test_every_kind_of_space_arrives_as_it_was(tmp_path):
     assert action.contains(paceline.load_policy(tmp_path).act(diary[0][0]))
 
 
-@pytest.mark.parametrize("mask_in", ["info", slow("obs")])
+@pytest.mark.parametrize("mask_in", [slow("info"), slow("obs")])
 def test_masks_are_obeyed_and_infos_reported(tmp_path, mask_in):
     summary = train(external("dqn", info_keys=["best"]), tmp_path, Doors(mask_in))
     steps = paceline.read_transitions(tmp_path)
@@ -156,27 +156,31 @@ def test_a_worker_whose_simulator_hangs_holds_up_neither_the_others_nor_the_end(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_slow_simulator_does_not_set_the_pace(tmp_path, workers):
-    settings = external("ppo", num_workers=workers, total_steps=2000, train_batch_size=16)
+def test_a_slow_simulator_does_not_set_the_pace(tmp_path, algorithm, workers):
+    """Each of its steps lasts until the run has gone ten rounds further."""
+
+    def steps():
+        return max((report["steps_sampled"] for report in read_reports(tmp_path)), default=0)
+
+    settings = external(algorithm, num_workers=workers, total_steps=None)
     with ThreadPoolExecutor() as pool, paceline.start(settings, tmp_path) as run:
-        known, laggard = addresses(tmp_path), Slow(Counter(env_index=1), 0.5)
-        spaces, stop = (laggard.observation_space, laggard.action_space), threading.Event()
-
-        def lag():
-            with Simulator(known[-1], *spaces, token=token(tmp_path), patience_s=5) as simulator:
-                action, taken = simulator.reset([1, 0, 0]), 0
-                with contextlib.suppress(Exception):
-                    while not stop.wait(0.5) and action is not None:
-                        action = simulator.step([1, 0, taken := taken + 1], taken / 10)
-                return taken
-
-        lagging = pool.submit(lag)
-        serve(Counter(), known[0], token=token(tmp_path))
-        stop.set()
-        check_count(run.result.summary, "ppo")
-    assert 0 < lagging.result() < 2000 / 16 / 2  # far fewer steps than there were rounds
-    check_counters(tmp_path, run.result.summary)
+        known, spaces = addresses(tmp_path), (Counter.observation_space, Counter.action_space)
+        with Simulator(known[-1], *spaces, token=token(tmp_path)) as laggard:
+            laggard.reset([1, 0, 0])
+            pool.submit(serve, Counter(), known[0], token=token(tmp_path), patience_s=5)
+            for step in range(1, 4):
+                goal = steps() + 80
+                wait_for(lambda goal=goal: steps() >= goal)
+                laggard.step([1, 0, step], step / 10)
+        goal = steps() + 80
+        wait_for(lambda: steps() >= goal)
+        run.set(total_steps=goal)
+        check_count(run.result.summary, algorithm)
+    recorded = check_counters(tmp_path, run.result.summary)
+    truncated = recorded["truncated"][recorded["obs"][:, 0] == 1].tolist()
+    assert truncated == ([] if algorithm == "ppo" else [False, False, True])
 
 
 def test_the_run_waits_for_spaces_that_suit_it_and_can_be_stopped_meanwhile(tmp_path):
@@ -231,7 +235,7 @@ def test_neither_token_opens_what_the_other_does(tmp_path, spy, monkeypatch):
             learner.status()
 
 
-@pytest.mark.parametrize("own", [False, slow(True)])
+@pytest.mark.parametrize("own", [slow(False), slow(True)])
 def test_streams_can_be_encrypted(tmp_path, own):
     settings, run = external("ppo", total_steps=8, external_tls=True), tmp_path / "run"
     if own:
@@ -264,10 +268,24 @@ def test_the_host_and_the_port_are_those_given_and_must_be_free(tmp_path):
         assert addresses(tmp_path) == [f"localhost:{port}"]
 
 
+@pytest.mark.slow
+def test_an_added_worker_listens_on_the_next_port_unless_that_is_taken(tmp_path):
+    with paceline.start(external("ppo", num_workers=1), tmp_path) as run:
+        with Simulator(tmp_path, Counter.observation_space, Counter.action_space) as first:
+            first.reset([9, 0, 0])
+        port = int(addresses(tmp_path)[0].rpartition(":")[2]) + 1
+        with socket.create_server(("127.0.0.1", port)), pytest.raises(InputError, match="in use"):
+            run.set(num_workers=2)
+        run.set(num_workers=2)
+        wait_for(lambda: addresses(tmp_path)[1:] == [f"127.0.0.1:{port}"])
+        serve(Counter(), f"127.0.0.1:{port}", token=token(tmp_path))
+        check_count(run.result.summary, "ppo")
+
+
 def test_settings_that_would_have_no_effect_are_refused_by_name():
     idle = {"env_config": {"g": 1}, "env_options": {"g": 1}, "evaluation_interval_steps": 10}
     idle |= {"env_wrappers": ["a:B"], "evaluation_episodes": 3, "hindsight": True}
-    idle |= {"reproducible": True, "self_play": True}
+    idle |= {"reproducible": True, "self_play": True, "init_from": "no-such-run"}
     for env, given in [("external", idle), ("Pendulum-v1", {"external_port": 5555})]:
         with pytest.raises(InputError) as refusal:
             paceline.plan(tiny("sac", env=env, **given))

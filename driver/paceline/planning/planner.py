@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 
 from paceline.datasets.dataset import open_dataset
+from paceline.datasets.minari_reader import PREFIX
 from paceline.planning.agents import agents_of, unsuited_to_agents, unsuited_to_one_agent
 from paceline.planning.code_location import preserving_cwd
 from paceline.planning.opponent import opponent_faults
@@ -84,7 +86,7 @@ def make_plan(
         raise InputError(*error.faults, *faults, *check(settings, None)) from error
     faults += [
         *(unsuited_to_agents if plan.agents else unsuited_to_one_agent)(settings),
-        *(settings.faults_unless_shared if plan.awaits_spaces else _faults_with_spaces(plan)),
+        *(_faults_without_spaces(settings) if plan.awaits_spaces else _faults_with_spaces(plan)),
         *_conflicts(plan),
         *evaluation_faults(plan, probe),
     ]
@@ -107,6 +109,15 @@ def with_spaces(plan: Plan, spaces: Spaces, check: Check) -> Plan:
     if faults := _faults_with_spaces(plan) or check(plan.settings, plan):
         raise InputError(*faults)
     return plan
+
+
+def _faults_without_spaces(settings: Settings) -> Iterator[str]:
+    """Those that need not wait for a simulator, which could do nothing about them."""
+    yield from settings.faults_unless_shared
+    files = [("demonstrations", each) for each in settings.replay.demonstrations]
+    for key, path in [("init_from", settings.origin.init_from), *files]:
+        if path and not (path.startswith(PREFIX) or Path(path).expanduser().exists()):
+            yield fault(key, path, "no such file or directory")
 
 
 def _faults_with_spaces(plan: Plan) -> list[str]:

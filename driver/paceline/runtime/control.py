@@ -16,6 +16,7 @@ from paceline.planning.plan import Plan
 from paceline.planning.planner import evaluation_faults, probe_for
 from paceline.planning.resuming import FIXED, resumed_settings
 from paceline.runtime.autoscaler import Autoscaler
+from paceline.runtime.simulators import added_worker_faults
 from paceline.storage.changes import SET, Request, changes_between, describe_change, take_request
 from paceline.storage.config import parse_overrides, settings_from
 from paceline.storage.reports import WORKERS
@@ -182,6 +183,8 @@ def changed_settings(plan: Plan, changes: Sequence[str] | Mapping[str, Any]) -> 
     """The plan's settings with these values or `key=value`s. `InputError` lists every fault."""
     settings = plan.settings
     wanted = _with_changes(settings, changes)
+    if faults := added_worker_faults(plan, wanted):
+        raise InputError(*faults)
     if wanted.env != settings.env:
         probe = replace(probe_for(wanted), worker_index=unused_worker_index(settings))
         probe.properties_of(wanted.env)

@@ -61,6 +61,15 @@ def endpoint_faults(settings: Settings) -> list[str]:
     return faults
 
 
+def added_worker_faults(plan: Plan, wanted: Settings) -> list[str]:
+    """A worker that could not listen would end the run. Only this machine's ports can be tried."""
+    if (endpoint := plan.endpoint) is None or wanted.launch.ray_address:
+        return []
+    added = range(plan.settings.rollout.worker_count, wanted.rollout.worker_count)
+    problem = _why_not_listening(endpoint.host, [endpoint.port + index for index in added])
+    return [fault("num_workers", wanted.rollout.num_workers, problem)] if problem else []
+
+
 def with_endpoint(plan: Plan, directory: RunDirectory) -> Plan:
     """What is drawn here stays in the directory, so that simulators also find a resumed run."""
     settings, home = plan.settings, directory.simulators
@@ -179,7 +188,7 @@ def _why_not_listening(host: str, ports: list[int]) -> str | None:
             with socket.socket(family) as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 trial.bind((host, port))
-        except (OSError, UnicodeError, ValueError, TypeError) as error:
+        except (OSError, OverflowError, ValueError, TypeError) as error:
             where = join_address(host, port) if port else host
             return f"cannot listen on {where}: {getattr(error, 'strerror', None) or error}"
     return None
