@@ -64,6 +64,8 @@ def describe_status(status: dict[str, Any]) -> Iterator[str]:
         if axis is STEPS:
             rows["workers"] = f"{_workers_up(status)} of {_workers_wanted(status)} up"
             rows["workers"] += " (auto)" * (status["num_workers"] == "auto")
+        if addresses := status.get("external_addresses"):
+            rows["simulators"] = f"connect to {', '.join(addresses)}"
         rows["metrics"] = status["metrics_url"]
     width = max(10, *map(len, rows))
     yield from (f"{label:{width}} {value}" for label, value in rows.items())
@@ -103,6 +105,8 @@ def _advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
         yield untrained
     elif settings.rollout.whole_episodes and not status["steps_sampled"]:
         yield NO_EPISODE_YET
+    elif "external_addresses" in status and not status["steps_sampled"]:
+        yield "No simulator has sent a step yet."
     elif status["status"] == "failed":
         yield "Its roles' logs may say more."
     elif status["bottleneck"] == "learner" and status["updates_per_s"] == 0 and "roles" in status:
@@ -152,6 +156,8 @@ def _worker_advice(status: dict[str, Any], settings: Settings) -> Iterator[str]:
     steps_per_round = _workers_wanted(status) * rollout.steps_per_fragment
     if status.get("roles") and _workers_up(status) < _workers_wanted(status):
         yield "Not all of them are up: they are starting, or the cluster needs another node."
+    elif settings.env.is_external:
+        yield "Connect more simulators; and raise num_workers if the workers' cores are busy."
     elif not settings.on_policy and settings.lead_steps < steps_per_round:
         yield "They cannot all sample while the learner trains. Raise max_lead_steps."
     elif rollout.autoscales:
