@@ -18,8 +18,8 @@ from pathlib import Path
 EXAMPLE = Path(__file__).parents[1] / "examples/simulator"
 TARGET = 450
 SIMULATORS = 4
-KILL_INTERVAL_S = 1.0
-TIMED_STEPS = 20_000
+STEPS_PER_KILL = 2000
+TIMED_STEPS = 10_000
 # The example, which also prints each round trip in milliseconds when it ends.
 TIMED = """
 const times = [];
@@ -43,14 +43,20 @@ def training(*settings: str) -> Iterator[tuple[subprocess.Popen, Path, list[subp
                     process.wait()
 
 
+def steps_so_far(run: Path) -> int:
+    path = run / "progress.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return json.loads(lines[-1])["steps_sampled"] if lines else 0
+
+
 def learn(seed: int) -> bool:
     rng, kills = random.Random(seed), 0
-    with training(f"seed={seed}") as (driver, run, simulators):
+    with training(f"seed={seed}", "min_time_s_per_iteration=0.25") as (driver, run, simulators):
         command = ["node", EXAMPLE / "cartpole.js", run]
         simulators += [subprocess.Popen(command) for _ in range(SIMULATORS)]
         while driver.poll() is None:
-            time.sleep(KILL_INTERVAL_S)
-            if (progress := run / "progress.jsonl").exists() and progress.stat().st_size:
+            time.sleep(0.25)
+            if steps_so_far(run) >= (kills + 1) * STEPS_PER_KILL:
                 (victim := simulators.pop(rng.randrange(SIMULATORS))).kill()
                 victim.wait()
                 simulators.append(subprocess.Popen(command))

@@ -183,9 +183,9 @@ def test_a_slow_simulator_does_not_set_the_pace(tmp_path, algorithm, workers):
     assert truncated == ([] if algorithm == "ppo" else [False, False, True])
 
 
-def test_the_run_waits_for_spaces_that_suit_it_and_can_be_stopped_meanwhile(tmp_path):
+def test_the_run_waits_for_spaces_that_suit_it_and_can_be_stopped_meanwhile(tmp_path, command):
     with paceline.start(external("dqn"), tmp_path) as run:
-        assert read_json(tmp_path / "run.json")["roles"] == []
+        assert f"connect to {addresses(tmp_path)[0]}" in command("status", tmp_path)[1]
         with pytest.raises(Refused, match=r"FAILED_PRECONDITION.*needs Discrete actions"):
             serve(Counter(), tmp_path)
     assert (run.result.summary["stopped_by"], run.result.summary["steps_sampled"]) == ("user", 0)
@@ -286,6 +286,7 @@ def test_settings_that_would_have_no_effect_are_refused_by_name():
     idle = {"env_config": {"g": 1}, "env_options": {"g": 1}, "evaluation_interval_steps": 10}
     idle |= {"env_wrappers": ["a:B"], "evaluation_episodes": 3, "hindsight": True}
     idle |= {"reproducible": True, "self_play": True, "init_from": "no-such-run"}
+    idle |= {"num_workers": "auto"}
     for env, given in [("external", idle), ("Pendulum-v1", {"external_port": 5555})]:
         with pytest.raises(InputError) as refusal:
             paceline.plan(tiny("sac", env=env, **given))

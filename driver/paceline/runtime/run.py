@@ -56,7 +56,7 @@ class Run:
         settings = plan.settings
         self._directory, self._interrupts = directory, interrupts
         self.control = control = Control(plan, directory)
-        self._registry = RoleRegistry(directory, metrics)
+        self._registry = RoleRegistry(directory, metrics, lambda: control.plan)
         self._tls = tls_for(settings)
         self._background = background = BackgroundTasks(
             plan, directory, lambda: control.stop(BY_CALLBACK)

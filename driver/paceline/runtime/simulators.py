@@ -104,7 +104,7 @@ def await_spaces(
         for index in range(plan.settings.rollout.worker_count):
             timeout_s = plan.settings.env_timeout_s
             servers.append(SimulatorServer(plan.endpoint, index, lobby, timeout_s, Meters()))
-        registry.announce(plan)
+        registry.show([])  # which names the addresses
         logger.warning("Waiting for the first simulator to declare the spaces.")
         on_listening()
         while not lobby.has_spaces.wait(_POLL_S):
