@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -28,15 +29,18 @@ from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolved import Settings, with_live_values
 from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.codec import Spaces
+from paceline_learner.follower import Follower
 from paceline_learner.off_policy.sampling import GoalEnv
 from paceline_learner.pacing.pacer import Pacer, running_future
 from paceline_learner.pacing.totals import total_status
+from paceline_learner.parallel.group import Group, LostLearnerError
+from paceline_learner.parallel.orders import Followers
 from paceline_learner.policy_learner import PolicyLearner, Shared
 from paceline_learner.relays import WorkerConfig
 from paceline_learner.service import LearnerService, exploration_for
 from paceline_learner.snapshots import Pool, Snapshot, Snapshots
 from paceline_learner.trainer import UpdateLock
-from paceline_learner.training.devices import choose_device, prepare
+from paceline_learner.training.devices import device_of_rank, prepare
 from paceline_protos.v1.learner_pb2 import JoinResponse, Status
 from paceline_replay.client.shards import Shards
 
@@ -51,7 +55,8 @@ def learner_of_rank(
     heartbeat: Heartbeat,
     goal_env: GoalEnv | None = None,
 ) -> Role:
-    return Learner(settings, policies, cores, host, credentials, heartbeat, goal_env)
+    arguments = settings, policies, cores, host, credentials, heartbeat, goal_env
+    return Follower(rank, *arguments) if rank else Learner(*arguments)
 
 
 class Learner:
@@ -71,14 +76,17 @@ class Learner:
         self._settings = settings
         self._meters = heartbeat.meters
         self._notices: list[str] = []
-        self._device = device = choose_device(settings.compute.device, self._notices.append)
+        self._device = device = device_of_rank(settings, 0, self._notices.append)
         prepare(device)
         self._names = list(policies)
         self._agents = [len(spaces.agents) for spaces in policies.values()]
         self._lock = lock = UpdateLock(heartbeat)
         self._snapshots = Snapshots(settings.evaluation_interval)
         agents, notify = sum(self._agents), self._notices.append
-        shared = Shared(device, cores, agents, lock, self._snapshot_before, notify, goal_env, [])
+        self._group = Group(0, settings.compute.num_learners, device, heartbeat)
+        self._followers = followers = Followers(self._group)
+        snapshot = self._snapshot_before
+        shared = Shared(device, cores, agents, lock, snapshot, notify, goal_env, [], followers)
         self._policies = each = [
             PolicyLearner(settings, number, spaces, shared)
             for number, spaces in enumerate(policies.values())
@@ -87,7 +95,7 @@ class Learner:
         for policy in each:
             policy.connect(pacer)
         self._pool = Pool(settings.agents, self._dump)
-        self._credentials = credentials
+        self._host, self._credentials = host, credentials
         self._shards: Future[list[Shards]] = Future()  # the driver's call may overtake `run`
         self._final_policy: Future[bytes] = running_future()
         self._stopped = threading.Event()
@@ -109,11 +117,16 @@ class Learner:
         numbers, (first, *others) = range(len(self._policies)), self._policies
         shards = [Shards(peers.shards, self._credentials, self._meters, at) for at in numbers]
         self._shards.set_result(shards)
-        ends = list(map(self._train_aside, others, shards[1:]))
+        ends: list[Future[None]] = []
         try:
+            self._meet_followers(peers.followers)
+            ends += map(self._train_aside, others, shards[1:])
             first.train(shards[0])
             for end in ends:
                 end.result()
+        except LostLearnerError:
+            if not self._stopped.is_set():
+                raise
         finally:
             wait(ends)
             # Also when a shard is lost: what was learned until then is still worth having.
@@ -126,11 +139,13 @@ class Learner:
         self._pacer.halt()
         self._lock.is_stopped = True
         self._stopped.set()
+        self._group.leave("the learner was stopped")
 
     def close(self) -> None:
         self._snapshots.close(final=None)
         for shards in () if self._shards.cancel() else self._shards.result():
             shards.close()
+        self._followers.close()
         self._server.close()
         if self._goal_env:
             self._goal_env.close()
@@ -180,6 +195,12 @@ class Learner:
             policy.take_warm_start(state, own_rows)
         self._pool.restore(None)
 
+    def _meet_followers(self, addresses: Sequence[str]) -> None:
+        hosts = Counter(address.rpartition(":")[0] for address in (self.address, *addresses))
+        for policy in self._policies:
+            policy.threads.share_cores(max(hosts.values()))
+        self._followers.connect(addresses, self._credentials, self._host)
+
     def _train_aside(self, policy: PolicyLearner, shards: Shards) -> Future[None]:
         """On a daemon, since Python would wait at its exit for an executor's update that hangs."""
         end: Future[None] = Future()
@@ -201,6 +222,7 @@ class Learner:
         def collect_results() -> None:
             for policy in self._policies:
                 policy.trainer.collect_results(wait=True)
+            self._group.check_results()
 
         with self._lock.paused(collect_results):
             yield

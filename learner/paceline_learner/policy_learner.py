@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,9 +11,10 @@ from paceline_core.data.returns import ReturnSizes
 from paceline_core.data.state import State
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolved import Settings
+from paceline_core.settings.values import is_code_name
 from paceline_core.spaces.codec import Spaces
-from paceline_learner.algorithms import build_algorithm, convolve_in_bf16
-from paceline_learner.algorithms.protocol import RoundAlgorithm
+from paceline_learner.algorithms import build_algorithm, convolve_in_bf16, share_batches
+from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
 from paceline_learner.off_policy.loop import ReplayLoop
 from paceline_learner.off_policy.sampling import GoalEnv
 from paceline_learner.on_policy.loop import RoundLoop
@@ -21,9 +23,13 @@ from paceline_learner.pacing.offline import OfflineLedger
 from paceline_learner.pacing.pacer import Account, Pacer, PacerState
 from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
+from paceline_learner.parallel.group import Group
+from paceline_learner.parallel.orders import Followers, Orders
+from paceline_learner.parallel.share import ALONE, PartialShare, Share
 from paceline_learner.trainer import Trainer, UpdateLock
 from paceline_learner.training.capture import captured_in
 from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.saving import state_of
 from paceline_learner.training.threads import Threads
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import Shards
@@ -41,6 +47,7 @@ class Shared:
     notify: Callable[[str], None]
     goal_env: GoalEnv | None
     compilers: list[Compiler]
+    followers: Followers
 
 
 class PolicyLearner:
@@ -51,21 +58,23 @@ class PolicyLearner:
         self._number = number
         self._spaces = spaces
         self._shared = shared
-        threads = Threads(settings, shared.cores, shared.device)
-        seed = derive_seed(settings.compute.seed, Stream.LEARNER)
-        spec = settings.policy_spec(spaces)
-        self.algorithm = algorithm = build_algorithm(
-            settings.training, spec, shared.device, seed, settings.algorithm_class
+        self.threads = threads = Threads(settings, shared.cores, shared.device)
+        algorithm, share, compiler = build_replica(
+            settings, spaces, shared.followers.group, shared.notify, shared.compilers
         )
-        if settings.compute.bf16_convolutions:
-            convolve_in_bf16(algorithm)
-        self.compiler = compiler = Compiler(
-            captured_in(algorithm), settings, spec, shared.device, shared.notify, shared.compilers
-        )
-        shared.compilers.append(compiler)
+        self.algorithm, self.compiler = algorithm, compiler
+        lock, orders = shared.lock, Orders(shared.followers, number)
         stats = _stats(settings, len(spaces.agents), shared.goal_env)
         self.trainer = Trainer(
-            algorithm, compiler, threads, stats, settings, shared.lock, shared.snapshot_before
+            algorithm,
+            compiler,
+            threads,
+            stats,
+            settings,
+            lock,
+            shared.snapshot_before,
+            share,
+            orders,
         )
         ledger = (OfflineLedger if settings.dataset else Ledger)(self.terms(run))
         self.account = Account(ledger, stats, self.trainer.publish)
@@ -85,6 +94,8 @@ class PolicyLearner:
     def train(self, shards: Shards) -> None:
         """Returns once the run has ended. If it fails, it ends the other policies' training too."""
         try:
+            with self.trainer.updating():  # the others have had no checkpoint or warm start
+                self.trainer.orders.take_state(partial(state_of, self.algorithm))
             self.loop.run(shards)
             with self.trainer.updating():
                 self.trainer.collect_results(wait=True)
@@ -141,6 +152,29 @@ class PolicyLearner:
             moments = moments.merged(of_dataset) if moments else of_dataset
         self.trainer.count_earlier_returns(ReturnSizes.from_state(state["returns"]))
         self._pacer.take_warm_start(self.account, state["fragments"], shard_rows, moments)
+
+
+def build_replica(
+    settings: Settings,
+    spaces: Spaces,
+    group: Group,
+    notify: Callable[[str], None],
+    compilers: list[Compiler],
+) -> tuple[Algorithm | RoundAlgorithm, Share, Compiler]:
+    """What every learner has of a policy. `compilers` are those of all policies, and gain one."""
+    seed, spec = derive_seed(settings.compute.seed, Stream.LEARNER), settings.policy_spec(spaces)
+    own_class, device, share = settings.algorithm_class, group.device, ALONE
+    algorithm = build_algorithm(settings.training, spec, device, seed, own_class)
+    if settings.compute.bf16_convolutions:
+        convolve_in_bf16(algorithm)
+    if group.size > 1:
+        unit = settings.sequences[0] if settings.sequences else 1
+        own_code = bool(own_class) or is_code_name(settings.training.encoder)
+        share = PartialShare(group, settings.pacing.update_rows, unit, own_code)
+        share_batches(algorithm, share)
+    functions = captured_in(algorithm)
+    compilers.append(Compiler(functions, settings, spec, device, notify, compilers, share))
+    return algorithm, share, compilers[-1]
 
 
 def _stats(settings: Settings, agents: int, goal_env: GoalEnv | None) -> Stats:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import NamedTuple, SupportsFloat
 
 from torch import Tensor
@@ -22,9 +23,12 @@ from paceline_core.policy.weights import dump_policy, dump_weights
 from paceline_core.roles.custom_numbers import PREFIX
 from paceline_core.roles.heartbeat import Heartbeat, Meter
 from paceline_core.settings.resolved import Settings
+from paceline_core.spaces.columns import Array
 from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm, Update
 from paceline_learner.pacing.policy_pacer import PolicyPacer
-from paceline_learner.pacing.stats import Stats
+from paceline_learner.pacing.stats import Stats, moments_state
+from paceline_learner.parallel.orders import Orders
+from paceline_learner.parallel.share import Share
 from paceline_learner.training.compiler import Compiler
 from paceline_learner.training.devices import HostCopy, is_asynchronous
 from paceline_learner.training.return_scale import ReturnScale
@@ -100,6 +104,36 @@ class UpdateLock:
                 raise RunError("the learner was stopped")
 
 
+class Statistics:
+    """An algorithm's observation filter and any reward scale, which follow all steps so far."""
+
+    def __init__(self, algorithm: Algorithm | RoundAlgorithm) -> None:
+        self.filter = algorithm.policy.features.filter
+        self.scale = next((p for p in parts_of(algorithm) if isinstance(p, ReturnScale)), None)
+        self.moments: Moments | None = None  # those that the filter holds
+        self._sizes: ReturnSizes | None = None  # those that the scale holds
+
+    def adopt(self, moments: Moments | None, sizes: ReturnSizes | None) -> bool:
+        """Returns whether any were new."""
+        are_new = False
+        if moments is not self.moments and moments and self.filter:
+            self.filter.adopt(moments)
+            self.moments, are_new = moments, True
+        if sizes is not self._sizes and sizes and self.scale:
+            self.scale.adopt(sizes)
+            self._sizes, are_new = sizes, True
+        return are_new
+
+    def state(self) -> State:
+        return {
+            "moments": moments_state(self.moments),
+            "sizes": self._sizes and asdict(self._sizes),
+        }
+
+    def restore(self, state: State) -> None:
+        self.adopt(Moments.from_state(state["moments"]), ReturnSizes.from_state(state["sizes"]))
+
+
 class Trainer:
     """Follows up each update of one policy."""
 
@@ -114,7 +148,10 @@ class Trainer:
         settings: Settings,
         lock: UpdateLock,
         snapshot_before: Callable[[int], None],
+        share: Share,
+        orders: Orders,
     ) -> None:
+        self.share, self.orders = share, orders
         self.updating = lock.updating
         self.skips = SkipCounter()
         self.gpu_lock = compiler.gpu_lock
@@ -131,13 +168,17 @@ class Trainer:
         self._unset = {key for key, value in settings.training if value is None}  # as by a resume
         self._max_time_s = settings.stop.max_time_s or math.inf
         self._device = next(self._policy.parameters()).device
-        self._moments: Moments | None = None  # those that the policy's filter holds
-        self._scale = next((p for p in parts_of(algorithm) if isinstance(p, ReturnScale)), None)
-        self._sizes: ReturnSizes | None = None  # those that the scale holds
+        self._statistics = Statistics(algorithm)
         self._latest: tuple[int, dict[str, SupportsFloat]] | None = None  # replaced whole
         self._is_restored = False  # whether those figures are a checkpoint's
         self._pending: deque[_Pending] = deque()
         self._serialiser = ThreadPoolExecutor(1, "weights")
+
+    def begin_update(self, step: int, rows: Array | None = None) -> None:
+        """Has the other learners make it too. On-policy, `rows` are those of the minibatch."""
+        if not self.share.is_whole:
+            self.orders.update(step, self._compiler.has_begun, rows)
+            self._compiler.agree()
 
     def record_update(
         self, update: Update, step: int, seconds: float, on_stop: Callable[[], None] | None = None
@@ -216,14 +257,9 @@ class Trainer:
 
     def refresh_statistics(self) -> None:
         """Gives the observation filter and any reward scale those of all steps counted so far."""
-        moments = self._stats.moments
-        if moments is not self._moments and moments and self._policy.features.filter:
-            self._policy.features.filter.adopt(moments)
-            self._moments = moments
         sizes = self._stats.discounted.sizes if self._stats.discounted else None
-        if sizes is not self._sizes and sizes and self._scale:
-            self._scale.adopt(sizes)
-            self._sizes = sizes
+        if self._statistics.adopt(self._stats.moments, sizes):
+            self.orders.adopt_statistics(self._statistics.state)
 
     @property
     def last_step(self) -> int:
@@ -257,14 +293,14 @@ class Trainer:
     def warm_start(self, policy: bytes, others: State) -> Moments | None:
         """Loads earlier networks. Returns their filter's statistics, for this run to add to."""
         inherit(self._algorithm, policy, others)
-        standardiser = self._policy.features.filter
-        self._moments = standardiser.moments() if standardiser else None
-        return self._moments
+        own = self._statistics
+        own.moments = own.filter.moments() if own.filter else None
+        return own.moments
 
     def count_earlier_returns(self, demonstrated: ReturnSizes | None) -> None:
         """Call this after any `warm_start`, whose critics came with returns of their own."""
-        if self._scale and (discounted := self._stats.discounted):
-            inherited = self._scale.sizes()
+        if (scale := self._statistics.scale) and (discounted := self._stats.discounted):
+            inherited = scale.sizes()
             discounted.sizes = inherited.merged(demonstrated) if inherited else demonstrated
 
     def _note_not_finite(self) -> None:

@@ -31,7 +31,7 @@ class ResidualNetwork(nn.Module):
         """`sizes` are the inputs, the one width of each block, and the outputs."""
         super().__init__()
         inputs, width, *_, outputs = sizes
-        self.norm = _BatchNorm(copies, inputs)
+        self.norm = UnitBatchNorm(copies, inputs)
         self.embed = _Linear(copies, inputs, width, generator)
         self.blocks = nn.ModuleList(
             _Block(copies, width, activation, generator) for _ in sizes[1:-1]
@@ -59,7 +59,7 @@ class ResidualNetwork(nn.Module):
         """Renormalises the weights, and takes in the batch's statistics, if `kept`, a bool []."""
         _rescale([self.gain], math.sqrt(self.gain.shape[1]), 1, kept)
         for part in self.modules():
-            if isinstance(part, _Linear | _BatchNorm):
+            if isinstance(part, _Linear | UnitBatchNorm):
                 part.finish_step(kept)
 
 
@@ -79,9 +79,9 @@ class _Block(nn.Module):
         super().__init__()
         inner = BLOCK_EXPANSION * width
         self.widen = _Linear(copies, width, inner, generator)
-        self.inner_norm = _BatchNorm(copies, inner)
+        self.inner_norm = UnitBatchNorm(copies, inner)
         self.narrow = _Linear(copies, inner, width, generator)
-        self.outer_norm = _BatchNorm(copies, width)
+        self.outer_norm = UnitBatchNorm(copies, width)
         self._activation = ACTIVATIONS[activation]
 
     def forward(self, x: Tensor, by_batch: bool) -> Tensor:
@@ -106,7 +106,7 @@ class _Linear(nn.Module):
         _rescale([self.weight], 1, 2, kept)
 
 
-class _BatchNorm(nn.Module):
+class UnitBatchNorm(nn.Module):
     """Its scales and shifts together keep the length that they start with."""
 
     def __init__(self, copies: int, width: int) -> None:

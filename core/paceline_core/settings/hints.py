@@ -56,7 +56,8 @@ _FOREIGN_NAMES = {
     "training_intensity": ["train_freq", "gradient_steps"],
     "total_steps": ["total_timesteps", "n_timesteps", "timesteps_total"],
     "min_sample_timesteps_per_iteration": ["timesteps_per_iteration"],
-    "device": ["num_gpus"],
+    "device": ["num_gpus_per_learner", "num_gpus_per_learner_worker"],
+    "num_learners": ["num_gpus", "num_learner_workers"],
     "worker_resources": [
         "num_cpus_per_worker",
         "num_cpus_per_env_runner",
@@ -122,7 +123,7 @@ _FALSE_FRIENDS = frozenset(
     """adam_epsilon config env_runner_cls evaluation_num_env_runners evaluation_num_workers
     grad_clip_by input_config input_read_batch_size logger_config max_num_env_runner_restarts
     microbatch_size min_train_timesteps_per_iteration min_train_timesteps_per_reporting
-    minibatch_buffer_size num_learner_workers observation_fn observation_space policy_map_capacity
+    minibatch_buffer_size observation_fn observation_space policy_map_capacity
     replay_batch_size sample_timeout_s stop training_iteration vtrace""".split()  # noqa: SIM905
 )
 _IMPORT = "`paceline import` translates RLlib's and RL Zoo's files"
@@ -138,6 +139,8 @@ _CAVEATS = {
     "goal_selection_strategy": "It is true or false, and the strategy is always future",
     **dict.fromkeys(["share_policy", "parameter_sharing"], "It is shared, separate, or groups"),
     "target_kl": "Multiply by 1.5",
+    "num_gpus": "Each learner takes one GPU; for none, set device=cpu",
+    "train_batch_size_per_learner": "It is that of all learners, so multiply by num_learners",
     "evaluation_interval": "It counts env steps, not iterations",
     "eval_freq": "It counts the steps of all envs, so multiply by n_envs",
     "checkpoint_frequency": "It counts seconds, not iterations",

@@ -36,7 +36,7 @@ def machine_faults(settings: Settings, plan: Plan | None) -> list[str]:
         from paceline_learner.training.devices import choose_device  # only this check needs torch
 
         try:
-            choose_device(settings.compute.device)
+            choose_device(settings.compute.device, learners=settings.compute.num_learners)
         except InputError as error:
             faults += error.faults
     return faults

@@ -30,7 +30,7 @@ from paceline_core.settings.on_policy import (
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
-from paceline_learner.algorithms.extensible import adopt_layers
+from paceline_learner.algorithms.extensible import Extensible, adopt_layers
 from paceline_learner.algorithms.flash_sac import FlashSac
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.offline.bc import Bc
@@ -42,6 +42,11 @@ from paceline_learner.algorithms.protocol import Algorithm, RoundAlgorithm
 from paceline_learner.algorithms.qr_dqn import QrDqn
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.algorithms.td3 import Td3
+from paceline_learner.parallel.batch_norm import pool_batch_norms
+from paceline_learner.parallel.share import PartialShare
+from paceline_learner.training.diagnostics import Diagnostics
+from paceline_learner.training.optimiser import Optimiser
+from paceline_learner.training.round_networks import RoundNetworks
 from paceline_learner.training.saving import parts_of
 
 # Each class needs a settings class of its own, even one that adds no field.
@@ -85,6 +90,15 @@ def convolve_in_bf16(algorithm: Algorithm | RoundAlgorithm) -> None:
         for module in network.modules():
             if isinstance(module, BuiltInEncoder):
                 module.in_bf16 = True
+
+
+def share_batches(algorithm: Algorithm | RoundAlgorithm, share: PartialShare) -> None:
+    """Makes it one of several learners', which together train as one on the whole batch."""
+    for part in (algorithm, *parts_of(algorithm)):
+        if isinstance(part, torch.nn.Module):
+            pool_batch_norms(part, share)
+        elif isinstance(part, Extensible | Optimiser | RoundNetworks | Diagnostics):
+            part.learner_share = share
 
 
 def _class_for(settings: AlgorithmSettings, own_class: str | None) -> type[Any]:

@@ -15,6 +15,7 @@ from paceline_core.policy.policy import Policy
 from paceline_core.roles.custom_numbers import PREFIX, check_keys
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_learner.algorithms.protocol import Figures, Update
+from paceline_learner.parallel.share import ALONE
 from paceline_learner.training.capture import Captured
 from paceline_learner.training.optimiser import Optimiser
 from paceline_learner.training.saving import OWN_LAYERS, parts_of
@@ -28,9 +29,10 @@ class Extensible(Generic[Rows]):
     SAVED: ClassVar[dict[str, str]]
     policy: Policy
     _settings: AlgorithmSettings
+    learner_share = ALONE  # this learner's part of each batch; see `share_batches`
 
     batch: Rows
-    """The rows of the update under way."""
+    """The rows of the update under way. With several learners, only this one's share."""
 
     features: Features
     """The policy's encoder. `features(obs)` is float32 [B, `features.size`]."""
@@ -47,6 +49,10 @@ class Extensible(Generic[Rows]):
         under TD3 and offline. Otherwise any logits come first, then the means, then their log stds.
         """
         return masked(self.policy.network(self.policy.features(obs)), obs)
+
+    def batch_mean(self, values: Tensor) -> Tensor:
+        """`values.mean()`, over the rows of all learners. Each must call it at the same places."""
+        return self.learner_share.mean(values)
 
     def log(self, key: str, value: Tensor | float) -> None:
         """Reports the mean of `value` as `custom_KEY`."""
@@ -73,7 +79,7 @@ class Extensible(Generic[Rows]):
             self.batch, self._logged = batch, {}
             update = learn(batch, *others)
             del self.batch  # a view, which would keep all the batches of its fetch
-            return update._replace(figures=update.figures | self._logged)
+            return update._replace(figures=self.learner_share.figures(update.figures, self._logged))
 
         return Captured(with_batch)
 

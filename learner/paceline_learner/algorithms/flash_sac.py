@@ -86,8 +86,7 @@ class FlashSac(Extensible[Batch]):
 
     def update(self, batch: Batch, step: int) -> Update:
         self._schedules.move_to(step)
-        shape, device = (len(batch.reward), self._axes), self._noise.device
-        draw = partial(torch.randn, shape, generator=self._noise, device=device)
+        draw = partial(self.learner_share.noise, (len(batch.reward), self._axes), self._noise)
         delayed = self._updates % self._settings.policy_delay
         self._updates += 1
         if delayed:

@@ -97,7 +97,7 @@ class Ppo(Extensible[Rows]):
             policy_loss = policy_loss + self._kl_coeff * kl
         if not settings.kl_stop:
             return self.networks.minimise(policy_loss, vf_loss, out)
-        self._stopped |= kl > settings.kl_stop
+        self._stopped |= self.learner_share.mean(kl.detach()) > settings.kl_stop
         update = self.networks.minimise(policy_loss, vf_loss, out, allowed=~self._stopped)
         return update._replace(stopped=self._stopped.clone())
 
@@ -110,7 +110,8 @@ class Ppo(Extensible[Rows]):
             return figures
         self._updates_to_kl = _UPDATES_BETWEEN_KLS
         (out,) = self.networks.evaluate(trajectories.obs, self.networks.outputs)
-        kl = self._distribution.kl(trajectories.behaviour, out[trajectories.acted_on]).mean()
+        kls = self._distribution.kl(trajectories.behaviour, out[trajectories.acted_on])
+        kl = self.learner_share.mean(kls)  # or rounding could set the learners' weights apart
         if self.kl_coeff and self._settings.kl_target:
             self.kl_coeff = adapted(self.kl_coeff, kl.item() / self._settings.kl_target)
         kl_coeff = kl.new_full((), self.kl_coeff, dtype=torch.float64)

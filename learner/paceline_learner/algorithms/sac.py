@@ -80,9 +80,8 @@ class Sac(Extensible[Batch]):
     def update(self, batch: Batch, step: int) -> Update:
         """Does what cannot be captured, which is schedules and noise, and then runs `_learn`."""
         self._schedules.move_to(step)
-        shape, device = (len(batch.reward), self._actions.noise_axes), self._noise.device
-        next_noise = torch.randn(shape, generator=self._noise, device=device)
-        noise = torch.randn(shape, generator=self._noise, device=device)
+        shape = len(batch.reward), self._actions.noise_axes
+        next_noise, noise = (self.learner_share.noise(shape, self._noise) for _ in range(2))
         return self._captured(batch, next_noise, noise)
 
     def _learn(self, batch: Batch, next_noise: Tensor, noise: Tensor) -> Update:

@@ -73,7 +73,7 @@ class Td3(Extensible[Batch]):
         self._schedules.move_to(step)
         shape, noise = (len(batch.reward), self.policy.spec.spaces.action.size), None
         if self._settings.target_noise:
-            noise = torch.randn(shape, generator=self._noise, device=self._noise.device)
+            noise = self.learner_share.noise(shape, self._noise)
         delayed = self._updates % self._settings.policy_delay
         self._updates += 1
         return (self._without_actor if delayed else self._with_actor)(batch, noise)

@@ -4,10 +4,13 @@ Two threads share the work. One fetches: it draws rows from the shards and makes
 Meanwhile the other trains on the batches of the fetch before.
 """
 
+import json
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ from paceline_core.data.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
 from paceline_core.data.stacks import NEW_FRAMES
 from paceline_core.data.state import State
 from paceline_core.policy.networks import rows_of
+from paceline_core.policy.spec import PolicySpec
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.codec import ACTION, MASK, Spaces
@@ -27,9 +31,11 @@ from paceline_learner.off_policy.sampling import GoalEnv, sampler_for
 from paceline_learner.off_policy.sequences import make_sequence_batches
 from paceline_learner.pacing.pacer import PacerState
 from paceline_learner.pacing.policy_pacer import DueUpdates, PolicyPacer
+from paceline_learner.parallel.share import Share
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Batch
 from paceline_learner.training.devices import to_device
+from paceline_protos.v1.follower_pb2 import FetchRequest
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_replay.client.shards import ROW_ID, PrioritizedReader, Shards, UniformReader
 
@@ -39,11 +45,68 @@ _MOST_BATCHES = 32
 _MOST_PRIORITIZED_BATCHES = 8  # fewer, since they are all drawn by the same priorities
 
 
+class BatchSource:
+    """Draws one learner's share of each batch from the shards."""
+
+    shards: Shards  # set by `open`
+    _uniform: UniformReader  # likewise, unless replay is prioritized
+
+    def __init__(
+        self,
+        settings: Settings,
+        spec: PolicySpec,
+        share: Share,
+        device: torch.device,
+        gpu_lock: AbstractContextManager[Any],
+        goal_env: GoalEnv | None,
+    ) -> None:
+        self.rng = np.random.default_rng(derive_seed(settings.compute.seed, Stream.SHARD_SPLIT))
+        self.feedback: PriorityFeedback | None = None
+        self._settings = settings
+        self._spaces = spec.spaces
+        self._device, self._gpu_lock = device, gpu_lock
+        self._goal_env = goal_env
+        self._sampler = sampler_for(settings, spec, goal_env, self.rng)
+        self._batch_rows = share.rows_in(settings.pacing.update_rows)
+        self._batch_draws = -(-self._batch_rows // self._sampler.steps_per_draw)
+        self._make_batches = make_sequence_batches if settings.sequences else make_batches
+
+    @property
+    def batches_per_fetch(self) -> int:
+        most = _MOST_PRIORITIZED_BATCHES if self.feedback else _MOST_BATCHES
+        return max(1, min(most, _MOST_BYTES // (self._batch_draws * self._sampler.bytes_per_draw)))
+
+    def open(self, shards: Shards) -> None:
+        settings, layout, self.shards = self._settings, self._sampler.layout, shards
+        if settings.priorities.prioritized_replay:
+            reader = PrioritizedReader(shards, layout, self.rng)
+            self.feedback = PriorityFeedback(reader, self._sampler.steps_per_draw)
+        else:
+            self._uniform = UniformReader(shards, layout, settings.shard_capacities, self.rng)
+
+    def seed(self, seed: int) -> None:
+        self.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
+    def draw(self, due: FetchRequest, finished: Sequence[Update]) -> list[Batch]:
+        """Draws the batches that are due. Prioritized replay also gets the errors of `finished`."""
+        count, counted = due.updates * self._batch_draws, list(due.rows_counted)
+        if feedback := self.feedback:
+            with self._gpu_lock:
+                feedback.report(finished)
+            draw = partial(feedback.reader.draw, count, counted, due.beta)
+        else:
+            draw = partial(self._uniform.draw, count, counted)
+        if self._goal_env:
+            self._goal_env.use_options(json.loads(due.env_options))
+        rows = self._sampler.sample(draw, partial(self.shards.look_up, rows_counted=counted))
+        if feedback:
+            feedback.expect(rows[ROW_ID])
+        with self._gpu_lock:
+            return self._make_batches(rows, self._batch_rows, self._spaces, self._device)
+
+
 class ReplayLoop:
     """Trains an off-policy algorithm until the pacer ends the run."""
-
-    _shards: Shards  # set by `run`
-    _uniform: UniformReader  # likewise, unless replay is prioritized
 
     def __init__(
         self,
@@ -59,45 +122,25 @@ class ReplayLoop:
         self._trainer = trainer
         self._pacer = pacer
         self._settings = settings
-        self._device = device
-        self._spaces = algorithm.policy.spec.spaces
-        self._batch_rows = settings().pacing.update_rows
-        self._rng = np.random.default_rng(derive_seed(settings().compute.seed, Stream.SHARD_SPLIT))
-        self._feedback: PriorityFeedback | None = None
-        self._goal_env = goal_env
-        self._sampler = sampler_for(settings(), algorithm.policy.spec, goal_env, self._rng)
-        self._batch_draws = -(-self._batch_rows // self._sampler.steps_per_draw)
-        self._make_batches = make_sequence_batches if settings().sequences else make_batches
+        self._source = BatchSource(
+            settings(), algorithm.policy.spec, trainer.share, device, trainer.gpu_lock, goal_env
+        )
 
     def run(self, shards: Shards) -> None:
-        settings, layout, self._shards = self._settings(), self._sampler.layout, shards
-        if settings.priorities.prioritized_replay:
-            reader = PrioritizedReader(shards, layout, self._rng)
-            self._feedback = PriorityFeedback(reader, self._sampler.steps_per_draw)
-        else:
-            self._uniform = UniformReader(shards, layout, settings.shard_capacities, self._rng)
-        most = _MOST_PRIORITIZED_BATCHES if self._feedback else _MOST_BATCHES
-        fitting = _MOST_BYTES // (self._batch_draws * self._sampler.bytes_per_draw)
-        train_on_prefetched(self._pacer, self._fetch, max(1, min(most, fitting)), self._train)
+        self._source.open(shards)
+        train_on_prefetched(self._pacer, self._fetch, self._source.batches_per_fetch, self._train)
         with self._trainer.updating():
             self._trainer.refresh_statistics()
 
     def _fetch(self, due: DueUpdates, finished: Sequence[Update]) -> list[Batch]:
-        """Draws the batches that are due. Prioritized replay also gets the errors of `finished`."""
-        count, counted = due.updates * self._batch_draws, due.rows_counted
-        if feedback := self._feedback:
-            with self._trainer.gpu_lock:
-                feedback.report(finished)
-            draw = partial(feedback.reader.draw, count, counted, self._beta(due.steps_sampled))
-        else:
-            draw = partial(self._uniform.draw, count, counted)
-        if self._goal_env:
-            self._goal_env.use_options(self._settings().env.env_options)
-        rows = self._sampler.sample(draw, partial(self._shards.look_up, rows_counted=counted))
-        if feedback:
-            feedback.expect(rows[ROW_ID])
-        with self._trainer.gpu_lock:
-            return self._make_batches(rows, self._batch_rows, self._spaces, self._device)
+        settings = self._settings()
+        request = FetchRequest(updates=due.updates, rows_counted=due.rows_counted)
+        if self._source.feedback:
+            request.beta, request.finished = self._beta(due.steps_sampled), len(finished)
+        if settings.replay.hindsight:
+            request.env_options = json.dumps(settings.env.env_options)
+        draw = partial(self._source.draw, request, finished)
+        return self._trainer.orders.fetch(request, draw, in_turn=settings.must_repeat)
 
     def _train(self, batch: Batch) -> Update | None:
         """Makes one update and pays for it. Once the run has ended, it only returns None."""
@@ -109,6 +152,7 @@ class ReplayLoop:
             trainer.refresh_statistics()  # only here, so that all of one update sees the same
 
             began = time.perf_counter()
+            trainer.begin_update(step)
             update = self._algorithm.update(batch, step)
 
             trainer.record_update(update, step, time.perf_counter() - began)
@@ -123,16 +167,17 @@ class ReplayLoop:
 
     def describe(self, status: Status, run_steps: int) -> None:
         """Adds to `status` what only this loop knows, such as the settings that follow sampling."""
-        status.priorities_refused = self._feedback.reader.refused if self._feedback else 0
+        feedback = self._source.feedback
+        status.priorities_refused = feedback.reader.refused if feedback else 0
         if self._settings().priorities.prioritized_replay:
             status.losses["prioritized_replay_beta"] = self._beta(run_steps)
 
     def state(self, shards: Shards, pacing: PacerState) -> State:
         """For a checkpoint. Only the on-policy loop needs the arguments."""
-        return {"random": self._rng.bit_generator.state}
+        return {"random": self._source.rng.bit_generator.state}
 
     def restore(self, state: State) -> None:
-        self._rng.bit_generator.state = state["random"]
+        self._source.rng.bit_generator.state = state["random"]
 
 
 def train_on_prefetched(

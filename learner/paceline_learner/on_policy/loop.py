@@ -22,6 +22,7 @@ from paceline_learner.on_policy.trajectories import RewardScale, make_trajectori
 from paceline_learner.pacing.pacer import PacerState
 from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.rounds import Queued, Round, serials_by_shard
+from paceline_learner.parallel.share import Share
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
 from paceline_learner.training.devices import to_device
@@ -68,14 +69,18 @@ class RoundLoop:
         self._lag: PolicyLag | None = None  # replaced whole, for other threads
         self._schema = algorithm.policy.spec.fragment_schema
         # Whether each round is one batch, and may use `bootstrapped`. Memory, or the user's batch
-        # norm, rules that out: they need more rows than those that close the slices.
-        self._rounds_are_batches = not settings.why_not_capturable
+        # norm, rules that out: they need more rows than those that close the slices. So do
+        # several learners, whose targets are those of the whole round.
+        self._rounds_are_batches = not settings.why_not_capturable and trainer.share.is_whole
         self._work: RoundWork | None = None
         self._in_hand: dict[int, Fragment] = {}  # by serial; out of the shards, and not yet in work
         self._fetcher = ThreadPoolExecutor(1, "fetch")  # one, so no fragment is asked for twice
 
     def run(self, shards: Shards) -> None:
         pacer, trainer = self._pacer, self._trainer
+        if self._work:  # from a checkpoint
+            with trainer.updating():
+                trainer.orders.take_round(self._work.tensors())
         while (begun := pacer.wait_for_round()) is not None:
             if self._work is None:
                 coming = self._fetcher.submit(self._fetch, shards, begun.fragments)
@@ -83,6 +88,7 @@ class RoundLoop:
                     return
                 with trainer.updating():
                     self._work = self._prepare(begun)
+                    trainer.orders.take_round(self._work.tensors())
             pacer.round_fetched()
             while self._train(self._work):
                 pass
@@ -90,6 +96,7 @@ class RoundLoop:
                 return
             with trainer.updating():
                 if (work := self._work).trained:
+                    trainer.orders.finish_round(begun.last_step)
                     finished = self._algorithm.finish_round(work.trajectories, begun.last_step)
                     trainer.record_figures(finished)
                 self._work = None
@@ -155,7 +162,8 @@ class RoundLoop:
             if (step := pacer.begin_update()) is None:
                 return False
             if not (skipped := work.skipping):
-                batch, began = self._next_batch(work), time.perf_counter()
+                (batch, index), began = self._next_batch(work), time.perf_counter()
+                trainer.begin_update(step, index)
                 update = self._algorithm.update(batch, step)
                 trainer.record_update(update, step, time.perf_counter() - began, work.skip_the_rest)
                 work.trained = True
@@ -163,7 +171,8 @@ class RoundLoop:
             trainer.collect_results()
             return True
 
-    def _next_batch(self, work: "RoundWork") -> Rows | WholeRound:
+    def _next_batch(self, work: "RoundWork") -> tuple[Rows | WholeRound, Array | None]:
+        """This learner's batch, and the rows of the round that those of all learners have."""
         # Once off it stays off, or a form that few rounds take would have to be compiled too.
         self._rounds_are_batches = (
             self._rounds_are_batches
@@ -172,8 +181,15 @@ class RoundLoop:
             and self._pacer.updates_due(2) == 1
         )
         if self._rounds_are_batches:
-            return self._algorithm.bootstrapped(work.trajectories)
-        return work.next_batch(self._algorithm, self._batch_rows, self._rng)
+            return self._algorithm.bootstrapped(work.trajectories), None
+        begins_pass = len(work.order) < self._batch_rows
+        if work.rows is None or (begins_pass and self._algorithm.targets_each_pass):
+            self._trainer.orders.make_targets()
+            work.rows = self._algorithm.targets(work.trajectories)
+        steps = len(work.trajectories)
+        starts = work.trajectories.sequence_starts() if begins_pass else None
+        index, work.order = next_minibatch(work.order, steps, self._batch_rows, self._rng, starts)
+        return work.minibatch(index, self._trainer.share), index
 
 
 @dataclass
@@ -186,13 +202,21 @@ class RoundWork:
     rows: Rows | None = None
     order: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # the rest of this pass
 
-    def next_batch(self, algorithm: RoundAlgorithm, size: int, rng: np.random.Generator) -> Rows:
-        begins_pass = len(self.order) < size
-        if self.rows is None or (begins_pass and algorithm.targets_each_pass):
-            self.rows = algorithm.targets(self.trajectories)
-        starts = self.trajectories.sequence_starts() if begins_pass else None
-        index, self.order = next_minibatch(self.order, len(self.trajectories), size, rng, starts)
-        return self.rows.take(**to_device({"index": index}, self.rows.advantage.device))
+    def minibatch(self, index: Array, share: Share) -> Rows:
+        """One learner's share of the rows `index`."""
+        assert self.rows is not None
+        own = share.choose(index, self.trajectories.sequence_starts)
+        return self.rows.take(**to_device({"index": own}, self.rows.advantage.device))
+
+    def tensors(self) -> State:
+        """All that another learner needs of it."""
+        rows = {"rows": self.rows._asdict()} if self.rows else {}
+        return {"trajectories": vars(self.trajectories)} | rows
+
+    @classmethod
+    def of(cls, tensors: State) -> Self:
+        rows = Rows(**tensors["rows"]) if "rows" in tensors else None
+        return cls(Trajectories(**tensors["trajectories"]), skipping=False, rows=rows)
 
     def skip_the_rest(self) -> None:
         self.skipping = True

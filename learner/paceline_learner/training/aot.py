@@ -20,6 +20,8 @@ from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
+from paceline_core.torch_internals import CALL_BACK_POINTER, call_back
+
 Tensors = Sequence[Tensor]
 
 _NARROW = 4  # BLAS is up to ten times slower than a plain loop on an axis this short
@@ -34,6 +36,11 @@ _OPTIONS = {
     "reorder_for_peak_memory": False,
     "size_asserts": False,
 }
+# Where the compiler expects a function's declaration, this defines a pointer that the loader sets.
+_CALL_BACK = (
+    f'__attribute__((visibility("default"))) AOTITorchError (*{CALL_BACK_POINTER})'
+    "(AtenTensorHandle, AtenTensorHandle, void*) = nullptr"
+)
 
 
 def build(program: dict[str, Any], most_threads: int, library: Path) -> None:
@@ -46,6 +53,7 @@ def build(program: dict[str, Any], most_threads: int, library: Path) -> None:
     torch.set_num_threads(most_threads)  # with one to a core, loops take the learner's own number
     options = {
         "aot_inductor.output_path": str(library),
+        "aot_inductor.custom_ops_to_c_shims": {call_back: [_CALL_BACK]},
         "cpp.min_chunk_size": _LEAST_NUMBERS_FOR_THREADS // most_threads,
     }
     torch._inductor.aot_compile(graph, examples, options=_OPTIONS | options)

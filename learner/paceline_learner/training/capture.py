@@ -43,6 +43,7 @@ class Captured(Generic[Result]):
     def __init__(self, function: Callable[..., Result]) -> None:
         self.recording: Recording | None = None
         self.is_fast = False
+        self.is_held_back = False  # from its fast form
         self.fast_calls = 0
         self._function = self._run = function
 
@@ -86,7 +87,8 @@ class Captured(Generic[Result]):
 
     def _use(self, fast: Flat, layouts: list[object], example: Result) -> None:
         def run(*inputs: Any) -> Result:
-            if _layouts(tensors := _leaves(inputs)) != layouts:  # a fast form checks nothing
+            tensors = _leaves(inputs)
+            if self.is_held_back or _layouts(tensors) != layouts:  # a fast form checks nothing
                 return self._function(*inputs)
             self.fast_calls += 1
             result: Result = _filled(example, iter(fast(tensors)))

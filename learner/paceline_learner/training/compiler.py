@@ -20,6 +20,7 @@ import torch
 from paceline_core.errors import RunError
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.settings.resolved import Settings
+from paceline_learner.parallel.share import ALONE, Share
 from paceline_learner.training import libraries
 from paceline_learner.training.capture import Captured
 
@@ -45,9 +46,13 @@ class Compiler:
         device: torch.device,
         notify: Callable[[str], None],
         peers: Sequence["Compiler"] = (),
+        share: Share = ALONE,
     ) -> None:
         """`peers` are those of all policies. One builds at a time, and may serve the others."""
         self._peers = peers
+        self._share = share
+        self._learners = settings.compute.num_learners
+        self._undecided: list[Captured[Any]] = []  # by the learners together
         self._eager_in_a_row = math.inf
         self._fast_calls = 0
         self._functions = functions
@@ -74,6 +79,9 @@ class Compiler:
                     function.use_cuda_graph(self.gpu_lock)
                 else:
                     function.record_next_call()
+                    if not share.is_whole:
+                        function.is_held_back = True
+                        self._undecided.append(function)
 
     @property
     def compiled(self) -> bool:
@@ -82,6 +90,26 @@ class Compiler:
     @property
     def is_building(self) -> bool:
         return self._build is not None and not self._build.ended.done()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has a fast form or is building one, so that other learners should too."""
+        return self._build is not None or any(each.is_fast for each in self._functions)
+
+    def agree(self) -> None:
+        """Precedes each update. Learners take a fast form all at once, as it rounds otherwise."""
+        if not (recorded := [each for each in self._undecided if each.recording]):
+            return
+        active, *ready = self._share.count([self._active, *(each.is_fast for each in recorded)])
+        for function, count in zip(recorded, ready, strict=True):
+            if count == self._learners:
+                function.is_held_back = False
+                self._undecided.remove(function)
+        if active < self._learners:
+            if self._active:
+                self._notify("The learners train without compiling, since one of them cannot.")
+            self._undecided = []
+            self.close()
 
     def advance(self, seconds_left: float, wait: Wait) -> bool:
         """Follows each update, and returns whether `compiled` has changed.
@@ -140,7 +168,8 @@ class Compiler:
         try:
             if libraries.is_cached(library):
                 function.use_library(library)
-                self._eager_in_a_row = 0
+                if not function.is_held_back:
+                    self._eager_in_a_row = 0
         except (OSError, RuntimeError, ValueError) as error:
             library.unlink(missing_ok=True)
             return f"{library} cannot be loaded: {error}"

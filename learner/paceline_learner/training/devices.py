@@ -8,15 +8,27 @@ import torch
 from torch import Tensor
 
 from paceline_core.errors import InputError, fault
+from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 
 
-def choose_device(name: str, notify: Callable[[str], None] = lambda _: None) -> torch.device:
-    """The device for a value of the `device` setting."""
+def device_of_rank(settings: Settings, rank: int, notify: Callable[[str], None]) -> torch.device:
+    """Ray shows each learner only its own GPU. Otherwise they take one after another."""
+    compute, placed = settings.compute, settings.launch.launcher == "ray"
+    return choose_device(compute.device, notify, *(() if placed else (compute.num_learners, rank)))
+
+
+def choose_device(
+    name: str, notify: Callable[[str], None] = lambda _: None, learners: int = 1, rank: int = 0
+) -> torch.device:
+    """The device for a value of the `device` setting, for one of this machine's `learners`."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     device = torch.device("cuda" if name == "auto" else name)
-    if (problem := _problem_with(device)) is None:
+    last = (device.index or 0) + learners - 1
+    if learners > 1:
+        device = torch.device("cuda", (device.index or 0) + rank)
+    if (problem := _problem_with(device, last, learners)) is None:
         return device
     if name != "auto":
         raise InputError(fault("device", name, f"{problem}; use auto or cpu"))
@@ -70,10 +82,11 @@ class HostCopy:
         return self._tensors
 
 
-def _problem_with(gpu: torch.device) -> str | None:
+def _problem_with(gpu: torch.device, last: int, learners: int) -> str | None:
     """torch lists a GPU also if it has no kernels for it, or if another process has filled it."""
-    if (gpu.index or 0) >= (found := torch.cuda.device_count()):
-        return f"torch finds {found} CUDA devices"
+    if last >= (found := torch.cuda.device_count()):
+        need = f", and each of num_learners={learners} needs its own" if learners > 1 else ""
+        return f"torch finds {found} CUDA devices{need}"
     try:
         ones = torch.ones(2, 2, device=gpu)
         (ones @ ones).sum().item()

@@ -6,11 +6,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from paceline_learner.parallel.share import ALONE
+
 
 class Diagnostics:
     """Gathers them in place, so that a captured update can add to them."""
 
     SAVED: ClassVar = {"values": "values"}  # as numbers, since a saved tensor must be finite
+    learner_share = ALONE
 
     def __init__(self, device: torch.device) -> None:
         self._explained = torch.full((), math.nan, device=device)
@@ -35,7 +38,9 @@ class Diagnostics:
     @torch.no_grad()
     def note_ratios(self, log_prob: Tensor, old_log_prob: Tensor, clip: Tensor) -> None:
         """The log-probabilities are [B], of one update."""
-        self._clipped += ((log_prob - old_log_prob).expm1().abs() > clip).float().mean()
+        self._clipped += self.learner_share.mean(
+            ((log_prob - old_log_prob).expm1().abs() > clip).float()
+        )
         self._updates += 1
 
     def take(self) -> dict[str, Tensor]:

@@ -17,9 +17,9 @@ from paceline_core.errors import RunError
 from paceline_core.policy.features import MeanStdFilter
 from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.torch_internals import foreach_add_, foreach_lerp_, foreach_norm, fused_adam_
+from paceline_learner.parallel.share import ALONE, Gradients
 
 Network = TypeVar("Network", bound=nn.Module)
-Gradients = dict[int, Tensor]  # by the index of the parameter
 
 
 class Optimiser:
@@ -41,6 +41,7 @@ class Optimiser:
         `other_rates` replaces it for some parameters. The gradient is still clipped as a whole.
         """
         self.moments: list[dict[str, Tensor]] = []  # by parameter, under the checkpoints' keys
+        self.learner_share = ALONE
         self._parameters: list[Tensor] = []
         self._rates: list[Tensor] = []  # by parameter
         self._lr, self._other_rates = lr, other_rates or {}
@@ -62,7 +63,9 @@ class Optimiser:
 
     def minimise(self, loss: Tensor, allowed: Tensor | None = None) -> Tensor:
         """Takes one step down `loss`, unless `allowed`, a bool [], is False. Returns `kept`."""
-        return self.step(self.gradients(loss), loss.detach().reshape(()), allowed)
+        gradients = self.gradients(loss := self.learner_share.weighted(loss))
+        whole = self.learner_share.summed(gradients, loss.detach().reshape(()), self._parameters)
+        return self.step(*whole, allowed)
 
     def gradients(self, loss: Tensor) -> Gradients:
         """Backpropagates to this optimiser's parameters alone, so other networks cost nothing."""

@@ -35,8 +35,14 @@ class Threads:
         self._judged_free = 0  # and the cores that were free then
         self._to_try: list[float] = []  # factors on the number of threads
         self._on_trial: int | None = None
+        self._settings = settings
+        self.share_cores(learners=1)
+
+    def share_cores(self, learners: int) -> None:
+        """Begins anew, for that many learners on a machine. All use the first one's number."""
+        self._learners, compute = learners, self._settings.compute
         # Their number decides the order of sums, so under `reproducible` no machine may choose it.
-        usual = 1 if compute.reproducible else self._free(settings.rollout.first_workers)
+        usual = 1 if compute.reproducible else self._free(self._settings.rollout.first_workers)
         self._chosen = compute.num_threads or min(usual, _MOST_AT_FIRST)
         torch.set_num_threads(self._chosen)
 
@@ -97,4 +103,6 @@ class Threads:
         self._chosen, self._on_trial = threads, None
 
     def _free(self, busy: float) -> int:
-        return max(1, self._cores - round(busy) * self._shares_cores)
+        if not self._shares_cores:
+            return max(1, self._cores)
+        return max(1, (self._cores - round(busy)) // self._learners)

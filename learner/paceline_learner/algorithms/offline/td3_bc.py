@@ -20,7 +20,7 @@ class Td3Bc(Td3):
 
     def actor_loss(self, q: Tensor) -> Tensor:
         """`q` is the first critic's values of the actor's own actions, [B]."""
-        size = q.detach().abs().mean().clamp(min=_LEAST_SIZE)
+        size = self.learner_share.mean(q.detach().abs()).clamp(min=_LEAST_SIZE)
         return -self._settings.q_weight * q.mean() / size
 
     def bc_loss(self, action: Tensor, taken: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""What joins several learners: their collectives, and the orders that the first one gives."""

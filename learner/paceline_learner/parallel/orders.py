@@ -1,0 +1,147 @@
+"""How the first learner makes the others, its followers, do as it does. `follower.py` obeys.
+
+Orders go out under the lock around updates. So all learners meet in the same collectives in the
+same order, however many policies they train.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from paceline_core.data.state import State, pack
+from paceline_core.rpc.transport import Connection, Credentials
+from paceline_core.spaces.columns import Array
+from paceline_learner.parallel.group import Group
+from paceline_learner.parallel.rendezvous import Store
+from paceline_protos.v1 import follower_pb2 as pb
+from paceline_protos.v1.follower_pb2_grpc import FollowerServiceStub
+
+T = TypeVar("T")
+
+ROWS_DTYPE = "<i8"
+
+
+class _Link:
+    """The first learner's connection to one follower."""
+
+    def __init__(self, address: str, credentials: Credentials, on_end: Callable[[], None]) -> None:
+        self.orders: SimpleQueue[Any] = SimpleQueue()
+        self._connection = connection = Connection(address, credentials)
+        self._stub = stub = FollowerServiceStub(connection.channel)
+        self._call = stub.Follow.future(iter(self.orders.get, None), None, connection.metadata)
+        self._call.add_done_callback(lambda _: on_end())
+
+    def begin_fetch(self, request: pb.FetchRequest) -> Callable[[], object]:
+        """It has no deadline, since the follower may have to wait for a shard to be rebuilt."""
+        return self._stub.Fetch.future(request, None, self._connection.metadata).result
+
+    def close(self) -> None:
+        self.orders.put(None)
+        self._connection.close()
+
+
+class Followers:
+    """All learners after the first, as that one meets them."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.links: list[_Link] = []
+        self._store: Store | None = None
+
+    def connect(self, addresses: Sequence[str], credentials: Credentials, host: str) -> None:
+        for rank, address in enumerate(addresses, 1):
+            on_end = partial(self.group.leave, f"learner-{rank} no longer follows")
+            self.links.append(_Link(address, credentials, on_end))
+        if addresses:
+            self._store = Store(addresses[0], credentials)
+            self.group.join(self._store, host)
+
+    def close(self) -> None:
+        self.group.close()
+        for link in self.links:
+            link.close()
+        if self._store:
+            self._store.close()
+
+
+class Orders:
+    """One policy's orders, each given just before the first learner does the same.
+
+    They cost a lone learner nothing.
+    """
+
+    def __init__(self, followers: Followers, policy: int) -> None:
+        self._group, self._links = followers.group, followers.links
+        self._policy = policy
+
+    def take_state(self, state: Callable[[], State]) -> None:
+        if self._links:
+            data = torch.frombuffer(bytearray(pack(state())), dtype=torch.uint8)
+            self._give(state_bytes=len(data))
+            self._group.broadcast_(data.to(self._group.device))
+
+    def adopt_statistics(self, statistics: Callable[[], State]) -> None:
+        if self._links:
+            self._give(statistics=pack(statistics()))
+
+    def take_round(self, tensors: State) -> None:
+        """`tensors` is nested dicts of them."""
+        if self._links:
+            leaves: list[Tensor] = []
+            self._give(round_layout=pack(_layout_of(tensors, leaves)))
+            for leaf in leaves:
+                self._group.broadcast_(leaf.contiguous())
+
+    def make_targets(self) -> None:
+        if self._links:
+            self._give(targets=True)
+
+    def update(self, step: int, compiles: bool, rows: Array | None) -> None:
+        if self._links:
+            data = b"" if rows is None else rows.astype(ROWS_DTYPE).tobytes()
+            threads = torch.get_num_threads()
+            self._give(
+                update=pb.UpdateOrder(step=step, threads=threads, compiles=compiles, rows=data)
+            )
+
+    def finish_round(self, step: int) -> None:
+        if self._links:
+            self._give(finished_round=step)
+
+    def fetch(self, request: pb.FetchRequest, own: Callable[[], T], in_turn: bool) -> T:
+        """What `own` gives, once all learners have their batches. So no update waits for one.
+
+        With `in_turn` they draw one after another, and timing decides nothing.
+        """
+        request.policy = self._policy
+        begun = (link.begin_fetch(request) for link in self._links)
+        waits = begun if in_turn else list(begun)
+        batches = own()
+        for wait in waits:
+            wait()
+        return batches
+
+    def _give(self, **order: Any) -> None:
+        request = pb.FollowRequest(policy=self._policy, **order)
+        for link in self._links:
+            link.orders.put(request)
+
+
+def _layout_of(tree: Any, leaves: list[Tensor]) -> Any:
+    if isinstance(tree, dict):
+        return {key: _layout_of(part, leaves) for key, part in tree.items()}
+    leaves.append(tree)
+    return str(tree.dtype).removeprefix("torch."), list(tree.shape)
+
+
+def received(layout: Any, group: Group) -> Any:
+    """A follower's copy of the tensors of `Orders.take_round`."""
+    if isinstance(layout, dict):
+        return {key: received(part, group) for key, part in layout.items()}
+    dtype, shape = layout
+    group.broadcast_(tensor := torch.empty(shape, dtype=getattr(torch, dtype), device=group.device))
+    return tensor
