@@ -6,6 +6,7 @@ from typing import Any
 from harness.auto_cases import AUTO_CASES
 from harness.case import Case, Row
 from harness.contestant import Contestant
+from harness.learner_cases import LEARNER_CASES
 from harness.measures import first_update, gpu_share, reported, solved, until_compiled
 from harness.scale_cases import REPLAY, SCALE_CASES
 from harness.turns import InTurns
@@ -268,5 +269,7 @@ _GPU_CASES = [
         [Row("DQN on four 84 x 84 frames; % of time that the GPU is busy, of 90 wanted", "busy")],
     ),
 ]
-CPU_CASES = [case.name for case in (*_CASES, *SCALE_CASES, *AUTO_CASES)]
-CASES = {case.name: case for case in (*_CASES, *SCALE_CASES, *AUTO_CASES, *_GPU_CASES)}
+CPU_CASES = [case.name for case in (*_CASES, *SCALE_CASES, *AUTO_CASES, *LEARNER_CASES)]
+CASES = {
+    case.name: case for case in (*_CASES, *SCALE_CASES, *AUTO_CASES, *LEARNER_CASES, *_GPU_CASES)
+}

@@ -5,6 +5,7 @@ status poll would wait for the device. Its graphs replay operations on fixed mem
 """
 
 import contextlib
+import os
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from paceline_core.torch_internals import Tracer
+from paceline_core.rpc.transport import LOOPBACK
+from paceline_core.torch_internals import Tracer, call_back, gloo_group
 from paceline_learner.algorithms import CLASSES
 from paceline_learner.learner import Learner
 
@@ -53,6 +55,10 @@ class Rules(TorchFunctionMode):
         name, kwargs = func.__name__, dict(kwargs or {})
         if name == "_parse_to":
             return func(*args, **kwargs)
+        if func is call_back:  # whose ticket is on the CPU, and stays the same
+            if not is_on_gpu(args[0]):
+                raise BrokenRuleError("NCCL is given a tensor of the CPU")
+            return func(*args)
         if name == "pin_memory":
             return args[0]
         if name in ("to", "cpu"):
@@ -141,6 +147,24 @@ class Generator(torch.Generator):
         return self.given
 
 
+class Nccl:
+    """gloo, which finishes each collective at once."""
+
+    def __init__(self, *arguments):
+        self._gloo = gloo_group(*arguments, LOOPBACK)
+
+    def allreduce(self, tensors):
+        return self._gloo.allreduce(tensors)
+
+    def broadcast(self, tensors):
+        if not all(map(is_on_gpu, tensors)):
+            raise BrokenRuleError("NCCL is given a tensor of the CPU")
+        return self._gloo.broadcast(tensors)
+
+    def abort(self):
+        pass
+
+
 def _stream(*_):
     """Its work is never done until someone waits for it."""
     event = SimpleNamespace(query=lambda: False, synchronize=lambda: _wait("an event"))
@@ -159,11 +183,11 @@ def _never_waiting(method):
 
 
 @contextlib.contextmanager
-def pretend_gpu():
+def pretend_gpu(count=1):
     """For this thread and those that start within it, and so for a run under `num_workers: 0`."""
     cuda = {
         "is_available": lambda: True,
-        "device_count": lambda: 1,
+        "device_count": lambda: count,
         "set_device": lambda _: None,
         "memory_reserved": lambda _: 1,
         "current_stream": _stream,
@@ -187,6 +211,8 @@ def pretend_gpu():
                 mock.patch.object(owner, name, _never_waiting(getattr(owner, name)))
             )
         stack.enter_context(mock.patch.object(Tensor, "record_stream"))
+        stack.enter_context(mock.patch("paceline_learner.parallel.group.nccl_group", Nccl))
+        stack.enter_context(mock.patch.dict(os.environ))  # of which NCCL takes its settings
         stack.enter_context(Rules())
         stack.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", False)
         yield

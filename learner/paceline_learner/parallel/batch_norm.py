@@ -74,7 +74,8 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, statistics: Tensor, share: PartialShare) -> Tensor:
         context.share, (mean, inverse_std, count) = share, statistics
-        context.save_for_backward(normed := (x - mean) * inverse_std, inverse_std, count)
+        normed: Tensor = (x - mean) * inverse_std
+        context.save_for_backward(normed, inverse_std, count)
         return normed
 
     @staticmethod

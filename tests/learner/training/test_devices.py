@@ -1,6 +1,7 @@
 """A GPU trains as a CPU does. Without one, `pretend_gpu` holds the learner to its rules."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from paceline_core.settings.algorithms import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms.dqn import Dqn
+from paceline_learner.parallel.group import Group
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.devices import choose_device
 from paceline_learner.training.optimiser import Optimiser
@@ -97,6 +99,48 @@ def test_every_algorithm_keeps_cudas_rules_and_trains_alike_as_a_graph(tmp_path,
     assert Graph.replays > replays
     assert figures(on_gpu) == figures(on_cpu)
     np.testing.assert_equal(found, weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["flash_sac", "td3", "apex_dqn", "ppo", "impala"])
+def test_several_learners_keep_cudas_rules_with_collectives_in_their_graphs(
+    tmp_path, algorithm, threads, spy
+):
+    cases, two = PLAIN | CASES, {"num_workers": 1, "num_learners": 2}
+    on_cpu, weights = train(tmp_path / "cpu", algorithm, cases, **two)
+    replays, devices = Graph.replays, spy(Group, "join", lambda _, group, *__: str(group.device))
+    with pretend_gpu(count=2):
+        on_gpu, found = train(
+            tmp_path / "gpu", algorithm, cases, device="auto", compile=True, **two
+        )
+        assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"
+    assert sorted(devices) == ["cuda:0", "cuda:1"]
+    assert on_gpu["compiled"]
+    assert Graph.replays > replays
+    assert figures(on_gpu) == figures(on_cpu)
+    np.testing.assert_equal(found, weights)
+
+
+def test_each_learner_of_a_machine_needs_a_gpu_of_its_own():
+    notices = []
+    with pretend_gpu(count=3):
+        assert str(choose_device("cuda:1", learners=2, rank=1)) == "cuda:2"
+        assert str(choose_device("auto", notices.append, learners=4)) == "cpu"
+        with pytest.raises(InputError, match="finds 3 CUDA devices, and each of num_learners=3"):
+            choose_device("cuda:1", learners=3)
+    assert "each of num_learners=4 needs its own" in notices[0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("graphs", [False, True])
+def test_two_gpus_train_as_one(tmp_path, graphs):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    own = {"lr": 3e-4, "device": "cuda", "compile": graphs, "num_workers": 1}
+    _, weights = train(tmp_path / "one", "impala", **own)
+    _, found = train(tmp_path / "two", "impala", **own, num_learners=2)
+    for name, of_one in weights.items():
+        assert np.isclose(found[name], of_one, atol=3e-5).mean() > 0.98, name
 
 
 def test_graphs_have_to_be_asked_for_and_a_checkpoint_moves_between_devices(tmp_path, spy):

@@ -78,6 +78,11 @@ class Entry:
             raise self.fault(key, "must be a mapping")
         return dict(value or {})
 
+    def multiply(self, key: str, factor: int, why: str) -> None:
+        """From now on it has that multiple of its value or default, which is a count."""
+        self.note(key, why)
+        self._given[key] = self._given.get(key, (key,))[0], self.count(key) * factor
+
     def note(self, key: str, difference: str) -> None:
         self.notes.append(f"{self._shown(key)}: {difference}")
 

@@ -1,7 +1,7 @@
 """One experiment of an RLlib file: its `env`, `run`, `stop` and `config`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -24,6 +24,8 @@ from paceline_core.settings.algorithms import ALGORITHMS, is_atari
 
 Config = dict[str, Any]
 
+_OF_ALL_LEARNERS = "multiplied by num_learners, since here it is that of all together"
+
 
 def translate(given: Mapping[Any, Any], algorithm: str) -> tuple[Config, list[str]]:
     """The settings, and notes on what differs. `given` has no `run` and no `grid_search`."""
@@ -36,7 +38,11 @@ def translate(given: Mapping[Any, Any], algorithm: str) -> tuple[Config, list[st
         entry.notes.append(fault(f"config.{key}", inner[key], f"left out for the outer {key}"))
 
     env, on_policy = env_named(entry, "env"), ALGORITHMS[algorithm].on_policy
+    learners = _learners(entry, flat, on_policy)
     config: Config = {"algorithm": algorithm, **_env(entry, env), **_sampling(entry, on_policy)}
+    if "num_learners" in learners and not config["num_workers"]:
+        entry.note("num_workers", "one here, since several learners need processes of their own")
+        config["num_workers"] = 1
     envs = max(config["num_workers"], 1) * config["num_envs_per_worker"]
     config |= entry.copied(gamma="gamma", grad_clip="grad_clip", seed="seed")
     if on_policy:
@@ -45,7 +51,7 @@ def translate(given: Mapping[Any, Any], algorithm: str) -> tuple[Config, list[st
     else:
         step_size = envs * config["rollout_fragment_length"]
         config |= _off_policy(entry, algorithm, env, step_size)
-    config |= _iterations(entry, step_size) | _device(entry)
+    config |= _iterations(entry, step_size) | learners
     entry.note_the_rest(SAME, REASONS)
     return config, entry.notes
 
@@ -361,9 +367,18 @@ def _iterations(entry: Entry, step_size: int) -> Config:
     return config | entry.copied(evaluation_env_config="evaluation_config.env_config")
 
 
-def _device(entry: Entry) -> Config:
-    if "num_gpus" not in entry:
-        return {}
-    if (gpus := entry.number("num_gpus")) > 1:
-        entry.note("num_gpus", "the learner uses one GPU at most here")
-    return {"device": "auto" if gpus else "cpu"}
+def _learners(entry: Entry, given: Collection[str], on_policy: bool) -> Config:
+    """Also makes the entry's batches those of all learners together, so call this first."""
+    config: Config = {}
+    keys = [key for key in ("num_gpus", "num_gpus_per_learner") if entry.given(key) is not None]
+    if keys:
+        config["device"] = "auto" if max(map(entry.number, keys)) else "cpu"
+    learners = entry.count("num_learners", 0) if entry.given("num_learners") else 0
+    if learners > 1:
+        if "train_batch_size_per_learner" in given:
+            entry.multiply("train_batch_size", learners, _OF_ALL_LEARNERS)
+        if on_policy and entry["minibatch_size"] not in (None, "auto"):
+            entry.multiply("minibatch_size", learners, _OF_ALL_LEARNERS)
+    elif not learners and "num_gpus" in keys:  # the old API's GPUs share each batch, as ours do
+        learners = math.ceil(entry.number("num_gpus"))
+    return config | ({"num_learners": learners} if learners > 1 else {})

@@ -27,6 +27,8 @@ _OLDER = {
     "num_envs_per_worker": ["num_envs_per_env_runner"],
     "rollout_fragment_length": ["sample_batch_size"],
     "train_batch_size": ["train_batch_size_per_learner"],
+    "num_learners": ["num_learner_workers"],
+    "num_gpus_per_learner": ["num_gpus_per_learner_worker"],
     "minibatch_size": ["sgd_minibatch_size"],
     "num_epochs": ["num_sgd_iter"],
     "lambda_": ["lambda"],
