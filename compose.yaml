@@ -1,5 +1,5 @@
 # `docker compose up` trains on a small Ray cluster, with Grafana at http://localhost:3000.
-# docs/deployment.md says how to scale it, use a GPU, and bring your own env.
+# docs/deployment.md says how to scale it, use GPUs, connect simulators, and bring your own env.
 name: paceline
 
 x-ray-node: &ray-node
@@ -21,7 +21,7 @@ services:
       interval: 5s
       start_period: 2m
 
-  # The learner, the shards and the workers all run on these nodes.
+  # The learners, the shards and the workers all run on these nodes.
   ray-worker:
     <<: *ray-node
     command: ray-node --address=ray-head:6379 --node-manager-port=6380 --block

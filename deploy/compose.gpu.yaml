@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f deploy/compose.gpu.yaml up --build
-# It needs NVIDIA's driver and container toolkit.
+# It needs NVIDIA's driver and container toolkit. Set num_learners to use several GPUs.
 x-cuda: &cuda
   build:
     args: {TORCH_INDEX: ""}
@@ -9,8 +9,9 @@ services:
   trainer: *cuda
   ray-worker:
     <<: *cuda
+    shm_size: 1gb  # through which NCCL may join the learners
     deploy:
       resources:
         reservations:
           devices:
-            - {driver: nvidia, count: 1, capabilities: [gpu]}
+            - {driver: nvidia, count: all, capabilities: [gpu]}

@@ -55,6 +55,47 @@ groups:
         annotations:
           summary: Over one update in twenty is skipped, since its loss or gradient is not finite.
 
+      - alert: PacelineLearnersMissing
+        expr: paceline_learners_up < paceline_learners_wanted
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Not all learners have been up for ten minutes, and training needs them all.
+
+      # An autoscaler gets this long to bring a node.
+      - alert: PacelineWorkersMissing
+        expr: paceline_workers_up < paceline_workers_wanted
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Fewer workers than are wanted have been up for 15 minutes. The cluster may be full.
+
+      # A shard that outgrows its memory is lost too seldom for PacelineRestartLoop. Occasions are
+      # counted as there, but not the counter's return to 0 with a new driver.
+      - alert: PacelineShardsKeepFailing
+        expr: >-
+          changes(paceline_shard_rebuilds_total[1h]) - resets(paceline_shard_rebuilds_total[1h]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Shards were lost and rebuilt three times in an hour.
+
+      - alert: PacelineNoSimulators
+        expr: max_over_time(paceline_simulators_connected[1m]) == 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: No simulator has been connected for four minutes.
+
+      # Simulators may come and go, and one burst is over before this fires.
+      - alert: PacelineSimulatorsFailing
+        expr: >-
+          increase(paceline_simulators_refused_total[5m])
+          + increase(paceline_simulators_dropped_total[5m]) >= 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Simulators keep being refused, or dropped in mid-episode.
+
       # A driver whose run has finished or was stopped waits for a last scrape, which finds 1.
       - alert: PacelineDriverGone
         expr: last_over_time(paceline_run_ended[6h]) == 0 unless paceline_run_ended

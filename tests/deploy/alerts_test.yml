@@ -138,6 +138,75 @@ tests:
           - exp_labels: {instance: hidden, policy: small, severity: warning}
             exp_annotations: *skipped
 
+  - name: roles that are missing
+    interval: 1m
+    input_series:
+      - {series: 'paceline_learners_up{instance="restarted"}', values: 2x4 0 1 2x14}
+      - {series: 'paceline_learners_wanted{instance="restarted"}', values: 2x20}
+      - {series: 'paceline_learners_up{instance="no gpu"}', values: 2x4 1x16}
+      - {series: 'paceline_learners_wanted{instance="no gpu"}', values: 2x20}
+      - {series: 'paceline_workers_up{instance="scaled"}', values: 2x9 4x5 3x5}
+      - {series: 'paceline_workers_wanted{instance="scaled"}', values: 4x14 3x6}
+      - {series: 'paceline_workers_up{instance="full"}', values: 2x20}
+      - {series: 'paceline_workers_wanted{instance="full"}', values: 4x20}
+    alert_rule_test:
+      - {alertname: PacelineLearnersMissing, eval_time: 6m}
+      - alertname: PacelineLearnersMissing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: no gpu, severity: critical}
+            exp_annotations:
+              summary: Not all learners have been up for ten minutes, and training needs them all.
+      - {alertname: PacelineWorkersMissing, eval_time: 9m}
+      - alertname: PacelineWorkersMissing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: full, severity: warning}
+            exp_annotations:
+              summary: Fewer workers than are wanted have been up for 15 minutes. The cluster may be full.
+
+  - name: shards that keep failing
+    interval: 1m
+    input_series:
+      - {series: 'paceline_shard_rebuilds_total{instance="one node"}', values: 0x9 4x50}
+      - {series: 'paceline_shard_rebuilds_total{instance="resumed"}', values: 0x9 1x9 0x9 1x30}
+      - {series: 'paceline_shard_rebuilds_total{instance="too large"}', values: 0x9 1x19 2x19 3x10}
+    alert_rule_test:
+      - {alertname: PacelineShardsKeepFailing, eval_time: 45m}
+      - alertname: PacelineShardsKeepFailing
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {instance: too large, severity: warning}
+            exp_annotations: {summary: Shards were lost and rebuilt three times in an hour.}
+
+  - name: simulators that are gone, or keep failing
+    interval: 1m
+    input_series:
+      - {series: 'paceline_simulators_connected{instance="back"}', values: 3x4 0 0 3x14}
+      - {series: 'paceline_simulators_connected{instance="gone"}', values: 3x4 0x16}
+      - {series: 'paceline_simulators_dropped_total{instance="burst"}', values: 0x7 100x13}
+      - {series: 'paceline_simulators_refused_total{instance="burst"}', values: 0x20}
+      - {series: 'paceline_simulators_dropped_total{instance="crashing"}', values: 0+2x20}
+      - {series: 'paceline_simulators_refused_total{instance="crashing"}', values: 0x20}
+      - {series: 'paceline_simulators_dropped_total{instance="old token"}', values: 0x20}
+      - {series: 'paceline_simulators_refused_total{instance="old token"}', values: 0+2x20}
+    alert_rule_test:
+      - {alertname: PacelineNoSimulators, eval_time: 7m}
+      - alertname: PacelineNoSimulators
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: gone, severity: warning}
+            exp_annotations: {summary: No simulator has been connected for four minutes.}
+      - {alertname: PacelineSimulatorsFailing, eval_time: 10m}
+      - alertname: PacelineSimulatorsFailing
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: {instance: crashing, severity: warning}
+            exp_annotations: &failing
+              summary: Simulators keep being refused, or dropped in mid-episode.
+          - exp_labels: {instance: old token, severity: warning}
+            exp_annotations: *failing
+
   - name: a driver that is gone
     interval: 1m
     input_series:

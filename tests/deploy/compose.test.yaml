@@ -6,6 +6,8 @@ services:
       RAY_OVERRIDE_RESOURCES: '{"CPU": 2}'
 
   # Free ports, so that your own stack can stay up.
+  trainer:
+    ports: !override ["127.0.0.1::5555"]
   prometheus:
     ports: !override ["127.0.0.1::9090"]
   grafana:

@@ -214,10 +214,8 @@ def a_node_is_lost_and_another_comes(cluster):
 
     # A restart, too, makes do with the room that there is.
     roles = read_json(run / "run.json")["roles"]
-    shard = next(
-        r for r in roles if (r["role"], r["host"]) == ("shard", cluster.hosts["a"].address)
-    )
-    cluster.hosts["a"].run("kill", "-KILL", shard["pid"])
+    (learner,) = (role for role in roles if role["role"] == "learner")
+    cluster.hosts["head"].run("kill", "-KILL", learner["pid"])
     driver.wait_for(lambda: "Going on from step" in driver.output)
     await_updates(driver, run)
     assert cluster.where(run, "worker") == ["a"]

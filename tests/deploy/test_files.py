@@ -1,6 +1,7 @@
 """What can be checked of deploy/ without running it."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -71,7 +72,27 @@ def test_the_gpu_override_gives_all_nodes_one_image_and_the_workers_a_gpu():
     builds = [found[name]["build"] for name in ("ray-head", "ray-worker", "trainer")]
     assert builds == 3 * [services()["trainer"]["build"] | {"args": {"TORCH_INDEX": ""}}]
     (device,) = found["ray-worker"]["deploy"]["resources"]["reservations"]["devices"]
-    assert device["capabilities"] == ["gpu"]
+    assert (device["capabilities"], device["count"]) == (["gpu"], -1)  # which stands for all
+
+
+def test_the_simulators_override_publishes_each_workers_port_on_loopback_and_needs_a_token():
+    override, token = "deploy/compose.simulators.yaml", "PACELINE_SIMULATOR_TOKEN"
+    with pytest.raises(AssertionError, match=f"{token}.*set it to a secret"):
+        services(override, **{token: ""})
+    trainer = services(override, **{token: "a-secret"})["trainer"]
+    assert trainer["environment"][token] == "a-secret"
+    room = json.loads(trainer["environment"]["RAY_OVERRIDE_RESOURCES"])
+    ports = simulators_ports(settings_of(trainer["command"]), room)
+    published = [(p["host_ip"], int(p["published"]), p["target"]) for p in trainer["ports"]]
+    assert published == [("127.0.0.1", port, port) for port in ports]
+    assert set(services()["trainer"]["command"][3:]) < set(trainer["command"])
+
+
+def simulators_ports(settings, room):
+    """Those of as many workers as fit a driver's node, which has this `room` and no CPU."""
+    assert settings.launch.worker_resources == {"simulators": 1, "CPU": 0}
+    assert settings.env.external_host == "0.0.0.0"
+    return [settings.env.external_port + index for index in range(int(room["simulators"]))]
 
 
 def test_a_node_is_guarded_before_ray_starts_and_a_head_draws_one_token(tmp_path):
@@ -93,7 +114,7 @@ def test_a_node_is_guarded_before_ray_starts_and_a_head_draws_one_token(tmp_path
 
 
 def test_promtool_passes_the_configuration_and_the_alerts():
-    assert "6 rules found" in run_program(
+    assert "11 rules found" in run_program(
         "promtool", "check", "config", "deploy/prometheus/prometheus.yml"
     )
     run_program("promtool", "test", "rules", "tests/deploy/alerts_test.yml")
@@ -101,6 +122,7 @@ def test_promtool_passes_the_configuration_and_the_alerts():
 
 def test_the_dashboard_and_the_alerts_name_metrics_that_exist():
     names = metric_names(counter="_total", histogram="_bucket")
+    names |= {name.replace("_bucket", "_sum") for name in names}
     used = json.dumps(PANELS) + (DEPLOY / "prometheus/alerts.yml").read_text()
     assert set(re.findall(r"paceline_\w+\b(?!\()", used)) - names == set()
 
@@ -117,18 +139,53 @@ def test_the_dashboard_is_wired_to_its_data_source_and_its_panels_tile():
     assert len(set(cells)) == len(cells) == 24 * (1 + max(y for _, y in cells))
 
 
-def test_the_ray_job_fits_its_cluster_and_the_image():
-    job = read_yaml(DEPLOY / "kubernetes/rayjob.yaml")["spec"]
+def ray_job():
+    return read_yaml(DEPLOY / "kubernetes/rayjob.yaml")["spec"]
+
+
+def limits_of(group):
+    (container,) = group["template"]["spec"]["containers"]
+    return container["resources"]["limits"]
+
+
+def settings_in_the_manual(purpose):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    return shlex.split(re.search(rf"^\| {purpose} \| `(.*?)`", manual, re.M)[1])
+
+
+def test_the_ray_job_starts_on_its_fewest_nodes_fits_its_most_and_suits_the_image():
+    cluster = (job := ray_job())["rayClusterSpec"]
     settings = make_plan(settings_of(shlex.split(job["entrypoint"]))).settings
-    launch, (nodes,) = settings.launch, job["rayClusterSpec"]["workerGroupSpecs"]
-    needed = launch.learner_resources["CPU"]
-    needed += launch.shard_resources["CPU"] * settings.shards.num_replay_shards
-    needed += launch.worker_resources["CPU"] * (settings.rollout.num_workers + 1)
-    (container,) = nodes["template"]["spec"]["containers"]
-    assert needed <= nodes["replicas"] * int(container["resources"]["limits"]["cpu"])
-    assert (
-        f"\nray=={job['rayClusterSpec']['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+    launch, (nodes, _) = settings.launch, cluster["workerGroupSpecs"]
+    assert (settings.rollout.autoscales, cluster["enableInTreeAutoscaling"]) == (True, True)
+    fixed = launch.learner_resources["CPU"] * settings.compute.num_learners
+    fixed += launch.shard_resources["CPU"] * settings.shards.num_replay_shards
+    for workers, key in [(1, "minReplicas"), (settings.rollout.worker_count, "maxReplicas")]:
+        needed = fixed + launch.worker_resources["CPU"] * (workers + 1)
+        assert nodes[key] == math.ceil(needed / int(limits_of(nodes)["cpu"]))
+    assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_ray_job_has_a_gpu_for_each_learner_and_none_unasked():
+    command, (_, gpus) = (
+        shlex.split(ray_job()["entrypoint"]),
+        ray_job()["rayClusterSpec"]["workerGroupSpecs"],
     )
+    command[3:3] = settings_in_the_manual("Several GPUs")
+    settings, limits = settings_of(command), limits_of(gpus)
+    assert gpus["replicas"] == gpus["minReplicas"] == 0
+    assert 1 < settings.compute.num_learners <= gpus["maxReplicas"] * int(limits["nvidia.com/gpu"])
+    assert settings.launch.learner_resources["CPU"] <= int(limits["cpu"])
+
+
+def test_the_simulators_service_leads_to_each_worker_in_the_head_pod():
+    head = ray_job()["rayClusterSpec"]["headGroupSpec"]
+    service = read_yaml(DEPLOY / "kubernetes/simulators.yaml")["spec"]
+    settings = settings_from_arguments([*settings_in_the_manual("Simulators"), "ray_address=auto"])
+    assert [port["port"] for port in service["ports"]] == simulators_ports(
+        settings, head["resources"]
+    )
+    assert service["selector"] == head["template"]["metadata"]["labels"]
 
 
 def closed(schema):

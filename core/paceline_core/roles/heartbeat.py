@@ -22,6 +22,7 @@ class Meter(Enum):
 
     RPC_S = auto()  # by method
     UPDATE_S = auto()
+    ALL_REDUCE_S = auto()
     SAMPLE_AGE = auto()  # by shard
     STORED_STEPS = auto()  # by shard
     SIMULATORS = auto()  # by event: connected, dropped, refused, left
@@ -31,6 +32,7 @@ class Meter(Enum):
 BOUNDS: dict[Meter, tuple[float, ...]] = {
     Meter.RPC_S: _SECONDS,
     Meter.UPDATE_S: _SECONDS,
+    Meter.ALL_REDUCE_S: _SECONDS,
     Meter.SAMPLE_AGE: tuple(digit * 10**power for power in range(1, 8) for digit in (1, 3)),
     Meter.STORED_STEPS: (),
     Meter.SIMULATORS: (),

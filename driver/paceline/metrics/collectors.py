@@ -73,6 +73,11 @@ _GREEDY = "The mean greedy return in the {} evaluation."
 _OF_THE_RUN_ALONE = ("evaluations_skipped", "gpu_memory_bytes")
 _POLICY_COUNTERS = [name for name in _STATUS_COUNTERS if name not in _OF_THE_RUN_ALONE]
 _SIDES = ("workers", "replay", "learner")
+_ARRIVALS = {(Meter.SIMULATORS, "connected"): 1, (Meter.SIMULATORS, "left"): -1}
+_MISHAPS = {
+    "dropped": "Simulators whose stream ended in mid-episode.",
+    "refused": "Streams that were refused, for their token, spaces or a message, or a full worker.",
+}
 
 _Counts = dict[tuple[Any, ...], float]  # by the counter's name, and then its labels' values
 
@@ -265,9 +270,13 @@ def _info_means(status: Status) -> dict[str, float]:
 class RoleMetrics:
     """The metrics that roles measure themselves, and send with their beats."""
 
-    def __init__(self, shards: int) -> None:
+    def __init__(self, shards: int, has_simulators: bool) -> None:
         by_shard = (Meter.SAMPLE_AGE, Meter.STORED_STEPS)
         keys = [(Meter.UPDATE_S, ""), *((m, str(s)) for m in by_shard for s in range(shards))]
+        if has_simulators:
+            keys += [(Meter.STALE_STEPS, ""), *((Meter.SIMULATORS, each) for each in _MISHAPS)]
+        self._has_simulators = has_simulators
+        self._simulators: dict[str, float] = {}  # by worker: one that dies reports none as leaving
         self._totals: Readings = {key: blank_reading(key[0]) for key in keys}
         self._usage: dict[str, dict[str, float]] = {}  # by role
         self._up: Sequence[RoleSpec] = ()
@@ -279,15 +288,23 @@ class RoleMetrics:
             self._usage[beat.name] = beat.usage
             for key, reading in beat.readings.items():
                 self._totals[key] = reading + self._totals.get(key, 0)
+                if sign := _ARRIVALS.get(key):
+                    before = self._simulators.get(beat.name, 0)
+                    self._simulators[beat.name] = before + sign * reading[-1]
 
     def show(self, up: Sequence[RoleSpec]) -> None:
         with self._lock:
             self._usage = {s.name: self._usage[s.name] for s in up if s.name in self._usage}
+            still_up = {(spec.name, spec.generation) for spec in up}
+            for spec in self._up:
+                if (spec.name, spec.generation) not in still_up:
+                    self._simulators.pop(spec.name, None)
             self._up = tuple(up)
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
             totals, usage, up = dict(self._totals), dict(self._usage), self._up
+            connected = sum(self._simulators.values()) if self._has_simulators else None
         usage["driver"] = {s.name: s.value for f in self._driver.collect() for s in f.samples}
 
         def of_processes(name: str) -> dict[str, float]:
@@ -295,6 +312,9 @@ class RoleMetrics:
 
         def of(meter: Meter) -> dict[str, Array]:
             return {label: reading for (kind, label), reading in totals.items() if kind is meter}
+
+        def total(meter: Meter, label: str = "") -> float | None:
+            return totals[meter, label][-1] if (meter, label) in totals else None
 
         for kind in ("learner", "shard", "worker"):
             count = sum(spec.kind == kind for spec in up)
@@ -306,6 +326,12 @@ class RoleMetrics:
         cpu = of_processes("process_cpu_seconds_total")
         yield counter("cpu_seconds", "The CPU time of each role's process.", cpu, "role")
 
+        yield gauge("simulators_connected", "Simulators that are connected to workers.", connected)
+        for event, meaning in _MISHAPS.items():
+            yield counter(f"simulators_{event}", meaning, total(Meter.SIMULATORS, event))
+        meaning = "On-policy steps that were left out, since their weights had been replaced."
+        yield counter("simulator_stale_steps", meaning, total(Meter.STALE_STEPS))
+
         ages, stored = of(Meter.SAMPLE_AGE), of(Meter.STORED_STEPS)
         steps = {shard: reading[-1] for shard, reading in stored.items()}
         yield counter("replay_stored_steps", "Steps that each shard has stored.", steps, "shard")
@@ -316,6 +342,9 @@ class RoleMetrics:
         yield histogram("sample_age_steps", meaning, Meter.SAMPLE_AGE, of_all_shards)
         meaning = "The time of one update, without any wait for its batch."
         yield histogram("update_duration_seconds", meaning, Meter.UPDATE_S, of(Meter.UPDATE_S))
+        meaning = "The time of a sum over learners on CPUs, with the first's wait for the slowest."
+        sums = of(Meter.ALL_REDUCE_S)
+        yield histogram("all_reduce_duration_seconds", meaning, Meter.ALL_REDUCE_S, sums)
         meaning = "The time of a call between roles, as the caller sees it."
         yield histogram("rpc_duration_seconds", meaning, Meter.RPC_S, of(Meter.RPC_S), "method")
 

@@ -29,7 +29,7 @@ class MetricsServer:
 
     def __init__(self, settings: Settings, agents: Agents | None = None) -> None:
         self.training = TrainingMetrics(settings, agents)
-        self.roles = RoleMetrics(settings.shards.num_replay_shards)
+        self.roles = RoleMetrics(settings.shards.num_replay_shards, settings.env.is_external)
         report, registry = settings.report, CollectorRegistry()
         registry.register(self)
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paceline_core.errors import RunError
-from paceline_core.roles.heartbeat import Heartbeat
+from paceline_core.roles.heartbeat import Heartbeat, Meter
 from paceline_core.rpc.transport import LOOPBACK
 from paceline_core.torch_internals import Callback, gloo_group, nccl_group
 
@@ -108,7 +109,10 @@ class Group:
             raise LostLearnerError(f"the learners cannot reach each other: {error}") from error
 
     def _sum(self, tensor: Tensor) -> None:
+        began = time.perf_counter()
         self._run(lambda: self._backend.allreduce([tensor]))
+        if self.rank == 0 and self.device.type == "cpu":  # on a GPU it has only been queued
+            self._heartbeat.meters.observe(Meter.ALL_REDUCE_S, "", time.perf_counter() - began)
 
     def _run(self, begin: Callable[[], Any]) -> None:
         self._raise_if_left()

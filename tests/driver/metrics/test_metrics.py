@@ -5,6 +5,7 @@ import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,14 +13,18 @@ import pytest
 
 import paceline
 from collecting import COUNTER_SCHEMA, collect
-from paceline.metrics.collectors import TrainingMetrics, histogram
+from paceline.launchers.protocol import Beat
+from paceline.launchers.roles import role_specs
+from paceline.metrics.collectors import RoleMetrics, TrainingMetrics, histogram
 from paceline.metrics.server import MetricsServer
+from paceline.planning.planner import make_plan
 from paceline.runtime.attempt import Attempt
 from paceline.storage.reports import EvaluationScores
 from paceline.system.interrupts import caught_interrupts
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import decode_columns, encode_fragment
 from paceline_core.roles.heartbeat import Meter, Meters
+from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolve import resolve
 from paceline_protos.v1.learner_pb2 import Status
 from paceline_protos.v1.replay_pb2 import SampleRequest
@@ -184,3 +189,24 @@ def test_a_failed_run_does_not_say_that_it_has_ended():
     ):
         _ = 1 / 0
     assert [s.value for f in server.collect() for s in f.samples if "ended" in s.name] == [0]
+
+
+def test_the_simulators_of_a_worker_that_is_replaced_are_no_longer_connected():
+    metrics = RoleMetrics(shards=1, has_simulators=True)
+    specs = role_specs(make_plan(resolve(TINY | {"num_workers": 2})), Credentials(""))
+
+    def after(worker, *events):
+        meters = Meters()
+        for event in events:
+            meters.observe(Meter.SIMULATORS, event, 1)
+        metrics.hear(Beat(worker, meters.drain(), {}))
+        found = values(metrics.collect())
+        return [found[f"simulators_{n}",] for n in ("connected", "dropped_total", "refused_total")]
+
+    assert after("worker-0") == [0, 0, 0]
+    assert after("worker-0", "connected", "refused") == [1, 0, 1]  # before it is shown as up
+    metrics.show(specs)
+    assert after("worker-1", *3 * ["connected"], "left", "dropped") == [3, 1, 1]
+    metrics.show([*specs[:-1], replace(specs[-1], generation=1)])
+    assert after("worker-1", "connected") == [2, 1, 1]
+    assert not [key for key in values(RoleMetrics(1, False).collect()) if "simulator" in key[0]]
