@@ -215,7 +215,8 @@ class ReplaySettings(Group):
     """The share of rows that get such a goal."""
 
     checkpoint_replay: bool = True
-    """Saves replay with checkpoints. If false, a resumed run refills replay before it trains."""
+    """Saves replay with checkpoints. If false, a resumed run refills replay before it trains, and
+    a lost shard restarts the run."""
 
     demonstrations: Annotated[
         tuple[PathText, ...], BeforeValidator(read_list), Field(max_length=1000)
@@ -358,12 +359,12 @@ class RecoverySettings(Group):
     longer than this. `auto` is 120, or no limit with `num_workers: 0`."""
 
     role_timeout_s: Positive = 30.0
-    """The run restarts from its checkpoint if the learner or a shard is frozen for longer than
-    this, or if an update takes ten times both this and the longest update so far."""
+    """A shard that is frozen for longer than this is rebuilt. The run restarts from its checkpoint
+    if a learner is, or if an update takes ten times both this and the longest update so far."""
 
     max_failures: Whole = 3
-    """The run fails when one worker, or the learner and shards, fail this many times with no
-    progress in between. 0 and 1 allow no restart."""
+    """The run fails when one worker, one shard, or the run as a whole fails this many times with
+    no progress in between. 0 and 1 allow no restart."""
 
 
 class TlsSettings(Group):
