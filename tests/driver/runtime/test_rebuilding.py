@@ -13,6 +13,7 @@ import pytest
 
 import paceline
 from paceline.runtime.attempt import Attempt
+from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.checkpointer import Checkpointer
 from paceline.storage.fragment_log import LogReader
 from paceline.storage.run_directory import RunDirectory
@@ -151,6 +152,38 @@ def test_a_rebuilt_shard_holds_what_the_lost_one_held(
     assert_holds_its_newest(faults, tmp_path / "run", 25)
     assert "shard-0 failed, so it is rebuilt" in caplog.text
     assert "shard-0 is rebuilt." in caplog.text
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_waits_for_the_lost_shards_fragments_is_completed(
+    faults, tmp_path, monkeypatch, caplog
+):
+    sync_log = BackgroundTasks.sync_log
+
+    def losing_the_shard(background, fragments):
+        if len(faults.lives[0]) == 1 and fragments > 16:
+            faults.fail(faults.lives[0][0])
+        sync_log(background, fragments)
+
+    def save(*arguments):
+        wait_for(lambda: faults.buffer(0).rows_added > 40)
+        original(*arguments)
+
+    original = Checkpointer._save
+    monkeypatch.setattr(Checkpointer, "_save", save)
+    monkeypatch.setattr(BackgroundTasks, "sync_log", losing_the_shard)
+    faults.withhold(3)
+    paceline.train(tiny("sac", **LAYOUT, **WRAPPED, checkpoint_interval_s=0.01), "run")
+    assert_recorded_once(tmp_path / "run", assert_rebuilt(tmp_path / "run", caplog.text, 1))
+    assert_holds_its_newest(faults, tmp_path / "run", 25)
+
+
+@pytest.mark.slow
+def test_each_policy_gets_its_part_of_a_fragment_that_is_offered_again(faults, tmp_path, caplog):
+    game = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "policies": "separate"}
+    faults.at("_take", 5)
+    paceline.train(tiny("appo", **LAYOUT, **game, train_batch_size=16), "run")
+    assert_rebuilt(tmp_path / "run", caplog.text, 1, warmup=0, rows=4)
 
 
 def rows_of(buffer):

@@ -14,6 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from collecting import COUNTER_SCHEMA, collect
 from paceline_core.data.fragment import Schema
 from paceline_core.data.wire import encode_fragment
+from paceline_core.roles.addresses import VACANT, ShardAddresses
+from paceline_core.roles.role import Peers
 from paceline_core.rpc import transport as rpc
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Connection, Credentials
@@ -115,6 +117,47 @@ def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(m
             wait_for(lambda: got.extend(feed.arrivals()) or len(got) >= 20)
         sending.result()
     assert [Fragment.FromString(data).unroll_id for data in got] == list(range(20))
+
+
+def test_a_fragment_offered_again_gets_its_first_verdict_also_while_none_is_counted():
+    with (
+        serving(FREE, COUNTER_SCHEMA, [100]) as served,
+        contextlib.closing(ShardClient(served.peers.shards[0], CREDENTIALS)) as client,
+    ):
+        served.learner.join(WORKER)
+        for experience in itertools.islice(collect(length=2), 2):
+            _, first = client.insert(fragment := permitted(served, experience))
+        with served.pacer.paused():
+            assert client.insert(fragment)[1] == first
+        served.pacer.halt()
+        assert client.insert(fragment)[1] == first
+        assert (first.number, first.place) == (2, 1)
+        assert len(served.stores[0]) == served.ledger.steps_sampled == 4
+
+
+def test_a_call_waits_for_a_replacement_only_while_one_may_come():
+    with serving(FREE, COUNTER_SCHEMA, [100]) as served, ThreadPoolExecutor() as pool:
+        addresses, revisions = ShardAddresses(()), itertools.count()
+
+        def tell(address, patience_s):
+            addresses.follow(Peers("", (address,), (), patience_s, next(revisions)))
+
+        def waiting():
+            tell(VACANT, 1)
+            call = pool.submit(shards.inventories, [0])
+            wait_for(lambda: shards._clients[0]._changed._waiters)
+            return call
+
+        tell(VACANT, 1)
+        shards = Shards(addresses, CREDENTIALS)
+        call = waiting()
+        tell(served.peers.shards[0], 1)
+        addresses.follow(Peers("", (VACANT,)))  # an older message, which has been overtaken
+        assert call.result(60) == shards.inventories([0]) == served.shards.inventories([0])
+        for give_up in (lambda: tell(VACANT, 0), shards.close):
+            call = waiting()
+            give_up()
+            assert isinstance(call.exception(60), grpc.RpcError)
 
 
 def test_more_workers_than_a_shard_has_threads_are_all_served(monkeypatch):
