@@ -19,7 +19,7 @@ from paceline.storage.fragment_log import LogReader
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import RunError
 from paceline_replay.client.refill import ORIGINS_PER_FRAGMENT, read_inventories
-from paceline_replay.client.shards import _Copies
+from paceline_replay.client.shards import ReplayWriter, _Copies
 from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.queues import Outbox
 from paceline_replay.server.shard import Shard
@@ -208,22 +208,33 @@ def lose_at_the_end(faults, settings, resume=False):
 PRUNED = {"checkpoint_interval_s": 0.01, "keep_checkpoints": 1, "record_transitions": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
         tiny("sac", n_step=3, prioritized_replay=True),
-        slow(tiny("dqn", env="CartPole-v1", recurrent="lstm", max_seq_len=4, burn_in=2)),
-        slow(tiny("dqn", env="paceline.envs:BitFlipping", hindsight=True)),
-        slow(tiny("apex_dqn", env="CartPole-v1", frame_stack=2)),
-        slow(tiny("dqn", env="mpe2.simple_speaker_listener_v4:parallel_env", policies="separate")),
+        tiny("dqn", env="CartPole-v1", recurrent="lstm", max_seq_len=4, burn_in=2),
+        tiny("dqn", env="paceline.envs:BitFlipping", hindsight=True),
+        tiny("apex_dqn", env="CartPole-v1", frame_stack=2),
+        tiny("dqn", env="mpe2.simple_speaker_listener_v4:parallel_env", policies="separate"),
     ],
     ids=["n-step", "sequences", "hindsight", "worker priorities", "policies"],
 )
-def test_a_ring_that_has_wrapped_comes_back_from_a_pruned_log(faults, tmp_path, settings):
-    more = {"total_steps": 600, "env_config": {"sleep_s": 0.002}} if "n_step" in settings else {}
-    settings = settings | LAYOUT | WRAPPED | PRUNED | {"total_steps": 600} | more
-    lose_at_the_end(faults, settings)
-    assert not (tmp_path / "run/fragments/000000000000.log").exists()
+def test_a_ring_that_has_wrapped_comes_back_from_a_pruned_log(
+    faults, tmp_path, monkeypatch, settings
+):
+    first_segment, send = tmp_path / "run/fragments/000000000000.log", ReplayWriter.send
+
+    def waits_for_the_disk(writer, *parts):
+        if parts[0].serial >= 10:
+            wait_for(lambda: any(tmp_path.glob("run/checkpoints/step-*")))
+        if parts[0].serial >= 50:
+            wait_for(lambda: not first_segment.exists())
+        send(writer, *parts)
+
+    monkeypatch.setattr(ReplayWriter, "send", waits_for_the_disk)
+    lose_at_the_end(faults, settings | LAYOUT | WRAPPED | PRUNED | {"total_steps": 480})
+    assert not first_segment.exists()
 
 
 @pytest.mark.slow
