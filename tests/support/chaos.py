@@ -74,7 +74,6 @@ CASES = {
     "appo on ray": ON_POLICY | {"algorithm": "appo", "launcher": "ray"},
 }
 SIMULATORS = 3
-POLL_S = 0.1  # since each look goes through all processes of the machine
 
 
 class Chaos:
@@ -115,7 +114,6 @@ class Chaos:
 
     def roles(self):
         """Those that are up and awake, by kind. Only processes of this driver are ever found."""
-        time.sleep(POLL_S)
         family, found = {each.pid: each for each in self.drivers[-1].family()}, defaultdict(list)
         with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
             for role in read_json(self.run / "run.json")["roles"]:
