@@ -122,7 +122,7 @@ TESTED_ELSEWHERE = {
     # Pace, layout and the end.
     *("training_intensity", "train_batch_size", "minibatch_size", "max_lead_steps"),
     *("num_steps_sampled_before_learning_starts", "rollout_fragment_length"),
-    *("num_workers", "num_envs_per_worker", "num_replay_shards"),
+    *("num_workers", "max_workers", "num_envs_per_worker", "num_replay_shards", "num_learners"),
     *("total_steps", "stop_return", "max_time_s", "metrics_num_episodes_for_smoothing"),
     "total_updates",
     # What the run reports.
