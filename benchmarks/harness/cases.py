@@ -8,6 +8,7 @@ from harness.case import Case, Row
 from harness.contestant import Contestant
 from harness.learner_cases import LEARNER_CASES
 from harness.measures import first_update, gpu_share, reported, solved, until_compiled
+from harness.rebuild_cases import REBUILD_CASES
 from harness.scale_cases import REPLAY, SCALE_CASES
 from harness.turns import InTurns
 
@@ -269,7 +270,6 @@ _GPU_CASES = [
         [Row("DQN on four 84 x 84 frames; % of time that the GPU is busy, of 90 wanted", "busy")],
     ),
 ]
-CPU_CASES = [case.name for case in (*_CASES, *SCALE_CASES, *AUTO_CASES, *LEARNER_CASES)]
-CASES = {
-    case.name: case for case in (*_CASES, *SCALE_CASES, *AUTO_CASES, *LEARNER_CASES, *_GPU_CASES)
-}
+_CPU_CASES = [*_CASES, *SCALE_CASES, *AUTO_CASES, *LEARNER_CASES, *REBUILD_CASES]
+CPU_CASES = [case.name for case in _CPU_CASES]
+CASES = {case.name: case for case in (*_CPU_CASES, *_GPU_CASES)}
