@@ -7,9 +7,10 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -132,14 +133,18 @@ class Follower(StoreService, follower_pb2_grpc.FollowerServiceServicer):
         self._store = Store(peers.followers[0], self._credentials)
         self._group.join(self._store, self._host)
         self._await(self._stream)
-        for order in self._orders():
+        orders = self._orders()
+        receive = partial(
+            received, group=self._group, orders=orders if self._credentials.tls else None
+        )
+        for order in orders:
             threads = min(order.update.threads, self._cores)
             if threads and threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
             replica = self._replicas[order.policy]
             self._heartbeat.enter_update()
             try:
-                replica.obey(order)
+                replica.obey(order, receive)
             finally:
                 self._heartbeat.leave_update()
             if order.HasField("update"):
@@ -208,16 +213,17 @@ class _Replica:
             finished = [self._finished.popleft() for _ in range(request.finished)]
         self._batches.extend(self.source.draw(request, finished))
 
-    def obey(self, order: pb.FollowRequest) -> None:
+    def obey(self, order: pb.FollowRequest, receive: Callable[[Any], Any]) -> None:
+        """`receive` gives the tensors of a layout."""
         algorithm: Any = self.algorithm
         match order.WhichOneof("order"):
             case "state_bytes":
-                data = received(["uint8", [order.state_bytes]], self._group)
+                data = receive(["uint8", [order.state_bytes]])
                 restored(algorithm, unpack(data.cpu().numpy().tobytes()))
             case "statistics":
                 self._statistics.restore(unpack(order.statistics))
             case "round_layout":
-                self._work = RoundWork.of(received(unpack(order.round_layout), self._group))
+                self._work = RoundWork.of(receive(unpack(order.round_layout)))
             case "targets":
                 self._work.rows = algorithm.targets(self._work.trajectories)
             case "finished_round":

@@ -15,6 +15,7 @@ from paceline_core.errors import RunError
 from paceline_learner.follower import Follower, _Replica
 from paceline_learner.off_policy.loop import BatchSource
 from paceline_learner.on_policy.loop import RoundLoop
+from paceline_learner.parallel.group import Group
 from paceline_learner.parallel.orders import Orders
 from paceline_learner.training.saving import state_of
 from paceline_replay.client.shards import PrioritizedReader
@@ -82,7 +83,7 @@ def compared(monkeypatch, built):
     give, obey, stop = Orders._give, _Replica.obey, Follower.stop
 
     def giving(self, **order):
-        given.extend(self._links)
+        given.extend(() if "piece" in order else self._links)
         give(self, **order)
 
     def stopping(self):
@@ -132,6 +133,18 @@ def test_an_on_policy_run_is_that_of_one_learner(case, tmp_path, threads, compar
         *(split_states(saved_state(r.path)).values() for r in (several, one)), strict=True
     ):
         tree_map(assert_close, *(state["trainee"]["latest"] for state in states))
+
+
+@pytest.mark.slow
+def test_weights_and_observations_are_encrypted_if_calls_are(
+    tmp_path, threads, compared, spy, monkeypatch
+):
+    monkeypatch.setattr("paceline_core.rpc.transport.PIECE_BYTES", 100)
+    monkeypatch.setattr("paceline.launchers.certificates.stays_on_loopback", lambda _: False)
+    broadcasts = spy(Group, "broadcast_")
+    paceline.train(settings_of(*ROUNDS["memory"], 3), tmp_path)
+    assert_replicas_are_equal(compared, 3)
+    assert not broadcasts
 
 
 @pytest.mark.slow

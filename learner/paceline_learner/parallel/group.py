@@ -65,9 +65,8 @@ class Group:
         joined.result()
 
     def broadcast_(self, tensor: Tensor) -> None:
-        """Replaces a contiguous tensor, of any dtype, by the first learner's."""
-        if tensor.numel():
-            self._run(lambda: self._backend.broadcast([tensor.view(-1).view(torch.uint8)]))
+        """Replaces a contiguous tensor by the first learner's."""
+        self._run(lambda: self._backend.broadcast([tensor]))
 
     def leave(self, reason: str) -> None:
         """Fails the collective under way, and all later ones. Any thread may call this."""

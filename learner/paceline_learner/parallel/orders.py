@@ -4,7 +4,7 @@ Orders go out under the lock around updates. So all learners meet in the same co
 same order, however many policies they train.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from paceline_core.data.state import State, pack
-from paceline_core.rpc.transport import Connection, Credentials
+from paceline_core.rpc.transport import Connection, Credentials, pieces
 from paceline_core.spaces.columns import Array
-from paceline_learner.parallel.group import Group
+from paceline_learner.parallel.group import Group, LostLearnerError
 from paceline_learner.parallel.rendezvous import Store
 from paceline_protos.v1 import follower_pb2 as pb
 from paceline_protos.v1.follower_pb2_grpc import FollowerServiceStub
@@ -50,9 +50,11 @@ class Followers:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.links: list[_Link] = []
+        self.is_encrypted = False  # what calls are, and collectives never
         self._store: Store | None = None
 
     def connect(self, addresses: Sequence[str], credentials: Credentials, host: str) -> None:
+        self.is_encrypted = credentials.tls is not None
         for rank, address in enumerate(addresses, 1):
             on_end = partial(self.group.leave, f"learner-{rank} no longer follows")
             self.links.append(_Link(address, credentials, on_end))
@@ -75,14 +77,14 @@ class Orders:
     """
 
     def __init__(self, followers: Followers, policy: int) -> None:
-        self._group, self._links = followers.group, followers.links
+        self._followers, self._links = followers, followers.links
         self._policy = policy
 
     def take_state(self, state: Callable[[], State]) -> None:
         if self._links:
             data = torch.frombuffer(bytearray(pack(state())), dtype=torch.uint8)
             self._give(state_bytes=len(data))
-            self._group.broadcast_(data.to(self._group.device))
+            self._send(data)
 
     def adopt_statistics(self, statistics: Callable[[], State]) -> None:
         if self._links:
@@ -94,7 +96,7 @@ class Orders:
             leaves: list[Tensor] = []
             self._give(round_layout=pack(_layout_of(tensors, leaves)))
             for leaf in leaves:
-                self._group.broadcast_(leaf.contiguous())
+                self._send(leaf)
 
     def make_targets(self) -> None:
         if self._links:
@@ -125,6 +127,15 @@ class Orders:
             wait()
         return batches
 
+    def _send(self, tensor: Tensor) -> None:
+        """A broadcast is far faster, but would show weights and observations to the network."""
+        data, group = _as_bytes(tensor.contiguous()), self._followers.group
+        if self._followers.is_encrypted:
+            for piece in pieces(data.cpu().numpy().tobytes()):
+                self._give(piece=piece)
+        elif len(data):
+            group.broadcast_(data.to(group.device))
+
     def _give(self, **order: Any) -> None:
         request = pb.FollowRequest(policy=self._policy, **order)
         for link in self._links:
@@ -138,10 +149,23 @@ def _layout_of(tree: Any, leaves: list[Tensor]) -> Any:
     return str(tree.dtype).removeprefix("torch."), list(tree.shape)
 
 
-def received(layout: Any, group: Group) -> Any:
-    """A follower's copy of the tensors of `Orders.take_round`."""
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def received(layout: Any, group: Group, orders: Iterator[pb.FollowRequest] | None) -> Any:
+    """A follower's copy of the tensors that an order announces. Give `orders` if encrypted."""
     if isinstance(layout, dict):
-        return {key: received(part, group) for key, part in layout.items()}
+        return {key: received(part, group, orders) for key, part in layout.items()}
     dtype, shape = layout
-    group.broadcast_(tensor := torch.empty(shape, dtype=getattr(torch, dtype), device=group.device))
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=group.device)
+    rest = _as_bytes(tensor)
+    if orders is None and len(rest):
+        group.broadcast_(rest)
+    while orders is not None and len(rest):
+        if (order := next(orders, None)) is None:
+            raise LostLearnerError("the first learner has gone")
+        piece = torch.frombuffer(bytearray(order.piece), dtype=torch.uint8)
+        rest[: len(piece)].copy_(piece)
+        rest = rest[len(piece) :]
     return tensor

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!paceline_protos/v1/follower.proto\x12\x0bpaceline.v1\"\xc6\x01\n\rFollowRequest\x12\x0e\n\x06policy\x18\x01 \x01(\r\x12\x15\n\x0bstate_bytes\x18\x02 \x01(\x04H\x00\x12\x14\n\nstatistics\x18\x03 \x01(\x0cH\x00\x12\x16\n\x0cround_layout\x18\x04 \x01(\x0cH\x00\x12\x11\n\x07targets\x18\x05 \x01(\x08H\x00\x12*\n\x06update\x18\x06 \x01(\x0b\x32\x18.paceline.v1.UpdateOrderH\x00\x12\x18\n\x0e\x66inished_round\x18\x07 \x01(\x04H\x00\x42\x07\n\x05order\"L\n\x0bUpdateOrder\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07threads\x18\x02 \x01(\r\x12\x10\n\x08\x63ompiles\x18\x03 \x01(\x08\x12\x0c\n\x04rows\x18\x04 \x01(\x0c\"\x10\n\x0e\x46ollowResponse\"z\n\x0c\x46\x65tchRequest\x12\x0e\n\x06policy\x18\x01 \x01(\r\x12\x0f\n\x07updates\x18\x02 \x01(\r\x12\x14\n\x0crows_counted\x18\x03 \x03(\x04\x12\x0c\n\x04\x62\x65ta\x18\x04 \x01(\x01\x12\x10\n\x08\x66inished\x18\x05 \x01(\r\x12\x13\n\x0b\x65nv_options\x18\x06 \x01(\t\"\x0f\n\rFetchResponse\"(\n\nPutRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\r\n\x0bPutResponse\"\'\n\nGetRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04wait\x18\x02 \x01(\x08\"+\n\x0bGetResponse\x12\x12\n\x05value\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value2\x8a\x02\n\x0f\x46ollowerService\x12\x43\n\x06\x46ollow\x12\x1a.paceline.v1.FollowRequest\x1a\x1b.paceline.v1.FollowResponse(\x01\x12>\n\x05\x46\x65tch\x12\x19.paceline.v1.FetchRequest\x1a\x1a.paceline.v1.FetchResponse\x12\x38\n\x03Put\x12\x17.paceline.v1.PutRequest\x1a\x18.paceline.v1.PutResponse\x12\x38\n\x03Get\x12\x17.paceline.v1.GetRequest\x1a\x18.paceline.v1.GetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!paceline_protos/v1/follower.proto\x12\x0bpaceline.v1\"\xd7\x01\n\rFollowRequest\x12\x0e\n\x06policy\x18\x01 \x01(\r\x12\x15\n\x0bstate_bytes\x18\x02 \x01(\x04H\x00\x12\x14\n\nstatistics\x18\x03 \x01(\x0cH\x00\x12\x16\n\x0cround_layout\x18\x04 \x01(\x0cH\x00\x12\x11\n\x07targets\x18\x05 \x01(\x08H\x00\x12*\n\x06update\x18\x06 \x01(\x0b\x32\x18.paceline.v1.UpdateOrderH\x00\x12\x18\n\x0e\x66inished_round\x18\x07 \x01(\x04H\x00\x12\x0f\n\x05piece\x18\x08 \x01(\x0cH\x00\x42\x07\n\x05order\"L\n\x0bUpdateOrder\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07threads\x18\x02 \x01(\r\x12\x10\n\x08\x63ompiles\x18\x03 \x01(\x08\x12\x0c\n\x04rows\x18\x04 \x01(\x0c\"\x10\n\x0e\x46ollowResponse\"z\n\x0c\x46\x65tchRequest\x12\x0e\n\x06policy\x18\x01 \x01(\r\x12\x0f\n\x07updates\x18\x02 \x01(\r\x12\x14\n\x0crows_counted\x18\x03 \x03(\x04\x12\x0c\n\x04\x62\x65ta\x18\x04 \x01(\x01\x12\x10\n\x08\x66inished\x18\x05 \x01(\r\x12\x13\n\x0b\x65nv_options\x18\x06 \x01(\t\"\x0f\n\rFetchResponse\"(\n\nPutRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\r\n\x0bPutResponse\"\'\n\nGetRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04wait\x18\x02 \x01(\x08\"+\n\x0bGetResponse\x12\x12\n\x05value\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value2\x8a\x02\n\x0f\x46ollowerService\x12\x43\n\x06\x46ollow\x12\x1a.paceline.v1.FollowRequest\x1a\x1b.paceline.v1.FollowResponse(\x01\x12>\n\x05\x46\x65tch\x12\x19.paceline.v1.FetchRequest\x1a\x1a.paceline.v1.FetchResponse\x12\x38\n\x03Put\x12\x17.paceline.v1.PutRequest\x1a\x18.paceline.v1.PutResponse\x12\x38\n\x03Get\x12\x17.paceline.v1.GetRequest\x1a\x18.paceline.v1.GetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,23 +22,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'paceline_protos.v1.follower
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_FOLLOWREQUEST']._serialized_start=51
-  _globals['_FOLLOWREQUEST']._serialized_end=249
-  _globals['_UPDATEORDER']._serialized_start=251
-  _globals['_UPDATEORDER']._serialized_end=327
-  _globals['_FOLLOWRESPONSE']._serialized_start=329
-  _globals['_FOLLOWRESPONSE']._serialized_end=345
-  _globals['_FETCHREQUEST']._serialized_start=347
-  _globals['_FETCHREQUEST']._serialized_end=469
-  _globals['_FETCHRESPONSE']._serialized_start=471
-  _globals['_FETCHRESPONSE']._serialized_end=486
-  _globals['_PUTREQUEST']._serialized_start=488
-  _globals['_PUTREQUEST']._serialized_end=528
-  _globals['_PUTRESPONSE']._serialized_start=530
-  _globals['_PUTRESPONSE']._serialized_end=543
-  _globals['_GETREQUEST']._serialized_start=545
-  _globals['_GETREQUEST']._serialized_end=584
-  _globals['_GETRESPONSE']._serialized_start=586
-  _globals['_GETRESPONSE']._serialized_end=629
-  _globals['_FOLLOWERSERVICE']._serialized_start=632
-  _globals['_FOLLOWERSERVICE']._serialized_end=898
+  _globals['_FOLLOWREQUEST']._serialized_end=266
+  _globals['_UPDATEORDER']._serialized_start=268
+  _globals['_UPDATEORDER']._serialized_end=344
+  _globals['_FOLLOWRESPONSE']._serialized_start=346
+  _globals['_FOLLOWRESPONSE']._serialized_end=362
+  _globals['_FETCHREQUEST']._serialized_start=364
+  _globals['_FETCHREQUEST']._serialized_end=486
+  _globals['_FETCHRESPONSE']._serialized_start=488
+  _globals['_FETCHRESPONSE']._serialized_end=503
+  _globals['_PUTREQUEST']._serialized_start=505
+  _globals['_PUTREQUEST']._serialized_end=545
+  _globals['_PUTRESPONSE']._serialized_start=547
+  _globals['_PUTRESPONSE']._serialized_end=560
+  _globals['_GETREQUEST']._serialized_start=562
+  _globals['_GETREQUEST']._serialized_end=601
+  _globals['_GETRESPONSE']._serialized_start=603
+  _globals['_GETRESPONSE']._serialized_end=646
+  _globals['_FOLLOWERSERVICE']._serialized_start=649
+  _globals['_FOLLOWERSERVICE']._serialized_end=915
 # @@protoc_insertion_point(module_scope)

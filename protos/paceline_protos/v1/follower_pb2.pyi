@@ -25,18 +25,21 @@ class FollowRequest(google.protobuf.message.Message):
     TARGETS_FIELD_NUMBER: builtins.int
     UPDATE_FIELD_NUMBER: builtins.int
     FINISHED_ROUND_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
     policy: builtins.int
     """The number of the policy that it is about."""
     state_bytes: builtins.int
-    """Take the algorithm's state from a broadcast. This is its size in bytes."""
+    """Take the algorithm's state. This is its size in bytes."""
     statistics: builtins.bytes
     """Adopt these statistics of observations and returns, a packed state."""
     round_layout: builtins.bytes
-    """On-policy, take a round's tensors from broadcasts. This packed state gives their layout."""
+    """On-policy, take a round's tensors. This packed state gives their layout."""
     targets: builtins.bool
     """On-policy, work out the round's targets. Always true."""
     finished_round: builtins.int
     """On-policy, finish the round. This is its last env step."""
+    piece: builtins.bytes
+    """The next bytes of a tensor that an earlier order has announced."""
     @property
     def update(self) -> global___UpdateOrder:
         """Make an update."""
@@ -51,10 +54,11 @@ class FollowRequest(google.protobuf.message.Message):
         targets: builtins.bool = ...,
         update: global___UpdateOrder | None = ...,
         finished_round: builtins.int = ...,
+        piece: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "policy", b"policy", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "update", b"update"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["state_bytes", "statistics", "round_layout", "targets", "update", "finished_round"] | None: ...
+    def HasField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "piece", b"piece", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "piece", b"piece", "policy", b"policy", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["state_bytes", "statistics", "round_layout", "targets", "update", "finished_round", "piece"] | None: ...
 
 global___FollowRequest = FollowRequest
 

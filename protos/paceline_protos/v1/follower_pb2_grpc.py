@@ -7,7 +7,8 @@ from paceline_protos.v1 import follower_pb2 as paceline__protos_dot_v1_dot_follo
 
 class FollowerServiceStub(object):
     """A learner after the first. It keeps no ledger, and trains only when the first says so.
-    Gradients, and whatever else is large, travel over torch.distributed.
+    Gradients travel over torch.distributed. So do the tensors that an order announces, unless calls
+    are encrypted: they then follow it in pieces.
     """
 
     def __init__(self, channel):
@@ -40,7 +41,8 @@ class FollowerServiceStub(object):
 
 class FollowerServiceServicer(object):
     """A learner after the first. It keeps no ledger, and trains only when the first says so.
-    Gradients, and whatever else is large, travel over torch.distributed.
+    Gradients travel over torch.distributed. So do the tensors that an order announces, unless calls
+    are encrypted: they then follow it in pieces.
     """
 
     def Follow(self, request_iterator, context):
@@ -103,7 +105,8 @@ def add_FollowerServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class FollowerService(object):
     """A learner after the first. It keeps no ledger, and trains only when the first says so.
-    Gradients, and whatever else is large, travel over torch.distributed.
+    Gradients travel over torch.distributed. So do the tensors that an order announces, unless calls
+    are encrypted: they then follow it in pieces.
     """
 
     @staticmethod

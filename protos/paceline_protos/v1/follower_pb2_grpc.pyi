@@ -19,7 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class FollowerServiceStub:
     """A learner after the first. It keeps no ledger, and trains only when the first says so.
-    Gradients, and whatever else is large, travel over torch.distributed.
+    Gradients travel over torch.distributed. So do the tensors that an order announces, unless calls
+    are encrypted: they then follow it in pieces.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -49,7 +50,8 @@ class FollowerServiceStub:
 
 class FollowerServiceAsyncStub:
     """A learner after the first. It keeps no ledger, and trains only when the first says so.
-    Gradients, and whatever else is large, travel over torch.distributed.
+    Gradients travel over torch.distributed. So do the tensors that an order announces, unless calls
+    are encrypted: they then follow it in pieces.
     """
 
     Follow: grpc.aio.StreamUnaryMultiCallable[
@@ -78,7 +80,8 @@ class FollowerServiceAsyncStub:
 
 class FollowerServiceServicer(metaclass=abc.ABCMeta):
     """A learner after the first. It keeps no ledger, and trains only when the first says so.
-    Gradients, and whatever else is large, travel over torch.distributed.
+    Gradients travel over torch.distributed. So do the tensors that an order announces, unless calls
+    are encrypted: they then follow it in pieces.
     """
 
     @abc.abstractmethod
