@@ -65,7 +65,7 @@ def updater(sizes: list[int], rows: int, group: Group) -> Callable[[], object]:
 
 
 def seconds(work: Callable[[], object], device: torch.device, times: int) -> float:
-    """The median of that many calls, after a first."""
+    """The least of that many calls, after a first. Other programs only ever add to it."""
     spans = []
     for _ in range(times + 1):
         began = time.perf_counter()
@@ -73,7 +73,7 @@ def seconds(work: Callable[[], object], device: torch.device, times: int) -> flo
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         spans.append(time.perf_counter() - began)
-    return sorted(spans[1:])[times // 2]
+    return min(spans[1:])
 
 
 def prepared(name: str, rank: int) -> torch.device:

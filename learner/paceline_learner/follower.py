@@ -138,8 +138,7 @@ class Follower(StoreService, follower_pb2_grpc.FollowerServiceServicer):
             received, group=self._group, orders=orders if self._credentials.tls else None
         )
         for order in orders:
-            threads = min(order.update.threads, self._cores)
-            if threads and threads != torch.get_num_threads():
+            if (threads := min(order.threads, self._cores)) != torch.get_num_threads():
                 torch.set_num_threads(threads)
             replica = self._replicas[order.policy]
             self._heartbeat.enter_update()

@@ -139,8 +139,8 @@ class ReplayLoop:
             request.beta, request.finished = self._beta(due.steps_sampled), len(finished)
         if settings.replay.hindsight:
             request.env_options = json.dumps(settings.env.env_options)
-        draw = partial(self._source.draw, request, finished)
-        return self._trainer.orders.fetch(request, draw, in_turn=settings.must_repeat)
+        with self._trainer.orders.fetching(request, in_turn=settings.must_repeat):
+            return self._source.draw(request, finished)
 
     def _train(self, batch: Batch) -> Update | None:
         """Makes one update and pays for it. Once the run has ended, it only returns None."""

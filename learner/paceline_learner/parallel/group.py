@@ -38,6 +38,8 @@ class Group:
     """One learner's end of the collectives. All learners must make the same, in the same order."""
 
     def __init__(self, rank: int, size: int, device: torch.device, heartbeat: Heartbeat) -> None:
+        if size > 1 and not torch.distributed.is_available():
+            raise RunError(f"num_learners={size} needs a torch that has torch.distributed")
         self.rank, self.size, self.device = rank, size, device
         self.sum_ = Callback(self._sum)
         """Replaces a contiguous tensor by its sum over all learners, also in a captured update."""

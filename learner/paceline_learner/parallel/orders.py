@@ -5,9 +5,10 @@ same order, however many policies they train.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,6 @@ from paceline_learner.parallel.group import Group, LostLearnerError
 from paceline_learner.parallel.rendezvous import Store
 from paceline_protos.v1 import follower_pb2 as pb
 from paceline_protos.v1.follower_pb2_grpc import FollowerServiceStub
-
-T = TypeVar("T")
 
 ROWS_DTYPE = "<i8"
 
@@ -105,27 +104,24 @@ class Orders:
     def update(self, step: int, compiles: bool, rows: Array | None) -> None:
         if self._links:
             data = b"" if rows is None else rows.astype(ROWS_DTYPE).tobytes()
-            threads = torch.get_num_threads()
-            self._give(
-                update=pb.UpdateOrder(step=step, threads=threads, compiles=compiles, rows=data)
-            )
+            self._give(update=pb.UpdateOrder(step=step, compiles=compiles, rows=data))
 
     def finish_round(self, step: int) -> None:
         if self._links:
             self._give(finished_round=step)
 
-    def fetch(self, request: pb.FetchRequest, own: Callable[[], T], in_turn: bool) -> T:
-        """What `own` gives, once all learners have their batches. So no update waits for one.
+    @contextmanager
+    def fetching(self, request: pb.FetchRequest, in_turn: bool) -> Iterator[None]:
+        """Ends once the followers have their batches too, so that no update waits for one.
 
         With `in_turn` they draw one after another, and timing decides nothing.
         """
         request.policy = self._policy
         begun = (link.begin_fetch(request) for link in self._links)
         waits = begun if in_turn else list(begun)
-        batches = own()
+        yield
         for wait in waits:
             wait()
-        return batches
 
     def _send(self, tensor: Tensor) -> None:
         """A broadcast is far faster, but would show weights and observations to the network."""
@@ -137,7 +133,7 @@ class Orders:
             group.broadcast_(data.to(group.device))
 
     def _give(self, **order: Any) -> None:
-        request = pb.FollowRequest(policy=self._policy, **order)
+        request = pb.FollowRequest(policy=self._policy, threads=torch.get_num_threads(), **order)
         for link in self._links:
             link.orders.put(request)
 
@@ -150,7 +146,7 @@ def _layout_of(tree: Any, leaves: list[Tensor]) -> Any:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def received(layout: Any, group: Group, orders: Iterator[pb.FollowRequest] | None) -> Any:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from paceline_protos.v1 import follower_pb2 as pb
 from paceline_protos.v1.follower_pb2_grpc import FollowerServiceStub
 
 _GIVE_UP_CHECK_S = 0.1
+_TorchStore: Any = getattr(dist, "Store", object)  # a lone learner needs no torch.distributed
 
 
 class StoreService:
@@ -33,7 +35,7 @@ class StoreService:
             return pb.GetResponse(value=self._values.get(request.key))
 
 
-class Store(dist.Store):  # type: ignore[name-defined, misc]
+class Store(_TorchStore):  # type: ignore[misc]
     """A client of it, with as much of torch's interface as gloo and NCCL call."""
 
     def __init__(self, address: str, credentials: Credentials) -> None:

@@ -26,6 +26,7 @@ class FollowRequest(google.protobuf.message.Message):
     UPDATE_FIELD_NUMBER: builtins.int
     FINISHED_ROUND_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
+    THREADS_FIELD_NUMBER: builtins.int
     policy: builtins.int
     """The number of the policy that it is about."""
     state_bytes: builtins.int
@@ -40,6 +41,8 @@ class FollowRequest(google.protobuf.message.Message):
     """On-policy, finish the round. This is its last env step."""
     piece: builtins.bytes
     """The next bytes of a tensor that an earlier order has announced."""
+    threads: builtins.int
+    """The torch threads that the first learner computes with. Their number decides how sums round."""
     @property
     def update(self) -> global___UpdateOrder:
         """Make an update."""
@@ -55,9 +58,10 @@ class FollowRequest(google.protobuf.message.Message):
         update: global___UpdateOrder | None = ...,
         finished_round: builtins.int = ...,
         piece: builtins.bytes = ...,
+        threads: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "piece", b"piece", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "update", b"update"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "piece", b"piece", "policy", b"policy", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "update", b"update"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finished_round", b"finished_round", "order", b"order", "piece", b"piece", "policy", b"policy", "round_layout", b"round_layout", "state_bytes", b"state_bytes", "statistics", b"statistics", "targets", b"targets", "threads", b"threads", "update", b"update"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["state_bytes", "statistics", "round_layout", "targets", "update", "finished_round", "piece"] | None: ...
 
 global___FollowRequest = FollowRequest
@@ -69,13 +73,10 @@ class UpdateOrder(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STEP_FIELD_NUMBER: builtins.int
-    THREADS_FIELD_NUMBER: builtins.int
     COMPILES_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     step: builtins.int
     """The env step that earned it."""
-    threads: builtins.int
-    """The torch threads that the first learner computes with."""
     compiles: builtins.bool
     """Whether the first learner has a compiled update, or is building one."""
     rows: builtins.bytes
@@ -84,11 +85,10 @@ class UpdateOrder(google.protobuf.message.Message):
         self,
         *,
         step: builtins.int = ...,
-        threads: builtins.int = ...,
         compiles: builtins.bool = ...,
         rows: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compiles", b"compiles", "rows", b"rows", "step", b"step", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compiles", b"compiles", "rows", b"rows", "step", b"step"]) -> None: ...
 
 global___UpdateOrder = UpdateOrder
 

@@ -161,6 +161,7 @@ def test_learners_take_a_fast_form_at_the_same_update(case, monkeypatch):
 
 
 @pytest.mark.compiled
+@pytest.mark.timeout(900)  # FlashSAC has two long builds
 @pytest.mark.parametrize(("case", "size"), [("sac", 2), ("flash_sac", 2), ("ppo", 3)])
 def test_compiled_learners_train_as_one_eager_learner(case, size):
     def build(_algorithm, compiler, *_):
