@@ -48,10 +48,10 @@ class Window:
         if last.fragments - first.fragments < _WINDOW_FRAGMENTS_EACH * max(1, workers * (1 - idle)):
             return None
         steps: float = last.steps_sampled - first.steps_sampled
-        if first.training_rounds:
-            if last.training_rounds - first.training_rounds < _WINDOW_ROUNDS:
-                return None
-        elif first.updates and last.updates - first.updates < _WINDOW_UPDATES:
+        if first.training_rounds and last.training_rounds - first.training_rounds < _WINDOW_ROUNDS:
+            return None
+        least_updates = _WINDOW_ROUNDS if first.training_rounds else _WINDOW_UPDATES
+        if first.updates and last.updates - first.updates < least_updates:
             return None
         if first.updates:  # either side may run ahead for a while
             steps = min(steps, (last.steps_trained - first.steps_trained) / last.target_intensity)

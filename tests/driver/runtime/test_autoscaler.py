@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import pytest
 
-from paceline.runtime.autoscaler import Autoscaler
+from paceline.runtime.autoscaler import Autoscaler, Window
 from paceline_learner.pacing.ledger import Ledger, Receipt, Terms
 from paceline_protos.v1.learner_pb2 import Status, Waits
 from running import slow
@@ -245,3 +245,13 @@ def test_a_stall_decides_nothing(stalled, restarts):
 
 def test_it_keeps_within_its_bounds():
     assert [Autoscaler(workers, 4).workers for workers in (0, 3, 9)] == [1, 3, 4]
+
+
+def test_rounds_without_an_update_make_no_window():
+    """At a low intensity its rate would be 0, by which the gain of a trial is divided."""
+    first = Status(target_intensity=0.1, training_rounds=10, updates=1, steps_trained=8)
+    last = Status(target_intensity=0.1, training_rounds=14, updates=1, steps_trained=8)
+    last.fragments, last.steps_sampled, last.waits.learner_for_workers_s = 4, 32, 5
+    assert Window.between(first, last, workers=1) is None
+    last.updates, last.steps_trained = 3, 24
+    assert Window.between(first, last, workers=1).rate == 32 / 5
