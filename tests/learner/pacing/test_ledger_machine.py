@@ -147,6 +147,21 @@ class Run(RuleBasedStateMachine):
     def note_counted(self, permit, steps):
         pass
 
+    @precondition(lambda self: self.held)
+    @rule(pick=PICK)
+    def give_back(self, pick):
+        """As a worker does with its newest permit, if its simulators have given no step."""
+        worker = self.held[pick % len(self.held)].worker
+        *_, permit = (each for each in self.held if each.worker == worker)
+        self.ledger.take_back(permit.serial)
+        self.held.remove(permit)
+        self.void.append(permit)
+
+    @precondition(lambda self: self.void)
+    @rule(pick=PICK)
+    def give_back_too_late(self, pick):
+        self.ledger.take_back(self.void[pick % len(self.void)].serial)
+
     @precondition(lambda self: self.void)
     @rule(pick=PICK)
     def deliver_again_or_too_late(self, pick):
