@@ -9,6 +9,7 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,9 +21,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import paceline
 from paceline.launchers.certificates import draw_tls
 from paceline.runtime.attempt import Attempt
-from paceline_core.errors import InputError
+from paceline_actors.simulators import patience
+from paceline_core.errors import InputError, RunError
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
+from paceline_learner.relays import Relays
 from paceline_simulator import Refused, Simulator, serve
 from running import (
     ON_POLICY,
@@ -183,11 +186,61 @@ def test_a_slow_simulator_does_not_set_the_pace(tmp_path, algorithm, workers):
     assert truncated == ([] if algorithm == "ppo" else [False, False, True])
 
 
+@pytest.mark.slow
+def test_a_permit_that_came_through_a_relay_can_be_given_back(tmp_path, spy, monkeypatch):
+    monkeypatch.setattr(Relays, "are_wanted", True)
+    relayed = spy(LearnerClient, "_through", lambda *_: None)
+    returned = spy(LearnerClient, "return_permit", lambda *_: len(relayed))
+    monkeypatch.setattr(patience, "_MOST_HOLD_S", 0)  # so no step is in time for its own permit
+    monkeypatch.setattr(patience, "_USUAL_HOLD_S", 0)
+
+    class Brief(Counter):
+        """Its episodes have one step, so a permit that is taken for a reset has none to send."""
+
+        def step(self, action):
+            time.sleep(0.01)
+            observation, reward, *_ = super().step(action)
+            return observation, reward, True, False, {}
+
+    summary = train(external("ppo", total_steps=32), tmp_path, Brief())
+    assert any(returned)
+    check_count(summary, "ppo")
+    check_counters(tmp_path, summary)
+
+
+@pytest.mark.parametrize("ending", ["stop", slow("max_time_s"), slow("failure")])
+def test_a_simulator_with_only_an_address_hears_that_the_run_is_over(tmp_path, ending, monkeypatch):
+    def fail(_):
+        raise RunError("a secret")
+
+    settings = external("ppo", total_steps=None, max_time_s=0.5 if ending == "max_time_s" else None)
+    if ending == "failure":
+        monkeypatch.setattr(Attempt, "_background_finished", fail)
+    with (
+        ThreadPoolExecutor() as pool,
+        contextlib.suppress(RunError),
+        paceline.start(settings, tmp_path) as run,
+    ):
+        address = addresses(tmp_path)[0]
+        serving = pool.submit(serve, Counter(), address, token=token(tmp_path), patience_s=30)
+        if ending == "stop":
+            wait_for(lambda: any(each["steps_sampled"] for each in read_reports(tmp_path)))
+            run.stop()
+        run.wait()
+    if ending == "failure":
+        with pytest.raises(Refused, match=r"ABORTED\): the run has failed$"):
+            serving.result()
+    else:
+        serving.result()
+
+
 def test_the_run_waits_for_spaces_that_suit_it_and_can_be_stopped_meanwhile(tmp_path, command):
     with paceline.start(external("dqn"), tmp_path) as run:
         assert f"connect to {addresses(tmp_path)[0]}" in command("status", tmp_path)[1]
         with pytest.raises(Refused, match=r"FAILED_PRECONDITION.*needs Discrete actions"):
             serve(Counter(), tmp_path)
+        with pytest.raises(InputError, match="no change until a simulator has connected"):
+            run.set(training_intensity=3)
     assert (run.result.summary["stopped_by"], run.result.summary["steps_sampled"]) == ("user", 0)
 
 

@@ -16,6 +16,7 @@ class Episode:
     id: int
     observations: list[Columns]
     actions: list[Columns] = field(default_factory=list)  # the last may be under way
+    versions: list[int] = field(default_factory=list)  # of the weights that chose each
     rewards: list[float] = field(default_factory=list)
     ending: Ending = Ending.UNFINISHED
     info: Mapping[str, float] = field(default_factory=dict)  # of its last step
@@ -30,17 +31,23 @@ class Episode:
 
     @property
     def unsent(self) -> int:
-        return max(0, self.closed - self.next_step)
+        return self.closed - self.next_step
 
-    def leave_out(self) -> int:
-        """Sends none of the steps so far, the one under way included. Returns how many that is."""
-        before, self.next_step = self.next_step, self._first + len(self.actions)
+    def leave_out(self, oldest: int) -> int:
+        """Sends no step that weights older than `oldest` chose. Returns how many more that is.
+
+        Its last step stays, or the learner would never hear how it ended, nor of its return.
+        """
+        before, end = self.next_step, self.closed - bool(self.ending)
+        while self.next_step < end and self.versions[self.next_step - self._first] < oldest:
+            self.next_step += 1
         return self.next_step - before
 
     def forget(self, context: int) -> None:
-        count = max(0, min(self.next_step - context, self.closed) - self._first)
+        count = max(0, self.next_step - context - self._first)
         self._earlier_return += sum(self.rewards[:count])
-        del self.observations[:count], self.actions[:count], self.rewards[:count]
+        for column in (self.observations, self.actions, self.versions, self.rewards):
+            del column[:count]
         self._first += count
 
     def take(self, length: int, context: int) -> "Slice":

@@ -9,12 +9,13 @@ import numpy as np
 
 from paceline_core.errors import BadValueError, InputError
 from paceline_core.spaces.codec import ACTION, MASK, OBS, SpaceCodec, Spaces, observation_columns
-from paceline_core.spaces.columns import Array, Columns
+from paceline_core.spaces.columns import Array, Columns, row_bytes
 from paceline_core.spaces.leaves import Leaf
 from paceline_core.spaces.nesting import Branch
 from paceline_protos.v1 import simulator_pb2 as pb
 
 LARGEST = 1e15  # sound weights may overflow on more, and one simulator would then end the run
+MOST_REQUEST_BYTES = 16 << 20
 
 _MOST_PARTS = 256  # of one space
 _MOST_AXES = 8
@@ -30,6 +31,8 @@ def declared_spaces(hello: pb.Hello) -> Spaces:
         spaces = Spaces.of(observation, action)
     except InputError as error:
         raise BadValueError(str(error)) from None
+    if (size := row_bytes(spaces.observation.layout)) >= MOST_REQUEST_BYTES:
+        raise BadValueError(f"an {OBS} would take {size:,} bytes, more than a request can carry")
     if hello.action_masks and (spaces.mask_source or not spaces.can_be_masked):
         why = f"the obs has its own {MASK}" if spaces.mask_source else "no action is a choice"
         raise BadValueError(f"action_masks must be false, since {why}")

@@ -5,6 +5,7 @@ Nothing here waits long for any one simulator, since a permit that stays open ho
 
 import contextlib
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -39,6 +40,9 @@ from paceline_protos.v1.learner_pb2 import AcquirePermitResponse
 _POLL_S = 0.1
 _MOST_HELD_BYTES = 512 << 20  # of the episodes under way, under `complete_episodes`
 _STEP_OVERHEAD_BYTES = 1500  # Python's objects
+_STARVED_AFTER = 20  # steps that are left out in a row
+
+logger = logging.getLogger("paceline")
 
 
 @dataclass(eq=False)
@@ -48,6 +52,8 @@ class _Simulator:
     episode: Episode | None = None
     asked_at: float | None = None  # while an action is under way
     answer_s: float = 0.0  # how long it has taken lately
+    version: int = 0  # of the weights that chose its last action
+    late_steps: int = 0  # its latest, in a row
     is_dismissed: bool = False
 
 
@@ -58,6 +64,7 @@ class SimulatorRollouts(Rollouts):
         self._place, self._spaces = place, spaces
         settings = place.settings
         self._on_policy, self._whole = settings.on_policy, settings.rollout.whole_episodes
+        self._most_lag = settings.lag_bound
         self._enough = settings.rollout.steps_per_fragment
         self._rng = place.rng(Seeds.ACTIONS)
         self._episode_ids = itertools.count(place.first_episode_id)
@@ -104,16 +111,14 @@ class SimulatorRollouts(Rollouts):
     def collect(self, permit: AcquirePermitResponse, stopped: Callable[[], bool]) -> list[Part]:
         """The fragment is short, or there is none, if the simulators are slow or have gone."""
         acting = permit.policies[0]
-        if self._on_policy and acting.weights_version != self._version:
-            self._version = acting.weights_version
-            if stale := sum(episode.leave_out() for episode in self._episodes):
-                self._place.heartbeat.meters.observe(Meter.STALE_STEPS, "", stale)
+        self._version = acting.weights_version
         levels = levels_of(acting.exploration, len(self._place.envs))
         workers = self._place.settings.rollout.worker_count
         wait_s = 0.0
         with self._permit_time.holding(permit.serial, workers) as deadline:
             while not stopped():
                 self._receive(wait_s)
+                self._leave_out_stale_steps()
                 if self._whole:
                     self._limit_held_steps()
                 now = time.monotonic()
@@ -170,12 +175,29 @@ class SimulatorRollouts(Rollouts):
         """Ends its episode at the last observation, from which the learner bootstraps."""
         if episode := simulator.episode:
             episode.ending = Ending.TRUNCATED
-            del episode.actions[len(episode.rewards) :]
             if not episode.unsent:
                 self._episodes.remove(episode)
         simulator.episode = simulator.asked_at = None
         if simulator in self._due:
             self._due.remove(simulator)
+
+    def _leave_out_stale_steps(self) -> None:
+        if self._most_lag is None:
+            return
+        oldest = self._version - self._most_lag
+        if stale := sum(episode.leave_out(oldest) for episode in self._episodes):
+            self._place.heartbeat.meters.observe(Meter.STALE_STEPS, "", stale)
+
+    def _note_lateness(self, simulator: _Simulator) -> None:
+        """Of the step that it has answered, as its next action is chosen."""
+        is_late = self._most_lag is not None and simulator.version < self._version - self._most_lag
+        simulator.late_steps = simulator.late_steps + 1 if is_late else 0
+        if simulator.late_steps == _STARVED_AFTER:
+            logger.warning(
+                "A simulator's steps outlast the weights that choose them, so %d steps in a row "
+                "were left out. Raise train_batch_size, or use an off-policy algorithm.",
+                _STARVED_AFTER,
+            )
 
     def _sendable(self, episode: Episode) -> int:
         """Off-policy the newest step stays, to carry the truncation if its simulator drops."""
@@ -218,8 +240,11 @@ class SimulatorRollouts(Rollouts):
         actions = {name: actions[name].copy() for name in actions.keys() & self._schema.steps}
         now = time.monotonic()
         for row, (simulator, episode) in enumerate(zip(simulators, episodes, strict=True)):
+            if episode.closed:
+                self._note_lateness(simulator)
             episode.actions.append(action := take(actions, row))
-            simulator.asked_at = now
+            episode.versions.append(self._version)
+            simulator.asked_at, simulator.version = now, self._version
             simulator.stream.answers.put(action)
 
     def _limit_held_steps(self) -> None:

@@ -7,8 +7,9 @@ import hmac
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
@@ -17,6 +18,7 @@ import grpc
 from grpc import StatusCode
 
 from paceline_actors.simulators.messages import (
+    MOST_REQUEST_BYTES,
     action_message,
     declared_spaces,
     observation_of,
@@ -36,8 +38,9 @@ MOST_SIMULATORS = 256  # of one worker
 _MOST_STREAMS = MOST_SIMULATORS + 32  # so that one too many is told why
 _MOST_DETAILS = 1000  # characters, which must fit gRPC's metadata when they are escaped
 _WATCH_S = 0.25
+_NO_REFUSALS = StatusCode.OK, StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.ABORTED
 _OPTIONS = (
-    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.max_receive_message_length", MOST_REQUEST_BYTES),
     ("grpc.max_allowed_incoming_connections", 2 * _MOST_STREAMS),
     ("grpc.max_connection_idle_ms", 60_000),  # of one that has no stream
     ("grpc.so_reuseport", 0),
@@ -146,7 +149,11 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
             if not hmac.compare_digest(str(offered).encode(), self._token):
                 problem = "this call needs the simulators' token, as the metadata paceline-token"
                 raise StreamEndError(StatusCode.UNAUTHENTICATED, problem)
-            yield from self._converse(stream, self._timed(stream, requests))
+            with closing(self._converse(stream, self._heard(stream, requests))) as responses:
+                for response in responses:
+                    # Before it is written, which lasts for as long as the simulator does not read.
+                    stream.silent_s, stream.waits_for_simulator = 0.0, True
+                    yield response
         except BadValueError as error:
             self._end(context, StatusCode.INVALID_ARGUMENT, str(error))
         except StreamEndError as end:
@@ -156,7 +163,7 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
 
     def _converse(
         self, stream: Stream, requests: Iterator[pb.PlayRequest]
-    ) -> Iterator[pb.PlayResponse]:
+    ) -> Generator[pb.PlayResponse, None, None]:
         if (first := next(requests, None)) is None:
             return
         _expect(first, "hello")
@@ -180,16 +187,15 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
             if number and not self._last_word:
                 self._note("dropped")
 
-    def _timed(
+    def _heard(
         self, stream: Stream, requests: Iterator[pb.PlayRequest]
     ) -> Iterator[pb.PlayRequest]:
-        """The requests, with the waits for them marked for `_watch`."""
+        """The requests, each of which ends a wait that `_watch` times."""
         for request in requests:
             stream.waits_for_simulator = False
             if end := self._last_word:
                 raise StreamEndError(end.code, str(end))
             yield request
-            stream.silent_s, stream.waits_for_simulator = 0.0, True
 
     def _watch(self, timeout_s: float) -> None:
         """Counts in ticks, so that a suspension of this process is not held against a simulator."""
@@ -203,7 +209,7 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
 
     def _end(self, context: grpc.ServicerContext, code: StatusCode, details: str) -> None:
         details = details[:_MOST_DETAILS]
-        if code not in (StatusCode.OK, StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
+        if code not in _NO_REFUSALS:
             self._note("refused")
             if details != self._last_refusal:  # one that keeps trying must not fill the log
                 self._last_refusal = details

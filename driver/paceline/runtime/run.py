@@ -187,6 +187,8 @@ class Run:
 
         def has_ended() -> bool:
             self._directory.check_in_place()
+            if self.control.wanted():
+                self.control.refuse("the run takes no change until a simulator has connected")
             return bool(self._interrupts.first or self.control.stop_reason)
 
         if plan := await_spaces(self.plan, self._registry, self.has_begun.set, has_ended):

@@ -1,4 +1,4 @@
-"""The driver's part in `env: external`: the ports and the token, and the wait for the spaces."""
+"""The driver's part in `env: external`: the ports, the token, the wait for spaces, and the end."""
 
 import contextlib
 import ipaddress
@@ -8,7 +8,8 @@ import re
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from paceline.planning.plan import Plan
 from paceline.planning.planner import with_spaces
 from paceline.runtime.registry import RoleRegistry
 from paceline.storage.files import write_atomically
+from paceline.storage.reports import Report
 from paceline.storage.run_directory import RunDirectory
 from paceline.system.directory import AnyPath
 from paceline_actors.simulators.server import (
@@ -29,7 +31,7 @@ from paceline_actors.simulators.server import (
     Stream,
     StreamEndError,
 )
-from paceline_core.errors import InputError, fault
+from paceline_core.errors import InputError, RunError, fault
 from paceline_core.roles.heartbeat import Meters
 from paceline_core.rpc.transport import Credentials, Tls, join_address
 from paceline_core.settings.resolved import Settings
@@ -43,6 +45,12 @@ _DRAWN_PORTS = range(10_000, 32_768)
 _DRAWS = 100
 _POLL_S = 0.05
 _STARTING = "the run is starting its workers"
+# Clients try five times a second; on a cluster, at the driver and a worker for two seconds each.
+_SEE_OFF_S, _SEE_OFF_ON_CLUSTER_S = 1.0, 5.0
+_LAST_WORDS = {  # by the summary's status
+    "finished": (StatusCode.OK, "training has finished"),
+    "failed": (StatusCode.ABORTED, "the run has failed"),
+}
 
 logger = logging.getLogger("paceline")
 
@@ -98,12 +106,7 @@ def await_spaces(
     has_ended: Callable[[], bool],
 ) -> Plan | None:
     """Listens in the workers' place until a simulator declares spaces that suit the settings."""
-    assert plan.endpoint
-    lobby, servers = _Lobby(plan), []
-    try:
-        for index in range(plan.settings.rollout.worker_count):
-            timeout_s = plan.settings.env_timeout_s
-            servers.append(SimulatorServer(plan.endpoint, index, lobby, timeout_s, Meters()))
+    with _listening(plan, lobby := _Lobby(plan)):
         registry.show([])  # which names the addresses
         logger.warning("Waiting for the first simulator to declare the spaces.")
         on_listening()
@@ -111,6 +114,30 @@ def await_spaces(
             if has_ended():
                 return None
         return lobby.plan
+
+
+def see_off(plan: Plan, summary: Report) -> None:
+    """Tells simulators, as they connect again, of an end that their workers could not tell them.
+
+    To a worker it looks like an interrupt or a restart, after which they should come back.
+    """
+    status, reason = summary.get("status"), summary.get("stopped_by")
+    if not plan.endpoint or plan.awaits_spaces or reason in ("total_steps", "stop_return"):
+        return
+    if last_word := _LAST_WORDS.get(str(status)):
+        with contextlib.suppress(RunError), _listening(plan, _Lobby(plan, *last_word)):
+            time.sleep(_SEE_OFF_ON_CLUSTER_S if plan.settings.launch.ray_address else _SEE_OFF_S)
+
+
+@contextlib.contextmanager
+def _listening(plan: Plan, lobby: "_Lobby") -> Iterator[None]:
+    """On every worker's port."""
+    assert plan.endpoint
+    servers, timeout_s = [], plan.settings.env_timeout_s
+    try:
+        for index in range(plan.settings.rollout.worker_count):
+            servers.append(SimulatorServer(plan.endpoint, index, lobby, timeout_s, Meters()))
+        yield
     finally:
         with ThreadPoolExecutor() as closing:  # each may wait for a silent stream
             closing.map(lambda server: server.close(_STARTING), servers)
@@ -119,8 +146,14 @@ def await_spaces(
 class _Lobby:
     """A `Host` that lets no stream past its hello."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        code: StatusCode = StatusCode.UNAVAILABLE,
+        details: str = f"{_STARTING}; connect again",
+    ) -> None:
         self.plan = plan
+        self._answer = code, details
         self.has_spaces = threading.Event()
         self._lock = threading.Lock()
 
@@ -133,7 +166,7 @@ class _Lobby:
                     problem = f"its spaces do not suit the run: {'; '.join(error.faults)}"
                     raise StreamEndError(StatusCode.FAILED_PRECONDITION, problem) from None
                 self.has_spaces.set()
-        raise StreamEndError(StatusCode.UNAVAILABLE, f"{_STARTING}; connect again")
+        raise StreamEndError(*self._answer)
 
     def show(self, stream: Stream, shown: Shown | None) -> None:
         raise AssertionError("no stream is admitted")

@@ -23,7 +23,7 @@ from paceline.planning.preflight import unused_changes
 from paceline.planning.resuming import resumed_settings, zero_lr_fault
 from paceline.runtime.control import BY_CALLBACK, BY_USER
 from paceline.runtime.run import Run
-from paceline.runtime.simulators import endpoint_faults, with_endpoint
+from paceline.runtime.simulators import endpoint_faults, see_off, with_endpoint
 from paceline.storage.changes import RESUME, changes_between, with_live_changes
 from paceline.storage.checkpoints import CheckpointInfo
 from paceline.storage.config import settings_from
@@ -63,6 +63,7 @@ class Prepared:
                     self.run.execute()
                 finally:
                     self.summary = self.run.summary
+                    see_off(self.run.plan, self.summary)
 
 
 def prepare(read: Callable[[int | None], Settings], out: PathLike | None, resume: bool) -> Prepared:

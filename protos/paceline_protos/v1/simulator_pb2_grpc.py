@@ -42,7 +42,8 @@ class SimulatorServiceServicer(object):
         The run ends a stream with one of these statuses, and says why in its details:
 
         OK                   Training has finished. Stop.
-        UNAVAILABLE          The run is starting, restarting or stopped. Connect again.
+        ABORTED              The run has failed. Stop.
+        UNAVAILABLE          The run is starting, restarting or interrupted. Connect again.
         CANCELLED            The simulator was silent for env_timeout_s. Connect again.
         RESOURCE_EXHAUSTED   Too many simulators, or a message or an episode that is too large.
         UNAUTHENTICATED      The token is wrong.

@@ -40,7 +40,8 @@ class SimulatorServiceStub:
     The run ends a stream with one of these statuses, and says why in its details:
 
       OK                   Training has finished. Stop.
-      UNAVAILABLE          The run is starting, restarting or stopped. Connect again.
+      ABORTED              The run has failed. Stop.
+      UNAVAILABLE          The run is starting, restarting or interrupted. Connect again.
       CANCELLED            The simulator was silent for env_timeout_s. Connect again.
       RESOURCE_EXHAUSTED   Too many simulators, or a message or an episode that is too large.
       UNAUTHENTICATED      The token is wrong.
@@ -70,7 +71,8 @@ class SimulatorServiceAsyncStub:
     The run ends a stream with one of these statuses, and says why in its details:
 
       OK                   Training has finished. Stop.
-      UNAVAILABLE          The run is starting, restarting or stopped. Connect again.
+      ABORTED              The run has failed. Stop.
+      UNAVAILABLE          The run is starting, restarting or interrupted. Connect again.
       CANCELLED            The simulator was silent for env_timeout_s. Connect again.
       RESOURCE_EXHAUSTED   Too many simulators, or a message or an episode that is too large.
       UNAUTHENTICATED      The token is wrong.
@@ -102,7 +104,8 @@ class SimulatorServiceServicer(metaclass=abc.ABCMeta):
         The run ends a stream with one of these statuses, and says why in its details:
 
           OK                   Training has finished. Stop.
-          UNAVAILABLE          The run is starting, restarting or stopped. Connect again.
+          ABORTED              The run has failed. Stop.
+          UNAVAILABLE          The run is starting, restarting or interrupted. Connect again.
           CANCELLED            The simulator was silent for env_timeout_s. Connect again.
           RESOURCE_EXHAUSTED   Too many simulators, or a message or an episode that is too large.
           UNAUTHENTICATED      The token is wrong.

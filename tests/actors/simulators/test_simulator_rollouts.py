@@ -143,6 +143,57 @@ def test_on_policy_a_late_step_counts_only_under_the_weights_that_chose_it(serve
     assert worker.meters().get((Meter.STALE_STEPS, ""), 0) == version - 1
 
 
+def late(worker):
+    """A simulator whose first action is still under way after the first fragment."""
+    slow, fragment = worker.simulator(7), worker.collect()
+    slow.receive()
+    play(quick := worker.simulator(8), 4)
+    fragment.result()
+    quick.close()
+    return slow
+
+
+def test_on_policy_an_episodes_last_step_is_kept_however_late(served):
+    slow = late(worker := served("ppo"))
+    answer(slow, 1, terminated=True)
+    slow.receive()
+    slow.close()
+    assert slices_of(worker.collect(version=9).result(20)) == [(7, 0, 1, 0, Ending.TERMINATED, 1)]
+
+
+@pytest.mark.parametrize(("version", "first"), [(3, 0), (4, 1)])
+def test_a_late_step_is_kept_within_the_lag_that_the_algorithm_allows(served, version, first):
+    slow = late(worker := served("impala", train_batch_size=4, max_lead_steps=8))
+    fragment = worker.collect(version)
+    answer(slow, 1)
+    play(slow, 2)
+    slow.receive()
+    slow.close()
+    assert slices_of(fragment.result()) == [(7, first, 3 - first, 0, Ending.TRUNCATED, 6)]
+
+
+def test_a_simulator_whose_steps_are_all_left_out_is_named_once(served, monkeypatch, caplog):
+    monkeypatch.setattr(patience, "_USUAL_HOLD_S", 0)
+    monkeypatch.setattr(patience, "_MOST_HOLD_S", 0)
+    worker = served("ppo")
+    slow = worker.simulator(7)
+    for version in range(1, 30):
+        assert worker.collect(version).result() is None
+        play(slow, 1)
+    assert caplog.text.count("steps in a row were left out") == 1
+
+
+def test_a_simulator_that_sends_and_never_reads_is_dropped(served, monkeypatch):
+    monkeypatch.setattr("paceline_actors.simulators.server._WATCH_S", 0.05)
+    hello = HELLO | {"action_space": {"box": {"shape": [20_000], "low": [0], "high": [1]}}}
+    worker = served("sac", hello=hello, env_timeout_s=0.5, rollout_fragment_length=10_000)
+    deaf, fragment = worker.simulator(7), worker.collect()
+    for number in range(1, 2000):
+        answer(deaf, number)
+    ((_, _, length, _, ending, _),) = slices_of(fragment.result(10))
+    assert (length < 1999, ending) == (True, Ending.TRUNCATED)
+
+
 def test_whole_episodes_are_sent_without_waiting_for_one_that_goes_on(served):
     worker = served("dqn", batch_mode="complete_episodes")
     slow, fragment = worker.simulator(7), worker.collect()
@@ -208,6 +259,7 @@ def test_a_bad_hello_is_told_what_is_wrong(served):
     malformed = {
         "missing, or of no kind": {},
         "from 1 to 4,194,304": {"box": {"shape": [1 << 31, 1 << 31]}},
+        "more than a request": {"box": {"shape": [1 << 21], "dtype": "float64"}},
         "numbers or options": {"discrete": {"n": 0}},
         "dtype must be one of": {"box": {"shape": [2], "dtype": "object"}},
         "0, 1 or 2 numbers": {"box": {"shape": [2], "low": [0, 0, 0]}},
