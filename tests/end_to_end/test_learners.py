@@ -291,3 +291,12 @@ def test_a_lost_learner_is_recovered_from(rank, fault, tmp_path):
         assert not process.family()
     last = read_reports(run)[-1]
     assert (last["steps_sampled"], last["updates"]) == (1200, (1200 - 8) * 2 // 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [RUNS["flash_sac"], ROUNDS["ppo"]], ids=["flash_sac", "ppo"])
+def test_a_warm_start_reaches_every_learner(case, tmp_path, threads, compared):
+    earlier = paceline.train(settings_of(*case, 1), tmp_path / "earlier")
+    compared.clear()
+    paceline.train(settings_of(*case, 2) | {"init_from": str(earlier.path)}, tmp_path / "run")
+    assert_replicas_are_equal(compared[-2:], 2)

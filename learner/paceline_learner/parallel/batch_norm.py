@@ -20,9 +20,9 @@ def pool_batch_norms(network: nn.Module, share: PartialShare) -> None:
             part.forward = partial(_pooled, part.forward, share)  # type: ignore[method-assign]
 
 
-def _pooled(forward: Callable[..., Tensor], share: PartialShare, *arguments: Any) -> Tensor:
+def _pooled(forward: Callable[..., Tensor], share: PartialShare, *args: Any, **kwargs: Any) -> Any:
     with _Pooling(share):
-        return forward(*arguments)
+        return forward(*args, **kwargs)
 
 
 class _Pooling(TorchFunctionMode):

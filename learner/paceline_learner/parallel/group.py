@@ -75,7 +75,8 @@ class Group:
         if self._left is None:
             self._left = reason
             if self.device.type == "cuda" and (backend := self._backend):
-                backend.abort()
+                # It ends the collectives at once, but returns only when no CUDA graph holds one.
+                threading.Thread(target=backend.abort, name="nccl", daemon=True).start()
 
     def check_results(self) -> None:
         """Raises unless they can be trusted. A GPU goes on past a collective that was given up."""

@@ -103,6 +103,7 @@ class Orders:
 
     def update(self, step: int, compiles: bool, rows: Array | None) -> None:
         if self._links:
+            self._followers.group.check_results()  # as no replay of a CUDA graph would
             data = b"" if rows is None else rows.astype(ROWS_DTYPE).tobytes()
             self._give(update=pb.UpdateOrder(step=step, compiles=compiles, rows=data))
 

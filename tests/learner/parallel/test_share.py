@@ -1,7 +1,10 @@
 """Several learners against one, on the same batches. Each is a thread, and gloo is real."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,11 +20,15 @@ from paceline_core.rpc.transport import LOOPBACK
 from paceline_core.spaces.columns import take
 from paceline_learner.off_policy.sequences import make_sequence_batches
 from paceline_learner.on_policy.loop import RoundWork
+from paceline_learner.parallel.batch_norm import pool_batch_norms
 from paceline_learner.parallel.group import Group, LostLearnerError
+from paceline_learner.parallel.orders import Followers, Orders
+from paceline_learner.parallel.share import PartialShare
 from paceline_learner.policy_learner import build_replica
 from paceline_learner.training import capture
 from paceline_learner.training.capture import captured_in
 from paceline_learner.training.saving import state_of
+from pretend_gpu import GPU, Nccl, pretend_gpu
 from running import slow, wait_for
 from update_cases import (
     CASES,
@@ -236,3 +243,42 @@ def test_waiting_for_another_learner_is_no_hang_and_ends_with_a_stop():
         wait_for(lambda: ended)
 
     together(2, work)
+
+
+@pytest.fixture
+def on_gpu():
+    with pretend_gpu(), closing(Group(0, 1, GPU, Heartbeat())) as group:
+        group.join(dist.HashStore(), LOOPBACK)
+        yield group
+
+
+def test_a_learner_ends_although_nccls_abort_waits_for_its_graphs(on_gpu, monkeypatch):
+    begun, graphs_freed = threading.Event(), threading.Event()
+    monkeypatch.setattr(Nccl, "abort", lambda _: (begun.set(), graphs_freed.wait()))
+    (ending := threading.Thread(target=on_gpu.close)).start()
+    ending.join(20)
+    has_ended = not ending.is_alive()
+    graphs_freed.set()
+    assert has_ended
+    assert begun.wait(20)
+
+
+def test_no_graph_is_replayed_once_a_learner_is_lost(on_gpu):
+    """A replay runs no Python, so its collectives would not raise."""
+    followers = Followers(on_gpu)
+    followers.links.append(link := SimpleNamespace(orders=SimpleQueue()))
+    (orders := Orders(followers, 0)).update(1, False, None)
+    on_gpu.leave("learner-1 no longer follows")
+    with pytest.raises(LostLearnerError, match="learner-1"):
+        orders.update(2, False, None)
+    assert link.orders.qsize() == 1
+
+
+def test_batch_norm_takes_its_input_by_name_too():
+    rows = torch.randn(6, 3, generator=torch.Generator().manual_seed(0))
+
+    def work(group):
+        pool_batch_norms(norm := nn.BatchNorm1d(3), PartialShare(group, len(rows)))
+        return norm(input=rows.chunk(2)[group.rank])
+
+    torch.testing.assert_close(torch.cat(together(2, work)), nn.BatchNorm1d(3)(rows))
