@@ -1,9 +1,10 @@
 """What workers and shards are answered, whether they call the learner or a relay does for them."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +38,7 @@ class Relays:
     """The shards that take workers' calls off the learner. Only the service's thread uses this."""
 
     def __init__(self, pacer: Pacer, config: WorkerConfig) -> None:
-        self.addresses: list[str] = []
+        self._addresses: dict[int, str] = {}  # by shard
         self._config = config
         self._ledger = pacer.ledgers.first
         self._stats = pacer.accounts[0].stats
@@ -48,6 +49,20 @@ class Relays:
         """Each of their exchanges must carry a fragment or more, to save anything."""
         shards = len(self._stats.shard_rows)
         return self._ledger.most_at_work >= max(_FEWEST_WORKERS, shards / _PAUSE_SHARE)
+
+    @contextlib.contextmanager
+    def offered(self, first: pb.RelayRequest) -> Iterator[None]:
+        """Sends workers to the relay whose stream begins so, which is always with a receipt.
+
+        It takes the place of its shard's last, whose stream stays open if its machine has vanished.
+        """
+        shard = next(iter(first.receipts.values())).shard
+        self._addresses[shard] = first.address
+        try:
+            yield
+        finally:
+            if self._addresses.get(shard) == first.address:
+                del self._addresses[shard]
 
     def pause_s(self) -> float:
         """So workers wait little, and an exchange carries as many fragments at any speed."""
@@ -70,8 +85,8 @@ class Relays:
         response.env_options = config.env_options
         response.opponents_made, new_opponents = config.opponents(opponents_held)
         response.new_opponents.extend(new_opponents)
-        if self.addresses and self.are_wanted:
-            response.relay = self.addresses[permit.worker % len(self.addresses)]
+        if self._addresses and self.are_wanted:
+            response.relay = self._addresses.get(permit.worker % len(self._stats.shard_rows), "")
         for number, (own, weights) in enumerate(grant):
             exploration = config.exploration(number, own)
             response.policies.add(exploration=exploration, weights_version=weights.version)

@@ -86,15 +86,13 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
     async def Relay(  # type: ignore[override]
         self, requests: AsyncIterator[pb.RelayRequest], context: Context
     ) -> None:
-        exchanges, address = Exchanges(self._pacer, self._relays), None
-        try:
+        exchanges = Exchanges(self._pacer, self._relays)
+        if (first := await anext(requests, None)) is None:
+            return
+        with self._relays.offered(first):
+            await context.write(await exchanges.answer(first))
             async for request in requests:
-                if address is None:
-                    self._relays.addresses.append(address := request.address)
                 await context.write(await exchanges.answer(request))
-        finally:
-            if address is not None:
-                self._relays.addresses.remove(address)
 
     async def ReturnPermit(
         self, request: pb.ReturnPermitRequest, context: Context

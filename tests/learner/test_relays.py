@@ -98,6 +98,20 @@ def test_a_worker_that_waits_at_a_lost_relay_keeps_its_place():
         assert not served.ledger.queue
 
 
+def test_no_worker_is_sent_to_a_relay_whose_shard_has_been_replaced():
+    """One that vanishes with its machine never ends its stream."""
+    with (
+        relayed() as (served, lost, (last, *_)),
+        contextlib.closing(Relay(served.peers.learner, CREDENTIALS, LOOPBACK)) as fresh,
+    ):
+        for _ in range(2):
+            fresh.settle(receipt(served.learner.acquire_permit(WORKERS[0])))
+        (address,) = {served.learner.acquire_permit(worker).relay for worker in WORKERS}
+        assert address not in ("", last.relay)
+        lost.close()
+        assert served.learner.acquire_permit(WORKERS[0]).relay == address
+
+
 def test_a_relay_serves_neither_a_replaced_worker_nor_a_stranger():
     with relayed() as (served, _, (last, *_)):
         stranger = LearnerClient(last.relay, Credentials("another token"))

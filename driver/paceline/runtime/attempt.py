@@ -127,11 +127,12 @@ class Attempt:
                 progress.note_checkpoint()
                 if saved_work > began:
                     self._run.failures.end_series(SERVERS)
-            # Between checkpoints, so that none holds a change that the run directory lacks.
-            if not saving and (wanted := self._run.control.wanted()):
-                self._change(wanted)
-            if not unanswered and self._run.control.rescale(progress.status, progress.wall_s):
-                self._adopt()
+            if not self._supervisor.needs_copies:  # since either may end workers
+                # Between checkpoints, so that none holds a change that the run directory lacks.
+                if not saving and (wanted := self._run.control.wanted()):
+                    self._change(wanted)
+                if not unanswered and self._run.control.rescale(progress.status, progress.wall_s):
+                    self._adopt()
             while workers := self._supervisor.workers_to_dismiss:
                 self._answer(self._learner.begin_dismissal(workers.pop()))
             if not saving and progress.wall_s >= saved_at + settings.recovery.checkpoint_interval_s:

@@ -1,6 +1,7 @@
 """Starts a run's roles, finds those that fail and replaces them, under any launcher."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from paceline_protos.v1.learner_pb2 import WorkerId
 _POLL_S = 0.1
 _REBUILD_POLL_S = 0.01
 _CAUSE_DEADLINE_S = 3.0  # to wait for the failure that has made other roles' calls fail
+_OFFERING_S = 3.0  # for workers to give a rebuilt shard their copies
 
 Rebuild = Callable[[int, str, float], Future[None]]  # as `Checkpointer.rebuild`
 
@@ -63,6 +65,7 @@ class Supervisor:
         self._given_up = False
         self._watched_at = time.monotonic()
         self._unplaced_s = 0.0  # for how long a role that is needed has not been placed
+        self._whole_s = math.inf  # since a shard was last missing
 
     def start(self) -> Peers | None:
         """Builds every role, but for spare workers that cannot be placed. None if interrupted."""
@@ -87,6 +90,11 @@ class Supervisor:
     def evaluator_address(self) -> str | None:
         """None while it is being replaced. Any thread may ask."""
         return next(iter(self._addresses("evaluator")), None)
+
+    @property
+    def needs_copies(self) -> bool:
+        """Whether a worker that ended now might take a lost shard's fragments with it."""
+        return VACANT in self.shards or self._whole_s < _OFFERING_S
 
     def adopt(self, specs: Sequence[RoleSpec], renewed: Collection[str]) -> None:
         """Starts and ends workers to match `specs`, and replaces roles of the `renewed` kinds."""
@@ -152,6 +160,7 @@ class Supervisor:
     def _poll(self, timeout_s: float) -> list[Failed]:
         events, now = self._launcher.poll(timeout_s), time.monotonic()
         passed_s, self._watched_at = min(now - self._watched_at, LONGEST_POLL_GAP_S), now
+        self._whole_s = 0.0 if VACANT in self.shards else self._whole_s + passed_s
         for role in self._roles.values():
             role.silent_s += passed_s
         for event in events:

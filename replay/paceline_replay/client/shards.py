@@ -1,7 +1,7 @@
 """The clients that make a run's shards act as one buffer.
 
 Workers insert fragments through a `ReplayWriter`. The learner draws rows through a `UniformReader`
-or a `PrioritizedReader`. The driver follows the counted fragments with a `OutboxReader`.
+or a `PrioritizedReader`. The driver follows the counted fragments with an `OutboxReader`.
 """
 
 import contextlib
@@ -251,6 +251,7 @@ class PrioritizedReader:
         self._masses = np.zeros(len(shards))
         self._highest = 0.0
         self._errors: list[tuple[Array, Array]] = []
+        self._refused_by = [0] * len(shards)  # as each last said; a rebuilt one has forgotten some
         self.refused = 0
 
     def update(self, ids: Array, errors: Array) -> None:
@@ -266,7 +267,9 @@ class PrioritizedReader:
         summaries = [response.priorities for response in responses.values()]
         self._masses[list(responses)] = [summary.mass for summary in summaries]
         self._highest = max(summary.highest for summary in summaries)
-        self.refused = sum(summary.refused for summary in summaries)
+        for shard, summary in zip(responses, summaries, strict=True):
+            self.refused += max(0, summary.refused - self._refused_by[shard])
+            self._refused_by[shard] = summary.refused
 
         shares = self._rng.multinomial(count, self._masses / self._masses.sum()).tolist()
         owed = np.maximum(0, np.subtract(shares, quotas)).tolist()

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TypeVar, cast
 
 import grpc
 import numpy as np
@@ -34,10 +34,14 @@ from paceline_replay.server.queues import FragmentQueue, Outbox
 
 # Calls wait on the outbox only briefly, or inserts could hold every thread and keep `Drain` out.
 _WAIT_S = 0.2
-# An open stream holds a thread. Further workers open one for every fragment, which costs more.
+# An open stream holds a thread. Further workers and learners open one for every call, which costs
+# more.
 _MOST_OPEN_INSERT_STREAMS = 256
-_STREAMS_PER_POLICY = 2
+_MOST_OPEN_READS_PER_POLICY = 16
 _ALL = (1 << 64) - 1
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,10 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
         self._failure: Exception | None = None
         self._finished = threading.Event()  # stopped, or failed
         self._learner: Future[Relay] = Future()  # a fragment may arrive before `run`
-        self._free_stream_slots = threading.Semaphore(_MOST_OPEN_INSERT_STREAMS)
-        streams = _MOST_OPEN_INSERT_STREAMS + _STREAMS_PER_POLICY * len(holdings)
-        self._server = rpc.Server(host, credentials, self._register, streams)
+        inserts, reads = _MOST_OPEN_INSERT_STREAMS, _MOST_OPEN_READS_PER_POLICY * len(holdings)
+        self._insert_slots = threading.Semaphore(inserts)
+        self._read_slots = threading.Semaphore(reads)
+        self._server = rpc.Server(host, credentials, self._register, inserts + reads)
         self.address = self._server.address
 
     def run(self, peers: Peers) -> None:
@@ -105,14 +110,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def Insert(
         self, requests: Iterator[pb.InsertRequest], context: Context
     ) -> Iterator[pb.InsertResponse]:
-        responses = map(self._insert, requests, itertools.repeat(context))
-        if not self._free_stream_slots.acquire(blocking=False):
-            yield from itertools.islice(responses, 1)
-            return
-        try:
-            yield from responses
-        finally:
-            self._free_stream_slots.release()
+        return _answers(self._insert, requests, context, self._insert_slots)
 
     def _insert(self, request: pb.InsertRequest, context: Context) -> pb.InsertResponse:
         if self._outbox and not (request.again or self._outbox.wait_for_room(_WAIT_S)):
@@ -202,7 +200,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def Sample(
         self, requests: Iterator[pb.SampleRequest], context: Context
     ) -> Iterator[pb.SampleResponse]:
-        return map(self._sample, requests, itertools.repeat(context))
+        return _answers(self._sample, requests, context, self._read_slots)
 
     def _sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
         with self._changed:
@@ -212,7 +210,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def LookUp(
         self, requests: Iterator[pb.LookUpRequest], context: Context
     ) -> Iterator[pb.LookUpResponse]:
-        return map(self._look_up, requests, itertools.repeat(context))
+        return _answers(self._look_up, requests, context, self._read_slots)
 
     def _look_up(self, request: pb.LookUpRequest, context: Context) -> pb.LookUpResponse:
         with self._changed:
@@ -221,7 +219,7 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def Take(
         self, requests: Iterator[pb.TakeRequest], context: Context
     ) -> Iterator[pb.TakeResponse]:
-        return map(self._take, requests, itertools.repeat(context))
+        return _answers(self._take, requests, context, self._read_slots)
 
     def _take(self, request: pb.TakeRequest, context: Context) -> pb.TakeResponse:
         if not isinstance(queue := self._holdings[request.policy].storage, FragmentQueue):
@@ -279,6 +277,23 @@ class Shard(replay_pb2_grpc.ReplayServiceServicer):
     def _register(self, server: grpc.Server) -> str:
         replay_pb2_grpc.add_ReplayServiceServicer_to_server(self, server)
         return str(pb.DESCRIPTOR.services_by_name["ReplayService"].full_name)
+
+
+def _answers(
+    answer: Callable[[Request, Context], Response],
+    requests: Iterator[Request],
+    context: Context,
+    slots: threading.Semaphore,
+) -> Iterator[Response]:
+    """A stream stays open if it gets a slot, and otherwise ends with its first answer."""
+    responses = map(answer, requests, itertools.repeat(context))
+    if not slots.acquire(blocking=False):
+        yield from itertools.islice(responses, 1)
+        return
+    try:
+        yield from responses
+    finally:
+        slots.release()
 
 
 def _moments(experience: Experience, holding: Holding) -> bytes:

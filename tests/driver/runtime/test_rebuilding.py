@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 from collections import defaultdict
 from unittest import mock
@@ -12,9 +13,12 @@ import psutil
 import pytest
 
 import paceline
+from paceline.launchers.local.threads import ThreadLauncher
+from paceline.launchers.protocol import Waiting
 from paceline.runtime.attempt import Attempt
 from paceline.runtime.background import BackgroundTasks
 from paceline.runtime.checkpointer import Checkpointer
+from paceline.runtime.failures import RoleState
 from paceline.storage.fragment_log import LogReader
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.errors import RunError
@@ -24,6 +28,7 @@ from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.queues import Outbox
 from paceline_replay.server.shard import Shard
 from running import (
+    SUPPORT,
     Process,
     in_threads,
     read_json,
@@ -372,14 +377,112 @@ def test_the_driver_reports_during_a_rebuild(faults, tmp_path, monkeypatch, capl
 
 
 @pytest.mark.slow
+def test_no_worker_is_released_before_it_has_offered_its_copies(
+    faults, tmp_path, monkeypatch, caplog
+):
+    rebuild, begun, asked = Checkpointer._rebuild, threading.Event(), threading.Event()
+
+    def held_up(*arguments):
+        begun.set()
+        asked.wait()
+        seen = len(read_reports(tmp_path / "run"))
+        wait_for(lambda: len(read_reports(tmp_path / "run")) > seen + 20)
+        rebuild(*arguments)
+
+    monkeypatch.setattr(Checkpointer, "_rebuild", held_up)
+    faults.at("_insert", 14)
+    faults.withhold(0)
+    with paceline.start(tiny("sac", **LAYOUT | {"total_steps": None}), out="run") as run:
+        wait_for(begun.is_set)
+        asked.set()
+        run.set(num_workers=1)
+        seen = read_reports(tmp_path / "run")[-1]["steps_sampled"]
+        run.set(total_steps=seen + 400)
+        run.wait()
+    assert_recorded_once(tmp_path / "run", assert_rebuilt(tmp_path / "run", caplog.text, 1))
+
+
+@pytest.mark.slow
+def test_the_run_restarts_if_the_log_is_damaged(faults, tmp_path, monkeypatch, caplog):
+    rebuild, segment = Checkpointer._rebuild, tmp_path / "run/fragments/000000000000.log"
+
+    def damaged(*arguments):
+        with segment.open("r+b") as file:
+            file.seek(segment.stat().st_size // 2)
+            file.write(b"damage")
+        rebuild(*arguments)
+
+    monkeypatch.setattr("paceline.runtime.supervisor._CAUSE_DEADLINE_S", 0.2)
+    monkeypatch.setattr(Checkpointer, "_rebuild", damaged)
+    faults.at("_insert", when=lambda: faults.lives[0][0]._outbox.logged > 10)
+    summary = paceline.train(tiny("sac", **LAYOUT | {"total_steps": 400}), "run").summary
+    assert f"so the run restarts: {segment.relative_to(tmp_path)}" in caplog.text.replace(
+        f"{tmp_path}/", ""
+    )
+    assert (summary["steps_sampled"], summary["updates"]) == (400, 98)
+    assert_recorded_once(tmp_path / "run", summary)
+
+
+@pytest.mark.slow
+def test_the_run_restarts_if_there_is_no_room_for_the_new_shard(faults, monkeypatch, caplog):
+    start = ThreadLauncher._start
+
+    def without_room(launcher, specs):
+        if [spec.kind for spec in specs] == ["shard"]:
+            launcher._send_event(specs[0], Waiting(specs[0].name, "no CPU is free"))
+        else:
+            start(launcher, specs)
+
+    monkeypatch.setattr("paceline.runtime.supervisor._CAUSE_DEADLINE_S", 0.2)
+    monkeypatch.setattr(ThreadLauncher, "_start", without_room)
+    monkeypatch.setattr(RoleState, "placement_failure", out_of_time)
+    faults.at("_insert", 6)
+    summary = paceline.train(tiny("sac", total_steps=80), "run").summary
+    assert "shard-0 failed, so the run restarts: Ray had no room" in caplog.text
+    assert (summary["steps_sampled"], summary["updates"]) == (80, 18)
+
+
+def out_of_time(role, _needed_s, placement_failure=RoleState.placement_failure):
+    return placement_failure(role, math.inf)
+
+
+# Every process runs this first. Shards then relay for two workers, and each leaves a file.
+RELAYING = """
+import os
+import pathlib
+
+from paceline_core.rpc.relay import Relay
+from paceline_learner.relays import Relays
+
+permit = Relay._permit
+
+
+async def noted(*arguments):
+    given = await permit(*arguments)
+    pathlib.Path(__file__).with_name(f"relayed-{os.getpid()}").touch()
+    return given
+
+
+Relay._permit, Relays.are_wanted = noted, True
+"""
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "launcher"),
-    [("sac", "local"), ("appo", "local"), ("sac", "ray"), ("appo", "ray")],
+    ("algorithm", "launcher", "relayed", "learners"),
+    [
+        *itertools.product(["sac", "appo"], ["local", "ray"], [False], [1]),
+        ("sac", "local", True, 2),
+        ("appo", "local", True, 1),
+    ],
 )
 def test_killed_and_frozen_processes_are_rebuilt_and_no_other_restarts(
-    tmp_path, algorithm, launcher
+    tmp_path, algorithm, launcher, relayed, learners
 ):
-    settings = tiny(algorithm, **LAYOUT, launcher=launcher, role_timeout_s=4)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(RELAYING)
+    variables = {"PYTHONPATH": f"{SUPPORT}:{tmp_path / 'site'}"} if relayed else None
+    settings = tiny(algorithm, **LAYOUT, launcher=launcher, role_timeout_s=4, num_learners=learners)
     settings |= {"total_steps": None, "checkpoint_interval_s": 0.2, "min_time_s_per_iteration": 0.1}
     run, capacity = tmp_path / "run", 100
     if algorithm == "sac":
@@ -396,8 +499,10 @@ def test_killed_and_frozen_processes_are_rebuilt_and_no_other_restarts(
         driver.wait_for(lambda: driver.stderr.count(" is rebuilt.") == rebuilds)
         seen = steps()
         driver.wait_for(lambda: steps() > seen + 400)
+        for pid in [pids()["shard", index] for index in (0, 1) if relayed]:
+            driver.wait_for((tmp_path / f"site/relayed-{pid}").exists)
 
-    with start_training(settings, tmp_path) as driver:
+    with start_training(settings, tmp_path, variables) as driver:
         goes_on(0)
         first, lost = pids(), 0
         for fault, victims in [("kill", [0]), ("suspend", [1]), ("kill", [0, 1])]:

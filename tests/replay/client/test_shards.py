@@ -22,10 +22,10 @@ from paceline_core.rpc.transport import Connection, Credentials
 from paceline_core.spaces.columns import ColumnType
 from paceline_protos.v1.fragment_pb2 import Fragment
 from paceline_protos.v1.learner_pb2 import WorkerId
-from paceline_protos.v1.replay_pb2 import InsertRequest, RefillRequest
+from paceline_protos.v1.replay_pb2 import InsertRequest, RefillRequest, SampleRequest
 from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 from paceline_replay.client.connection import ShardClient
-from paceline_replay.client.shards import OutboxReader, Shards, UniformReader
+from paceline_replay.client.shards import OutboxReader, PrioritizedReader, Shards, UniformReader
 from paceline_replay.server import queues, shard
 from running import wait_for
 from serving import CREDENTIALS, FREE, WORKER, permitted, send, serving
@@ -106,7 +106,7 @@ def test_a_driver_that_is_behind_holds_inserts_back_and_then_gets_all_in_order(m
     ):
         served.learner.join(WORKER)
         fragments = [permitted(served, each) for each in itertools.islice(collect(), 20)]
-        sending = pool.submit(send, served, fragments[0], *fragments)  # one is refused as a repeat
+        sending = pool.submit(send, served, *fragments[:10], *fragments[9:])  # one comes twice
         wait_for(lambda: served.stats.fragments == 6)
         with pytest.raises(TimeoutError):
             sending.result(timeout=0.5)
@@ -172,6 +172,41 @@ def test_more_workers_than_a_shard_has_threads_are_all_served(monkeypatch):
             client.insert(permitted(served, experience))
         assert len(served.stores[0]) == served.ledger.steps_sampled == 36
         assert len(draw(served, 5, [100])["obs"]) == 5
+
+
+def test_more_learners_than_a_shard_has_threads_are_all_served(monkeypatch):
+    monkeypatch.setattr(rpc, "_SERVER_THREADS", 2)
+    monkeypatch.setattr(shard, "_MOST_OPEN_INSERT_STREAMS", 1)
+    with (
+        serving(FREE, COUNTER_SCHEMA, [100]) as served,
+        ThreadPoolExecutor(1) as thread,
+        contextlib.ExitStack() as stack,
+    ):
+        served.learner.join(WORKER)
+        send(served, permitted(served, next(collect(length=2))))
+        clients = [ShardClient(served.peers.shards[0], CREDENTIALS) for _ in range(24)]
+        for client in clients:
+            stack.callback(client.close)
+        for client in clients * 2:
+            assert thread.submit(client.sample, SampleRequest(rows=1)).result(30).columns
+
+
+def test_refused_priorities_are_not_forgotten_with_a_shard():
+    with serving(FREE, COUNTER_SCHEMA, [100], alpha=1) as served:
+        served.learner.join(WORKER)
+        send(served, permitted(served, next(collect(length=2))))
+        rng = np.random.default_rng(0)
+        reader = PrioritizedReader(served.shards, COUNTER_SCHEMA.transitions, rng)
+        seen = []
+        with serving(FREE, COUNTER_SCHEMA, [100], alpha=1) as other:  # as a rebuilt one
+            other.learner.join(WORKER)
+            send(other, permitted(other, next(collect(length=2))))
+            for peers, refused in [(served.peers, 2), (other.peers, 0), (other.peers, 1)]:
+                served.shards._follow(0, peers.shards[0], 0)
+                reader.update(np.arange(refused), np.full(refused, np.nan))
+                reader.draw(1, [2], beta=1)
+                seen.append(reader.refused)
+    assert seen == [2, 2, 3]
 
 
 def test_a_stream_of_inserts_that_ends_makes_room_for_another(monkeypatch):
