@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from paceline.cli.explain import describe_settings
-from paceline_core.settings.algorithms import ALGORITHMS, Variant
+from paceline_core.settings.algorithms.variants import ALGORITHMS, Variant
 from paceline_core.settings.resolved import groups_of
 
 PAGE = Path(__file__).with_name("settings.md")

@@ -1,6 +1,6 @@
 """The private parts of torch that Paceline uses, under plain names. Read this to upgrade torch.
 
-The one other such file is `paceline_learner/training/aot.py`. All of it is about torch's compiler,
+The one other such file is the learner's `capture/aot.py`. All of it is about torch's compiler,
 which takes seconds to import, so only a build process may load it. Nothing here imports that.
 """
 

@@ -34,7 +34,7 @@ from paceline_learner.parallel.rendezvous import Store, StoreService
 from paceline_learner.policy_learner import build_replica
 from paceline_learner.trainer import Statistics
 from paceline_learner.training.batches import Batch
-from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.capture.compiler import Compiler
 from paceline_learner.training.devices import device_of_rank, prepare
 from paceline_learner.training.saving import restored
 from paceline_protos.v1 import follower_pb2 as pb

@@ -36,8 +36,8 @@ from paceline_learner.pacing.totals import total_status
 from paceline_learner.parallel.group import Group, LostLearnerError
 from paceline_learner.parallel.orders import Followers
 from paceline_learner.policy_learner import PolicyLearner, Shared
-from paceline_learner.relays import WorkerConfig
-from paceline_learner.service import LearnerService, exploration_for
+from paceline_learner.serving.relays import WorkerConfig
+from paceline_learner.serving.service import LearnerService, exploration_for
 from paceline_learner.snapshots import Pool, Snapshot, Snapshots
 from paceline_learner.trainer import UpdateLock
 from paceline_learner.training.devices import device_of_rank, prepare

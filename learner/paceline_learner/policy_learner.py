@@ -27,8 +27,8 @@ from paceline_learner.parallel.group import Group
 from paceline_learner.parallel.orders import Followers, Orders
 from paceline_learner.parallel.share import ALONE, PartialShare, Share
 from paceline_learner.trainer import Trainer, UpdateLock
-from paceline_learner.training.capture import captured_in
-from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.capture.captured import captured_in
+from paceline_learner.training.capture.compiler import Compiler
 from paceline_learner.training.saving import state_of
 from paceline_learner.training.threads import Threads
 from paceline_protos.v1.learner_pb2 import Status

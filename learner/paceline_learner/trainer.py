@@ -29,7 +29,7 @@ from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats, moments_state
 from paceline_learner.parallel.orders import Orders
 from paceline_learner.parallel.share import Share
-from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.capture.compiler import Compiler
 from paceline_learner.training.devices import HostCopy, is_asynchronous
 from paceline_learner.training.return_scale import ReturnScale
 from paceline_learner.training.saving import inherit, parts_of, restored, state_of

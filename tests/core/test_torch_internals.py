@@ -26,7 +26,7 @@ def test_tracing_imports_no_compiler_into_a_worker_or_the_learner():
     script = """
 import sys, torch
 import paceline_actors.worker, paceline_learner.learner
-from paceline_learner.training.capture import Captured
+from paceline_learner.training.capture.captured import Captured
 
 captured = Captured(torch.tanh)
 captured.record_next_call()

@@ -8,7 +8,7 @@ import pytest
 import paceline
 from paceline.planning.planner import make_plan
 from paceline.storage.config import settings_from, settings_from_arguments
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolve import resolve
 from running import ROOT, least

@@ -12,7 +12,7 @@ from paceline.storage.changes import with_live_changes
 from paceline.storage.config import settings_from
 from paceline_core.settings.resolved import live_values
 from paceline_learner.pacing.ledger import Permit
-from paceline_learner.service import exploration_for
+from paceline_learner.serving.service import exploration_for
 from running import TINY, TINY_ROUNDS, Process, least, read_json, read_reports, wait_for
 
 AUTO = {"num_workers": "auto"}

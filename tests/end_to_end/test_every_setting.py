@@ -18,7 +18,7 @@ from paceline.runtime.progress import Progress
 from paceline.runtime.supervisor import Supervisor
 from paceline.storage.checkpoints import Checkpoints
 from paceline.storage.config import settings_from
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from running import (
     OFFLINE,
     ON_POLICY,

@@ -280,7 +280,7 @@ def test_the_learner_stands_still_while_the_driver_is_stopped(monkeypatch, spy):
         take(progress, status)
         progress.wall_s += 1000 * bool(held and status.updates > held[0])
 
-    monkeypatch.setattr("paceline_learner.service._DRIVER_SILENCE_S", 0.05)
+    monkeypatch.setattr("paceline_learner.serving.service._DRIVER_SILENCE_S", 0.05)
     monkeypatch.setattr("paceline_learner.off_policy.loop._MOST_BATCHES", 1)
     monkeypatch.setattr(Progress, "take", stands_still_once)
     summary = paceline.train(iql(total_updates=None, max_time_s=999), "run").summary

@@ -25,7 +25,7 @@ from paceline_actors.simulators import patience
 from paceline_core.errors import InputError, RunError
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials
-from paceline_learner.relays import Relays
+from paceline_learner.serving.relays import Relays
 from paceline_simulator import Refused, Simulator, serve
 from running import (
     ON_POLICY,

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paceline
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_learner.algorithms.sac import Sac
 from paceline_learner.trainer import SkipCounter
 from running import ACTOR_CRITICS, OFFLINE, saved_weights, slow, tiny, tiny_on

@@ -11,7 +11,7 @@ from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.relay import Relay
 from paceline_core.rpc.transport import LOOPBACK, Credentials
 from paceline_learner.pacing.ledger import Terms
-from paceline_learner.relays import Exchanges
+from paceline_learner.serving.relays import Exchanges
 from paceline_protos.v1 import learner_pb2 as pb
 from running import wait_for
 from serving import CREDENTIALS, FREE, serving

@@ -14,8 +14,8 @@ from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Account, Pacer
 from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.relays import WorkerConfig
-from paceline_learner.service import LearnerService
+from paceline_learner.serving.relays import WorkerConfig
+from paceline_learner.serving.service import LearnerService
 from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1.learner_pb2 import Exploration, JoinResponse, WorkerId
 from paceline_replay.client.shards import ReplayWriter, Shards

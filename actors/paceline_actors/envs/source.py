@@ -24,7 +24,7 @@ from paceline_actors.envs.vector import (
 from paceline_actors.envs.wrapping import Wrappers
 from paceline_core.errors import EnvError, InputError, RunError, fault, where_raised
 from paceline_core.seeds import seed_globals
-from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.algorithms.variants import is_atari
 from paceline_core.settings.env import EnvSettings
 from paceline_core.spaces.columns import Array
 from paceline_core.user_code import look_up, why_missing

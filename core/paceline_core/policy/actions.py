@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline_core.policy.networks import constant
+from paceline_core.policy.networks.layers import constant
 from paceline_core.policy.spec import HeadName
 from paceline_core.spaces.codec import ACTION, MASK, SpaceCodec
 from paceline_core.spaces.leaves import Box, Discrete, Leaf, MultiDiscrete

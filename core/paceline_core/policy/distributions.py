@@ -14,7 +14,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from paceline_core.policy.actions import MASKED, Actions
-from paceline_core.policy.networks import pick
+from paceline_core.policy.networks.layers import pick
 from paceline_core.policy.spec import HeadName
 from paceline_core.spaces.columns import Array, Columns
 

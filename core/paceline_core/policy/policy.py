@@ -14,8 +14,8 @@ from paceline_core.data.fragment import ACTION_VALUE, MEMORY, VALUE, Experience
 from paceline_core.data.stacks import stacked_observations
 from paceline_core.policy.actions import Actions, masked
 from paceline_core.policy.distributions import draw
-from paceline_core.policy.features import Features
-from paceline_core.policy.networks import (
+from paceline_core.policy.networks.features import Features
+from paceline_core.policy.networks.layers import (
     DuelingMlp,
     GaussianMlp,
     Mlp,
@@ -24,7 +24,7 @@ from paceline_core.policy.networks import (
     pick,
     rows_of,
 )
-from paceline_core.policy.residual import ResidualActor
+from paceline_core.policy.networks.residual import ResidualActor
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.spaces.codec import ACTION
 from paceline_core.spaces.columns import Columns

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_core.policy.features import Features
+from paceline_core.policy.networks.features import Features
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.spaces.leaves import Box, Leaf
 from paceline_core.torch_internals import BatchNorm

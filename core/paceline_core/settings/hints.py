@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection
 
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.groups import PrioritySettings
 from paceline_core.settings.offline_groups import OFFLINE_KEYS, ONLINE_KEYS
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolved import groups_of
 
 

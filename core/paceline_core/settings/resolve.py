@@ -10,13 +10,13 @@ from pydantic.fields import FieldInfo
 
 from paceline_core.errors import InputError, as_fault_of, as_given, fault
 from paceline_core.settings.agents import SELF_PLAY_DEFAULTS, AgentSettings
-from paceline_core.settings.algorithms import ALGORITHMS, ATARI_DEFAULTS, is_atari
+from paceline_core.settings.algorithms.off_policy import SequenceSettings
+from paceline_core.settings.algorithms.on_policy import OnPolicySettings, VtraceSettings
+from paceline_core.settings.algorithms.variants import ALGORITHMS, ATARI_DEFAULTS, is_atari
 from paceline_core.settings.entries import with_whole_mappings
 from paceline_core.settings.env import EXTERNAL, EnvSettings
 from paceline_core.settings.groups import RAY_KEYS, EvaluationSettings, Group
 from paceline_core.settings.hints import aliases_of, why_unknown
-from paceline_core.settings.off_policy import SequenceSettings
-from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings, groups_of
 from paceline_core.settings.values import is_code_name, read_code
 from paceline_core.user_code import find

@@ -12,17 +12,17 @@ from paceline_core.policy.spec import PolicySpec
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings import groups
 from paceline_core.settings.agents import AgentSettings
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.base import AlgorithmSettings
+from paceline_core.settings.algorithms.off_policy import SequenceSettings
+from paceline_core.settings.algorithms.on_policy import ActorCriticSettings, OnPolicySettings
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.axis import STEPS, UPDATES, Axis
 from paceline_core.settings.env import EnvSettings
-from paceline_core.settings.off_policy import SequenceSettings
 from paceline_core.settings.offline_groups import (
     OFFLINE_GROUPS,
     DatasetSettings,
     DatasetWithoutRewards,
 )
-from paceline_core.settings.on_policy import ActorCriticSettings, OnPolicySettings
-from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.settings.values import is_code_name
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import Layout, equal_shares

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.hints import aliases_of
 from paceline_core.settings.resolved import groups_of
 

@@ -9,7 +9,7 @@ from paceline.planning.agents import listed
 from paceline.planning.plan import Plan
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
 from paceline_core.settings.agents import RANDOM
-from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.algorithms.variants import is_atari
 from paceline_core.spaces.agents import Agents
 from paceline_core.spaces.codec import SpaceCodec
 from paceline_core.spaces.leaves import MultiDiscrete

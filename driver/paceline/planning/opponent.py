@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from paceline.planning.packed_code import PackedCode
+from paceline.planning.code.packed import PackedCode
 from paceline.planning.plan import Plan
 from paceline.planning.probing import Probe, blaming_env, closing_env
 from paceline.system.isolation import run_isolated

@@ -12,7 +12,7 @@ from paceline_core.errors import InputError, as_fault_of, fault
 from paceline_core.policy.spec import BUILT_IN_ENCODERS
 
 if TYPE_CHECKING:
-    from paceline_core.policy.features import Features
+    from paceline_core.policy.networks.features import Features
 
 
 def build_faults(plan: Plan | None) -> list[str]:
@@ -89,7 +89,7 @@ def build_on_cpu(plan: Plan, subclass: str | None) -> object:
 
 def _features(plan: Plan) -> "Features | None":
     """The policy's features without memory. None if they fail, which `build_faults` reports."""
-    from paceline_core.policy.features import Features
+    from paceline_core.policy.networks.features import Features
 
     with contextlib.suppress(Exception, SystemExit):
         return Features(plan.policy_spec.model_copy(update={"recurrent": None}))
@@ -105,14 +105,14 @@ def _unsteady_encoder(plan: Plan) -> Iterator[str]:
 
 
 def _ignored_members(plan: Plan, own: object, plain: object) -> Iterator[str]:
-    from paceline_learner.algorithms.subclasses import ignored_members
+    from paceline_learner.algorithms.extending.subclasses import ignored_members
 
     for problem in ignored_members(own, plain, plan.settings.training):
         yield fault("algorithm", plan.settings.algorithm_class, problem)
 
 
 def _unread_config(plan: Plan, own: object, plain: object) -> Iterator[str]:
-    from paceline_learner.algorithms.subclasses import why_config_is_unread
+    from paceline_learner.algorithms.extending.subclasses import why_config_is_unread
 
     name, config = plan.settings.algorithm_class, plan.settings.training.algorithm_config
     if config and (why := why_config_is_unread(own, plain)):

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from paceline.datasets.dataset import Dataset
 from paceline.planning.agents import listed
-from paceline.planning.packed_code import PackedCode
+from paceline.planning.code.packed import PackedCode
 from paceline.planning.probing import EnvProperties, VectorForm
 from paceline.system.machine import memory_bytes
 from paceline_actors.simulators.server import Endpoint

@@ -10,9 +10,9 @@ import gymnasium
 from paceline.datasets.dataset import open_dataset
 from paceline.datasets.minari_reader import PREFIX
 from paceline.planning.agents import agents_of, unsuited_to_agents, unsuited_to_one_agent
-from paceline.planning.code_location import preserving_cwd
+from paceline.planning.code.location import preserving_cwd
+from paceline.planning.code.packed import pack_for_roles
 from paceline.planning.opponent import opponent_faults
-from paceline.planning.packed_code import pack_for_roles
 from paceline.planning.plan import Plan
 from paceline.planning.probing import EnvProperties, Probe
 from paceline.storage.run_directory import RunDirectory

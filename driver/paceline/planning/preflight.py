@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from paceline.planning.own_code import encoder_learns, own_code_faults, unused_algorithm_config
 from paceline.planning.plan import Plan
-from paceline.planning.warm_start import warm_start_faults
+from paceline.planning.warm_start.earlier_run import warm_start_faults
 from paceline_core.errors import fault
 from paceline_core.policy.spec import FLAT
-from paceline_core.settings.on_policy import ActorCriticSettings
+from paceline_core.settings.algorithms.on_policy import ActorCriticSettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.images import LEAST_SIDE
 

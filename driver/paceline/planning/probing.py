@@ -17,7 +17,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from paceline.planning.agents import Cast
-from paceline.planning.packed_code import PackedCode, pack_code
+from paceline.planning.code.packed import PackedCode, pack_code
 from paceline.system.isolation import run_isolated
 from paceline_actors.envs.batch import EnvBatch, NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs.games import Game, Turn, of_agent

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from paceline.planning.code_location import MOVABLE
+from paceline.planning.code.location import MOVABLE
 from paceline_core.errors import fault
+from paceline_core.settings.algorithms.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.env import are_same_wrappers
-from paceline_core.settings.on_policy import PpoSettings, VtraceSettings
 from paceline_core.settings.resolve import SettingsError
 from paceline_core.settings.resolved import Settings, with_live_values
 from paceline_core.settings.values import is_code_name

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
+from paceline.planning.code.location import CODE_DIR, preserving_cwd, using_code_of
 from paceline.planning.probing import blaming_env, closing_env
 from paceline.results.inference import saved_policies, warn_if_only_greedy
 from paceline.results.lineup import SAVED, Opponent, agents_in_env
 from paceline.results.video import VideoEnvSource, video_file
+from paceline.runtime.background.evaluations import describe_episodes
 from paceline.runtime.control import unused_worker_index
-from paceline.runtime.evaluations import describe_episodes
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline_actors.envs.source import EnvSource, OptionsError

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.planning.agents import listed
-from paceline.planning.code_location import CODE_DIR
+from paceline.planning.code.location import CODE_DIR
 from paceline.results.inference import saved_policy
 from paceline.storage.files import output_file
 from paceline.storage.run_directory import PathLike, RunDirectory

@@ -14,12 +14,12 @@ from paceline.datasets.minari_writer import place_for, write_minari
 from paceline.datasets.progress import progress_bar, showing_progress
 from paceline.datasets.recorded import read_recording
 from paceline.datasets.request import Request
-from paceline.planning.code_location import preserving_cwd, using_code_of
+from paceline.planning.code.location import preserving_cwd, using_code_of
 from paceline.storage.run_directory import PathLike, RunDirectory
 from paceline.system.machine import require
 from paceline_actors.envs.source import arguments_for, find_spec, with_its_module
 from paceline_core.errors import InputError, as_fault_of
-from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.algorithms.variants import is_atari
 from paceline_core.settings.env import EnvSettings, wrapper_parts
 from paceline_core.user_code import look_up
 

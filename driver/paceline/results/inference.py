@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paceline.planning.code_location import CODE_DIR, preserving_cwd, using_code_of
+from paceline.planning.code.location import CODE_DIR, preserving_cwd, using_code_of
 from paceline.results.observations import many_observations, one_observation
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import PathLike, RunDirectory

@@ -13,7 +13,7 @@ import grpc
 
 from paceline.launchers.protocol import Failed, FailureKind
 from paceline.launchers.roles import role_specs
-from paceline.runtime.background import BackgroundTasks
+from paceline.runtime.background.tasks import BackgroundTasks
 from paceline.runtime.checkpointer import Checkpointer
 from paceline.runtime.control import Control, outdated_kinds
 from paceline.runtime.failures import SERVERS, Failures

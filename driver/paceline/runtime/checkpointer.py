@@ -19,8 +19,8 @@ from google.protobuf.json_format import MessageToDict
 
 from paceline.planning.initial_replay import InitialReplay
 from paceline.planning.plan import Plan
-from paceline.planning.warm_start import read_warm_start
-from paceline.runtime.background import BackgroundTasks
+from paceline.planning.warm_start.earlier_run import read_warm_start
+from paceline.runtime.background.tasks import BackgroundTasks
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
 from paceline.storage.checkpoints import BEST_FILE, CheckpointInfo

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from paceline.metrics.collectors import TrainingMetrics
 from paceline.metrics.sinks import Sinks
-from paceline.runtime.background import BackgroundTasks
+from paceline.runtime.background.tasks import BackgroundTasks
 from paceline.runtime.failures import Failures
 from paceline.storage.reports import (
     NO_EPISODE_YET,

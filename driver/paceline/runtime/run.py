@@ -14,12 +14,12 @@ from paceline.launchers.local.launcher import LocalLauncher
 from paceline.launchers.local.threads import ThreadLauncher
 from paceline.launchers.roles import role_specs
 from paceline.metrics.server import MetricsServer
-from paceline.planning.code_location import remember_code
+from paceline.planning.code.location import remember_code
 from paceline.planning.plan import Plan
 from paceline.runtime.attempt import Attempt, RunState
-from paceline.runtime.background import BackgroundTasks
+from paceline.runtime.background.evaluations import EvaluationResults
+from paceline.runtime.background.tasks import BackgroundTasks
 from paceline.runtime.control import BY_CALLBACK, Control
-from paceline.runtime.evaluations import EvaluationResults
 from paceline.runtime.failures import Failures
 from paceline.runtime.progress import Progress
 from paceline.runtime.registry import RoleRegistry

@@ -10,7 +10,7 @@ from typing import Any
 from paceline.launchers.requirements import faults_before_start, machine_faults
 from paceline.metrics.server import MetricsServer
 from paceline.metrics.sinks import Sinks
-from paceline.planning.code_location import (
+from paceline.planning.code.location import (
     changed_code_faults,
     preserving_cwd,
     save_code_location,

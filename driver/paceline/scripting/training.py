@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paceline.datasets.progress import showing_progress
-from paceline.planning.code_location import preserving_cwd
+from paceline.planning.code.location import preserving_cwd
 from paceline.runtime.starting import Prepared, prepare, prepared_resume
 from paceline.scripting.live_run import LiveRun, Result
 from paceline.storage.config import Config, settings_from

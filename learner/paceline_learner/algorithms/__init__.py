@@ -11,26 +11,26 @@ from typing import Any
 import torch
 
 from paceline_core.errors import InputError, RunError
-from paceline_core.policy.encoders import BuiltInEncoder
-from paceline_core.policy.features import drawing_from
+from paceline_core.policy.networks.encoders import BuiltInEncoder
+from paceline_core.policy.networks.features import drawing_from
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import (
+from paceline_core.settings.algorithms.base import AlgorithmSettings
+from paceline_core.settings.algorithms.off_policy import (
     DqnSettings,
     FlashSacSettings,
     SacSettings,
     Td3Settings,
 )
-from paceline_core.settings.offline import BcSettings, IqlSettings, Td3BcSettings
-from paceline_core.settings.on_policy import (
+from paceline_core.settings.algorithms.offline import BcSettings, IqlSettings, Td3BcSettings
+from paceline_core.settings.algorithms.on_policy import (
     OnPolicySettings,
     PpoSettings,
     PqnSettings,
     VtraceSettings,
 )
-from paceline_core.settings.training import AlgorithmSettings
 from paceline_core.user_code import find
 from paceline_learner.algorithms.dqn import Dqn
-from paceline_learner.algorithms.extensible import Extensible, adopt_layers
+from paceline_learner.algorithms.extending.extensible import Extensible, adopt_layers
 from paceline_learner.algorithms.flash_sac import FlashSac
 from paceline_learner.algorithms.impala import Impala
 from paceline_learner.algorithms.offline.bc import Bc

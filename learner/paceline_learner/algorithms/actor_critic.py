@@ -8,11 +8,11 @@ from torch import Generator, Tensor, nn
 from paceline_core.data.fragment import STATE
 from paceline_core.policy.actions import masked
 from paceline_core.policy.distributions import distribution_of
-from paceline_core.policy.features import MeanStdFilter
-from paceline_core.policy.networks import GaussianMlp, Mlp, rows_of
+from paceline_core.policy.networks.features import MeanStdFilter
+from paceline_core.policy.networks.layers import GaussianMlp, Mlp, rows_of
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.on_policy import ActorCriticSettings
+from paceline_core.settings.algorithms.on_policy import ActorCriticSettings
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Trajectories
 from paceline_learner.training.optimiser import Optimiser, Schedules

@@ -6,11 +6,11 @@ import torch
 from torch import Generator, Tensor, nn
 
 from paceline_core.policy.actions import masked
-from paceline_core.policy.networks import pick
+from paceline_core.policy.networks.layers import pick
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import DqnSettings
-from paceline_learner.algorithms.extensible import Extensible
+from paceline_core.settings.algorithms.off_policy import DqnSettings
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of

@@ -1,6 +1,6 @@
 """FlashSAC (Kim et al. 2026, arXiv:2604.04539): SAC with batch norm and categorical critics.
 
-`policy/residual.py` has its networks. In shapes, B is the rows of a batch, F the features, A the
+`networks/residual.py` has its networks. In shapes, B is the rows of a batch, F the features, A the
 axes of an action, and Z the atoms: the fixed returns to which a critic gives probabilities.
 """
 
@@ -12,14 +12,14 @@ import torch
 from torch import Generator, Tensor, nn
 
 from paceline_core.policy.distributions import mean_and_log_std, squashed_gaussian
+from paceline_core.policy.networks.residual import ResidualActor, ResidualNetwork
 from paceline_core.policy.policy import Policy
-from paceline_core.policy.residual import ResidualActor, ResidualNetwork
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import FlashSacSettings
-from paceline_learner.algorithms.extensible import Extensible
-from paceline_learner.algorithms.losses import absolute_errors
+from paceline_core.settings.algorithms.off_policy import FlashSacSettings
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Batch
+from paceline_learner.training.losses import absolute_errors
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 from paceline_learner.training.return_scale import ReturnScale
 

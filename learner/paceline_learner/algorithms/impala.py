@@ -13,13 +13,13 @@ from torch import Generator, Tensor
 
 from paceline_core.policy.actions import masked
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.on_policy import VtraceSettings
+from paceline_core.settings.algorithms.on_policy import VtraceSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
-from paceline_learner.algorithms.extensible import Extensible
-from paceline_learner.algorithms.losses import clipped_objective
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
 from paceline_learner.training.diagnostics import Diagnostics
+from paceline_learner.training.losses import clipped_objective
 from paceline_learner.training.optimiser import Polyak, target_of
 from paceline_learner.training.returns import standardised, vtrace
 

@@ -9,13 +9,13 @@ import torch
 from torch import Generator, Tensor
 
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.on_policy import KL_COEFF_RANGE, PpoSettings
+from paceline_core.settings.algorithms.on_policy import KL_COEFF_RANGE, PpoSettings
 from paceline_learner.algorithms.actor_critic import ActorCritic
-from paceline_learner.algorithms.extensible import Extensible
-from paceline_learner.algorithms.losses import clipped_objective
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
 from paceline_learner.training.diagnostics import Diagnostics
+from paceline_learner.training.losses import clipped_objective
 from paceline_learner.training.returns import gae, standardised
 
 _KL_TOLERANCE = 1.5

@@ -9,11 +9,11 @@ import torch
 from torch import Generator, Tensor
 
 from paceline_core.policy.actions import masked
-from paceline_core.policy.networks import pick
+from paceline_core.policy.networks.layers import pick
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.on_policy import PqnSettings
-from paceline_learner.algorithms.extensible import Extensible
+from paceline_core.settings.algorithms.on_policy import PqnSettings
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Rows, Trajectories, WholeRound
 from paceline_learner.training.optimiser import Optimiser, Schedules

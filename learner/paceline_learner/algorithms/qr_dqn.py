@@ -8,9 +8,9 @@ from torch import Generator, Tensor, nn
 
 from paceline_core.errors import InputError
 from paceline_core.policy.actions import masked
-from paceline_core.policy.networks import QuantileMlp
+from paceline_core.policy.networks.layers import QuantileMlp
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import DqnSettings
+from paceline_core.settings.algorithms.off_policy import DqnSettings
 from paceline_learner.algorithms.dqn import Dqn
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch

@@ -14,15 +14,15 @@ from torch import Generator, Tensor, nn
 
 from paceline_core.policy.actions import masked
 from paceline_core.policy.distributions import mean_and_log_std, squashed_gaussian
-from paceline_core.policy.networks import Mlp, critic_values, pick
+from paceline_core.policy.networks.layers import Mlp, critic_values, pick
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import SacSettings
+from paceline_core.settings.algorithms.off_policy import SacSettings
 from paceline_core.spaces.codec import MASK
-from paceline_learner.algorithms.extensible import Extensible
-from paceline_learner.algorithms.losses import absolute_errors, squared_error
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
+from paceline_learner.training.losses import absolute_errors, squared_error
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 

@@ -9,14 +9,14 @@ from typing import ClassVar
 import torch
 from torch import Generator, Tensor
 
-from paceline_core.policy.networks import critic_values
+from paceline_core.policy.networks.layers import critic_values
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import TwinDelayedSettings
-from paceline_learner.algorithms.extensible import Extensible
-from paceline_learner.algorithms.losses import absolute_errors, squared_error
+from paceline_core.settings.algorithms.off_policy import TwinDelayedSettings
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.training.batches import Batch
+from paceline_learner.training.losses import absolute_errors, squared_error
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 

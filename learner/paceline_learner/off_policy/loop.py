@@ -19,7 +19,7 @@ from torch import Tensor
 from paceline_core.data.fragment import DISCOUNT, NEXT, REWARD, WEIGHT
 from paceline_core.data.stacks import NEW_FRAMES
 from paceline_core.data.state import State
-from paceline_core.policy.networks import rows_of
+from paceline_core.policy.networks.layers import rows_of
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.seeds import Stream, derive_seed
 from paceline_core.settings.resolved import Settings

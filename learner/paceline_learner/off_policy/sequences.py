@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from paceline_core.data.fragment import DISCOUNT, MEMORY, REWARD, WEIGHT
-from paceline_core.policy.features import BURN_IN, BURNS_IN, CELLS, LANES, PLACE
-from paceline_core.policy.networks import rows_of
+from paceline_core.policy.networks.features import BURN_IN, BURNS_IN, CELLS, LANES, PLACE
+from paceline_core.policy.networks.layers import rows_of
 from paceline_core.spaces.codec import ACTION, Spaces
 from paceline_core.spaces.columns import Array, Columns
 from paceline_learner.training.batches import Batch

@@ -14,7 +14,7 @@ from paceline_core.data.stacks import stacked_without_context
 from paceline_core.data.state import State
 from paceline_core.data.wire import decode_fragment, encode_fragment
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.on_policy import OnPolicySettings, VtraceSettings
+from paceline_core.settings.algorithms.on_policy import OnPolicySettings, VtraceSettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.spaces.columns import Array
 from paceline_learner.algorithms.protocol import RoundAlgorithm

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from paceline_core.policy.residual import UnitBatchNorm
+from paceline_core.policy.networks.residual import UnitBatchNorm
 from paceline_core.torch_internals import BatchNorm
 from paceline_learner.parallel.share import PartialShare
 

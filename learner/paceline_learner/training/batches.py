@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline_core.data.fragment import BEGINS
-from paceline_core.policy.networks import rows_of
+from paceline_core.policy.networks.layers import rows_of
 from paceline_core.spaces.columns import Array
 from paceline_learner.training.returns import Steps
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from paceline_core.errors import RunError
-from paceline_core.policy.features import MeanStdFilter
-from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.policy.networks.features import MeanStdFilter
+from paceline_core.settings.algorithms.base import AlgorithmSettings
 from paceline_core.torch_internals import foreach_add_, foreach_lerp_, foreach_norm, fused_adam_
 from paceline_learner.parallel.share import ALONE, Gradients
 

@@ -10,7 +10,7 @@ from paceline_core.data.moments import Moments
 from paceline_core.errors import InputError, RunError
 from paceline_core.policy.actions import ActionBounds
 from paceline_core.policy.distributions import mean_and_log_std, squashed_gaussian
-from paceline_core.policy.networks import Mlp
+from paceline_core.policy.networks.layers import Mlp
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.policy.weights import dump_policy, read_policy

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paceline_core.errors import InputError
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from running import least
 

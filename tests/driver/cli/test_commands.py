@@ -11,7 +11,7 @@ import pytest
 import paceline
 from paceline.storage.config import settings_from_arguments
 from paceline_core.seeds import Stream, derive_seed
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from running import ROOT, TINY, Process, as_arguments, least
 

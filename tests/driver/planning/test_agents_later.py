@@ -11,7 +11,7 @@ import paceline
 from cast_envs import ENV, TEAMS
 from paceline.datasets.dataset import open_dataset
 from paceline.planning.planner import make_plan
-from paceline.planning.warm_start import read_warm_start
+from paceline.planning.warm_start.earlier_run import read_warm_start
 from paceline.runtime.control import changed_settings
 from paceline.storage.config import settings_from
 from paceline_core.policy.files import split_policies

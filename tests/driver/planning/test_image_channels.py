@@ -12,7 +12,7 @@ from paceline.planning.explain import explain_plan
 from paceline.planning.planner import make_plan
 from paceline.planning.preflight import new_run_faults
 from paceline.storage.config import settings_from
-from paceline_core.policy.features import Features
+from paceline_core.policy.networks.features import Features
 from running import saved_weights, tiny
 
 TURNED = (32, 10, 20)

@@ -13,7 +13,7 @@ import torch
 
 import paceline
 from paceline.results import video
-from paceline.runtime.evaluations import confidence_interval
+from paceline.runtime.background.evaluations import confidence_interval
 from paceline_actors.acting import Actor
 from running import contents, tiny
 from toy_envs import Counter

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import paceline
 from paceline.results import onnx_graph as graph
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from running import SUPPORT, slow, tiny, tiny_on
 from space_envs import EVERY_ACTION, sampler
 

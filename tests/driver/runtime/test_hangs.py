@@ -223,7 +223,7 @@ def test_workers_get_no_permit_while_the_driver_is_stopped(tmp_path, monkeypatch
         take(progress, status)
         progress.wall_s += 1000 * (len(counts) == 2 and status.steps_sampled > counts[1])
 
-    monkeypatch.setattr("paceline_learner.service._DRIVER_SILENCE_S", 0.05)
+    monkeypatch.setattr("paceline_learner.serving.service._DRIVER_SILENCE_S", 0.05)
     monkeypatch.setattr(Progress, "take", stands_still_once)
     summary = paceline.train(TINY | {"max_time_s": 999}, tmp_path).summary
     assert (summary["steps_sampled"] > counts[1], summary["restarts"]) == (True, 0)

@@ -16,7 +16,7 @@ import paceline
 from paceline.launchers.local.threads import ThreadLauncher
 from paceline.launchers.protocol import Waiting
 from paceline.runtime.attempt import Attempt
-from paceline.runtime.background import BackgroundTasks
+from paceline.runtime.background.tasks import BackgroundTasks
 from paceline.runtime.checkpointer import Checkpointer
 from paceline.runtime.failures import RoleState
 from paceline.storage.fragment_log import LogReader
@@ -452,7 +452,7 @@ import os
 import pathlib
 
 from paceline_core.rpc.relay import Relay
-from paceline_learner.relays import Relays
+from paceline_learner.serving.relays import Relays
 
 permit = Relay._permit
 

@@ -224,7 +224,7 @@ def test_a_run_in_the_users_process_leaves_torch_as_it_was(monkeypatch):
 
 
 def test_an_evaluator_that_cannot_be_called_fails_the_run(monkeypatch):
-    monkeypatch.setattr("paceline.runtime.evaluations._MARGIN_S", -999)
+    monkeypatch.setattr("paceline.runtime.background.evaluations._MARGIN_S", -999)
     monkeypatch.setattr("paceline_actors.evaluator.Evaluator.Evaluate", lambda *_: 1 / 0)
     settings = {"evaluation_interval_steps": 20, "total_steps": 40}
     with pytest.raises(paceline.RunError, match="the evaluator lives, but calls to it"):

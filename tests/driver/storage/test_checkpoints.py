@@ -18,7 +18,7 @@ from paceline.storage.run_directory import RunDirectory
 from paceline.system.interrupts import Interrupts
 from paceline_learner.learner import Learner
 from paceline_learner.pacing.policy_pacer import PolicyPacer
-from paceline_learner.training.capture import Captured
+from paceline_learner.training.capture.captured import Captured
 from paceline_learner.training.optimiser import Schedules
 from paceline_learner.training.saving import restored
 from paceline_replay.server.buffer import Buffer

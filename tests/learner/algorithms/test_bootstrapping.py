@@ -6,7 +6,7 @@ import torch
 
 import paceline
 from paceline_actors.collector import RolloutBuffer
-from paceline_core.policy.networks import critic_values
+from paceline_core.policy.networks.layers import critic_values
 
 GAMMA = 0.8
 TRUE_VALUES = pytest.approx([1, GAMMA, -1], abs=0.05)

@@ -11,7 +11,7 @@ import paceline
 from collecting import COUNTER_SCHEMA, COUNTER_SPACES, collect, layouts
 from paceline_core.data.stacks import stacked_without_context
 from paceline_core.policy.distributions import MultiCategorical
-from paceline_core.policy.networks import Memory
+from paceline_core.policy.networks.layers import Memory
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.resolve import resolve

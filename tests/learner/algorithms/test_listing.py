@@ -6,8 +6,8 @@ from gymnasium.spaces import Box, Discrete
 
 import paceline.algorithms
 from paceline_core.errors import RunError
-from paceline_core.settings.algorithms import ALGORITHMS
-from paceline_core.settings.off_policy import DqnSettings
+from paceline_core.settings.algorithms.off_policy import DqnSettings
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import CLASSES, build_algorithm

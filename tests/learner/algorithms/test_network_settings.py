@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import paceline
-from paceline_core.policy.networks import Mlp
+from paceline_core.policy.networks.layers import Mlp
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm

@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Normal, TanhTransform, TransformedD
 
 from paceline_core.data.fragment import Experience, Slices
 from paceline_core.data.moments import Moments
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch import nn
 from torch.distributions import Normal
 
-from paceline_core.settings.offline import BcSettings, IqlSettings, Td3BcSettings
+from paceline_core.settings.algorithms.offline import BcSettings, IqlSettings, Td3BcSettings
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.training.batches import Batch

@@ -13,7 +13,7 @@ from torch.distributions import kl_divergence
 import paceline
 from collecting import as_experience
 from paceline_core.data.moments import Moments
-from paceline_core.policy.networks import GaussianMlp
+from paceline_core.policy.networks.layers import GaussianMlp
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm

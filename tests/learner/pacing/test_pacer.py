@@ -17,7 +17,7 @@ from paceline_learner.pacing.ledger import Ledger, Terms
 from paceline_learner.pacing.pacer import Account, Pacer
 from paceline_learner.pacing.policy_pacer import PolicyPacer
 from paceline_learner.pacing.stats import Stats
-from paceline_learner.service import LearnerService
+from paceline_learner.serving.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 from running import wait_for

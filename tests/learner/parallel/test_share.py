@@ -25,8 +25,8 @@ from paceline_learner.parallel.group import Group, LostLearnerError
 from paceline_learner.parallel.orders import Followers, Orders
 from paceline_learner.parallel.share import PartialShare
 from paceline_learner.policy_learner import build_replica
-from paceline_learner.training import capture
-from paceline_learner.training.capture import captured_in
+from paceline_learner.training.capture import captured as capture
+from paceline_learner.training.capture.captured import captured_in
 from paceline_learner.training.saving import state_of
 from pretend_gpu import GPU, Nccl, pretend_gpu
 from running import slow, wait_for

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map
 
 from paceline_core.data.moments import Moments
 from paceline_core.data.state import pack, unpack
-from paceline_core.settings.algorithms import ALGORITHMS
-from paceline_learner.training import capture
-from paceline_learner.training.capture import Captured, captured_in
-from paceline_learner.training.compiler import Compiler
+from paceline_core.settings.algorithms.variants import ALGORITHMS
+from paceline_learner.training.capture import captured as capture
+from paceline_learner.training.capture.captured import Captured, captured_in
+from paceline_learner.training.capture.compiler import Compiler
 from paceline_learner.training.saving import restored, state_of
 from running import slow
 from update_cases import CASES, CPU, NOT_FINITE, UPDATES, Replayed, assert_alike, batch_for, build

@@ -17,9 +17,9 @@ from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.pacing.policy_pacer import PolicyPacer
-from paceline_learner.training import libraries
-from paceline_learner.training.capture import Captured
-from paceline_learner.training.compiler import Compiler
+from paceline_learner.training.capture import libraries
+from paceline_learner.training.capture.captured import Captured
+from paceline_learner.training.capture.compiler import Compiler
 from running import TINY, Process, read_reports, saved_weights, slow, tiny, wait_for
 from toy_envs import Counter
 
@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def long_enough(monkeypatch):
-    monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_BENCHMARKS", -1)
+    monkeypatch.setattr("paceline_learner.training.capture.compiler._BUILD_IN_BENCHMARKS", -1)
 
 
 def train_until(monkeypatch, condition, settings, out):
@@ -151,7 +151,7 @@ def test_one_build_serves_a_cold_run_a_warm_one_and_a_resume(
         start(build, recipes)
 
     monkeypatch.setenv("CXX", sys.executable)
-    monkeypatch.setattr("paceline_learner.training.compiler._BUILD_IN_BENCHMARKS", -1)
+    monkeypatch.setattr("paceline_learner.training.capture.compiler._BUILD_IN_BENCHMARKS", -1)
     monkeypatch.setattr(libraries.Build, "__init__", builder)
     out = tmp_path / "switch"
     summary = train_until(

@@ -9,7 +9,7 @@ import torch
 
 import paceline
 from paceline_core.errors import InputError
-from paceline_core.settings.algorithms import ALGORITHMS
+from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms.dqn import Dqn

@@ -11,7 +11,7 @@ from paceline.cli.importing.rllib_keys import RUNS
 from paceline.storage.config import read_foreign, settings_from
 from paceline.storage.foreign import Library, library_of, library_of_file
 from paceline_core.errors import InputError, fault
-from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.algorithms.variants import is_atari
 
 _FOR_MANY_ENVS = ("atari", "default")  # of the Zoo's entries
 _MOST_NAMES = 60

@@ -20,7 +20,7 @@ from paceline.cli.importing.rllib_keys import (
     usual_name,
 )
 from paceline_core.errors import InputError, fault
-from paceline_core.settings.algorithms import ALGORITHMS, is_atari
+from paceline_core.settings.algorithms.variants import ALGORITHMS, is_atari
 
 Config = dict[str, Any]
 

@@ -10,7 +10,7 @@ from paceline.cli.importing.envs import code_name, env_named, first_log_std
 from paceline.cli.importing.literals import read_literal
 from paceline.cli.importing.networks import Layers, network_settings
 from paceline_core.errors import InputError, fault
-from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.algorithms.variants import is_atari
 from paceline_core.settings.values import read_list
 
 Config = dict[str, Any]

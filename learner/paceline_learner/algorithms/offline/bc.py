@@ -7,8 +7,8 @@ from torch import Generator, Tensor
 from paceline_core.policy.distributions import distribution_of
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.offline import BcSettings
-from paceline_learner.algorithms.extensible import Extensible
+from paceline_core.settings.algorithms.offline import BcSettings
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
 from paceline_learner.training.optimiser import Optimiser, Schedules

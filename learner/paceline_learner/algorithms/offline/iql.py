@@ -12,14 +12,14 @@ from torch import Generator, Tensor, nn
 
 from paceline_core.policy.actions import masked
 from paceline_core.policy.distributions import distribution_of
-from paceline_core.policy.networks import Mlp, critic_values, pick
+from paceline_core.policy.networks.layers import Mlp, critic_values, pick
 from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.offline import IqlSettings
-from paceline_learner.algorithms.extensible import Extensible
-from paceline_learner.algorithms.losses import squared_error
+from paceline_core.settings.algorithms.offline import IqlSettings
+from paceline_learner.algorithms.extending.extensible import Extensible
 from paceline_learner.algorithms.protocol import Update
 from paceline_learner.training.batches import Batch
+from paceline_learner.training.losses import squared_error
 from paceline_learner.training.optimiser import Optimiser, Polyak, Schedules, target_of
 
 _LOG_STD_RANGE = (-5.0, 2.0)  # the authors'

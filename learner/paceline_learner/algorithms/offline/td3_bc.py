@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from paceline_core.settings.offline import Td3BcSettings
+from paceline_core.settings.algorithms.offline import Td3BcSettings
 from paceline_learner.algorithms.protocol import Figures
 from paceline_learner.algorithms.td3 import Td3
 

@@ -8,16 +8,16 @@ from pathlib import Path
 import safetensors.numpy
 
 from paceline.planning.agents import listed
-from paceline.planning.heads import why_head_differs, with_head
 from paceline.planning.initial_replay import InitialReplay, read_demonstrations
 from paceline.planning.own_code import build_on_cpu
 from paceline.planning.plan import Plan
+from paceline.planning.warm_start.heads import why_head_differs, with_head
 from paceline.storage.checkpoints import holds_only_policy, read_checkpoint
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.state import LEARNER_FILE, State, split_states, unpack
 from paceline_core.errors import InputError, as_fault_of
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.off_policy import SacSettings
+from paceline_core.settings.algorithms.off_policy import SacSettings
 from paceline_core.spaces.codec import MASK
 from paceline_core.user_code import has_moved
 

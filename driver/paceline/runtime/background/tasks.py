@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from paceline.planning.plan import Plan
-from paceline.runtime.callback_thread import CallbackThread
-from paceline.runtime.evaluations import EvaluationResults, Evaluations
+from paceline.runtime.background.callback_thread import CallbackThread
+from paceline.runtime.background.evaluations import EvaluationResults, Evaluations
 from paceline.storage.fragment_log import LogWriter
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.transitions import episodes_ended_in

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from paceline_core.errors import RunError
 from paceline_core.policy.actions import masked
-from paceline_core.policy.features import Features
+from paceline_core.policy.networks.features import Features
 from paceline_core.policy.policy import Policy
 from paceline_core.roles.custom_numbers import PREFIX, check_keys
-from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.settings.algorithms.base import AlgorithmSettings
 from paceline_learner.algorithms.protocol import Figures, Update
 from paceline_learner.parallel.share import ALONE
-from paceline_learner.training.capture import Captured
+from paceline_learner.training.capture.captured import Captured
 from paceline_learner.training.optimiser import Optimiser
 from paceline_learner.training.saving import OWN_LAYERS, parts_of
 

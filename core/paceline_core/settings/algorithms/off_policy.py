@@ -7,7 +7,12 @@ from pydantic import Field, field_validator
 
 from paceline_core.data.returns import RunningReturns
 from paceline_core.policy.spec import PolicySpec
-from paceline_core.settings.training import CriticSettings, Exploration, Layers, MemorySettings
+from paceline_core.settings.algorithms.base import (
+    CriticSettings,
+    Exploration,
+    Layers,
+    MemorySettings,
+)
 from paceline_core.settings.values import Auto, Count, Positive, Real, Schedule, Share, Whole
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from paceline_actors.envs.source import find_spec, with_its_module
 from paceline_core.errors import InputError, fault
-from paceline_core.settings.algorithms import is_atari
+from paceline_core.settings.algorithms.variants import is_atari
 from paceline_core.settings.env import EnvSettings
 from paceline_core.settings.resolved import Settings
 from paceline_core.user_code import adopt, cannot_be_imported, is_instance, look_up, pack

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Generator, Tensor, nn
 
-from paceline_core.policy.networks import ACTIVATIONS
+from paceline_core.policy.networks.layers import ACTIVATIONS
 from paceline_core.policy.spec import BLOCK_EXPANSION, Activation
 
 _MOMENTUM = 0.01

@@ -7,20 +7,25 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paceline_core.settings.off_policy import (
+from paceline_core.settings.algorithms.base import AlgorithmSettings
+from paceline_core.settings.algorithms.off_policy import (
     DqnSettings,
     FlashSacSettings,
     SacSettings,
     Td3Settings,
 )
-from paceline_core.settings.offline import BcSettings, IqlSettings, OfflineSettings, Td3BcSettings
-from paceline_core.settings.on_policy import (
+from paceline_core.settings.algorithms.offline import (
+    BcSettings,
+    IqlSettings,
+    OfflineSettings,
+    Td3BcSettings,
+)
+from paceline_core.settings.algorithms.on_policy import (
     OnPolicySettings,
     PpoSettings,
     PqnSettings,
     VtraceSettings,
 )
-from paceline_core.settings.training import AlgorithmSettings
 
 _FLASH_SAC = {
     "training_intensity": 512,

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, field_validator
 
 from paceline_core.policy.spec import HeadName, PolicySpec
-from paceline_core.settings.off_policy import why_not_discrete
-from paceline_core.settings.training import CriticSettings, Exploration, MemorySettings
+from paceline_core.settings.algorithms.base import CriticSettings, Exploration, MemorySettings
+from paceline_core.settings.algorithms.off_policy import why_not_discrete
 from paceline_core.settings.values import (
     Auto,
     Coefficient,

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from paceline_core.data.fragment import BEGINS, MEMORY
 from paceline_core.data.moments import Moments
 from paceline_core.errors import RunError
-from paceline_core.policy.encoders import BuiltInEncoder, UserEncoder
-from paceline_core.policy.networks import Memory, constant
+from paceline_core.policy.networks.encoders import BuiltInEncoder, UserEncoder
+from paceline_core.policy.networks.layers import Memory, constant
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, FLAT, PolicySpec
 from paceline_core.seeds import TORCH_GENERATOR
 from paceline_core.spaces.columns import allocate

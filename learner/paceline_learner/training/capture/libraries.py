@@ -114,7 +114,7 @@ def _build_all(scratch: Path) -> None:
         with library.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # of a sweep's runs, one builds and the others wait
             if not library.exists():
-                from paceline_learner.training import aot
+                from paceline_learner.training.capture import aot
 
                 wanted, built = json.loads(recipe), scratch / library.name
                 aot.build(json.loads(wanted["program"]), wanted["most_threads"], built)

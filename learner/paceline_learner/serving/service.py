@@ -14,7 +14,7 @@ from paceline_core.rpc.async_server import Context, result_of
 from paceline_core.settings.resolved import Settings
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.relays import EARLY_WAIT_S, Exchanges, Relays, WorkerConfig, ask
+from paceline_learner.serving.relays import EARLY_WAIT_S, Exchanges, Relays, WorkerConfig, ask
 from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc

@@ -21,8 +21,8 @@ from paceline_core.errors import RunError
 from paceline_core.policy.spec import BUILT_IN_ENCODERS, PolicySpec
 from paceline_core.settings.resolved import Settings
 from paceline_learner.parallel.share import ALONE, Share
-from paceline_learner.training import libraries
-from paceline_learner.training.capture import Captured
+from paceline_learner.training.capture import libraries
+from paceline_learner.training.capture.captured import Captured
 
 Wait = Callable[[Future[int]], object]  # until that is done, or the run has ended
 

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from paceline_core.policy.spec import HeadName, PolicySpec
-from paceline_core.settings.off_policy import Tau, TwinDelayedSettings
-from paceline_core.settings.training import AlgorithmSettings, CriticSettings
+from paceline_core.settings.algorithms.base import AlgorithmSettings, CriticSettings
+from paceline_core.settings.algorithms.off_policy import Tau, TwinDelayedSettings
 from paceline_core.settings.values import Positive, Real
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.leaves import Box, MultiDiscrete

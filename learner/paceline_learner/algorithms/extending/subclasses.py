@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline_core.settings.training import AlgorithmSettings
+from paceline_core.settings.algorithms.base import AlgorithmSettings
 from paceline_learner.training.optimiser import Optimiser
 from paceline_learner.training.saving import parts_of
 

@@ -1,0 +1,1 @@
+"""Each algorithm's name, defaults and own settings."""

@@ -1,0 +1,1 @@
+"""Finds the user's code, and takes it to the roles."""

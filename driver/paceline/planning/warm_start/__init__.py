@@ -1,0 +1,1 @@
+"""What a run takes over before its first step."""

@@ -1,0 +1,1 @@
+"""How users build on an algorithm, and the checks of what they have built."""

@@ -1,0 +1,1 @@
+"""Records an update, and repeats it compiled or as a CUDA graph."""
