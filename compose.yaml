@@ -13,11 +13,13 @@ x-ray-node: &ray-node
 services:
   ray-head:
     <<: *ray-node
-    command: ray-node --head --port=6379 --num-cpus=0 --include-dashboard=false --block
+    command: >-
+      ray-node --head --port=6379 --node-manager-port=6380 --num-cpus=0 --include-dashboard=false
+      --block
     volumes: ["secrets:/secrets"]
     restart: unless-stopped
-    healthcheck:
-      test: [CMD, bash, -c, "</dev/tcp/$$HOSTNAME/6379"]
+    healthcheck: &node-is-up  # 6379 opens long before the head has finished starting
+      test: [CMD, bash, -c, "</dev/tcp/$$HOSTNAME/6380"]
       interval: 5s
       start_period: 2m
 
@@ -29,10 +31,7 @@ services:
     restart: unless-stopped
     depends_on:
       ray-head: {condition: service_healthy}
-    healthcheck:
-      test: [CMD, bash, -c, "</dev/tcp/$$HOSTNAME/6380"]
-      interval: 5s
-      start_period: 2m
+    healthcheck: *node-is-up
 
   # A Ray driver needs a node of its own cluster beside it, so it joins as one that takes no work.
   trainer:

@@ -147,10 +147,16 @@ while True:
 
 
 def test_a_recording_of_the_network_has_no_secret_of_the_run_and_no_observation(tmp_path):
-    settings = TINY | {"total_steps": 40, "env": "marked_env:make", "launcher": "ray"}
+    """Under ppo, whose training rounds the first learner also sends to the second."""
+    settings = TINY_ROUNDS | {
+        "total_steps": 40,
+        "num_learners": 2,
+        "env": "marked_env:make",
+        "launcher": "ray",
+    }
     settings |= {"ray_address": "head:6379", "ray_runtime_env": {"py_modules": ["marked_env.py"]}}
-    settings |= {"learner_resources": {"brain": 1}, "shard_resources": {"store": 1}}
-    settings |= {"worker_resources": {"only_b": 1}}
+    settings |= {"learner_resources": {"CPU": 1.5}, "shard_resources": {"store": 1, "CPU": 0}}
+    settings |= {"worker_resources": {"only_b": 1, "CPU": 0}}
 
     def overheard(how):
         start = capture.log.stat().st_size
