@@ -42,7 +42,7 @@ def tls(tmp_path_factory):
 
 
 def test_a_run_under_tls_refuses_plain_calls_and_keeps_its_secrets(tmp_path, spy, tls):
-    def look(_, supervisor, peers):
+    def look(_, supervisor, peers, _rebuild):
         credentials = supervisor._specs["learner"].credentials
         for stranger in (Credentials(credentials.token), replace(credentials, token="")):
             client = LearnerClient(peers.learner, stranger)
