@@ -44,7 +44,7 @@ class Algorithm(_Common, Protocol):
         """Trains once. `step` is the env step that earned this update.
 
         It moves its `Schedules` to `step` and draws any noise. It leaves the rest to a `Captured`
-        function, held in an attribute, that steps each `Optimiser`. `capture.py` has the rules.
+        function, held in an attribute, that steps each `Optimiser`. `captured.py` has the rules.
         """
 
 
