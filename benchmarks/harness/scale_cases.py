@@ -44,16 +44,16 @@ SWARM = NOISE | {
     "training_intensity": 4,
     "learning_starts": 256,
 }
-# One update, and so new weights, for every 32 fragments. Eight shards could store 3,000 a second.
+# One update, and so new weights, for every 128 fragments. Eight shards could store 3,000 a second.
 CROWD = SWARM | {
     "num_workers": 1000,
     "num_replay_shards": 8,
     "num_envs_per_worker": 1,
-    "training_intensity": "1/4",
+    "training_intensity": "1/16",
     "hidden_sizes": [64, 64],
     "num_threads": 1,
     "compile": True,
-    "total_steps": 32 * 10_000,
+    "total_steps": 32 * 12_000,
 }
 
 

@@ -108,6 +108,6 @@ def test_the_launcher_changes_nothing(tmp_path):
 
 def test_more_workers_than_a_shard_has_threads_do_not_wait_for_ever(tmp_path, monkeypatch):
     monkeypatch.setattr("paceline_core.rpc.transport._SERVER_THREADS", 2)
-    monkeypatch.setattr("paceline_learner.serving.service.EARLY_WAIT_S", 0.01)
+    monkeypatch.setattr("paceline_learner.serving.service._EARLY_WAIT_S", 0.01)
     settings = APEX | delayed("CartPole-v1", 0) | {"num_workers": 6, "num_replay_shards": 1}
     assert train_in_threads(settings | {"total_steps": 96}, tmp_path).summary["updates"] == 22

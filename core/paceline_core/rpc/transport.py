@@ -159,7 +159,7 @@ class StreamedCall(Generic[Request, Response]):
 
 
 class Server:
-    """A threaded server, by default on a free port. `register` adds a service, and names it."""
+    """A threaded server on a free port. `register` adds a service and returns its name."""
 
     def __init__(
         self,
@@ -167,7 +167,6 @@ class Server:
         credentials: Credentials,
         register: Callable[[grpc.Server], str],
         streams: int = 0,
-        port: int = 0,
     ) -> None:
         """It gets a further thread for each of the `streams` that may stay open."""
         self._threads = ThreadPoolExecutor(_SERVER_THREADS + streams, "grpc")
@@ -179,7 +178,7 @@ class Server:
         checks = health.HealthServicer()
         checks.set(register(self._server), health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
-        self.address = _listen(self._server, host, port, credentials)
+        self.address = _listen(self._server, host, credentials)
         self._server.start()
 
     def close(self) -> None:
@@ -189,7 +188,7 @@ class Server:
 
 
 async def serve_async(
-    host: str, credentials: Credentials, register: Callable[[grpc.aio.Server], str], port: int = 0
+    host: str, credentials: Credentials, register: Callable[[grpc.aio.Server], str]
 ) -> tuple[grpc.aio.Server, str]:
     """As `Server`, on the running event loop, where a call that waits holds no thread."""
     server = grpc.aio.server(
@@ -199,7 +198,7 @@ async def serve_async(
     checks = health.aio.HealthServicer()
     await checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    address = _listen(server, host, port, credentials)
+    address = _listen(server, host, credentials)
     await server.start()
     return server, address
 
@@ -224,14 +223,12 @@ def _timeouts(host: str) -> tuple[tuple[str, int], ...]:
     return *in_ms, ("grpc.server_max_unrequested_time_in_server", seconds)
 
 
-def _listen(
-    server: grpc.Server | grpc.aio.Server, host: str, port: int, credentials: Credentials
-) -> str:
-    wanted = join_address(host, port)
+def _listen(server: grpc.Server | grpc.aio.Server, host: str, credentials: Credentials) -> str:
+    anywhere = join_address(host, 0)
     if (tls := credentials.tls) is None:
-        return join_address(host, server.add_insecure_port(wanted))
+        return join_address(host, server.add_insecure_port(anywhere))
     identity = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
-    return join_address(host, server.add_secure_port(wanted, identity))
+    return join_address(host, server.add_secure_port(anywhere, identity))
 
 
 def _is_authorised(call: grpc.HandlerCallDetails, token: str) -> bool:

@@ -13,6 +13,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from enum import Enum, auto
+from fractions import Fraction
 from typing import NamedTuple
 
 from paceline_core.data.state import State
@@ -38,8 +39,7 @@ class Terms:
     lead_steps_per_worker: int | None = None  # off-policy, if the lead follows those that are up
 
 
-@dataclass(frozen=True)
-class Permit:
+class Permit(NamedTuple):
     """Allows a worker to sample one fragment."""
 
     serial: int
@@ -50,8 +50,7 @@ class Permit:
     round: int  # the training rounds that had finished before it
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(NamedTuple):
     """A shard's report that a permit's fragment has arrived."""
 
     serial: int
@@ -173,7 +172,8 @@ class Ledger:
         each = terms.lead_steps_per_worker
         lead = min(terms.lead_steps, each * self.workers) if each else terms.lead_steps
         ahead = self._reserved_steps - lead - warmup_missing
-        return self.credit + terms.intensity * ahead < terms.batch_rows
+        rows, steps = terms.intensity.as_integer_ratio()  # a Fraction's arithmetic is slow
+        return rows * ahead < (terms.batch_rows - self.credit) * steps
 
     @property
     def total_is_permitted(self) -> bool:
@@ -225,7 +225,7 @@ class Ledger:
         if receipt.steps and self.terms.fragment_steps_of_others:
             whole = receipt.steps + steps_of_others
             self._parts.held.append(Part(self.steps_sampled, self.run_steps, receipt.steps, whole))
-        rows = (self.terms.intensity or 0) * (self.steps_past_warmup - before)
+        rows = _times(self.terms.intensity or 0, self.steps_past_warmup - before)
         self.earned += rows
         if not self.rounds:
             self.credit += rows
@@ -357,11 +357,14 @@ class Ledger:
 
     @property
     def most_at_work(self) -> int:
-        """About how many workers can hold a permit at once, past warm-up."""
+        """About how many workers can deliver a fragment at any moment, past warm-up."""
         terms = self.terms
+        if terms.workers_in_turn:
+            return 1
         if terms.intensity is None:
             return self.workers
-        steps = terms.lead_steps + (terms.round_steps or terms.batch_rows // terms.intensity)
+        rows, per_steps = terms.intensity.as_integer_ratio()
+        steps = terms.lead_steps + (terms.round_steps or terms.batch_rows * per_steps // rows)
         return min(self.workers, steps // terms.fragment_steps)
 
     @property
@@ -501,3 +504,10 @@ class Ledger:
 
     def _reaches_total(self, steps: int) -> bool:
         return self.terms.total_steps is not None and steps >= self.terms.total_steps
+
+
+def _times(intensity: Exact, steps: int) -> Exact:
+    """An int wherever it is whole, since sums of those are ten times as fast."""
+    rows, per_steps = intensity.as_integer_ratio()
+    whole, rest = divmod(rows * steps, per_steps)
+    return Fraction(rows * steps, per_steps) if rest else whole

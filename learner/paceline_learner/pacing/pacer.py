@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -145,6 +145,13 @@ class Pacer:
         with self.transaction():
             self._receipts.append((receipt, verdict))
         return verdict
+
+    def settle_at_once(self, receipts: Iterable[pb.SettleRequest]) -> list[pb.SettleResponse]:
+        """An early receipt is answered as such."""
+        with self.transaction():
+            verdicts = list(map(self._verdict, receipts))
+            self._wake_for_work()
+        return verdicts
 
     def take_back(self, serial: int) -> None:
         with self.transaction():
@@ -291,50 +298,56 @@ class Pacer:
     def _settle_receipts(self) -> None:
         # A worker's serials rise with its unroll_ids, so one pass in their order settles all.
         waiting, self._receipts = sorted(self._receipts, key=lambda item: item[0].serial), []
-        stats = self.accounts[0].stats  # each counts every fragment
         for receipt, future in waiting:
-            if given := self._last_verdicts.get(receipt.serial):
-                future.set_result(given)
-                continue
-            permit = self.ledgers.first.open_permits.get(receipt.serial)
-            verdict = self._count(receipt)
-            if verdict is Verdict.EARLY:
+            if (verdict := self._verdict(receipt)).early:
                 self._receipts.append((receipt, future))
-            elif permit and verdict is Verdict.COUNTED:
-                place = stats.shard_fragments[receipt.shard] - 1
-                given = pb.SettleResponse(number=stats.fragments, place=place)
-                self._last_verdicts.pop(self._last_counted.get(permit.worker, 0), None)
-                self._last_counted[permit.worker] = permit.serial
-                self._last_verdicts[permit.serial] = given
-                future.set_result(given)
             else:
-                future.set_result(pb.SettleResponse())
+                future.set_result(verdict)
+        self._wake_for_work()
 
-    def _count(self, receipt: pb.SettleRequest) -> Verdict:
+    def _wake_for_work(self) -> None:
+        """Most fragments make no update due, and a wake-up costs as much as counting one."""
+        if any(ledger.has_work for ledger in self.ledgers.each):
+            self.due.notify_all()
+
+    def _verdict(self, receipt: pb.SettleRequest) -> pb.SettleResponse:
+        serial, shard, accounts = receipt.serial, receipt.shard, self.accounts
+        if given := self._last_verdicts.get(serial):
+            return given
         if self.end_reason:
-            return Verdict.REFUSED  # the numbers that ended the run are its final ones
+            return pb.SettleResponse()  # the numbers that ended the run are its final ones
         if not self._counting:
-            return Verdict.EARLY
-        serial, shard = receipt.serial, receipt.shard
-        given = {part.policy: part for part in receipt.parts or [receipt]}
-        parts = [given.get(at) or pb.SettleRequest(shard=shard) for at in range(len(self.accounts))]
+            return pb.SettleResponse(early=True)
+        parts = [receipt] if len(accounts) == 1 else _by_policy(receipt, len(accounts))
         permit = self.ledgers.first.open_permits.get(serial)
         verdict = self.ledgers.settle([Receipt(serial, p.steps, p.rows, shard) for p in parts])
-        if permit and verdict is Verdict.COUNTED:
-            for account, part in zip(self.accounts, parts, strict=True):
-                account.stats.add(permit.worker, part)
-                account.lag_updates = account.ledger.updates - account.updates_given.pop(serial)
-            self.due.notify_all()
-            stop, stats = self.stop_return, (account.stats for account in self.accounts)
-            if stop is not None and any(p.episode_returns for p in parts) and reached(stats, stop):
-                self._end("stop_return")
-        return verdict
+        if not permit or verdict is not Verdict.COUNTED:
+            return pb.SettleResponse(early=verdict is Verdict.EARLY)
+
+        for account, part in zip(accounts, parts, strict=True):
+            account.stats.add(permit.worker, part)
+            account.lag_updates = account.ledger.updates - account.updates_given.pop(serial)
+        stop, each = self.stop_return, (account.stats for account in accounts)
+        if stop is not None and any(p.episode_returns for p in parts) and reached(each, stop):
+            self._end("stop_return")
+
+        stats = accounts[0].stats  # each counts every fragment
+        given = pb.SettleResponse(number=stats.fragments, place=stats.shard_fragments[shard] - 1)
+        self._last_verdicts.pop(self._last_counted.get(permit.worker, 0), None)
+        self._last_counted[permit.worker], self._last_verdicts[serial] = serial, given
+        return given
 
     def _end(self, reason: str) -> None:
         if not self.end_reason:
             self.end_reason = reason
             self.due.notify_all()
             self.ended.set_result(None)
+
+
+def _by_policy(receipt: pb.SettleRequest, policies: int) -> list[pb.SettleRequest]:
+    """With an empty part for each policy that has no steps in the fragment."""
+    given = {part.policy: part for part in receipt.parts or [receipt]}
+    return [given.get(at) or pb.SettleRequest(shard=receipt.shard) for at in range(policies)]
 
 
 def running_future() -> Future[Any]:

@@ -52,14 +52,16 @@ class Stats:
         self.shard_rows[receipt.shard] += receipt.rows
         self.shard_fragments[receipt.shard] += 1
         self.fragments += 1
-        self.episodes += len(receipt.episode_returns)
         self.reward_sum += receipt.reward_sum
-        self._returns.extend(receipt.episode_returns)
-        self._lengths.extend(receipt.episode_lengths)
-        for info in receipt.episode_info:
+        if returns := receipt.episode_returns[:]:  # a list is far faster to go through
+            self.episodes += len(returns)
+            self._returns.extend(returns)
+            self._lengths.extend(receipt.episode_lengths[:])
+        for info in receipt.episode_info[:]:
             if info.key in self._info:
                 self._info[info.key].extend(info.values)
-        self.custom.add(receipt.custom)
+        if receipt.custom:
+            self.custom.add(receipt.custom)
         if self._outcomes is not None:
             self._outcomes.extend(receipt.outcomes)
         if data := receipt.observation_moments:

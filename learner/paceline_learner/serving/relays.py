@@ -1,6 +1,5 @@
 """What workers and shards are answered, whether they call the learner or a relay does for them."""
 
-import asyncio
 import contextlib
 import time
 from collections import deque
@@ -8,19 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from paceline_core.rpc.async_server import result_of
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Grant, Pacer
 from paceline_protos.v1 import learner_pb2 as pb
 
-# A receipt that waits holds a thread of its shard's, which the fragment before it may need.
-EARLY_WAIT_S = 0.5
-
 # Between exchanges, a relay pauses for this share of the time that a worker takes for a fragment.
-_PAUSE_SHARE = 0.05
-_LONGEST_PAUSE_S = 0.1
+_PAUSE_SHARE = 0.1
+_LONGEST_PAUSE_S = 0.25
 _FEWEST_WORKERS = 33
 
 
@@ -47,8 +42,8 @@ class Relays:
     @property
     def are_wanted(self) -> bool:
         """Each of their exchanges must carry a fragment or more, to save anything."""
-        shards = len(self._stats.shard_rows)
-        return self._ledger.most_at_work >= max(_FEWEST_WORKERS, shards / _PAUSE_SHARE)
+        fewest = max(_FEWEST_WORKERS, len(self._stats.shard_rows) / _PAUSE_SHARE)
+        return self._ledger.most_at_work >= fewest
 
     @contextlib.contextmanager
     def offered(self, first: pb.RelayRequest) -> Iterator[None]:
@@ -99,38 +94,37 @@ class Exchanges:
         self._pacer = pacer
         self._relays = relays
         self._held_back: list[tuple[int, pb.AcquirePermitRequest]] = []
-        # By ticket. Any thread appends to these two.
-        self._verdicts: deque[tuple[int, Future[pb.SettleResponse]]] = deque()
-        self._grants: deque[tuple[tuple[int, int], Future[Grant]]] = deque()
+        # With each one's ticket, and the opponents that its worker holds. Any thread appends.
+        self._grants: deque[tuple[int, int, Future[Grant]]] = deque()
         self._versions: dict[int, int] = {}  # of the weights that the relay holds, by policy
 
     async def answer(self, request: pb.RelayRequest) -> pb.RelayResponse:
         self._held_back += sorted(request.requests.items())
+        receipts = dict(request.receipts)
         with self._pacer.transaction():
-            verdicts = {t: self._pacer.settle(receipt) for t, receipt in request.receipts.items()}
+            verdicts = self._pacer.settle_at_once(receipts.values())
             if not self._pacer.driver_is_late:
                 self._ask()
-        for ticket, verdict in verdicts.items():
-            verdict.add_done_callback(partial(_note, self._verdicts, ticket))
-            if not verdict.done():
-                asyncio.get_running_loop().call_later(EARLY_WAIT_S, self._pacer.withdraw, verdict)
-
         response = pb.RelayResponse(wanted=self._relays.are_wanted, pause_s=self._relays.pause_s())
-        for ticket, verdict in _taken(self._verdicts):
-            response.verdicts[ticket].CopyFrom(verdict.result())
+        for ticket, verdict in zip(receipts, verdicts, strict=True):
+            response.verdicts[ticket].CopyFrom(verdict)
         await self._write_permits(response)
         return response
 
     def _ask(self) -> None:
         requests, self._held_back = self._held_back, []
         for ticket, request in requests:
-            grant = ask(self._pacer, request)
-            grant.add_done_callback(partial(_note, self._grants, (ticket, request.opponents_made)))
+            note = partial(self._note, ticket, request.opponents_made)
+            ask(self._pacer, request).add_done_callback(note)
+
+    def _note(self, ticket: int, opponents_held: int, grant: Future[Grant]) -> None:
+        self._grants.append((ticket, opponents_held, grant))
 
     async def _write_permits(self, response: pb.RelayResponse) -> None:
         """All get the newest weights that any of them was granted."""
         granted = []
-        for (ticket, opponents_held), future in _taken(self._grants):
+        for _ in range(len(self._grants)):
+            ticket, opponents_held, future = self._grants.popleft()
             permit = response.permits.get_or_create(ticket)
             if not isinstance(future.exception(), ReplacedError):  # or it stays empty
                 granted.append((permit, future.result(), opponents_held))
@@ -148,11 +142,3 @@ class Exchanges:
 def ask(pacer: Pacer, request: pb.AcquirePermitRequest) -> Future[Grant]:
     last = request.last_serial if request.HasField("last_serial") else None
     return pacer.request_permit(request.worker.index, request.worker.generation, last)
-
-
-def _note(answered: deque[Any], key: object, future: Future[Any]) -> None:
-    answered.append((key, future))
-
-
-def _taken(answered: deque[Any]) -> list[Any]:
-    return [answered.popleft() for _ in range(len(answered))]

@@ -14,11 +14,13 @@ from paceline_core.rpc.async_server import Context, result_of
 from paceline_core.settings.resolved import Settings
 from paceline_learner.pacing.ledger import Permit, ReplacedError
 from paceline_learner.pacing.pacer import Pacer
-from paceline_learner.serving.relays import EARLY_WAIT_S, Exchanges, Relays, WorkerConfig, ask
+from paceline_learner.serving.relays import Exchanges, Relays, WorkerConfig, ask
 from paceline_learner.snapshots import Snapshots
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1 import learner_pb2_grpc
 
+# A receipt that waits holds a thread of its shard's, which the fragment before it may need.
+_EARLY_WAIT_S = 0.5
 # Ctrl-Z stops the driver alone, and the run's clock with it. It asks for the status far more often.
 _STEPS_ON_A_RUNG = 500  # of each env
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples spread most evenly
@@ -186,7 +188,7 @@ class LearnerService(learner_pb2_grpc.LearnerServiceServicer):
 
     async def _verdict(self, request: pb.SettleRequest) -> pb.SettleResponse:
         if not (coming := self._pacer.settle(request)).done():
-            asyncio.get_running_loop().call_later(EARLY_WAIT_S, self._pacer.withdraw, coming)
+            asyncio.get_running_loop().call_later(_EARLY_WAIT_S, self._pacer.withdraw, coming)
         verdict = await result_of(coming)
         verdict.relay_wanted = self._relays.are_wanted
         return verdict

@@ -172,7 +172,7 @@ def test_advice_counts_each_agent_of_a_policy_as_an_env():
     """Three agents fill a round of 12 steps with one fragment."""
     settings = tiny("ppo", env="cast_envs:Troupe", train_batch_size=12, num_envs_per_worker=1)
     plan, report = made_up(settings, [Status(steps_sampled=99, updates=1, bottleneck="workers")])
-    advice = " ".join(_advice(report | {"status": "finished"}, plan.settings))
+    advice = " ".join(_advice(report | {"status": "finished", "num_workers": 1}, plan.settings))
     assert "has no fragment for another one" in advice
 
 

@@ -167,7 +167,8 @@ def test_num_threads_reaches_the_learner(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     paceline.train(THREADS | {"total_steps": 1, "num_threads": 3}, tmp_path)
-    assert calls == [3, torch.get_num_threads()]  # which the caller then has again
+    *learners, last = calls
+    assert (set(learners), last) == ({3}, torch.get_num_threads())  # the caller has its own again
 
 
 def test_divergence_fails_the_run_and_saves_no_policy(tmp_path):

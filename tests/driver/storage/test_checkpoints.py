@@ -111,7 +111,7 @@ def everything(learner):
         "stats": vars(account.stats),
         "version": account.weights.version,
         "figures": policy.trainer.figures(),
-        "random": loop._rng,
+        "random": loop._source.rng if hasattr(loop, "_source") else loop._rng,
         "scale": hasattr(loop, "_scale") and loop._scale.state(),
         **{name: getattr(loop, name, None) for name in of_rounds},
     }
