@@ -5,7 +5,7 @@ import itertools
 import signal
 from collections import deque
 from contextlib import nullcontext
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -120,7 +120,8 @@ def everything(learner):
 
 def replay_of(buffer):
     store = buffer.store
-    return dict(fields([buffer.inventory(), store.transitions(store.places)]))
+    inventory = replace(buffer.inventory(), overwritten=0)  # which counts from a shard's start
+    return dict(fields([inventory, store.transitions(store.places)]))
 
 
 @pytest.mark.parametrize(
