@@ -27,7 +27,7 @@ def two_and_one(name: str, settings: dict[str, object], row: Row) -> Case:
         Contestant("2 learners", settings | {"num_learners": 2}),
         Contestant("1 learner", settings),
     ]
-    return Case(name, contestants, InTurns("updates"), [row])
+    return Case(name, contestants, InTurns("updates", is_slow=True), [row])
 
 
 LEARNER_CASES = [
@@ -39,6 +39,11 @@ LEARNER_CASES = [
             "updates_per_s",
             at_least={"1 learner": 1.6},
         ),
+    ),
+    two_and_one(
+        "learners-4096",
+        LARGE | {"train_batch_size": 4096, "training_intensity": 4096},
+        Row("The same on 4,096 rows; updates/s", "updates_per_s", at_least={"1 learner": 1.6}),
     ),
     two_and_one(
         "learner-overhead",

@@ -21,6 +21,7 @@ class InTurns:
 
     count: str
     per: int = 1  # how much of that makes one unit, as ten rows make a step in ten epochs
+    is_slow: bool = False  # so a turn must begin and end as the field grows, or it would be rounded
 
     def measure(
         self, commands: Mapping[str, tuple[list[str], Path]], window_s: float
@@ -57,9 +58,15 @@ class InTurns:
         """The growth, and the seconds that it took."""
         run.resume()
         run.wait_for(bool)  # which may have been made before it was suspended
-        last = _after(run, first := run.wait_for(bool), _TURN_S)
+        first = self._as_it_grows(run, run.wait_for(bool))
+        last = self._as_it_grows(run, _after(run, first, _TURN_S))
         run.suspend()
         return last[self.count] - first[self.count], last["wall_s"] - first["wall_s"]
+
+    def _as_it_grows(self, run: Running, report: Report) -> Report:
+        if not self.is_slow:
+            return report
+        return run.wait_for(lambda later: later[self.count] > report[self.count])
 
 
 def _after(run: Running, earlier: Report, seconds: float) -> Report:
