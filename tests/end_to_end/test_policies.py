@@ -131,6 +131,7 @@ def test_a_resume_gives_each_policy_its_own_state_and_rows(tmp_path, spy):
     assert 0 < sum(len(piece.fragment) for pieces in sent for piece in pieces) < log
 
 
+@pytest.mark.slow
 def test_the_log_is_trimmed_around_the_rows_of_a_policy_that_has_stopped_acting(
     tmp_path, monkeypatch, spy
 ):

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
@@ -52,6 +53,7 @@ class Counting:
         return {"twice/steps": 2 * report["steps_sampled"]}
 
 
+@pytest.mark.slow
 def test_tensorboard_has_hyperparameters_and_own_numbers(tmp_path):
     own = {"level": 3, "token": "abc"}
     paceline.train(tiny("ppo", tensorboard=True, env_options=own, callbacks=[Counting()]), tmp_path)

@@ -258,6 +258,7 @@ def test_a_setting_that_has_an_effect_on_one_policy_is_taken(settings):
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+@pytest.mark.slow
 def test_the_figures_of_each_policy_are_those_of_the_run(tmp_path, algorithm):
     settings = config(algorithm, policies=GROUPS, total_steps=50)
     planned = json.loads(json.dumps(paceline.plan(settings)))

@@ -74,6 +74,7 @@ def test_a_policy_is_read_by_the_number_that_is_its_agents_id(tmp_path):
     assert set(paceline.read_transitions(tmp_path, policy=1)["agent"]) == {"1"}
 
 
+@pytest.mark.slow
 def test_a_joined_state_keeps_its_order_if_the_env_changes_its_own(tmp_path, monkeypatch):
     own = {"policies": "separate", "central_critic": True, "env_config": {"wide": ["blue_0"]}}
     paceline.train(BASE | own, tmp_path)

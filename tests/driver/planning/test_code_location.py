@@ -55,6 +55,7 @@ def test_values_that_were_changed_in_place_are_refused_unless_the_run_did_it(tmp
 
 
 @pytest.mark.parametrize("released", [False, True])
+@pytest.mark.slow
 def test_a_new_process_finds_the_lambda_that_it_has_defined(tmp_path, monkeypatch, released):
     config = tiny("sac", env=lambda: Counter([released + 3]))
     paceline.train(config, tmp_path)
@@ -146,6 +147,7 @@ def test_a_copied_project_uses_its_own_code_and_a_moved_run_the_old(project, com
     assert length_played(command, shutil.move(tmp_path / "project/runs/a", "run")) == 2
 
 
+@pytest.mark.slow
 def test_every_command_can_be_told_a_new_name(project, command):
     project("project")
     Path("sim.py").rename("mine.py")

@@ -23,6 +23,7 @@ OWN = {"encoder": Sized, "encoder_config": {"widths": (np.int64(7),), "limit": m
 
 
 @pytest.mark.parametrize(("algorithm", "workers"), [("td3", 0), slow("ppo", 1)])
+@pytest.mark.slow
 def test_every_builder_of_the_encoder_gets_the_keywords(tmp_path, algorithm, workers):
     settings = tiny(algorithm, **OWN, num_workers=workers, evaluation_interval_steps=24)
     first = paceline.train(settings, tmp_path / "first").path

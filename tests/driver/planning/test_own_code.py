@@ -11,7 +11,7 @@ from torch import nn
 
 import paceline
 from paceline.algorithms import Dqn, Ppo, Sac
-from running import TINY, TINY_ROUNDS, saved_weights
+from running import TINY, TINY_ROUNDS, saved_weights, slow
 from toy_envs import Counter
 
 SHORT = {"num_workers": 0, "total_steps": 40}
@@ -70,7 +70,7 @@ def test_a_subclass_may_take_the_defaults_of_a_variant(tmp_path):
     assert summary["kl_coeff"] == 0
 
 
-@pytest.mark.parametrize("algorithm", ["sac", "td3", "apex_ddpg", "ppo", "appo"])
+@pytest.mark.parametrize("algorithm", ["sac", slow("td3"), slow("apex_ddpg"), "ppo", slow("appo")])
 def test_an_encoder_learns_and_is_saved_with_the_policy(tmp_path, algorithm):
     base = TINY_ROUNDS if "ppo" in algorithm else TINY
     paceline.train({**base, **SHORT, "algorithm": algorithm, "encoder": Linear}, tmp_path)

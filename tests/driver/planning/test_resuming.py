@@ -12,7 +12,7 @@ from paceline.runtime.control import changed_settings
 from paceline.storage.config import settings_from
 from paceline_core.settings.resolve import is_setting
 from paceline_learner.training.optimiser import Polyak
-from running import contents, tiny
+from running import contents, slow, tiny
 
 
 @pytest.mark.parametrize("base", ["apex_dqn-cartpole", "apex_dqn-pong", "apex_ddpg-pendulum"])
@@ -48,7 +48,7 @@ def test_every_fixed_key_is_a_setting():
     ("algorithm", "key", "sizes"),
     [
         ("ppo", "minibatch_size", (7, 2, 5)),
-        ("appo", "minibatch_size", (7, 2, 5)),
+        slow("appo", "minibatch_size", (7, 2, 5)),
         ("sac", "train_batch_size", (13, 2, 9)),
     ],
 )

@@ -141,7 +141,7 @@ def assert_holds_its_newest(faults, run, capacity):
         slow("_insert", 14, False, [(0, 0)]),
         slow("_insert", 1, True, [(0, 0)]),
         slow("_sample", 5, True, [(0, 0)]),
-        ("_insert", 9, True, [(0, 0), (1, 0), (0, 1)]),
+        slow("_insert", 9, True, [(0, 0), (1, 0), (0, 1)]),
         slow("Inventory", 1, False, [(0, 0), (1, 0)]),  # the last checkpoint's
     ],
 )
@@ -256,6 +256,7 @@ def test_the_rows_that_a_shard_was_set_up_with_come_back(faults, tmp_path, start
     lose_at_the_end(faults, settings, resume=start == "resume")
 
 
+@pytest.mark.slow
 def test_priorities_are_the_checkpoints_and_row_ids_keep_their_rows(faults, tmp_path, monkeypatch):
     named, first_masses, sample = defaultdict(set), [], Buffer.sample
 
@@ -293,7 +294,12 @@ def test_priorities_are_the_checkpoints_and_row_ids_keep_their_rows(faults, tmp_
 
 @pytest.mark.parametrize(
     ("method", "call", "recorded"),
-    [("_insert", 7, True), ("_take", 3, False), slow("_take", 3, True), slow("_insert", 7, False)],
+    [
+        slow("_insert", 7, True),
+        ("_take", 3, False),
+        slow("_take", 3, True),
+        slow("_insert", 7, False),
+    ],
 )
 def test_on_policy_the_weights_are_those_of_a_run_without_the_loss(
     faults, tmp_path, caplog, method, call, recorded

@@ -64,8 +64,8 @@ def seeds(directory):
         ("reset raises", "ZeroDivisionError: the simulator broke"),
         ("grpc", "the simulator's own server"),
         ("nan obs", "obs is not finite at step 2 of episode 2"),
-        ("nan reset", "obs is not finite at step 0 of episode 2"),
-        ("infinite reward", "reward is not finite at step 1 of episode 2"),
+        slow("nan reset", "obs is not finite at step 0 of episode 2"),
+        slow("infinite reward", "reward is not finite at step 1 of episode 2"),
         ("huge reward", "reward is not finite at step 1 of episode 2: 1e+300 overflows float32"),
     ],
 )
@@ -84,6 +84,7 @@ def test_a_broken_env_is_replaced_with_a_fresh_seed(tmp_path, caplog, fault, cau
     assert saved_weights(tmp_path / "run")["features.filter.count"] == len(steps["t"])
 
 
+@pytest.mark.slow
 def test_an_env_that_blocks_is_replaced_on_policy_too(caplog):
     settings = flaky("reset blocks") | {"num_workers": 2, "env_timeout_s": 1, "max_failures": 99}
     summary = paceline.train(TINY_ROUNDS | settings | {"reproducible": True}, "run").summary

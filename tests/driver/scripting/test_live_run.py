@@ -249,6 +249,7 @@ def test_two_runs_at_once_from_other_threads_leave_the_process_as_it_was(tmp_pat
     assert state() == before
 
 
+@pytest.mark.slow
 def test_what_the_script_does_meanwhile_changes_nothing_in_a_run_that_repeats(tmp_path):
     settings = tiny("sac", max_lead_steps=0, total_steps=120)
     alone = paceline.train(settings, tmp_path / "alone")

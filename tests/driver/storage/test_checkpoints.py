@@ -129,12 +129,12 @@ def replay_of(buffer):
     [
         OFF_POLICY | {"algorithm": "sac", "prioritized_replay": True},
         OFF_POLICY | {"algorithm": "td3", "reproducible": True},
-        OFF_POLICY | {"algorithm": "apex_ddpg"},
+        slow(OFF_POLICY | {"algorithm": "apex_ddpg"}),
         slow(OFF_POLICY | {"algorithm": "flash_sac"}),
         OFF_POLICY | CARTPOLE | {"algorithm": "dqn", "target_network_update_freq": 30},
         ON_POLICY | {"algorithm": "ppo", "training_intensity": 2.5},
         ON_POLICY | CARTPOLE | {"algorithm": "appo", "target_network_update_freq": 10},
-        ON_POLICY | CARTPOLE | {"algorithm": "pqn", "training_intensity": 2.5},
+        slow(ON_POLICY | CARTPOLE | {"algorithm": "pqn", "training_intensity": 2.5}),
     ],
     ids=lambda settings: settings["algorithm"],
 )
@@ -222,7 +222,7 @@ def test_a_checkpoint_costs_what_is_new_and_the_log_stays_small(tmp_path):
     assert kept == ["step-000000000600", "step-000000000700"]
 
 
-@pytest.mark.parametrize("failing_file", [0, 3])
+@pytest.mark.parametrize("failing_file", [slow(0), 3])
 def test_a_full_disk_stops_the_run_clearly_and_harms_no_checkpoint(run, monkeypatch, failing_file):
     before, calls, write = (
         contents(run / "checkpoints"),

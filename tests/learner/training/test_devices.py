@@ -228,6 +228,7 @@ def test_auto_trusts_no_gpu_that_cannot_compute(tmp_path, monkeypatch, caplog):
     assert caplog.text.count("does not use the GPU, since a first product on it failed") == 1
 
 
+@pytest.mark.slow
 def test_bf16_convolutions_round_the_learners_features_alone(tmp_path, built):
     _, exact = train(tmp_path / "exact", "apex_dqn")
     _, rounded = train(tmp_path / "rounded", "apex_dqn", bf16_convolutions=True)

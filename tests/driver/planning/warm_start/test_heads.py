@@ -37,9 +37,9 @@ def saved(run, key):
 @pytest.mark.parametrize(
     ("env", "first", "its", "then", "own", "critics"),
     [
-        (BOX, "td3_bc", {}, "td3", {}, True),
+        slow(BOX, "td3_bc", {}, "td3", {}, True),
         (BOX, "iql", {}, "sac", {}, True),
-        (BOX, "bc", UNSQUASHED, "ppo", {}, False),
+        slow(BOX, "bc", UNSQUASHED, "ppo", {}, False),
         (MASKED, "iql", {}, "dqn", {"num_quantiles": 3}, False),
         slow(BOX, "iql", {}, "td3", {}, True),
         slow(BOX, "td3_bc", {}, "sac", {}, True),

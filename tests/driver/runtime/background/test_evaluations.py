@@ -109,6 +109,7 @@ def test_the_best_policy_is_kept_and_evaluation_changes_nothing_in_training(tmp_
         assert without.summary[field] == summary[field]
 
 
+@pytest.mark.slow
 def test_a_slow_evaluator_does_not_hold_training_up(tmp_path, monkeypatch):
     trained, real_play = threading.Event(), EpisodeRunner.play
     monkeypatch.setattr(

@@ -21,6 +21,7 @@ from running import slow
 from update_cases import CASES, CPU, NOT_FINITE, UPDATES, Replayed, assert_alike, batch_for, build
 
 SAVED_AT, RESTORED_AT = 30, 45
+USUAL = ("sac", "td3", "dqn", "ppo", "impala")
 
 
 def train(case, make_compiler=None, updates=UPDATES, moved_at=None):
@@ -68,7 +69,7 @@ def compiling(functions, settings, spec):
 
 
 @pytest.mark.parametrize("form", [replaying, pytest.param(compiling, marks=pytest.mark.compiled)])
-@pytest.mark.parametrize("case", [slow(case) if "-" in case else case for case in CASES])
+@pytest.mark.parametrize("case", [case if case in USUAL else slow(case) for case in CASES])
 def test_captured_updates_agree_with_eager_ones(case, form, monkeypatch):
     if form is replaying:
         monkeypatch.setattr(capture, "CompiledLibrary", Replayed)
