@@ -19,7 +19,6 @@ LARGE = {
     "checkpoint_replay": False,
     "min_time_s_per_iteration": 0.1,
 }
-TINY = LARGE | {"hidden_sizes": [8], "train_batch_size": 8, "training_intensity": 800}
 
 
 def two_and_one(name: str, settings: dict[str, object], row: Row) -> Case:
@@ -44,10 +43,5 @@ LEARNER_CASES = [
         "learners-4096",
         LARGE | {"train_batch_size": 4096, "training_intensity": 4096},
         Row("The same on 4,096 rows; updates/s", "updates_per_s", at_least={"1 learner": 1.6}),
-    ),
-    two_and_one(
-        "learner-overhead",
-        TINY,
-        Row("The same with next to nothing to compute; updates/s", "updates_per_s"),
     ),
 ]
