@@ -6,6 +6,7 @@ The seed chooses the victims and the pauses between them. What each fault lands 
 import argparse
 import contextlib
 import itertools
+import os
 import random
 import shutil
 import signal
@@ -255,6 +256,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--jobs", type=int, default=3, help="runs at a time")
     arguments = parser.parse_args()
+    os.nice(19)  # Ray lowers its workers' priority, so the other runs would starve them
     with ProcessPoolExecutor(arguments.jobs) as pool:
         runs = itertools.product(arguments.seeds, arguments.cases)
         runs = [pool.submit(endure, case, seed, arguments.faults) for seed, case in runs]
