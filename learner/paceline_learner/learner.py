@@ -24,14 +24,14 @@ from paceline_core.errors import DivergedError, RunError
 from paceline_core.policy.files import join_policies
 from paceline_core.roles.heartbeat import Heartbeat
 from paceline_core.roles.role import Peers, Role
-from paceline_core.rpc.async_server import AsyncServer
+from paceline_core.rpc.async_server import AsyncServer, running_future
 from paceline_core.rpc.transport import Credentials
 from paceline_core.settings.resolved import Settings, with_live_values
 from paceline_core.spaces.agents import UNNAMED
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.follower import Follower
 from paceline_learner.off_policy.sampling import GoalEnv
-from paceline_learner.pacing.pacer import Pacer, running_future
+from paceline_learner.pacing.pacer import Pacer
 from paceline_learner.pacing.totals import total_status
 from paceline_learner.parallel.group import Group, LostLearnerError
 from paceline_learner.parallel.orders import Followers

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from paceline_core.data.state import State
+from paceline_core.rpc.async_server import running_future
 from paceline_core.settings.agents import AgentSettings
-from paceline_learner.pacing.pacer import running_future
 from paceline_protos.v1.learner_pb2 import TakeSnapshotResponse
 
 Snapshot = TakeSnapshotResponse

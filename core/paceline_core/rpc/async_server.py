@@ -52,3 +52,10 @@ class AsyncServer:
 async def result_of(future: Future[T]) -> T:
     # Most are done at once, and wrapping one costs a trip through the event loop.
     return future.result() if future.done() else await asyncio.wrap_future(future)
+
+
+def running_future() -> Future[Any]:
+    """A future that no waiter can cancel, since whoever completes it does not expect that."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future

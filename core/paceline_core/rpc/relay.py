@@ -13,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from paceline_core.rpc.async_server import AsyncServer, Context, result_of
+from paceline_core.rpc.async_server import AsyncServer, Context, result_of, running_future
 from paceline_core.rpc.learner_client import LearnerClient
 from paceline_core.rpc.transport import Credentials, StreamedCall
 from paceline_protos.v1 import learner_pb2 as pb
@@ -63,8 +63,7 @@ class Relay(LearnerClient):
                 self._thread.start()
 
     def _gather(self, message: pb.SettleRequest | pb.AcquirePermitRequest) -> Future[Any]:
-        answer: Future[Any] = Future()
-        answer.set_running_or_notify_cancel()  # or a worker that hangs up would cancel it
+        answer = running_future()
         with self._changed:
             if self._failure:
                 answer.set_exception(self._failure)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from paceline_core.data.moments import Moments
 from paceline_core.data.state import State
+from paceline_core.rpc.async_server import running_future
 from paceline_learner.pacing.ledger import Ledger, Permit, Receipt, ReplacedError, Terms, Verdict
 from paceline_learner.pacing.ledgers import Ledgers
 from paceline_learner.pacing.rounds import Queued
@@ -348,10 +348,3 @@ def _by_policy(receipt: pb.SettleRequest, policies: int) -> list[pb.SettleReques
     """With an empty part for each policy that has no steps in the fragment."""
     given = {part.policy: part for part in receipt.parts or [receipt]}
     return [given.get(at) or pb.SettleRequest(shard=receipt.shard) for at in range(policies)]
-
-
-def running_future() -> Future[Any]:
-    """A future that no waiter can cancel, since the learner's queues do not expect that."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future

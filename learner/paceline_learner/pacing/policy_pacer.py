@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, TypeVar
 
+from paceline_core.rpc.async_server import running_future
 from paceline_learner.pacing.ledger import Ledger
-from paceline_learner.pacing.pacer import Account, Pacer, running_future
+from paceline_learner.pacing.pacer import Account, Pacer
 from paceline_learner.pacing.rounds import Round
 from paceline_learner.pacing.waits import RecentWaits
 

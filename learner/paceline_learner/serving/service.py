@@ -21,9 +21,9 @@ from paceline_protos.v1 import learner_pb2_grpc
 
 # A receipt that waits holds a thread of its shard's, which the fragment before it may need.
 _EARLY_WAIT_S = 0.5
-# Ctrl-Z stops the driver alone, and the run's clock with it. It asks for the status far more often.
 _STEPS_ON_A_RUNG = 500  # of each env
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples spread most evenly
+# Ctrl-Z stops the driver alone, and the run's clock with it. It asks for the status far more often.
 _DRIVER_SILENCE_S = 1.5
 
 
