@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collecting import COUNTER_SCHEMA, collect
 from paceline.storage.rewind import find_resume_point
 from paceline.storage.run_directory import RunDirectory
 from paceline_core.data.fragment import Fragment
@@ -24,8 +23,9 @@ from paceline_protos.v1 import fragment_pb2
 from paceline_protos.v1.replay_pb2 import InsertRequest
 from paceline_replay.client.connection import ShardClient
 from paceline_replay.server.store import NStep
+from parts.collecting import COUNTER_SCHEMA, collect
+from parts.serving import CREDENTIALS, FREE, WORKER, serving
 from running import ROOT
-from serving import CREDENTIALS, FREE, WORKER, serving
 
 PLACES = st.integers(0, 1 << 20)
 EXTREMES = st.sampled_from([0, 1, -1, 2, 7, 2**31, 2**62, 2**63 - 1, -(2**63)])

@@ -37,7 +37,7 @@ class EndedError(NotRunError):
 class Contestant:
     name: str
     settings: Mapping[str, Any]
-    script: str | None = None  # in contestants/; without one it is `paceline train`
+    script: str | None = None  # in contestants/, or a peer's in peers/; else `paceline train`
     peer: str | None = None  # whose environment it runs in; without one, in Paceline's
     preset: str | None = None
     cache: Literal["cold", "warm"] | None = None  # of compiled updates; else the benchmark's own
@@ -45,7 +45,8 @@ class Contestant:
     def command(self, extra: Mapping[str, Any]) -> list[str]:
         settings = {**self.settings, **extra}
         if self.script:
-            return [self._python(), str(SCRIPTS / f"{self.script}.py"), json.dumps(settings)]
+            folder = SCRIPTS / "peers" if self.peer else SCRIPTS
+            return [self._python(), str(folder / f"{self.script}.py"), json.dumps(settings)]
         words = [self.preset] if self.preset else []
         words += [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         own_cache = ["env", "XDG_CACHE_HOME=cache"] if self.cache == "cold" else []

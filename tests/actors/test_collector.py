@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from collecting import action_for, collect, layouts
 from paceline_actors import collector
 from paceline_core.data.fragment import Ending
 from paceline_core.errors import RunError
 from paceline_core.spaces.codec import SpaceCodec
+from parts.collecting import action_for, collect, layouts
 from toy_envs import Offsets
 
 

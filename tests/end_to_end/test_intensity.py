@@ -10,6 +10,7 @@ from fractions import Fraction
 import pytest
 
 from running import (
+    PYTHONPATH,
     SUPPORT,
     TINY,
     TINY_ROUNDS,
@@ -35,7 +36,7 @@ with ray_session(LaunchSettings(), 2, None):
 
 def probe(directory):
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, [SUPPORT, SUPPORT / "probe"])),
+        "PYTHONPATH": os.pathsep.join([PYTHONPATH, str(SUPPORT / "probe")]),
         "OPTIMISER_STEPS_DIR": str(directory),
     }
 

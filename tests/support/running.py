@@ -20,6 +20,8 @@ from paceline_core.data.state import unpack
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
+# Runs name the toys as a user would name modules of their own, as in `toy_envs:Counter`.
+PYTHONPATH = os.pathsep.join(map(str, [SUPPORT, SUPPORT / "toys"]))
 DEADLINE_S = 200
 
 # Small enough for hundreds of updates a second.
@@ -116,7 +118,7 @@ class Process:
         self._mark = uuid.uuid4().hex
         self._output = Path(cwd, f"{self._mark}.out"), Path(cwd, f"{self._mark}.err")
         self._descendants = set()
-        variables = {"PYTHONPATH": str(SUPPORT), "TEST_MARK": self._mark, **(variables or {})}
+        variables = {"PYTHONPATH": PYTHONPATH, "TEST_MARK": self._mark, **(variables or {})}
         with self._output[0].open("w") as stdout, self._output[1].open("w") as stderr:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", *map(str, arguments)],

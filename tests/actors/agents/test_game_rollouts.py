@@ -17,7 +17,7 @@ from paceline_core.data.fragment import BEHAVIOUR, MEMORY, STATE
 from paceline_core.data.stacks import stacked_observations
 from paceline_core.errors import EnvError, RunError
 from paceline_core.policy.weights import dump_policy
-from playing import Playing, assert_as_plain_loop, nim_player
+from parts.playing import Playing, assert_as_plain_loop, nim_player
 
 WHOLE = {"batch_mode": "complete_episodes"}
 SELF_PLAY = {"self_play": True, "self_play_latest_ratio": 0}

@@ -8,12 +8,12 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.wrappers import AtariPreprocessing
 
-from collecting import collect, spaces_for
 from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.transitions import step_columns
 from paceline_core.errors import InputError
 from paceline_core.settings.env import EnvSettings
+from parts.collecting import collect, spaces_for
 from running import slow
 
 BREAKOUT = "BreakoutNoFrameskip-v4"

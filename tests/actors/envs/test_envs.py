@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
-from collecting import COUNTER_SPACES, collect, spaces_for
 from paceline_actors.envs.batch import NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs.source import EnvSource
 from paceline_core.errors import EnvError, InputError, RunError
 from paceline_core.settings.env import EnvSettings
+from parts.collecting import COUNTER_SPACES, collect, spaces_for
 from toy_envs import Counter, vector_form
 
 

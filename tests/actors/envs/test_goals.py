@@ -6,11 +6,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from collecting import spaces_for
 from goal_envs import GoalCounter
 from paceline_actors.envs.goals import EnvGoalRules
 from paceline_actors.envs.source import EnvSource
 from paceline_core.settings.env import EnvSettings
+from parts.collecting import spaces_for
 
 ACHIEVED, DESIRED = "obs/achieved_goal", "obs/desired_goal"
 

@@ -15,13 +15,13 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation
 
 import paceline
-from collecting import spaces_for
 from paceline.results.video import VideoWriter
 from paceline_actors.envs.batch import NativeEnvs, PlainEnvs, open_envs
 from paceline_actors.envs.layers import spaces_of
 from paceline_actors.envs.source import EnvSource
 from paceline_core.errors import RunError
 from paceline_core.settings.env import EnvSettings
+from parts.collecting import spaces_for
 from running import as_arguments, slow, start_training, tiny, wait_for
 from toy_envs import Counter
 from vector_envs import Counters, Stroll

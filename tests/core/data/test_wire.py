@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from collecting import COUNTER_SCHEMA, collect
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import (
     MalformedError,
@@ -12,6 +11,7 @@ from paceline_core.data.wire import (
 )
 from paceline_core.spaces.columns import ColumnType
 from paceline_protos.v1 import fragment_pb2
+from parts.collecting import COUNTER_SCHEMA, collect
 
 
 def fragment_with_context():

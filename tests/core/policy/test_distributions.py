@@ -12,7 +12,7 @@ from paceline_core.policy.distributions import Categorical, Gaussian, distributi
 from paceline_core.policy.policy import Policy
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
-from references import torch_distribution
+from parts.references import torch_distribution
 from space_envs import EVERY_ACTION
 
 

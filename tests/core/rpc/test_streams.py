@@ -18,8 +18,8 @@ from paceline_core.rpc.transport import (
     StreamedCall,
     serve_async,
 )
+from parts.serving import CREDENTIALS
 from running import wait_for
-from serving import CREDENTIALS
 
 
 @contextlib.contextmanager

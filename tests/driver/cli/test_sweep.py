@@ -20,7 +20,7 @@ from paceline.results import curves as plotting
 from paceline.storage.config import settings_from
 from paceline.storage.run_directory import RunDirectory
 from running import (
-    SUPPORT,
+    PYTHONPATH,
     Process,
     as_arguments,
     contents,
@@ -102,7 +102,7 @@ def test_a_sweep_shares_the_machine_carries_on_and_compares(tmp_path):
 
 @pytest.mark.slow
 def test_a_failed_run_stops_no_other(command, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     base = as_arguments(BASE | {"env": "toy_envs:Faulty", "max_failures": 0})
     grid = "--grid=env_config={fault: nan, at: 1},{fault: nan, at: 999}"
     code, out, err = command("sweep", *base, grid, "--parallel=1", "--out=s")

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import paceline
-from collecting import COUNTER_SCHEMA, collect
 from paceline.launchers.protocol import Beat
 from paceline.launchers.roles import role_specs
 from paceline.metrics.collectors import RoleMetrics, TrainingMetrics, histogram
@@ -32,6 +31,7 @@ from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.queues import FragmentQueue
 from paceline_replay.server.samplers import Steps
 from paceline_replay.server.store import NStep, Store
+from parts.collecting import COUNTER_SCHEMA, collect
 from running import TINY, TINY_ROUNDS, slow, wait_for
 
 

@@ -16,7 +16,7 @@ import paceline
 import running
 from agent_envs import Cues, CuesWithState, Lives, Nim, Unlike, best_nim_move, cues_in_turns
 from paceline_core.seeds import Stream, derive_seed
-from plain_games import play, trained
+from parts.plain_games import play, trained
 from running import Process, slow
 
 SEATS = ["first", "second"]

@@ -28,7 +28,7 @@ from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.queues import Outbox
 from paceline_replay.server.shard import Shard
 from running import (
-    SUPPORT,
+    PYTHONPATH,
     Process,
     in_threads,
     read_json,
@@ -487,7 +487,7 @@ def test_killed_and_frozen_processes_are_rebuilt_and_no_other_restarts(
 ):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(RELAYING)
-    variables = {"PYTHONPATH": f"{SUPPORT}:{tmp_path / 'site'}"} if relayed else None
+    variables = {"PYTHONPATH": f"{PYTHONPATH}:{tmp_path / 'site'}"} if relayed else None
     settings = tiny(algorithm, **LAYOUT, launcher=launcher, role_timeout_s=4, num_learners=learners)
     settings |= {"total_steps": None, "checkpoint_interval_s": 0.2, "min_time_s_per_iteration": 0.1}
     run, capacity = tmp_path / "run", 100

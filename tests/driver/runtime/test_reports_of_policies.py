@@ -28,7 +28,7 @@ from paceline.storage.reports import (
 from paceline.storage.run_directory import RunDirectory
 from paceline_learner.pacing.totals import total_status
 from paceline_protos.v1.learner_pb2 import Outcomes, Status
-from running import SUPPORT, as_arguments, read_reports, tiny
+from running import PYTHONPATH, as_arguments, read_reports, tiny
 from tracked import mlflow_runs, wandb_runs
 
 RED, BLUE = '../red "team"\n*', "$blue$.\x1b[2J\\é"
@@ -315,7 +315,7 @@ def test_a_plot_of_self_play_shows_the_rate_of_wins_at_each_evaluation(game):
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [TEAMS, GAME], ids=["teams", "game"])
 def test_a_sweep_compares_policies_or_rates_of_wins(command, tmp_path, monkeypatch, settings):
-    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     code, out, err = command("sweep", *as_arguments(settings), "--grid", "lr=0.01", "--out=s")
     assert (code, "Curves: " in out) == (0, True), err
     with (tmp_path / "s/results.csv").open(newline="") as file:

@@ -7,7 +7,7 @@ import pytest
 
 import paceline
 from paceline.scripting.progress_bar import ProgressBar
-from running import SUPPORT, tiny
+from running import PYTHONPATH, tiny
 
 
 def show(*steps, total=2000):
@@ -73,7 +73,7 @@ def test_a_notebook_gets_a_bar_a_short_error_and_a_run_that_spans_cells(tmp_path
     import nbformat
     from nbclient import NotebookClient
 
-    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     cells = [
         f"import paceline\nsettings = {tiny('sac', num_workers=1)!r}",

@@ -16,13 +16,13 @@ import pytest
 import isolated_functions
 from paceline.system import forks
 from paceline.system.isolation import run_isolated
-from running import SUPPORT, wait_for
+from running import PYTHONPATH, wait_for
 
 
 @pytest.fixture(scope="module")
 def fork_server():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(SUPPORT))
+        patch.setenv("PYTHONPATH", PYTHONPATH)
         with forks.prestarted_fork_server():
             yield
 

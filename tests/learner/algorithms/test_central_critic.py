@@ -7,7 +7,6 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import paceline
-from collecting import as_experience
 from paceline_core.data.stacks import stacked_without_context
 from paceline_core.policy.weights import dump_policy
 from paceline_core.settings.resolve import resolve
@@ -16,6 +15,7 @@ from paceline_learner.algorithms import build_algorithm
 from paceline_learner.algorithms.ppo import Ppo
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
 from paceline_learner.training.saving import inherit, networks_among, state_of
+from parts.collecting import as_experience
 from running import least, tiny
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from torch import nn
 
 import paceline
 from paceline.algorithms import Bc, Dqn, Impala, Iql, Ppo, Pqn, Sac, Td3, Td3Bc
-from pretend_gpu import pretend_gpu
+from parts.pretend_gpu import pretend_gpu
 from running import contents, saved_state, saved_weights, slow, tiny, tiny_on
 
 HOOKS = {

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical
 
 import paceline
-from collecting import COUNTER_SCHEMA, COUNTER_SPACES, collect, layouts
 from paceline_core.data.stacks import stacked_without_context
 from paceline_core.policy.distributions import MultiCategorical
 from paceline_core.policy.networks.layers import Memory
@@ -24,7 +23,8 @@ from paceline_learner.algorithms.sac import Sac
 from paceline_learner.off_policy.loop import make_batches
 from paceline_learner.training.batches import Batch
 from paceline_replay.server.store import NStep, Store
-from references import counter_windows
+from parts.collecting import COUNTER_SCHEMA, COUNTER_SPACES, collect, layouts
+from parts.references import counter_windows
 from running import TINY, TINY_ROUNDS
 from space_envs import sampler
 from toy_envs import Offsets

@@ -12,7 +12,7 @@ from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.training.batches import Batch, Trajectories
 from paceline_learner.training.saving import parts_of
-from references import as_sequential
+from parts.references import as_sequential
 
 ROWS, AXES, CHOICE = 16, Box(-1, 1, (2,)), Discrete(4)
 PLAIN = {"relu": nn.ReLU(), "tanh": nn.Tanh(), "elu": nn.ELU(), "silu": nn.SiLU()}

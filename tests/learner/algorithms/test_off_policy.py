@@ -16,7 +16,7 @@ from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.off_policy.loop import make_batches
-from references import as_sequential
+from parts.references import as_sequential
 
 LOW, HIGH = np.float32([0, -3]), np.float32([10, 1])
 CONTINUOUS = Spaces.of(Box(-5, 5, (3,)), Box(LOW, HIGH))

@@ -14,7 +14,7 @@ from paceline_core.settings.algorithms.offline import BcSettings, IqlSettings, T
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.training.batches import Batch
-from references import as_sequential
+from parts.references import as_sequential
 
 LOW, HIGH = np.float32([0, -3]), np.float32([10, 1])
 VECTOR, AXES, CHOICE = Box(-5, 5, (3,)), Box(LOW, HIGH), Discrete(4, start=-1)

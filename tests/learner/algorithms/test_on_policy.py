@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 import paceline
-from collecting import as_experience
 from paceline_core.data.moments import Moments
 from paceline_core.policy.networks.layers import GaussianMlp
 from paceline_core.settings.resolve import resolve
@@ -19,7 +18,8 @@ from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.algorithms.ppo import adapted
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
-from references import as_sequential, slow_gae, slow_vtrace, torch_distribution
+from parts.collecting import as_experience
+from parts.references import as_sequential, slow_gae, slow_vtrace, torch_distribution
 from running import tiny
 
 LENGTHS, ENDINGS = [5, 1, 7, 3], [1, 0, 2, 0]

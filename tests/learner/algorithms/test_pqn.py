@@ -8,12 +8,12 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import paceline
-from collecting import as_experience
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
-from references import as_sequential, lambda_returns
+from parts.collecting import as_experience
+from parts.references import as_sequential, lambda_returns
 from running import read_reports, saved_weights, tiny
 from toy_envs import KnownValues
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
-from drawn_sequences import drawn_sequences
 from paceline_core.data.fragment import Experience, Slices
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
 from paceline_learner.algorithms import build_algorithm
 from paceline_learner.off_policy.sequences import make_sequence_batches, sequence_errors
 from paceline_learner.training.batches import Batch
+from parts.drawn_sequences import drawn_sequences
 
 CPU = torch.device("cpu")
 VECTOR, AXES, CHOICE = Box(0, 2, (3,)), Box(-2, 3, (2,)), Discrete(4, start=-1)

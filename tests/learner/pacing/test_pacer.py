@@ -20,8 +20,8 @@ from paceline_learner.pacing.stats import Stats
 from paceline_learner.serving.service import LearnerService
 from paceline_protos.v1 import learner_pb2 as pb
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
+from parts.serving import CREDENTIALS, FREE, WORKER, serving
 from running import wait_for
-from serving import CREDENTIALS, FREE, WORKER, serving
 
 
 def terms(intensity=1, **others):

@@ -28,9 +28,8 @@ from paceline_learner.policy_learner import build_replica
 from paceline_learner.training.capture import captured as capture
 from paceline_learner.training.capture.captured import captured_in
 from paceline_learner.training.saving import state_of
-from pretend_gpu import GPU, Nccl, pretend_gpu
-from running import slow, wait_for
-from update_cases import (
+from parts.pretend_gpu import GPU, Nccl, pretend_gpu
+from parts.update_cases import (
     CASES,
     CPU,
     NOT_FINITE,
@@ -42,6 +41,7 @@ from update_cases import (
     configured,
     sequences_for,
 )
+from running import slow, wait_for
 
 STEPS = range(14, 26)  # among which some batches are not finite, and one stops PPO's round
 FAMILIES = ["sac", "flash_sac", "dqn", "ppo", "td3_bc"]

@@ -13,8 +13,8 @@ from paceline_core.rpc.transport import LOOPBACK, Credentials
 from paceline_learner.pacing.ledger import Terms
 from paceline_learner.serving.relays import Exchanges
 from paceline_protos.v1 import learner_pb2 as pb
+from parts.serving import CREDENTIALS, FREE, serving
 from running import wait_for
-from serving import CREDENTIALS, FREE, serving
 
 WORKERS = [pb.WorkerId(index=index) for index in range(40)]
 

@@ -17,7 +17,7 @@ from paceline_learner.parallel.group import Group
 from paceline_learner.trainer import Trainer
 from paceline_learner.training.devices import choose_device
 from paceline_learner.training.optimiser import Optimiser
-from pretend_gpu import Graph, pretend_gpu
+from parts.pretend_gpu import Graph, pretend_gpu
 from running import (
     OFFLINE,
     TINY,

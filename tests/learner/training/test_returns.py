@@ -10,12 +10,12 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from collecting import as_experience, collect, layouts
 from paceline_core.data.fragment import Ending
 from paceline_learner.on_policy.loop import next_minibatch
 from paceline_learner.on_policy.trajectories import RewardScale, make_trajectories
 from paceline_learner.training.returns import gae, vtrace
-from references import lambda_returns, slow_gae, slow_vtrace
+from parts.collecting import as_experience, collect, layouts
+from parts.references import lambda_returns, slow_gae, slow_vtrace
 
 CUT, TERMINATED, TRUNCATED, BOTH = range(4)
 SHAPES = st.lists(st.tuples(st.integers(1, 12), st.integers(CUT, BOTH)), min_size=1, max_size=6)

@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 from hypothesis import strategies as st
 
-from collecting import COUNTER_SCHEMA, collect, layouts
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import encode_fragment
 from paceline_replay.client import refill
@@ -15,7 +14,8 @@ from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.priorities import Priorities
 from paceline_replay.server.samplers import Steps
 from paceline_replay.server.store import NStep, Store
-from references import as_table
+from parts.collecting import COUNTER_SCHEMA, collect, layouts
+from parts.references import as_table
 
 
 def make_buffers(capacity, shards, n_step, seed):

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collecting import COUNTER_SPACES, action_for, collect, spaces_for
 from paceline_actors.envs.goals import EnvGoalRules
 from paceline_actors.envs.source import EnvSource
 from paceline_core.data.fragment import Fragment, Schema
@@ -27,7 +26,8 @@ from paceline_replay.client.shards import UniformReader
 from paceline_replay.server.buffer import Buffer
 from paceline_replay.server.samplers import Futures, Stretches
 from paceline_replay.server.store import NStep, Store
-from serving import FREE, WORKER, permitted, send, serving
+from parts.collecting import COUNTER_SPACES, action_for, collect, spaces_for
+from parts.serving import FREE, WORKER, permitted, send, serving
 
 GAMMA = 0.5
 ACHIEVED, DESIRED = "obs/achieved_goal", "obs/desired_goal"

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from collecting import COUNTER_SCHEMA, collect
 from paceline_core.data.fragment import Schema
 from paceline_core.data.wire import encode_fragment
 from paceline_core.roles.addresses import VACANT, ShardAddresses
@@ -27,8 +26,9 @@ from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 from paceline_replay.client.connection import ShardClient
 from paceline_replay.client.shards import OutboxReader, PrioritizedReader, Shards, UniformReader
 from paceline_replay.server import queues, shard
+from parts.collecting import COUNTER_SCHEMA, collect
+from parts.serving import CREDENTIALS, FREE, WORKER, permitted, send, serving
 from running import wait_for
-from serving import CREDENTIALS, FREE, WORKER, permitted, send, serving
 
 
 def draw(served, count, capacities, schema=COUNTER_SCHEMA, counted=None):

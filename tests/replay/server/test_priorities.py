@@ -7,13 +7,13 @@ import math
 import numpy as np
 import pytest
 
-from collecting import COUNTER_SCHEMA, COUNTER_SPACES, collect
 from paceline_core.data.fragment import Experience, Schema
 from paceline_replay.client.shards import PrioritizedReader
 from paceline_replay.server.priorities import Priorities, SumTree
 from paceline_replay.server.store import NStep
-from references import chi_square_is_plausible, counter_windows
-from serving import EPS, FREE, WORKER, permitted, send, serving
+from parts.collecting import COUNTER_SCHEMA, COUNTER_SPACES, collect
+from parts.references import chi_square_is_plausible, counter_windows
+from parts.serving import EPS, FREE, WORKER, permitted, send, serving
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import grpc
 import psutil
 import pytest
 
-from collecting import COUNTER_SCHEMA, collect
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import encode_fragment, encode_parts, parts_of
 from paceline_core.rpc import transport as rpc
@@ -18,8 +17,9 @@ from paceline_protos.v1.learner_pb2 import WorkerId
 from paceline_protos.v1.replay_pb2 import SampleRequest
 from paceline_replay.server import queues
 from paceline_replay.server.queues import FragmentQueue
+from parts.collecting import COUNTER_SCHEMA, collect
+from parts.serving import FREE, WORKER, permitted, send, serving
 from running import wait_for
-from serving import FREE, WORKER, permitted, send, serving
 
 ROUNDS = Terms(Fraction(1), batch_rows=1, fragment_steps=4, lead_steps=99, round_steps=19)
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from collecting import COUNTER_SCHEMA, collect, layouts
 from paceline_core.data.fragment import LIFE_LOST
 from paceline_replay.client.shards import UniformReader
 from paceline_replay.server.store import NStep, Store, expected_bytes, expected_slots
-from references import as_table, counter_windows
-from serving import FREE, WORKER, permitted, send, serving
+from parts.collecting import COUNTER_SCHEMA, collect, layouts
+from parts.references import as_table, counter_windows
+from parts.serving import FREE, WORKER, permitted, send, serving
 
 
 def add(store, experience):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import paceline
-from collecting import spaces_for
 from paceline.results.evaluate import evaluate_run
 from paceline.storage.reports import EvaluationScores
 from paceline_actors.envs.source import EnvSource
@@ -17,6 +16,7 @@ from paceline_core.policy.policy import Policy
 from paceline_core.policy.spec import PolicySpec
 from paceline_core.settings.env import EnvSettings
 from paceline_learner.snapshots import Snapshot, Snapshots
+from parts.collecting import spaces_for
 from running import TINY, read_json, start_training, wait_for
 
 EVALUATED = TINY | {"num_workers": 0, "evaluation_interval_steps": 25, "evaluation_episodes": 3}

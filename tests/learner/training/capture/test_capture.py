@@ -17,8 +17,17 @@ from paceline_learner.training.capture import captured as capture
 from paceline_learner.training.capture.captured import Captured, captured_in
 from paceline_learner.training.capture.compiler import Compiler
 from paceline_learner.training.saving import restored, state_of
+from parts.update_cases import (
+    CASES,
+    CPU,
+    NOT_FINITE,
+    UPDATES,
+    Replayed,
+    assert_alike,
+    batch_for,
+    build,
+)
 from running import slow
-from update_cases import CASES, CPU, NOT_FINITE, UPDATES, Replayed, assert_alike, batch_for, build
 
 SAVED_AT, RESTORED_AT = 30, 45
 USUAL = ("sac", "td3", "dqn", "ppo", "impala")

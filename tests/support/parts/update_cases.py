@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from drawn_sequences import drawn_sequences
 from paceline_core.settings.algorithms.variants import ALGORITHMS
 from paceline_core.settings.resolve import resolve
 from paceline_core.spaces.codec import Spaces
@@ -15,6 +14,7 @@ from paceline_learner.algorithms import build_algorithm
 from paceline_learner.off_policy.sequences import make_sequence_batches
 from paceline_learner.training.batches import Batch, Trajectories
 from paceline_learner.training.capture import aot
+from parts.drawn_sequences import drawn_sequences
 from running import least
 
 CPU = torch.device("cpu")

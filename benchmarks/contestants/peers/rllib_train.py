@@ -17,7 +17,7 @@ from reporting import Reporter, given_settings
 if TYPE_CHECKING:
     from ray.rllib.algorithms import AlgorithmConfig
 
-GUARD = Path(__file__).resolve().parents[2] / "driver/paceline/launchers/ray/guard.py"
+GUARD = Path(__file__).resolve().parents[3] / "driver/paceline/launchers/ray/guard.py"
 OBJECT_STORE_BYTES = 256 << 20  # ample; the default is 30% of the machine's memory
 
 Settings = dict[str, Any]

@@ -18,7 +18,7 @@ from paceline_core.policy.files import split_policies
 from paceline_core.policy.weights import dump_policy
 from paceline_core.seeds import Stream, derive_seed
 from paceline_learner.snapshots import Pool
-from playing import Playing, assert_as_plain_loop, nim_player
+from parts.playing import Playing, assert_as_plain_loop, nim_player
 from running import read_reports, saved_weights, slow, tiny
 
 BOTH_KINDS = pytest.mark.parametrize("env", [Lives, slow(lives_in_turns)])

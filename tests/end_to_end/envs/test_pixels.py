@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import paceline
-from collecting import collect
 from paceline.launchers.roles import _buffer
 from paceline.planning.planner import make_plan
 from paceline.storage.config import settings_from
 from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import MalformedError, decode_columns, encode_columns, encode_fragment
 from paceline_learner.algorithms.dqn import Dqn
+from parts.collecting import collect
 from running import TINY, read_reports, slow
 
 FRAME = 84 * 84

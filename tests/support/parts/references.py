@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
-from collecting import action_for
+from parts.collecting import action_for
 
 
 def counter_windows(env, episode, lengths, steps_taken, n, gamma):

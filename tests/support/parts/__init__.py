@@ -1,0 +1,1 @@
+"""Makes and checks parts of the product without a run."""
