@@ -24,7 +24,7 @@ from paceline_core.data.fragment import Fragment
 from paceline_core.data.wire import encode_parts
 from paceline_core.roles.role import Peers
 from paceline_core.rpc.learner_client import LearnerClient
-from paceline_core.rpc.transport import Credentials
+from paceline_core.rpc.transport import TOKEN_KEY, Credentials
 from paceline_protos.v1.learner_pb2 import AcquirePermitRequest, JoinRequest, Status, WorkerId
 from paceline_protos.v1.learner_pb2_grpc import LearnerServiceStub
 from paceline_protos.v1.replay_pb2 import InsertRequest
@@ -32,7 +32,7 @@ from paceline_protos.v1.replay_pb2_grpc import ReplayServiceStub
 from paceline_replay.client.connection import shard_of
 
 CREDENTIALS = Credentials(secrets.token_hex())
-TOKEN = (("paceline-token", CREDENTIALS.token),)
+TOKEN = ((TOKEN_KEY, CREDENTIALS.token),)
 
 
 @dataclass(frozen=True)

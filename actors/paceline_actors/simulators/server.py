@@ -3,7 +3,6 @@
 What passes goes to a `Host`, which is a worker; or the driver, until the spaces are known.
 """
 
-import hmac
 import logging
 import threading
 import time
@@ -27,7 +26,14 @@ from paceline_actors.simulators.messages import (
 from paceline_core.data.fragment import Ending
 from paceline_core.errors import BadValueError, RunError
 from paceline_core.roles.heartbeat import Meter, Meters
-from paceline_core.rpc.transport import CLOSE_GRACE_S, Credentials, join_address
+from paceline_core.rpc.transport import (
+    CLOSE_GRACE_S,
+    TOKEN_KEY,
+    Credentials,
+    has_token,
+    join_address,
+    listen,
+)
 from paceline_core.spaces.codec import Spaces
 from paceline_core.spaces.columns import Columns
 from paceline_protos.v1 import simulator_pb2 as pb
@@ -101,7 +107,7 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
         self, endpoint: Endpoint, index: int, host: Host, timeout_s: float, meters: Meters
     ) -> None:
         """Listens on the port of the worker with this index."""
-        self._token = endpoint.credentials.token.encode()
+        self._token = endpoint.credentials.token
         self._host = host
         self._meters = meters
         self._streams: dict[Stream, grpc.ServicerContext] = {}
@@ -113,14 +119,11 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
             self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_MOST_STREAMS
         )
         simulator_pb2_grpc.add_SimulatorServiceServicer_to_server(self, server)
-        address = join_address(endpoint.host, endpoint.port + index)
+        port = endpoint.port + index
         try:
-            if tls := endpoint.credentials.tls:
-                identity = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
-                server.add_secure_port(address, identity)
-            else:
-                server.add_insecure_port(address)
+            listen(server, endpoint.host, endpoint.credentials, port)
         except RuntimeError:
+            address = join_address(endpoint.host, port)
             problem = "the port is in use, or the host is not this machine's"
             raise RunError(f"cannot listen for simulators on {address}: {problem}") from None
         server.start()
@@ -145,9 +148,8 @@ class SimulatorServer(simulator_pb2_grpc.SimulatorServiceServicer):
         self._streams[stream] = context
         context.add_callback(lambda: stream.answers.put(StreamEndError(StatusCode.CANCELLED)))
         try:
-            offered = dict(context.invocation_metadata()).get("paceline-token", "")
-            if not hmac.compare_digest(str(offered).encode(), self._token):
-                problem = "this call needs the simulators' token, as the metadata paceline-token"
+            if not has_token(context.invocation_metadata(), self._token):
+                problem = f"this call needs the simulators' token, as the metadata {TOKEN_KEY}"
                 raise StreamEndError(StatusCode.UNAUTHENTICATED, problem)
             with closing(self._converse(stream, self._heard(stream, requests))) as responses:
                 for response in responses:

@@ -4,7 +4,7 @@ import contextlib
 import hmac
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 LOOPBACK = "127.0.0.1"
+TOKEN_KEY = "paceline-token"
 MAX_MESSAGE_BYTES = 1 << 30
 MAX_PAYLOAD_BYTES = MAX_MESSAGE_BYTES - (1 << 16)  # leaves room for names and shapes
 # For all calls but those that wait for training or an evaluation. Up to twice that over a stream.
@@ -27,7 +28,6 @@ PIECE_BYTES = 4 << 20  # what may outgrow a message is streamed in pieces of thi
 # stream to every shard.
 _MOST_IDLE_BYTES = 1 << 20
 
-_TOKEN_KEY = "paceline-token"
 _HEALTH_PREFIX = "/grpc.health.v1.Health/"
 _SERVER_THREADS = 32
 _MOST_PENDING_CALLS = 100_000  # several from each of the most workers that a run may have
@@ -95,7 +95,7 @@ class Connection:
             named = (*options, ("grpc.ssl_target_name_override", tls.name))
             trust = grpc.ssl_channel_credentials(tls.authority)
             self.channel = grpc.secure_channel(address, trust, named)
-        self.metadata = ((_TOKEN_KEY, credentials.token),)
+        self.metadata = ((TOKEN_KEY, credentials.token),)
 
     def close(self) -> None:
         self.channel.close()
@@ -178,7 +178,7 @@ class Server:
         checks = health.HealthServicer()
         checks.set(register(self._server), health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
-        self.address = _listen(self._server, host, credentials)
+        self.address = listen(self._server, host, credentials)
         self._server.start()
 
     def close(self) -> None:
@@ -198,9 +198,25 @@ async def serve_async(
     checks = health.aio.HealthServicer()
     await checks.set(register(server), health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    address = _listen(server, host, credentials)
+    address = listen(server, host, credentials)
     await server.start()
     return server, address
+
+
+def listen(
+    server: grpc.Server | grpc.aio.Server, host: str, credentials: Credentials, port: int = 0
+) -> str:
+    """Gives the address. Port 0 is any free one."""
+    wanted = join_address(host, port)
+    if (tls := credentials.tls) is None:
+        return join_address(host, server.add_insecure_port(wanted))
+    identity = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
+    return join_address(host, server.add_secure_port(wanted, identity))
+
+
+def has_token(metadata: Iterable[Any] | None, token: str) -> bool:
+    offered = dict(metadata or ()).get(TOKEN_KEY, "")
+    return hmac.compare_digest(str(offered).encode(), token.encode())
 
 
 def join_address(host: str, port: int) -> str:
@@ -223,20 +239,9 @@ def _timeouts(host: str) -> tuple[tuple[str, int], ...]:
     return *in_ms, ("grpc.server_max_unrequested_time_in_server", seconds)
 
 
-def _listen(server: grpc.Server | grpc.aio.Server, host: str, credentials: Credentials) -> str:
-    anywhere = join_address(host, 0)
-    if (tls := credentials.tls) is None:
-        return join_address(host, server.add_insecure_port(anywhere))
-    identity = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
-    return join_address(host, server.add_secure_port(anywhere, identity))
-
-
 def _is_authorised(call: grpc.HandlerCallDetails, token: str) -> bool:
     # Standard health probes cannot send a token, and learn nothing but that the server is up.
-    if call.method.startswith(_HEALTH_PREFIX):
-        return True
-    offered = dict(call.invocation_metadata or ()).get(_TOKEN_KEY, "")
-    return hmac.compare_digest(str(offered).encode(), token.encode())
+    return call.method.startswith(_HEALTH_PREFIX) or has_token(call.invocation_metadata, token)
 
 
 def _refuse(_request: Any, context: grpc.ServicerContext) -> NoReturn:
