@@ -63,6 +63,7 @@ class Supervisor:
         self._peers: Peers | None = None  # once the roles are at work
         self._unneeded: set[str] = set()  # the kinds of role whose work is over
         self._given_up = False
+        self._has_failed = False  # for good, so that the cause of a later failure is of no use
         self._watched_at = time.monotonic()
         self._unplaced_s = 0.0  # for how long a role that is needed has not been placed
         self._whole_s = math.inf  # since a shard was last missing
@@ -137,12 +138,13 @@ class Supervisor:
     def raise_for(self, *failures: Failed) -> NoReturn:
         """Raises for the role that failed first, and not for those that only lost touch with it."""
         known = list(filter(self._needs_restart, failures))
-        deadline = time.monotonic() + _CAUSE_DEADLINE_S
+        deadline = time.monotonic() + (0 if self._has_failed else _CAUSE_DEADLINE_S)
         while time.monotonic() < deadline and all(f.kind is FailureKind.LOST_PEER for f in known):
             known += filter(self._needs_restart, self._poll(_POLL_S))
         culprit = min(known, key=lambda failure: failure.kind)
         self.diverged |= culprit.kind is FailureKind.DIVERGED
         if culprit.kind <= FailureKind.FATAL or self._given_up or self._interrupts.first:
+            self._has_failed = True
             raise RunError(f"{culprit.name} failed: {culprit.cause}")
         series = HANGS if culprit.kind is FailureKind.HUNG else SERVERS
         self._failures.count(series, culprit, "the run restarts")
