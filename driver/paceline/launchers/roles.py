@@ -127,7 +127,7 @@ def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
         host,
         spec.credentials,
         heartbeat,
-        _goal_env(spec.plan),
+        _goal_env(spec.plan, spec.index),
     )
     if seed is not None:  # again, since the user's modules may seed them as they are imported
         seed_globals(seed, 1)
@@ -135,12 +135,12 @@ def _learner(spec: RoleSpec, host: str, heartbeat: Heartbeat) -> Role:
     return learner
 
 
-def _goal_env(plan: Plan) -> EnvGoalRules | None:
+def _goal_env(plan: Plan, rank: int) -> EnvGoalRules | None:
     if not plan.settings.replay.hindsight:
         return None
     plan.packed_code.unpack("env")
     source = EnvSource(plan.settings.env)
-    index = plan.settings.rollout.worker_count + 2  # after the evaluator's, and a probe's
+    index = plan.settings.rollout.worker_count + 2 + rank  # after the evaluator's, and a probe's
     return EnvGoalRules(source.make(index), source, plan.spaces)
 
 

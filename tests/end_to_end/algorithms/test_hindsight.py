@@ -145,3 +145,13 @@ def test_ape_x_looks_one_step_ahead_under_hindsight(switch, n_step):
 def test_in_processes_the_learner_builds_an_env_that_only_the_script_knows(tmp_path):
     settings = with_goals(num_workers=1) | {"env": lambda: GoalCounter()}
     assert paceline.train(settings, tmp_path).summary["updates"] == 32
+
+
+@pytest.mark.slow
+def test_each_learners_env_has_a_worker_index_of_its_own(tmp_path):
+    def noted(worker_index):
+        (tmp_path / f"env-{worker_index}").touch()
+        return GoalCounter()
+
+    paceline.train(with_goals(num_workers=1, num_learners=2) | {"env": noted}, tmp_path / "run")
+    assert sorted(path.name for path in tmp_path.glob("env-*")) == ["env-0", "env-3", "env-4"]
