@@ -213,7 +213,7 @@ class Attempt:
     def _salvage(self) -> None:
         """Keeps what it can of a failed run, and lets no further failure hide the cause."""
         self._run.background.callbacks.dismiss()
-        self._supervisor.give_up()
+        self._supervisor.give_up(has_failed=True)
         if self._final_is_saved:
             return
         with contextlib.suppress(grpc.RpcError):

@@ -112,10 +112,10 @@ class Supervisor:
     def end_sampling(self) -> None:
         self._unneeded.add("worker")
 
-    def give_up(self) -> None:
+    def give_up(self, has_failed: bool = False) -> None:
         """The run is ending early, so nothing is mended any more."""
         self._unneeded |= {"worker", "evaluator"}
-        self._given_up = True
+        self._given_up, self._has_failed = True, has_failed
         if self._peers and self._rebuild:
             self._rebuild, self._rebuilding = None, {}
             self._announce(replace(self._peers, patience_s=0.0))
@@ -144,7 +144,6 @@ class Supervisor:
         culprit = min(known, key=lambda failure: failure.kind)
         self.diverged |= culprit.kind is FailureKind.DIVERGED
         if culprit.kind <= FailureKind.FATAL or self._given_up or self._interrupts.first:
-            self._has_failed = True
             raise RunError(f"{culprit.name} failed: {culprit.cause}")
         series = HANGS if culprit.kind is FailureKind.HUNG else SERVERS
         self._failures.count(series, culprit, "the run restarts")
