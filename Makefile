@@ -1,7 +1,8 @@
 # PYTHON=python3.12 chooses the interpreter, and TORCH_INDEX=URL where torch comes from.
 MAKE_VENV := PYTHON=$(PYTHON) sh scripts/make_venv.sh
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Whole runs spend time waiting, so a third process keeps two cores busy.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 ACTIONLINT = $(or $(wildcard .tools/bin/actionlint),$(shell command -v actionlint || true))
 PACKAGES := protos core replay actors learner driver
 PROTOS := $(wildcard protos/paceline_protos/v1/*.proto)
