@@ -1,6 +1,6 @@
 """Simulators for tests. As a script it runs one until training has finished:
 
-    python tests/support/simulators.py RUN [ENV] [--delay SECONDS]
+    PYTHONPATH=tests/support/toys python tests/support/simulators.py RUN [ENV] [--delay SECONDS]
 
 RUN is the run directory, which need not exist yet. ENV is a gymnasium id or `module:Class`.
 """
